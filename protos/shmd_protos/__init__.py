@@ -1,0 +1,1 @@
+"""The contract between the daemon and its clients: messages, errors, addresses and framing."""

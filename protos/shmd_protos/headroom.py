@@ -1,0 +1,81 @@
+"""How much memory the machine and this process's cgroups allow."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+_UNLIMITED = 1 << 60
+
+
+@dataclass(frozen=True)
+class Headroom:
+    where: str
+    limit: int
+    free: int
+
+
+@dataclass(frozen=True)
+class _Files:
+    """What a cgroup version calls the limit, the usage, and the page cache it can reclaim."""
+
+    limit: str
+    usage: str
+    reclaimable: tuple[str, ...]
+
+
+_V1 = _Files(
+    "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")
+)
+_V2 = _Files("memory.max", "memory.current", ("inactive_file", "active_file", "slab_reclaimable"))
+
+
+def measure(proc: str = "/proc") -> list[Headroom]:
+    """The machine, and each cgroup at or above this process that has a limit."""
+    machine = _figures(f"{proc}/meminfo")
+    found = [Headroom("the machine", machine["MemTotal:"] << 10, machine["MemAvailable:"] << 10)]
+    try:
+        membership = _read(f"{proc}/self/cgroup")
+    except FileNotFoundError:
+        return found
+    for folder, files in _cgroups(proc, membership):
+        try:
+            limit = _read(f"{folder}/{files.limit}").strip()
+            if limit == "max" or int(limit) >= _UNLIMITED:
+                continue
+            stat = _figures(f"{folder}/memory.stat")
+            used = int(_read(f"{folder}/{files.usage}"))
+        except (FileNotFoundError, PermissionError):
+            continue
+        used -= sum(stat.get(name, 0) for name in files.reclaimable)
+        found.append(Headroom(f"cgroup {folder}", int(limit), max(int(limit) - used, 0)))
+    return found
+
+
+@functools.lru_cache(maxsize=4)
+def _cgroups(proc: str, membership: str) -> list[tuple[str, _Files]]:
+    paths = {}
+    for line in membership.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            paths["cgroup" if controllers else "cgroup2"] = Path(path)
+    found = []
+    for line in _read(f"{proc}/self/mountinfo").splitlines():
+        mount, _, source = line.partition(" - ")
+        kind, options = source.split()[0], source.split()[-1]
+        if kind not in paths or (kind == "cgroup" and "memory" not in options.split(",")):
+            continue
+        root, mounted_at = mount.split()[3:5]
+        if paths[kind].is_relative_to(root):
+            inside = paths[kind].relative_to(root)
+            files = _V1 if kind == "cgroup" else _V2
+            found += [(str(mounted_at / level), files) for level in (inside, *inside.parents)]
+    return found
+
+
+def _read(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:
+        return file.read().decode(errors="surrogateescape")
+
+
+def _figures(path: str) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, _read(path).splitlines())}

@@ -1,0 +1,39 @@
+"""What a segment's name may be, and what its user is called."""
+
+import functools
+import pwd
+import reprlib
+
+from shmd_protos.errors import InvalidRequest
+
+MAX_NAME_BYTES = 1024
+MAX_NAMESPACE_BYTES = 255
+MAX_FULL_NAME_BYTES = MAX_NAME_BYTES + MAX_NAMESPACE_BYTES + 2
+
+
+def check_text(text: object, what: str, limit: int) -> str:
+    """Return `text` if it is a non-empty, printable string of at most `limit` bytes."""
+    if isinstance(text, str) and text and text.isprintable() and len(text.encode()) <= limit:
+        return text
+    raise InvalidRequest(
+        f"{what} must be printable text of 1 to {limit:,} bytes, not {reprlib.repr(text)}"
+    )
+
+
+def check_full_name(name: str) -> None:
+    check_text(name, "a full name", MAX_FULL_NAME_BYTES)
+    if not name.startswith("/") or name == "/":
+        raise InvalidRequest(f'a full name is a slash and more, as in "/job/x", not "{name}"')
+
+
+def full_name(name: str, namespace: str) -> str:
+    check_text(name, "a name", MAX_NAME_BYTES)
+    return name if name.startswith("/") else f"/{namespace}/{name}"
+
+
+@functools.lru_cache(maxsize=4096)
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)

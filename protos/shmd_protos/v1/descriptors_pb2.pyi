@@ -1,0 +1,84 @@
+from shmd_protos.v1 import shmd_pb2 as _shmd_pb2
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DescriptorRequest(_message.Message):
+    __slots__ = ("hello", "redeem", "lend", "goodbye", "open")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    REDEEM_FIELD_NUMBER: _ClassVar[int]
+    LEND_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    redeem: Redeem
+    lend: Lend
+    goodbye: Goodbye
+    open: Open
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., redeem: _Optional[_Union[Redeem, _Mapping]] = ..., lend: _Optional[_Union[Lend, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., open: _Optional[_Union[Open, _Mapping]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("token",)
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    token: str
+    def __init__(self, token: _Optional[str] = ...) -> None: ...
+
+class Redeem(_message.Message):
+    __slots__ = ("segment", "ticket", "readonly", "mapped", "pin")
+    SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    READONLY_FIELD_NUMBER: _ClassVar[int]
+    MAPPED_FIELD_NUMBER: _ClassVar[int]
+    PIN_FIELD_NUMBER: _ClassVar[int]
+    segment: int
+    ticket: str
+    readonly: bool
+    mapped: bool
+    pin: bool
+    def __init__(self, segment: _Optional[int] = ..., ticket: _Optional[str] = ..., readonly: bool = ..., mapped: bool = ..., pin: bool = ...) -> None: ...
+
+class Lend(_message.Message):
+    __slots__ = ("segment", "ticket", "parent")
+    SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    segment: int
+    ticket: str
+    parent: int
+    def __init__(self, segment: _Optional[int] = ..., ticket: _Optional[str] = ..., parent: _Optional[int] = ...) -> None: ...
+
+class Goodbye(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Open(_message.Message):
+    __slots__ = ("acquire", "readonly")
+    ACQUIRE_FIELD_NUMBER: _ClassVar[int]
+    READONLY_FIELD_NUMBER: _ClassVar[int]
+    acquire: _shmd_pb2.AcquireRequest
+    readonly: bool
+    def __init__(self, acquire: _Optional[_Union[_shmd_pb2.AcquireRequest, _Mapping]] = ..., readonly: bool = ...) -> None: ...
+
+class DescriptorReply(_message.Message):
+    __slots__ = ("code", "message", "welcome", "segment")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    message: str
+    welcome: Welcome
+    segment: _shmd_pb2.Segment
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., segment: _Optional[_Union[_shmd_pb2.Segment, _Mapping]] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("token", "presence", "pid")
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    token: str
+    presence: int
+    pid: int
+    def __init__(self, token: _Optional[str] = ..., presence: _Optional[int] = ..., pid: _Optional[int] = ...) -> None: ...
