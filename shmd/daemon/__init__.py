@@ -1,0 +1,1 @@
+"""The daemon: a keeper process, and the server that it starts."""

@@ -1,0 +1,202 @@
+"""The daemon's settings: defaults, then the TOML file, then the flags."""
+
+import dataclasses
+import difflib
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from shmd.daemon.faults import CannotStart
+from shmd.daemon.quantities import Size, parse_duration, parse_endpoint, parse_size
+from shmd_protos.address import SYSTEM_FOLDER, Address
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+T = TypeVar("T")
+
+FORMAT = 1
+DEFAULT_METRICS = ("127.0.0.1", 9847)
+_MAX_FILE_BYTES = 64 << 10
+_LOG_LEVELS = ("debug", "info", "warning", "error")
+_TOP_KEYS = ("version", "socket_dir", "metrics", "log_level", "pools", "limits")
+_POOL_KEYS = ("capacity", "quota", "max_keep")
+_LIMIT_KEYS = ("segments", "clients", "connections", "waiters", "tickets")
+_GPU_UUID = re.compile(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+@dataclass(frozen=True)
+class Source:
+    """What settings are made from. The keeper passes this on, for each server to read afresh."""
+
+    path: str | None = None
+    text: str = ""
+    socket_dir: str | None = None
+    metrics: str | None = None
+    capacity: str | None = None
+    # Exit after this many seconds with no client and no segment.
+    idle_exit: float | None = None
+
+    def reread(self) -> "Source":
+        if self.path is None:
+            return self
+        try:
+            with open(self.path, "rb") as file:
+                data = file.read(_MAX_FILE_BYTES + 1)
+            if len(data) > _MAX_FILE_BYTES:
+                raise CannotStart(f"{self.path}: larger than {_MAX_FILE_BYTES >> 10} KiB")
+            return dataclasses.replace(self, text=data.decode("utf-8-sig"))
+        except OSError as error:
+            raise CannotStart(f"{self.path}: {error.strerror}") from error
+        except UnicodeDecodeError as error:
+            raise CannotStart(
+                f"{self.path}: not UTF-8 at byte {error.start}; save it so"
+            ) from error
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    capacity: Size | None = None
+    quota: Size | None = None
+    max_keep: float = math.inf
+
+
+@dataclass(frozen=True)
+class Settings:
+    address: Address
+    metrics: tuple[str, int] | None
+    log_level: str = "info"
+    pools: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    limits: Mapping[str, int] = field(default_factory=dict)
+
+    def pool(self, name: str) -> PoolSettings:
+        """A GPU's own table overrides `gpu`, which is for all of them."""
+        inherited = {} if name == "cpu" else self.pools.get("gpu", {})
+        return PoolSettings(**{**inherited, **self.pools.get(name, {})})
+
+
+def resolve(source: Source) -> Settings:
+    file = _Table(source.path or "", "", _parse_toml(source), _TOP_KEYS)
+    file.get("version", _version)
+    pools = {}
+    pool_tables = file.table("pools", ("cpu", "gpu"), also=_GPU_UUID)
+    for name in pool_tables.values:
+        table = pool_tables.table(name, _POOL_KEYS)
+        pools[name] = {
+            key: table.get(key, parse_duration if key == "max_keep" else parse_size)
+            for key in table.values
+        }
+    limits = file.table("limits", _LIMIT_KEYS)
+    address = file.get("socket_dir", _address)
+    metrics = file.get("metrics", parse_endpoint) if "metrics" in file.values else DEFAULT_METRICS
+    if source.capacity is not None:
+        pools.setdefault("cpu", {})["capacity"] = _read("--capacity", source.capacity, parse_size)
+    if source.metrics is not None:
+        metrics = _read("--metrics", source.metrics, parse_endpoint)
+    if source.socket_dir is not None:
+        address = _read("--socket-dir", source.socket_dir, _address)
+    return Settings(
+        address or _read("SHMD_ADDRESS", os.environ.get("SHMD_ADDRESS") or SYSTEM_FOLDER, _address),
+        metrics,
+        file.get("log_level", _log_level) or "info",
+        pools,
+        {key: limits.get(key, _count) or 0 for key in limits.values},
+    )
+
+
+class _Table:
+    def __init__(
+        self,
+        path: str,
+        prefix: str,
+        values: object,
+        keys: Collection[str],
+        also: re.Pattern[str] | None = None,
+    ) -> None:
+        if not isinstance(values, dict):
+            raise CannotStart(f"{path}: {prefix[:-1]} must be a table, written [{prefix[:-1]}]")
+        self._path, self._prefix = path, prefix
+        self.values: dict[str, Any] = values
+        for key in values:
+            if key not in keys and not (also and also.fullmatch(key)):
+                hint = _nearest_key(key, prefix, keys)
+                uuid = " A GPU can also be named by its UUID." if also else ""
+                raise CannotStart(
+                    f"{path}: unknown key {prefix + key!r}. Did you mean {hint}?{uuid}"
+                )
+
+    def get(self, key: str, parse: Callable[[Any], T]) -> T | None:
+        where = f"{self._path}: {self._prefix}{key}"
+        return _read(where, self.values[key], parse) if key in self.values else None
+
+    def table(
+        self, key: str, keys: Collection[str], also: re.Pattern[str] | None = None
+    ) -> "_Table":
+        return _Table(self._path, f"{self._prefix}{key}.", self.values.get(key, {}), keys, also)
+
+
+def _parse_toml(source: Source) -> dict[str, Any]:
+    try:
+        return tomllib.loads(source.text)
+    except RecursionError:
+        raise CannotStart(f"{source.path}: nested too deeply") from None
+    except ValueError as error:
+        hint = ""
+        if at := re.search(r"at line (\d+)", str(error)):
+            line = source.text.split("\n")[int(at[1]) - 1].strip()
+            hint = f": {line!r}"
+            if bare := re.fullmatch(r"""(\w+)\s*=\s*([^"'#\s][^"'#]*?)\s*(#.*)?""", line):
+                hint += f'. Text needs quotes: {bare[1]} = "{bare[2]}"'
+        raise CannotStart(f"{source.path}: {error}{hint}") from error
+
+
+def _nearest_key(key: str, prefix: str, keys: Collection[str]) -> str:
+    if key in _POOL_KEYS:
+        return f"{key!r} under [pools.cpu]"
+    if key in _LIMIT_KEYS:
+        return f"{key!r} under [limits]"
+    if key in _TOP_KEYS:
+        return f"{key!r} at the top of the file, above every [table]"
+    return repr(prefix + _nearest(key, keys))
+
+
+def _nearest(word: str, choices: Collection[str]) -> str:
+    return difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0)[0]
+
+
+def _read(where: str, value: object, parse: Callable[[Any], T]) -> T:
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise CannotStart(f"{where}: {error}") from error
+
+
+def _version(value: object) -> None:
+    if str(value) != str(FORMAT):
+        raise ValueError(f"this release reads version {FORMAT}, not {value!r}")
+
+
+def _address(value: Any) -> Address:
+    return Address.parse(value)
+
+
+def _log_level(value: object) -> str:
+    level = str(value).strip().lower()
+    if level not in _LOG_LEVELS:
+        raise ValueError(
+            f"{value!r} is not one of {', '.join(_LOG_LEVELS)}. "
+            f"Did you mean {_nearest(level, _LOG_LEVELS)!r}?"
+        )
+    return level
+
+
+def _count(value: object) -> int:
+    if not re.fullmatch("[1-9][0-9]{0,8}", str(value)):
+        raise ValueError(f"{value!r} is not a whole number from 1 to 999999999")
+    return int(str(value))

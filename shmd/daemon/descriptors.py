@@ -1,0 +1,202 @@
+"""The descriptor socket: who is calling, and the descriptors that gRPC cannot carry."""
+
+import asyncio
+import contextlib
+import fcntl
+import logging
+import os
+import socket
+import termios
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from shmd.daemon.metrics import Metrics
+from shmd.daemon.node import Node
+from shmd.daemon.registry.registry import check_limit
+from shmd.daemon.registry.state import Client, Segment
+from shmd_protos.address import peer_of
+from shmd_protos.errors import InvalidRequest, PermissionDenied, ShmdError, UnknownToken
+from shmd_protos.framing import MAX_REQUEST_BYTES, close_all, send_packet
+from shmd_protos.v1 import descriptors_pb2 as wire
+
+log = logging.getLogger(__name__)
+
+# How long a ticket survives a server that died while answering its Redeem.
+_RETRY_SECONDS = 30.0
+
+
+@dataclass(eq=False)
+class _Connection:
+    socket: socket.socket
+    pid: int
+    uid: int
+    token: str = ""
+
+    def reply(self, reply: wire.DescriptorReply, descriptors: Sequence[int] = ()) -> None:
+        send_packet(self.socket, reply.SerializeToString(), descriptors)
+
+
+class DescriptorSocket:
+    def __init__(
+        self, listener: socket.socket, node: Node, metrics: Metrics, private: bool
+    ) -> None:
+        self._listener = listener
+        self._node = node
+        self._registry = node.registry
+        self._private = private
+        self._connections: Counter[int] = Counter()
+        self._calls: dict[str, Callable[[_Connection, Any], None]] = {
+            "hello": self._hello,
+            "redeem": self._redeem,
+            "lend": self._lend,
+            "goodbye": self._goodbye,
+            "open": self._open,
+        }
+        self._timers = {name: metrics.timer(name.capitalize()) for name in self._calls}
+        self._loop = asyncio.get_running_loop()
+        listener.setblocking(False)
+        self._listen()
+
+    def _listen(self) -> None:
+        self._loop.add_reader(self._listener, self._accept)
+
+    def _accept(self) -> None:
+        try:
+            accepted, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:
+            log.warning("cannot accept a connection: %s", error)
+            self._loop.remove_reader(self._listener)
+            self._loop.call_later(0.5, self._listen)
+            return
+        accepted.setblocking(False)
+        connection = _Connection(accepted, *peer_of(accepted))
+        uid = connection.uid
+        self._connections[uid] += 1
+        self._loop.add_reader(accepted, self._read, connection)
+        try:
+            if self._private and uid not in (0, os.geteuid()):
+                raise PermissionDenied(f"this daemon serves only uid {os.geteuid()}")
+            check_limit(
+                self._connections[uid] - 1, self._registry.limits.connections, "connections"
+            )
+        except ShmdError as error:
+            self._refuse(connection, error)
+            self._close(connection)
+
+    def _read(self, connection: _Connection) -> None:
+        began = time.perf_counter()
+        try:
+            # With no room for ancillary data, the kernel closes any descriptors sent to us.
+            data = connection.socket.recv(MAX_REQUEST_BYTES + 1)
+            # Descriptors in unread replies count against the daemon's limit, so allow only one.
+            if not data or any(fcntl.ioctl(connection.socket, termios.TIOCOUTQ, bytes(4))):
+                raise ConnectionResetError
+            call, request = _parse(data)
+            self._calls[call](connection, getattr(request, call))
+            self._timers[call](time.perf_counter() - began)
+        except ShmdError as error:
+            self._refuse(connection, error)
+        except OSError:
+            self._close(connection)
+
+    def _refuse(self, connection: _Connection, error: ShmdError) -> None:
+        log.debug("refused pid %d (uid %d): %s", connection.pid, connection.uid, error)
+        try:
+            connection.reply(wire.DescriptorReply(code=error.code, message=str(error)))
+        except OSError as failure:
+            log.debug("pid %d did not take the refusal: %s", connection.pid, failure)
+
+    def _close(self, connection: _Connection) -> None:
+        self._loop.remove_reader(connection.socket)
+        connection.socket.close()
+        self._connections[connection.uid] -= 1
+
+    def _hello(self, connection: _Connection, hello: wire.Hello) -> None:
+        descriptors: list[int] = []
+        with self._node.transaction():
+            if not hello.token:
+                client, descriptors = self._node.admit(connection.pid, connection.uid)
+                log.debug("pid %d (uid %d) said hello", connection.pid, connection.uid)
+            elif (client := self._node.client_for(hello.token)).user.uid != connection.uid:
+                raise UnknownToken("that token is another user's")
+        connection.token = client.token
+        welcome = wire.Welcome(token=client.token, presence=client.key, pid=client.pid)
+        try:
+            connection.reply(wire.DescriptorReply(welcome=welcome), descriptors)
+        finally:
+            close_all(descriptors)
+
+    def _redeem(self, connection: _Connection, redeem: wire.Redeem) -> None:
+        node, registry = self._node, self._registry
+        with node.transaction() as now:
+            client = node.client_for(connection.token)
+            segment = registry.segment_of(client, redeem.segment)
+            if redeem.pin:
+                segment.cache_for = None
+            ticket = client.user.tickets.get(redeem.ticket)
+            if ticket and ticket.segment is not segment:
+                raise InvalidRequest("that ticket is for another segment")
+            if not redeem.mapped:
+                # If we die before the reply is sent, the lease dies with us, so the ticket must
+                # still be there. If we die just after, nobody will redeem it, so it must run out.
+                if ticket and not ticket.parent:
+                    registry.time_ticket(ticket, now + _RETRY_SECONDS)
+                # A caller that has hung up died or was interrupted, and will not ask again.
+                with contextlib.suppress(ConnectionError):
+                    self._send_lease(connection, client, segment, redeem.readonly)
+            registry.end_ticket(client, redeem.ticket, now)
+        if redeem.mapped:
+            connection.reply(wire.DescriptorReply(segment=segment.message()))
+
+    def _open(self, connection: _Connection, request: wire.Open) -> None:
+        with self._node.transaction():
+            client = self._node.client_for(connection.token)
+            try:
+                found = self._registry.find(client, request.acquire)
+            except ShmdError:
+                found = None  # Acquire will say the same, and count it
+            if isinstance(found, Segment):
+                self._node.ledger.acquires["attached"] += 1
+                self._send_lease(connection, client, found, request.readonly)
+            else:
+                connection.reply(wire.DescriptorReply(message="not ready"))
+
+    def _send_lease(
+        self, connection: _Connection, client: Client, segment: Segment, readonly: bool
+    ) -> None:
+        descriptors = self._node.lease(client, segment, readonly)
+        try:
+            self._node.commit()
+            connection.reply(wire.DescriptorReply(segment=segment.message()), descriptors)
+        finally:
+            os.close(descriptors[0])
+
+    def _lend(self, connection: _Connection, lend: wire.Lend) -> None:
+        with self._node.transaction():
+            client = self._node.client_for(connection.token)
+            self._registry.lend(client, lend.segment, lend.ticket, lend.parent)
+        connection.reply(wire.DescriptorReply(message="lent"))
+
+    def _goodbye(self, connection: _Connection, goodbye: wire.Goodbye) -> None:
+        with self._node.transaction():
+            self._registry.say_goodbye(self._node.client_for(connection.token))
+        connection.reply(wire.DescriptorReply(message="goodbye"))
+
+
+def _parse(data: bytes) -> tuple[str, wire.DescriptorRequest]:
+    if len(data) > MAX_REQUEST_BYTES:
+        raise InvalidRequest(f"a request has at most {MAX_REQUEST_BYTES:,} bytes")
+    try:
+        request = wire.DescriptorRequest.FromString(data)
+    except DecodeError:
+        raise InvalidRequest("the message is not a valid DescriptorRequest") from None
+    if call := request.WhichOneof("call"):
+        return call, request
+    raise InvalidRequest("the message names no call that this daemon knows")

@@ -1,0 +1,81 @@
+"""Makes sure that one daemon has an address."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import socket
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shmd.daemon.faults import CannotStart
+from shmd_protos.address import DESCRIPTOR_SOCKET, GRPC_SOCKET, Address
+
+# A server outlives its killed keeper by a moment, and holds the lock until it has gone.
+_LOCK_PATIENCE = 1.0
+
+
+class AddressTaken(CannotStart):
+    def __init__(self, address: Address) -> None:
+        super().__init__(f"another daemon is serving {address}; see `shmd status`")
+
+
+@dataclass(frozen=True)
+class Seat:
+    """The listening descriptor socket, and the folder's lock if the address is a folder."""
+
+    listener: socket.socket
+    lock: int | None
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [self.listener.fileno(), *([] if self.lock is None else [self.lock])]
+
+
+@contextlib.contextmanager
+def elected(address: Address) -> Iterator[Seat]:
+    with contextlib.ExitStack() as stack:
+        try:
+            lock = None if address.abstract else _lock_folder(address, stack)
+            listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            with address.socket_path(DESCRIPTOR_SOCKET) as path:
+                listener.bind(path)
+                if not address.abstract:
+                    os.chmod(path, 0o666)
+            listener.listen(socket.SOMAXCONN)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise AddressTaken(address) from None
+            raise CannotStart(
+                f"cannot listen in {address}: {error.strerror}. Choose a folder with --socket-dir."
+            ) from error
+        yield Seat(listener, lock)
+
+
+def _lock_folder(address: Address, stack: contextlib.ExitStack) -> int:
+    if not os.path.isdir(address.location):
+        os.makedirs(address.location, exist_ok=True)
+        os.chmod(address.location, 0o755)
+    # A file that only we can open, because any reader of the folder could lock the folder. It is
+    # never unlinked: two daemons could then hold locks on two files of one name.
+    lock = os.open(f"{address}/daemon.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    stack.callback(os.close, lock)
+    deadline = time.monotonic() + _LOCK_PATIENCE
+    while True:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise AddressTaken(address) from None
+            time.sleep(0.02)
+    _unlink_sockets(address)
+    stack.callback(_unlink_sockets, address)
+    return lock
+
+
+def _unlink_sockets(address: Address) -> None:
+    for leaf in (GRPC_SOCKET, DESCRIPTOR_SOCKET):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{address}/{leaf}")

@@ -1,0 +1,47 @@
+"""What the keeper tells a server on its command line. An upgraded server must still read it."""
+
+import dataclasses
+import json
+import resource
+import sys
+from dataclasses import dataclass
+
+from shmd.daemon.config import Source
+
+# Exit statuses of a server that the keeper does not treat as crashes.
+EXIT_IDLE, EXIT_CANNOT_START = 64, 78
+
+
+@dataclass(frozen=True)
+class Launch:
+    source: Source
+    # Where the keeper listens, which a reload cannot change.
+    address: str
+    # Descriptors that the server inherits. With neither, it only checks `source`.
+    listener: int | None = None
+    channel: int | None = None
+    restarts: int = 0
+
+    def command(self) -> list[str]:
+        argument = json.dumps(dataclasses.asdict(self), ensure_ascii=False)
+        # Not -m, which would put the working directory on the import path.
+        start = "import sys; sys.path[:] = filter(None, sys.path); import shmd.daemon.server as s"
+        return [sys.executable, "-c", f"{start}; s.main()", argument]
+
+    @classmethod
+    def parse(cls, argument: str) -> "Launch":
+        fields = json.loads(argument)
+        return cls(**{**fields, "source": Source(**fields["source"])})
+
+
+def raise_descriptor_limit() -> int:
+    """Every segment costs a descriptor. Returns the new limit."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # Only a privileged process may raise the hard limit, but a shell's `ulimit -n` lowers it.
+    for limit in (max(hard, 1 << 19), hard):
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+            break
+        except (ValueError, OSError):
+            continue
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

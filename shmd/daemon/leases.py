@@ -1,0 +1,158 @@
+"""Hands out leases, and notices when the kernel has ended one."""
+
+import asyncio
+import ctypes
+import logging
+import mmap
+import os
+import select
+import struct
+from collections.abc import Callable, Collection, Hashable
+from typing import Generic, TypeVar
+
+from shmd.daemon.backends.cpu import sealed_memfd
+from shmd.daemon.faults import CannotStart
+from shmd_protos import locks
+
+log = logging.getLogger(__name__)
+Subject = TypeVar("Subject", bound=Hashable)
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_IN_CLOSE, _IN_Q_OVERFLOW = 0x18, 0x4000
+_EVENT = struct.Struct("iIII")
+# The kernel reports a close before it drops that file's locks, so one look is not enough.
+_SECOND_LOOK, _LAST_LOOK = 0.01, 1.0
+_SWEEP_SECONDS = 0.25
+
+
+def reopen(descriptor: int, readonly: bool) -> int:
+    # Not dup, which would share our open file description, and with it every lock.
+    access = os.O_RDONLY if readonly else os.O_RDWR
+    return os.open(f"/proc/self/fd/{descriptor}", access | os.O_NONBLOCK)
+
+
+def new_lease(descriptor: int, key: int, readonly: bool) -> int:
+    """A descriptor whose lock lasts until its last copy is closed and its last mapping gone."""
+    lease = reopen(descriptor, readonly)
+    try:
+        locks.lock(lease, key)
+    except OSError:
+        os.close(lease)
+        raise
+    return lease
+
+
+def check_kernel() -> None:
+    """Refuse to run where a mapping does not keep a lock, as in some sandboxes."""
+    try:
+        owner = sealed_memfd("shmd-probe", mmap.PAGESIZE)
+        lease = new_lease(owner, 1, readonly=False)
+        # Not Python's mmap, which keeps a descriptor and so would prove nothing.
+        _libc.mmap.restype = ctypes.c_void_p
+        length = ctypes.c_size_t(1)
+        address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, lease, ctypes.c_long())
+        os.close(lease)
+        while_mapped = locks.is_locked(owner, 1)
+        _libc.munmap(ctypes.c_void_p(address), length)
+        afterwards = locks.is_locked(owner, 1)
+        os.close(owner)
+    except OSError as error:
+        raise CannotStart(
+            f"shmd needs memfds, /proc/self/fd and open-file-description locks: {error}"
+        ) from error
+    if not while_mapped or afterwards:
+        raise CannotStart(
+            "this kernel does not keep an open-file-description lock exactly as long as its file "
+            "is mapped, and shmd counts references that way"
+        )
+
+
+class Watcher(Generic[Subject]):
+    """Calls `look` with the files on which a lease may have ended."""
+
+    def __init__(self, look: Callable[[Collection[Subject]], None]) -> None:
+        self._look = look
+        self._loop = asyncio.get_running_loop()
+        self._inotify = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        if self._inotify < 0:
+            raise CannotStart(
+                f"inotify: {os.strerror(ctypes.get_errno())}. Raise fs.inotify.max_user_instances."
+            )
+        self._poll = select.poll()
+        self._poll.register(self._inotify, select.POLLIN)
+        self._subjects: dict[int, Subject] = {}
+        self._watches: dict[Subject, int] = {}
+        self._unwatched: set[Subject] = set()
+        self._recent: set[Subject] = set()
+        self._older: set[Subject] = set()
+        self._scheduled: set[Callable[[], None]] = set()
+        self._loop.add_reader(self._inotify, self._read)
+
+    def add(self, subject: Subject, descriptor: int) -> None:
+        path = f"/proc/self/fd/{descriptor}".encode()
+        watch = _libc.inotify_add_watch(self._inotify, path, _IN_CLOSE)
+        if watch >= 0:
+            self._subjects[watch], self._watches[subject] = subject, watch
+            return
+        if not self._unwatched:
+            log.warning("out of inotify watches, so polling; raise fs.inotify.max_user_watches")
+        self._unwatched.add(subject)
+        self._schedule(self._sweep, _SWEEP_SECONDS)
+
+    def remove(self, subject: Subject) -> None:
+        for group in (self._unwatched, self._recent, self._older):
+            group.discard(subject)
+        if subject in self._watches:
+            watch = self._watches.pop(subject)
+            del self._subjects[watch]
+            _libc.inotify_rm_watch(self._inotify, watch)
+
+    def catch_up(self) -> None:
+        """See every release that a caller made before its request."""
+        if self._recent:
+            self._look(list(self._recent))
+        if self._poll.poll(0):
+            self._read()
+
+    def _read(self) -> None:
+        suspects: set[Subject] = set()
+        while self._poll.poll(0):
+            # Events on a file carry no name, so all have one size.
+            for watch, mask, _, _ in _EVENT.iter_unpack(os.read(self._inotify, 1 << 16)):
+                if mask & _IN_Q_OVERFLOW:
+                    suspects.update(self._watches)
+                elif watch in self._subjects:
+                    suspects.add(self._subjects[watch])
+        if suspects:
+            self._recent |= suspects
+            self._schedule(self._look_again, _SECOND_LOOK)
+            self._look(suspects)
+
+    def _look_again(self) -> None:
+        suspects, self._recent = self._recent, set()
+        self._older |= suspects
+        self._look(suspects)
+        if self._older:
+            self._schedule(self._close_batch, _SECOND_LOOK * 10)
+
+    def _close_batch(self) -> None:
+        # Each batch waits its whole second, however late in the batch a suspect joined.
+        batch, self._older = self._older, set()
+        self._look(list(batch))
+        self._loop.call_later(
+            _LAST_LOOK, lambda: self._look([s for s in batch if s in self._watches])
+        )
+
+    def _sweep(self) -> None:
+        self._look(list(self._unwatched))
+        if self._unwatched:
+            self._schedule(self._sweep, _SWEEP_SECONDS)
+
+    def _schedule(self, step: Callable[[], None], delay: float) -> None:
+        def run() -> None:
+            self._scheduled.remove(step)
+            step()
+
+        if step not in self._scheduled:
+            self._scheduled.add(step)
+            self._loop.call_later(delay, run)

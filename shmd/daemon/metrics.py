@@ -1,0 +1,114 @@
+"""The Prometheus endpoint. Gauges are read from the live state at each scrape."""
+
+import asyncio
+import functools
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, get_args
+
+import prometheus_client
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from shmd.daemon.node import Node
+from shmd.daemon.registry.state import Reason
+from shmd_protos.names import user_name
+from shmd_protos.version import __version__
+
+_BUCKETS = (25e-6, 1e-4, 25e-5, 5e-4, 1e-3, 25e-4, 5e-3, 0.01, 0.025, 0.1, 0.25, 1, 10, 60, 600)
+_STATES = ("filling", "held", "kept")
+
+
+class Metrics(Collector):
+    def __init__(self, node: Node, restarts: int) -> None:
+        self._node = node
+        self._restarts = restarts
+        self._loop = asyncio.get_running_loop()
+        prometheus_client.disable_created_metrics()
+        self._registry = prometheus_client.CollectorRegistry()
+        self._registry.register(self)
+        prometheus_client.ProcessCollector(registry=self._registry)
+        self._durations = prometheus_client.Histogram(
+            "shmd_rpc_duration_seconds",
+            "Time to answer a call. Acquire's includes waiting for the name.",
+            ["method"],
+            buckets=_BUCKETS,
+            registry=self._registry,
+        )
+
+    def timer(self, method: str) -> Callable[[float], None]:
+        return self._durations.labels(method).observe
+
+    def listen(self, host: str, port: int) -> int:
+        """Returns the port, which the kernel chooses if 0 is given."""
+        server, _ = prometheus_client.start_http_server(port, host, self._registry)
+        return server.server_port
+
+    def collect(self) -> Iterable[Metric]:
+        """Runs on an HTTP thread, where looking up user names may take its time."""
+        families, by_user = asyncio.run_coroutine_threadsafe(self._read(), self._loop).result(10)
+        named: Counter[tuple[str, str]] = Counter()
+        for (pool, uid), used in by_user.items():
+            named[pool, user_name(uid)] += used
+        return [*families, gauge("user_used_bytes", "Memory used by a user.", "pool user", named)]
+
+    async def _read(self) -> tuple[list[Metric], dict[tuple[str, int], int]]:
+        node, registry, now = self._node, self._node.registry, time.monotonic()
+        pools = registry.pools
+        states = {(pool, state): 0 for pool in pools for state in _STATES}
+        saved, kept, longest = (dict.fromkeys(pools, 0.0) for _ in range(3))
+        leases = 0
+        for segment in registry.segments.values():
+            pool, holders = segment.spec.pool, len(segment.leases)
+            states[pool, segment.state] += 1
+            leases += holders
+            if holders:
+                saved[pool] += (holders - 1) * segment.size
+            elif segment.idle_since is not None:
+                kept[pool] += segment.size
+                if not segment.parent:
+                    longest[pool] = max(longest[pool], now - segment.idle_since)
+        freed = {(p, r): node.ledger.freed_bytes[p, r] for p in pools for r in get_args(Reason)}
+
+        def of_pools(figure: str) -> dict[str, float]:
+            return {name: getattr(pool, figure) for name, pool in pools.items()}
+
+        families = [
+            gauge("pool_capacity_bytes", "The most a pool may use.", "pool", of_pools("capacity")),
+            gauge("pool_used_bytes", "Memory in segments.", "pool", of_pools("used")),
+            gauge("pool_cached_bytes", "Freed pages kept for reuse.", "pool", of_pools("cached")),
+            gauge("pool_kept_bytes", "Used memory that has no holder.", "pool", kept),
+            gauge("longest_kept_seconds", "Longest time without a holder.", "pool", longest),
+            gauge("saved_bytes", "What private copies would have cost on top.", "pool", saved),
+            gauge("segments", "Segments by state.", "pool state", states),
+            gauge("leases", "Pairs of a holder and a segment.", "", {(): leases}),
+            gauge("clients", "Live client processes.", "", {(): len(registry.clients)}),
+            gauge("waiters", "Calls waiting for a name.", "", {(): len(node.waiters)}),
+            gauge("build_info", "The running release.", "version", {__version__: 1}),
+            _counter("acquires", "Requests for a segment.", "result", node.ledger.acquires),
+            _counter("freed_bytes", "Memory freed, by cause.", "pool reason", freed),
+            _counter("client_crashes", "Ends without goodbye.", "", {(): node.ledger.crashes}),
+            _counter(
+                "server_restarts", "Servers replaced by the keeper.", "", {(): self._restarts}
+            ),
+        ]
+        by_user = {(p.name, uid): n for p in pools.values() for uid, n in p.used_by.items()}
+        return families, by_user
+
+
+def _family(
+    kind: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    description: str,
+    labels: str,
+    values: Mapping[Any, float],
+) -> Metric:
+    family = kind(f"shmd_{name}", description, labels=labels.split())
+    for key, value in values.items():
+        family.add_metric(key if isinstance(key, tuple) else [key], value)
+    return family
+
+
+gauge = functools.partial(_family, GaugeMetricFamily)
+_counter = functools.partial(_family, CounterMetricFamily)

@@ -1,0 +1,206 @@
+"""Carries out the registry's decisions: memory, leases, timers, waiters and the keeper's copy.
+
+All of it runs on one event loop, and nothing here awaits.
+"""
+
+import asyncio
+import contextlib
+import math
+import mmap
+import os
+import secrets
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from shmd.daemon import leases
+from shmd.daemon.backends import Backend
+from shmd.daemon.backends.cpu import sealed_memfd
+from shmd.daemon.journal import Journal
+from shmd.daemon.ledger import Ledger
+from shmd.daemon.registry import records
+from shmd.daemon.registry.pools import Pool
+from shmd.daemon.registry.registry import Registry, check_limit
+from shmd.daemon.registry.state import Client, Durable, Effects, Limits, Segment, User
+from shmd.daemon.waiters import Waiters
+from shmd_protos import locks
+from shmd_protos.errors import InvalidRequest, UnknownToken
+from shmd_protos.framing import close_all
+
+# Freeing small pages takes about 0.1 ms a MiB, in whichever thread closes the last descriptor.
+_SLOW_TO_FREE = 8 << 20
+
+
+@dataclass(frozen=True)
+class Memory:
+    descriptors: Sequence[int]
+    size: int
+
+
+class Node:
+    def __init__(
+        self, backends: Sequence[Backend], pools: Sequence[Pool], limits: Limits, journal: Journal
+    ) -> None:
+        self.backends = {backend.name: backend for backend in backends}
+        self.registry = Registry(pools, limits, lambda: secrets.randbits(63) + 1, self._provide)
+        self.waiters = Waiters(self.registry)
+        self.ledger = Ledger()
+        # Called after every change, for whoever must know that the daemon is not idle.
+        self.on_change: Callable[[], None] = lambda: None
+        self._journal = journal
+        self._memory: dict[int, Memory] = {}
+        self._presence: dict[User, int] = {}
+        self._watcher = leases.Watcher[Segment | User](self._look)
+        self._closer = ThreadPoolExecutor(1, "closer")
+        self._loop = asyncio.get_running_loop()
+        self._alarm: asyncio.TimerHandle | None = None
+
+    def restore(self) -> None:
+        """Take over from the previous server, with the holders as the kernel now has them."""
+        stored = self._journal.read()
+        for record, descriptors in stored:
+            if record.HasField("presence"):
+                user = self.registry.user(record.uid)
+                self._presence[user] = descriptors[0]
+                self._watcher.add(user, descriptors[0])
+            elif record.HasField("segment"):
+                segment = record.segment.segment
+                self._memory[segment.id] = Memory(descriptors, segment.size)
+
+        def watch(segment: Segment) -> set[int]:
+            self._watcher.add(segment, self._file_of(segment))
+            return locks.locked_keys(self._file_of(segment))
+
+        records.restore(self.registry, (record for record, _ in stored), watch, time.monotonic())
+        self._look(list(self._presence))
+
+    def everything(self) -> Iterator[tuple[bytes, bytes, Sequence[int]]]:
+        """What the keeper would hold now."""
+        registry = self.registry
+        things: list[Durable | User] = [*self._presence, *registry.segments.values()]
+        for user in registry.users.values():
+            things += [*user.clients, *user.claims.values(), *user.tickets.values()]
+        for client in registry.clients.values():
+            things += client.receipts.values()
+        return ((records.key_of(t), records.encode(t), self._descriptors_of(t)) for t in things)
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[float]:
+        """Yields the time. What the block changes is with the keeper by the time that it ends."""
+        self._watcher.catch_up()
+        try:
+            yield time.monotonic()
+        finally:
+            self.commit()
+
+    def client_for(self, token: str) -> Client:
+        if client := self.registry.tokens.get(token):
+            return client
+        raise UnknownToken(
+            "this call needs the shmd-token that a live process got from Hello on the descriptor "
+            "socket"
+        )
+
+    def admit(self, pid: int, uid: int) -> tuple[Client, list[int]]:
+        """A new client, with its presence lease and a descriptor for asking about its peers."""
+        user = self.registry.user(uid)
+        check_limit(len(user.clients), self.registry.limits.clients, "client processes")
+        client = Client(locks.new_key(pid), secrets.token_hex(16), user)
+        with _descriptor_limit(), contextlib.ExitStack() as undo:
+            if user not in self._presence:
+                self._presence[user] = sealed_memfd("shmd-presence", mmap.PAGESIZE)
+                self._watcher.add(user, self._presence[user])
+                self._journal.write({user: True}, self._descriptors_of)
+            probe = leases.reopen(self._presence[user], readonly=True)
+            undo.callback(os.close, probe)
+            lease = leases.new_lease(self._presence[user], client.key, readonly=True)
+            undo.pop_all()
+        self.registry.add_client(client)
+        return client, [lease, probe]
+
+    def lease(self, client: Client, segment: Segment, readonly: bool) -> list[int]:
+        """Descriptors to send. The first is the lease, which the caller closes."""
+        file, *others = self._memory[segment.id].descriptors
+        with _descriptor_limit():
+            lease = leases.new_lease(file, client.key, readonly)
+        self.registry.add_lease(segment, client.key)
+        return [lease, *others]
+
+    def inode_of(self, segment_id: int) -> int:
+        return os.fstat(self._memory[segment_id].descriptors[0]).st_ino
+
+    def _provide(self, segment: Segment, recycled_from: int | None) -> None:
+        if recycled_from:
+            self._memory[segment.id] = self._memory.pop(recycled_from)
+        else:
+            with _descriptor_limit():
+                descriptors = self.backends[segment.spec.pool].create(segment.size)
+            self._memory[segment.id] = Memory(descriptors, segment.size)
+        self._watcher.add(segment, self._file_of(segment))
+
+    def _file_of(self, segment: Segment) -> int:
+        return self._memory[segment.id].descriptors[0]
+
+    def _descriptors_of(self, thing: Durable | User) -> Sequence[int]:
+        if isinstance(thing, User):
+            return [self._presence[thing]]
+        return self._memory[thing.id].descriptors if isinstance(thing, Segment) else ()
+
+    def _look(self, subjects: Collection[Segment | User]) -> None:
+        now = time.monotonic()
+        for subject in subjects:
+            if isinstance(subject, User):
+                page = self._presence[subject]
+                for client in [c for c in subject.clients if not locks.is_locked(page, c.key)]:
+                    self.ledger.client_ended(client)
+                    self.registry.end_client(client, now)
+                    self.waiters.dismiss(client)
+            elif subject.leases:
+                file = self._file_of(subject)
+                for key in [key for key in subject.leases if not locks.is_locked(file, key)]:
+                    self.registry.drop_lease(subject, key, now)
+        self.commit()
+
+    def commit(self) -> None:
+        effects = self.registry.effects
+        # Waiters get their tickets within the transaction that woke them. A creator that publishes
+        # and exits at once would otherwise take the segment with it.
+        while effects.woken:
+            user, name = effects.woken.popitem()[0]
+            self.waiters.serve(user, name, time.monotonic())
+        if effects.changed or effects.discarded:
+            self.registry.effects = Effects()
+            self._carry_out(effects)
+        deadline = self.registry.timers.earliest()
+        if deadline < (self._alarm.when() if self._alarm else math.inf):
+            if self._alarm:
+                self._alarm.cancel()
+            self._alarm = self._loop.call_at(deadline, self._ring)
+
+    def _carry_out(self, effects: Effects) -> None:
+        self._journal.write(effects.changed, self._descriptors_of)
+        for segment in effects.created:
+            self.ledger.created(segment)
+        for freed in effects.freed:
+            self._watcher.remove(freed.segment)
+            self.ledger.freed(freed)
+        for memory in map(self._memory.pop, effects.discarded):
+            if memory.size >= _SLOW_TO_FREE:
+                self._closer.submit(close_all, memory.descriptors)
+            else:
+                close_all(memory.descriptors)
+        self.on_change()
+
+    def _ring(self) -> None:
+        self._alarm = None
+        with self.transaction() as now:
+            self.registry.expire(now)
+
+
+@contextlib.contextmanager
+def _descriptor_limit() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InvalidRequest(f"the daemon cannot make another descriptor: {error}") from error

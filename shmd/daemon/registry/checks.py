@@ -1,0 +1,42 @@
+"""What makes a request well formed, whatever the state."""
+
+from shmd_protos.errors import InvalidRequest
+from shmd_protos.names import MAX_NAME_BYTES, check_full_name, check_text
+from shmd_protos.v1 import shmd_pb2 as pb
+
+_MAX_DIMENSIONS = 64
+_MAX_NOTE_BYTES = 4096
+
+
+def check_id(request_id: str) -> None:
+    check_text(request_id, "a request or ticket id", 64)
+
+
+def check_spec(spec: pb.Spec) -> None:
+    check_text(spec.kind, "a kind", 64)
+    check_text(spec.pool, "a pool", 64)
+    if spec.dtype:
+        check_text(spec.dtype, "a dtype", 64)
+    if spec.parameters:
+        check_text(spec.parameters, "parameters", 256)
+    if len(spec.shape) > _MAX_DIMENSIONS:
+        raise InvalidRequest(
+            f"a shape has at most {_MAX_DIMENSIONS} dimensions, not {len(spec.shape)}"
+        )
+    if len(spec.note) > _MAX_NOTE_BYTES:
+        raise InvalidRequest(f"a note has at most {_MAX_NOTE_BYTES} bytes, not {len(spec.note)}")
+
+
+def check_acquire(request: pb.AcquireRequest) -> None:
+    check_full_name(request.name)
+    if request.variant:
+        check_text(request.variant, "a version", MAX_NAME_BYTES)
+    if not (request.keep >= 0 and request.wait >= 0 and request.wait_filling >= 0):
+        raise InvalidRequest(
+            "keep, wait and wait_filling are seconds, 0 or more, not "
+            f"{request.keep}, {request.wait} and {request.wait_filling}"
+        )
+    if request.create:
+        check_spec(request.spec)
+        if request.WhichOneof("which"):
+            raise InvalidRequest("a generation is published, not created by Acquire")

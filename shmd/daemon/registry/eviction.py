@@ -1,0 +1,58 @@
+"""Making room in a pool."""
+
+import math
+
+from shmd.daemon.registry.lifetimes import Lifetimes, parents_of
+from shmd.daemon.registry.pools import Pool
+from shmd.daemon.registry.state import Segment, User
+
+
+def make_room(lifetimes: Lifetimes, pool: Pool, user: User, size: int, now: float) -> bool:
+    """Drop cached pages, then timed segments, until `size` fits. If it cannot, drop nothing."""
+    victims = _choose_victims(pool, user, size, now)
+    if victims is None:
+        return False
+    for victim in victims:
+        if victim.id in lifetimes.segments:
+            lifetimes.settle(lifetimes.free(victim, now, "evicted"), now, "evicted")
+    excess = pool.over_capacity(size) + pool.cached
+    for entry in list(pool.cache):
+        if excess > 0 or victims:
+            excess -= entry.size
+            lifetimes.discard(entry)
+    if pool.quota is not None:
+        own = [entry for entry in pool.cache if entry.client.user is user]
+        if pool.over_quota(user.uid, size) + sum(entry.size for entry in own) > 0:
+            for entry in own:
+                lifetimes.discard(entry)
+    return True
+
+
+def _choose_victims(pool: Pool, user: User, size: int, now: float) -> list[Segment] | None:
+    over_quota, over_capacity = pool.over_quota(user.uid, size), pool.over_capacity(size)
+    victims: dict[Segment, None] = {}
+    # Only the user's own segments help with a quota, and those help with the capacity too.
+    for own_only in (True, False):
+        for candidate in pool.idle:
+            if (over_quota if own_only else over_capacity) <= 0:
+                break
+            if candidate in victims or (own_only and candidate.user is not user):
+                continue
+            if candidate.deadline() < math.inf and not parents_of(candidate):
+                gain = sum(s.size for s in _fall(candidate, victims, now) if s in pool.idle)
+                over_capacity -= gain
+                over_quota -= gain if candidate.user is user else 0
+    return list(victims) if over_quota <= 0 and over_capacity <= 0 else None
+
+
+def _fall(candidate: Segment, victims: dict[Segment, None], now: float) -> list[Segment]:
+    """Add `candidate` to the victims, with all that would end with it. Returns those added."""
+    victims[candidate] = None
+    fallen = [candidate]
+    for segment in fallen:
+        for child in (*segment.generations.values(), *(t.segment for t in segment.carried)):
+            spared = child in victims or child.held or child.deadline() > now
+            if not spared and all(parent in victims for parent in parents_of(child)):
+                victims[child] = None
+                fallen.append(child)
+    return fallen

@@ -1,0 +1,101 @@
+"""The words of the registry's refusals. They name only what belongs to the caller."""
+
+import heapq
+import itertools
+import math
+
+from shmd.daemon.registry.pools import Pool
+from shmd.daemon.registry.state import Claim, Segment, User
+from shmd_protos.errors import Mismatch, OutOfMemory
+from shmd_protos.locks import pid_of
+from shmd_protos.units import format_duration, format_size
+from shmd_protos.v1 import shmd_pb2 as pb
+
+_ENDINGS = {
+    "released": "when its last holder let go; pass keep= to make it outlive its holders",
+    "expired": "when its keep ran out",
+    "evicted": 'to make room in its pool; only keep="forever" prevents that',
+    "removed": "by remove",
+}
+
+
+def describe(spec: pb.Spec) -> str:
+    words = [spec.kind]
+    if spec.dtype:
+        words.append(f"of shape {tuple(spec.shape)} and dtype {spec.dtype}")
+    elif spec.HasField("nbytes"):
+        words.append(f"of {spec.nbytes:,} bytes")
+    if spec.parameters:
+        words.append(f"with {spec.parameters}")
+    if spec.pool:
+        words.append(f"on {spec.pool}")
+    return " ".join(words)
+
+
+def title(segment: Segment) -> str:
+    return f'"{segment.name}"' if segment.name else f"unnamed {segment.spec.kind} {segment.id:x}"
+
+
+def mismatch(entry: Segment | Claim, asked: pb.Spec) -> Mismatch:
+    return Mismatch(
+        f'"{entry.name}" exists as {describe(entry.spec)}, created by pid {entry.creator_pid}, '
+        f"but this call asks for {describe(asked)}. Use another name, or free this one with "
+        "client.remove() or `shmd rm`."
+    )
+
+
+def out_of_memory(pool: Pool, user: User, name: str, size: int, now: float) -> OutOfMemory:
+    if pool.quota is not None and pool.over_quota(user.uid, size) > 0:
+        where, limit, used = f'your quota in pool "{pool.name}"', pool.quota, pool.used_by[user.uid]
+        setting = "quota"
+    else:
+        where, limit, used = f'pool "{pool.name}"', pool.capacity, pool.used
+        setting = "capacity"
+    what = f'"{name}"' if name else "A new segment"
+    message = (
+        f"{what} needs {format_size(size)}, and {where} has "
+        f"{format_size(max(limit - used, 0))} of {format_size(limit)} free. "
+    )
+    own = (segment for segment in user.segments.values() if segment.spec.pool == pool.name)
+    if largest := heapq.nlargest(3, own, key=lambda segment: segment.size):
+        listed = (f"{title(s)} {format_size(s.size)} ({_why_alive(s, now)})" for s in largest)
+        message += f"Your largest: {', '.join(listed)}. Free one with `shmd rm`, or raise"
+    else:
+        message += "None of it is yours. Raise"
+    return OutOfMemory(f"{message} the pool's {setting}.")
+
+
+def absence(user: User, request: pb.AcquireRequest, now: float) -> str:
+    """Why the request cannot be granted yet, with whatever may explain it."""
+    name = request.name
+    entry = user.names.get(name, {}).get(request.variant)
+    if isinstance(entry, Claim):
+        return f'"{name}" is still being filled by pid {entry.client.pid}.'
+    if entry is None:
+        return missing(user, name, now)
+    wanted = request.generation or f"above {request.after}"
+    present = list(entry.generations)
+    return f'"{name}" has no version {wanted}; it has {present[-20:] or "none yet"}.'
+
+
+def missing(user: User, name: str, now: float) -> str:
+    message = f'"{name}" does not exist.'
+    if name in user.endings:
+        when, reason = user.endings[name]
+        message += f" It was freed {format_duration(now - when)} ago, {_ENDINGS[reason]}."
+    tail = "/" + name[1:].split("/", 1)[-1]
+    twins = (f'"{other}"' for other in user.names if other != name and other.endswith(tail))
+    if listed := ", ".join(itertools.islice(twins, 3)):
+        message += f" Another namespace has {listed}: use the full name, or the same namespace."
+    return message
+
+
+def _why_alive(segment: Segment, now: float) -> str:
+    if segment.leases:
+        pids = sorted(map(pid_of, segment.leases))
+        return f"held by pid {pids[0]}" + (f" and {len(pids) - 1} more" if pids[1:] else "")
+    if segment.keep == math.inf:
+        return "kept forever"
+    if segment.deadline() > now:
+        return f"kept for {format_duration(segment.deadline() - now)} more"
+    return f"version {segment.generation}" if segment.parent else "in transit"

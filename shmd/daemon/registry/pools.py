@@ -1,0 +1,50 @@
+"""The books of one device's memory."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+from shmd.daemon.registry.state import Client, Segment
+
+
+@dataclass(frozen=True, eq=False)
+class Cached:
+    """The pages of a freed segment, set aside for the client that created it."""
+
+    segment_id: int
+    size: int
+    client: Client
+    pool: "Pool"
+
+
+@dataclass(eq=False)
+class Pool:
+    name: str
+    device: str
+    capacity: int
+    granularity: int
+    quota: int | None = None
+    max_keep: float = math.inf
+    used: int = 0
+    used_by: Counter[int] = field(default_factory=Counter)
+    # Both oldest first.
+    idle: dict[Segment, None] = field(default_factory=dict)
+    cache: dict[Cached, None] = field(default_factory=dict)
+
+    @property
+    def cached(self) -> int:
+        return sum(entry.size for entry in self.cache)
+
+    def round_up(self, nbytes: int) -> int:
+        """An empty tensor still needs something to map, since the mapping is the lease."""
+        return max(-(-nbytes // self.granularity), 1) * self.granularity
+
+    def charge(self, uid: int, size: int) -> None:
+        self.used += size
+        self.used_by[uid] += size
+
+    def over_capacity(self, size: int) -> int:
+        return self.used + size - self.capacity
+
+    def over_quota(self, uid: int, size: int) -> int:
+        return 0 if self.quota is None else self.used_by[uid] + size - self.quota

@@ -1,0 +1,143 @@
+"""The registry as records, and back."""
+
+from collections.abc import Callable, Iterable
+from typing import cast
+
+from shmd.daemon.registry.pools import Pool
+from shmd.daemon.registry.registry import Registry
+from shmd.daemon.registry.state import (
+    Claim,
+    Client,
+    Durable,
+    Reason,
+    Receipt,
+    Segment,
+    Ticket,
+    User,
+)
+from shmd_protos.v1 import records_pb2 as records
+
+FORMAT = 1
+
+
+def key_of(thing: Durable | User) -> bytes:
+    match thing:
+        case User():
+            return f"user {thing.uid}".encode()
+        case Client():
+            return f"client {thing.key}".encode()
+        case Segment():
+            return f"segment {thing.id}".encode()
+        case Claim():
+            return f"claim {thing.client.key} {thing.id}".encode()
+        case Ticket():
+            return f"ticket {thing.segment.id} {thing.id}".encode()
+        case Receipt():
+            return f"receipt {thing.client.key} {thing.id}".encode()
+
+
+def encode(thing: Durable | User) -> bytes:
+    record = records.Record(format=FORMAT)
+    match thing:
+        case User():
+            record.uid = thing.uid
+            record.presence.SetInParent()
+        case Client():
+            record.uid = thing.user.uid
+            record.client.key, record.client.token = thing.key, thing.token
+            record.client.said_goodbye = thing.said_goodbye
+        case Segment():
+            record.uid = thing.user.uid
+            segment = record.segment
+            segment.segment.CopyFrom(thing.message())
+            segment.variant, segment.keep = thing.variant, thing.keep
+            segment.parent, segment.unnamed = _id(thing.parent), thing.unnamed or ""
+            if thing.idle_since is not None:
+                segment.idle_since = thing.idle_since
+        case Claim():
+            claim = record.claim
+            claim.id, claim.client, claim.keep = thing.id, thing.client.key, thing.keep
+            claim.name, claim.variant, claim.segment = thing.name, thing.variant, _id(thing.segment)
+            claim.spec.CopyFrom(thing.spec)
+        case Ticket():
+            ticket = record.ticket
+            ticket.id, ticket.segment, ticket.lent = thing.id, thing.segment.id, thing.lent
+            ticket.client = thing.client.key if thing.client else 0
+            ticket.parent = _id(thing.parent)
+            if thing.expires is not None:
+                ticket.expires = thing.expires
+        case Receipt():
+            receipt = record.receipt
+            receipt.id, receipt.client, receipt.result = thing.id, thing.client.key, thing.result
+    return record.SerializeToString()
+
+
+def restore(
+    registry: Registry,
+    stored: Iterable[records.Record],
+    leases_on: Callable[[Segment], set[int]],
+    now: float,
+) -> None:
+    """Fill an empty registry. Whatever lost its last holder meanwhile is freed."""
+    by_kind: dict[str | None, list[records.Record]] = {}
+    for record in stored:
+        by_kind.setdefault(record.WhichOneof("body"), []).append(record)
+    clients, segments = registry.clients, registry.segments
+    for record in by_kind.get("client", ()):
+        client, user = record.client, registry.user(record.uid)
+        registry.add_client(Client(client.key, client.token, user, client.said_goodbye))
+    # A parent has generation 0, so it comes before its generations, and they come oldest first.
+    for record in sorted(by_kind.get("segment", ()), key=lambda r: r.segment.segment.generation):
+        _restore_segment(registry, record)
+    for claim in (record.claim for record in by_kind.get("claim", ())):
+        owner, filled = clients[claim.client], segments.get(claim.segment)
+        registry.add_claim(
+            Claim(claim.id, owner, claim.name, claim.variant, claim.spec, claim.keep, filled)
+        )
+    idle = [segment for segment in segments.values() if segment.idle_since is not None]
+    for segment in sorted(idle, key=lambda segment: segment.idle_since or 0.0):
+        registry.pools[segment.spec.pool].idle[segment] = None
+    for ticket in (record.ticket for record in by_kind.get("ticket", ())):
+        expires = ticket.expires if ticket.HasField("expires") else None
+        sender, parent = clients.get(ticket.client), segments.get(ticket.parent)
+        registry.add_ticket(
+            Ticket(ticket.id, segments[ticket.segment], sender, parent, expires, ticket.lent)
+        )
+    for receipt in (record.receipt for record in by_kind.get("receipt", ())):
+        registry.add_receipt(Receipt(receipt.id, clients[receipt.client], receipt.result))
+    registry.effects.changed.clear()
+    for segment in segments.values():
+        for key in leases_on(segment):
+            registry.add_lease(segment, key)
+    registry.settle(list(segments.values()), now, "released")
+
+
+def _restore_segment(registry: Registry, record: records.Record) -> None:
+    stored, message = record.segment, record.segment.segment
+    segment = Segment(
+        message.id,
+        registry.user(record.uid),
+        message.spec,
+        message.size,
+        message.creator_pid,
+        name=message.name,
+        variant=stored.variant,
+        unnamed=cast(Reason, stored.unnamed) or None,
+        keep=stored.keep,
+        idle_since=stored.idle_since if stored.HasField("idle_since") else None,
+        parent=registry.segments.get(stored.parent),
+        generation=message.generation,
+    )
+    if segment.spec.pool not in registry.pools:
+        # Its device did not come back. What is there stays, and nothing more fits.
+        registry.pools[segment.spec.pool] = Pool(segment.spec.pool, "unavailable", 0, 1)
+    registry.add_segment(segment)
+    if segment.parent:
+        segment.parent.generations[segment.generation] = segment
+    elif segment.name and not segment.unnamed:
+        # If it is still being filled, its claim takes the name back.
+        registry.bind(segment.user, segment)
+
+
+def _id(segment: Segment | None) -> int:
+    return segment.id if segment else 0

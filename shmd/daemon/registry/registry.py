@@ -1,0 +1,369 @@
+"""What each request and each departure does to the state."""
+
+from collections.abc import Callable, Iterable
+
+from shmd.daemon.registry import checks, explain
+from shmd.daemon.registry.eviction import make_room
+from shmd.daemon.registry.lifetimes import Lifetimes
+from shmd.daemon.registry.pools import Pool
+from shmd.daemon.registry.state import (
+    Claim,
+    Client,
+    Grant,
+    Limits,
+    Reason,
+    Receipt,
+    Segment,
+    Ticket,
+    User,
+)
+from shmd_protos import errors
+from shmd_protos.names import check_full_name
+from shmd_protos.units import format_duration
+from shmd_protos.v1 import shmd_pb2 as pb
+
+ORPHAN_TICKET_SECONDS = 600.0
+_MAX_RECEIPTS = 256
+_MAX_GENERATION = 2**63 - 1
+
+# Gives a new segment its memory, that of the former segment with the given id if there is one.
+# If it raises, the segment never existed.
+Provide = Callable[[Segment, int | None], None]
+
+
+class Registry(Lifetimes):
+    def __init__(
+        self, pools: Iterable[Pool], limits: Limits, new_id: Callable[[], int], provide: Provide
+    ) -> None:
+        super().__init__(pools)
+        self.limits = limits
+        self.users: dict[int, User] = {}
+        self.clients: dict[int, Client] = {}
+        self.tokens: dict[str, Client] = {}
+        self._new_id = new_id
+        self._provide = provide
+
+    def user(self, uid: int) -> User:
+        if uid not in self.users:
+            self.users[uid] = User(uid)
+        return self.users[uid]
+
+    def add_client(self, client: Client) -> None:
+        client.user.clients.add(client)
+        self.clients[client.key] = self.tokens[client.token] = client
+        self.effects.changed[client] = True
+
+    def say_goodbye(self, client: Client) -> None:
+        client.said_goodbye = True
+        self.effects.changed[client] = True
+
+    def end_client(self, client: Client, now: float) -> None:
+        """Its leases are not touched: the kernel reports those, and a child may have them."""
+        client.user.clients.remove(client)
+        del self.clients[client.key], self.tokens[client.token]
+        self.effects.changed.update(dict.fromkeys((client, *client.receipts.values()), False))
+        for pool in self.pools.values():
+            for entry in [entry for entry in pool.cache if entry.client is client]:
+                self.discard(entry)
+        loose = []
+        for claim in [claim for claim in client.user.claims.values() if claim.client is client]:
+            loose += self._drop_claim(claim)
+        for ticket in list(client.tickets):
+            if ticket.lent:
+                self.time_ticket(ticket, now + ORPHAN_TICKET_SECONDS)
+            else:
+                self.drop_ticket(ticket)
+            loose.append(ticket.segment)
+        self.settle(loose, now, "released", client.key)
+
+    def time_ticket(self, ticket: Ticket, expires: float) -> None:
+        self.drop_ticket(ticket)
+        ticket.client, ticket.parent, ticket.expires = None, None, expires
+        self.add_ticket(ticket)
+
+    def find(self, client: Client, request: pb.AcquireRequest) -> Segment | Claim | None:
+        """What the request would get, or the claim in its way. Extends the segment's `keep`."""
+        checks.check_acquire(request)
+        variants = client.user.names.get(request.name, {})
+        entry = variants.get(request.variant)
+        other = entry or next(iter(variants.values()), None)
+        if other and request.spec.kind not in ("", other.spec.kind):
+            raise explain.mismatch(other, request.spec)
+        if entry and request.create and not _agree(entry.spec, request.spec):
+            raise explain.mismatch(entry, request.spec)
+        if request.parent and not (isinstance(entry, Segment) and entry.id == request.parent):
+            raise errors.NotFound(f'"{request.name}" was removed after this process opened it.')
+        if not isinstance(entry, Segment):
+            return entry
+        if request.keep > entry.keep:
+            self._check_keep(entry.spec.pool, request.keep)
+            entry.keep = request.keep
+            self.effects.changed[entry] = True
+            if entry.idle_since is not None:
+                self.timers.set(entry, entry.idle_since + entry.keep)
+        match request.WhichOneof("which"):
+            case "generation":
+                return entry.generations.get(request.generation)
+            case "after":
+                newest = next(reversed(entry.generations), 0)
+                return entry.generations[newest] if newest > request.after else None
+        return entry
+
+    def acquire(self, client: Client, request: pb.AcquireRequest, now: float) -> Grant | None:
+        """None means that the caller must wait."""
+        if repeated := self._earlier_grant(client, request.request_id):
+            return repeated
+        found = self.find(client, request)
+        if isinstance(found, Segment):
+            self.add_ticket(Ticket(request.request_id, found, client))
+            return Grant(found)
+        if found or not request.create:
+            return None
+        user, spec = client.user, _copy(request.spec)
+        self._check_keep(spec.pool, request.keep)
+        check_limit(len(user.claims), self.limits.waiters, "names being filled")
+        claim = Claim(request.request_id, client, request.name, request.variant, spec, request.keep)
+        if spec.HasField("nbytes"):
+            claim.segment = self._create(client, claim.id, spec, claim.name, now, recycle=False)
+        self.add_claim(claim)
+        return Grant(claim.segment, claimed=True)
+
+    def add_claim(self, claim: Claim) -> None:
+        claim.client.user.claims[claim.id] = claim
+        self.bind(claim.client.user, claim)
+        if claim.segment:
+            claim.segment.claim = claim
+            claim.segment.name, claim.segment.variant = claim.name, claim.variant
+
+    def allocate(self, client: Client, request: pb.AllocateRequest, now: float) -> Grant:
+        checks.check_spec(request.spec)
+        return self._earlier_grant(client, request.request_id) or Grant(
+            self._create(client, request.request_id, _copy(request.spec), "", now, request.recycle)
+        )
+
+    def publish(self, client: Client, request: pb.PublishRequest, now: float) -> int:
+        """Returns the generation."""
+        checks.check_id(request.request_id)
+        if receipt := client.receipts.get(request.request_id):
+            return receipt.result
+        segment = self.segment_of(client, request.segment)
+        if request.WhichOneof("target") == "parent":
+            self._publish_generation(self.segment_of(client, request.parent), segment, request, now)
+        else:
+            self._publish_claim(client, segment, request.claim, now)
+        self.add_receipt(Receipt(request.request_id, client, segment.generation))
+        return segment.generation
+
+    def remove(self, client: Client, request: pb.RemoveRequest, now: float) -> bool:
+        if request.WhichOneof("target") == "abandon":
+            return self._abandon(client, request.abandon, now)
+        checks.check_id(request.request_id)
+        check_full_name(request.name)
+        if receipt := client.receipts.get(request.request_id):
+            return bool(receipt.result)
+        user = client.user
+        if request.HasField("uid") and request.uid != user.uid:
+            if user.uid != 0:
+                raise errors.PermissionDenied("only root may remove another user's names")
+            user = self.users.get(request.uid) or User(request.uid)
+        entries = list(user.names.get(request.name, {}).values())
+        if request.only_segment:
+            entries = [e for e in entries if e is user.segments.get(request.only_segment)]
+        if not entries and not request.missing_ok:
+            raise errors.NotFound(explain.missing(user, request.name, now))
+        loose = []
+        for entry in entries:
+            if isinstance(entry, Claim):
+                loose += self._drop_claim(entry, "removed")
+            else:
+                loose += [entry, *self.unname(entry, now, "removed")]
+        self.settle(loose, now, "removed")
+        self.add_receipt(Receipt(request.request_id, client, len(entries)))
+        return bool(entries)
+
+    def lend(self, client: Client, segment_id: int, ticket_id: str, parent_id: int) -> None:
+        checks.check_id(ticket_id)
+        if ticket_id in client.user.tickets:
+            return
+        check_limit(len(client.user.tickets), self.limits.tickets, "unredeemed tickets")
+        segment = self.segment_of(client, segment_id)
+        parent = self.segment_of(client, parent_id) if parent_id else None
+        self.add_ticket(Ticket(ticket_id, segment, None if parent else client, parent, lent=True))
+
+    def end_ticket(self, client: Client, ticket_id: str, now: float) -> None:
+        if ticket := client.user.tickets.get(ticket_id):
+            self.drop_ticket(ticket)
+            self.settle([ticket.segment], now, "released", client.key)
+
+    def add_lease(self, segment: Segment, key: int) -> None:
+        segment.leases.add(key)
+        self.wake(segment)
+
+    def drop_lease(self, segment: Segment, key: int, now: float) -> None:
+        segment.leases.remove(key)
+        self.settle([segment], now, "released", key)
+
+    def segment_of(self, client: Client, segment_id: int) -> Segment:
+        """Another user's segment gets the same answer as one that does not exist."""
+        if segment := client.user.segments.get(segment_id):
+            return segment
+        raise errors.NotFound(
+            f"segment {segment_id:x} is gone, or is another user's. A tensor in transit lasts as "
+            f"long as the queue that carries it, or {format_duration(ORPHAN_TICKET_SECONDS)} past "
+            "its sender's end, and only until it is first received; keep= makes it last longer."
+        )
+
+    def add_receipt(self, receipt: Receipt) -> None:
+        receipts = receipt.client.receipts
+        receipts[receipt.id] = receipt
+        self.effects.changed[receipt] = True
+        if len(receipts) > _MAX_RECEIPTS:
+            self.effects.changed[receipts.pop(next(iter(receipts)))] = False
+
+    def _earlier_grant(self, client: Client, request_id: str) -> Grant | None:
+        checks.check_id(request_id)
+        if request_id in client.receipts:
+            raise errors.InvalidRequest(f"request {request_id} has been finished or given up")
+        claim = client.user.claims.get(request_id)
+        if claim and claim.client is not client:
+            raise errors.InvalidRequest(f"request id {request_id} is in use by another process")
+        if claim:
+            return Grant(claim.segment, claimed=True)
+        if ticket := client.user.tickets.get(request_id):
+            return Grant(ticket.segment)
+        check_limit(len(client.user.tickets), self.limits.tickets, "unredeemed tickets")
+        return None
+
+    def _create(
+        self, client: Client, ticket_id: str, spec: pb.Spec, name: str, now: float, recycle: bool
+    ) -> Segment:
+        user, pool = client.user, self._pool(spec.pool)
+        size = pool.round_up(spec.nbytes)
+        check_limit(len(user.segments), self.limits.segments, "segments")
+        if len(self.segments) >= self.limits.all_segments:
+            raise errors.InvalidRequest(
+                f"the daemon has {len(self.segments):,} segments, all that its descriptor limit "
+                "allows. Free some, or start it with a higher `ulimit -Hn` (LimitNOFILE)."
+            )
+        # The newest pages are the likeliest to be in the processor's cache still.
+        fitting = (e for e in reversed(pool.cache) if e.client is client and e.size == size)
+        cached = next(fitting, None) if recycle else None
+        if cached and max(pool.over_capacity(size), pool.over_quota(user.uid, size)) <= 0:
+            self.uncache(cached)
+        elif make_room(self, pool, user, size, now):
+            cached = None
+        else:
+            raise explain.out_of_memory(pool, user, name, size, now)
+        segment = Segment(self._new_id(), user, spec, size, client.pid, recycled=bool(cached))
+        segment.cache_for = client if recycle and pool.device == "cpu" else None
+        self._provide(segment, cached.segment_id if cached else None)
+        self.add_segment(segment)
+        self.effects.created.append(segment)
+        self.add_ticket(Ticket(ticket_id, segment, client))
+        return segment
+
+    def _publish_claim(self, client: Client, segment: Segment, claim_id: str, now: float) -> None:
+        claim = client.user.claims.get(claim_id)
+        if claim is None or claim.client is not client:
+            raise errors.NotFound(
+                f"{explain.title(segment)} cannot be published: its name was removed, or its "
+                "claim given up, while it was being filled."
+            )
+        if segment is not claim.segment and (claim.segment or segment.name):
+            raise errors.InvalidRequest(f'{explain.title(segment)} cannot fill "{claim.name}"')
+        if segment.spec.kind != claim.spec.kind:
+            raise explain.mismatch(claim, segment.spec)
+        self._drop_claim(claim)
+        segment.name, segment.variant, segment.keep = claim.name, claim.variant, claim.keep
+        segment.unnamed = None
+        self.bind(client.user, segment)
+        self.settle([segment], now, "released", client.key)
+
+    def _publish_generation(
+        self, parent: Segment, segment: Segment, request: pb.PublishRequest, now: float
+    ) -> None:
+        if parent.unnamed:
+            raise errors.NotFound(f'"{parent.name}" was removed after this process opened it.')
+        if segment.name or parent.parent or parent.claim or not parent.name:
+            raise errors.InvalidRequest("a generation is an unnamed segment under a published one")
+        newest = next(reversed(parent.generations), 0)
+        generation = request.generation or newest + 1
+        if not newest < generation <= _MAX_GENERATION:
+            raise errors.InvalidRequest(
+                f'"{parent.name}" is at version {newest}, so the next must be above that and '
+                f"below 2**63, not {generation}"
+            )
+        segment.name, segment.parent, segment.generation = parent.name, parent, generation
+        parent.generations[generation] = segment
+        self.effects.changed[segment] = True
+        self.effects.woken[parent.user, parent.name] = None
+        outdated = list(parent.generations.values())[: -max(request.history, 1)]
+        for old in outdated:
+            self.unname(old, now, "released")
+        self.settle(outdated, now, "released")
+
+    def _abandon(self, client: Client, request_id: str, now: float) -> bool:
+        checks.check_id(request_id)
+        # The request may still be on its way, on another connection: the receipt turns it back.
+        if request_id not in client.receipts:
+            self.add_receipt(Receipt(request_id, client, 0))
+        claim = client.user.claims.get(request_id)
+        found = request_id in client.user.tickets
+        if claim and claim.client is client:
+            found = True
+            self.settle(self._drop_claim(claim), now, "released", client.key)
+        self.end_ticket(client, request_id, now)
+        return found
+
+    def _drop_claim(self, claim: Claim, reason: Reason = "released") -> list[Segment]:
+        """Returns its segment, if it has one, to be settled."""
+        del claim.client.user.claims[claim.id]
+        self.unbind(claim.client.user, claim)
+        self.effects.changed[claim] = False
+        if claim.segment is None:
+            return []
+        claim.segment.claim, claim.segment.unnamed = None, reason
+        self.effects.changed[claim.segment] = True
+        return [claim.segment]
+
+    def _pool(self, name: str) -> Pool:
+        if name not in self.pools:
+            raise errors.DeviceUnavailable(
+                f'the daemon has no pool "{name}"; it has {", ".join(self.pools)}'
+            )
+        return self.pools[name]
+
+    def _check_keep(self, pool_name: str, keep: float) -> None:
+        pool = self._pool(pool_name)
+        if keep > pool.max_keep:
+            raise errors.InvalidRequest(
+                f'pool "{pool.name}" allows a keep of at most {format_duration(pool.max_keep)}, '
+                f"not {format_duration(keep)}"
+            )
+
+
+def check_limit(count: int, limit: int, what: str) -> None:
+    if count >= limit:
+        raise errors.InvalidRequest(
+            f"you have {count:,} {what}, and the daemon allows one user {limit:,}"
+        )
+
+
+def _agree(existing: pb.Spec, asked: pb.Spec) -> bool:
+    return (
+        existing.pool == asked.pool
+        and existing.parameters == asked.parameters
+        and (
+            not asked.HasField("nbytes")
+            or (existing.nbytes, existing.dtype, existing.shape)
+            == (asked.nbytes, asked.dtype, asked.shape)
+        )
+    )
+
+
+def _copy(spec: pb.Spec) -> pb.Spec:
+    """A field of a message keeps the whole message alive, and unknown fields can be any size."""
+    copy = pb.Spec()
+    copy.CopyFrom(spec)
+    copy.DiscardUnknownFields()
+    return pb.Spec.FromString(copy.SerializeToString())

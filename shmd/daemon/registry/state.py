@@ -1,0 +1,176 @@
+"""The things that the registry keeps track of."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shmd_protos.locks import pid_of
+from shmd_protos.v1 import shmd_pb2 as pb
+
+Reason = Literal["released", "crash", "expired", "evicted", "removed"]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How many of each thing one user may have, and how many segments all users together."""
+
+    all_segments: int = 400_000
+    segments: int = 100_000
+    clients: int = 4096
+    connections: int = 8192
+    waiters: int = 8192
+    tickets: int = 200_000
+
+
+@dataclass(eq=False, slots=True)
+class User:
+    uid: int
+    clients: set[Client] = field(default_factory=set)
+    segments: dict[int, Segment] = field(default_factory=dict)
+    # Name, then variant: the published segment, or the claim of the process that is filling it.
+    names: dict[str, dict[str, Segment | Claim]] = field(default_factory=dict)
+    claims: dict[str, Claim] = field(default_factory=dict)
+    tickets: dict[str, Ticket] = field(default_factory=dict)
+    # When and why recent names ended, for the error that a latecomer gets.
+    endings: dict[str, tuple[float, Reason]] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Client:
+    """A process that said hello. It lasts as long as its lease on the presence page."""
+
+    key: int
+    token: str
+    user: User
+    said_goodbye: bool = False
+    tickets: set[Ticket] = field(default_factory=set)
+    receipts: dict[str, Receipt] = field(default_factory=dict)
+
+    @property
+    def pid(self) -> int:
+        return pid_of(self.key)
+
+
+@dataclass(eq=False, slots=True)
+class Segment:
+    id: int
+    user: User
+    spec: pb.Spec
+    size: int
+    creator_pid: int
+    name: str = ""
+    variant: str = ""
+    # Why its name no longer points at it, once that is so.
+    unnamed: Reason | None = None
+    keep: float = 0.0
+    idle_since: float | None = None
+    claim: Claim | None = None
+    # The keys of the clients that took leases. A forked child can make one outlive its client.
+    leases: set[int] = field(default_factory=set)
+    tickets: set[Ticket] = field(default_factory=set)
+    parent: Segment | None = None
+    generation: int = 0
+    # What ends with this segment: its generations, oldest first, and tickets for other segments.
+    generations: dict[int, Segment] = field(default_factory=dict)
+    carried: set[Ticket] = field(default_factory=set)
+    # Whose cache its pages go to, and whether they came from there.
+    cache_for: Client | None = None
+    recycled: bool = False
+
+    @property
+    def held(self) -> bool:
+        """Whether a live process has it, is filling it, or has a ticket out for it."""
+        return bool(self.leases or self.claim) or any(ticket.client for ticket in self.tickets)
+
+    @property
+    def state(self) -> str:
+        return "filling" if self.claim else "held" if self.leases else "kept"
+
+    def deadline(self) -> float:
+        """When the last of its timers runs out. Meaningful only while it is not held."""
+        timers = [ticket.expires for ticket in self.tickets if ticket.expires is not None]
+        if self.keep and self.idle_since is not None:
+            timers.append(self.idle_since + self.keep)
+        return max(timers, default=-math.inf)
+
+    def message(self) -> pb.Segment:
+        return pb.Segment(
+            id=self.id,
+            spec=self.spec,
+            size=self.size,
+            name=self.name,
+            generation=self.generation,
+            creator_pid=self.creator_pid,
+        )
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    """A client's right to fill a name."""
+
+    id: str
+    client: Client
+    name: str
+    variant: str
+    spec: pb.Spec
+    keep: float
+    segment: Segment | None = None
+
+    @property
+    def creator_pid(self) -> int:
+        return self.client.pid
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    """A reference in transit. Exactly one of `client`, `parent` and `expires` bounds its life."""
+
+    id: str
+    segment: Segment
+    client: Client | None = None
+    parent: Segment | None = None
+    expires: float | None = None
+    # Meant for another process, so it outlives its client for a while.
+    lent: bool = False
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Receipt:
+    """The result of a finished request, so that a retry does not run it again."""
+
+    id: str
+    client: Client
+    result: int
+
+
+@dataclass(frozen=True)
+class Grant:
+    segment: Segment | None
+    claimed: bool = False
+
+
+@dataclass(frozen=True)
+class Freed:
+    segment: Segment
+    reason: Reason
+    # The key of the client whose letting go freed it, if that is what happened.
+    last_holder: int | None
+
+
+Durable = Client | Segment | Claim | Ticket | Receipt
+
+
+@dataclass
+class Effects:
+    """What the registry's decisions ask of the world outside it."""
+
+    created: list[Segment] = field(default_factory=list)
+    freed: list[Freed] = field(default_factory=list)
+    # The ids of former segments whose memory must go: not every freed one, as some are cached.
+    discarded: list[int] = field(default_factory=list)
+    # Names whose waiters should ask again.
+    woken: dict[tuple[User, str], None] = field(default_factory=dict)
+    # What changed, and whether it still exists.
+    changed: dict[Durable, bool] = field(default_factory=dict)

@@ -1,0 +1,156 @@
+"""The server process. It keeps nothing that the keeper lacks, so any way of ending is safe."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from shmd.daemon import config, handover, leases, logs, parking, service, systemd
+from shmd.daemon.backends import Backend
+from shmd.daemon.backends.cpu import CpuBackend
+from shmd.daemon.descriptors import DescriptorSocket
+from shmd.daemon.faults import CannotStart
+from shmd.daemon.journal import Journal
+from shmd.daemon.launch import EXIT_CANNOT_START, EXIT_IDLE, Launch, raise_descriptor_limit
+from shmd.daemon.metrics import Metrics
+from shmd.daemon.node import Node
+from shmd.daemon.registry.pools import Pool
+from shmd.daemon.registry.state import Limits
+from shmd_protos.address import Address
+from shmd_protos.units import format_size
+from shmd_protos.version import __version__
+
+log = logging.getLogger(__name__)
+
+
+def main() -> None:
+    # A terminal sends these to the whole process group. They are the keeper's to act on.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    launch = Launch.parse(sys.argv[1])
+    try:
+        settings = config.resolve(launch.source)
+        if str(settings.address) != launch.address:
+            raise CannotStart(f"moving the sockets to {settings.address} takes a restart")
+        if launch.channel is not None:
+            logs.set_up(settings.log_level)
+            asyncio.run(_serve(launch, settings))
+    except CannotStart as error:
+        print(f"shmd: {error}", file=sys.stderr)
+        _exit(EXIT_CANNOT_START)
+
+
+async def _serve(launch: Launch, settings: config.Settings) -> None:
+    loop = asyncio.get_running_loop()
+    loop.set_exception_handler(_crash)
+    leases.check_kernel()
+    backends: list[Backend] = [CpuBackend()]
+    channel = socket.socket(fileno=launch.channel)
+    pools = [_pool(backend, settings.pool(backend.name)) for backend in backends]
+    node = Node(backends, pools, _limits(settings), Journal(channel))
+    node.restore()
+    metrics = Metrics(node, launch.restarts)
+    exposed = _expose(metrics, settings, strict=not launch.restarts and not node.registry.users)
+    address = Address(launch.address)
+    server = await service.start(node, metrics, address)
+    DescriptorSocket(socket.socket(fileno=launch.listener), node, metrics, address.abstract)
+
+    def stop() -> None:
+        if _is_closed(channel):
+            log.error("the keeper has gone; stopping")
+            if systemd.supervising():
+                parking.park(node.everything())
+        _exit(0)
+
+    loop.add_signal_handler(signal.SIGTERM, stop)
+    loop.add_reader(channel, stop)
+    if launch.source.idle_exit is not None:
+        node.on_change = _idle_timer(node, launch.source.idle_exit)
+        node.on_change()
+    described = ", ".join(f"{pool.name} {format_size(pool.capacity)}" for pool in pools)
+    log.info(
+        "shmd %s (pid %d) serving %s: %s; %d segments; metrics %s",
+        *(__version__, os.getpid(), address, described, len(node.registry.segments), exposed),
+    )
+    _beat(channel)
+    await server.wait_for_termination()
+
+
+def _pool(backend: Backend, settings: config.PoolSettings) -> Pool:
+    default = int(backend.total * backend.default_share)
+    capacity = settings.capacity.of(backend.total) if settings.capacity else default
+    quota = settings.quota.of(capacity) if settings.quota else None
+    return Pool(
+        backend.name, backend.device, capacity, backend.granularity, quota, settings.max_keep
+    )
+
+
+def _limits(settings: config.Settings) -> Limits:
+    """Divide the descriptors between segments and connections, and let no user have them all."""
+    descriptors = raise_descriptor_limit()
+    segments = descriptors * 3 // 4
+    defaults = {
+        "segments": min(Limits.segments, segments * 3 // 4),
+        "connections": min(Limits.connections, max(descriptors // 12, 64)),
+    }
+    return Limits(all_segments=segments, **{**defaults, **settings.limits})
+
+
+def _expose(metrics: Metrics, settings: config.Settings, strict: bool) -> str:
+    if settings.metrics is None:
+        return "off"
+    host, port = settings.metrics
+    try:
+        return f"on {host}:{metrics.listen(host, port)}"
+    except OSError as error:
+        problem = f"cannot serve metrics on {host}:{port}: {error.strerror}"
+        # Running jobs matter more than their metrics, and so does a port that nobody asked for.
+        if strict and settings.metrics != config.DEFAULT_METRICS:
+            raise CannotStart(f"{problem}. Give --metrics another address, or off.") from error
+        log.warning("%s", problem)
+        return "off"
+
+
+def _idle_timer(node: Node, seconds: float) -> Callable[[], None]:
+    timer: asyncio.TimerHandle | None = None
+
+    def reset() -> None:
+        nonlocal timer
+        if timer:
+            timer.cancel()
+        idle = not node.registry.clients and not node.registry.segments
+        timer = asyncio.get_running_loop().call_later(seconds, _exit, EXIT_IDLE) if idle else None
+
+    return reset
+
+
+def _beat(channel: socket.socket) -> None:
+    if not _is_closed(channel):
+        handover.send_alive(channel)
+    if watchdog := systemd.watchdog_seconds():
+        asyncio.get_running_loop().call_later(watchdog / 8, _beat, channel)
+
+
+def _is_closed(channel: socket.socket) -> bool:
+    try:
+        return not channel.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+
+
+def _crash(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """After a bug the state may be half changed, while the keeper's copy is whole."""
+    log.error("%s", context["message"], exc_info=context.get("exception"))
+    if "handle" in context and not isinstance(context.get("exception"), OSError):
+        _exit(1)
+
+
+def _exit(status: int) -> NoReturn:
+    # No graceful stop: it would answer the calls in flight, which should carry on with the next
+    # server instead.
+    sys.stderr.flush()
+    os._exit(status)
