@@ -1,0 +1,147 @@
+"""The Client: an address, a namespace and a timeout."""
+
+from __future__ import annotations
+
+import builtins
+import math
+import os
+import reprlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+import shmd_client.pickling.reducers  # noqa: F401
+from shmd_client.connection import listing
+from shmd_client.connection.discovery import find_daemon, find_namespace
+from shmd_client.connection.link import link_to, new_id
+from shmd_client.memory import arguments, segments
+from shmd_protos.errors import DeviceUnavailable, InvalidRequest
+from shmd_protos.names import full_name
+from shmd_protos.v1 import shmd_pb2 as pb
+
+
+class Client:
+    """Cheap to make, and safe to share between threads, to fork and to pickle.
+
+    It connects at its first call. Tensors do not depend on it: they outlive it.
+    """
+
+    def __init__(
+        self,
+        address: str | os.PathLike[str] | None = None,
+        *,
+        namespace: str | None = None,
+        timeout: float = 600.0,
+    ) -> None:
+        self._link = link_to(*find_daemon(address))
+        self._namespace = find_namespace(namespace)
+        self._timeout = arguments.parse_timeout(timeout)
+
+    @property
+    def address(self) -> str:
+        return str(self._link.address)
+
+    @property
+    def namespace(self) -> str:
+        return self._namespace
+
+    @property
+    def timeout(self) -> float:
+        return self._timeout
+
+    def acquire(
+        self,
+        name: str,
+        shape: int | Sequence[int],
+        dtype: Any = torch.float32,
+        device: str | int | torch.device = "cpu",
+        *,
+        init: Callable[[torch.Tensor], object] | None = None,
+        readonly: bool = False,
+        keep: float | str | None = None,
+        pin: bool = False,
+        timeout: float | None = None,
+    ) -> torch.Tensor:
+        """Get the tensor called `name`, creating it as zeros if it does not exist.
+
+        `init(tensor)` runs in the one process that creates it, before any other sees it. The
+        tensor lives while any process holds it or a view of it, and `keep` seconds longer.
+        """
+        if init is not None and not callable(init):
+            raise InvalidRequest(f"init is a function of the tensor, not {reprlib.repr(init)}")
+        _check_pin(pin, readonly)
+        spec = arguments.tensor_spec(shape, dtype, device)
+        request = self._request(name, spec, timeout, create=True, keep=keep)
+        fill = None if init is None else lambda mapping: init(mapping.tensor())
+        return segments.obtain(self._link, request, readonly=bool(readonly), init=fill).tensor()
+
+    def attach(
+        self,
+        name: str,
+        *,
+        device: str | int | torch.device | None = None,
+        readonly: bool = False,
+        pin: bool = False,
+        timeout: float | None = None,
+    ) -> torch.Tensor:
+        """Get a tensor that another process creates, waiting for it unless `timeout` is 0."""
+        _check_pin(pin, readonly)
+        if device is not None:
+            arguments.pool_of(device)
+        request = self._request(name, pb.Spec(kind="tensor"), timeout)
+        return segments.obtain(self._link, request, readonly=bool(readonly)).tensor()
+
+    def remove(self, name: str, *, missing_ok: bool = False) -> None:
+        """Free the name at once, and its memory when its holders let go."""
+        name = full_name(name, self._namespace)
+        request = pb.RemoveRequest(request_id=new_id(), name=name, missing_ok=bool(missing_ok))
+        self._link.call("Remove", request, pb.RemoveReply)
+
+    def list(self, prefix: str = "") -> builtins.list[listing.SegmentInfo]:
+        """This user's segments. A prefix with no leading slash is within this namespace."""
+        full = "" if prefix == "" else full_name(prefix, self._namespace)
+        return listing.segments(self._link, full)
+
+    def pools(self) -> builtins.list[listing.PoolInfo]:
+        return listing.pools(listing.status(self._link))
+
+    def close(self) -> None:
+        """Close this process's idle connections. Tensors stay, and so does the client's use."""
+        self._link.close_idle()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"shmd.Client({self.address!r}, namespace={self._namespace!r})"
+
+    def _request(
+        self,
+        name: str,
+        spec: pb.Spec,
+        timeout: float | None,
+        *,
+        create: bool = False,
+        keep: float | str | None = None,
+    ) -> pb.AcquireRequest:
+        given = None if timeout is None else arguments.parse_timeout(timeout)
+        return pb.AcquireRequest(
+            name=full_name(name, self._namespace),
+            spec=spec,
+            create=create,
+            keep=arguments.parse_keep(keep),
+            wait=self._timeout if given is None else given,
+            # A live init may take hours, and giving up on it helps nobody.
+            wait_filling=math.inf if given is None else given,
+        )
+
+
+def _check_pin(pin: bool, readonly: bool) -> None:
+    if pin and readonly:
+        raise InvalidRequest("pin=True cannot go with readonly=True: pinning would copy every page")
+    if pin:
+        raise DeviceUnavailable("pin=True needs a GPU, and shmd supports only the CPU")

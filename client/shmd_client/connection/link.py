@@ -1,0 +1,312 @@
+"""Calls to one daemon: connecting, saying hello and goodbye, and retrying across its restarts."""
+
+import contextlib
+import errno
+import multiprocessing.util
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from google.protobuf.message import Message
+
+from shmd_client.connection.autostart import start_daemon
+from shmd_client.connection.presence import Presence
+from shmd_client.transport.descriptors import DescriptorConnection, Use
+from shmd_client.transport.rpc import GrpcConnection, Reminder
+from shmd_client.transport.sockets import Silence, Socket
+from shmd_protos import errors
+from shmd_protos.address import SYSTEM_FOLDER, Address
+from shmd_protos.v1 import descriptors_pb2 as wire
+from shmd_protos.v1 import shmd_pb2 as pb
+
+T = TypeVar("T")
+M = TypeVar("M", bound=Message)
+S = TypeVar("S", bound=Socket)
+
+PATIENCE = 8.0
+# For a daemon that this process has never reached: likelier a wrong address than a restart.
+_FIRST_PATIENCE = 2.0
+# For calls that must not hold up an exit or a Ctrl-C.
+_BRIEF = 1.0
+_MAX_IDLE = 4
+
+_links: dict[Address, "Link"] = {}
+# Called with a link whose daemon has turned out to be a new one that knows nothing of the old.
+on_new_world: list[Callable[["Link"], None]] = []
+
+
+def new_id() -> str:
+    return os.urandom(12).hex()
+
+
+def link_to(address: Address, may_start: bool = False) -> "Link":
+    link = _links.get(address) or _links.setdefault(address, Link(address))
+    link.may_start |= may_start
+    return link
+
+
+class Link:
+    """Every call has a connection to itself, so that one that waits blocks no other thread."""
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.may_start = False
+        # As in Presence. A forked child keeps it, to tell whether what it inherited is current.
+        self.world: int | None = None
+        self._reset()
+        multiprocessing.util.register_after_fork(self, _after_process_start)
+
+    def _reset(self) -> None:
+        self._presence: Presence | None = None
+        self._hello_lock = threading.RLock()
+        self._idle_grpc: list[GrpcConnection] = []
+        self._idle_descriptor: list[tuple[DescriptorConnection, Presence]] = []
+        self._to_abandon: list[str] = []
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return link_to, (self.address, self.may_start)
+
+    @property
+    def presence(self) -> Presence:
+        """Says hello if this process has not yet."""
+        return self._presence or self._retry(self._greet, PATIENCE)
+
+    def call(self, method: str, request: Message, reply: type[M], patience: float = PATIENCE) -> M:
+        """A gRPC call that the daemon answers at once."""
+        body = request.SerializeToString()
+        return reply.FromString(self._retry(lambda by: self._call(method, body, by), patience))
+
+    def acquire(self, request: pb.AcquireRequest, reminder: Reminder | None = None) -> pb.Grant:
+        """The one call that waits. After a restart it waits for the rest of its time."""
+        began, waits = time.monotonic(), (request.wait, request.wait_filling)
+        remaining = pb.AcquireRequest()
+        remaining.CopyFrom(request)
+
+        def attempt(deadline: float) -> bytes:
+            spent = time.monotonic() - began
+            # Never down to 0, which would turn a Timeout into a NotFound.
+            left = [wait and max(wait - spent, 1e-3) for wait in waits]
+            remaining.wait, remaining.wait_filling = left
+            body = remaining.SerializeToString()
+            return self._call("Acquire", body, deadline + max(left), reminder)
+
+        return pb.Grant.FromString(self._retry(attempt, PATIENCE, waiting=True))
+
+    def exchange(
+        self, request: wire.DescriptorRequest, use: Use[T], patience: float = PATIENCE
+    ) -> T:
+        def attempt(deadline: float) -> T:
+            connection, presence = self._descriptor_connection(deadline)
+            try:
+                result = connection.exchange(request, use, deadline)
+            except BaseException:
+                connection.close()
+                raise
+            _put_back(self._idle_descriptor, (connection, presence), connection)
+            return result
+
+        return self._retry(attempt, patience)
+
+    def abandon(self, request_id: str) -> None:
+        """Give up what a request got or may yet get. If the daemon is silent, do so later."""
+        self.abandon_later(request_id)
+        with contextlib.suppress(errors.ShmdError):
+            self._retry(self._flush_abandoned, _BRIEF)
+
+    def abandon_later(self, request_id: str) -> None:
+        self._to_abandon.append(request_id)
+
+    def close_idle(self) -> None:
+        while connection := _take(self._idle_grpc):
+            connection.close()
+        while entry := _take(self._idle_descriptor):
+            entry[0].close()
+
+    def _flush_abandoned(self, deadline: float) -> None:
+        while request_id := _take(self._to_abandon):
+            try:
+                body = pb.RemoveRequest(abandon=request_id).SerializeToString()
+                self._call("Remove", body, deadline)
+            except BaseException:
+                self._to_abandon.append(request_id)
+                raise
+
+    def _call(
+        self, method: str, body: bytes, deadline: float, reminder: Reminder | None = None
+    ) -> bytes:
+        connection, presence = _take(self._idle_grpc), self._presence
+        if connection is None or presence is None:
+            # The descriptor socket first: it is the one that elects, and that outlives a restart.
+            presence = self._greet(min(deadline, time.monotonic() + PATIENCE))
+            connection = connection or self._trusted(GrpcConnection(self.address))
+        try:
+            result = connection.call(method, body, presence.token, deadline, reminder)
+        except BaseException:
+            connection.close()
+            raise
+        _put_back(self._idle_grpc, connection, connection)
+        return result
+
+    def _greet(self, deadline: float) -> Presence:
+        entry = self._descriptor_connection(deadline)
+        _put_back(self._idle_descriptor, entry, entry[0])
+        return entry[1]
+
+    def _descriptor_connection(self, deadline: float) -> tuple[DescriptorConnection, Presence]:
+        while entry := _take(self._idle_descriptor):
+            if entry[1] is self._presence:
+                return entry
+            entry[0].close()
+        connection = self._trusted(DescriptorConnection(self.address))
+        try:
+            with self._hello_lock:
+                return connection, self._hello(connection, deadline)
+        except BaseException:
+            connection.close()
+            raise
+
+    def _hello(self, connection: DescriptorConnection, deadline: float) -> Presence:
+        if self._presence:
+            with contextlib.suppress(errors.UnknownToken):
+                again = wire.DescriptorRequest(hello=wire.Hello(token=self._presence.token))
+                connection.exchange(again, ignore_reply, deadline)
+                return self._presence
+        hello = wire.DescriptorRequest(hello=wire.Hello())
+        presence = self._presence = connection.exchange(hello, Presence.take, deadline)
+        _arrange_goodbye(self)
+        former, self.world = self.world, presence.world
+        if former not in (None, presence.world):
+            for callback in on_new_world:
+                callback(self)
+        return presence
+
+    def _trusted(self, connection: S) -> S:
+        """Any user can bind an abstract name, and would then be handed our tensors."""
+        foreign = self.address.abstract and connection.peer_uid != os.geteuid()
+        # Root may look into another user's daemon, by giving its address.
+        if foreign and (os.geteuid() or self.address == Address.of_this_user()):
+            connection.close()
+            raise errors.PermissionDenied(
+                f"{self.address} is held by uid {connection.peer_uid}, not by you. Run `shmd serve "
+                "--socket-dir DIR` and set SHMD_ADDRESS=DIR."
+            )
+        return connection
+
+    def _retry(self, attempt: Callable[[float], T], patience: float, waiting: bool = False) -> T:
+        began = time.monotonic()
+        deadline, pause = began + patience, 0.0
+        while True:
+            tried = time.monotonic()
+            try:
+                if self._to_abandon and attempt != self._flush_abandoned:
+                    self._flush_abandoned(deadline)
+                return attempt(deadline)
+            except Silence:
+                raise errors.DaemonUnavailable(
+                    f"the daemon at {self.address} takes connections but does not answer. It may "
+                    "be stopped, or failing to start: see its log."
+                ) from None
+            except errors.DaemonUnavailable:
+                raise
+            except errors.UnknownToken as error:
+                failure: OSError = error
+            except errors.ShmdError:
+                raise
+            except OSError as error:
+                failure = error
+            self.close_idle()
+            _raise_if_permanent(failure, self.address)
+            now = time.monotonic()
+            if waiting and isinstance(failure, ConnectionResetError) and now - tried > 0.1:
+                deadline, pause = now + patience, 0.0  # it had been waiting on a live server
+            if now > deadline or (
+                self.world is None and not self.may_start and now > began + _FIRST_PATIENCE
+            ):
+                raise errors.DaemonUnavailable(_no_answer(self.address, failure)) from failure
+            if self.may_start and patience > _BRIEF and self._nobody_listens():
+                start_daemon(self.address)
+                # Not the daemon's fault: with many ranks starting at once, this takes a while.
+                deadline += min(time.monotonic() - now, patience)
+            time.sleep(pause)
+            pause = min(2 * pause + 0.002, 0.05)
+
+    def _nobody_listens(self) -> bool:
+        try:
+            DescriptorConnection(self.address).close()
+        except OSError as error:
+            return isinstance(error, ConnectionRefusedError)
+        return False
+
+    def _goodbye(self) -> None:
+        if self._presence:
+            with contextlib.suppress(errors.ShmdError):
+                goodbye = wire.DescriptorRequest(goodbye=wire.Goodbye())
+                self.exchange(goodbye, ignore_reply, _BRIEF)
+            self.close_idle()
+
+
+def ignore_reply(reply: wire.DescriptorReply, descriptors: list[int]) -> None:
+    pass
+
+
+def _take(idle: list[T]) -> T | None:
+    try:
+        return idle.pop()
+    except IndexError:
+        return None
+
+
+def _put_back(idle: list[T], entry: T, connection: Socket) -> None:
+    if len(idle) < _MAX_IDLE:
+        idle.append(entry)
+    else:
+        connection.close()
+
+
+def _raise_if_permanent(failure: OSError, address: Address) -> None:
+    if failure.errno in (errno.EMFILE, errno.ENFILE):
+        raise errors.InvalidRequest(
+            "this process has no file descriptor to spare, and shmd needs a few while it makes a "
+            "call. Close some files, or raise `ulimit -n`."
+        ) from failure
+    if failure.errno == errno.EACCES:
+        raise errors.PermissionDenied(
+            f"this user may not open the sockets in {address}"
+        ) from failure
+    if failure.errno in (errno.ENOTDIR, errno.EPROTOTYPE, errno.ENAMETOOLONG):
+        raise errors.DaemonUnavailable(_no_answer(address, failure)) from failure
+
+
+def _no_answer(address: Address, failure: OSError) -> str:
+    if address.location == SYSTEM_FOLDER:
+        remedy = (
+            "Start it with `systemctl start shmd` or `shmd serve`. If shmd is not meant to be "
+            f"installed here, delete {address}, and clients will start their own."
+        )
+    elif address.abstract:
+        remedy = "A Client starts one unless SHMD_AUTOSTART=0; or run `shmd serve`."
+    else:
+        remedy = f"Start one with `shmd serve --socket-dir {address}`."
+    return f"no daemon answers at {address} ({failure.strerror or failure}). {remedy}"
+
+
+def _arrange_goodbye(link: Link) -> None:
+    # Not atexit, which a multiprocessing child skips; these finalizers run at any clean exit. The
+    # low priority puts this one after queues have flushed.
+    multiprocessing.util.Finalize(None, link._goodbye, exitpriority=-1000)
+
+
+def _after_process_start(link: Link) -> None:
+    """A child drops its finalizers after it has unpickled its arguments, which may say hello."""
+    if link._presence:
+        _arrange_goodbye(link)
+
+
+def _after_fork_in_child() -> None:
+    for link in _links.values():
+        link._reset()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)

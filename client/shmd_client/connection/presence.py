@@ -1,0 +1,38 @@
+"""This process as the daemon and its peers know it."""
+
+import mmap
+import os
+from dataclasses import dataclass
+
+from shmd_client import libc
+from shmd_protos import locks
+from shmd_protos.v1 import descriptors_pb2 as wire
+
+
+@dataclass(frozen=True)
+class Presence:
+    token: str
+    # Names this process to its peers, across PID namespaces. Never 0.
+    key: int
+    # Differs between daemons, and stays the same while one keeps its state through restarts.
+    world: int
+    _probe: int
+
+    @classmethod
+    def take(cls, reply: wire.DescriptorReply, descriptors: list[int]) -> "Presence":
+        """Map the presence page for as long as this process lives, and not in its children."""
+        lease, probe = descriptors
+        page = libc.mmap(None, mmap.PAGESIZE, libc.PROT_NONE, mmap.MAP_SHARED, lease)
+        libc.madvise(page, mmap.PAGESIZE, mmap.MADV_DONTFORK)
+        # The probe is never closed: another thread may be using it, and it pins the inode number.
+        descriptors.remove(probe)
+        return cls(reply.welcome.token, reply.welcome.presence, os.fstat(probe).st_ino, probe)
+
+    @property
+    def pid(self) -> int:
+        """In the daemon's PID namespace."""
+        return locks.pid_of(self.key)
+
+    def is_alive(self, key: int) -> bool:
+        """Ask the kernel, not the daemon, whether the process with that key still lives."""
+        return locks.is_locked(self._probe, key)

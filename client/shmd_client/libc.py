@@ -1,0 +1,30 @@
+"""mmap and its kin. Python's own module keeps a descriptor per mapping and cannot place one."""
+
+import ctypes
+import os
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+PROT_NONE = 0
+MAP_FIXED, MAP_NORESERVE = 0x10, 0x4000
+MADV_POPULATE_READ, MADV_COLLAPSE = 22, 25
+
+munmap = _libc.munmap
+
+
+def mmap(address: int | None, size: int, protection: int, flags: int, descriptor: int) -> int:
+    mapped: int = _libc.mmap(address, size, protection, flags, descriptor, 0)
+    if mapped == _MAP_FAILED:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return mapped
+
+
+def madvise(address: int, size: int, advice: int) -> bool:
+    """Whether the kernel took the advice."""
+    return not _libc.madvise(address, size, advice)

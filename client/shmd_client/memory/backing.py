@@ -1,0 +1,110 @@
+"""Gives a new CPU segment all its pages, so that a shortage is an error now, not a SIGBUS later."""
+
+import mmap
+import os
+import threading
+import time
+from collections.abc import Iterator
+
+from shmd_client import libc
+from shmd_protos import headroom
+from shmd_protos.errors import OutOfMemory
+from shmd_protos.units import format_size
+
+HUGE_PAGE = 2 << 20
+
+_CHUNK = 16 * HUGE_PAGE
+_MAX_THREADS = 8
+# Left for the process itself, which the kernel would otherwise kill at its next allocation.
+_MARGIN = 16 << 20
+_CHECK_EVERY = 4 << 20
+_RECHECK_EVERY = 4 * _CHUNK
+_FREEING_SECONDS = 0.3
+
+_unchecked = _CHECK_EVERY
+
+
+def back(descriptor: int, address: int, size: int, name: str) -> None:
+    """`address` is a shared, writable mapping of all `size` bytes of the file."""
+    global _unchecked
+    # Reading the cgroup's files costs more than backing a small tensor; the margin covers those.
+    _unchecked += size
+    if _unchecked >= _CHECK_EVERY:
+        _check_headroom(size, size, name)
+        _unchecked = 0
+    offsets = iter(range(0, size, _CHUNK))
+    failures: list[BaseException] = []
+    job = (descriptor, address, size, name, offsets, failures)
+    # The time goes into the kernel zeroing pages, which scales with cores.
+    wanted = min(len(os.sched_getaffinity(0)), size // _CHUNK, _MAX_THREADS)
+    threads = [threading.Thread(target=_work, args=job) for _ in range(wanted - 1)]
+    try:
+        for thread in threads:
+            thread.start()
+    except RuntimeError:
+        pass  # at the limit on threads: those that did start do it all
+    finally:
+        _work(*job)
+        _join(threads, failures)
+    if failures:
+        raise failures.pop(0)
+
+
+def _work(
+    descriptor: int,
+    address: int,
+    size: int,
+    name: str,
+    offsets: Iterator[int],
+    failures: list[BaseException],
+) -> None:
+    try:
+        for offset in offsets:
+            if failures:
+                return
+            # Other processes in the cgroup may be doing the same.
+            if offset and not offset % _RECHECK_EVERY:
+                _check_headroom(size - offset, size, name)
+            _back_chunk(descriptor, address, offset, min(_CHUNK, size - offset))
+    except OSError as error:
+        failures.append(OutOfMemory(f"the kernel cannot supply {format_size(size)}: {error}"))
+    except BaseException as error:
+        failures.append(error)
+
+
+def _join(threads: list[threading.Thread], failures: list[BaseException]) -> None:
+    """Even through Ctrl-C: the caller is about to close the descriptor that they use."""
+    for thread in threads:
+        while thread.is_alive():
+            try:
+                thread.join()
+            except KeyboardInterrupt as interrupt:
+                failures.insert(0, interrupt)
+
+
+def _back_chunk(descriptor: int, address: int, offset: int, length: int) -> None:
+    huge = length - length % HUGE_PAGE
+    # MADV_COLLAPSE works where shmem_enabled is "never", but skips a range with no page in it.
+    for page in range(offset, offset + huge, HUGE_PAGE):
+        os.posix_fallocate(descriptor, page, mmap.PAGESIZE)
+    if huge and not libc.madvise(address + offset, huge, libc.MADV_COLLAPSE):
+        huge = 0
+    if huge < length:
+        os.posix_fallocate(descriptor, offset + huge, length - huge)
+
+
+def _check_headroom(needed: int, size: int, name: str) -> None:
+    """Past a cgroup's limit the kernel kills a process instead of failing the allocation."""
+    deadline = time.monotonic() + _FREEING_SECONDS
+    while short := [level for level in headroom.measure() if level.free < needed + _MARGIN]:
+        level = short[0]
+        # What this process has just let go of may take the daemon a moment to free.
+        if size > level.limit or time.monotonic() > deadline:
+            what = f'"{name}"' if name else "A new segment"
+            raise OutOfMemory(
+                f"{what} needs {format_size(size)}, and {level.where} has "
+                f"{format_size(level.free)} of {format_size(level.limit)} free, less "
+                f"{format_size(_MARGIN)} for the process itself. Pages are charged to the job that "
+                "creates them: free some, or raise its memory limit."
+            )
+        time.sleep(0.02)

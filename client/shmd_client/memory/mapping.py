@@ -1,0 +1,95 @@
+"""A segment as this process has it mapped. The mapping is the lease."""
+
+import abc
+import bisect
+import math
+import warnings
+import weakref
+
+import torch
+
+from shmd_client.connection import link as links
+from shmd_client.connection.link import Link
+from shmd_client.memory.arguments import parse_dtype
+from shmd_client.memory.storage import tensor_over
+from shmd_client.transport.sockets import no_fork
+from shmd_protos.v1 import shmd_pb2 as pb
+
+
+class Mapping(abc.ABC):
+    """Lives as long as any storage over it, and lets go of the segment when it is collected."""
+
+    address: int
+
+    def __init__(self, link: Link, segment: pb.Segment, readonly: bool) -> None:
+        self.link = link
+        self.segment = segment
+        self.readonly = readonly
+        self.world = link.world
+
+    @abc.abstractmethod
+    def prepare(self, descriptor: int) -> None:
+        """Make new memory usable and all zeros. Only the creator calls this."""
+
+    @abc.abstractmethod
+    def storage(self, offset: int, nbytes: int) -> torch.UntypedStorage:
+        """A shared storage over part of the segment, which keeps this mapping alive."""
+
+    def tensor(self) -> torch.Tensor:
+        """The whole segment, as its spec describes it."""
+        spec = self.segment.spec
+        dtype, shape = parse_dtype(spec.dtype), tuple(spec.shape)
+        # An empty storage could not keep us alive, so an empty tensor gets one element.
+        nbytes = max(math.prod(shape), 1) * dtype.itemsize
+        return tensor_over(self.storage(0, nbytes), dtype, shape)
+
+    @property
+    def forgotten(self) -> bool:
+        """Whether the link has found its daemon replaced by one that knows nothing of this."""
+        return self.world != self.link.world
+
+
+_by_id: "weakref.WeakValueDictionary[tuple[int, bool], Mapping]" = weakref.WeakValueDictionary()
+# Sorted by address. A collected mapping's entry stays until it is overlapped or swept: removing it
+# from a finalizer could happen in the middle of another change.
+_starts: list[int] = []
+_refs: "list[weakref.ref[Mapping]]" = []
+
+
+def register(mapping: Mapping) -> None:
+    with no_fork:
+        _by_id[mapping.segment.id, mapping.readonly] = mapping
+        first = bisect.bisect_left(_starts, mapping.address)
+        last = bisect.bisect_left(_starts, mapping.address + mapping.segment.size, first)
+        _starts[first:last], _refs[first:last] = [mapping.address], [weakref.ref(mapping)]
+        if len(_refs) > 2 * len(_by_id) + 64:
+            live = [(start, ref) for start, ref in zip(_starts, _refs, strict=True) if ref()]
+            _starts[:], _refs[:] = [start for start, _ in live], [ref for _, ref in live]
+
+
+def mapped(segment_id: int, readonly: bool) -> Mapping | None:
+    return _by_id.get((segment_id, readonly))
+
+
+def containing(address: int) -> Mapping | None:
+    with no_fork:
+        index = bisect.bisect_right(_starts, address) - 1
+        mapping = _refs[index]() if index >= 0 else None
+    return mapping if mapping and address < mapping.address + mapping.segment.size else None
+
+
+def _warn_of_forgotten(link: Link) -> None:
+    with no_fork:
+        held = [m.segment for m in _by_id.values() if m.link is link and m.forgotten]
+    if names := sorted({segment.name or f"an unnamed {segment.spec.kind}" for segment in held}):
+        more = f" and {len(names) - 20} more" if len(names) > 20 else ""
+        warnings.warn(
+            f"the shmd daemon at {link.address} was replaced and has forgotten its names. This "
+            f"process still holds {', '.join(names[:20])}{more}: the data is intact and shared "
+            "with its old holders, but acquiring those names now gives new memory.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+links.on_new_world.append(_warn_of_forgotten)

@@ -1,0 +1,1 @@
+"""Tensors cross multiprocessing by reference. Plain pickle and torch.save stay by value."""

@@ -1,0 +1,115 @@
+"""Teaches multiprocessing's pickler about segments. Importing this module installs it."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+import torch.multiprocessing  # installs torch's own reducers, which ours wrap
+import torch.utils.hooks
+
+from shmd_client.connection.link import Link
+from shmd_client.memory import segments
+from shmd_client.memory.cpu import CpuMapping
+from shmd_client.memory.mapping import Mapping, containing
+from shmd_client.memory.storage import SharedStorage, tensor_over
+
+Reducer = Callable[[Any], Any]
+
+_carrier: contextvars.ContextVar[Mapping | None] = contextvars.ContextVar("carrier", default=None)
+
+
+@contextlib.contextmanager
+def carried_by(carrier: Mapping) -> Iterator[None]:
+    """Tickets made by pickling in this block end with `carrier`, not ten minutes after us."""
+    token = _carrier.set(carrier)
+    try:
+        yield
+    finally:
+        _carrier.reset(token)
+
+
+def mapping_of(tensor: torch.Tensor) -> Mapping | None:
+    """By address, since a trip through NumPy or DLPack loses the storage's class."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        return None
+    try:
+        return containing(tensor.untyped_storage().data_ptr())
+    except (RuntimeError, NotImplementedError):
+        return None  # it has no storage
+
+
+def _reduce_mapping(mapping: Mapping) -> Any:
+    # Pickle remembers objects, so however many tensors share a mapping, they share one ticket.
+    carrier = _carrier.get()
+    parent = carrier.segment.id if carrier and carrier.link is mapping.link else 0
+    ticket = segments.lend(mapping, parent)
+    return _rebuild_mapping, (mapping.link, mapping.segment.id, ticket, mapping.readonly)
+
+
+def _rebuild_mapping(link: Link, segment_id: int, ticket: str, readonly: bool) -> Mapping:
+    return segments.redeem(link, segment_id, ticket, readonly)
+
+
+def _reduce_storage(storage: torch.UntypedStorage) -> Any:
+    address = storage.data_ptr()
+    mapping = containing(address)
+    if mapping is None or not storage.nbytes():
+        return torch.UntypedStorage, (0,)  # an empty slice
+    return _rebuild_storage, (mapping, address - mapping.address, storage.nbytes())
+
+
+def _rebuild_storage(mapping: Mapping, offset: int, nbytes: int) -> torch.UntypedStorage:
+    return mapping.storage(offset, nbytes)
+
+
+def _wrap_storage_reducer(theirs: Reducer) -> Reducer:
+    return lambda s: _reduce_storage(s) if containing(s.data_ptr()) else theirs(s)
+
+
+def _wrap_tensor_reducer(theirs: Reducer) -> Reducer:
+    def reduce(tensor: torch.Tensor) -> Any:
+        # torch has the error for a tensor in the middle of a graph.
+        if not tensor.is_leaf or mapping_of(tensor) is None:
+            return theirs(tensor)
+        torch.utils.hooks.warn_if_has_hooks(tensor)
+        view = (tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+        flags = (tensor.is_conj(), tensor.is_neg(), tensor.requires_grad)
+        parameter = isinstance(tensor, torch.nn.Parameter)
+        return _rebuild_tensor, (tensor.untyped_storage(), view, *flags, parameter)
+
+    return reduce
+
+
+def _rebuild_tensor(
+    storage: torch.UntypedStorage,
+    view: tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int],
+    conjugated: bool,
+    negated: bool,
+    requires_grad: bool,
+    parameter: bool,
+) -> torch.Tensor:
+    tensor = tensor_over(storage, *view)
+    if conjugated:
+        tensor = tensor.conj()
+    if negated:
+        tensor = torch._neg_view(tensor)
+    if parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _install() -> None:
+    theirs: dict[type, Reducer] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    for kind in (torch.Tensor, torch.nn.Parameter):
+        ForkingPickler.register(kind, _wrap_tensor_reducer(theirs[kind]))
+    ForkingPickler.register(
+        torch.UntypedStorage, _wrap_storage_reducer(theirs[torch.UntypedStorage])
+    )
+    ForkingPickler.register(SharedStorage, _reduce_storage)
+    ForkingPickler.register(CpuMapping, _reduce_mapping)
+
+
+_install()

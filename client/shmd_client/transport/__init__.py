@@ -1,0 +1,1 @@
+"""One request and its reply, on either socket. A broken connection raises OSError."""

@@ -1,0 +1,138 @@
+"""Unary gRPC calls over HTTP/2, one at a time, with no threads. grpcio is not safe across fork."""
+
+import socket
+import time
+import urllib.parse
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import h2.config
+import h2.connection
+import h2.exceptions
+from h2 import events
+from h2.settings import SettingCodes
+
+from shmd_client.transport.sockets import Silence, Socket
+from shmd_protos import errors
+from shmd_protos.address import GRPC_SOCKET, Address
+from shmd_protos.framing import MAX_REPLY_BYTES, MAX_REQUEST_BYTES, TOKEN_HEADER, frame, unframe
+
+_CONFIG = h2.config.H2Configuration(
+    validate_outbound_headers=False,
+    normalize_outbound_headers=False,
+    validate_inbound_headers=False,
+    normalize_inbound_headers=False,
+)
+_WINDOW = 8 << 20
+_FIRST_WINDOW = 65535
+_CANCELLED, _UNAVAILABLE = 1, 14
+
+
+@dataclass(frozen=True)
+class Reminder:
+    """Something to do at intervals while a call is waiting."""
+
+    seconds: float
+    action: Callable[[], None]
+
+
+@dataclass
+class _Reply:
+    stream: int
+    body: bytearray = field(default_factory=bytearray)
+    headers: dict[bytes, bytes] = field(default_factory=dict)
+    ended: bool = False
+
+
+class GrpcConnection(Socket):
+    def __init__(self, address: Address) -> None:
+        super().__init__(address, GRPC_SOCKET, socket.SOCK_STREAM)
+        self._h2 = h2.connection.H2Connection(_CONFIG)
+        self._h2.initiate_connection()
+        self._h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: _WINDOW})
+        self._h2.increment_flow_control_window(_WINDOW - _FIRST_WINDOW)
+
+    def call(
+        self, method: str, body: bytes, token: str, deadline: float, reminder: Reminder | None
+    ) -> bytes:
+        """After anything but a result or a ShmdError, the connection must be closed."""
+        if len(body) > MAX_REQUEST_BYTES:
+            raise errors.InvalidRequest(
+                f"a request has at most {MAX_REQUEST_BYTES:,} bytes, not {len(body):,}"
+            )
+        try:
+            reply = self._send(method, frame(body), token, deadline)
+            remind_at = time.monotonic() + reminder.seconds if reminder else deadline
+            while not reply.ended:
+                try:
+                    self._receive(reply, min(deadline, remind_at))
+                except Silence:
+                    if not reminder or remind_at >= deadline:
+                        raise
+                    reminder.action()
+                    remind_at = time.monotonic() + reminder.seconds
+        except h2.exceptions.H2Error as error:
+            # Such as running out of stream ids. A new connection starts afresh.
+            raise ConnectionResetError(f"HTTP/2: {error!r}") from error
+        return _result(reply)
+
+    def _send(self, method: str, data: bytes, token: str, deadline: float) -> _Reply:
+        reply = _Reply(self._h2.get_next_available_stream_id())
+        # No grpc-timeout: a wait's length is in its request, so the daemon can explain its end.
+        # With none that varies, every header costs one byte from a connection's second call on.
+        headers = [
+            (":method", "POST"),
+            (":scheme", "http"),
+            (":path", f"/shmd.v1.Shmd/{method}"),
+            (":authority", "localhost"),
+            ("te", "trailers"),
+            ("content-type", "application/grpc"),
+            (TOKEN_HEADER, token),
+        ]
+        self._h2.send_headers(reply.stream, headers)
+        while data and not reply.ended:
+            window = self._h2.local_flow_control_window(reply.stream)
+            room = min(window, self._h2.max_outbound_frame_size)
+            if room > 0:
+                self._h2.send_data(reply.stream, data[:room], end_stream=room >= len(data))
+                data = data[room:]
+            else:
+                self._receive(reply, deadline)
+        return reply
+
+    def _receive(self, reply: _Reply, deadline: float) -> None:
+        # One request is far smaller than the socket's buffer, so this does not block.
+        if pending := self._h2.data_to_send():
+            self.raw.sendall(pending, socket.MSG_NOSIGNAL)
+        self.wait_for_input(deadline)
+        data = self.raw.recv(1 << 16)
+        if not data:
+            raise ConnectionResetError("the daemon closed the connection")
+        for event in self._h2.receive_data(data):
+            if isinstance(event, events.ConnectionTerminated) and not reply.ended:
+                raise ConnectionResetError("the daemon is going away")
+            if getattr(event, "stream_id", None) != reply.stream:
+                continue
+            if isinstance(event, (events.ResponseReceived, events.TrailersReceived)):
+                reply.headers.update(event.headers)
+            elif isinstance(event, events.DataReceived):
+                reply.body += event.data
+                self._h2.acknowledge_received_data(event.flow_controlled_length, reply.stream)
+                if len(reply.body) > MAX_REPLY_BYTES:
+                    raise ConnectionResetError(f"a reply passed {MAX_REPLY_BYTES:,} bytes")
+            elif isinstance(event, events.StreamEnded):
+                reply.ended = True
+            elif isinstance(event, events.StreamReset) and not reply.ended:
+                raise ConnectionResetError(f"the daemon reset the call ({event.error_code!r})")
+
+
+def _result(reply: _Reply) -> bytes:
+    status = reply.headers.get(b"grpc-status", b"")
+    if status == b"0":
+        return unframe(bytes(reply.body))
+    message = urllib.parse.unquote(reply.headers.get(b"grpc-message", b""))
+    if not status.isdigit() or len(status) > 2:
+        raise errors.ShmdError("the reply has no gRPC status: is this socket shmd's?")
+    if int(status) in (_CANCELLED, _UNAVAILABLE):
+        raise ConnectionResetError(message)
+    raise errors.from_status(int(status), message)

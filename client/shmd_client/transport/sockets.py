@@ -1,0 +1,76 @@
+"""Sockets and descriptors that a forked child does not inherit."""
+
+import math
+import os
+import select
+import socket
+import threading
+import time
+import weakref
+
+from shmd_protos.address import Address, peer_of
+
+# Held while this process has a descriptor that a child must not get: a socket not yet tracked, or a
+# lease not yet mapped. fork() waits for it, so never block while holding it.
+no_fork = threading.RLock()
+
+_open: "weakref.WeakSet[Socket | Descriptor]" = weakref.WeakSet()
+
+
+class Silence(Exception):
+    """The daemon took the connection but did not answer in time."""
+
+
+class Socket:
+    def __init__(self, address: Address, leaf: str, kind: socket.SocketKind) -> None:
+        with no_fork:
+            self.raw = socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
+            _open.add(self)
+        try:
+            with address.socket_path(leaf) as path:
+                self.raw.connect(path)
+            _, self.peer_uid = peer_of(self.raw)
+        except BaseException:
+            self.raw.close()
+            raise
+        self._poll = select.poll()
+        self._poll.register(self.raw, select.POLLIN)
+
+    def wait_for_input(self, deadline: float) -> None:
+        # In slices, because a signal that lands on another thread, or just before the call, does
+        # not interrupt poll. Python runs its handler between two of them.
+        while not self._poll.poll(math.ceil(1000 * min(max(deadline - time.monotonic(), 0), 0.2))):
+            if time.monotonic() >= deadline:
+                # This process may have been the one that was stopped.
+                if not self._poll.poll(100):
+                    raise Silence
+                return
+
+    def close(self) -> None:
+        self.raw.close()
+
+
+class Descriptor:
+    """For a descriptor that must stay open for longer than `no_fork` may be held."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        _open.add(self)
+
+    def close(self) -> None:
+        with no_fork:
+            number, self.number = self.number, -1
+            if number >= 0:
+                os.close(number)
+
+
+def _after_fork_in_child() -> None:
+    # A child's copy would keep the connection open, with any leases queued in it.
+    for inherited in list(_open):
+        inherited.close()
+    no_fork.release()
+
+
+os.register_at_fork(
+    before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=_after_fork_in_child
+)

@@ -1,0 +1,41 @@
+"""Shared CPU and GPU memory for PyTorch processes, owned by a per-node daemon.
+
+Names load on first use, so that the daemon and the command never import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from shmd_protos.errors import DaemonUnavailable as DaemonUnavailable
+from shmd_protos.errors import DeviceUnavailable as DeviceUnavailable
+from shmd_protos.errors import InvalidRequest as InvalidRequest
+from shmd_protos.errors import Mismatch as Mismatch
+from shmd_protos.errors import NotFound as NotFound
+from shmd_protos.errors import OutOfMemory as OutOfMemory
+from shmd_protos.errors import PeerDied as PeerDied
+from shmd_protos.errors import PermissionDenied as PermissionDenied
+from shmd_protos.errors import ShmdError as ShmdError
+from shmd_protos.errors import Timeout as Timeout
+from shmd_protos.version import __version__ as __version__
+
+_LAZY = {
+    "Client": "shmd_client.client",
+    "PoolInfo": "shmd_client.connection.listing",
+    "SegmentInfo": "shmd_client.connection.listing",
+}
+
+if TYPE_CHECKING:
+    from shmd_client.client import Client as Client
+    from shmd_client.connection.listing import PoolInfo as PoolInfo
+    from shmd_client.connection.listing import SegmentInfo as SegmentInfo
+else:
+    __all__ = [name for name, value in globals().items() if isinstance(value, type)] + list(_LAZY)
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'shmd' has no attribute {name!r}")
+        globals()[name] = value = getattr(importlib.import_module(_LAZY[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,3 @@
+from shmd.cli.main import main
+
+main()

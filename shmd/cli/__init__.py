@@ -1,0 +1,1 @@
+"""The `shmd` command, one file per subcommand."""

@@ -1,0 +1,27 @@
+"""Puts the subcommands together."""
+
+import sys
+
+import typer
+
+from shmd.cli import ls, rm, serve, status
+from shmd.daemon.faults import CannotStart
+from shmd_protos.errors import ShmdError
+
+app = typer.Typer(
+    help="Shared CPU and GPU memory for PyTorch processes, freed when its last holder is gone.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (serve.serve, ls.ls, rm.rm, status.status):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="shmd")
+    except (ShmdError, CannotStart) as error:
+        sys.exit(f"shmd: {error}")

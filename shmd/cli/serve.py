@@ -1,0 +1,51 @@
+"""shmd serve"""
+
+import dataclasses
+import os
+from typing import Annotated
+
+import typer
+
+from shmd.daemon import keeper
+from shmd.daemon.config import Source
+from shmd.daemon.detach import detach
+from shmd.daemon.election import AddressTaken
+from shmd.daemon.faults import CannotStart
+from shmd.daemon.quantities import parse_duration
+
+
+def serve(
+    config: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A TOML file. Flags override it.")
+    ] = None,
+    socket_dir: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="Where to listen. Default: $SHMD_ADDRESS or /run/shmd."),
+    ] = None,
+    metrics: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT|off", help="Prometheus endpoint. Default: 127.0.0.1:9847."),
+    ] = None,
+    capacity: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Size of the cpu pool: 64GiB, 500MB, 25%. Default: 50%."),
+    ] = None,
+    on_demand: Annotated[bool, typer.Option("--on-demand", hidden=True)] = False,
+) -> None:
+    """Run the daemon.
+
+    SIGTERM stops it. SIGHUP loads new code and configuration, and loses nothing.
+    """
+    path = None if config is None else os.path.abspath(config)
+    source = Source(path, socket_dir=socket_dir, metrics=metrics, capacity=capacity)
+    if not on_demand:
+        keeper.serve(source)
+        return
+    try:
+        idle_exit = parse_duration(os.environ.get("SHMD_IDLE_EXIT") or 60)
+    except ValueError as error:
+        raise CannotStart(f"SHMD_IDLE_EXIT: {error}") from error
+    try:
+        keeper.serve(dataclasses.replace(source, metrics="off", idle_exit=idle_exit), detach)
+    except AddressTaken:
+        return  # another client was quicker
