@@ -1,0 +1,1 @@
+"""One module per subject. Each has `rows()`, which yields what it measured."""

@@ -1,0 +1,61 @@
+import contextlib
+import os
+import sys
+import uuid
+
+import cloudpickle
+import hypothesis
+import pytest
+
+from tests.harness.daemon import Daemon
+from tests.harness.rank import Rank
+
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+hypothesis.settings.load_profile("seeded")
+
+for variable in list(os.environ):
+    if variable.startswith(("SHMD_", "SLURM_", "TORCHELASTIC_")):
+        del os.environ[variable]
+
+
+def pytest_collection_modifyitems(items):
+    # So that a rank can run a test module's functions without importing that module.
+    for name in {item.module.__name__ for item in items} & sys.modules.keys():
+        cloudpickle.register_pickle_by_value(sys.modules[name])
+
+
+@pytest.fixture
+def start_daemon():
+    """Starts daemons with flags or a configuration of the test's choosing."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *flags, **options: stack.enter_context(Daemon(*flags, **options))
+
+
+@pytest.fixture(scope="session")
+def _shared_daemon():
+    with Daemon() as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def daemon(start_daemon):
+    """A daemon that has seen nothing else."""
+    return start_daemon()
+
+
+@pytest.fixture
+def client(_shared_daemon):
+    """A client in a namespace of its own, for tests that do not look at the daemon as a whole."""
+    return _shared_daemon.client(namespace=uuid.uuid4().hex, timeout=30)
+
+
+@pytest.fixture
+def rank(request):
+    """Starts processes that use `on`, by default the test's `daemon`."""
+    with contextlib.ExitStack() as stack:
+
+        def start(on=None, **options):
+            address = (on or request.getfixturevalue("daemon")).address
+            return stack.enter_context(contextlib.closing(Rank(address, **options)))
+
+        yield start

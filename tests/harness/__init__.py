@@ -1,0 +1,1 @@
+"""Real daemons and real processes for tests and benchmarks."""

@@ -1,0 +1,20 @@
+"""What a test needs from the machine. Without it the test skips, except in CI, where it fails."""
+
+import os
+import shutil
+
+import pytest
+
+
+def need(condition, what):
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def need_program(name):
+    need(shutil.which(name), name)
+    return shutil.which(name)
+
+
+def need_root():
+    need(os.geteuid() == 0, "root")

@@ -1,0 +1,85 @@
+import multiprocessing
+import os
+import signal
+import traceback
+import types
+
+import cloudpickle
+
+import shmd
+
+# Forked from a process that has imported torch, so that a rank starts in milliseconds.
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(["shmd_client.client", "tests.harness.rank", "pytest"])
+
+
+class Rank:
+    """A process that runs functions for a test.
+
+    Each gets `me` first: `me.client` is a Client, and other attributes last between calls.
+    Functions and results travel by value.
+    """
+
+    def __init__(self, address, env=None, uid=None):
+        self._pipe, far_end = context.Pipe()
+        self.process = context.Process(target=_serve, args=(far_end, address, env or {}, uid))
+        self.process.start()
+        far_end.close()
+        self.pid = self.process.pid
+
+    def start(self, function, *args):
+        self._pipe.send_bytes(cloudpickle.dumps((function, args)))
+        return self
+
+    def result(self, timeout=60):
+        assert self._pipe.poll(timeout), f"rank {self.pid} gave no result in {timeout} s"
+        value, trace = cloudpickle.loads(self._pipe.recv_bytes())
+        if trace:
+            raise value from RuntimeError(f"in rank {self.pid}:\n{trace}")
+        return value
+
+    def run(self, function, *args):
+        return self.start(function, *args).result()
+
+    def hold(self, *args, **options):
+        """Acquire a tensor and keep it as `me.tensor`."""
+        self.run(lambda me: setattr(me, "tensor", me.client.acquire(*args, **options)))
+        return self
+
+    def signal(self, number):
+        os.kill(self.pid, number)
+
+    def kill(self):
+        self.process.kill()
+        self.process.join(20)
+
+    def exit(self):
+        self._pipe.send_bytes(b"")
+        self.process.join(20)
+        assert self.process.exitcode == 0
+
+    def close(self):
+        self.kill()
+        self._pipe.close()
+
+
+def _serve(pipe, address, env, uid):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ.update(env)
+    if uid is not None:
+        os.setgroups([])
+        os.setgid(uid)
+        os.setuid(uid)
+    if address:
+        os.environ["SHMD_ADDRESS"] = address
+    me = types.SimpleNamespace(client=shmd.Client())
+    while message := pipe.recv_bytes():
+        pipe.send_bytes(_outcome(me, message))
+
+
+def _outcome(me, message):
+    try:
+        function, args = cloudpickle.loads(message)
+        return cloudpickle.dumps((function(me, *args), ""))
+    except BaseException as error:
+        return cloudpickle.dumps((error, traceback.format_exc()))
