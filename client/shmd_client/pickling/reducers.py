@@ -10,6 +10,7 @@ import torch
 import torch.multiprocessing  # installs torch's own reducers, which ours wrap
 import torch.utils.hooks
 
+from shmd_client import torch_private
 from shmd_client.connection.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.cpu import CpuMapping
@@ -95,7 +96,7 @@ def _rebuild_tensor(
     if conjugated:
         tensor = tensor.conj()
     if negated:
-        tensor = torch._neg_view(tensor)
+        tensor = torch_private.neg_view(tensor)
     if parameter:
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_() if requires_grad else tensor
