@@ -8,6 +8,7 @@ import hypothesis
 import pytest
 
 from tests.harness.daemon import Daemon
+from tests.harness.programs import NoDaemon
 from tests.harness.rank import Rank
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -59,3 +60,9 @@ def rank(request):
             return stack.enter_context(contextlib.closing(Rank(address, **options)))
 
         yield start
+
+
+@pytest.fixture
+def no_daemon(tmp_path):
+    with contextlib.closing(NoDaemon(tmp_path)) as environment:
+        yield environment

@@ -1,0 +1,96 @@
+"""The daemon itself: cleaning up, scaling, idling, restarting and being scraped."""
+
+import contextlib
+import functools
+import os
+import signal
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.measure import Row, duration, medians, within
+from tests.harness.daemon import Daemon
+from tests.harness.rank import Rank
+
+MANY = 10_000
+IDLE_SECONDS = 15
+
+
+def rows() -> Iterator[Row]:
+    with Daemon() as daemon:
+        yield from cleanup(daemon)
+        yield from idle(daemon)
+    with Daemon() as few, Daemon() as many, contextlib.ExitStack() as stack:
+        for daemon, count in ((few, 10), (many, MANY)):
+            stack.enter_context(contextlib.closing(Rank(daemon.address))).run(fill, count)
+        attaches = [functools.partial(daemon.client().attach, "5") for daemon in (many, few)]
+        crowded, sparse = medians(*attaches, rounds=21, calls=200)
+        yield within("Attach with 10,000 segments", crowded, "with 10", sparse, 1.3)
+        yield from scrape(many)
+        yield restart(few, "Served again after the server's death", 1)
+        yield restart(many, "The same with 10,000 segments", 3)
+
+
+def under(work: str, seconds: float, limit: float) -> Row:
+    return Row(work, duration(seconds), "", "", f"< {duration(limit)}", seconds < limit)
+
+
+def fill(me, count: int) -> None:
+    me.tensors = [me.client.acquire(str(number), 16) for number in range(count)]
+
+
+def cleanup(daemon: Daemon) -> Iterator[Row]:
+    client, delays = daemon.client(), []
+    for _ in range(200):
+        with contextlib.closing(Rank(daemon.address)) as holder:
+            holder.hold("x", 1 << 20)
+            killed = time.perf_counter()
+            holder.signal(signal.SIGKILL)
+            while client.pools()[0].used:
+                pass
+            delays.append(time.perf_counter() - killed)
+    p99 = statistics.quantiles(delays, n=100)[-1]
+    yield under("From SIGKILL to the pool showing it free, p99", p99, 0.1)
+
+
+def idle(daemon: Daemon) -> Iterator[Row]:
+    processes = [Path(f"/proc/{pid}") for pid in (daemon.process.pid, daemon.server_pid)]
+
+    def cpu_seconds() -> float:
+        threads = [stat for process in processes for stat in process.glob("task/*/schedstat")]
+        return sum(int(stat.read_text().split()[0]) for stat in threads) / 1e9
+
+    time.sleep(2)  # past the daemon's last looks at the leases that have just ended
+    before = cpu_seconds()
+    time.sleep(IDLE_SECONDS)
+    share = (cpu_seconds() - before) / IDLE_SECONDS
+    pages = sum(int((process / "statm").read_text().split()[1]) for process in processes)
+    resident = pages * os.sysconf("SC_PAGESIZE") / 2**20
+    work = "Idle keeper and server"
+    yield Row(f"{work}, resident", f"{resident:.0f} MiB", "", "", "< 100 MiB", resident < 100)
+    yield Row(f"{work}, share of a core", f"{share:.3%}", "", "", "< 0.1%", share < 0.001)
+
+
+def scrape(daemon: Daemon) -> Iterator[Row]:
+    client, slowest = daemon.client(), 0.0
+    scraper = threading.Thread(target=lambda: [daemon.scrape() for _ in range(30)])
+    scraper.start()
+    while scraper.is_alive():
+        began = time.perf_counter()
+        client.attach("5")
+        slowest = max(slowest, time.perf_counter() - began)
+    yield under("Slowest call during scrapes of 10,000 segments", slowest, 0.05)
+
+
+def restart(daemon: Daemon, work: str, limit: float) -> Row:
+    client, gaps = daemon.client(), []
+    for _ in range(3):
+        server = daemon.status().pid
+        killed = time.perf_counter()
+        os.kill(server, signal.SIGKILL)
+        client.attach("5")
+        client.pools()
+        gaps.append(time.perf_counter() - killed)
+    return under(f"{work}, worst of 3", max(gaps), limit)

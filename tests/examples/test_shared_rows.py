@@ -1,0 +1,19 @@
+import sys
+
+from tests.harness.programs import EXAMPLES, run, torchrun
+
+ROWS = str([[3.0] * 5, [-2.0] * 5])
+
+
+def test_against_a_daemon(daemon):
+    assert run(torchrun(EXAMPLES / "shared_rows.py"), daemon.env).strip() == ROWS
+    daemon.wait_until_empty()
+    assert daemon.metric("shmd_client_crashes_total") == 0
+
+
+def test_the_demo_runs_it_with_no_daemon_and_shows_a_killed_ranks_memory_come_back(no_daemon):
+    output = run([sys.executable, EXAMPLES / "demo.py"], no_daemon.env)
+    assert ROWS in output
+    assert "holds 256 MiB" in output
+    assert "the daemon has freed it" in output
+    assert no_daemon.log().count(" serving ") == 1
