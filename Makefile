@@ -2,9 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: setup demo test lint bench protos
+.PHONY: setup native demo test lint bench protos
 
 setup: .venv/ready
+	@$(BIN)/python hatch_build.py
+
+# Compiles the C files, if any has changed.
+native:
+	@$(BIN)/python hatch_build.py
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -29,7 +34,7 @@ lint: setup
 	$(BIN)/lint-imports
 	scripts/generate-protos --check
 
-bench: .venv/bench-ready
+bench: setup .venv/bench-ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 protos:

@@ -16,7 +16,8 @@ class Presence:
     key: int
     # Differs between daemons, and stays the same while one keeps its state through restarts.
     world: int
-    _probe: int
+    # A descriptor of the presence page that is no lease, to ask about others' leases with.
+    probe: int
 
     @classmethod
     def take(cls, reply: wire.DescriptorReply, descriptors: list[int]) -> "Presence":
@@ -35,4 +36,4 @@ class Presence:
 
     def is_alive(self, key: int) -> bool:
         """Ask the kernel, not the daemon, whether the process with that key still lives."""
-        return locks.is_locked(self._probe, key)
+        return locks.is_locked(self.probe, key)

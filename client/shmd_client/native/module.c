@@ -1,0 +1,47 @@
+/* The module itself. Its contents come from the other files, through SHMD_PART. */
+#include "module.h"
+
+static struct shmd_part *parts;
+
+void shmd_register(struct shmd_part *part)
+{
+    part->next = parts;
+    parts = part;
+}
+
+bool shmd_argument_count(Py_ssize_t given, Py_ssize_t expected)
+{
+    if (given != expected)
+        PyErr_Format(PyExc_TypeError, "expected %zd arguments, not %zd", expected, given);
+    return given == expected;
+}
+
+int shmd_add_type(PyObject *module, PyType_Spec *spec)
+{
+    PyObject *type = PyType_FromSpec(spec);
+    int status = type ? PyModule_AddType(module, (PyTypeObject *)type) : -1;
+    Py_XDECREF(type);
+    return status;
+}
+
+static int fill(PyObject *module)
+{
+    for (struct shmd_part *part = parts; part; part = part->next)
+        if (part->add_to(module) < 0)
+            return -1;
+    /* sources.py looks for this text in the compiled file. */
+    return PyModule_AddStringConstant(module, "STAMP", SHMD_STAMP);
+}
+
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, fill}, {0, NULL}};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "shmd_client.native._core",
+    .m_slots = slots,
+};
+
+__attribute__((visibility("default"))) PyObject *PyInit__core(void)
+{
+    return PyModuleDef_Init(&definition);
+}

@@ -1,0 +1,105 @@
+#include "wait.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#define SPIN_SECONDS 2e-6
+#define YIELD_SECONDS 100e-6
+
+double shmd_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+static inline void relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+void shmd_wake(shmd_bell *bell)
+{
+    /* Adding 1 clears the bit and changes the word, so a waiter about to sleep does not. */
+    uint32_t seen = atomic_load(bell);
+    if (seen & 1 && atomic_compare_exchange_strong(bell, &seen, seen + 1))
+        syscall(SYS_futex, bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+static bool stay_awake(shmd_ready *ready, void *context, double began)
+{
+    do {
+        for (int turn = 0; turn < 16; turn++) {
+            if (ready(context))
+                return true;
+            relax();
+        }
+    } while (shmd_now() - began < SPIN_SECONDS);
+    do {
+        sched_yield();
+        if (ready(context))
+            return true;
+    } while (shmd_now() - began < YIELD_SECONDS);
+    return false;
+}
+
+bool shmd_wait_slice(shmd_bell *bell, shmd_ready *ready, void *context, double seconds, bool spin)
+{
+    double began = shmd_now();
+    double end = began + (seconds < SHMD_SLICE_SECONDS ? seconds : SHMD_SLICE_SECONDS);
+    if (spin && stay_awake(ready, context, began))
+        return true;
+    for (;;) {
+        uint32_t armed = atomic_fetch_or(bell, 1) | 1;
+        atomic_thread_fence(memory_order_seq_cst);
+        if (ready(context))
+            return true;
+        double left = end - shmd_now();
+        if (left <= 0)
+            return false;
+        struct timespec limit = {.tv_nsec = (long)(left * 1e9)};
+        if (syscall(SYS_futex, bell, FUTEX_WAIT, armed, &limit, NULL, 0) < 0 && errno == EINTR)
+            return false;
+        /* Before arming again, which would cost the next ringer a system call. */
+        if (ready(context))
+            return true;
+    }
+}
+
+int shmd_await(shmd_bell *bell, shmd_ready *ready, shmd_check *check, void *context, double timeout)
+{
+    if (ready(context))
+        return SHMD_READY;
+    double deadline = isinf(timeout) ? timeout : shmd_now() + timeout;
+    for (bool first = true;; first = false) {
+        bool done = false;
+        if (timeout > 0) {
+            Py_BEGIN_ALLOW_THREADS
+            done = shmd_wait_slice(bell, ready, context, timeout, first);
+            Py_END_ALLOW_THREADS
+        }
+        if (done)
+            return SHMD_READY;
+        int verdict = PyErr_CheckSignals() < 0 ? SHMD_RAISED : check ? check(context) : 0;
+        if (verdict)
+            return verdict;
+        if ((timeout = deadline - shmd_now()) <= 0)
+            return SHMD_TIMED_OUT;
+    }
+}
+
+bool shmd_is_alive(int probe, uint64_t key)
+{
+    struct flock question = {.l_type = F_WRLCK, .l_start = (off_t)key, .l_len = 1};
+    /* If the kernel will not say, nobody is declared dead. */
+    return fcntl(probe, F_OFD_GETLK, &question) < 0 || question.l_type != F_UNLCK;
+}
