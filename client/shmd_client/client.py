@@ -16,6 +16,7 @@ from shmd_client.connection import listing
 from shmd_client.connection.discovery import find_daemon, find_namespace
 from shmd_client.connection.link import link_to, new_id
 from shmd_client.memory import arguments, segments
+from shmd_client.sync import handle
 from shmd_protos.errors import DeviceUnavailable, InvalidRequest
 from shmd_protos.names import full_name
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -97,6 +98,7 @@ class Client:
         name = full_name(name, self._namespace)
         request = pb.RemoveRequest(request_id=new_id(), name=name, missing_ok=bool(missing_ok))
         self._link.call("Remove", request, pb.RemoveReply)
+        handle.let_go(self._link, name)
 
     def list(self, prefix: str = "") -> builtins.list[listing.SegmentInfo]:
         """This user's segments. A prefix with no leading slash is within this namespace."""

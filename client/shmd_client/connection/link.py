@@ -30,6 +30,8 @@ PATIENCE = 8.0
 _FIRST_PATIENCE = 2.0
 # For calls that must not hold up an exit or a Ctrl-C.
 _BRIEF = 1.0
+# For a look at the daemon in the middle of other work, and the pause after one that it ignored.
+_GLANCE, _AFTER_SILENCE = 0.25, 10.0
 _MAX_IDLE = 4
 
 _links: dict[Address, "Link"] = {}
@@ -64,6 +66,7 @@ class Link:
         self._idle_grpc: list[GrpcConnection] = []
         self._idle_descriptor: list[tuple[DescriptorConnection, Presence]] = []
         self._to_abandon: list[str] = []
+        self._silent_until = 0.0
 
     def __reduce__(self) -> tuple[object, ...]:
         return link_to, (self.address, self.may_start)
@@ -117,6 +120,22 @@ class Link:
 
     def abandon_later(self, request_id: str) -> None:
         self._to_abandon.append(request_id)
+
+    def notice_replacement(self) -> None:
+        """Bring `world` up to date if a daemon answers. No call while the server is the same."""
+        if entry := _take(self._idle_descriptor):
+            if not entry[0].has_input():
+                _put_back(self._idle_descriptor, entry, entry[0])
+                return
+            entry[0].close()
+            self.close_idle()
+        if (now := time.monotonic()) > self._silent_until:
+            try:
+                self._greet(now + _GLANCE)
+            except Silence:
+                self._silent_until = now + _AFTER_SILENCE
+            except (OSError, errors.ShmdError):
+                pass
 
     def close_idle(self) -> None:
         while connection := _take(self._idle_grpc):

@@ -42,7 +42,7 @@ def mapping_of(tensor: torch.Tensor) -> Mapping | None:
         return None  # it has no storage
 
 
-def _reduce_mapping(mapping: Mapping) -> Any:
+def reduce_mapping(mapping: Mapping) -> Any:
     # Pickle remembers objects, so however many tensors share a mapping, they share one ticket.
     carrier = _carrier.get()
     parent = carrier.segment.id if carrier and carrier.link is mapping.link else 0
@@ -110,7 +110,7 @@ def _install() -> None:
         torch.UntypedStorage, _wrap_storage_reducer(theirs[torch.UntypedStorage])
     )
     ForkingPickler.register(SharedStorage, _reduce_storage)
-    ForkingPickler.register(CpuMapping, _reduce_mapping)
+    ForkingPickler.register(CpuMapping, reduce_mapping)
 
 
 _install()

@@ -36,6 +36,10 @@ class Socket:
         self._poll = select.poll()
         self._poll.register(self.raw, select.POLLIN)
 
+    def has_input(self) -> bool:
+        """Or has been closed by the other side."""
+        return bool(self._poll.poll(0))
+
     def wait_for_input(self, deadline: float) -> None:
         # In slices, because a signal that lands on another thread, or just before the call, does
         # not interrupt poll. Python runs its handler between two of them.

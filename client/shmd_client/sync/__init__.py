@@ -1,0 +1,1 @@
+"""Barriers, locks, events, counters and queues: algorithms over small named segments."""

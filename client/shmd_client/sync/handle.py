@@ -1,0 +1,130 @@
+"""A named object that this process holds until `close()` or exit."""
+
+import os
+import time
+import weakref
+from typing import Any, ClassVar, TypeVar
+
+from shmd_client.connection import link as links
+from shmd_client.connection.link import Link
+from shmd_client.memory import arguments, segments
+from shmd_client.memory.mapping import Mapping
+from shmd_client.pickling.reducers import reduce_mapping
+from shmd_client.transport.sockets import no_fork
+from shmd_protos.errors import InvalidRequest, Mismatch, NotFound
+from shmd_protos.v1 import shmd_pb2 as pb
+
+H = TypeVar("H", bound="Handle")
+
+# How long a handle in use goes without looking for a replaced daemon.
+_TRUST_SECONDS = 0.25
+
+# So that `client.counter("n").add()` counts, though nobody keeps the handle.
+_held: dict[tuple[Link, str], Mapping] = {}
+_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+
+
+class Handle:
+    """Pickles by reference, and raises once it is closed or its daemon has been replaced.
+
+    Opening a name always asks the daemon, since another process may have removed it.
+    """
+
+    KIND: ClassVar[str]
+    # The version of what the segment holds. Processes that differ in it get Mismatch.
+    LAYOUT: ClassVar[int]
+
+    def __init__(self, mapping: Mapping, timeout: float) -> None:
+        self.name = mapping.segment.name
+        self.timeout = timeout
+        self._mapping: Mapping | None = mapping
+        self._trusted_until = 0.0
+        with no_fork:
+            _handles.add(self)
+            # An unpickled handle may be of a name since removed, and must not displace the new one.
+            _held.setdefault((mapping.link, self.name), mapping)
+
+    @classmethod
+    def spec(cls, nbytes: int, **parameters: object) -> pb.Spec:
+        """Everyone who opens the name must give the same `parameters`."""
+        pairs = {**parameters, "layout": cls.LAYOUT}.items()
+        text = " ".join(f"{name}={value}" for name, value in pairs)
+        return pb.Spec(kind=cls.KIND, pool="cpu", nbytes=nbytes, parameters=text)
+
+    @classmethod
+    def open(cls: type[H], link: Link, request: pb.AcquireRequest, timeout: float) -> H:
+        """`timeout` is the client's, for waits that are given none."""
+        mapping = _held[link, request.name] = segments.obtain(link, request)
+        return cls(mapping, timeout)
+
+    @property
+    def mapping(self) -> Mapping:
+        """Keep the result for as long as its memory is in use: any thread may call `close`."""
+        mapping = self._mapping
+        if mapping is None:
+            raise InvalidRequest(f"{self} is closed. Open it again with client.{self.KIND}().")
+        if time.monotonic() > self._trusted_until:
+            self._revalidate(mapping)
+        return mapping
+
+    def parameter(self, name: str) -> str:
+        """As given to `spec`."""
+        return _parameters(self.mapping)[name]
+
+    def close(self) -> None:
+        """Let go. The object lives on while another handle, process or `keep` holds it."""
+        with no_fork:
+            mapping, self._mapping = self._mapping, None
+            if mapping and _held.get((mapping.link, self.name)) is mapping:
+                del _held[mapping.link, self.name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self), reduce_mapping(self.mapping), self.timeout)
+
+    def __str__(self) -> str:
+        return f'{self.KIND} "{self.name}"'
+
+    def __repr__(self) -> str:
+        return f"<shmd {self}>"
+
+    def _seconds(self, timeout: float | None) -> float:
+        return self.timeout if timeout is None else arguments.parse_timeout(timeout)
+
+    def _revalidate(self, mapping: Mapping) -> None:
+        """Runs at first use, after a fork, and a few times a second of use."""
+        mapping.link.notice_replacement()
+        if mapping.forgotten:
+            raise NotFound(
+                f"{self} belonged to a daemon that has been replaced, and whoever opens that name "
+                f"now gets a new one. Open it again with client.{self.KIND}()."
+            )
+        self._trusted_until = time.monotonic() + _TRUST_SECONDS
+
+
+def let_go(link: Link, name: str) -> None:
+    """After `remove`: from now on only handles keep the object in this process."""
+    _held.pop((link, name), None)
+
+
+def _parameters(mapping: Mapping) -> dict[str, str]:
+    return dict(pair.split("=", 1) for pair in mapping.segment.spec.parameters.split())
+
+
+def _rebuild(kind: type[H], reduced: tuple[Any, ...], timeout: float) -> H:
+    mapping: Mapping = reduced[0](*reduced[1])
+    if (theirs := _parameters(mapping)["layout"]) != str(kind.LAYOUT):
+        raise Mismatch(
+            f'{kind.KIND} "{mapping.segment.name}" has layout {theirs}, and this process knows '
+            f"layout {kind.LAYOUT}. Use one version of shmd in both processes."
+        )
+    return kind(mapping, timeout)
+
+
+def _distrust_all() -> None:
+    with no_fork:
+        for handle in _handles:
+            handle._trusted_until = 0.0
+
+
+links.on_new_world.append(lambda link: _distrust_all())
+os.register_at_fork(after_in_child=_distrust_all)
