@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from shmd.daemon import keeper
-from shmd.daemon.config import Source
+from shmd.daemon.config import Source, resolve
 from shmd.daemon.detach import detach
 from shmd.daemon.election import AddressTaken
 from shmd.daemon.faults import CannotStart
@@ -30,6 +30,9 @@ def serve(
         str | None,
         typer.Option(metavar="SIZE", help="Size of the cpu pool: 64GiB, 500MB, 25%. Default: 50%."),
     ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Only check the settings and the installed code.")
+    ] = False,
     on_demand: Annotated[bool, typer.Option("--on-demand", hidden=True)] = False,
 ) -> None:
     """Run the daemon.
@@ -38,6 +41,11 @@ def serve(
     """
     path = None if config is None else os.path.abspath(config)
     source = Source(path, socket_dir=socket_dir, metrics=metrics, capacity=capacity)
+    if check:
+        source = source.reread()
+        keeper.check(source, resolve(source).address)
+        print("The settings are valid.")
+        return
     if not on_demand:
         keeper.serve(source)
         return

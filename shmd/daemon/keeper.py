@@ -1,6 +1,7 @@
 """Holds a copy of every record and descriptor, and starts a new server when one ends."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 import select
@@ -13,13 +14,21 @@ from collections.abc import Callable
 from shmd.daemon import config, handover, logs, parking, systemd
 from shmd.daemon.election import Seat, elected
 from shmd.daemon.faults import CannotStart
-from shmd.daemon.launch import EXIT_CANNOT_START, EXIT_IDLE, Launch, raise_descriptor_limit
+from shmd.daemon.launch import (
+    EXIT_CANNOT_START,
+    EXIT_IDLE,
+    SERVER_COMMAND,
+    Launch,
+    raise_descriptor_limit,
+)
 from shmd_protos.address import Address
 
 log = logging.getLogger(__name__)
 
 _STOP_SECONDS = 5.0
 _CHECK_SECONDS = 20.0
+# Under a watchdog. Long, as killing a server that is slow to start would only make it start again.
+_START_SECONDS = 300.0
 # A server that lasts less than this long counts towards a crash loop.
 _STABLE_SECONDS = 1.0
 _LOOP_AFTER = 3
@@ -30,24 +39,67 @@ _GATHER_SECONDS = 0.005
 
 def serve(source: config.Source, on_elected: Callable[[], None] = lambda: None) -> None:
     """Run a daemon until SIGTERM or SIGINT. Raises CannotStart."""
-    source = source.reread()
+    source, refusal = _first_source(source)
     settings = config.resolve(source)
     logs.set_up(settings.log_level)
+    if refusal:
+        log.error("%s", refusal)
     raise_descriptor_limit()
     holdings = parking.unpark()
     with elected(settings.address) as seat:
         on_elected()
-        _Keeper(source, settings.address, seat, holdings).run()
+        parking.park_settings(source.text)
+        _Keeper(source, settings.address, seat, holdings, refusal).run()
+
+
+def check(source: config.Source, address: Address) -> None:
+    """Raises CannotStart unless the code now installed loads, and accepts these settings."""
+    environment = Launch(source, str(address)).environment()
+    try:
+        trial = subprocess.run(
+            SERVER_COMMAND, env=environment, capture_output=True, text=True, timeout=_CHECK_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise CannotStart(f"a trial server did not load in {_CHECK_SECONDS:.0f} s") from None
+    except OSError as error:
+        raise CannotStart(f"cannot start a server: {error}") from error
+    if trial.returncode:
+        reason = trial.stderr.strip().rpartition("\n")[2].removeprefix("shmd: ")
+        raise CannotStart(reason or f"a trial server ended ({_describe(trial.returncode)})")
+
+
+def _first_source(source: config.Source) -> tuple[config.Source, str]:
+    """At a restart, a bad file must not cut off running jobs. Also returns what was wrong."""
+    earlier = parking.unpark_settings()
+    try:
+        current = source.reread()
+        config.resolve(current)
+    except CannotStart as error:
+        if earlier is None:
+            raise
+        return dataclasses.replace(source, text=earlier), f"using the earlier settings: {error}"
+    return current, ""
 
 
 class _Keeper:
     def __init__(
-        self, source: config.Source, address: Address, seat: Seat, holdings: handover.Holdings
+        self,
+        source: config.Source,
+        address: Address,
+        seat: Seat,
+        holdings: handover.Holdings,
+        refusal: str,
     ) -> None:
         self._source = source
         self._address = address
         self._seat = seat
         self._holdings = holdings
+        # Why the file is not the one in use, for `systemctl status`.
+        self._refusal = refusal
+        # Whether systemd lacks a current copy of the holdings.
+        self._unparked = False
+        self._watchdog = systemd.watchdog_seconds() or math.inf
+        self._next_ping = 0.0
         self._restarts = 0
         self._has_served = False
         self._stopping = self._reload_wanted = False
@@ -62,6 +114,10 @@ class _Keeper:
         while not self._stopping:
             began = time.monotonic()
             status = self._run_server()
+            # A server that exits with 0 has parked.
+            self._unparked = bool(status) and self._unparked
+            if self._unparked:
+                self._unparked = not parking.park(self._holdings.changes())
             if self._stopping or status == EXIT_IDLE:
                 break
             if status and not self._has_served and not self._holdings.entries:
@@ -74,8 +130,6 @@ class _Keeper:
             elif status:
                 log.warning("the server ended (%s); starting another", _describe(status))
         systemd.notify("STOPPING=1")
-        if systemd.supervising():
-            parking.park(self._holdings.changes())
         log.info("stopped; holders keep their memory")
 
     def _pause(self, status: int, failures: int) -> None:
@@ -85,8 +139,8 @@ class _Keeper:
             f"records are kept, next try in {pause:.1f} s"
         )
         log.error("%s", report)
-        # Ready, because systemd would stop a unit that never is, and drop the descriptors.
-        systemd.notify("READY=1", f"STATUS={report}", "WATCHDOG=1")
+        # Ready, because systemd refuses to reload a unit that is not, and a reload is the remedy.
+        systemd.notify("READY=1", f"STATUS={report}")
         self._wait(None, pause)
         if self._reload_wanted:
             self._reload()
@@ -101,7 +155,9 @@ class _Keeper:
                 launch = Launch(self._source, address, listener, far_end.fileno(), self._restarts)
                 inherited = [*self._seat.descriptors, far_end.fileno()]
                 try:
-                    server = subprocess.Popen(launch.command(), pass_fds=inherited)
+                    server = subprocess.Popen(
+                        SERVER_COMMAND, env=launch.environment(), pass_fds=inherited
+                    )
                 except OSError as error:
                     log.error("cannot start a server: %s", error)
                     return EXIT_CANNOT_START
@@ -117,35 +173,39 @@ class _Keeper:
 
     def _follow(self, server: "subprocess.Popen[bytes]", channel: socket.socket) -> None:
         """Take in the server's records until it has gone and the last of them is read."""
-        watchdog = systemd.watchdog_seconds() or math.inf
-        kill_at = time.monotonic() + watchdog / 2
+        kill_at = time.monotonic() + max(self._watchdog, _START_SECONDS)
         serving = told_to_stop = False
         while True:
             self._wait(channel, kill_at - time.monotonic())
             with contextlib.suppress(BlockingIOError):
                 while batch := self._holdings.receive(channel):
+                    self._unparked = True
+                    self._ping()
                     if batch.alive and not told_to_stop:
-                        kill_at = time.monotonic() + watchdog / 2
-                        self._report_alive(first=not serving)
-                        serving = True
+                        kill_at = time.monotonic() + self._watchdog
+                        if not serving:
+                            self._report_ready()
+                        serving = self._has_served = True
                 return
             if time.monotonic() >= kill_at:
-                # Sooner than systemd's watchdog would, since that ends the keeper too.
                 log.error("the server (pid %d) does not respond; killing it", server.pid)
                 server.kill()
                 kill_at = math.inf
-                systemd.notify("WATCHDOG=1")
             wanted = self._reload_wanted and serving
             if not told_to_stop and (self._stopping or (wanted and self._reload())):
                 server.terminate()
                 told_to_stop, kill_at = True, time.monotonic() + _STOP_SECONDS
             time.sleep(_GATHER_SECONDS)
 
-    def _report_alive(self, first: bool) -> None:
-        if not self._has_served:
-            parking.release()
-        self._has_served = True
-        systemd.notify("WATCHDOG=1", *(("READY=1", f"STATUS=serving {self._address}") * first))
+    def _report_ready(self) -> None:
+        remark = self._refusal and f"; {self._refusal}"
+        systemd.notify("READY=1", f"STATUS=serving {self._address}{remark}")
+
+    def _ping(self) -> None:
+        """systemd watches the keeper, and the keeper the server."""
+        if self._watchdog < math.inf and time.monotonic() >= self._next_ping:
+            systemd.notify("WATCHDOG=1")
+            self._next_ping = time.monotonic() + self._watchdog / 8
 
     def _reload(self) -> bool:
         """Adopt the file as it now is, if the code now installed accepts it."""
@@ -153,20 +213,24 @@ class _Keeper:
         systemd.notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
         try:
             source = self._source.reread()
-            command = Launch(source, str(self._address)).command()
-            check = subprocess.run(command, capture_output=True, text=True, timeout=_CHECK_SECONDS)
-            if check.returncode:
-                raise CannotStart(check.stderr.strip().rpartition("\n")[2])
-        except (CannotStart, OSError, subprocess.TimeoutExpired) as error:
-            log.error("reload refused, nothing changed: %s", error)
-            systemd.notify("READY=1", f"STATUS=reload refused: {error}")
+            check(source, self._address)
+        except CannotStart as error:
+            self._refusal = f"reload refused, nothing changed: {error}"
+            log.error("%s", self._refusal)
+            self._report_ready()
             return False
         log.info("reloading")
-        self._source = source
+        self._source, self._refusal = source, ""
+        parking.park_settings(source.text)
+        # The file may name things that only the code now installed knows.
+        with contextlib.suppress(CannotStart):
+            logs.set_up(config.resolve(source).log_level)
         return True
 
     def _wait(self, channel: socket.socket | None, seconds: float) -> None:
-        """Until the channel has input, a signal arrives or the time is up."""
+        """Until the channel has input, a signal arrives, the time is up or a ping is due."""
+        self._ping()
+        seconds = min(seconds, self._watchdog / 4)
         ready = select.poll()
         for source in filter(None, (channel, self._wakeups)):
             ready.register(source, select.POLLIN)

@@ -1,7 +1,8 @@
-"""What the keeper tells a server on its command line. An upgraded server must still read it."""
+"""What the keeper tells a server as it starts it. An upgraded server must still read it."""
 
 import dataclasses
 import json
+import os
 import resource
 import sys
 from dataclasses import dataclass
@@ -10,6 +11,14 @@ from shmd.daemon.config import Source
 
 # Exit statuses of a server that the keeper does not treat as crashes.
 EXIT_IDLE, EXIT_CANNOT_START = 64, 78
+# Not -m, which would put the working directory on the import path.
+SERVER_COMMAND = (
+    sys.executable,
+    "-c",
+    "import sys; sys.path[:] = filter(None, sys.path); import shmd.daemon.server as s; s.main()",
+)
+# Not an argument, which would put the whole configuration file in the output of ps.
+_VARIABLE = "SHMD_LAUNCH"
 
 
 @dataclass(frozen=True)
@@ -22,15 +31,12 @@ class Launch:
     channel: int | None = None
     restarts: int = 0
 
-    def command(self) -> list[str]:
-        argument = json.dumps(dataclasses.asdict(self), ensure_ascii=False)
-        # Not -m, which would put the working directory on the import path.
-        start = "import sys; sys.path[:] = filter(None, sys.path); import shmd.daemon.server as s"
-        return [sys.executable, "-c", f"{start}; s.main()", argument]
+    def environment(self) -> dict[str, str]:
+        return {**os.environ, _VARIABLE: json.dumps(dataclasses.asdict(self), ensure_ascii=False)}
 
     @classmethod
-    def parse(cls, argument: str) -> "Launch":
-        fields = json.loads(argument)
+    def inherited(cls) -> "Launch":
+        fields = json.loads(os.environ[_VARIABLE])
         return cls(**{**fields, "source": Source(**fields["source"])})
 
 

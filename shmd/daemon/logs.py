@@ -11,7 +11,8 @@ class _Journald(logging.Formatter):
     """The journal adds the time itself, and takes the priority from a prefix."""
 
     def format(self, record: logging.LogRecord) -> str:
-        return f"<{_SYSLOG.get(record.levelno, 3)}>{super().format(record)}"
+        prefix = f"<{_SYSLOG.get(record.levelno, 3)}>"
+        return prefix + super().format(record).replace("\n", f"\n{prefix}")
 
 
 def set_up(level: str) -> None:

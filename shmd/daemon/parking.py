@@ -1,8 +1,11 @@
-"""Leaves the records and descriptors with systemd while no process of the daemon runs.
+"""Leaves the records and descriptors with systemd whenever no server runs.
 
-Storing descriptors one by one takes the manager quadratic time, so it gets a single socket. Queued
-in that are a memfd with the records, then further sockets whose queues hold the descriptors: one
-queue is too small for a full daemon under the default net.core.wmem_max.
+So there are always two copies, or systemd's: a server that is told to stop parks before it exits,
+the keeper parks for one that died, and the next server releases the copy once it has its own.
+
+Storing descriptors one by one takes systemd quadratic time, so it gets a single socket. Queued in
+that are a memfd with the records, then further sockets whose queues hold the descriptors: one queue
+is too small for a full daemon under the default net.core.wmem_max.
 """
 
 import contextlib
@@ -11,67 +14,125 @@ import os
 import socket
 from collections.abc import Iterable, Iterator, Sequence
 
+from google.protobuf.message import DecodeError
+
 from shmd.daemon import handover, systemd
-from shmd_protos.framing import MAX_DESCRIPTORS, close_all, receive_packet, send_packet
+from shmd.daemon.faults import CannotStart
+from shmd_protos.framing import MAX_DESCRIPTORS, receive_packet, send_packet
 from shmd_protos.v1 import records_pb2 as records
 
 log = logging.getLogger(__name__)
 
-_NAME = "shmd-parked-1"  # the number is this layout's version
+# The numbers are the layouts' versions.
+_RECORDS, _SETTINGS = "shmd-parked-1", "shmd-settings-1"
 _PER_QUEUE = 64 * MAX_DESCRIPTORS
 _SO_PEEK_OFF = 42
+_NOT_DISCARDED = "Nothing is discarded until `systemctl stop shmd`."
 
 
-def park(changes: Iterable[handover.Change]) -> None:
+def park(changes: Iterable[handover.Change]) -> bool:
+    """Returns False if systemd supervises us and has not got the copy."""
+    if not systemd.supervising():
+        return True
     batch = records.Batch()
     descriptors: list[int] = []
     for key, record, attached in changes:
         batch.changes.add(key=key, record=record, descriptors=len(attached))
         descriptors += attached
-    with contextlib.ExitStack() as stack:
-        file = stack.enter_context(open(os.memfd_create("shmd-records"), "wb"))
-        file.write(batch.SerializeToString())
-        file.flush()
-        queues = [stack.enter_context(_queue(part)) for part in _parts(descriptors, _PER_QUEUE)]
-        with _queue([file.fileno(), *(queue.fileno() for queue in queues)]) as root:
-            systemd.store(_NAME, root.fileno())
-    log.info("left %d records with systemd, for a restart", len(batch.changes))
+    try:
+        # First, since queued descriptors count against our limit and two copies may not fit.
+        systemd.forget(_RECORDS)
+        with contextlib.ExitStack() as stack:
+            file = stack.enter_context(_file(batch.SerializeToString()))
+            queues = [stack.enter_context(_queue(part)) for part in _parts(descriptors, _PER_QUEUE)]
+            systemd.store(_RECORDS, stack.enter_context(_queue([file, *queues])))
+    except OSError as error:
+        log.error("cannot leave %d records with systemd: %s", len(batch.changes), error)
+        return False
+    log.info("left %d records with systemd", len(batch.changes))
+    return True
 
 
 def unpark() -> handover.Holdings:
-    """Read what was parked and leave it there, so that a crash now loses nothing."""
-    holdings = handover.Holdings()
-    root = systemd.stored(_NAME)
-    if root is None:
+    """Read what was parked and leave it there, so that a failed start loses nothing."""
+    holdings, stored = handover.Holdings(), systemd.stored()
+    for name in stored:
+        if name.startswith("shmd-parked-") and name != _RECORDS:
+            raise CannotStart(
+                f"systemd holds records as {name}, and this release reads {_RECORDS}: install the "
+                f"release that left them. {_NOT_DISCARDED}"
+            )
+    if _RECORDS not in stored:
         return holdings
-    file, *queues = _peek_all(root)
-    # Not read(): the offset is shared with every earlier attempt.
-    batch = records.Batch.FromString(os.pread(file, os.fstat(file).st_size, 0))
-    close_all([file])
-    descriptors = (descriptor for queue in queues for descriptor in _peek_all(queue))
-    for change in batch.changes:
-        attached = [next(descriptors) for _ in range(change.descriptors)]
-        holdings.entries[change.key] = change.record, attached
+    try:
+        file, *queues = _peek_all(stored[_RECORDS])
+        batch = records.Batch.FromString(_read(file))
+        descriptors = iter([descriptor for queue in queues for descriptor in _peek_all(queue)])
+        for change in batch.changes:
+            attached = [next(descriptors) for _ in range(change.descriptors)]
+            holdings.entries[change.key] = change.record, attached
+    except OSError as error:
+        raise CannotStart(
+            f"cannot take the records back from systemd: {error.strerror}. If LimitNOFILE was "
+            f"lowered, raise it again. {_NOT_DISCARDED}"
+        ) from error
+    except (DecodeError, StopIteration, ValueError) as error:
+        raise CannotStart(
+            f"the records that systemd holds are damaged. {_NOT_DISCARDED}"
+        ) from error
     log.info("took %d records back from systemd", len(batch.changes))
     return holdings
 
 
 def release() -> None:
     """Drop the parked copy. It pins every segment in it, and is about to go out of date."""
-    systemd.forget(_NAME)
+    try:
+        systemd.forget(_RECORDS)
+    except OSError as error:
+        log.warning("cannot reach systemd: %s", error)
+
+
+def park_settings(text: str) -> None:
+    """Leave the text of the configuration in use, for a next keeper that finds the file bad."""
+    try:
+        with _file(text.encode()) as file:
+            systemd.store(_SETTINGS, file)
+    except OSError as error:
+        log.warning("cannot reach systemd: %s", error)
+
+
+def unpark_settings() -> str | None:
+    file = systemd.stored().get(_SETTINGS)
+    return None if file is None else _read(file).decode()
 
 
 def _parts(items: Sequence[int], size: int) -> Iterator[Sequence[int]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def _queue(descriptors: Sequence[int]) -> socket.socket:
+@contextlib.contextmanager
+def _file(data: bytes) -> Iterator[int]:
+    with open(os.memfd_create("shmd-records"), "wb") as file:
+        file.write(data)
+        file.flush()
+        yield file.fileno()
+
+
+def _read(descriptor: int) -> bytes:
+    with open(descriptor, "rb") as file:
+        file.seek(0)  # the offset is shared with the writer and with every earlier attempt
+        return file.read()
+
+
+@contextlib.contextmanager
+def _queue(descriptors: Sequence[int]) -> Iterator[int]:
     reader, writer = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    with writer:
-        writer.setblocking(False)
-        for part in _parts(descriptors, MAX_DESCRIPTORS):
-            send_packet(writer, b".", part)
-    return reader
+    with reader:
+        with writer:
+            writer.setblocking(False)
+            for part in _parts(descriptors, MAX_DESCRIPTORS):
+                send_packet(writer, b".", part)
+        yield reader.fileno()
 
 
 def _peek_all(descriptor: int) -> list[int]:

@@ -31,7 +31,9 @@ def main() -> None:
     # A terminal sends these to the whole process group. They are the keeper's to act on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    launch = Launch.parse(sys.argv[1])
+    # systemd's watchdog sends this to the whole unit, when it is the keeper that hangs.
+    signal.signal(signal.SIGABRT, signal.SIG_IGN)
+    launch = Launch.inherited()
     try:
         settings = config.resolve(launch.source)
         if str(settings.address) != launch.address:
@@ -62,9 +64,7 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     def stop() -> None:
         if _is_closed(channel):
             log.error("the keeper has gone; stopping")
-            if systemd.supervising():
-                parking.park(node.everything())
-        _exit(0)
+        _exit(0 if parking.park(node.everything()) else 1)
 
     loop.add_signal_handler(signal.SIGTERM, stop)
     loop.add_reader(channel, stop)
@@ -77,6 +77,8 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
         *(__version__, os.getpid(), address, described, len(node.registry.segments), exposed),
     )
     _beat(channel)
+    # After the beat, which tells the keeper that it must park should we die.
+    parking.release()
     await server.wait_for_termination()
 
 

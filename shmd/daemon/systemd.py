@@ -10,7 +10,9 @@ from collections.abc import Sequence
 log = logging.getLogger(__name__)
 
 _FIRST_PASSED = 3
-_BARRIER_MS = 5000
+_PATIENCE_SECONDS = 5.0
+# systemd drops a whole message that is longer than 4 KiB.
+_MAX_ASSIGNMENT = 500
 
 
 def supervising() -> bool:
@@ -18,45 +20,63 @@ def supervising() -> bool:
 
 
 def watchdog_seconds() -> float | None:
-    microseconds = os.environ.get("WATCHDOG_USEC")
-    return int(microseconds) / 1e6 if microseconds else None
+    """How long systemd lets the keeper be silent. The keeper allows its server as long."""
+    microseconds = os.environ.get("WATCHDOG_USEC", "")
+    ours = os.environ.get("WATCHDOG_PID") in (None, str(os.getpid()), str(os.getppid()))
+    return int(microseconds) / 1e6 if ours and microseconds.isdecimal() else None
 
 
-def notify(*assignments: str, descriptors: Sequence[int] = ()) -> None:
-    if not supervising():
-        return
-    path = os.environ["NOTIFY_SOCKET"]
-    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
+def notify(*assignments: str) -> None:
     try:
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
-            manager.settimeout(_BARRIER_MS / 1000)
-            manager.connect("\0" + path[1:] if path.startswith("@") else path)
-            manager.sendmsg(["\n".join(assignments).encode()], rights if descriptors else [])
+        _send(assignments)
     except OSError as error:
-        log.warning("cannot reach systemd at %s: %s", path, error)
+        log.warning("cannot reach systemd: %s", error)
 
 
 def store(name: str, descriptor: int) -> None:
-    """Replace what the store has under `name`. Returns once the manager has it."""
-    forget(name)
-    # Without FDPOLL=0 the manager drops a socket as soon as its other end closes.
-    notify("FDSTORE=1", f"FDNAME={name}", "FDPOLL=0", descriptors=[descriptor])
-    # The manager ignores a message whose sender has exited, as it cannot tell the unit.
-    read_end, write_end = os.pipe()
-    notify("BARRIER=1", descriptors=[write_end])
-    os.close(write_end)
-    closed = select.poll()
-    closed.register(read_end)
-    closed.poll(_BARRIER_MS)
-    os.close(read_end)
+    """Replace what the store has under `name`. Returns once systemd has it, or raises OSError."""
+    _send(["FDSTOREREMOVE=1", f"FDNAME={name}"])
+    # Without FDPOLL=0 systemd drops a socket as soon as its other end closes.
+    _send(["FDSTORE=1", f"FDNAME={name}", "FDPOLL=0"], [descriptor])
+    _barrier()
 
 
 def forget(name: str) -> None:
-    notify("FDSTOREREMOVE=1", f"FDNAME={name}")
+    """Returns once systemd has closed what it had under `name`, or raises OSError."""
+    _send(["FDSTOREREMOVE=1", f"FDNAME={name}"])
+    _barrier()
 
 
-def stored(name: str) -> int | None:
+def stored() -> dict[str, int]:
+    """What this process was started with, by name."""
     if os.environ.get("LISTEN_PID") != str(os.getpid()):
-        return None
+        return {}
     names = os.environ.get("LISTEN_FDNAMES", "").split(":")
-    return _FIRST_PASSED + names.index(name) if name in names else None
+    return {name: number for number, name in enumerate(names, _FIRST_PASSED) if name}
+
+
+def _barrier() -> None:
+    """systemd ignores a message whose sender has exited, as it cannot tell the unit."""
+    if not supervising():
+        return
+    read_end, write_end = os.pipe()
+    with open(read_end, "rb") as reader:
+        with open(write_end, "wb"):
+            _send(["BARRIER=1"], [write_end])
+        closed = select.poll()
+        closed.register(reader)
+        if not closed.poll(_PATIENCE_SECONDS * 1000):
+            raise TimeoutError(f"systemd did not answer in {_PATIENCE_SECONDS:.0f} s")
+
+
+def _send(assignments: Sequence[str], descriptors: Sequence[int] = ()) -> None:
+    if not supervising():
+        return
+    path = os.environ["NOTIFY_SOCKET"]
+    lines = (line.replace("\n", " ")[:_MAX_ASSIGNMENT] for line in assignments)
+    message = "\n".join(lines).encode(errors="replace")
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.settimeout(_PATIENCE_SECONDS)
+        manager.connect("\0" + path[1:] if path.startswith("@") else path)
+        manager.sendmsg([message], rights if descriptors else [])

@@ -63,7 +63,10 @@ def entries(link: Link, prefix: str) -> Iterator[pb.Entry]:
 
 
 def segments(link: Link, prefix: str) -> list[SegmentInfo]:
-    found = list(entries(link, prefix))
+    return describe(link, list(entries(link, prefix)))
+
+
+def describe(link: Link, found: Collection[pb.Entry]) -> list[SegmentInfo]:
     held = {entry.inode for entry in found if entry.holders}
     # In a container our /proc numbers processes differently from the daemon's.
     comparable = held and link.presence.pid == os.getpid()
