@@ -19,6 +19,8 @@ from shmd_protos.errors import Timeout as Timeout
 from shmd_protos.version import __version__ as __version__
 
 _LAZY = {
+    "RankFailed": "shmd_client.distributed.spawn",
+    "spawn": "shmd_client.distributed.spawn",
     "Client": "shmd_client.client",
     "PoolInfo": "shmd_client.connection.listing",
     "SegmentInfo": "shmd_client.connection.listing",
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
     from shmd_client.client import Client as Client
     from shmd_client.connection.listing import PoolInfo as PoolInfo
     from shmd_client.connection.listing import SegmentInfo as SegmentInfo
+    from shmd_client.distributed.spawn import RankFailed as RankFailed
+    from shmd_client.distributed.spawn import spawn as spawn
 else:
     __all__ = [name for name, value in globals().items() if isinstance(value, type)] + list(_LAZY)
 

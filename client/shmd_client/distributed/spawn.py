@@ -1,0 +1,280 @@
+"""Runs a function in several new processes, and returns their results or the first failure."""
+
+import contextlib
+import json
+import multiprocessing
+import multiprocessing.connection
+import multiprocessing.context
+import os
+import pickle
+import reprlib
+import signal
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from multiprocessing.popen_spawn_posix import _DupFd
+from typing import Any, Generic, TypeVar
+
+from shmd_client.connection.discovery import find_namespace
+from shmd_client.distributed.parcel import Carriers, Packer
+from shmd_client.distributed.spawned import Raised, Setup
+from shmd_client.pickling import storages
+from shmd_protos.errors import InvalidRequest, PeerDied, ShmdError
+
+T = TypeVar("T")
+
+# Not multiprocessing's spawn, which runs the caller's main module again and so needs it in a file.
+_BOOT = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from shmd_client.distributed.spawned import main; main(int(sys.argv[2]))"
+)
+# A rank's failure can make its peers fail before it has reported its own.
+_REPORT_SECONDS, _CAUSE_SECONDS = 0.05, 2.0
+_STOP_SECONDS = 5.0
+
+
+class RankFailed(PeerDied):
+    """A rank of `spawn` raised, was killed or exited. If it raised, `__cause__` is what."""
+
+    rank: int
+    pid: int
+    # Negative for a signal, as in `subprocess`.
+    exitcode: int
+
+
+def spawn(
+    fn: Callable[..., T], args: Iterable[Any] = (), nprocs: int = 1, *, backend: str | None = "shmd"
+) -> list[T]:
+    """Run `fn(rank, *args)` in `nprocs` processes, and return the results in order of rank.
+
+    `fn` may be defined anywhere, a notebook included. Each rank has its GPU selected and, unless
+    `backend` is None, its process group set up. If one fails, the others are stopped and
+    `RankFailed` gives its traceback or its signal.
+    """
+    _check(fn, args, nprocs, backend)
+    call = (fn, tuple(args))
+    environment = _environment(nprocs, backend)
+    ranks: list[_Rank[T]] = []
+    carriers: Carriers = {}
+    store = os.memfd_create("shmd-spawn-store")
+    try:
+        for number in range(nprocs):
+            ranks.append(_Rank(number))
+            ranks[-1].start(call, nprocs, backend, store, environment, carriers)
+        _listen(ranks)
+        if not any(rank.failed for rank in ranks):
+            return [rank.finish() for rank in ranks]
+    finally:
+        os.close(store)
+        carriers.clear()
+        _stop(ranks)
+    raise _blame(ranks)
+
+
+class _Inheritance:
+    """Stands in for multiprocessing's Popen, so that its queues, locks and pipes can be passed."""
+
+    DupFd = _DupFd
+
+    def __init__(self, *descriptors: int) -> None:
+        self.descriptors = list(descriptors)
+
+    def duplicate_for_child(self, descriptor: int) -> int:
+        self.descriptors.append(descriptor)
+        return descriptor
+
+
+class _Rank(Generic[T]):
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.process: subprocess.Popen[bytes] | None = None
+        self.connection, self._far_end = multiprocessing.Pipe()
+        self.failed = False
+        self.raised: Raised | None = None
+        self.exception: BaseException | None = None
+        self._results: list[T] = []
+        self._classes: list[type] = []
+
+    def start(
+        self,
+        call: object,
+        nprocs: int,
+        backend: str | None,
+        store: int,
+        environment: dict[str, str],
+        carriers: Carriers,
+    ) -> None:
+        with self._far_end, open(os.memfd_create("shmd-spawn-job"), "w+b") as job:
+            socket, authkey = self._far_end.fileno(), multiprocessing.current_process().authkey
+            who = (self.number, nprocs, backend, os.getpid())
+            pickle.dump(Setup(*who, sys.argv, bytes(authkey), socket, store), job)
+            inheritance = _Inheritance(job.fileno(), socket, store)
+            packer = Packer(job, carriers)
+            _pack_call(packer, call, inheritance)
+            self._classes = list(packer.classes)
+            packer.dump((self._classes, packer.sources))
+            job.seek(0)
+            flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+            path = json.dumps([str(entry) for entry in sys.path])
+            # The rank inherits the mask, so Ctrl-C cannot hit it before it has a handler.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            try:
+                self.process = subprocess.Popen(
+                    [sys.executable, *flags, "-c", _BOOT, path, str(job.fileno())],
+                    env={**environment, "RANK": str(self.number), "LOCAL_RANK": str(self.number)},
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=inheritance.descriptors,
+                )
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def receive(self) -> None:
+        """Take its one report, and let it exit."""
+        with self.connection:
+            try:
+                self.raised = self.connection.recv()
+                result = b"" if self.raised else self.connection.recv_bytes()
+            except (EOFError, OSError):
+                self.failed = True
+                return
+            if self.raised:
+                self.failed = True
+                with contextlib.suppress(Exception):
+                    self.exception = storages.load(self.raised.exception, self._classes)
+            else:
+                self._results.append(storages.load(result, self._classes))
+            # Closing is not enough: a process forked from this one may have the socket too.
+            with contextlib.suppress(OSError):
+                self.connection.send_bytes(b"")
+
+    @property
+    def lost_a_peer(self) -> bool:
+        # gloo has no type for this, only the name of its source file in the message.
+        by_gloo = self.raised is not None and "gloo/transport" in self.raised.summary
+        return by_gloo or isinstance(self.exception, PeerDied)
+
+    def finish(self) -> T:
+        assert self.process
+        if code := self.process.wait():
+            warnings.warn(
+                f"rank {self.number} returned its result, and then {_ending(code)}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return self._results.pop()
+
+    def wait(self, deadline: float) -> None:
+        if self.process:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(max(deadline - time.monotonic(), 0))
+
+    def signal(self, number: int) -> None:
+        if self.process and self.process.poll() is None:
+            self.process.send_signal(number)
+
+    def reap(self) -> None:
+        self.connection.close()
+        self._results.clear()
+        if self.process:
+            self.process.wait()
+
+
+def _check(fn: object, args: object, nprocs: object, backend: object) -> None:
+    if not callable(fn):
+        raise InvalidRequest(f"fn is a function of the rank, not {reprlib.repr(fn)}")
+    if not isinstance(args, tuple | list):
+        raise InvalidRequest(f"args is a tuple, such as (x,), not a {type(args).__name__}")
+    if isinstance(nprocs, bool) or not isinstance(nprocs, int) or nprocs < 1:
+        raise InvalidRequest(f"nprocs is a whole number from 1 up, not {reprlib.repr(nprocs)}")
+    if backend is not None and not (isinstance(backend, str) and backend):
+        raise InvalidRequest(f'backend is a name, such as "shmd", or None, not {backend!r}')
+
+
+def _environment(nprocs: int, backend: str | None) -> dict[str, str]:
+    defaults = {"OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // nprocs, 1))}
+    if backend is not None:
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(nprocs))
+    return {**defaults, **os.environ, **sizes, "SHMD_NAMESPACE": find_namespace(None)}
+
+
+def _pack_call(packer: Packer, call: object, inheritance: Any) -> None:
+    multiprocessing.context.set_spawning_popen(inheritance)
+    try:
+        packer.dump(call)
+    except ShmdError:
+        raise
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+        raise InvalidRequest(
+            f"fn, args and the globals that fn uses must be picklable, and are not: {error}"
+        ) from error
+    finally:
+        multiprocessing.context.set_spawning_popen(None)
+
+
+def _listen(ranks: list[_Rank[T]]) -> None:
+    """Until all have reported, or a moment after one has failed."""
+    waiting: dict[Any, _Rank[T]] = {rank.connection: rank for rank in ranks}
+    deadline = float("inf")
+    while waiting and time.monotonic() < deadline:
+        for connection in multiprocessing.connection.wait(waiting, 0.1):
+            waiting.pop(connection).receive()
+        # The socket alone could miss a death, if another thread forked while the rank started.
+        for connection, rank in list(waiting.items()):
+            if rank.process and rank.process.poll() is not None and not connection.poll():
+                waiting.pop(connection).failed = True
+        for rank in ranks:
+            if rank.failed:
+                patience = _CAUSE_SECONDS if rank.lost_a_peer else _REPORT_SECONDS
+                deadline = min(deadline, time.monotonic() + patience)
+
+
+def _stop(ranks: list[_Rank[T]]) -> None:
+    try:
+        for rank in ranks:
+            if not rank.connection.closed:
+                rank.signal(signal.SIGTERM)
+        deadline = time.monotonic() + _STOP_SECONDS
+        for rank in ranks:
+            rank.wait(deadline)
+    finally:
+        for rank in ranks:
+            rank.signal(signal.SIGKILL)
+        for rank in ranks:
+            rank.reap()
+
+
+def _blame(ranks: list[_Rank[T]]) -> RankFailed:
+    """The failure that caused the others: a death, else the first error that is not about one."""
+
+    def order(rank: _Rank[T]) -> tuple[int, float]:
+        if rank.raised is None:
+            return 0, 0.0
+        return (2 if rank.lost_a_peer else 1), rank.raised.when
+
+    def describe(rank: _Rank[T]) -> str:
+        assert rank.process
+        how = f"raised {rank.raised.summary}" if rank.raised else _ending(rank.process.returncode)
+        return f"rank {rank.number} (pid {rank.process.pid}) {how}"
+
+    first, *others = sorted((rank for rank in ranks if rank.failed), key=order)
+    lines = [describe(first)]
+    if first.raised:
+        lines += ["", first.raised.traceback.rstrip()]
+    if others:
+        lines += ["", *(f"Also, {describe(rank).splitlines()[0]}" for rank in others)]
+    error = RankFailed("\n".join(lines))
+    assert first.process
+    error.rank, error.pid = first.number, first.process.pid
+    error.exitcode, error.__cause__ = first.process.returncode, first.exception
+    return error
+
+
+def _ending(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    hint = ", which is what the kernel sends when memory runs out" if name == "SIGKILL" else ""
+    return f"was killed by {name}{hint}"

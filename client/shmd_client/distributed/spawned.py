@@ -1,0 +1,144 @@
+"""The life of a process that `spawn` started."""
+
+import contextlib
+import ctypes
+import faulthandler
+import io
+import linecache
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import time
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from shmd_client.distributed.parcel import Carriers, Packer
+
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a rank must know before it unpickles the function."""
+
+    rank: int
+    nprocs: int
+    backend: str | None
+    caller: int
+    argv: list[str]
+    authkey: bytes
+    # Descriptors: the socket to the caller, and the file in which the ranks meet.
+    connection: int
+    store: int
+
+
+@dataclass(frozen=True)
+class Raised:
+    summary: str
+    traceback: str
+    when: float
+    # Empty if the exception cannot be pickled.
+    exception: bytes
+
+
+def main(job: int) -> None:
+    """`job` is a file of pickles: the Setup, the call, and what the Packer noted of the call."""
+    with open(job, "rb") as file:
+        setup: Setup = pickle.load(file)
+        connection = _settle_in(setup)
+        classes: list[type] = []
+        carriers: Carriers = {}
+        try:
+            if torch.cuda.is_available():
+                torch.cuda.set_device(setup.rank % torch.cuda.device_count())
+            unpickler = pickle.Unpickler(file)
+            function, args = unpickler.load()
+            classes, sources = unpickler.load()
+            del unpickler
+            file.close()
+            for name, lines in sources.items():
+                linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
+            _join_group(setup)
+            result = _pack(_call(function, setup.rank, args), carriers, classes)
+        except BaseException as error:
+            _fail(connection, error, carriers, classes)
+    connection.send(None)
+    connection.send_bytes(result)
+    # What the result refers to is ours to keep alive until the caller has it.
+    with contextlib.suppress(EOFError):
+        connection.recv_bytes()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _settle_in(setup: Setup) -> Connection:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != setup.caller:
+        os._exit(1)
+    # Ctrl-C reaches the whole process group, and the caller answers it. Not SIG_IGN, which
+    # programs that the rank runs would inherit.
+    signal.signal(signal.SIGINT, lambda number, frame: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    if sys.stderr:
+        faulthandler.enable()
+    sys.argv = setup.argv
+    multiprocessing.current_process().authkey = setup.authkey
+    os.set_inheritable(setup.store, False)
+    os.set_inheritable(setup.connection, False)
+    connection = Connection(setup.connection)
+    # A forked child's copy would hide this process's death from the caller.
+    os.register_at_fork(after_in_child=connection.close)
+    return connection
+
+
+def _join_group(setup: Setup) -> None:
+    if setup.backend is None:
+        return
+    # A file with no name: no port to choose, and nothing to leave behind.
+    store = dist.FileStore(f"/proc/self/fd/{setup.store}", -1)  # type: ignore[attr-defined]
+    dist.init_process_group(setup.backend, store=store, rank=setup.rank, world_size=setup.nprocs)
+    # A rank that returned at once would otherwise hang up on those still connecting to it.
+    store.set(f"spawn/joined/{setup.rank}", "1")
+    store.wait([f"spawn/joined/{rank}" for rank in range(setup.nprocs)])
+
+
+def _call(function: Any, rank: int, args: tuple[Any, ...]) -> Any:
+    try:
+        return function(rank, *args)
+    except SystemExit as leaving:
+        if leaving.code not in (None, 0):
+            raise
+        return None
+
+
+def _pack(value: object, carriers: Carriers, classes: list[type]) -> bytes:
+    file = io.BytesIO()
+    Packer(file, carriers, classes).dump(value)
+    return file.getvalue()
+
+
+def _fail(
+    connection: Connection, error: BaseException, carriers: Carriers, classes: list[type]
+) -> NoReturn:
+    when, exception = time.monotonic(), b""
+    try:
+        with contextlib.suppress(Exception):
+            exception = _pack(error, carriers, classes)
+        summary = traceback.format_exception_only(error)[-1].strip()
+        connection.send(
+            Raised(summary, "".join(traceback.format_exception(error)), when, exception)
+        )
+        sys.stdout.flush()
+        connection.recv_bytes()
+    finally:
+        # An orderly exit could wait for ever, on a thread or on a collective that is half done.
+        os._exit(1)

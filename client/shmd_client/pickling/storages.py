@@ -1,0 +1,75 @@
+"""Pickling for another process without moving ordinary tensors to /dev/shm, as torch would."""
+
+import copyreg
+import io
+import pickle
+from collections.abc import Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from shmd_client.memory.mapping import containing
+from shmd_client.pickling.reducers import Reducer
+
+
+def registered(kind: type) -> Reducer:
+    """How multiprocessing pickles that type."""
+    reducer: Reducer = ForkingPickler._extra_reducers[kind]  # type: ignore[attr-defined]
+    return reducer
+
+
+def reducers_with(ordinary: Reducer) -> dict[type, Reducer]:
+    """multiprocessing's reducers, with `ordinary` for any storage that is not shared already.
+
+    Tensors are left to their own `__reduce_ex__`, which knows every layout and subclass, and ends
+    at their storages. Pickle remembers those, so tensors that share one still do.
+    """
+    theirs = registered(torch.UntypedStorage)
+
+    def reduce_storage(storage: torch.UntypedStorage) -> Any:
+        # torch calls every GPU storage shared.
+        shared = storage.device.type == "cpu" and storage.is_shared()
+        return (theirs if shared or containing(storage.data_ptr()) else ordinary)(storage)
+
+    extra: dict[type, Reducer] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    table = {**copyreg.dispatch_table, **extra, torch.UntypedStorage: reduce_storage}
+    return {kind: reducer for kind, reducer in table.items() if not issubclass(kind, torch.Tensor)}
+
+
+def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def by_value(storage: torch.UntypedStorage) -> Any:
+    return _rebuild, (bytes_of(storage).cpu().numpy(), storage.device)
+
+
+def _rebuild(content: npt.NDArray[np.uint8], device: torch.device) -> torch.UntypedStorage:
+    # A copy, since NumPy's memory is neither aligned as torch's is nor resizable.
+    return torch.tensor(content, device=device).untyped_storage()
+
+
+def slot(index: int) -> Any:
+    """Reduce an object to `(slot, (index,))`, and `load` puts `slots[index]` in its place.
+
+    Pickle's persistent ids do the same, at the price of a Python call for every int and string.
+    """
+    raise pickle.UnpicklingError("this pickle has slots, and was loaded without them")
+
+
+class SlotUnpickler(pickle.Unpickler):
+    slots: Sequence[Any] = ()
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == __name__ and name == "slot":
+            return self.slots.__getitem__
+        return super().find_class(module, name)
+
+
+def load(data: bytes, slots: Sequence[Any], buffers: Sequence[Any] = ()) -> Any:
+    unpickler = SlotUnpickler(io.BytesIO(data), buffers=buffers)
+    unpickler.slots = slots
+    return unpickler.load()
