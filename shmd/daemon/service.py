@@ -79,7 +79,7 @@ class Service:
         with self._node.transaction() as now:
             client = self._node.client_for(token)
             removed = self._registry.remove(client, request, now)
-        if removed and request.name:
+        if removed and request.name and not request.HasField("above"):
             log.info('"%s" removed by pid %d (uid %d)', request.name, client.pid, client.user.uid)
         return pb.RemoveReply(removed=removed)
 

@@ -110,20 +110,22 @@ class PublishReply(_message.Message):
     def __init__(self, generation: _Optional[int] = ...) -> None: ...
 
 class RemoveRequest(_message.Message):
-    __slots__ = ("request_id", "name", "abandon", "missing_ok", "only_segment", "uid")
+    __slots__ = ("request_id", "name", "abandon", "missing_ok", "only_segment", "uid", "above")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ABANDON_FIELD_NUMBER: _ClassVar[int]
     MISSING_OK_FIELD_NUMBER: _ClassVar[int]
     ONLY_SEGMENT_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
+    ABOVE_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     name: str
     abandon: str
     missing_ok: bool
     only_segment: int
     uid: int
-    def __init__(self, request_id: _Optional[str] = ..., name: _Optional[str] = ..., abandon: _Optional[str] = ..., missing_ok: bool = ..., only_segment: _Optional[int] = ..., uid: _Optional[int] = ...) -> None: ...
+    above: int
+    def __init__(self, request_id: _Optional[str] = ..., name: _Optional[str] = ..., abandon: _Optional[str] = ..., missing_ok: bool = ..., only_segment: _Optional[int] = ..., uid: _Optional[int] = ..., above: _Optional[int] = ...) -> None: ...
 
 class RemoveReply(_message.Message):
     __slots__ = ("removed",)

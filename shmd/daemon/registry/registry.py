@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from shmd.daemon.registry import checks, explain
+from shmd.daemon.registry import checks, explain, generations
 from shmd.daemon.registry.eviction import make_room
 from shmd.daemon.registry.lifetimes import Lifetimes
 from shmd.daemon.registry.pools import Pool
@@ -24,7 +24,6 @@ from shmd_protos.v1 import shmd_pb2 as pb
 
 ORPHAN_TICKET_SECONDS = 600.0
 _MAX_RECEIPTS = 256
-_MAX_GENERATION = 2**63 - 1
 
 # Gives a new segment its memory, that of the former segment with the given id if there is one.
 # If it raises, the segment never existed.
@@ -171,6 +170,9 @@ class Registry(Lifetimes):
             entries = [e for e in entries if e is user.segments.get(request.only_segment)]
         if not entries and not request.missing_ok:
             raise errors.NotFound(explain.missing(user, request.name, now))
+        if request.HasField("above"):
+            parents = [entry for entry in entries if isinstance(entry, Segment)]
+            entries = [later for p in parents for later in generations.above(p, request.above)]
         loose = []
         for entry in entries:
             if isinstance(entry, Claim):
@@ -286,13 +288,10 @@ class Registry(Lifetimes):
             raise errors.NotFound(f'"{parent.name}" was removed after this process opened it.')
         if segment.name or parent.parent or parent.claim or not parent.name:
             raise errors.InvalidRequest("a generation is an unnamed segment under a published one")
-        newest = next(reversed(parent.generations), 0)
-        generation = request.generation or newest + 1
-        if not newest < generation <= _MAX_GENERATION:
-            raise errors.InvalidRequest(
-                f'"{parent.name}" is at version {newest}, so the next must be above that and '
-                f"below 2**63, not {generation}"
-            )
+        generation = request.generation or next(reversed(parent.generations), 0) + 1
+        replaced = generations.replaced_by(parent, generation)
+        for old in replaced:
+            self.unname(old, now, "released")
         segment.name, segment.parent, segment.generation = parent.name, parent, generation
         parent.generations[generation] = segment
         self.effects.changed[segment] = True
@@ -300,7 +299,7 @@ class Registry(Lifetimes):
         outdated = list(parent.generations.values())[: -max(request.history, 1)]
         for old in outdated:
             self.unname(old, now, "released")
-        self.settle(outdated, now, "released")
+        self.settle(replaced + outdated, now, "released")
 
     def _abandon(self, client: Client, request_id: str, now: float) -> bool:
         checks.check_id(request_id)
