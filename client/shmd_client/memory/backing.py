@@ -2,11 +2,10 @@
 
 import mmap
 import os
-import threading
 import time
-from collections.abc import Iterator
 
 from shmd_client import libc
+from shmd_client.memory import threads
 from shmd_protos import headroom
 from shmd_protos.errors import OutOfMemory
 from shmd_protos.units import format_size
@@ -14,7 +13,6 @@ from shmd_protos.units import format_size
 HUGE_PAGE = 2 << 20
 
 _CHUNK = 16 * HUGE_PAGE
-_MAX_THREADS = 8
 # Left for the process itself, which the kernel would otherwise kill at its next allocation.
 _MARGIN = 16 << 20
 _CHECK_EVERY = 4 << 20
@@ -24,62 +22,29 @@ _FREEING_SECONDS = 0.3
 _unchecked = _CHECK_EVERY
 
 
-def back(descriptor: int, address: int, size: int, name: str) -> None:
-    """`address` is a shared, writable mapping of all `size` bytes of the file."""
+def back(descriptor: int, address: int, size: int, name: str, start: int = 0) -> None:
+    """Back the file from `start`, a multiple of HUGE_PAGE, up to `size`.
+
+    `address` is a shared, writable mapping of the file from its beginning.
+    """
     global _unchecked
     # Reading the cgroup's files costs more than backing a small tensor; the margin covers those.
-    _unchecked += size
+    _unchecked += size - start
     if _unchecked >= _CHECK_EVERY:
-        _check_headroom(size, size, name)
+        check_headroom(size - start, size, name)
         _unchecked = 0
-    offsets = iter(range(0, size, _CHUNK))
-    failures: list[BaseException] = []
-    job = (descriptor, address, size, name, offsets, failures)
-    # The time goes into the kernel zeroing pages, which scales with cores.
-    wanted = min(len(os.sched_getaffinity(0)), size // _CHUNK, _MAX_THREADS)
-    threads = [threading.Thread(target=_work, args=job) for _ in range(wanted - 1)]
-    try:
-        for thread in threads:
-            thread.start()
-    except RuntimeError:
-        pass  # at the limit on threads: those that did start do it all
-    finally:
-        _work(*job)
-        _join(threads, failures)
-    if failures:
-        raise failures.pop(0)
 
-
-def _work(
-    descriptor: int,
-    address: int,
-    size: int,
-    name: str,
-    offsets: Iterator[int],
-    failures: list[BaseException],
-) -> None:
-    try:
-        for offset in offsets:
-            if failures:
-                return
-            # Other processes in the cgroup may be doing the same.
-            if offset and not offset % _RECHECK_EVERY:
-                _check_headroom(size - offset, size, name)
+    def work(offset: int) -> None:
+        # Other processes in the cgroup may be doing the same.
+        if offset > start and not (offset - start) % _RECHECK_EVERY:
+            check_headroom(size - offset, size, name)
+        try:
             _back_chunk(descriptor, address, offset, min(_CHUNK, size - offset))
-    except OSError as error:
-        failures.append(OutOfMemory(f"the kernel cannot supply {format_size(size)}: {error}"))
-    except BaseException as error:
-        failures.append(error)
+        except OSError as error:
+            raise OutOfMemory(f"the kernel cannot supply {format_size(size)}: {error}") from None
 
-
-def _join(threads: list[threading.Thread], failures: list[BaseException]) -> None:
-    """Even through Ctrl-C: the caller is about to close the descriptor that they use."""
-    for thread in threads:
-        while thread.is_alive():
-            try:
-                thread.join()
-            except KeyboardInterrupt as interrupt:
-                failures.insert(0, interrupt)
+    # The time goes into the kernel zeroing pages, which scales with cores.
+    threads.for_each(work, range(start, size, _CHUNK), worth=(size - start) // _CHUNK)
 
 
 def _back_chunk(descriptor: int, address: int, offset: int, length: int) -> None:
@@ -93,7 +58,7 @@ def _back_chunk(descriptor: int, address: int, offset: int, length: int) -> None
         os.posix_fallocate(descriptor, offset + huge, length - huge)
 
 
-def _check_headroom(needed: int, size: int, name: str) -> None:
+def check_headroom(needed: int, size: int, name: str) -> None:
     """Past a cgroup's limit the kernel kills a process instead of failing the allocation."""
     deadline = time.monotonic() + _FREEING_SECONDS
     while short := [level for level in headroom.measure() if level.free < needed + _MARGIN]:

@@ -20,6 +20,8 @@ class Mapping(abc.ABC):
     """Lives as long as any storage over it, and lets go of the segment when it is collected."""
 
     address: int
+    # Whether a later request for the segment may be given this mapping, private writes and all.
+    reusable = True
 
     def __init__(self, link: Link, segment: pb.Segment, readonly: bool) -> None:
         self.link = link
@@ -68,7 +70,8 @@ def register(mapping: Mapping) -> None:
 
 
 def mapped(segment_id: int, readonly: bool) -> Mapping | None:
-    return _by_id.get((segment_id, readonly))
+    mapping = _by_id.get((segment_id, readonly))
+    return mapping if mapping and mapping.reusable else None
 
 
 def containing(address: int) -> Mapping | None:

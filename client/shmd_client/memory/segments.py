@@ -23,6 +23,8 @@ log = logging.getLogger("shmd")
 
 REMINDER_SECONDS = 60.0
 
+Prepare = Callable[[Mapping, int], None]
+
 # What each thread is filling, to catch an `init` that would wait for itself.
 _filling: set[tuple[int, int, Link, str, str]] = set()
 
@@ -69,11 +71,16 @@ def obtain(
         return mapping
 
 
-def allocate(link: Link, spec: pb.Spec, *, recycle: bool = False) -> Mapping:
-    """A segment with no name, all zeros. With `recycle` it may hold this process's old data."""
+def allocate(
+    link: Link, spec: pb.Spec, *, recycle: bool = False, prepare: Prepare | None = None
+) -> Mapping:
+    """A segment with no name, all zeros. With `recycle` it may hold this process's old data.
+
+    `prepare` gets the mapping and its descriptor, and takes the place of `Mapping.prepare`.
+    """
     request = pb.AllocateRequest(request_id=new_id(), spec=spec, recycle=recycle)
     with _abandoned_on_failure(link, request.request_id):
-        return _map_new(link, link.call("Allocate", request, pb.Grant))
+        return _map_new(link, link.call("Allocate", request, pb.Grant), prepare)
 
 
 def redeem(link: Link, segment_id: int, ticket: str, readonly: bool) -> Mapping:
@@ -112,7 +119,7 @@ def _map_if_any(
     return _map(link, readonly, reply, descriptors) if descriptors else None
 
 
-def _map_new(link: Link, grant: pb.Grant) -> Mapping:
+def _map_new(link: Link, grant: pb.Grant, prepare: Prepare | None = None) -> Mapping:
     if grant.recycled:
         return redeem(link, grant.segment.id, grant.ticket, readonly=False)
     with contextlib.ExitStack() as stack:
@@ -123,7 +130,7 @@ def _map_new(link: Link, grant: pb.Grant) -> Mapping:
 
         call = wire.Redeem(segment=grant.segment.id, ticket=grant.ticket)
         mapping, descriptor = link.exchange(wire.DescriptorRequest(redeem=call), use)
-        mapping.prepare(descriptor.number)
+        (prepare or type(mapping).prepare)(mapping, descriptor.number)
     return mapping
 
 

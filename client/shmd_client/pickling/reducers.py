@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import torch
 import torch.multiprocessing  # installs torch's own reducers, which ours wrap
 import torch.utils.hooks
@@ -102,6 +104,28 @@ def _rebuild_tensor(
     return tensor.requires_grad_() if requires_grad else tensor
 
 
+def _reduce_array(array: npt.NDArray[Any]) -> Any:
+    address = array.__array_interface__["data"][0]
+    mapping = containing(address) if array.nbytes and not array.dtype.hasobject else None
+    if not isinstance(mapping, CpuMapping):
+        return array.__reduce__()
+    view = (array.shape, array.dtype, address - mapping.address, array.strides)
+    return _rebuild_array, (mapping, *view, array.flags.writeable)
+
+
+def _rebuild_array(
+    mapping: CpuMapping,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    offset: int,
+    strides: tuple[int, ...],
+    writeable: bool,
+) -> npt.NDArray[Any]:
+    array: npt.NDArray[Any] = np.ndarray(shape, dtype, mapping.bytes(), offset, strides)
+    array.flags.writeable = writeable
+    return array
+
+
 def _install() -> None:
     theirs: dict[type, Reducer] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
     for kind in (torch.Tensor, torch.nn.Parameter):
@@ -109,6 +133,7 @@ def _install() -> None:
     ForkingPickler.register(
         torch.UntypedStorage, _wrap_storage_reducer(theirs[torch.UntypedStorage])
     )
+    ForkingPickler.register(np.ndarray, _reduce_array)
     ForkingPickler.register(SharedStorage, _reduce_storage)
     ForkingPickler.register(CpuMapping, reduce_mapping)
 

@@ -1,0 +1,53 @@
+"""Spreads work that releases the GIL over this process's cores.
+
+Plain threads, started for the occasion: OpenMP's pool, which torch would use, hangs in a forked
+child and has one thread under torchrun, and an executor refuses work while Python exits.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_MAX_THREADS = 8
+
+
+def for_each(work: Callable[[T], object], jobs: Iterable[T], worth: int) -> None:
+    """Use at most `worth` threads. Stops at the first failure, and raises it."""
+    pending = iter(list(jobs))
+    failures: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            for job in pending:
+                if failures:
+                    return
+                work(job)
+        except BaseException as error:
+            failures.append(error)
+
+    wanted = min(len(os.sched_getaffinity(0)), worth, _MAX_THREADS) if worth > 1 else 1
+    threads = [threading.Thread(target=run) for _ in range(wanted - 1)]
+    try:
+        for thread in threads:
+            thread.start()
+    except RuntimeError:
+        pass  # at the limit on threads: those that did start do it all
+    finally:
+        run()
+        _join(threads, failures)
+    if failures:
+        del failures[1:]  # a traceback would keep them, and through them the caller's memory
+        raise failures.pop()
+
+
+def _join(threads: list[threading.Thread], failures: list[BaseException]) -> None:
+    """Even through Ctrl-C: the caller is about to free what they use."""
+    for thread in threads:
+        while thread.is_alive():
+            try:
+                thread.join()
+            except KeyboardInterrupt as interrupt:
+                failures.insert(0, interrupt)
