@@ -34,8 +34,11 @@ def unframe(body: bytes) -> bytes:
 
 
 def send_packet(connection: socket.socket, data: bytes, descriptors: Sequence[int] = ()) -> None:
-    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
-    connection.sendmsg([data], rights if descriptors else [], _SEND_FLAGS)
+    if descriptors:
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))
+        connection.sendmsg([data], [rights], _SEND_FLAGS)
+    else:
+        connection.send(data, _SEND_FLAGS)
 
 
 def receive_packet(

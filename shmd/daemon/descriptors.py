@@ -1,7 +1,6 @@
 """The descriptor socket: who is calling, and the descriptors that gRPC cannot carry."""
 
 import asyncio
-import contextlib
 import fcntl
 import logging
 import os
@@ -26,8 +25,8 @@ from shmd_protos.v1 import descriptors_pb2 as wire
 
 log = logging.getLogger(__name__)
 
-# How long a ticket survives a server that died while answering its Redeem.
-_RETRY_SECONDS = 30.0
+# Not an empty message, which would read as the end of the connection.
+_DONE = wire.DescriptorReply(message="ok")
 
 
 @dataclass(eq=False)
@@ -61,6 +60,9 @@ class DescriptorSocket:
         self._loop = asyncio.get_running_loop()
         listener.setblocking(False)
         self._listen()
+
+    def __len__(self) -> int:
+        return self._connections.total()
 
     def _listen(self) -> None:
         self._loop.add_reader(self._listener, self._accept)
@@ -134,24 +136,23 @@ class DescriptorSocket:
             close_all(descriptors)
 
     def _redeem(self, connection: _Connection, redeem: wire.Redeem) -> None:
-        node, registry = self._node, self._registry
-        with node.transaction() as now:
-            client = node.client_for(connection.token)
-            segment = registry.segment_of(client, redeem.segment)
-            if redeem.pin:
-                segment.cache_for = None
-            ticket = client.user.tickets.get(redeem.ticket)
-            if ticket and ticket.segment is not segment:
-                raise InvalidRequest("that ticket is for another segment")
-            if not redeem.mapped:
-                # If we die before the reply is sent, the lease dies with us, so the ticket must
-                # still be there. If we die just after, nobody will redeem it, so it must run out.
-                if ticket and not ticket.parent:
-                    registry.time_ticket(ticket, now + _RETRY_SECONDS)
-                # A caller that has hung up died or was interrupted, and will not ask again.
-                with contextlib.suppress(ConnectionError):
-                    self._send_lease(connection, client, segment, redeem.readonly)
-            registry.end_ticket(client, redeem.ticket, now)
+        # Here and in _lend no answer depends on who has just let go, so there is no catching up.
+        client = self._node.client_for(connection.token)
+        segment = self._registry.segment_of(client, redeem.segment)
+        ticket = client.user.tickets.get(redeem.ticket)
+        if ticket and ticket.segment is not segment:
+            raise InvalidRequest("that ticket is for another segment")
+        if redeem.pin:
+            segment.cache_for = None
+        if not redeem.mapped:
+            if ticket:
+                self._node.mark_redeeming(ticket)
+            try:
+                self._send_lease(connection, client, segment, redeem.readonly)
+            except ConnectionError:
+                log.debug("pid %d died or was interrupted while redeeming", connection.pid)
+        self._registry.end_ticket(client, redeem.ticket, time.monotonic())
+        self._node.commit()
         if redeem.mapped:
             connection.reply(wire.DescriptorReply(segment=segment.message()))
 
@@ -164,30 +165,31 @@ class DescriptorSocket:
                 found = None  # Acquire will say the same, and count it
             if isinstance(found, Segment):
                 self._node.ledger.acquires["attached"] += 1
+                if request.acquire.keep:
+                    self._node.commit()
                 self._send_lease(connection, client, found, request.readonly)
             else:
-                connection.reply(wire.DescriptorReply(message="not ready"))
+                connection.reply(_DONE)
 
     def _send_lease(
         self, connection: _Connection, client: Client, segment: Segment, readonly: bool
     ) -> None:
         descriptors = self._node.lease(client, segment, readonly)
         try:
-            self._node.commit()
             connection.reply(wire.DescriptorReply(segment=segment.message()), descriptors)
         finally:
             os.close(descriptors[0])
 
     def _lend(self, connection: _Connection, lend: wire.Lend) -> None:
-        with self._node.transaction():
-            client = self._node.client_for(connection.token)
-            self._registry.lend(client, lend.segment, lend.ticket, lend.parent)
-        connection.reply(wire.DescriptorReply(message="lent"))
+        client = self._node.client_for(connection.token)
+        self._registry.lend(client, lend.segment, lend.ticket, lend.parent)
+        self._node.commit()
+        connection.reply(_DONE)
 
     def _goodbye(self, connection: _Connection, goodbye: wire.Goodbye) -> None:
         with self._node.transaction():
             self._registry.say_goodbye(self._node.client_for(connection.token))
-        connection.reply(wire.DescriptorReply(message="goodbye"))
+        connection.reply(_DONE)
 
 
 def _parse(data: bytes) -> tuple[str, wire.DescriptorRequest]:

@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 from shmd.daemon.backends.cpu import sealed_memfd
 from shmd.daemon.faults import CannotStart
 from shmd_protos import locks
+from shmd_protos.errors import InvalidRequest
 
 log = logging.getLogger(__name__)
 Subject = TypeVar("Subject", bound=Hashable)
@@ -22,7 +23,7 @@ _IN_CLOSE, _IN_Q_OVERFLOW = 0x18, 0x4000
 _EVENT = struct.Struct("iIII")
 # The kernel reports a close before it drops that file's locks, so one look is not enough.
 _SECOND_LOOK, _LAST_LOOK = 0.01, 1.0
-_SWEEP_SECONDS = 0.25
+_GATHER_SECONDS, _SWEEP_SECONDS = 0.005, 0.25
 
 
 def reopen(descriptor: int, readonly: bool) -> int:
@@ -33,12 +34,14 @@ def reopen(descriptor: int, readonly: bool) -> int:
 
 def new_lease(descriptor: int, key: int, readonly: bool) -> int:
     """A descriptor whose lock lasts until its last copy is closed and its last mapping gone."""
-    lease = reopen(descriptor, readonly)
+    lease = None
     try:
+        lease = reopen(descriptor, readonly)
         locks.lock(lease, key)
-    except OSError:
-        os.close(lease)
-        raise
+    except OSError as error:
+        if lease is not None:
+            os.close(lease)
+        raise InvalidRequest(f"the daemon cannot make a lease: {error}") from error
     return lease
 
 
@@ -56,7 +59,7 @@ def check_kernel() -> None:
         _libc.munmap(ctypes.c_void_p(address), length)
         afterwards = locks.is_locked(owner, 1)
         os.close(owner)
-    except OSError as error:
+    except (OSError, InvalidRequest) as error:
         raise CannotStart(
             f"shmd needs memfds, /proc/self/fd and open-file-description locks: {error}"
         ) from error
@@ -86,7 +89,7 @@ class Watcher(Generic[Subject]):
         self._recent: set[Subject] = set()
         self._older: set[Subject] = set()
         self._scheduled: set[Callable[[], None]] = set()
-        self._loop.add_reader(self._inotify, self._read)
+        self._listen()
 
     def add(self, subject: Subject, descriptor: int) -> None:
         path = f"/proc/self/fd/{descriptor}".encode()
@@ -113,6 +116,16 @@ class Watcher(Generic[Subject]):
             self._look(list(self._recent))
         if self._poll.poll(0):
             self._read()
+
+    def _listen(self) -> None:
+        self._loop.add_reader(self._inotify, self._on_event)
+
+    def _on_event(self) -> None:
+        # The first close is seen at once. Those that follow hard on it are seen together, so that a
+        # busy client does not wake the daemon for each.
+        self._loop.remove_reader(self._inotify)
+        self._loop.call_later(_GATHER_SECONDS, self._listen)
+        self._read()
 
     def _read(self) -> None:
         suspects: set[Subject] = set()

@@ -10,6 +10,7 @@ import mmap
 import os
 import secrets
 import time
+import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from shmd.daemon.ledger import Ledger
 from shmd.daemon.registry import records
 from shmd.daemon.registry.pools import Pool
 from shmd.daemon.registry.registry import Registry, check_limit
-from shmd.daemon.registry.state import Client, Durable, Effects, Limits, Segment, User
+from shmd.daemon.registry.state import Client, Durable, Effects, Limits, Segment, Ticket, User
 from shmd.daemon.waiters import Waiters
 from shmd_protos import locks
 from shmd_protos.errors import InvalidRequest, UnknownToken
@@ -30,6 +31,7 @@ from shmd_protos.framing import close_all
 
 # Freeing small pages takes about 0.1 ms a MiB, in whichever thread closes the last descriptor.
 _SLOW_TO_FREE = 8 << 20
+_RETRY_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,10 @@ class Node:
             return locks.locked_keys(self._file_of(segment))
 
         records.restore(self.registry, (record for record, _ in stored), watch, time.monotonic())
+        for segment in list(self.registry.segments.values()):
+            mark = os.lseek(self._file_of(segment), 0, os.SEEK_CUR) if segment.tickets else 0
+            for ticket in [t for t in segment.tickets if t.client and _mark_of(t) == mark]:
+                self.registry.time_ticket(ticket, time.monotonic() + _RETRY_SECONDS)
         self._look(list(self._presence))
 
     def everything(self) -> Iterator[tuple[bytes, bytes, Sequence[int]]]:
@@ -122,10 +128,18 @@ class Node:
     def lease(self, client: Client, segment: Segment, readonly: bool) -> list[int]:
         """Descriptors to send. The first is the lease, which the caller closes."""
         file, *others = self._memory[segment.id].descriptors
-        with _descriptor_limit():
-            lease = leases.new_lease(file, client.key, readonly)
+        lease = leases.new_lease(file, client.key, readonly)
         self.registry.add_lease(segment, client.key)
         return [lease, *others]
+
+    def mark_redeeming(self, ticket: Ticket) -> None:
+        """Tell the next server, should we die now, that this ticket may have been redeemed.
+
+        It cannot end the ticket: if our reply was not sent, the lease died with us. Nor can it keep
+        it: if the reply was sent, nobody will come for it. So it gives the caller time to retry.
+        """
+        # The keeper's descriptor shares this offset, which is far cheaper to set than a record.
+        os.lseek(self._file_of(ticket.segment), _mark_of(ticket), os.SEEK_SET)
 
     def inode_of(self, segment_id: int) -> int:
         return os.fstat(self._memory[segment_id].descriptors[0]).st_ino
@@ -196,6 +210,10 @@ class Node:
         self._alarm = None
         with self.transaction() as now:
             self.registry.expire(now)
+
+
+def _mark_of(ticket: Ticket) -> int:
+    return zlib.crc32(ticket.id.encode()) + 1
 
 
 @contextlib.contextmanager

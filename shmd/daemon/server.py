@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from shmd.daemon import config, handover, leases, logs, parking, service, systemd
+from shmd.daemon import config, crowding, handover, leases, logs, parking, service, systemd
 from shmd.daemon.backends import Backend
 from shmd.daemon.backends.cpu import CpuBackend
 from shmd.daemon.descriptors import DescriptorSocket
@@ -59,7 +59,8 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     exposed = _expose(metrics, settings, strict=not launch.restarts and not node.registry.users)
     address = Address(launch.address)
     server = await service.start(node, metrics, address)
-    DescriptorSocket(socket.socket(fileno=launch.listener), node, metrics, address.abstract)
+    listener = socket.socket(fileno=launch.listener)
+    descriptors = DescriptorSocket(listener, node, metrics, address.abstract)
 
     def stop() -> None:
         if _is_closed(channel):
@@ -79,7 +80,12 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     _beat(channel)
     # After the beat, which tells the keeper that it must park should we die.
     parking.release()
-    await server.wait_for_termination()
+    await asyncio.gather(
+        server.wait_for_termination(),
+        crowding.watch(
+            node.registry.limits.connections, lambda: len(node.registry.segments) + len(descriptors)
+        ),
+    )
 
 
 def _pool(backend: Backend, settings: config.PoolSettings) -> Pool:
