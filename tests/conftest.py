@@ -49,6 +49,13 @@ def daemon(start_daemon):
     return start_daemon()
 
 
+@pytest.fixture(scope="module")
+def module_daemon():
+    """One for all of a module's tests, which must leave it empty."""
+    with Daemon() as daemon:
+        yield daemon
+
+
 @pytest.fixture
 def client(_shared_daemon):
     """A client in a namespace of its own, for tests that do not look at the daemon as a whole."""

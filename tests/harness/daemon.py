@@ -57,6 +57,9 @@ class Daemon:
         self.process.wait(20)
         wait_for(lambda: not is_running(server))
 
+    def signal_server(self, number):
+        os.kill(self.server_pid, number)
+
     def replace_server(self, how="kill"):
         """By SIGKILL or by "reload". Returns once the next one serves."""
         old = self.server_pid

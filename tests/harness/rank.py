@@ -38,6 +38,9 @@ class Rank:
             raise value from RuntimeError(f"in rank {self.pid}:\n{trace}")
         return value
 
+    def has_result(self):
+        return self._pipe.poll()
+
     def run(self, function, *args):
         return self.start(function, *args).result()
 
