@@ -48,7 +48,7 @@ def ls(
             ]
             for info in found
         )
-        output.console().print(output.table(headings, rows, numeric={"SIZE"}))
+        output.print_table(headings, rows, numeric={"SIZE"})
 
 
 def title(info: SegmentInfo) -> str:

@@ -1,10 +1,11 @@
 """Puts the subcommands together."""
 
+import io
 import sys
 
 import typer
 
-from shmd.cli import ls, rm, serve, status
+from shmd.cli import doctor, install, ls, rm, serve, status, top
 from shmd.daemon.faults import CannotStart
 from shmd_protos.errors import ShmdError
 
@@ -16,11 +17,22 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve.serve, ls.ls, rm.rm, status.status):
+for command in (
+    serve.serve,
+    ls.ls,
+    rm.rm,
+    status.status,
+    top.top,
+    doctor.doctor,
+    install.install,
+    install.uninstall,
+):
     app.command()(command)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may be in any script
     try:
         app(prog_name="shmd")
     except (ShmdError, CannotStart) as error:

@@ -1,14 +1,15 @@
 """shmd status"""
 
 import dataclasses
-from collections.abc import Iterable
-
-from rich.table import Table
 
 from shmd.cli import output
 from shmd.cli.options import AddressOption, JsonOption, connect
 from shmd_client.connection import listing
 from shmd_protos.units import format_size
+from shmd_protos.v1 import shmd_pb2 as pb
+
+POOL_FIGURES = ("USED", "CACHED", "CAPACITY", "USE")
+POOL_HEADINGS = ("POOL", "DEVICE", *POOL_FIGURES)
 
 
 def status(as_json: JsonOption = False, address: AddressOption = None) -> None:
@@ -24,18 +25,17 @@ def status(as_json: JsonOption = False, address: AddressOption = None) -> None:
         return
     print(f"shmd {reply.version} at {link.address}, pid {reply.pid}")
     print(", ".join(f"{what}: {count}" for what, count in counts.items()), end="\n\n")
-    output.console().print(pool_table(pools))
+    output.print_table(POOL_HEADINGS, pool_rows(reply), POOL_FIGURES)
 
 
-def pool_table(pools: Iterable[listing.PoolInfo]) -> Table:
-    figures = ("USED", "CACHED", "CAPACITY", "USE")
-    rows = (
+def pool_rows(reply: pb.StatusReply) -> list[list[str]]:
+    return [
         [
-            pool.name,
+            # A GPU's whole UUID would not fit in 80 columns.
+            pool.name.rsplit("-", 4)[0],
             pool.device,
             *map(format_size, (pool.used, pool.cached, pool.capacity)),
             f"{pool.used / pool.capacity:.0%}" if pool.capacity else "-",
         ]
-        for pool in pools
-    )
-    return output.table(("POOL", "DEVICE", *figures), rows, numeric=figures)
+        for pool in reply.pools
+    ]
