@@ -19,11 +19,15 @@ from shmd_protos.errors import Timeout as Timeout
 from shmd_protos.version import __version__ as __version__
 
 _LAZY = {
+    "Channel": "shmd_client.sharing.channel",
     "RankFailed": "shmd_client.distributed.spawn",
     "spawn": "shmd_client.distributed.spawn",
     "Client": "shmd_client.client",
     "PoolInfo": "shmd_client.connection.listing",
+    "Records": "shmd_client.sharing.records",
     "SegmentInfo": "shmd_client.connection.listing",
+    "StaleWarning": "shmd_client.sharing.staleness",
+    "private_bytes": "shmd_client.sharing.private",
 }
 
 if TYPE_CHECKING:
@@ -32,6 +36,10 @@ if TYPE_CHECKING:
     from shmd_client.connection.listing import SegmentInfo as SegmentInfo
     from shmd_client.distributed.spawn import RankFailed as RankFailed
     from shmd_client.distributed.spawn import spawn as spawn
+    from shmd_client.sharing.channel import Channel as Channel
+    from shmd_client.sharing.private import private_bytes as private_bytes
+    from shmd_client.sharing.records import Records as Records
+    from shmd_client.sharing.staleness import StaleWarning as StaleWarning
 else:
     __all__ = [name for name, value in globals().items() if isinstance(value, type)] + list(_LAZY)
 

@@ -6,8 +6,8 @@ import builtins
 import math
 import os
 import reprlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -16,10 +16,15 @@ from shmd_client.connection import listing
 from shmd_client.connection.discovery import find_daemon, find_namespace
 from shmd_client.connection.link import link_to, new_id
 from shmd_client.memory import arguments, segments
+from shmd_client.sharing import building, objects, records
+from shmd_client.sharing.channel import Channel
+from shmd_client.sharing.records import Records
 from shmd_client.sync import handle
 from shmd_protos.errors import DeviceUnavailable, InvalidRequest
 from shmd_protos.names import full_name
 from shmd_protos.v1 import shmd_pb2 as pb
+
+T = TypeVar("T")
 
 
 class Client:
@@ -93,12 +98,54 @@ class Client:
         request = self._request(name, pb.Spec(kind="tensor"), timeout)
         return segments.obtain(self._link, request, readonly=bool(readonly)).tensor()
 
+    def share(self, obj: T, *, readonly: bool = False) -> T:
+        """A copy of `obj` whose tensors and arrays are in shared memory."""
+        return cast(T, objects.share(self._link, obj, bool(readonly)))
+
+    def load(
+        self,
+        name: str,
+        build: Callable[[], T],
+        *,
+        version: str | int = "",
+        device: str | int | torch.device = "cpu",
+        readonly: bool = True,
+        keep: float | str | None = None,
+        timeout: float | None = None,
+    ) -> T:
+        """Run `build()` in one process of the node. All callers get the one copy that it makes."""
+        spec = pb.Spec(kind=objects.KIND, pool=arguments.pool_of(device))
+        request = self._request(name, spec, timeout, create=True, keep=keep)
+        request.variant = building.variant_of(version, spec.pool)
+        return cast(T, objects.load(self._link, request, build, bool(readonly)))
+
+    def records(
+        self,
+        name: str,
+        build: Callable[[], Iterable[Any]],
+        *,
+        version: str | int = "",
+        keep: float | str | None = None,
+        timeout: float | None = None,
+    ) -> Records:
+        """As `load`, for an iterable of Python objects: a sequence that decodes one at a time."""
+        spec = pb.Spec(kind=records.KIND, pool="cpu")
+        request = self._request(name, spec, timeout, create=True, keep=keep)
+        request.variant = building.variant_of(version, spec.pool)
+        return records.records(self._link, request, build)
+
+    def channel(self, name: str, *, history: int = 1, keep: float | str | None = None) -> Channel:
+        """Versions of an object. Each `publish` through this handle leaves the newest `history`."""
+        request = self._request(name, Channel.spec(0), None, create=True, keep=keep)
+        return Channel.keeping(history, self._link, request, self._timeout)
+
     def remove(self, name: str, *, missing_ok: bool = False) -> None:
         """Free the name at once, and its memory when its holders let go."""
         name = full_name(name, self._namespace)
         request = pb.RemoveRequest(request_id=new_id(), name=name, missing_ok=bool(missing_ok))
         self._link.call("Remove", request, pb.RemoveReply)
         handle.let_go(self._link, name)
+        objects.let_go(self._link, name)
 
     def list(self, prefix: str = "") -> builtins.list[listing.SegmentInfo]:
         """This user's segments. A prefix with no leading slash is within this namespace."""

@@ -25,6 +25,12 @@ def mmap(address: int | None, size: int, protection: int, flags: int, descriptor
     return mapped
 
 
+def trim_heap() -> None:
+    """Give the kernel what malloc is keeping. Only glibc keeps much, and only it has the call."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
 def madvise(address: int, size: int, advice: int) -> bool:
     """Whether the kernel took the advice."""
     return not _libc.madvise(address, size, advice)

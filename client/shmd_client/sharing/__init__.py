@@ -1,0 +1,1 @@
+"""Whole objects in shared memory: share, load, records and channels."""

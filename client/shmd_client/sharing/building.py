@@ -1,0 +1,102 @@
+"""Runs a `build` in one process of the node, for all that ask."""
+
+import contextlib
+import functools
+import reprlib
+import traceback
+import types
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from shmd_client.connection.link import Link
+from shmd_client.memory import segments
+from shmd_client.memory.mapping import Mapping
+from shmd_client.sharing import staleness
+from shmd_client.sharing.progress import Progress
+from shmd_protos.errors import InvalidRequest, OutOfMemory
+from shmd_protos.names import check_text
+from shmd_protos.v1 import shmd_pb2 as pb
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_MAX_VERSION_BYTES = 512
+# From `once` up to the user: load or records, its wrapper, the Client's method, the caller.
+_USERS_FRAME = 5
+
+
+def variant_of(version: object, pool: str) -> str:
+    if isinstance(version, int) and not isinstance(version, bool):
+        version = str(version)
+    text = ""
+    if not (isinstance(version, str) and version == ""):
+        text = check_text(version, "a version", _MAX_VERSION_BYTES)
+    return text if pool == "cpu" else f"{text}@{pool}"
+
+
+def once(
+    link: Link,
+    request: pb.AcquireRequest,
+    build: Callable[[], object],
+    fill: Callable[[Progress], Mapping],
+    readonly: bool,
+) -> Mapping:
+    """`fill` runs only in the process that gets the claim, and is what calls `build`."""
+    if not callable(build) or hasattr(build, "state_dict"):
+        raise InvalidRequest(
+            "build is a function of no arguments that makes the data, so that only one process "
+            f"has to, not {reprlib.repr(build)}"
+        )
+    request.spec.note = staleness.note_for(build)
+    with Progress(request.name) as progress:
+
+        def run() -> Mapping:
+            progress.show(lambda: "building")
+            return fill(progress)
+
+        mapping = segments.obtain(link, request, readonly=readonly, build=run)
+    staleness.warn_if_stale(mapping.segment, request.spec.note, _USERS_FRAME)
+    return mapping
+
+
+def allocate(
+    link: Link,
+    like: pb.Spec,
+    nbytes: int,
+    what: str,
+    *,
+    recycle: bool = False,
+    prepare: segments.Prepare | None = None,
+) -> Mapping:
+    spec = pb.Spec(nbytes=nbytes)
+    spec.MergeFrom(like)
+    try:
+        return segments.allocate(link, spec, recycle=recycle, prepare=prepare)
+    except OutOfMemory as error:
+        # It has no name yet, so neither the daemon nor the check of the cgroup could give one.
+        raise OutOfMemory(str(error).replace("A new segment", what, 1)) from None
+
+
+def releasing_on_failure(function: Callable[P, T]) -> Callable[P, T]:
+    """A traceback, which a notebook keeps for good, would hold the unfinished segment."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except BaseException as failure:
+            error: BaseException | None = failure
+            while error:
+                for frame, _ in traceback.walk_tb(error.__traceback__):
+                    # The user's frames stay as they are, for the debugger.
+                    if frame.f_globals.get("__name__", "").startswith("shmd_client."):
+                        _clear(frame)
+                error = error.__context__
+            raise
+
+    return wrapper
+
+
+def _clear(frame: types.FrameType) -> None:
+    with contextlib.suppress(RuntimeError):  # it is still running
+        frame.clear()

@@ -1,0 +1,144 @@
+"""Versions of an object, published under one name."""
+
+import contextlib
+import mmap
+import operator
+import reprlib
+from collections.abc import Iterator
+from typing import Any
+
+from shmd_client.connection import listing
+from shmd_client.connection.link import Link, new_id
+from shmd_client.memory import segments
+from shmd_client.memory.backing import HUGE_PAGE
+from shmd_client.sharing import building, layout
+from shmd_client.sharing.pickler import take_apart
+from shmd_client.sync.handle import Handle
+from shmd_protos.errors import InvalidRequest, NotFound, Timeout
+from shmd_protos.v1 import shmd_pb2 as pb
+
+_MAX_VERSION = 2**63 - 1
+_MAX_HISTORY = 100_000
+_INSTANT = 1e-6
+
+
+class NothingNewer(Timeout, NotFound):
+    """From `latest(timeout=0)`: a Timeout as with any other timeout, a NotFound as in `attach`."""
+
+
+class Channel(Handle):
+    """A small named segment. Each version is a segment that the daemon keeps under it."""
+
+    KIND = "channel"
+    LAYOUT = layout.FORMAT
+
+    # The publisher's own choice, so that readers need not know it.
+    history = 1
+
+    @classmethod
+    def keeping(
+        cls, history: int, link: Link, request: pb.AcquireRequest, timeout: float
+    ) -> "Channel":
+        history = _whole(history, "history", 1, _MAX_HISTORY)
+        channel = cls.open(link, request, timeout)
+        channel.history = history
+        return channel
+
+    @building.releasing_on_failure
+    def publish(self, obj: object, version: int | None = None) -> int:
+        """Copy `obj` in as the newest version, and return its number. Never waits for readers."""
+        generation = 0 if version is None else _whole(version, "a version", 1, _MAX_VERSION)
+        parent, what = self.mapping, f'A new version of "{self.name}"'
+        arrangement = layout.arrange(take_apart(obj, what))
+        like, nbytes = pb.Spec(kind="version", pool="cpu"), _rounded(arrangement.size)
+        # Recycled pages are dirty, but no array reaches beyond what is written here.
+        mapping = building.allocate(parent.link, like, nbytes, what, recycle=True)
+        arrangement.write(mapping)
+        request = pb.PublishRequest(
+            request_id=new_id(),
+            segment=mapping.segment.id,
+            parent=parent.segment.id,
+            generation=generation,
+            history=self.history,
+        )
+        with self._explained():
+            return parent.link.call("Publish", request, pb.PublishReply).generation
+
+    def latest(self, after: int = 0, timeout: float | None = None) -> tuple[int, Any]:
+        """The newest version and its object, once there is one above `after`."""
+        seconds = self._seconds(timeout)
+        after = _whole(after, "after", 0, _MAX_VERSION)
+        try:
+            return self._read(pb.AcquireRequest(after=after, wait=max(seconds, _INSTANT)))
+        except Timeout as error:
+            if seconds:
+                raise
+            raise NothingNewer(str(error)) from None
+
+    def get(self, version: int) -> Any:
+        """One of `versions()`. Never waits."""
+        generation = _whole(version, "a version", 1, _MAX_VERSION)
+        return self._read(pb.AcquireRequest(generation=generation))[1]
+
+    def versions(self) -> list[int]:
+        """Those that `get` can return, oldest first."""
+        parent = self.mapping
+        entries = list(listing.entries(parent.link, self.name))
+        with self._explained():
+            if not any(e.segment.id == parent.segment.id and not e.removed for e in entries):
+                raise NotFound(f'"{self.name}" was removed after this process opened it.')
+        return sorted(e.segment.generation for e in entries if e.parent == parent.segment.id)
+
+    def rewind(self, version: int) -> None:
+        """Drop the versions above this one, so that their numbers can be published again."""
+        parent = self.mapping
+        request = pb.RemoveRequest(
+            request_id=new_id(),
+            name=self.name,
+            only_segment=parent.segment.id,
+            above=_whole(version, "a version", 0, _MAX_VERSION),
+        )
+        with self._explained():
+            parent.link.call("Remove", request, pb.RemoveReply)
+
+    def __enter__(self) -> "Channel":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (*super().__reduce__(), {"history": self.history})
+
+    @building.releasing_on_failure
+    def _read(self, request: pb.AcquireRequest) -> tuple[int, Any]:
+        parent = self.mapping
+        request.name, request.parent = self.name, parent.segment.id
+        with self._explained():
+            mapping = segments.obtain(parent.link, request, readonly=True)
+        # An optimizer steps in place on the state it loads. The next read must not see that.
+        mapping.reusable = False
+        version = mapping.segment.generation
+        return version, layout.read(mapping, f'Version {version} of "{self.name}"')
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        """A daemon that has been replaced would say that the channel was removed."""
+        try:
+            yield
+        except NotFound:
+            self._revalidate(self.mapping)
+            raise
+
+
+def _whole(value: Any, what: str, least: int, most: int) -> int:
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and least <= operator.index(value) <= most:
+            return operator.index(value)
+    raise InvalidRequest(f"{what} is an int from {least} to {most:,}, not {reprlib.repr(value)}")
+
+
+def _rounded(nbytes: int) -> int:
+    """Up by at most 1/64, so that versions that differ by a few bytes can reuse the same pages."""
+    step = min(max(1 << nbytes.bit_length() >> 7, mmap.PAGESIZE), HUGE_PAGE)
+    return nbytes + -nbytes % step

@@ -1,0 +1,101 @@
+"""How an object lies in a segment. docs/sharing.md describes the format."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shmd_client.sharing import spans
+from shmd_client.sharing.copying import Report, copy_in
+from shmd_client.sharing.pickler import Parts
+from shmd_client.sharing.spans import Region, Span
+from shmd_client.sharing.unpickler import Memory, Place, host_bytes, put_together
+from shmd_protos.errors import InvalidRequest, Mismatch, ShmdError
+
+FORMAT = 1
+
+_MAGIC = b"shmdobj\0"
+# Magic, format, out-of-band buffers, spans, bytes of pickle.
+_HEADER = struct.Struct("<8sIIQQ")
+# For each span: the offset and size of its region, and its own.
+_ROW = struct.Struct("<4Q")
+# As torch aligns on the CPU and on a GPU, where some kernels are chosen by alignment.
+_ALIGNMENT = {True: 64, False: 512}
+
+Row = tuple[int, int, int, int]
+NOWHERE: Row = (0, 0, 0, 0)
+
+
+class Arrangement:
+    """An offset for each span, from `start` on."""
+
+    def __init__(self, members: Sequence[Span], start: int, on_cpu: bool) -> None:
+        self.placed: list[tuple[int, Region]] = []
+        self.rows: dict[Span, Row] = {}
+        self.size = start
+        for region in spans.regions_of(members):
+            widest = max(region.spans, key=lambda span: span.itemsize)
+            offset = self.size + -self.size % _ALIGNMENT[on_cpu]
+            offset += (region.start - widest.start) % widest.itemsize
+            self.placed.append((offset, region))
+            for span in region.spans:
+                own = offset + span.start - region.start
+                self.rows[span] = offset, len(region), own, len(span)
+            self.size = offset + len(region)
+
+    def write(self, memory: Memory, report: Report = lambda length: None) -> None:
+        copy_in(memory.storage(0, self.size), self.placed, report)
+
+
+def arrange(parts: Parts, on_cpu: bool = True) -> Arrangement:
+    """The whole object: header, table, pickle and arrays."""
+    chunks = [np.frombuffer(chunk, np.uint8) for chunk in parts.chunks]
+    length = sum(map(len, chunks))
+    start = _HEADER.size + _ROW.size * len(parts.spans) + length
+    arrangement = Arrangement(parts.spans, start, on_cpu)
+    header = _HEADER.pack(_MAGIC, FORMAT, parts.buffers, len(parts.spans), length)
+    table = b"".join(_ROW.pack(*arrangement.rows.get(span, NOWHERE)) for span in parts.spans)
+    offset = 0
+    for span in map(spans.of_array, [np.frombuffer(header + table, np.uint8), *chunks]):
+        arrangement.placed.append((offset, Region([span], span.start, span.stop)))
+        offset += len(span)
+    return arrangement
+
+
+def read(memory: Memory, what: str) -> Any:
+    magic, found, buffers, count, length = _header(memory)
+    check_format(magic == _MAGIC and found, what)
+    body = host_bytes(memory, _HEADER.size, _ROW.size * count + length).data
+    places: list[Any] = [(memory, *row) for row in _ROW.iter_unpack(body[: _ROW.size * count])]
+    return rebuild(bytes(body[_ROW.size * count :]), places, buffers, what)
+
+
+def has_arrays(memory: Memory) -> bool:
+    """Whether the object has any that are not empty, and so keeps its segment alive."""
+    return bool(host_bytes(memory, _HEADER.size, _ROW.size * _header(memory)[3]).any())
+
+
+def _header(memory: Memory) -> tuple[Any, ...]:
+    return _HEADER.unpack(host_bytes(memory, 0, _HEADER.size).data)
+
+
+def rebuild(structure: bytes, places: Sequence[Place], buffers: int, what: str) -> Any:
+    try:
+        return put_together(structure, places, buffers)
+    except (MemoryError, ShmdError):
+        raise
+    except Exception as error:
+        raise InvalidRequest(
+            f"{what} cannot be unpickled in this process ({type(error).__name__}: {error}). Every "
+            "process that uses an object must be able to import its classes and rebuild it."
+        ) from error
+
+
+def check_format(found: int, what: str) -> None:
+    if found != FORMAT:
+        raise Mismatch(
+            f"{what} is stored in {f'format {found}' if found else 'an unknown format'}, and this "
+            f"release of shmd reads format {FORMAT}. Use one release for all its users, or free it "
+            "with client.remove() or `shmd rm`."
+        )

@@ -1,0 +1,167 @@
+"""A sequence of Python objects that readers do not grow by reading."""
+
+import array
+import collections
+import io
+import operator
+import pickle
+import reprlib
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, SupportsIndex, overload
+
+import numpy as np
+import torch
+
+from shmd_client.connection import listing
+from shmd_client.connection.link import Link
+from shmd_client.memory import backing
+from shmd_client.memory.mapping import Mapping
+from shmd_client.memory.storage import tensor_over
+from shmd_client.sharing import building, layout, record_items, spans
+from shmd_client.sharing.copying import copy_in
+from shmd_client.sharing.progress import Progress
+from shmd_protos.errors import InvalidRequest, OutOfMemory
+from shmd_protos.units import format_size
+from shmd_protos.v1 import shmd_pb2 as pb
+
+KIND = "records"
+
+_MAGIC = b"shmdrec\0"
+# Magic, format, unused, items, offset of the index.
+_HEADER = struct.Struct("<8sIIQQ")
+# malloc gives a block of this size back to the kernel as soon as it is freed.
+_BLOCK = 32 << 20
+
+_loads = pickle.loads
+
+
+class Records(Sequence[Any]):
+    """Each read decodes a private copy of one item. Crosses multiprocessing by reference."""
+
+    def __init__(self, name: str, block: torch.Tensor) -> None:
+        self.name = name
+        # A tensor, so that the records go wherever and however a tensor goes.
+        self._block = block = block.cpu()
+        self._data = block.numpy().data
+        magic, found, _, count, index = _HEADER.unpack_from(self._data)
+        layout.check_format(magic == _MAGIC and found, f'"{name}"')
+        self._starts = self._data[index : index + 8 * count].cast("Q")
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Any: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Any]: ...
+    def __getitem__(self, index: Any) -> Any:
+        try:
+            # A pickle knows where it ends.
+            data = self._data[self._starts[index] :]
+        except (IndexError, TypeError, NotImplementedError):
+            return self._unusual(index)
+        return _loads(data)
+
+    def __iter__(self) -> Iterator[Any]:
+        data = self._data
+        return (_loads(data[start:]) for start in self._starts)
+
+    def __reduce__(self) -> Any:
+        return Records, (self.name, self._block)
+
+    def __deepcopy__(self, memo: object) -> "Records":
+        return self
+
+    def __repr__(self) -> str:
+        return f'<shmd records "{self.name}": {len(self):,} items>'
+
+    def _unusual(self, index: object) -> list[Any]:
+        if isinstance(index, slice):
+            return [_loads(self._data[start:]) for start in self._starts[index]]
+        if isinstance(index, (int, np.integer)):
+            raise IndexError(f'"{self.name}" has {len(self):,} records, and none at {index}')
+        try:
+            position = operator.index(index)  # type: ignore[arg-type]
+        except TypeError:
+            raise TypeError(f"an index is an int or a slice, not {reprlib.repr(index)}") from None
+        return self._unusual(position)
+
+
+@building.releasing_on_failure
+def records(link: Link, request: pb.AcquireRequest, build: Callable[[], Iterable[Any]]) -> Records:
+    def fill(progress: Progress) -> Mapping:
+        spool = _Spool(link, f'"{request.name}"')
+        progress.show(lambda: f"{len(spool.starts):,} records, {format_size(spool.size)}")
+        spool.extend(build())
+        return spool.store(request.spec, progress)
+
+    mapping = building.once(link, request, build, fill, readonly=True)
+    nbytes = mapping.segment.spec.nbytes
+    return Records(request.name, tensor_over(mapping.storage(0, nbytes), torch.uint8, (nbytes,)))
+
+
+class _Spool:
+    """Holds the encoded items until their size is known, then moves them block by block."""
+
+    def __init__(self, link: Link, what: str) -> None:
+        self.starts = array.array("Q")
+        self.size = _HEADER.size
+        self._link, self._what = link, what
+        self._blocks = collections.deque([io.BytesIO()])
+
+    def extend(self, items: Any) -> None:
+        if not hasattr(items, "__iter__") and not hasattr(items, "__getitem__"):
+            raise InvalidRequest(
+                f"the build of {self._what} must return an iterable, not {reprlib.repr(items)}"
+            )
+        if isinstance(items, torch.utils.data.Dataset) and not hasattr(items, "__iter__"):
+            # Its __getitem__ need not raise IndexError at the end.
+            items = map(items.__getitem__, range(len(items)))
+        block, full = self._blocks[-1], self.size + _BLOCK
+        for number, item in enumerate(items):
+            self.starts.append(self.size)
+            self.size += block.write(record_items.encode(item, f"Item {number} of {self._what}"))
+            if self.size >= full:
+                self._check_room()
+                block, full = io.BytesIO(), self.size + _BLOCK
+                self._blocks.append(block)
+
+    def store(self, like: pb.Spec, progress: Progress) -> Mapping:
+        index = self.size + -self.size % 8
+        total = index + 8 * len(self.starts)
+        header = _HEADER.pack(_MAGIC, layout.FORMAT, 0, len(self.starts), index)
+        report = progress.copying(total)
+
+        def pieces() -> Iterator[Any]:
+            yield header
+            while self._blocks:
+                yield self._blocks.popleft().getbuffer()
+            yield bytes(index - self.size)
+            yield self.starts
+
+        def move(mapping: Mapping, descriptor: int) -> None:
+            # Backing it all first would take as much memory again as the spool.
+            target, offset, backed = mapping.storage(0, total), 0, 0
+            for piece in pieces():
+                span = spans.of_array(np.frombuffer(piece, np.uint8))
+                stop = offset + len(span)
+                if stop > backed:
+                    end = min(stop + -stop % backing.HUGE_PAGE, mapping.segment.size)
+                    backing.back(descriptor, mapping.address, end, "", backed)
+                    backed = end
+                copy_in(target, [(offset, spans.Region([span], span.start, span.stop))], report)
+                offset = stop
+
+        return building.allocate(self._link, like, total, self._what, prepare=move)
+
+    def _check_room(self) -> None:
+        """So that a stream that is too long, or endless, is an error and not an OOM kill."""
+        (pool,) = (p for p in listing.status(self._link).pools if p.name == "cpu")
+        if self.size > pool.capacity:
+            raise OutOfMemory(
+                f"{self._what} needs {format_size(self.size)} for its first {len(self.starts):,} "
+                f'records, and pool "cpu" has a capacity of {format_size(pool.capacity)}. Store '
+                "less, or raise the pool's capacity."
+            )
+        backing.check_headroom(2 * _BLOCK, self.size + 2 * _BLOCK, self._what.strip('"'))
