@@ -1,0 +1,97 @@
+"""`shmd install` from the wheel alone, on a throwaway node whose init is a real systemd."""
+
+import json
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.deploy.systemd import REPOSITORY, booted, run, scratch_folder
+from tests.harness.waiting import wait_for
+
+NAMESPACES = ("--pid", "--fork", "--net", "--ipc", "--uts")
+SHMD = "/opt/shmd/bin/shmd"
+FILES = "/etc/systemd/system/shmd.service /etc/sysusers.d/shmd.conf /usr/local/bin/shmd /run/shmd"
+
+
+@pytest.fixture(scope="module")
+def node():
+    """Runs shell commands there. The wheel is installed in /opt/shmd, and the checkout absent."""
+    with scratch_folder() as scratch:
+        arguments = (sys.base_prefix, sysconfig.get_path("purelib"))
+        with booted("system-systemd.sh", NAMESPACES, scratch, *arguments) as unshare:
+            wait_for((scratch / "run/systemd/private").exists, "systemd listens")
+            init = Path(f"/proc/{unshare.pid}/task/{unshare.pid}/children").read_text().strip()
+
+            def shell(script, check=True):
+                environment = ("env", "-i", "PATH=/usr/local/bin:/usr/bin:/usr/sbin:/bin")
+                enter = ("nsenter", f"--target={init}", "--all", *environment)
+                return run(*enter, "sh", "-ec", script, check=check)
+
+            build = ("-m", "build", "--wheel", "--no-isolation", "--outdir", scratch / "run")
+            run(sys.executable, *build, REPOSITORY)
+            shell(
+                "mkdir -m 700 /closed\n"
+                f"{sys.base_prefix}/bin/python3 -m venv --without-pip /opt/shmd\n"
+                "cd /opt/shmd/lib/*/site-packages; echo /opt/packages > dependencies.pth\n"
+                "/opt/shmd/bin/python -m pip install --no-deps --no-index -I /run/*.whl"
+            )
+            shell.address = str(scratch / "run/shmd")
+            yield shell
+
+
+def present(node, paths):
+    return node(f"ls -d {paths}", check=False).stdout.split()
+
+
+@pytest.mark.parametrize(
+    ("folder", "problem"), [("/closed", "Permission denied"), ("/tmp", "cannot see /tmp/env")]
+)
+def test_a_python_that_the_service_cannot_run_is_refused(node, folder, problem):
+    done = node(f"cp -a /opt/shmd {folder}/env; {folder}/env/bin/python -m shmd install", False)
+    assert done.returncode == 1
+    assert problem in done.stderr
+    assert "-m venv /opt/shmd" in done.stderr
+    assert present(node, f"{FILES} /etc/shmd") == []
+
+
+def test_only_root_may_install(node):
+    done = node(f"setpriv --reuid=1234 {SHMD} install", check=False)
+    assert (done.returncode, "only root" in done.stderr) == (1, True)
+
+
+def test_install_upgrade_and_uninstall(node, rank):
+    assert "shmd is running" in node(f"umask 077; {SHMD} install").stdout
+    assert node("systemctl is-enabled shmd").stdout == "enabled\n"
+    status = node(f"cat /proc/{json.loads(node('shmd status --json').stdout)['pid']}/status").stdout
+    assert f"Uid:\t{node('id -u shmd').stdout.strip()}\t" in status
+    for sign_of_the_sandbox in ("CapBnd:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"):
+        assert sign_of_the_sandbox in status
+
+    def create(me):
+        me.tensor = me.client.acquire("x", 2, init=lambda t: t.fill_(5), keep="forever")
+
+    rank(node).run(create)
+    scrape = "import urllib.request as u; print(u.urlopen('http://127.0.0.1:9847').read())"
+    assert 'user="root"} 4096' in node(f'/opt/shmd/bin/python -c "{scrape}"').stdout
+    assert "/etc/shmd/shmd.toml is valid" in node("shmd doctor").stdout
+
+    node("echo 'colour = 1' >> /etc/shmd/shmd.toml")
+    assert "unknown key 'limits.colour'" in node("shmd install", check=False).stderr
+    assert "fail  settings" in node("shmd doctor", check=False).stdout
+    node('sed -i \'s/colour/waiters/; s/^capacity = "50%"/capacity = "1g"/\' /etc/shmd/shmd.toml')
+    node("shmd install && systemctl reload shmd")
+    assert json.loads(node("shmd status --json").stdout)["pools"][0]["capacity"] == 1 << 30
+    assert rank(node).run(lambda me: me.client.attach("x", timeout=0).tolist()) == [5, 5]
+
+    assert "--force" in node("shmd uninstall", check=False).stderr
+    assert "was edited, so it stays" in node("shmd uninstall --force").stdout
+    assert present(node, f"{FILES} /etc/systemd/system/*/shmd* /etc/shmd/*") == [
+        "/etc/shmd/shmd.toml"
+    ]
+    assert node("systemctl is-active shmd", check=False).stdout == "inactive\n"
+
+    node(f"rm -r /etc/shmd; {SHMD} install; shmd uninstall")
+    assert present(node, f"{FILES} /etc/shmd") == []
+    assert "not installed" in node(f"{SHMD} uninstall", check=False).stderr
