@@ -12,6 +12,8 @@ from tests.harness.daemon import Daemon
 from tests.harness.programs import NoDaemon
 from tests.harness.rank import Rank
 
+pytest_plugins = ["tests.harness.gpu"]
+
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")
 

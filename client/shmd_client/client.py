@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import dataclasses
 import math
 import os
 import reprlib
@@ -16,15 +17,19 @@ from shmd_client.connection import listing
 from shmd_client.connection.discovery import find_daemon, find_namespace
 from shmd_client.connection.link import link_to, new_id
 from shmd_client.memory import arguments, segments
+from shmd_client.memory.cuda import devices, pinning
 from shmd_client.sharing import building, objects, records
 from shmd_client.sharing.channel import Channel
 from shmd_client.sharing.records import Records
 from shmd_client.sync import handle
-from shmd_protos.errors import DeviceUnavailable, InvalidRequest
+from shmd_protos.cuda import is_gpu_pool
+from shmd_protos.errors import InvalidRequest, Mismatch
 from shmd_protos.names import full_name
 from shmd_protos.v1 import shmd_pb2 as pb
 
 T = TypeVar("T")
+
+Info = TypeVar("Info", listing.SegmentInfo, listing.PoolInfo)
 
 
 class Client:
@@ -76,11 +81,15 @@ class Client:
         """
         if init is not None and not callable(init):
             raise InvalidRequest(f"init is a function of the tensor, not {reprlib.repr(init)}")
-        _check_pin(pin, readonly)
         spec = arguments.tensor_spec(shape, dtype, device)
+        if pin:
+            pinning.check(readonly, spec.pool)
         request = self._request(name, spec, timeout, create=True, keep=keep)
         fill = None if init is None else lambda mapping: init(mapping.tensor())
-        return segments.obtain(self._link, request, readonly=bool(readonly), init=fill).tensor()
+        mapping = segments.obtain(self._link, request, readonly=bool(readonly), init=fill)
+        if pin:
+            pinning.pin(mapping)
+        return mapping.tensor()
 
     def attach(
         self,
@@ -91,12 +100,25 @@ class Client:
         pin: bool = False,
         timeout: float | None = None,
     ) -> torch.Tensor:
-        """Get a tensor that another process creates, waiting for it unless `timeout` is 0."""
-        _check_pin(pin, readonly)
-        if device is not None:
-            arguments.pool_of(device)
+        """Get a tensor that another process creates, waiting for it unless `timeout` is 0.
+
+        For a GPU tensor, `device` is the GPU through which this process reaches it.
+        """
+        through = None if device is None else arguments.pool_of(device)
+        if pin:
+            pinning.check(readonly, through or "cpu")
         request = self._request(name, pb.Spec(kind="tensor"), timeout)
-        return segments.obtain(self._link, request, readonly=bool(readonly)).tensor()
+        mapping = segments.obtain(self._link, request, readonly=bool(readonly))
+        pool = mapping.segment.spec.pool
+        if through and is_gpu_pool(through) != is_gpu_pool(pool):
+            del mapping  # or the traceback would hold the segment
+            raise Mismatch(
+                f'"{request.name}" is on {devices.local_name(pool)}, and attaching never copies it '
+                f"to {device}. Leave `device` out, and copy with .to()."
+            )
+        if pin:
+            pinning.pin(mapping)
+        return mapping.tensor(through)
 
     def share(self, obj: T, *, readonly: bool = False) -> T:
         """A copy of `obj` whose tensors and arrays are in shared memory."""
@@ -150,10 +172,10 @@ class Client:
     def list(self, prefix: str = "") -> builtins.list[listing.SegmentInfo]:
         """This user's segments. A prefix with no leading slash is within this namespace."""
         full = "" if prefix == "" else full_name(prefix, self._namespace)
-        return listing.segments(self._link, full)
+        return [_localised(info) for info in listing.segments(self._link, full)]
 
     def pools(self) -> builtins.list[listing.PoolInfo]:
-        return listing.pools(listing.status(self._link))
+        return [_localised(info) for info in listing.pools(listing.status(self._link))]
 
     def close(self) -> None:
         """Close this process's idle connections. Tensors stay, and so does the client's use."""
@@ -189,8 +211,7 @@ class Client:
         )
 
 
-def _check_pin(pin: bool, readonly: bool) -> None:
-    if pin and readonly:
-        raise InvalidRequest("pin=True cannot go with readonly=True: pinning would copy every page")
-    if pin:
-        raise DeviceUnavailable("pin=True needs a GPU, and shmd supports only the CPU")
+def _localised(info: Info) -> Info:
+    """With its GPU as this process numbers it."""
+    pool = info.name if isinstance(info, listing.PoolInfo) else info.device
+    return dataclasses.replace(info, device=devices.local_name(pool)) if is_gpu_pool(pool) else info

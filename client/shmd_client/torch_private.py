@@ -1,5 +1,7 @@
 """Every private name of torch that shmd relies on."""
 
+from typing import Any
+
 import torch
 
 neg_view = torch._neg_view
@@ -17,3 +19,13 @@ def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
 
 def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def storage_at(address: int, device: torch.device, nbytes: int) -> Any:
+    """It owns nothing and checks nothing."""
+    return torch._C._construct_storage_from_data_pointer(address, device, nbytes)
+
+
+def cuda_tensor_over(view: dict[str, Any], storage: Any) -> torch.Tensor:
+    """Only CUDA builds have it. It makes no CUDA call and checks no bounds."""
+    return torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata(view, storage)

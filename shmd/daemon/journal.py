@@ -30,6 +30,10 @@ class Journal:
         self._written = set(holdings.entries)
         return [(_decode(key, data), attached) for key, data, attached in holdings.changes()]
 
+    def resend_descriptors(self, thing: Durable) -> None:
+        """With its next record, which makes the keeper replace those that it has."""
+        self._written.discard(key_of(thing))
+
     def write(
         self,
         changed: Mapping[Durable, bool] | Mapping[User, bool],

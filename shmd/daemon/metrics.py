@@ -11,6 +11,7 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from shmd.daemon.gpus import Gpus
 from shmd.daemon.node import Node
 from shmd.daemon.registry.state import Reason
 from shmd_protos.names import user_name
@@ -21,7 +22,8 @@ _STATES = ("filling", "held", "kept")
 
 
 class Metrics(Collector):
-    def __init__(self, node: Node, restarts: int) -> None:
+    def __init__(self, node: Node, gpus: Gpus, restarts: int) -> None:
+        self._gpus = gpus
         self._node = node
         self._restarts = restarts
         self._loop = asyncio.get_running_loop()
@@ -54,6 +56,9 @@ class Metrics(Collector):
         return [*families, gauge("user_used_bytes", "Memory used by a user.", "pool user", named)]
 
     async def _read(self) -> tuple[list[Metric], dict[tuple[str, int], int]]:
+        usage = (await self._gpus.usage()).items()
+        gpu_used = {pool: gpu.used for pool, gpu in usage if gpu.used is not None}
+        contexts = {pool: len(gpu.contexts) for pool, gpu in usage if gpu.contexts is not None}
         node, registry, now = self._node, self._node.registry, time.monotonic()
         pools = registry.pools
         states = {(pool, state): 0 for pool in pools for state in _STATES}
@@ -85,6 +90,8 @@ class Metrics(Collector):
             gauge("leases", "Pairs of a holder and a segment.", "", {(): leases}),
             gauge("clients", "Live client processes.", "", {(): len(registry.clients)}),
             gauge("waiters", "Calls waiting for a name.", "", {(): len(node.waiters)}),
+            gauge("gpu_memory_used_bytes", "All memory in use on a GPU.", "pool", gpu_used),
+            gauge("gpu_contexts", "Processes with a context on a GPU.", "pool", contexts),
             gauge("build_info", "The running release.", "version", {__version__: 1}),
             _counter("acquires", "Requests for a segment.", "result", node.ledger.acquires),
             _counter("freed_bytes", "Memory freed, by cause.", "pool reason", freed),

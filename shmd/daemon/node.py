@@ -11,6 +11,7 @@ import os
 import secrets
 import time
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -50,6 +51,8 @@ class Node:
         self.ledger = Ledger()
         # Called after every change, for whoever must know that the daemon is not idle.
         self.on_change: Callable[[], None] = lambda: None
+        # When each pool last freed memory, which a device may take a moment to get back.
+        self.last_freed: dict[str, float] = defaultdict(lambda: -math.inf)
         self._journal = journal
         self._memory: dict[int, Memory] = {}
         self._presence: dict[User, int] = {}
@@ -141,6 +144,30 @@ class Node:
         # The keeper's descriptor shares this offset, which is far cheaper to set than a record.
         os.lseek(self._file_of(ticket.segment), _mark_of(ticket), os.SEEK_SET)
 
+    def add_pool(self, backend: Backend, pool: Pool) -> None:
+        """For a device that is found late. Restored segments may be on its books already."""
+        self.backends[pool.name] = backend
+        books = self.registry.pools.pop(pool.name, pool)
+        for setting in ("device", "capacity", "granularity", "quota", "max_keep"):
+            setattr(books, setting, getattr(pool, setting))
+        self.registry.pools[pool.name] = books
+
+    def awaits_memory(self, segment: Segment) -> bool:
+        """Whether it is a GPU's, still exists, and has only its lease page so far."""
+        memory = self._memory.get(segment.id)
+        return segment.spec.pool != "cpu" and memory is not None and len(memory.descriptors) == 1
+
+    def add_descriptor(self, segment: Segment, descriptor: int) -> None:
+        """Takes ownership, even if the segment has ended meanwhile."""
+        with self.transaction():
+            if not self.awaits_memory(segment):
+                self.last_freed[segment.spec.pool] = time.monotonic()
+                self._closer.submit(os.close, descriptor)
+                return
+            self._memory[segment.id] = Memory((self._file_of(segment), descriptor), segment.size)
+            self._journal.resend_descriptors(segment)
+            self.registry.effects.changed[segment] = True
+
     def inode_of(self, segment_id: int) -> int:
         return os.fstat(self._memory[segment_id].descriptors[0]).st_ino
 
@@ -199,8 +226,10 @@ class Node:
         for freed in effects.freed:
             self._watcher.remove(freed.segment)
             self.ledger.freed(freed)
+            if not self.awaits_memory(freed.segment):
+                self.last_freed[freed.segment.spec.pool] = time.monotonic()
         for memory in map(self._memory.pop, effects.discarded):
-            if memory.size >= _SLOW_TO_FREE:
+            if memory.size >= _SLOW_TO_FREE or len(memory.descriptors) > 1:
                 self._closer.submit(close_all, memory.descriptors)
             else:
                 close_all(memory.descriptors)

@@ -14,6 +14,7 @@ from shmd.daemon.backends import Backend
 from shmd.daemon.backends.cpu import CpuBackend
 from shmd.daemon.descriptors import DescriptorSocket
 from shmd.daemon.faults import CannotStart
+from shmd.daemon.gpus import Gpus
 from shmd.daemon.journal import Journal
 from shmd.daemon.launch import EXIT_CANNOT_START, EXIT_IDLE, Launch, raise_descriptor_limit
 from shmd.daemon.metrics import Metrics
@@ -55,10 +56,11 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     pools = [_pool(backend, settings.pool(backend.name)) for backend in backends]
     node = Node(backends, pools, _limits(settings), Journal(channel))
     node.restore()
-    metrics = Metrics(node, launch.restarts)
+    gpus = Gpus(node, lambda gpu: _pool(gpu, settings.pool(gpu.name)), bool(launch.restarts))
+    metrics = Metrics(node, gpus, launch.restarts)
     exposed = _expose(metrics, settings, strict=not launch.restarts and not node.registry.users)
     address = Address(launch.address)
-    server = await service.start(node, metrics, address)
+    server = await service.start(node, gpus, metrics, address)
     listener = socket.socket(fileno=launch.listener)
     descriptors = DescriptorSocket(listener, node, metrics, address.abstract)
 
@@ -83,7 +85,7 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     await asyncio.gather(
         server.wait_for_termination(),
         crowding.watch(
-            node.registry.limits.connections, lambda: len(node.registry.segments) + len(descriptors)
+            node.registry.limits.connections, lambda: node.registry.descriptors + len(descriptors)
         ),
     )
 

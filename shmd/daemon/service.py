@@ -14,6 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from shmd.daemon.faults import CannotStart
+from shmd.daemon.gpus import Gpus
 from shmd.daemon.metrics import Metrics
 from shmd.daemon.node import Node
 from shmd.daemon.registry.listing import list_page
@@ -40,18 +41,22 @@ _OPTIONS = [
 
 
 class Service:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, gpus: Gpus) -> None:
+        self._gpus = gpus
         self._node = node
         self._registry = node.registry
 
     async def acquire(self, token: str, request: pb.AcquireRequest) -> pb.Grant:
         node, result = self._node, "cancelled"
         try:
+            if request.create:
+                await self._gpus.require(request.spec.pool, request.wait)
             with node.transaction() as now:
                 client = node.client_for(token)
                 grant = self._registry.acquire(client, request, now)
                 pending = grant or node.waiters.add(client, request, now)
             grant = pending if isinstance(pending, Grant) else await pending
+            await self._back(token, grant, request.request_id)
             result = "created" if grant.claimed else "attached"
             return _message(grant, request.request_id)
         except ShmdError as error:
@@ -62,8 +67,10 @@ class Service:
 
     async def allocate(self, token: str, request: pb.AllocateRequest) -> pb.Grant:
         try:
+            await self._gpus.require(request.spec.pool)
             with self._node.transaction() as now:
                 grant = self._registry.allocate(self._node.client_for(token), request, now)
+            await self._back(token, grant, request.request_id)
         except ShmdError as error:
             self._node.ledger.acquires[self._node.ledger.result_of(error)] += 1
             raise
@@ -93,8 +100,9 @@ class Service:
         return reply
 
     async def status(self, token: str, request: pb.StatusRequest) -> pb.StatusReply:
+        usage = await self._gpus.usage()
         with self._node.transaction():
-            return pb.StatusReply(
+            reply = pb.StatusReply(
                 version=__version__,
                 pid=os.getpid(),
                 pools=[
@@ -110,11 +118,26 @@ class Service:
                 clients=len(self._registry.clients),
                 waiters=len(self._node.waiters),
                 segments=len(self._registry.segments),
+                gpu_problems=self._gpus.problems,
             )
+        for pool in reply.pools:
+            if gpu := usage.get(pool.name):
+                contexts = [pb.GpuContext(pid=pid, memory=size) for pid, size in gpu.contexts or ()]
+                pool.MergeFrom(pb.Pool(device_used=gpu.used, contexts=contexts))
+        return reply
+
+    async def _back(self, token: str, grant: Grant, request_id: str) -> None:
+        """If a GPU cannot supply the memory, the request is given up, so that its name is free."""
+        if grant.segment and self._node.awaits_memory(grant.segment):
+            try:
+                await self._gpus.back(grant.segment)
+            except ShmdError:
+                await self.remove(token, pb.RemoveRequest(abandon=request_id))
+                raise
 
 
-async def start(node: Node, metrics: Metrics, address: Address) -> grpc.aio.Server:
-    service = Service(node)
+async def start(node: Node, gpus: Gpus, metrics: Metrics, address: Address) -> grpc.aio.Server:
+    service = Service(node, gpus)
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
         method.name: grpc.unary_unary_rpc_method_handler(
             functools.partial(

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shmd_client.memory.cuda import devices
 from shmd_protos.errors import DeviceUnavailable, InvalidRequest
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -75,17 +76,22 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def pool_of(device: Any) -> str:
+    """Naming a GPU initialises CUDA."""
     if isinstance(device, int) and not isinstance(device, bool) and device >= 0:
         device = f"cuda:{device}"
     try:
-        kind = torch.device(device).type
+        parsed = torch.device(device)
     except (RuntimeError, TypeError, ValueError):
         raise InvalidRequest(
             f'a device is what torch takes, such as "cpu" or "cuda:0", not {reprlib.repr(device)}'
         ) from None
-    if kind != "cpu":
-        raise DeviceUnavailable(f'shmd has no pool for {device}; it supports "cpu"')
-    return "cpu"
+    if parsed.type == "cpu":
+        return "cpu"
+    if parsed.type != "cuda":
+        raise DeviceUnavailable(f'shmd has no pool for {device}; it supports "cpu" and "cuda:N"')
+    # From the text: torch keeps the index in a byte, and would take cuda:256 for cuda:0.
+    index = str(device if isinstance(device, str) else parsed).partition(":")[2]
+    return devices.by_ordinal(int(index) if index else None).pool
 
 
 def parse_keep(keep: object) -> float:

@@ -1,6 +1,7 @@
 """Maps a CPU segment."""
 
 import mmap
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from shmd_client.connection.link import Link
 from shmd_client.memory.backing import HUGE_PAGE, back
 from shmd_client.memory.mapping import Mapping
 from shmd_client.memory.storage import SharedStorage
-from shmd_protos.errors import InvalidRequest, OutOfMemory
+from shmd_protos.errors import OutOfMemory
 from shmd_protos.units import format_size
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -24,6 +25,8 @@ _GUARD = mmap.PAGESIZE
 
 class CpuMapping(Mapping):
     address = 0
+    # Set once it is page-locked, and then takes the place of munmap.
+    unpin_and_unmap: Callable[[int, int], None] | None = None
     _munmap = libc.munmap  # module globals may be gone when the last tensors go, at exit
 
     def __init__(self, link: Link, segment: pb.Segment, readonly: bool, descriptor: int) -> None:
@@ -41,7 +44,7 @@ class CpuMapping(Mapping):
 
     def __del__(self) -> None:
         if self.address:
-            self._munmap(self.address, self._length)
+            (self.unpin_and_unmap or self._munmap)(self.address, self._length)
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -55,11 +58,8 @@ class CpuMapping(Mapping):
     def prepare(self, descriptor: int) -> None:
         back(descriptor, self.address, self.segment.size, self.segment.name)
 
-    def storage(self, offset: int, nbytes: int) -> torch.UntypedStorage:
-        if not 0 <= offset < offset + nbytes <= self.segment.size:
-            raise InvalidRequest(
-                f"{nbytes:,} bytes at {offset:,} are not within a segment of {self.segment.size:,}"
-            )
+    def storage(self, offset: int, nbytes: int, through: str | None = None) -> torch.UntypedStorage:
+        self.check_range(offset, nbytes)
         tensor = torch.frombuffer(self.bytes(), dtype=torch.uint8, count=nbytes, offset=offset)
         storage = tensor.untyped_storage()
         storage.__class__ = SharedStorage

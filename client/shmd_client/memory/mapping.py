@@ -13,6 +13,7 @@ from shmd_client.connection.link import Link
 from shmd_client.memory.arguments import parse_dtype
 from shmd_client.memory.storage import tensor_over
 from shmd_client.transport.sockets import no_fork
+from shmd_protos.errors import InvalidRequest
 from shmd_protos.v1 import shmd_pb2 as pb
 
 
@@ -34,16 +35,28 @@ class Mapping(abc.ABC):
         """Make new memory usable and all zeros. Only the creator calls this."""
 
     @abc.abstractmethod
-    def storage(self, offset: int, nbytes: int) -> torch.UntypedStorage:
-        """A shared storage over part of the segment, which keeps this mapping alive."""
+    def storage(self, offset: int, nbytes: int, through: str | None = None) -> torch.UntypedStorage:
+        """A shared storage over part of the segment, which keeps this mapping alive.
 
-    def tensor(self) -> torch.Tensor:
+        A GPU's memory is reached `through` the GPU with that pool name, if this process sees it.
+        """
+
+    def finish(self) -> None:  # noqa: B027
+        """Wait for writes that this process has launched but not yet made. A CPU has none."""
+
+    def check_range(self, offset: int, nbytes: int) -> None:
+        if not 0 <= offset < offset + nbytes <= self.segment.size:
+            raise InvalidRequest(
+                f"{nbytes:,} bytes at {offset:,} are not within a segment of {self.segment.size:,}"
+            )
+
+    def tensor(self, through: str | None = None) -> torch.Tensor:
         """The whole segment, as its spec describes it."""
         spec = self.segment.spec
         dtype, shape = parse_dtype(spec.dtype), tuple(spec.shape)
         # An empty storage could not keep us alive, so an empty tensor gets one element.
         nbytes = max(math.prod(shape), 1) * dtype.itemsize
-        return tensor_over(self.storage(0, nbytes), dtype, shape)
+        return tensor_over(self.storage(0, nbytes, through), dtype, shape)
 
     @property
     def forgotten(self) -> bool:

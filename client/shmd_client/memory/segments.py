@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator
 from shmd_client.connection import listing
 from shmd_client.connection.link import Link, ignore_reply, new_id
 from shmd_client.memory.cpu import CpuMapping
+from shmd_client.memory.cuda.mapping import CudaMapping
 from shmd_client.memory.mapping import Mapping, mapped, register
 from shmd_client.transport.rpc import Reminder
-from shmd_client.transport.sockets import Descriptor
+from shmd_client.transport.sockets import Descriptor, no_fork
 from shmd_protos.errors import DaemonUnavailable, InvalidRequest
 from shmd_protos.units import format_duration
 from shmd_protos.v1 import descriptors_pb2 as wire
@@ -44,7 +45,7 @@ def obtain(
     """
     ready = wire.DescriptorRequest(open=wire.Open(acquire=request, readonly=readonly))
     if mapping := link.exchange(ready, functools.partial(_map_if_any, link, readonly)):
-        return mapping
+        return _opened(mapping)
     me = (os.getpid(), threading.get_ident(), link, request.name, request.variant)
     if me in _filling:
         raise InvalidRequest(
@@ -61,6 +62,7 @@ def obtain(
             filled = build() if build else _map_new(link, grant)
             if init:
                 init(filled)
+            filled.finish()
         finally:
             _filling.discard(me)
         # Before publishing, so that nobody can see the name and then see it vanish.
@@ -89,7 +91,7 @@ def redeem(link: Link, segment_id: int, ticket: str, readonly: bool) -> Mapping:
     call = wire.Redeem(segment=segment_id, ticket=ticket, readonly=readonly, mapped=bool(mapping))
     request = wire.DescriptorRequest(redeem=call)
     if mapping is None:
-        return link.exchange(request, functools.partial(_map, link, readonly))
+        return _opened(link.exchange(request, functools.partial(_map, link, readonly)))
     if ticket:
         link.exchange(request, ignore_reply)
     return mapping
@@ -106,9 +108,23 @@ def lend(mapping: Mapping, parent: int = 0) -> str:
 def _map(
     link: Link, readonly: bool, reply: wire.DescriptorReply, descriptors: list[int]
 ) -> Mapping:
+    """Runs under `no_fork`. What is slow is left to `_opened`."""
     mapping = mapped(reply.segment.id, readonly)
+    if mapping is None and reply.segment.spec.pool != "cpu":
+        return CudaMapping(link, reply.segment, readonly, descriptors)
     if mapping is None:
         mapping = CpuMapping(link, reply.segment, readonly, descriptors[0])
+        register(mapping)
+    return mapping
+
+
+def _opened(mapping: Mapping) -> Mapping:
+    if mapping.address or not isinstance(mapping, CudaMapping):
+        return mapping
+    mapping.open()
+    with no_fork:
+        if rival := mapped(mapping.segment.id, mapping.readonly):
+            return rival  # another thread's, opened meanwhile
         register(mapping)
     return mapping
 
@@ -130,6 +146,7 @@ def _map_new(link: Link, grant: pb.Grant, prepare: Prepare | None = None) -> Map
 
         call = wire.Redeem(segment=grant.segment.id, ticket=grant.ticket)
         mapping, descriptor = link.exchange(wire.DescriptorRequest(redeem=call), use)
+        mapping = _opened(mapping)
         (prepare or type(mapping).prepare)(mapping, descriptor.number)
     return mapping
 

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from shmd_client.memory.cuda import torch_side
+
 
 class SharedStorage(torch.UntypedStorage):
     """Assigned as the `__class__` of a storage over a segment. Its copies are ordinary."""
@@ -36,4 +38,7 @@ def tensor_over(
     offset: int = 0,
 ) -> torch.Tensor:
     """Without strides, a contiguous one. `offset` counts elements."""
+    if storage.device.type == "cuda":
+        strides = strides or torch.empty(shape, device="meta").stride()
+        return torch_side.tensor_over(storage, dtype, shape, strides, offset)
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)

@@ -16,6 +16,7 @@ from shmd_client import torch_private
 from shmd_client.connection.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.cpu import CpuMapping
+from shmd_client.memory.cuda.mapping import CudaMapping
 from shmd_client.memory.mapping import Mapping, containing
 from shmd_client.memory.storage import SharedStorage, tensor_over
 
@@ -48,6 +49,7 @@ def reduce_mapping(mapping: Mapping) -> Any:
     # Pickle remembers objects, so however many tensors share a mapping, they share one ticket.
     carrier = _carrier.get()
     parent = carrier.segment.id if carrier and carrier.link is mapping.link else 0
+    mapping.finish()
     ticket = segments.lend(mapping, parent)
     return _rebuild_mapping, (mapping.link, mapping.segment.id, ticket, mapping.readonly)
 
@@ -61,11 +63,14 @@ def _reduce_storage(storage: torch.UntypedStorage) -> Any:
     mapping = containing(address)
     if mapping is None or not storage.nbytes():
         return torch.UntypedStorage, (0,)  # an empty slice
-    return _rebuild_storage, (mapping, address - mapping.address, storage.nbytes())
+    through = mapping.reached_through(storage) if isinstance(mapping, CudaMapping) else None
+    return _rebuild_storage, (mapping, address - mapping.address, storage.nbytes(), through)
 
 
-def _rebuild_storage(mapping: Mapping, offset: int, nbytes: int) -> torch.UntypedStorage:
-    return mapping.storage(offset, nbytes)
+def _rebuild_storage(
+    mapping: Mapping, offset: int, nbytes: int, through: str | None
+) -> torch.UntypedStorage:
+    return mapping.storage(offset, nbytes, through)
 
 
 def _wrap_storage_reducer(theirs: Reducer) -> Reducer:
@@ -136,6 +141,7 @@ def _install() -> None:
     ForkingPickler.register(np.ndarray, _reduce_array)
     ForkingPickler.register(SharedStorage, _reduce_storage)
     ForkingPickler.register(CpuMapping, reduce_mapping)
+    ForkingPickler.register(CudaMapping, reduce_mapping)
 
 
 _install()

@@ -9,12 +9,11 @@ from shmd.daemon.registry.state import Segment, User
 
 def make_room(lifetimes: Lifetimes, pool: Pool, user: User, size: int, now: float) -> bool:
     """Drop cached pages, then timed segments, until `size` fits. If it cannot, drop nothing."""
-    victims = _choose_victims(pool, user, size, now)
+    over_quota, over_capacity = pool.over_quota(user.uid, size), pool.over_capacity(size)
+    victims = _choose_victims(pool, user, over_quota, over_capacity, now)
     if victims is None:
         return False
-    for victim in victims:
-        if victim.id in lifetimes.segments:
-            lifetimes.settle(lifetimes.free(victim, now, "evicted"), now, "evicted")
+    _free(lifetimes, victims, now)
     excess = pool.over_capacity(size) + pool.cached
     for entry in list(pool.cache):
         if excess > 0 or victims:
@@ -28,8 +27,22 @@ def make_room(lifetimes: Lifetimes, pool: Pool, user: User, size: int, now: floa
     return True
 
 
-def _choose_victims(pool: Pool, user: User, size: int, now: float) -> list[Segment] | None:
-    over_quota, over_capacity = pool.over_quota(user.uid, size), pool.over_capacity(size)
+def evict(lifetimes: Lifetimes, pool: Pool, user: User, size: int, now: float) -> bool:
+    """Drop timed segments of at least `size` bytes, for a device that is fuller than its pool."""
+    victims = _choose_victims(pool, user, 0, size, now)
+    _free(lifetimes, victims or [], now)
+    return victims is not None
+
+
+def _free(lifetimes: Lifetimes, victims: list[Segment], now: float) -> None:
+    for victim in victims:
+        if victim.id in lifetimes.segments:
+            lifetimes.settle(lifetimes.free(victim, now, "evicted"), now, "evicted")
+
+
+def _choose_victims(
+    pool: Pool, user: User, over_quota: int, over_capacity: int, now: float
+) -> list[Segment] | None:
     victims: dict[Segment, None] = {}
     # Only the user's own segments help with a quota, and those help with the capacity too.
     for own_only in (True, False):

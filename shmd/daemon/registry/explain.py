@@ -56,13 +56,31 @@ def out_of_memory(pool: Pool, user: User, name: str, size: int, now: float) -> O
         f"{what} needs {format_size(size)}, and {where} has "
         f"{format_size(max(limit - used, 0))} of {format_size(limit)} free. "
     )
-    own = (segment for segment in user.segments.values() if segment.spec.pool == pool.name)
-    if largest := heapq.nlargest(3, own, key=lambda segment: segment.size):
-        listed = (f"{title(s)} {format_size(s.size)} ({_why_alive(s, now)})" for s in largest)
-        message += f"Your largest: {', '.join(listed)}. Free one with `shmd rm`, or raise"
+    if largest := _largest(pool, user, now):
+        message += f"Your largest: {largest}. Free one with `shmd rm`, or raise"
     else:
         message += "None of it is yours. Raise"
     return OutOfMemory(f"{message} the pool's {setting}.")
+
+
+def gpu_full(pool: Pool, segment: Segment, free: int | None, total: int, now: float) -> OutOfMemory:
+    """`segment` is on the pool's books, but the GPU has no room for it."""
+    what = f'"{segment.name}"' if segment.name else "A new segment"
+    left = "less than that" if free is None else format_size(free)
+    largest = _largest(pool, segment.user, now, segment)
+    return OutOfMemory(
+        f"{what} needs {format_size(segment.size)}, and {pool.name} has {left} of "
+        f"{format_size(total)} free. Its pool uses {format_size(pool.used - segment.size)}; the "
+        "rest is in processes' contexts and own tensors. "
+        + (f"Your largest: {largest}. " if largest else "")
+        + "`shmd doctor` lists the processes, and torch.cuda.empty_cache() frees torch's reserve."
+    )
+
+
+def _largest(pool: Pool, user: User, now: float, but: Segment | None = None) -> str:
+    own = (s for s in user.segments.values() if s.spec.pool == pool.name and s is not but)
+    largest = heapq.nlargest(3, own, key=lambda segment: segment.size)
+    return ", ".join(f"{title(s)} {format_size(s.size)} ({_why_alive(s, now)})" for s in largest)
 
 
 def absence(user: User, request: pb.AcquireRequest, now: float) -> str:

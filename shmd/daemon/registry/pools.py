@@ -27,6 +27,8 @@ class Pool:
     max_keep: float = math.inf
     used: int = 0
     used_by: Counter[int] = field(default_factory=Counter)
+    # A GPU segment costs the daemon a second descriptor. These are counted here, by uid.
+    exported_by: Counter[int] = field(default_factory=Counter)
     # Both oldest first.
     idle: dict[Segment, None] = field(default_factory=dict)
     cache: dict[Cached, None] = field(default_factory=dict)
@@ -42,6 +44,8 @@ class Pool:
     def charge(self, uid: int, size: int) -> None:
         self.used += size
         self.used_by[uid] += size
+        if self.name != "cpu":
+            self.exported_by[uid] += 1 if size > 0 else -1
 
     def over_capacity(self, size: int) -> int:
         return self.used + size - self.capacity

@@ -47,6 +47,11 @@ class Registry(Lifetimes):
             self.users[uid] = User(uid)
         return self.users[uid]
 
+    @property
+    def descriptors(self) -> int:
+        """How many all the segments cost."""
+        return len(self.segments) + sum(pool.exported_by.total() for pool in self.pools.values())
+
     def add_client(self, client: Client) -> None:
         client.user.clients.add(client)
         self.clients[client.key] = self.tokens[client.token] = client
@@ -241,8 +246,10 @@ class Registry(Lifetimes):
     ) -> Segment:
         user, pool = client.user, self._pool(spec.pool)
         size = pool.round_up(spec.nbytes)
-        check_limit(len(user.segments), self.limits.segments, "segments")
-        if len(self.segments) >= self.limits.all_segments:
+        exported = sum(p.exported_by[user.uid] for p in self.pools.values())
+        counted = "segments, counting a GPU's twice" if exported else "segments"
+        check_limit(len(user.segments) + exported, self.limits.segments, counted)
+        if self.descriptors >= self.limits.all_segments:
             raise errors.InvalidRequest(
                 f"the daemon has {len(self.segments):,} segments, all that its descriptor limit "
                 "allows. Free some, or start it with a higher `ulimit -Hn` (LimitNOFILE)."

@@ -1,0 +1,1 @@
+"""GPU memory, and host memory that is page-locked for a GPU."""

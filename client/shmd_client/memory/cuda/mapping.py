@@ -1,0 +1,147 @@
+"""Maps a GPU segment."""
+
+import contextlib
+import functools
+import mmap
+import sys
+
+import torch
+
+from shmd_client import libc
+from shmd_client.connection.link import Link
+from shmd_client.memory.cuda import devices, pending, torch_side
+from shmd_client.memory.mapping import Mapping
+from shmd_client.memory.storage import SharedStorage
+from shmd_client.transport.sockets import Descriptor
+from shmd_protos.cuda import Gpu, visibility
+from shmd_protos.errors import DeviceUnavailable, NotFound, OutOfMemory, ShmdError
+from shmd_protos.v1 import shmd_pb2 as pb
+
+
+class CudaMapping(Mapping):
+    """Made with only its lease. `open` makes the driver calls, which may be slow."""
+
+    address = 0
+    _lease = 0
+    # Module globals may be gone when the last tensors go, at exit.
+    _is_finalizing = staticmethod(sys.is_finalizing)
+
+    def __init__(
+        self, link: Link, segment: pb.Segment, readonly: bool, descriptors: list[int]
+    ) -> None:
+        super().__init__(link, segment, readonly)
+        self._title = f'"{segment.name}"' if segment.name else f"an unnamed {segment.spec.kind}"
+        if len(descriptors) < 2:
+            raise NotFound(f"{self._title} has no GPU memory yet")
+        try:
+            self._lease = libc.mmap(None, 1, libc.PROT_NONE, mmap.MAP_SHARED, descriptors[0])
+        except OSError as error:
+            raise OutOfMemory(f"cannot map {self._title}: {error.strerror}") from error
+        self._exported = Descriptor(descriptors.pop())
+        # The GPU that has the memory, then the others that can reach it.
+        self._gpus: list[Gpu] = []
+
+    def open(self) -> None:
+        try:
+            home = devices.by_pool(self.segment.spec.pool)
+            if home is None:
+                raise DeviceUnavailable(
+                    f"{self._title} is on {self.segment.spec.pool}, which this process cannot "
+                    f"see{visibility()}. To reach it, even through another GPU, make it visible."
+                )
+            pending.watch()
+            self.address, self._gpus = _map(
+                self._exported.number, self.segment.size, home, self.readonly
+            )
+        except BaseException:
+            # Now: the traceback may keep this object for long.
+            self._drop_lease()
+            raise
+        finally:
+            self._exported.close()
+
+    def __del__(self) -> None:
+        if not self._lease or self._is_finalizing():
+            return
+        if self.address and devices.is_usable():
+            pending.release(functools.partial(_unmap, self.address, self.segment.size, self._lease))
+        else:
+            self._drop_lease()
+
+    def prepare(self, descriptor: int) -> None:
+        call = devices.driver().call
+        with devices.context_on_one_of(self._gpus):
+            call("cuMemsetD8", self.address, 0, self.segment.size)
+            call("cuStreamSynchronize", 0)
+
+    def finish(self) -> None:
+        pending.finish()
+
+    def storage(self, offset: int, nbytes: int, through: str | None = None) -> torch.UntypedStorage:
+        self.check_range(offset, nbytes)
+        gpu = self._gpu(through)
+        storage = torch_side.storage_at(self.address + offset, nbytes, gpu.ordinal, owner=self)
+        storage.__class__ = SharedStorage
+        return storage
+
+    def reached_through(self, storage: torch.UntypedStorage) -> str:
+        """The pool name of the GPU that torch takes a storage over this mapping to be on."""
+        ordinal = torch_side.ordinal_of(storage)
+        return next((gpu for gpu in self._gpus if gpu.ordinal == ordinal), self._gpus[0]).pool
+
+    def _gpu(self, through: str | None) -> Gpu:
+        home = self._gpus[0]
+        gpu = devices.by_pool(through or home.pool) or home
+        if gpu not in self._gpus:
+            raise DeviceUnavailable(
+                f"{self._title} is on {home.device}, and {gpu.device} has no peer access to that. "
+                f"Reach it through {' or '.join(gpu.device for gpu in self._gpus)}."
+            )
+        return gpu
+
+    def _drop_lease(self) -> None:
+        lease, self._lease = self._lease, 0
+        libc.munmap(lease, 1)
+
+
+def _map(descriptor: int, size: int, home: Gpu, readonly: bool) -> tuple[int, list[Gpu]]:
+    driver = devices.driver()
+    call = driver.call
+    handle = call("cuMemImportFromShareableHandle", descriptor, driver.descriptor_type)
+    try:
+        with contextlib.ExitStack() as undo:
+            address = int(call("cuMemAddressReserve", size, 0, 0, 0))
+            undo.callback(call, "cuMemAddressFree", address, size)
+            call("cuMemMap", address, size, 0, handle, 0)
+            undo.callback(call, "cuMemUnmap", address, size)
+            gpus = [home]
+            _grant(address, size, home, readonly)
+            # Every peer, not only one that is asked for: torch copies between GPUs with kernels
+            # on either, and its own peer access does not cover memory that it did not allocate.
+            for peer in devices.peers_of(home.ordinal):
+                with contextlib.suppress(ShmdError):
+                    _grant(address, size, peer, readonly)
+                    gpus.append(peer)
+            undo.pop_all()
+    finally:
+        call("cuMemRelease", handle)  # the mapping keeps the memory
+    return address, gpus
+
+
+def _grant(address: int, size: int, gpu: Gpu, readonly: bool) -> None:
+    driver = devices.driver()
+    access = driver.api.CUmemAccessDesc()
+    driver.locate(access.location, gpu)
+    right = "READ" if readonly else "READWRITE"
+    access.flags = getattr(driver.api.CUmemAccess_flags, f"CU_MEM_ACCESS_FLAGS_PROT_{right}")
+    driver.call("cuMemSetAccess", address, size, [access], 1)
+
+
+def _unmap(address: int, size: int, lease: int) -> None:
+    call = devices.driver().call
+    # If this fails the memory is still ours, and the lease stays to say so.
+    call("cuMemUnmap", address, size)
+    try:
+        call("cuMemAddressFree", address, size)
+    finally:
+        libc.munmap(lease, 1)

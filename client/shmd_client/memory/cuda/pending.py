@@ -1,0 +1,131 @@
+"""Waits for this process's GPU work, and lets go of memory only after it.
+
+Unmapping does not wait for kernels, so a release must synchronise. That would ruin a CUDA graph
+that any thread is capturing, and the driver cannot tell whether one is. So torch's captures are
+watched, and a release that falls within one is put off until its end.
+"""
+
+import collections
+import functools
+import logging
+import multiprocessing.util
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shmd_client.memory.cuda import devices
+from shmd_protos.errors import ShmdError
+
+log = logging.getLogger("shmd")
+
+# Held while synchronising, so that no capture begins meanwhile.
+_gate = threading.RLock()
+# The thread that is capturing each graph.
+_captures: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+_releases: collections.deque[Callable[[], None]] = collections.deque()
+
+
+def finish() -> None:
+    """Returns when every stream of this process has done what it has been given."""
+    if not devices.is_usable():
+        return
+    while True:
+        with _gate:
+            if not set(_captures.values()) - {threading.get_ident()}:
+                _synchronize()
+                break
+        time.sleep(0.001)
+    _drain()
+
+
+def release(undo: Callable[[], None]) -> None:
+    """Call `undo` once no pending work can touch the memory: now, unless that is unsafe."""
+    _releases.append(undo)
+    _drain()
+
+
+@functools.cache
+def watch() -> None:
+    """Call this before making anything that needs `release`."""
+    graph: Any = torch.cuda.CUDAGraph
+    begin, end = graph.capture_begin, graph.capture_end
+
+    @functools.wraps(begin)
+    def capture_begin(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with _gate:
+            _captures[self] = threading.get_ident()
+        try:
+            return begin(self, *args, **kwargs)
+        except BaseException:
+            _captured(self)
+            raise
+
+    @functools.wraps(end)
+    def capture_end(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return end(self, *args, **kwargs)
+        finally:
+            _captured(self)
+
+    graph.capture_begin, graph.capture_end = capture_begin, capture_end
+    _finish_at_exit()
+    # A multiprocessing child drops its finalizers after it has unpickled its arguments.
+    multiprocessing.util.register_after_fork(_finish_at_exit, lambda arrange: arrange())
+
+
+def _captured(graph: Any) -> None:
+    _captures.pop(graph, None)
+    _drain()
+
+
+def _drain() -> None:
+    # A finalizer may have interrupted anything, so it waits for no lock: whoever has it comes here.
+    while _releases and not _captures and _gate.acquire(blocking=False):
+        try:
+            # Counted first: a release that arrives later may have work that began later.
+            batch = [] if _captures else [_releases.popleft() for _ in range(len(_releases))]
+            # After a kernel has faulted this fails, but then nothing is running any more.
+            for step in (_synchronize, *batch) if batch else ():
+                _attempt(step)
+        finally:
+            _gate.release()
+
+
+def _synchronize() -> None:
+    driver = devices.driver()
+    for gpu in devices.with_contexts(driver.gpus):
+        with devices.context_on_one_of([gpu]):
+            driver.call("cuCtxSynchronize")
+
+
+def _attempt(step: Callable[[], None]) -> None:
+    try:
+        step()
+    except ShmdError as error:
+        log.warning("while letting go of GPU memory: %s", error)
+
+
+def _finish_at_exit() -> None:
+    """The end of a process cuts its kernels short, and others may go on to read what they write."""
+
+    def last_wait() -> None:
+        if devices.is_usable() and not _captures:
+            _attempt(finish)
+
+    # After queues have flushed, and before the goodbye.
+    multiprocessing.util.Finalize(None, last_wait, exitpriority=-900)
+
+
+def _after_fork_in_child() -> None:
+    global _gate
+    _gate = threading.RLock()
+    _captures.clear()
+    _releases.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,0 +1,93 @@
+"""NVIDIA's driver, as far as the daemon and its clients must see it alike: which GPU is which."""
+
+import ctypes
+import importlib
+import os
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+from shmd_protos.errors import DeviceUnavailable, OutOfMemory
+
+_HINTS = {
+    "CUDA_ERROR_NOT_INITIALIZED": (
+        " CUDA does not survive fork: if a parent used it, start processes with spawn."
+    ),
+    "CUDA_ERROR_STUB_LIBRARY": " The libcuda.so.1 on the library path is the toolkit's stub.",
+    "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": " libcuda.so.1 and the kernel module differ in version.",
+}
+
+
+def is_gpu_pool(name: str) -> bool:
+    return name.startswith(("GPU-", "MIG-"))
+
+
+@dataclass(frozen=True)
+class Gpu:
+    # As this process numbers it.
+    ordinal: int
+    # Its UUID as nvidia-smi writes it, which is the same in every process.
+    pool: str
+    handle: Any
+
+    @property
+    def device(self) -> str:
+        return f"cuda:{self.ordinal}"
+
+
+class Driver:
+    """Making one initialises CUDA, which can take seconds, but creates no context.
+
+    `side` says in errors who lacks what: "the daemon" or "this process".
+    """
+
+    def __init__(self, side: str) -> None:
+        self.side = side
+        try:
+            # First, so that a node with no driver does not pay for importing the bindings.
+            ctypes.CDLL("libcuda.so.1")
+        except OSError as error:
+            raise DeviceUnavailable(f"{side} finds no NVIDIA driver ({error})") from None
+        try:
+            self.api: Any = importlib.import_module("cuda.bindings.driver")
+        except ImportError as error:
+            raise DeviceUnavailable(f"{side} cannot import cuda-bindings ({error})") from None
+        self.call("cuInit", 0)
+        self.gpus = [self._identify(ordinal) for ordinal in range(self.call("cuDeviceGetCount"))]
+
+    def call(self, function: str, *arguments: object) -> Any:
+        """Returns what the function writes to its output parameters: one value, or a list."""
+        try:
+            status, *results = getattr(self.api, function)(*arguments)
+        except RuntimeError as error:
+            raise DeviceUnavailable(f"{self.side} has a driver that is too old: {error}") from None
+        if not int(status):
+            return results[0] if len(results) == 1 else results
+        if status.name == "CUDA_ERROR_NO_DEVICE":
+            raise DeviceUnavailable(f"{self.side} sees no GPU{visibility()}")
+        kind = OutOfMemory if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceUnavailable
+        hint = _HINTS.get(status.name, "")
+        raise kind(f"{function} failed in {self.side} with {status.name}.{hint}")
+
+    @property
+    def descriptor_type(self) -> Any:
+        return self.api.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+    def locate(self, location: Any, gpu: Gpu) -> None:
+        """Fill in a CUmemLocation."""
+        location.type = self.api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        location.id = gpu.ordinal
+
+    def _identify(self, ordinal: int) -> Gpu:
+        handle = self.call("cuDeviceGet", ordinal)
+        # Before CUDA 13 the plain name gives a MIG instance the UUID of its whole GPU.
+        suffix = "_v2" if hasattr(self.api, "cuDeviceGetUuid_v2") else ""
+        identity = uuid.UUID(bytes=bytes(self.call(f"cuDeviceGetUuid{suffix}", handle).bytes))
+        model = self.call("cuDeviceGetName", 256, handle).partition(b"\0")[0]
+        return Gpu(ordinal, f"{'MIG' if b' MIG ' in model else 'GPU'}-{identity}", handle)
+
+
+def visibility() -> str:
+    """For the end of a sentence about which GPUs this process sees."""
+    value = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return "" if value is None else f" (CUDA_VISIBLE_DEVICES={value!r})"

@@ -1,0 +1,79 @@
+"""GPU memory: virtual-memory allocations, exported as descriptors. None of it needs a context."""
+
+import contextlib
+import mmap
+import os
+
+from shmd.daemon.backends.cpu import sealed_memfd
+from shmd_protos.cuda import Driver, Gpu
+from shmd_protos.errors import DeviceUnavailable, OutOfMemory
+
+_FEATURES = {
+    "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED": "virtual memory management",
+    "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED": "exporting memory as a descriptor",
+}
+
+
+class CudaBackend:
+    """Whatever calls the driver may be slow, so only `create` belongs on the event loop."""
+
+    default_share = 0.9
+
+    def __init__(self, driver: Driver, gpu: Gpu) -> None:
+        self.name, self.device = gpu.pool, gpu.device
+        self._driver = driver
+        api = driver.api
+        for feature, words in _FEATURES.items():
+            attribute = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{feature}")
+            if not driver.call("cuDeviceGetAttribute", attribute, gpu.handle):
+                raise DeviceUnavailable(f"it does not support {words}")
+        self._properties = api.CUmemAllocationProp()
+        self._properties.type = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._properties.requestedHandleTypes = driver.descriptor_type
+        driver.locate(self._properties.location, gpu)
+        minimum = api.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        self.granularity: int = driver.call(
+            "cuMemGetAllocationGranularity", self._properties, minimum
+        )
+        self.total: int = driver.call("cuDeviceTotalMem", gpu.handle)
+
+    def create(self, size: int) -> tuple[int, ...]:
+        """Only the page whose mappings are the leases. `export` gives the second descriptor."""
+        return (sealed_memfd("shmd", mmap.PAGESIZE),)
+
+    def export(self, size: int) -> int:
+        """A descriptor that is the only reference to `size` new bytes."""
+        driver = self._driver
+        handle = driver.call("cuMemCreate", size, self._properties, 0)
+        try:
+            exported = driver.call(
+                "cuMemExportToShareableHandle", handle, driver.descriptor_type, 0
+            )
+        finally:
+            # At once: a handle would end with this server, and the descriptor outlives it.
+            driver.call("cuMemRelease", handle)
+        os.set_inheritable(int(exported), False)
+        return int(exported)
+
+
+def discover() -> tuple[list[CudaBackend], list[str]]:
+    """A backend for each GPU that works, and why each of the others does not."""
+    try:
+        driver = Driver("the daemon")
+    except (DeviceUnavailable, OutOfMemory) as error:
+        return [], [str(error)]
+    backends, problems = [], []
+    for gpu in driver.gpus:
+        try:
+            backends.append(_probed(CudaBackend(driver, gpu)))
+        except (DeviceUnavailable, OutOfMemory) as error:
+            problems.append(f"the daemon cannot use {gpu.pool} ({gpu.device}): {error}")
+    return backends, problems
+
+
+def _probed(backend: CudaBackend) -> CudaBackend:
+    """Some virtual GPUs claim the features and then fail to export."""
+    # One that is merely full keeps its pool.
+    with contextlib.suppress(OutOfMemory):
+        os.close(backend.export(backend.granularity))
+    return backend

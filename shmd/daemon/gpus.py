@@ -1,0 +1,129 @@
+"""Finds the GPUs and gives their segments memory, with every driver call on another thread.
+
+The registry books a GPU segment at once, like any other. Its memory follows, and the call that
+created it is answered only when the keeper has that too.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from shmd.daemon.backends import Backend, cuda, nvml
+from shmd.daemon.node import Node
+from shmd.daemon.registry import explain
+from shmd.daemon.registry.eviction import evict
+from shmd.daemon.registry.pools import Pool
+from shmd.daemon.registry.state import Segment
+from shmd_protos.cuda import is_gpu_pool
+from shmd_protos.errors import DeviceUnavailable, OutOfMemory
+from shmd_protos.units import format_size
+
+log = logging.getLogger(__name__)
+
+_STARTING = "the daemon is still waiting for the NVIDIA driver to start"
+# Under the 8 s after which a client takes silence for a dead daemon.
+_DRIVER_SECONDS = 6.0
+# Status is how others tell that a restarted server is back, so it waits for little.
+_FIGURES_SECONDS = 0.4
+# Freed memory returns when the last descriptor closes: the keeper's, or a dying holder's.
+_FREEING_SECONDS = 2.0
+
+
+class Gpus:
+    def __init__(self, node: Node, pool_for: Callable[[Backend], Pool], restarted: bool) -> None:
+        self.problems = [_STARTING]
+        self._node = node
+        self._backends: dict[str, cuda.CudaBackend] = {}
+        # A thread for each GPU, so that one that hangs holds up no other.
+        self._threads: dict[str, ThreadPoolExecutor] = {}
+        self._monitor = ThreadPoolExecutor(1, "nvml")
+        self._measuring: asyncio.Future[dict[str, nvml.Usage]] | None = None
+        self._backing: dict[Segment, asyncio.Task[None]] = {}
+        self._expected_by = time.monotonic() + (_FIGURES_SECONDS if restarted else _DRIVER_SECONDS)
+        self._loop = asyncio.get_running_loop()
+        self._discovery = self._loop.create_task(self._discover(pool_for))
+
+    async def require(self, pool: str, wait: float = 0.0) -> None:
+        """Returns once segments can be made in `pool`, if that is a GPU's."""
+        if not is_gpu_pool(pool) or pool in self._backends:
+            return
+        await asyncio.wait([self._discovery], timeout=_DRIVER_SECONDS + min(max(0, wait), 600))
+        if pool not in self._backends:
+            reasons = [line for line in self.problems if pool in line or not self._backends]
+            others = f"the daemon sees only {', '.join(self._backends)}"
+            raise DeviceUnavailable(f"no pool for {pool}: {'; '.join(reasons) or others}")
+
+    async def back(self, segment: Segment) -> None:
+        """Returns once the segment has its memory. A retried call joins the first."""
+        await self.require(segment.spec.pool)
+        if segment not in self._backing:
+            task = self._backing[segment] = self._loop.create_task(self._back(segment))
+            # The exception is for callers, and they may all have left.
+            task.add_done_callback(lambda _: self._backing.pop(segment).exception())
+        await asyncio.shield(self._backing[segment])
+
+    async def usage(self, patience: float = _FIGURES_SECONDS) -> dict[str, nvml.Usage]:
+        """By pool. Empty if the driver does not answer in time."""
+        if not self._discovery.done():
+            await asyncio.wait([self._discovery], timeout=self._expected_by - time.monotonic())
+        if not self._backends:
+            return {}
+        if self._measuring is None or self._measuring.done():
+            pools = list(self._backends)
+            self._measuring = self._loop.run_in_executor(self._monitor, nvml.measure, pools)
+        measuring = self._measuring
+        await asyncio.wait([measuring], timeout=patience)
+        return measuring.result() if measuring.done() else {}
+
+    async def _discover(self, pool_for: Callable[[Backend], Pool]) -> None:
+        try:
+            backends, self.problems = await self._loop.run_in_executor(self._monitor, cuda.discover)
+        except Exception as error:  # whatever the bindings do, the CPU pool must go on
+            backends, self.problems = [], [f"the daemon cannot use cuda-bindings: {error!r}"]
+        for backend in backends:
+            pool = pool_for(backend)
+            self._node.add_pool(backend, pool)
+            self._backends[pool.name] = backend
+            self._threads[pool.name] = ThreadPoolExecutor(1, pool.device)
+            log.info("pool %s (%s): %s", pool.name, pool.device, format_size(pool.capacity))
+        for problem in self.problems:
+            log.log(logging.WARNING if backends else logging.INFO, "%s", problem)
+        if backends:
+            self._monitor.submit(nvml.measure, ())  # starts NVML before anyone is waiting for it
+
+    async def _back(self, segment: Segment) -> None:
+        name = segment.spec.pool
+        pool = self._node.registry.pools[name]
+        if await self._export(segment):
+            return
+        # Others use the GPU too, so it can be full while its pool is not.
+        usage = (await self.usage(_FREEING_SECONDS)).get(name, nvml.Usage())
+        with self._node.transaction() as now:
+            if not self._node.awaits_memory(segment):
+                return
+            short = segment.size - (usage.free or 0)
+            registry = self._node.registry
+            worth_retrying = short <= 0 or evict(registry, pool, segment.user, short, now)
+        if not (worth_retrying and await self._export(segment)):
+            total = self._backends[name].total
+            raise explain.gpu_full(pool, segment, usage.free, total, time.monotonic())
+
+    async def _export(self, segment: Segment) -> bool:
+        """False if the GPU is full, and stays so once what was freed has had time to return."""
+        name, node = segment.spec.pool, self._node
+        began, pause = time.monotonic(), 0.002
+        while node.awaits_memory(segment):
+            with contextlib.suppress(OutOfMemory):
+                descriptor = await self._loop.run_in_executor(
+                    self._threads[name], self._backends[name].export, segment.size
+                )
+                node.add_descriptor(segment, descriptor)
+                return True
+            if time.monotonic() > min(began, node.last_freed[name]) + _FREEING_SECONDS:
+                return False
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 0.1)
+        return True

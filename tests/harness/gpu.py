@@ -1,0 +1,154 @@
+"""GPUs for tests: real ones where torch can use them, else the stand-in's two.
+
+Only ranks and programs touch CUDA, never the test's own process, which must stay able to fork.
+"""
+
+import contextlib
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from shmd_client.memory.cuda import devices, torch_side
+from shmd_protos.cuda import is_gpu_pool
+from tests.harness import stand_in
+from tests.harness.needs import need_program
+from tests.harness.waiting import wait_for
+
+
+@functools.cache
+def real_gpus():
+    """How many GPUs torch can use here."""
+    if torch.version.cuda is None:
+        return 0
+    ask = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
+    return int(subprocess.check_output([sys.executable, "-c", ask], timeout=120))
+
+
+class Gpus:
+    """A node's GPUs, with a daemon for them. `env` makes any other program see the same."""
+
+    def __init__(self, env, start_daemon, start_rank):
+        self.env = env
+        self.is_real = "STAND_IN_FOLDER" not in env
+        self._start_daemon, self._start_rank = start_daemon, start_rank
+
+    def start_daemon(self, *flags, env=None, **options):
+        """Instead of the default one."""
+        self.daemon = self._start_daemon(*flags, env={**self.env, **(env or {})}, **options)
+        return self.daemon
+
+    @functools.cached_property
+    def daemon(self):
+        return self.start_daemon()
+
+    def rank(self, **env):
+        rank = self._start_rank(self.daemon, env={**self.env, **env})
+        if not self.is_real:
+            rank.run(lambda me: stand_in.install(torch_side))
+        return rank
+
+    @property
+    def program_env(self):
+        """For a program that should use these GPUs and their daemon."""
+        return {**self.daemon.env, **self.env}
+
+    def pools(self):
+        """The GPUs' entries in Status, once the daemon has found them."""
+
+        def found():
+            status = self.daemon.status()
+            return not any("still waiting" in line for line in status.gpu_problems) and status
+
+        return [pool for pool in wait_for(found, timeout=60).pools if is_gpu_pool(pool.name)]
+
+    def need(self, count):
+        if len(self.pools()) < count:
+            pytest.skip(f"needs {count} GPUs")
+
+    def contexts_of(self, rank):
+        """The ordinals, in the rank's numbering, of the GPUs on which it has a context."""
+        return rank.run(lambda me: contexts())
+
+    @contextlib.contextmanager
+    def stalling(self, call):
+        """The stand-in blocks in `call` meanwhile. Yields a function that waits until it does."""
+        marker = Path(self.env["STAND_IN_FOLDER"], call)
+        marker.touch()
+        try:
+            yield lambda: wait_for(marker.with_suffix(".stalled").exists)
+        finally:
+            marker.unlink()
+            marker.with_suffix(".stalled").unlink(missing_ok=True)
+
+
+@pytest.fixture(scope="session")
+def _stand_in_libraries():
+    need_program("cc")
+    with tempfile.TemporaryDirectory(prefix="shmd-stand-in-") as folder:
+        os.chmod(folder, 0o755)
+        stand_in.build(Path(folder))
+        yield folder
+
+
+@pytest.fixture
+def _stand_in_env(_stand_in_libraries):
+    folder = tempfile.mkdtemp(prefix="shmd-gpus-")
+    os.chmod(folder, 0o777)
+    search_path = [str(stand_in.SOURCES / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    yield {
+        "STAND_IN_FOLDER": folder,
+        "STAND_IN_LIBRARIES": _stand_in_libraries,
+        "LD_LIBRARY_PATH": _stand_in_libraries,
+        "PYTHONPATH": os.pathsep.join(search_path),
+        "CUDA_VISIBLE_DEVICES": "0,1,2,3",
+    }
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def stand_in_gpus(_stand_in_env, start_daemon, rank):
+    """For what a real GPU cannot be made to do. Settings go in `env` before anything starts."""
+    return Gpus(_stand_in_env, start_daemon, rank)
+
+
+@pytest.fixture
+def gpus(request):
+    if not real_gpus():
+        return request.getfixturevalue("stand_in_gpus")
+    return Gpus({}, request.getfixturevalue("start_daemon"), request.getfixturevalue("rank"))
+
+
+# The rest runs in ranks.
+
+
+def contexts():
+    return [gpu.ordinal for gpu in devices.with_contexts(devices.driver().gpus)]
+
+
+def device_of(tensor):
+    """`str(tensor.device)`, or what that would be with a real GPU."""
+    ordinal = torch_side.ordinal_of(tensor.untyped_storage())
+    return "cpu" if ordinal is None else f"cuda:{ordinal}"
+
+
+def fill_slowly(tensor, value):
+    """Launch work that sets every byte, and that is still pending when this returns."""
+    if stand_in.is_in_use():
+        ordinal = torch.device(device_of(tensor)).index
+        with devices.context_on_one_of([devices.by_ordinal(ordinal)]):
+            devices.driver().call("cuMemsetD8", tensor.data_ptr(), value, tensor.nbytes)
+        return
+    device = tensor.device if tensor.is_cuda else torch.device("cuda")
+    source = torch.full((tensor.nbytes,), value, dtype=torch.uint8, device=device)
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        torch.cuda._sleep(500_000_000)
+        tensor.view(-1).view(torch.uint8).copy_(source, non_blocking=True)
+        source.record_stream(torch.cuda.current_stream())

@@ -1,0 +1,51 @@
+// A stand-in for libnvidia-ml.so.1. Like the real one, it ignores CUDA_VISIBLE_DEVICES.
+#include "node.h"
+
+enum { SUCCESS, UNINITIALIZED, NOT_FOUND = 6, INSUFFICIENT_SIZE, DRIVER_NOT_LOADED = 9 };
+
+struct memory {
+  unsigned version;
+  unsigned long long total, reserved, free, used;
+};
+
+static int started;
+
+static size_t look(long handle, struct context_owner *owners, unsigned room, unsigned *contexts) {
+  int folder = open_folder();
+  flock(folder, LOCK_EX);
+  size_t used = survey(folder, handle - 1, owners, room, contexts);
+  close(folder);
+  return used;
+}
+
+int nvmlInitWithFlags(unsigned flags) {
+  started = !flags && !setting("STAND_IN_NO_NVML", 0);
+  return started ? SUCCESS : DRIVER_NOT_LOADED;
+}
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, long *handle) {
+  if (!started) return UNINITIALIZED;
+  stall("nvmlDeviceGetHandleByUUID");
+  for (int gpu = 0; gpu < gpu_count(); gpu++) {
+    char name[41];
+    gpu_name(gpu, name);
+    if (!strcmp(name, uuid)) return *handle = gpu + 1, SUCCESS;
+  }
+  return NOT_FOUND;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(long handle, struct memory *memory) {
+  size_t used = look(handle, NULL, 0, NULL);
+  *memory = (struct memory){memory->version, gpu_memory(), 0, gpu_memory() - used, used};
+  return SUCCESS;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *count,
+                                            struct context_owner *owners) {
+  unsigned room = *count;
+  look(handle, owners, room, count);
+  if (*count > room) return INSUFFICIENT_SIZE;
+  for (unsigned i = 0; i < *count && setting("STAND_IN_NO_PROCESS_MEMORY", 0); i++)
+    owners[i].memory = -1;
+  return SUCCESS;
+}
