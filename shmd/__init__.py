@@ -19,15 +19,20 @@ from shmd_protos.errors import Timeout as Timeout
 from shmd_protos.version import __version__ as __version__
 
 _LAZY = {
+    "Barrier": "shmd_client.sync.barrier",
     "Channel": "shmd_client.sharing.channel",
-    "RankFailed": "shmd_client.distributed.spawn",
-    "spawn": "shmd_client.distributed.spawn",
     "Client": "shmd_client.client",
+    "Counter": "shmd_client.sync.counter",
+    "Event": "shmd_client.sync.event",
+    "Lock": "shmd_client.sync.lock",
     "PoolInfo": "shmd_client.connection.listing",
+    "Queue": "shmd_client.sync.queue",
+    "RankFailed": "shmd_client.distributed.spawn",
     "Records": "shmd_client.sharing.records",
     "SegmentInfo": "shmd_client.connection.listing",
     "StaleWarning": "shmd_client.sharing.staleness",
     "private_bytes": "shmd_client.sharing.private",
+    "spawn": "shmd_client.distributed.spawn",
 }
 
 if TYPE_CHECKING:
@@ -40,6 +45,11 @@ if TYPE_CHECKING:
     from shmd_client.sharing.private import private_bytes as private_bytes
     from shmd_client.sharing.records import Records as Records
     from shmd_client.sharing.staleness import StaleWarning as StaleWarning
+    from shmd_client.sync.barrier import Barrier as Barrier
+    from shmd_client.sync.counter import Counter as Counter
+    from shmd_client.sync.event import Event as Event
+    from shmd_client.sync.lock import Lock as Lock
+    from shmd_client.sync.queue import Queue as Queue
 else:
     __all__ = [name for name, value in globals().items() if isinstance(value, type)] + list(_LAZY)
 

@@ -22,6 +22,11 @@ from shmd_client.sharing import building, objects, records
 from shmd_client.sharing.channel import Channel
 from shmd_client.sharing.records import Records
 from shmd_client.sync import handle
+from shmd_client.sync.barrier import Barrier
+from shmd_client.sync.counter import Counter
+from shmd_client.sync.event import Event
+from shmd_client.sync.lock import Lock
+from shmd_client.sync.queue import Queue
 from shmd_protos.cuda import is_gpu_pool
 from shmd_protos.errors import InvalidRequest, Mismatch
 from shmd_protos.names import full_name
@@ -161,6 +166,24 @@ class Client:
         request = self._request(name, Channel.spec(0), None, create=True, keep=keep)
         return Channel.keeping(history, self._link, request, self._timeout)
 
+    def barrier(self, name: str, parties: int, *, keep: float | str | None = None) -> Barrier:
+        """A reusable barrier for `parties` callers. A broken one is replaced."""
+        return self._open(Barrier, name, Barrier.spec_for(parties), keep)
+
+    def lock(self, name: str, *, keep: float | str | None = None) -> Lock:
+        return self._open(Lock, name, Lock.spec(Lock.NBYTES), keep)
+
+    def event(self, name: str, *, keep: float | str | None = None) -> Event:
+        return self._open(Event, name, Event.spec(Event.NBYTES), keep)
+
+    def counter(self, name: str, *, keep: float | str | None = None) -> Counter:
+        """A signed 64-bit integer, 0 at first."""
+        return self._open(Counter, name, Counter.spec(Counter.NBYTES), keep)
+
+    def queue(self, name: str, maxsize: int = 0, *, keep: float | str | None = None) -> Queue:
+        """A queue of up to `maxsize` objects; with 0, of as many as the pool has room for."""
+        return self._open(Queue, name, Queue.spec_for(maxsize), keep)
+
     def remove(self, name: str, *, missing_ok: bool = False) -> None:
         """Free the name at once, and its memory when its holders let go."""
         name = full_name(name, self._namespace)
@@ -189,6 +212,12 @@ class Client:
 
     def __repr__(self) -> str:
         return f"shmd.Client({self.address!r}, namespace={self._namespace!r})"
+
+    def _open(
+        self, kind: type[handle.H], name: str, spec: pb.Spec, keep: float | str | None
+    ) -> handle.H:
+        request = self._request(name, spec, None, create=True, keep=keep)
+        return kind.open(self._link, request, self._timeout)
 
     def _request(
         self,

@@ -1,1 +1,73 @@
+from collections.abc import Callable
+from typing import Any
+
 STAMP: str
+
+# Addresses and words are unsigned 64-bit ints. A wait calls `check` between its slices.
+def load(address: int, /) -> int: ...
+def store(address: int, value: int, /) -> None: ...
+def replace(address: int, old: int, new: int, /) -> bool: ...
+def add(address: int, amount: int, /) -> int:
+    """Signed. Raises OverflowError instead of wrapping."""
+
+def ring(bell: int, /) -> None: ...
+def wait_while(
+    address: int, value: int, bell: int, timeout: float, check: Callable[[], object], /
+) -> bool:
+    """Whether the word changed in time."""
+
+def barrier_wait(
+    address: int,
+    parties: int,
+    slots: int,
+    probe: int,
+    timeout: float,
+    inspect: Callable[[int], object],
+    /,
+) -> int:
+    """The caller's index, -1 after a timeout, or -2 if the barrier is broken."""
+
+def queue_put(
+    address: int,
+    maxsize: int,
+    key: int,
+    probe: int,
+    ring: int,
+    data: int,
+    capacity: int,
+    timeout: float,
+    check: Callable[[], object],
+    parts: list[Any],
+    /,
+) -> tuple[int, int] | None:
+    """None with `parts` emptied, or why not and the current ring."""
+
+def queue_get(
+    address: int,
+    maxsize: int,
+    key: int,
+    probe: int,
+    ring: int,
+    data: int,
+    capacity: int,
+    timeout: float,
+    check: Callable[[], object],
+    allocate: Callable[[int], object],
+    /,
+) -> tuple[int, int] | list[Any]:
+    """The parts, or why not and the current ring."""
+
+def queue_extend(
+    address: int,
+    maxsize: int,
+    key: int,
+    probe: int,
+    ring: int,
+    data: int,
+    capacity: int,
+    timeout: float,
+    check: Callable[[], object],
+    next_ring: int,
+    /,
+) -> bool: ...
+def queue_length(address: int, /) -> int: ...

@@ -16,6 +16,22 @@ bool shmd_argument_count(Py_ssize_t given, Py_ssize_t expected)
     return given == expected;
 }
 
+bool shmd_integers(PyObject *const *arguments, int count, uint64_t *values)
+{
+    for (int index = 0; index < count; index++) {
+        values[index] = PyLong_AsUnsignedLong(arguments[index]);
+        if (values[index] == UINT64_MAX && PyErr_Occurred())
+            return false;
+    }
+    return true;
+}
+
+bool shmd_seconds(PyObject *argument, double *seconds)
+{
+    *seconds = PyFloat_AsDouble(argument);
+    return !(*seconds == -1 && PyErr_Occurred());
+}
+
 int shmd_add_type(PyObject *module, PyType_Spec *spec)
 {
     PyObject *type = PyType_FromSpec(spec);

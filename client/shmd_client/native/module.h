@@ -18,6 +18,8 @@
 _Static_assert(ATOMIC_INT_LOCK_FREE == 2 && ATOMIC_LLONG_LOCK_FREE == 2,
                "atomics that take a lock do not work between processes");
 
+_Static_assert(sizeof(long) == 8, "shmd needs a 64-bit system");
+
 struct shmd_part {
     int (*add_to)(PyObject *module);
     struct shmd_part *next;
@@ -39,6 +41,17 @@ void shmd_register(struct shmd_part *part);
 
 /* Raises TypeError and returns false unless `given` is `expected`. */
 bool shmd_argument_count(Py_ssize_t given, Py_ssize_t expected);
+
+/* Convert arguments, or raise and return false. */
+bool shmd_integers(PyObject *const *arguments, int count, uint64_t *values);
+bool shmd_seconds(PyObject *argument, double *seconds);
+
+/* For a call whose result is of no use. Returns 0, or -1 if it raised. */
+static inline int shmd_discard(PyObject *result)
+{
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
 
 /* Creates a type and adds it to the module. Returns 0, or -1 with an exception. */
 int shmd_add_type(PyObject *module, PyType_Spec *spec);

@@ -22,15 +22,21 @@ from shmd_client.memory.storage import SharedStorage, tensor_over
 
 Reducer = Callable[[Any], Any]
 
-_carrier: contextvars.ContextVar[Mapping | None] = contextvars.ContextVar("carrier", default=None)
+Tickets = list[tuple[Link, str]]
+
+_carrier: contextvars.ContextVar[tuple[Mapping, Tickets]] = contextvars.ContextVar("carrier")
 
 
 @contextlib.contextmanager
-def carried_by(carrier: Mapping) -> Iterator[None]:
-    """Tickets made by pickling in this block end with `carrier`, not ten minutes after us."""
-    token = _carrier.set(carrier)
+def carried_by(carrier: Mapping) -> Iterator[Tickets]:
+    """Tickets made by pickling in this block end with `carrier`, not ten minutes after us.
+
+    Yields the list of them, for a sender to abandon if it cannot send.
+    """
+    tickets: Tickets = []
+    token = _carrier.set((carrier, tickets))
     try:
-        yield
+        yield tickets
     finally:
         _carrier.reset(token)
 
@@ -47,10 +53,11 @@ def mapping_of(tensor: torch.Tensor) -> Mapping | None:
 
 def reduce_mapping(mapping: Mapping) -> Any:
     # Pickle remembers objects, so however many tensors share a mapping, they share one ticket.
-    carrier = _carrier.get()
+    carrier, tickets = _carrier.get((None, []))
     parent = carrier.segment.id if carrier and carrier.link is mapping.link else 0
     mapping.finish()
     ticket = segments.lend(mapping, parent)
+    tickets.append((mapping.link, ticket))
     return _rebuild_mapping, (mapping.link, mapping.segment.id, ticket, mapping.readonly)
 
 

@@ -101,6 +101,10 @@ class Handle:
         self._trusted_until = time.monotonic() + _TRUST_SECONDS
 
 
+def held(link: Link, name: str) -> Mapping | None:
+    return _held.get((link, name))
+
+
 def let_go(link: Link, name: str) -> None:
     """After `remove`: from now on only handles keep the object in this process."""
     _held.pop((link, name), None)

@@ -1,0 +1,124 @@
+/* Arriving at a barrier. Its whole state is one word, so no instant finds it half changed.
+ * sync/roster.py decides when a death breaks it. */
+#include "wait.h"
+
+/* The state, from its lowest bit: arrivals (19 bits), broken (1), restarts (20), passes (24). */
+#define BROKEN (UINT64_C(1) << 19)
+#define RESTART (UINT64_C(1) << 20)
+#define PASS (UINT64_C(1) << 40)
+#define ARRIVALS (BROKEN - 1)
+#define RESTARTS (PASS - RESTART)
+#define KEY_BITS 62
+
+enum { WAIT_TIMED_OUT = -1, WAIT_BROKEN = -2, WAIT_RAISED = -3, WAIT_AGAIN = -4 };
+
+struct barrier {
+    _Atomic uint64_t state;
+    shmd_bell bell;
+    alignas(SHMD_LINE) _Atomic uint64_t members[];
+};
+
+struct arrival {
+    struct barrier *barrier;
+    uint64_t parties, slots, probe;
+    /* Called with a state. It may break the barrier, if that state's round is still on. */
+    PyObject *inspect;
+    /* Just before this arrival, so its count of arrivals is this caller's index. */
+    uint64_t state;
+};
+
+static bool is_over(void *context)
+{
+    struct arrival *me = context;
+    return (atomic_load_explicit(&me->barrier->state, memory_order_acquire) ^ me->state) > ARRIVALS;
+}
+
+static int inspect(void *context)
+{
+    struct arrival *me = context;
+    return shmd_discard(PyObject_CallFunction(me->inspect, "K", (unsigned long long)me->state));
+}
+
+static bool anyone_died(const struct arrival *me)
+{
+    for (uint64_t slot = 0; slot < me->slots; slot++) {
+        uint64_t member = atomic_load_explicit(&me->barrier->members[slot], memory_order_relaxed);
+        if (member && !shmd_is_alive((int)me->probe, member % (UINT64_C(1) << KEY_BITS)))
+            return true;
+    }
+    return false;
+}
+
+/* Takes the arrival back, unless its round is over. Returns the state that it found. */
+static uint64_t withdraw(const struct arrival *me)
+{
+    uint64_t seen = atomic_load(&me->barrier->state);
+    while ((seen ^ me->state) <= ARRIVALS) {
+        /* Leaving from the middle would give two callers one index: the rest arrive again. */
+        uint64_t restarted = (seen & -PASS) | ((seen + RESTART) & RESTARTS);
+        uint64_t next = seen == me->state + 1 ? me->state : restarted;
+        if (atomic_compare_exchange_weak(&me->barrier->state, &seen, next)) {
+            shmd_ring(&me->barrier->bell);
+            break;
+        }
+    }
+    return seen;
+}
+
+static long arrive(struct arrival *me, double timeout)
+{
+    struct barrier *barrier = me->barrier;
+    /* Adding nothing, where a load would fetch the line once to read and again to write. */
+    me->state = atomic_fetch_add(&barrier->state, 0);
+    bool last, inspected = false;
+    do {
+        last = (me->state & ARRIVALS) + 1 == me->parties;
+        /* One that was killed in its sleep has arrived, but should not let the others pass. */
+        if (last && !inspected && atomic_load_explicit(&barrier->bell, memory_order_relaxed) & 1) {
+            inspected = true;
+            if (anyone_died(me) && inspect(me) < 0)
+                return WAIT_RAISED;
+        }
+        if (me->state & BROKEN)
+            return WAIT_BROKEN;
+    } while (!atomic_compare_exchange_weak(&barrier->state, &me->state,
+                                           last ? (me->state & ~ARRIVALS) + PASS : me->state + 1));
+    if (last) {
+        shmd_ring(&barrier->bell);
+        return (long)(me->state & ARRIVALS);
+    }
+    int outcome = shmd_await(&barrier->bell, is_over, inspect, me, timeout);
+    uint64_t seen = withdraw(me);
+    if (outcome == SHMD_RAISED)
+        return WAIT_RAISED;
+    if ((seen ^ me->state) >= PASS)
+        return (long)(me->state & ARRIVALS);
+    return seen & BROKEN ? WAIT_BROKEN : outcome == SHMD_TIMED_OUT ? WAIT_TIMED_OUT : WAIT_AGAIN;
+}
+
+static PyObject *barrier_wait(PyObject *Py_UNUSED(module), PyObject *const *arguments,
+                              Py_ssize_t count)
+{
+    uint64_t given[4];
+    double timeout;
+    if (!shmd_argument_count(count, 6) || !shmd_integers(arguments, 4, given) ||
+        !shmd_seconds(arguments[4], &timeout))
+        return NULL;
+    struct arrival me = {(struct barrier *)given[0], given[1], given[2], given[3], arguments[5], 0};
+    double deadline = shmd_now() + timeout;
+    long result;
+    while ((result = arrive(&me, timeout)) == WAIT_AGAIN)
+        timeout = deadline - shmd_now();
+    return result == WAIT_RAISED ? NULL : PyLong_FromLong(result);
+}
+
+static int add_barrier(PyObject *module)
+{
+    static PyMethodDef functions[] = {
+        {"barrier_wait", SHMD_FASTCALL(barrier_wait), NULL},
+        {NULL, NULL, 0, NULL},
+    };
+    return PyModule_AddFunctions(module, functions);
+}
+
+SHMD_PART(add_barrier)

@@ -1,0 +1,344 @@
+/* A queue of records in a chain of byte rings.
+ *
+ * Putters take turns under one lock and getters under another. Each operation does its work where
+ * nobody looks yet and then commits with a single store. So whoever finds a lock's owner dead just
+ * takes it: the dead one's operation either happened whole or did not happen.
+ */
+#include "wait.h"
+
+/* Copies longer than this are made without the GIL. */
+#define LONG_COPY (64 << 10)
+/* Even a call that must not block waits this long for another's copy to end. */
+#define TURN_SECONDS 1.0
+
+enum { DONE, TIMED_OUT, OTHER_RING, NO_ROOM, LEFT_RING, RAISED = -1 };
+
+struct cursor {
+    /* The ring's segment. 0 is the first ring, which is in the queue's own. */
+    uint64_t ring;
+    /* In bytes since the queue was made: where this ring began, and the next record. */
+    uint64_t start, position;
+};
+
+struct side {
+    /* The presence key of the process whose turn it is. */
+    alignas(SHMD_LINE) _Atomic uint64_t owner;
+    shmd_bell turn_over;
+    struct cursor cursors[2];
+    /* The commit: twice the items so far, plus the index of the current cursor. */
+    alignas(SHMD_LINE) _Atomic uint64_t step;
+    /* Stored after the commit, so it may lag the cursor's but never leads. */
+    _Atomic uint64_t position;
+    shmd_bell stepped;
+};
+
+struct queue {
+    struct side put, get;
+};
+
+/* Followed by each part's length and bytes. With no parts, by the id of the next ring instead. */
+struct record {
+    uint32_t parts, size;
+};
+
+#define JUMP_SIZE (sizeof(struct record) + sizeof(uint64_t))
+
+/* The first arguments of every function below. */
+struct call {
+    struct queue *queue;
+    uint64_t maxsize, key, probe, ring;
+    char *data;
+    uint64_t capacity;
+    double timeout;
+    PyObject *check;
+
+    struct side *side;
+    uint64_t step;
+    struct cursor cursor;
+};
+
+static bool parse(struct call *call, PyObject *const *arguments, Py_ssize_t count)
+{
+    uint64_t given[7];
+    if (!shmd_argument_count(count, 10) || !shmd_integers(arguments, 7, given))
+        return false;
+    *call = (struct call){(struct queue *)given[0], given[1], given[2], given[3], given[4],
+                          (char *)given[5], given[6], .check = arguments[8]};
+    return shmd_seconds(arguments[7], &call->timeout);
+}
+
+static uint64_t length(struct queue *queue)
+{
+    /* In this order, so that it is never negative. */
+    uint64_t got = atomic_load_explicit(&queue->get.step, memory_order_acquire) / 2;
+    return atomic_load_explicit(&queue->put.step, memory_order_acquire) / 2 - got;
+}
+
+static bool can_proceed(void *context)
+{
+    struct call *call = context;
+    if (call->side == &call->queue->get)
+        return length(call->queue) > 0;
+    if (!call->maxsize)
+        return true;
+    /* In this order, so that a queue that has not been full never seems so. */
+    uint64_t put = atomic_load_explicit(&call->queue->put.step, memory_order_acquire) / 2;
+    uint64_t got = atomic_load_explicit(&call->queue->get.step, memory_order_acquire) / 2;
+    return got >= put || put - got < call->maxsize;
+}
+
+static bool is_free(void *context)
+{
+    return !atomic_load_explicit(&((struct call *)context)->side->owner, memory_order_relaxed);
+}
+
+static int check(void *context)
+{
+    struct call *call = context;
+    uint64_t owner = atomic_load(&call->side->owner);
+    if (owner && !shmd_is_alive((int)call->probe, owner) &&
+        atomic_compare_exchange_strong(&call->side->owner, &owner, 0))
+        shmd_ring(&call->side->turn_over);
+    return shmd_discard(PyObject_CallNoArgs(call->check));
+}
+
+static void end_turn(struct call *call)
+{
+    atomic_store_explicit(&call->side->owner, 0, memory_order_release);
+    shmd_ring(&call->side->turn_over);
+}
+
+/* Waits until this side can proceed and it is our turn. Only after DONE is the lock held. */
+static int take_turn(struct call *call, struct side *side, struct side *other)
+{
+    call->side = side;
+    double deadline = 0, left = call->timeout;
+    for (;;) {
+        uint64_t nobody = 0;
+        bool possible = can_proceed(call);
+        if (possible && atomic_compare_exchange_strong(&side->owner, &nobody, call->key)) {
+            if (can_proceed(call))
+                break;
+            end_turn(call);
+            continue;
+        }
+        if (deadline)
+            left = deadline - shmd_now();
+        else
+            deadline = shmd_now() + left;
+        int outcome = possible
+                          ? shmd_await(&side->turn_over, is_free, check, call,
+                                       left > TURN_SECONDS ? left : TURN_SECONDS)
+                          : shmd_await(&other->stepped, can_proceed, check, call, left);
+        if (outcome != SHMD_READY)
+            return outcome == SHMD_RAISED ? RAISED : TIMED_OUT;
+    }
+    call->step = atomic_load_explicit(&side->step, memory_order_acquire);
+    call->cursor = side->cursors[call->step & 1];
+    if (call->cursor.ring == call->ring)
+        return DONE;
+    end_turn(call);
+    return OTHER_RING;
+}
+
+static void commit(struct call *call, uint64_t items)
+{
+    uint64_t step = (call->step + 2 * items) ^ 1;
+    call->side->cursors[step & 1] = call->cursor;
+    atomic_store_explicit(&call->side->step, step, memory_order_release);
+    atomic_store_explicit(&call->side->position, call->cursor.position, memory_order_release);
+    end_turn(call);
+    shmd_ring(&call->side->stepped);
+}
+
+/* Copies into the ring or out of it, and moves the call's own cursor. */
+static void transfer(struct call *call, void *outside, uint64_t size)
+{
+    uint64_t offset = call->cursor.position & (call->capacity - 1);
+    uint64_t first = size < call->capacity - offset ? size : call->capacity - offset;
+    if (call->side == &call->queue->put) {
+        memcpy(call->data + offset, outside, first);
+        memcpy(call->data, (char *)outside + first, size - first);
+    } else {
+        memcpy(outside, call->data + offset, first);
+        memcpy((char *)outside + first, call->data, size - first);
+    }
+    call->cursor.position += size;
+}
+
+static void jump(struct call *call, uint64_t ring)
+{
+    call->cursor.ring = ring;
+    call->cursor.start = call->cursor.position;
+    commit(call, 0);
+}
+
+/* The first part is a bytes object, and the rest are torch storages. */
+static bool locate(PyObject *part, bool first, char **address, uint64_t *size)
+{
+    if (first) {
+        Py_ssize_t length = 0;
+        int status = PyBytes_AsStringAndSize(part, address, &length);
+        *size = (uint64_t)length;
+        return status == 0;
+    }
+    PyObject *pair[2] = {PyObject_CallMethod(part, "data_ptr", NULL), NULL};
+    pair[1] = pair[0] ? PyObject_CallMethod(part, "nbytes", NULL) : NULL;
+    uint64_t values[2] = {0};
+    bool found = pair[1] && shmd_integers(pair, 2, values);
+    Py_XDECREF(pair[0]);
+    Py_XDECREF(pair[1]);
+    *address = (char *)values[0];
+    *size = values[1];
+    return found;
+}
+
+struct span {
+    char *address;
+    uint64_t size;
+};
+
+/* Moves the parts' bytes and commits. Ends the turn before it waits to have the GIL back. */
+static void finish(struct call *call, const struct span *spans, struct record record)
+{
+    PyThreadState *thread = record.size > LONG_COPY ? PyEval_SaveThread() : NULL;
+    for (uint32_t part = 0; part < record.parts; part++)
+        transfer(call, spans[part].address, spans[part].size);
+    commit(call, 1);
+    if (thread)
+        PyEval_RestoreThread(thread);
+}
+
+static int write_record(struct call *call, struct span *spans, PyObject *parts, uint32_t count)
+{
+    uint64_t size = sizeof(struct record);
+    for (uint32_t part = 0; part < count; part++) {
+        struct span *span = &spans[part];
+        if (!locate(PyList_GetItem(parts, part), !part, &span->address, &span->size))
+            return RAISED;
+        size += sizeof span->size + span->size;
+    }
+    int status = take_turn(call, &call->queue->put, &call->queue->get);
+    if (status != DONE)
+        return status;
+    uint64_t read = atomic_load_explicit(&call->queue->get.position, memory_order_acquire);
+    uint64_t used = call->cursor.position - (read > call->cursor.start ? read : call->cursor.start);
+    if (used + size + JUMP_SIZE > call->capacity) {
+        end_turn(call);
+        return NO_ROOM;
+    }
+    struct record record = {count, (uint32_t)size};
+    transfer(call, &record, sizeof record);
+    for (uint32_t part = 0; part < count; part++)
+        transfer(call, &spans[part].size, sizeof spans[part].size);
+    finish(call, spans, record);
+    return PyList_SetSlice(parts, 0, count, NULL) < 0 ? RAISED : DONE;
+}
+
+/* Returns the parts, or NULL. Either way the turn is over. */
+static PyObject *read_record(struct call *call, struct record record, PyObject *allocate)
+{
+    struct span *spans = PyMem_Calloc(record.parts, sizeof *spans);
+    PyObject *parts = spans ? PyList_New(0) : PyErr_NoMemory();
+    for (uint32_t index = 0; parts && index < record.parts; index++) {
+        uint64_t size;
+        transfer(call, &size, sizeof size);
+        PyObject *part = index ? PyObject_CallFunction(allocate, "n", (Py_ssize_t)size)
+                               : PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size);
+        if (!part || !locate(part, !index, &spans[index].address, &spans[index].size) ||
+            PyList_Append(parts, part) < 0)
+            Py_CLEAR(parts);
+        Py_XDECREF(part);
+    }
+    if (parts)
+        finish(call, spans, record);
+    else
+        end_turn(call);
+    PyMem_Free(spans);
+    return parts;
+}
+
+static PyObject *report(const struct call *call, int status)
+{
+    return status == RAISED ? NULL : Py_BuildValue("ik", status, (unsigned long)call->cursor.ring);
+}
+
+static PyObject *queue_put(PyObject *Py_UNUSED(module), PyObject *const *arguments,
+                           Py_ssize_t count)
+{
+    struct call call;
+    Py_ssize_t parts;
+    if (!parse(&call, arguments, count) || (parts = PyList_Size(arguments[9])) < 0)
+        return NULL;
+    struct span *spans = PyMem_Calloc((size_t)parts, sizeof *spans);
+    if (!spans)
+        return PyErr_NoMemory();
+    int status = write_record(&call, spans, arguments[9], (uint32_t)parts);
+    PyMem_Free(spans);
+    return status == DONE ? Py_NewRef(Py_None) : report(&call, status);
+}
+
+static PyObject *queue_get(PyObject *Py_UNUSED(module), PyObject *const *arguments,
+                           Py_ssize_t count)
+{
+    struct call call;
+    if (!parse(&call, arguments, count))
+        return NULL;
+    int status = take_turn(&call, &call.queue->get, &call.queue->put);
+    if (status != DONE)
+        return report(&call, status);
+    struct record record;
+    transfer(&call, &record, sizeof record);
+    if (record.parts)
+        return read_record(&call, record, arguments[9]);
+    uint64_t next;
+    transfer(&call, &next, sizeof next);
+    jump(&call, next);
+    return report(&call, LEFT_RING);
+}
+
+static PyObject *queue_extend(PyObject *Py_UNUSED(module), PyObject *const *arguments,
+                              Py_ssize_t count)
+{
+    struct call call;
+    uint64_t next;
+    if (!parse(&call, arguments, count) || !shmd_integers(arguments + 9, 1, &next))
+        return NULL;
+    call.maxsize = 0;
+    int status = take_turn(&call, &call.queue->put, &call.queue->get);
+    if (status == DONE) {
+        transfer(&call, &(struct record){0, JUMP_SIZE}, sizeof(struct record));
+        transfer(&call, &next, sizeof next);
+        jump(&call, next);
+    }
+    return status == RAISED ? NULL : PyBool_FromLong(status == DONE);
+}
+
+static PyObject *queue_length(PyObject *Py_UNUSED(module), PyObject *const *arguments,
+                              Py_ssize_t count)
+{
+    uint64_t address;
+    if (!shmd_argument_count(count, 1) || !shmd_integers(arguments, 1, &address))
+        return NULL;
+    struct queue *queue = (struct queue *)address;
+    uint64_t before, items;
+    do {
+        before = atomic_load(&queue->get.step);
+        items = length(queue);
+    } while (atomic_load(&queue->get.step) != before);
+    return PyLong_FromUnsignedLong(items);
+}
+
+static int add_queue(PyObject *module)
+{
+    static PyMethodDef functions[] = {
+        {"queue_put", SHMD_FASTCALL(queue_put), NULL},
+        {"queue_get", SHMD_FASTCALL(queue_get), NULL},
+        {"queue_extend", SHMD_FASTCALL(queue_extend), NULL},
+        {"queue_length", SHMD_FASTCALL(queue_length), NULL},
+        {NULL, NULL, 0, NULL},
+    };
+    return PyModule_AddFunctions(module, functions);
+}
+
+SHMD_PART(add_queue)

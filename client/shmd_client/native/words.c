@@ -1,0 +1,101 @@
+/* Sequentially consistent atomics on 64-bit words, and waits on them, for algorithms in Python. */
+#include "wait.h"
+
+typedef _Atomic uint64_t word;
+
+static PyObject *load(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+{
+    uint64_t address;
+    if (!shmd_argument_count(count, 1) || !shmd_integers(arguments, 1, &address))
+        return NULL;
+    return PyLong_FromUnsignedLongLong(atomic_load((word *)address));
+}
+
+static PyObject *store(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+{
+    uint64_t given[2];
+    if (!shmd_argument_count(count, 2) || !shmd_integers(arguments, 2, given))
+        return NULL;
+    atomic_store((word *)given[0], given[1]);
+    Py_RETURN_NONE;
+}
+
+static PyObject *replace(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+{
+    uint64_t given[3];
+    if (!shmd_argument_count(count, 3) || !shmd_integers(arguments, 3, given))
+        return NULL;
+    return PyBool_FromLong(atomic_compare_exchange_strong((word *)given[0], &given[1], given[2]));
+}
+
+static PyObject *add(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+{
+    uint64_t address;
+    if (!shmd_argument_count(count, 2) || !shmd_integers(arguments, 1, &address))
+        return NULL;
+    long long amount = PyLong_AsLongLong(arguments[1]), sum;
+    if (amount == -1 && PyErr_Occurred())
+        return NULL;
+    _Atomic long long *total = (_Atomic long long *)address;
+    long long seen = atomic_load(total);
+    do {
+        if (__builtin_add_overflow(seen, amount, &sum))
+            return PyErr_Format(PyExc_OverflowError, "%lld + %lld", seen, amount);
+    } while (amount && !atomic_compare_exchange_weak(total, &seen, sum));
+    return PyLong_FromLongLong(sum);
+}
+
+static PyObject *ring(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+{
+    uint64_t address;
+    if (!shmd_argument_count(count, 1) || !shmd_integers(arguments, 1, &address))
+        return NULL;
+    shmd_ring((shmd_bell *)address);
+    Py_RETURN_NONE;
+}
+
+struct watch {
+    word *watched;
+    uint64_t old;
+    PyObject *check;
+};
+
+static bool has_changed(void *context)
+{
+    struct watch *watch = context;
+    return atomic_load_explicit(watch->watched, memory_order_acquire) != watch->old;
+}
+
+static int call_check(void *context)
+{
+    return shmd_discard(PyObject_CallNoArgs(((struct watch *)context)->check));
+}
+
+static PyObject *wait_while(PyObject *Py_UNUSED(module), PyObject *const *arguments,
+                            Py_ssize_t count)
+{
+    uint64_t given[3];
+    double timeout;
+    if (!shmd_argument_count(count, 5) || !shmd_integers(arguments, 3, given) ||
+        !shmd_seconds(arguments[3], &timeout))
+        return NULL;
+    struct watch watch = {(word *)given[0], given[1], arguments[4]};
+    int outcome = shmd_await((shmd_bell *)given[2], has_changed, call_check, &watch, timeout);
+    return outcome == SHMD_RAISED ? NULL : PyBool_FromLong(outcome == SHMD_READY);
+}
+
+static int add_words(PyObject *module)
+{
+    static PyMethodDef functions[] = {
+        {"load", SHMD_FASTCALL(load), NULL},
+        {"store", SHMD_FASTCALL(store), NULL},
+        {"replace", SHMD_FASTCALL(replace), NULL},
+        {"add", SHMD_FASTCALL(add), NULL},
+        {"ring", SHMD_FASTCALL(ring), NULL},
+        {"wait_while", SHMD_FASTCALL(wait_while), NULL},
+        {NULL, NULL, 0, NULL},
+    };
+    return PyModule_AddFunctions(module, functions);
+}
+
+SHMD_PART(add_words)

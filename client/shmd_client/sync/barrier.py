@@ -1,0 +1,156 @@
+"""A reusable barrier that breaks when a process that it needs has ended."""
+
+import threading
+from typing import Any, NoReturn, cast
+
+from shmd_client import native
+from shmd_client.connection.link import Link, new_id
+from shmd_client.memory.cpu import CpuMapping
+from shmd_client.memory.mapping import Mapping
+from shmd_client.sync import roster
+from shmd_client.sync.handle import held
+from shmd_client.sync.primitive import Primitive, describe, parse_count
+from shmd_client.sync.roster import Role, Roster
+from shmd_protos.errors import InvalidRequest, PeerDied, Timeout
+from shmd_protos.v1 import shmd_pb2 as pb
+
+MAX_PARTIES = 65536
+
+# As in barrier.c, whose state is the first word.
+_BROKEN, _PASS, _BELL = 1 << 19, 1 << 40, 8
+_TIMED_OUT = -1
+# Who broke it.
+_CULPRIT, _SIGNATURE = 16, 24
+
+
+class BarrierTimeout(Timeout, threading.BrokenBarrierError):
+    """Caught by code written for `threading`, though the barrier stays usable."""
+
+
+class Barrier(Primitive):
+    KIND = "barrier"
+    LAYOUT = 1
+
+    def __init__(self, mapping: Mapping, timeout: float) -> None:
+        super().__init__(mapping, timeout)
+        self.parties = int(self.parameter("parties"))
+        self._slots = roster.slots_for(self.parties)
+        # The keys of the process that made this handle, and of the last to wait through it.
+        self._opener, self._party = self._presence.key, 0
+        self._join(Role.OPENED)
+
+    @classmethod
+    def spec_for(cls, parties: int) -> pb.Spec:
+        parties = parse_count(parties, "parties", 1, MAX_PARTIES)
+        return cls.spec(roster.end_of_slots(parties), parties=parties)
+
+    @classmethod
+    def open(cls, link: Link, request: pb.AcquireRequest, timeout: float) -> "Barrier":
+        """Replaces a broken barrier, except for a party that has yet to hear of the death."""
+        before = held(link, request.name)
+        while True:
+            barrier = super().open(link, request, timeout)
+            mapping, me = barrier.mapping, barrier._roster().find(link.presence.key)
+            # In `client.barrier(...).wait()`, a new barrier would turn the error into a hang.
+            if mapping is before and me and me.role == Role.WAITED:
+                barrier._party = me.key
+                return barrier
+            barrier._inspect(barrier._state())
+            if not barrier.broken:
+                return barrier
+            remove = pb.RemoveRequest(
+                request_id=new_id(),
+                name=request.name,
+                only_segment=mapping.segment.id,
+                missing_ok=True,
+            )
+            link.call("Remove", remove, pb.RemoveReply)
+
+    def wait(self, timeout: float | None = None) -> int:
+        """Wait until `parties` callers have. Each gets its own number, from 0 up.
+
+        A wait that times out or is interrupted takes its arrival back.
+        """
+        mapping, presence = self.mapping, self._presence
+        seconds = self.timeout if timeout is None else self._seconds(timeout)
+        if self._party != presence.key:
+            self._become_party()
+        index = native.core.barrier_wait(
+            mapping.address, self.parties, self._slots, presence.probe, seconds, self._inspect
+        )
+        if index < 0:
+            self._fail(index == _TIMED_OUT, seconds)
+        return index
+
+    @property
+    def n_waiting(self) -> int:
+        return 0 if (state := self._state()) & _BROKEN else state % _BROKEN
+
+    @property
+    def broken(self) -> bool:
+        return bool(self._state() & _BROKEN)
+
+    def close(self) -> None:
+        """A process that has waited still counts as a party, so that its end is noticed."""
+        if mapping := self._mapping:
+            members = Roster(cast(CpuMapping, mapping), self.parties, self._presence.is_alive)
+            me = None if mapping.forgotten else members.find(mapping.link.presence.key)
+            members.forget([me] if me and me.role != Role.WAITED else [])
+        super().close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._roster().promote(self._presence.key, Role.LENT)
+        return super().__reduce__()
+
+    def _state(self) -> int:
+        mapping = self.mapping
+        return native.core.load(mapping.address)
+
+    def _roster(self) -> Roster:
+        return Roster(cast(CpuMapping, self.mapping), self.parties, self._presence.is_alive)
+
+    def _join(self, role: Role) -> bool:
+        members = self._roster()
+        if not members.find(self._presence.key) and not self._state() % _BROKEN:
+            members.forget_earlier_users()
+        return members.join(self._presence.key, self._signature, role)
+
+    def _become_party(self) -> None:
+        if self._opener != self._presence.key:  # inherited through fork
+            self._roster().promote(self._opener, Role.LENT)
+        if not self._join(Role.WAITED):
+            self._inspect(self._state())  # which frees the slots of those that are not missed
+            if not self._join(Role.WAITED) and not self.broken:
+                raise InvalidRequest(
+                    f"{self} is open in {self._slots} processes, the most for {self.parties} "
+                    "parties. Close it in those that do not wait."
+                )
+        self._party = self._presence.key
+
+    def _inspect(self, during: int) -> None:
+        """Break the barrier if it misses someone, unless the round of state `during` has passed."""
+        mapping = self.mapping
+        if during & _BROKEN or not (missed := self._roster().missed()):
+            return
+        # Read after the census: a process may arrive, which ends the round, and then exit.
+        while (state := native.core.load(mapping.address)) ^ during < _PASS and not state & _BROKEN:
+            native.core.store(mapping.address + _SIGNATURE, missed.signature)
+            native.core.store(mapping.address + _CULPRIT, missed.key)
+            if native.core.replace(mapping.address, state, state | _BROKEN):
+                native.core.ring(mapping.address + _BELL)
+
+    def _fail(self, timed_out: bool, seconds: float) -> NoReturn:
+        mapping, members = self.mapping, self._roster()
+        if timed_out:
+            names = [describe(member.key, member.signature) for member in members.members()]
+            raise BarrierTimeout(
+                self._waited(seconds, f"{self.parties} parties")
+                + f". It is open in {', '.join(names[:16])}{' and more' * (len(names) > 16)}."
+            )
+        me = members.find(self._presence.key)
+        members.forget([me] if me else [])  # it has heard, so its next open gets a new barrier
+        key, signature = (native.core.load(mapping.address + at) for at in (_CULPRIT, _SIGNATURE))
+        raise PeerDied(
+            f"{describe(key, signature)} has ended, and {self} cannot have its {self.parties} "
+            "parties without it. Open the barrier again to get a new one."
+        )

@@ -1,0 +1,30 @@
+"""A signed 64-bit integer that processes add to."""
+
+import operator
+import reprlib
+
+from shmd_client import native
+from shmd_client.sync.primitive import Primitive
+from shmd_protos.errors import InvalidRequest
+
+
+class Counter(Primitive):
+    KIND = "counter"
+    LAYOUT = 1
+    NBYTES = 8
+
+    def add(self, n: int = 1) -> int:
+        """Add `n`, which may be negative, and return the new value."""
+        mapping = self.mapping
+        try:
+            return native.core.add(mapping.address, operator.index(n))
+        except TypeError:
+            raise InvalidRequest(f"a counter adds ints, not {reprlib.repr(n)}") from None
+        except OverflowError:
+            raise InvalidRequest(
+                f"{self} is at {self.value:,}, and adding {reprlib.repr(n)} would not fit 64 bits"
+            ) from None
+
+    @property
+    def value(self) -> int:
+        return self.add(0)

@@ -1,0 +1,45 @@
+"""A flag that processes wait for."""
+
+from shmd_client import native
+from shmd_client.sync.primitive import Primitive
+from shmd_protos.errors import Timeout
+
+# The first word counts changes, and is odd while the event is set.
+_BELL = 8
+
+
+class Event(Primitive):
+    KIND = "event"
+    LAYOUT = 1
+    NBYTES = 16
+
+    def set(self) -> None:
+        """Wake all who wait, even if `clear` follows before they run."""
+        self._change_from(0)
+
+    def clear(self) -> None:
+        self._change_from(1)
+
+    def is_set(self) -> bool:
+        mapping = self.mapping
+        return bool(native.core.load(mapping.address) & 1)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """False if `timeout` runs out. The client's timeout raises: nobody checks the result."""
+        mapping, seconds = self.mapping, self._seconds(timeout)
+        word = mapping.address
+        state = native.core.load(word)
+        if state & 1 or native.core.wait_while(word, state, word + _BELL, seconds, self._check):
+            return True
+        if timeout is None:
+            raise Timeout(self._waited(seconds, "a process to set it"))
+        return False
+
+    def _change_from(self, parity: int) -> None:
+        mapping = self.mapping
+        # Even where nothing changes: a waiter that finds it set must see what we wrote before.
+        while True:
+            state = native.core.load(mapping.address)
+            if native.core.replace(mapping.address, state, state + (state & 1 == parity)):
+                break
+        native.core.ring(mapping.address + _BELL)

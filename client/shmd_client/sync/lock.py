@@ -1,0 +1,96 @@
+"""Mutual exclusion that notices a dead owner."""
+
+import math
+import time
+
+from shmd_client import native
+from shmd_client.memory.mapping import Mapping
+from shmd_client.sync.primitive import Primitive, describe
+from shmd_protos.errors import InvalidRequest, PeerDied, Timeout
+
+# The first word is the owner's presence key, or 0.
+_BELL, _SIGNATURE = 8, 16
+
+
+class NotOwned(InvalidRequest, RuntimeError):
+    """A RuntimeError too, as from `threading`."""
+
+
+class _OwnerDied(Exception):
+    pass
+
+
+class Lock(Primitive):
+    """As `threading.Lock`, it is not reentrant, and any thread of its owner may release it."""
+
+    KIND = "lock"
+    LAYOUT = 1
+    NBYTES = 24
+
+    def acquire(
+        self, timeout: float | None = None, recover: bool = False, *, blocking: bool = True
+    ) -> bool:
+        """False if `timeout` runs out. The client's timeout raises: nobody checks the result.
+
+        If the owner has died this raises PeerDied, or with `recover` takes the lock over.
+        """
+        mapping = self.mapping
+        seconds = math.inf if timeout == -1 else self._seconds(timeout)
+        if not native.core.replace(mapping.address, 0, self._presence.key):
+            owner = self._contend(mapping, seconds if blocking else 0.0, recover)
+            if owner and blocking and timeout is None:
+                mine = " (this process: it is not reentrant)" if owner == self._presence.key else ""
+                raise Timeout(self._waited(seconds, f"{self._who(mapping, owner)}{mine}"))
+            if owner:
+                return False
+        native.core.store(mapping.address + _SIGNATURE, self._signature)
+        return True
+
+    def release(self) -> None:
+        mapping = self.mapping
+        if not native.core.replace(mapping.address, self._presence.key, 0):
+            owner = native.core.load(mapping.address)
+            whom = self._who(mapping, owner) if owner else "nobody"
+            raise NotOwned(f"{self} is held by {whom}, so this process cannot release it")
+        native.core.ring(mapping.address + _BELL)
+
+    def locked(self) -> bool:
+        """True of a dead owner's lock too."""
+        mapping = self.mapping
+        return bool(native.core.load(mapping.address))
+
+    def __enter__(self) -> bool:
+        return self.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def _contend(self, mapping: Mapping, seconds: float, recover: bool) -> int:
+        """Returns 0 with the lock taken, or the key of the process that still has it."""
+        word, deadline = mapping.address, time.monotonic() + seconds
+
+        def check() -> None:
+            self._check()
+            if not self._presence.is_alive(owner):
+                raise _OwnerDied
+
+        while not native.core.replace(word, 0, self._presence.key):
+            if not (owner := native.core.load(word)):
+                continue
+            left = deadline - time.monotonic()
+            try:
+                if not native.core.wait_while(word, owner, word + _BELL, left, check):
+                    return owner
+            except _OwnerDied:
+                if recover and native.core.replace(word, owner, self._presence.key):
+                    break
+                # Otherwise it released the lock before it ended, or another has recovered it.
+                if native.core.load(word) == owner:
+                    raise PeerDied(
+                        f"{self._who(mapping, owner)} ended while it held {self}, and what that "
+                        "guards may be half written. Take it over with acquire(recover=True)."
+                    ) from None
+        return 0
+
+    def _who(self, mapping: Mapping, key: int) -> str:
+        return describe(key, native.core.load(mapping.address + _SIGNATURE))

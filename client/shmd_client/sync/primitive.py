@@ -1,0 +1,54 @@
+"""What the coordination objects share: who this process is, to its peers and in errors."""
+
+import contextlib
+import operator
+import os
+import reprlib
+from typing import Any
+
+import torch.distributed
+
+from shmd_client.memory.mapping import Mapping
+from shmd_client.sync.handle import Handle
+from shmd_protos import locks
+from shmd_protos.errors import InvalidRequest
+from shmd_protos.units import format_duration
+
+_RANK_BITS = 32
+
+
+class Primitive(Handle):
+    def _revalidate(self, mapping: Mapping) -> None:
+        # First, since it may say hello to a new daemon.
+        self._presence = mapping.link.presence
+        self._signature = _sign(self._presence.key)
+        super()._revalidate(mapping)
+
+    def _check(self) -> Mapping:
+        """Called between the slices of a wait."""
+        return self.mapping
+
+    def _waited(self, seconds: float, what: str) -> str:
+        return f"{self}: waited {format_duration(seconds)} for {what}"
+
+
+def parse_count(value: Any, what: str, least: int, most: int) -> int:
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and least <= (count := operator.index(value)) <= most:
+            return count
+    raise InvalidRequest(f"{what} is an int from {least} to {most:,}, not {reprlib.repr(value)}")
+
+
+def describe(key: int, signature: int) -> str:
+    """Names a process. A signature is written after its key, and so may be an earlier one's."""
+    pid, rank = divmod(signature, 1 << _RANK_BITS)
+    known = rank and pid == locks.pid_of(key)
+    return f"pid {locks.pid_of(key)}" + (f" (rank {rank - 1})" if known else "")
+
+
+def _sign(key: int) -> int:
+    rank = os.environ.get("RANK", "")
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        rank = str(torch.distributed.get_rank())
+    known = rank.isdecimal() and len(rank) < 10
+    return locks.pid_of(key) << _RANK_BITS | (int(rank) + 1 if known else 0)

@@ -1,0 +1,181 @@
+"""A first-in, first-out queue for any number of processes.
+
+Items are records in a ring (queue.c). When a ring is full a putter chains a new one, which the
+queue holds by a ticket until the getter that leaves it ends that ticket.
+"""
+
+import pickle
+import queue
+import time
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from shmd_client import native
+from shmd_client.memory import segments
+from shmd_client.memory.cpu import CpuMapping
+from shmd_client.memory.mapping import Mapping
+from shmd_client.sync import message
+from shmd_client.sync.primitive import Primitive, parse_count
+from shmd_protos.errors import NotFound, Timeout
+from shmd_protos.v1 import shmd_pb2 as pb
+
+# Before the first ring comes queue.c's state, and before each later one its ticket.
+_HEADER = 4096
+_FIRST_RING = 64 << 10
+_MAX_RING = 4 * message.MAX_RECORD
+
+_TIMED_OUT, _OTHER_RING, _NO_ROOM, _LEFT_RING = range(1, 5)
+
+_idle_encoders: list[message.Encoder] = []
+
+
+class Empty(queue.Empty, Timeout):
+    pass
+
+
+class Full(queue.Full, Timeout):
+    pass
+
+
+class _Ring(NamedTuple):
+    id: int
+    address: int
+    capacity: int
+    # Keeps it mapped. None for the first.
+    mapping: Mapping | None
+    # A later ring that was looked for and not found.
+    missing: int = 0
+
+
+class Queue(Primitive):
+    KIND = "queue"
+    LAYOUT = 1
+
+    def __init__(self, mapping: Mapping, timeout: float) -> None:
+        super().__init__(mapping, timeout)
+        self.maxsize = int(self.parameter("maxsize"))
+        self._first = _Ring(0, mapping.address + _HEADER, _FIRST_RING, None)
+        # Where this handle last found each end.
+        self._tail = self._head = self._first
+
+    @classmethod
+    def spec_for(cls, maxsize: int) -> pb.Spec:
+        # Negative means no limit too, as in the standard library.
+        maxsize = max(parse_count(maxsize, "maxsize", -1, 2**62), 0)
+        return cls.spec(_HEADER + _FIRST_RING, maxsize=maxsize)
+
+    def put(self, item: object, block: bool = True, timeout: float | None = None) -> None:
+        """Once this returns, the item no longer depends on this process.
+
+        A shmd tensor goes by reference, and all else is copied.
+        """
+        mapping = self.mapping
+        seconds = self._seconds(timeout) if block else 0.0
+        try:
+            encoder = _idle_encoders.pop()
+        except IndexError:
+            encoder = message.Encoder()
+        parts = None
+        try:
+            parts = encoder.encode(item, mapping)
+            self._send(mapping, parts, seconds)
+        except BaseException:
+            # The commit empties the list: Ctrl-C may land just after it.
+            if parts != []:
+                encoder.abandon()
+            raise
+        if encoder.reusable:
+            _idle_encoders.append(encoder)
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        mapping, presence = self.mapping, self._presence
+        left = seconds = self._seconds(timeout) if block else 0.0
+        began = time.monotonic()
+        while True:
+            ring = self._head
+            result = native.core.queue_get(
+                mapping.address, self.maxsize, presence.key, presence.probe,
+                ring.id, ring.address, ring.capacity, left, self._check, torch.UntypedStorage,
+            )  # fmt: skip
+            if isinstance(result, list):
+                return pickle.loads(result.pop(0), buffers=result)
+            status, current = result
+            if status == _TIMED_OUT:
+                raise Empty(self._waited(seconds, "an item") if seconds else f"{self} is empty")
+            if status == _LEFT_RING and ring.mapping:
+                segments.redeem(mapping.link, ring.id, _ticket_of(ring.mapping), readonly=False)
+            self._head = _find_ring(mapping, current, ring)
+            left = began + seconds - time.monotonic()
+
+    def put_nowait(self, item: object) -> None:
+        self.put(item, block=False)
+
+    def get_nowait(self) -> Any:
+        return self.get(block=False)
+
+    def qsize(self) -> int:
+        mapping = self.mapping
+        return native.core.queue_length(mapping.address)
+
+    def empty(self) -> bool:
+        return not self.qsize()
+
+    def full(self) -> bool:
+        return 0 < self.maxsize <= self.qsize()
+
+    def close(self) -> None:
+        super().close()
+        self._tail = self._head = self._first
+
+    def _send(self, mapping: Mapping, parts: list[Any], seconds: float) -> None:
+        presence, began, left = self._presence, time.monotonic(), seconds
+        while True:
+            ring = self._tail
+            result = native.core.queue_put(
+                mapping.address, self.maxsize, presence.key, presence.probe,
+                ring.id, ring.address, ring.capacity, left, self._check, parts,
+            )  # fmt: skip
+            if result is None:
+                return
+            status, current = result
+            if status == _TIMED_OUT:
+                raise Full(self._waited(seconds, "room") if seconds else f"{self} is full")
+            if status == _NO_ROOM:
+                self._extend(mapping, ring, message.size_of(parts))
+            else:
+                self._tail = _find_ring(mapping, current, ring)
+            left = began + seconds - time.monotonic()
+
+    def _extend(self, mapping: Mapping, full: _Ring, needed: int) -> None:
+        capacity = min(4 << (max(full.capacity, needed) - 1).bit_length(), _MAX_RING)
+        spec = pb.Spec(kind="queue ring", pool="cpu", nbytes=_HEADER + capacity)
+        fresh = cast(CpuMapping, segments.allocate(mapping.link, spec))
+        ticket = segments.lend(fresh, mapping.segment.id)
+        fresh.bytes().data[: len(ticket)] = ticket.encode()
+        if native.core.queue_extend(
+            mapping.address, self.maxsize, self._presence.key, self._presence.probe,
+            full.id, full.address, full.capacity, 0.0, self._check, fresh.segment.id,
+        ):  # fmt: skip
+            self._tail = _ring_in(fresh)
+        else:  # another putter was first
+            segments.redeem(mapping.link, fresh.segment.id, ticket, readonly=False)
+
+
+def _find_ring(home: Mapping, ring_id: int, known: _Ring) -> _Ring:
+    try:
+        return _ring_in(segments.redeem(home.link, ring_id, "", readonly=False))
+    except NotFound:
+        # The queue may have moved on again since it named this ring, but then names it no more.
+        if known.missing == ring_id:
+            raise
+        return known._replace(missing=ring_id)
+
+
+def _ring_in(mapping: Mapping) -> _Ring:
+    capacity = mapping.segment.spec.nbytes - _HEADER
+    return _Ring(mapping.segment.id, mapping.address + _HEADER, capacity, mapping)
+
+
+def _ticket_of(ring: Mapping) -> str:
+    return cast(CpuMapping, ring).bytes()[:_HEADER].tobytes().rstrip(b"\0").decode()
