@@ -1,0 +1,111 @@
+import os
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+
+import shmd
+from shmd_client.connection import link
+from tests.harness.needs import need_root
+from tests.harness.waiting import is_running, wait_for
+
+
+def test_sixteen_racers_start_one_daemon(no_daemon, rank):
+    def race(me, number):
+        me.tensor = me.client.acquire("x", 16)
+        me.tensor[number] = 1
+
+    ranks = [rank(no_daemon, env=no_daemon.variables) for _ in range(16)]
+    for racer in [racer.start(race, number) for number, racer in enumerate(ranks)]:
+        racer.result()
+    assert ranks[0].run(lambda me: me.tensor.sum().item()) == 16
+    assert no_daemon.log().count(" serving ") == 1
+    assert "metrics off" in no_daemon.log()
+
+
+def test_it_is_detached_from_the_client_that_started_it(no_daemon, rank):
+    variables = {**no_daemon.variables, "CUDA_VISIBLE_DEVICES": "3"}
+    starter = rank(no_daemon, env=variables).hold("x", 1, init=lambda t: t.fill_(2), keep=60)
+    keeper = no_daemon.keeper_pid()
+    assert os.getsid(keeper) != os.getsid(starter.pid)
+    assert b"CUDA_VISIBLE_DEVICES" not in Path(f"/proc/{keeper}/environ").read_bytes()
+    starter.kill()
+    later = rank(no_daemon, env=no_daemon.variables)
+    assert later.run(lambda me: me.client.attach("x", timeout=0).item()) == 2
+
+
+def test_it_exits_once_it_has_no_client_and_no_segment(no_daemon, rank):
+    variables = {**no_daemon.variables, "SHMD_IDLE_EXIT": "0.2"}
+    first = rank(no_daemon, env=variables).hold("x", 1, keep=1.5)
+    keeper = no_daemon.keeper_pid()
+    first.exit()
+    wait_for(lambda: not is_running(keeper))
+    assert "freed (expired)" in no_daemon.log()
+    assert rank(no_daemon, env=variables).run(lambda me: me.client.acquire("x", 1).item()) == 0
+
+
+def test_a_client_that_reaches_an_exiting_daemon_starts_the_next(no_daemon, rank):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as exiting:
+        exiting.bind(f"\0{no_daemon.own.location[1:]}/descriptors.sock")
+        exiting.listen()
+        exiting.settimeout(20)
+        client = rank(no_daemon, env=no_daemon.variables)
+        client.start(lambda me: me.client.acquire("x", 1).item())
+        exiting.accept()[0].close()
+    assert client.result() == 0
+
+
+def test_a_holder_is_warned_when_its_daemon_has_forgotten_everything(no_daemon, rank):
+    holder = rank(no_daemon, env=no_daemon.variables).hold("x", 1, init=lambda t: t.fill_(6))
+    keeper = no_daemon.keeper_pid()
+    os.killpg(os.getpgid(keeper), signal.SIGKILL)
+
+    def again(me):
+        with pytest.warns(RuntimeWarning, match=r"still holds /slurm-\w+/x"):
+            return me.client.acquire("x", 1).item(), me.tensor.item()
+
+    assert holder.run(again) == (0, 6)
+
+
+def test_autostart_can_be_turned_off(no_daemon, rank):
+    def attempt(me):
+        link._FIRST_PATIENCE = 0.1
+        me.client.pools()
+
+    with pytest.raises(shmd.DaemonUnavailable, match="SHMD_AUTOSTART"):
+        rank(no_daemon, env={**no_daemon.variables, "SHMD_AUTOSTART": "0"}).run(attempt)
+    assert no_daemon.keeper_pid() is None
+
+
+def test_a_daemon_that_fails_to_start_says_why(no_daemon, rank):
+    client = rank(no_daemon, env={**no_daemon.variables, "SHMD_IDLE_EXIT": "soon"})
+    with pytest.raises(shmd.DaemonUnavailable, match="'soon' is not a duration"):
+        client.run(lambda me: me.client.pools())
+
+
+def test_another_users_socket_is_not_taken_for_our_daemon(no_daemon, rank):
+    need_root()
+
+    def occupy(me, name):
+        me.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        me.socket.bind(name)
+        me.socket.listen()
+
+    other = rank(no_daemon, uid=54321)
+    other.run(occupy, f"\0{no_daemon.own.location[1:]}/descriptors.sock")
+    with pytest.raises(shmd.PermissionDenied, match="uid 54321"):
+        rank(no_daemon, env=no_daemon.variables).run(lambda me: me.client.pools())
+    other.kill()
+
+
+def test_a_users_own_daemon_serves_nobody_else(no_daemon, rank):
+    need_root()
+    rank(no_daemon, env=no_daemon.variables).hold("x", 1)
+
+    def intrude(me, address):
+        link.Link._trusted = lambda self, connection: connection
+        shmd.Client(address).list()
+
+    with pytest.raises(shmd.PermissionDenied, match="serves only uid 0"):
+        rank(no_daemon, uid=54321).run(intrude, str(no_daemon.own))

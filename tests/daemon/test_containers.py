@@ -1,0 +1,100 @@
+import contextlib
+import os
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+import torch
+
+import shmd
+from tests.harness.needs import need, need_program, need_root
+from tests.harness.programs import EXAMPLES, run, torchrun
+from tests.harness.waiting import wait_for
+
+MIB = 1 << 20
+
+INSIDE = """
+import os, sys, shmd
+assert os.getpid() == 1
+client = shmd.Client()
+mine = client.acquire("/inside", 64 << 20, "uint8", init=lambda t: t.fill_(1))
+print(client.address, client.attach("/outside").item(), flush=True)
+print(client.attach("/later").item(), len(client.list()), flush=True)
+sys.stdin.read()
+"""
+
+
+def test_a_container_needs_only_the_socket_folder_also_across_restarts(daemon):
+    need_root()
+    mounts = (
+        "mount -t tmpfs none /run && mkdir /run/shmd && "
+        f"mount --bind -o ro {daemon.address} /run/shmd && mount -t tmpfs none {daemon.root} && "
+        'mount -t tmpfs -o size=1m none /dev/shm && exec "$@"'
+    )
+    namespaces = ["--mount", "--pid", "--ipc", "--net", "--uts", "--kill-child", "--mount-proc"]
+    command = [need_program("unshare"), *namespaces, "sh", "-c", mounts, "sh"]
+    client = daemon.client()
+    outside = client.acquire("/outside", 1, init=lambda t: t.fill_(2))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*command, sys.executable, "-c", INSIDE], **pipes) as container:
+        try:
+            assert container.stdout.readline() == "/run/shmd 2.0\n"
+            daemon.wait_for_waiters(1)
+            daemon.replace_server()
+            later = client.acquire("/later", 1, init=lambda t: t.fill_(3), keep=60)
+            assert container.stdout.readline() == "3.0 3\n"
+            assert client.attach("/inside").eq(1).all()
+        finally:
+            container.kill()
+    client.remove("/later")
+    del outside, later
+    daemon.wait_until_empty()
+
+
+def test_daemon_and_ranks_work_with_a_1_mb_dev_shm(no_daemon, tmp_path):
+    need_root()
+    script = tmp_path / "job.py"
+    script.write_text(
+        (EXAMPLES / "shared_rows.py").read_text()
+        + "\nassert shmd.Client().acquire('big', 64 << 20, 'uint8').fill_(1).all()\n"
+    )
+    confine = 'mount -t tmpfs -o size=1m none /dev/shm && exec "$@"'
+    command = [need_program("unshare"), "--mount", "sh", "-c", confine, "sh", *torchrun(script)]
+    assert str([[3.0] * 5, [-2.0] * 5]) in run(command, no_daemon.env)
+
+
+@contextlib.contextmanager
+def memory_cgroup(limit):
+    """Under this process's own on cgroup v1. On v2 only the root's children can have a limit."""
+    need_root()
+    lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    own = [path for _, controllers, path in lines if "memory" in controllers.split(",")]
+    parent = Path("/sys/fs/cgroup/memory" + own[0] if own else "/sys/fs/cgroup")
+    need(os.access(parent, os.W_OK), "a writable memory cgroup")
+    folder = parent / f"shmd-test-{uuid.uuid4().hex}"
+    folder.mkdir()
+    try:
+        (folder / ("memory.limit_in_bytes" if own else "memory.max")).write_text(str(limit))
+        yield folder
+    finally:
+        wait_for(lambda: not (folder / "cgroup.procs").read_text())
+        folder.rmdir()
+
+
+@pytest.mark.parametrize("piece", [512 * MIB, 100 * MIB, MIB // 2])
+def test_past_the_cgroups_limit_is_an_error_and_not_a_kill(daemon, rank, piece):
+    def fill_up(me):
+        me.held = []
+        with pytest.raises(shmd.OutOfMemory, match=r"cgroup .*shmd-test.* of 256.0 MiB free"):
+            while True:
+                me.held.append(me.client.acquire(str(len(me.held)), piece, torch.uint8))
+        count = len(me.held)
+        me.held.clear()
+        me.client.acquire("again", 100 * MIB, torch.uint8)
+        return count * piece
+
+    with memory_cgroup(256 * MIB) as cgroup, contextlib.closing(rank()) as job:
+        (cgroup / "cgroup.procs").write_text(str(job.pid))
+        assert 192 * MIB - piece < job.run(fill_up) < 256 * MIB

@@ -1,0 +1,147 @@
+import math
+import os
+import pickle
+import random
+import signal
+import time
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+
+from tests.harness.waiting import is_running, wait_for
+
+
+@pytest.mark.parametrize("how", ["kill", "reload"])
+def test_everything_is_as_it_was(daemon, rank, tmp_path, how):
+    client, go = daemon.client(), tmp_path / "go"
+    holder = rank().hold("held", 1, init=lambda t: t.fill_(1))
+    client.acquire("timed", 1, init=lambda t: t.fill_(2), keep=500)
+    client.acquire("forever", 1, init=lambda t: t.fill_(3), keep="forever")
+    sent = bytes(ForkingPickler.dumps(client.acquire("sent", 1, init=lambda t: t.fill_(4))))
+    removed = client.acquire("removed", 1)
+    client.remove("removed")
+
+    def fill(me):
+        me.tensor = me.client.acquire("slow", 1, init=lambda t: (wait_for(go.exists), t.fill_(5)))
+
+    creator = rank().start(fill)
+    wait_for(lambda: [info for info in client.list("slow") if info.holders])
+    waiter = rank().start(lambda me: me.client.acquire("slow", 1).item())
+    daemon.wait_for_waiters(1)
+    before = client.list()
+
+    daemon.replace_server(how)
+
+    after = client.list()
+    assert [vars(i) | {"expires": 0} for i in after] == [vars(i) | {"expires": 0} for i in before]
+    timers = {old.name: (old.expires, new.expires) for old, new in zip(before, after, strict=True)}
+    assert 450 < timers["/default/timed"][1] < timers["/default/timed"][0]
+    assert timers["/default/forever"] == (math.inf, math.inf)
+    go.touch()
+    assert (creator.result(), waiter.result()) == (None, 5)
+    assert [client.attach(name).item() for name in ("held", "timed", "forever")] == [1, 2, 3]
+    assert pickle.loads(sent).item() == 4
+    assert daemon.metric("shmd_server_restarts_total") == 1
+    for name in ("timed", "forever"):
+        client.remove(name)
+    del removed
+    holder.kill()
+    creator.exit()
+    daemon.wait_until_empty()
+
+
+def test_those_who_died_meanwhile_are_cleaned_up(daemon, rank):
+    holder = rank().hold("x", 1)
+    creator = rank().start(lambda me: me.client.acquire("y", 1, init=lambda _: signal.pause()))
+    wait_for(lambda: len(daemon.client().list()) == 2)
+    server = daemon.server_pid
+    daemon.process.send_signal(signal.SIGSTOP)
+    os.kill(server, signal.SIGKILL)
+    wait_for(lambda: not is_running(server))
+    holder.kill()
+    creator.kill()
+    daemon.process.send_signal(signal.SIGCONT)
+    assert daemon.client().list() == []
+    wait_for(lambda: daemon.server_pid != server)
+    daemon.wait_until_empty()
+    assert daemon.metric("shmd_client_crashes_total") == 2
+
+
+def test_a_wait_keeps_its_deadline(daemon, rank):
+    waiter = rank().start(lambda me: me.client.attach("x", timeout=1.5))
+    daemon.wait_for_waiters(1)
+    daemon.replace_server()
+    with pytest.raises(TimeoutError, match=r"Gave up after 0\.|Gave up after 1\.[0-4]"):
+        waiter.result()
+
+
+def test_calls_in_flight_carry_on_through_kills_at_random_instants(daemon, rank, tmp_path):
+    stop = tmp_path / "stop"
+
+    def work(me, name):
+        rounds = 0
+        while not stop.exists():
+            rounds += 1
+            tensor = me.client.acquire(name, 1, init=lambda t: t.add_(rounds), keep="forever")  # noqa: B023
+            sent = ForkingPickler.dumps(tensor)
+            del tensor
+            me.client.remove(name)
+            assert pickle.loads(sent).item() == rounds
+        return rounds
+
+    workers = [rank().start(work, name) for name in "ab"]
+    chooser = random.Random(0)
+    for _ in range(12):
+        time.sleep(chooser.uniform(0.06, 0.12))
+        daemon.replace_server(chooser.choice(["kill", "kill", "kill", "reload"]))
+    stop.touch()
+    assert all(worker.result() > 1 for worker in workers)
+    # A ticket whose Redeem the server died answering is left on a short timer.
+    assert all(0 < info.expires <= 30 for info in daemon.client().list())
+
+
+DIES_IN_REDEEM = """
+import os, sys
+if "-c" in sys.orig_argv and os.path.exists({flag!r}):
+    from shmd.daemon import descriptors
+    send = descriptors.DescriptorSocket._send_lease
+
+    def die(self, connection, client, segment, readonly):
+        if not readonly:
+            return send(self, connection, client, segment, readonly)
+        if {after_reply}:
+            send(self, connection, client, segment, readonly)
+        os.unlink({flag!r})
+        os._exit(1)
+
+    descriptors.DescriptorSocket._send_lease = die
+"""
+
+
+@pytest.mark.parametrize("after_reply", [False, True])
+def test_a_server_that_dies_in_redeem_neither_loses_nor_leaks_the_segment(
+    start_daemon, rank, tmp_path, after_reply
+):
+    flag = tmp_path / "armed"
+    flag.touch()
+    patch = DIES_IN_REDEEM.format(flag=str(flag), after_reply=after_reply)
+    (tmp_path / "sitecustomize.py").write_text(patch)
+    daemon = start_daemon(env={"PYTHONPATH": str(tmp_path)})
+
+    def send(me):
+        from shmd_client.memory import segments
+        from shmd_client.pickling.reducers import mapping_of
+
+        mapping = mapping_of(me.client.acquire("x", 1, init=lambda t: t.fill_(9)))
+        return mapping.segment.id, segments.lend(mapping)
+
+    def receive(me, segment, ticket):
+        from shmd_client.memory import segments
+
+        return segments.redeem(me.client._link, segment, ticket, True).tensor().item()
+
+    assert rank(daemon).run(receive, *rank(daemon).run(send)) == 9
+    left = [info.expires for info in daemon.client().list()]
+    assert not flag.exists()
+    assert len(left) == after_reply
+    assert all(0 < seconds <= 30 for seconds in left)
