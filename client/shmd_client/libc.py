@@ -11,7 +11,7 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 PROT_NONE = 0
-MAP_FIXED, MAP_NORESERVE = 0x10, 0x4000
+MAP_NORESERVE = 0x4000
 MADV_POPULATE_READ, MADV_COLLAPSE = 22, 25
 
 munmap = _libc.munmap

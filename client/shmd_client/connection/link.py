@@ -49,6 +49,10 @@ def link_to(address: Address, may_start: bool = False) -> "Link":
     return link
 
 
+def _unpickle(location: str, may_start: bool) -> "Link":
+    return link_to(Address(location), may_start)
+
+
 class Link:
     """Every call has a connection to itself, so that one that waits blocks no other thread."""
 
@@ -69,7 +73,7 @@ class Link:
         self._silent_until = 0.0
 
     def __reduce__(self) -> tuple[object, ...]:
-        return link_to, (self.address, self.may_start)
+        return _unpickle, (self.address.location, self.may_start)
 
     @property
     def presence(self) -> Presence:
@@ -227,14 +231,11 @@ class Link:
                     f"the daemon at {self.address} takes connections but does not answer. It may "
                     "be stopped, or failing to start: see its log."
                 ) from None
-            except errors.DaemonUnavailable:
-                raise
-            except errors.UnknownToken as error:
-                failure: OSError = error
-            except errors.ShmdError:
-                raise
             except OSError as error:
-                failure = error
+                if isinstance(error, errors.ShmdError) and type(error) is not errors.UnknownToken:
+                    raise
+                # A copy with no traceback, whose frames would keep our callers' tensors in a cycle.
+                failure = type(error)(*error.args)
             self.close_idle()
             _raise_if_permanent(failure, self.address)
             now = time.monotonic()

@@ -1,6 +1,7 @@
 """Maps a CPU segment."""
 
 import mmap
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -8,26 +9,22 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from shmd_client import libc
+from shmd_client import libc, native
 from shmd_client.connection.link import Link
-from shmd_client.memory.backing import HUGE_PAGE, back
+from shmd_client.memory.backing import back
 from shmd_client.memory.mapping import Mapping
 from shmd_client.memory.storage import SharedStorage
 from shmd_protos.errors import OutOfMemory
 from shmd_protos.units import format_size
 from shmd_protos.v1 import shmd_pb2 as pb
 
-_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 # One page past the file's end. A failed resize_ leaves a tensor with its larger shape, and a write
 # that then overruns should fault rather than land in whichever segment is mapped next.
 _GUARD = mmap.PAGESIZE
 
 
 class CpuMapping(Mapping):
-    address = 0
-    # Set once it is page-locked, and then takes the place of munmap.
-    unpin_and_unmap: Callable[[int, int], None] | None = None
-    _munmap = libc.munmap  # module globals may be gone when the last tensors go, at exit
+    pinned = False
 
     def __init__(self, link: Link, segment: pb.Segment, readonly: bool, descriptor: int) -> None:
         super().__init__(link, segment, readonly)
@@ -35,16 +32,19 @@ class CpuMapping(Mapping):
         # torch has no read-only tensors, so a reader's writes must go somewhere: to private pages.
         flags = mmap.MAP_PRIVATE | libc.MAP_NORESERVE if readonly else mmap.MAP_SHARED
         try:
-            self.address = _map(descriptor, self._length, flags)
+            self._region = native.core.Region(descriptor, self._length, flags)
         except OSError as error:
             raise OutOfMemory(
                 f"cannot map {format_size(segment.size)} ({error.strerror}): this process has "
                 "reached vm.max_map_count, or its limit on address space (ulimit -v)"
             ) from error
+        self.address = self._region.address
 
-    def __del__(self) -> None:
-        if self.address:
-            (self.unpin_and_unmap or self._munmap)(self.address, self._length)
+    def unmap_with(self, unmap: Callable[[int, int], None]) -> None:
+        """Have `unmap(address, length)` take the place of munmap, as pinned memory needs."""
+        weakref.finalize(self, unmap, self.address, self._length).atexit = False
+        self._region.detach()
+        self.pinned = True
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -64,21 +64,3 @@ class CpuMapping(Mapping):
         storage = tensor.untyped_storage()
         storage.__class__ = SharedStorage
         return storage
-
-
-def _map(descriptor: int, length: int, flags: int) -> int:
-    if length <= HUGE_PAGE:
-        return libc.mmap(None, length, _READ_WRITE, flags, descriptor)
-    # The kernel uses huge pages only in a mapping that starts on one.
-    span = length + HUGE_PAGE
-    reserved = libc.mmap(None, span, libc.PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-    start = reserved + -reserved % HUGE_PAGE
-    try:
-        libc.mmap(start, length, _READ_WRITE, flags | libc.MAP_FIXED, descriptor)
-    except BaseException:
-        libc.munmap(reserved, span)
-        raise
-    if start > reserved:
-        libc.munmap(reserved, start - reserved)
-    libc.munmap(start + length, reserved + span - start - length)
-    return start

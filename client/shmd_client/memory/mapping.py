@@ -64,26 +64,33 @@ class Mapping(abc.ABC):
         return self.world != self.link.world
 
 
-_by_id: "weakref.WeakValueDictionary[tuple[int, bool], Mapping]" = weakref.WeakValueDictionary()
-# Sorted by address. A collected mapping's entry stays until it is overlapped or swept: removing it
-# from a finalizer could happen in the middle of another change.
+# A collected mapping's entries stay until they are replaced or swept. A callback that removed them
+# could run in the middle of another change, and would swallow a Ctrl-C that struck inside it.
+_by_id: "dict[tuple[int, bool], weakref.ref[Mapping]]" = {}
+_sweep_at = 0
+# Sorted by address.
 _starts: list[int] = []
 _refs: "list[weakref.ref[Mapping]]" = []
 
 
 def register(mapping: Mapping) -> None:
+    global _sweep_at
     with no_fork:
-        _by_id[mapping.segment.id, mapping.readonly] = mapping
+        _by_id[mapping.segment.id, mapping.readonly] = weakref.ref(mapping)
         first = bisect.bisect_left(_starts, mapping.address)
         last = bisect.bisect_left(_starts, mapping.address + mapping.segment.size, first)
         _starts[first:last], _refs[first:last] = [mapping.address], [weakref.ref(mapping)]
-        if len(_refs) > 2 * len(_by_id) + 64:
+        if len(_refs) + len(_by_id) > _sweep_at:
+            for key in [key for key, ref in _by_id.items() if not ref()]:
+                del _by_id[key]
             live = [(start, ref) for start, ref in zip(_starts, _refs, strict=True) if ref()]
             _starts[:], _refs[:] = [start for start, _ in live], [ref for _, ref in live]
+            _sweep_at = 4 * len(live) + 256
 
 
 def mapped(segment_id: int, readonly: bool) -> Mapping | None:
-    mapping = _by_id.get((segment_id, readonly))
+    ref = _by_id.get((segment_id, readonly))
+    mapping = ref() if ref else None
     return mapping if mapping and mapping.reusable else None
 
 
@@ -96,7 +103,7 @@ def containing(address: int) -> Mapping | None:
 
 def _warn_of_forgotten(link: Link) -> None:
     with no_fork:
-        held = [m.segment for m in _by_id.values() if m.link is link and m.forgotten]
+        held = [m.segment for ref in _refs if (m := ref()) and m.link is link and m.forgotten]
     if names := sorted({segment.name or f"an unnamed {segment.spec.kind}" for segment in held}):
         more = f" and {len(names) - 20} more" if len(names) > 20 else ""
         warnings.warn(

@@ -142,7 +142,7 @@ def _map_new(link: Link, grant: pb.Grant, prepare: Prepare | None = None) -> Map
 
         def use(reply: wire.DescriptorReply, descriptors: list[int]) -> tuple[Mapping, Descriptor]:
             mapping = _map(link, False, reply, descriptors)
-            return mapping, stack.enter_context(contextlib.closing(Descriptor(descriptors.pop(0))))
+            return mapping, stack.enter_context(contextlib.closing(Descriptor(descriptors[0])))
 
         call = wire.Redeem(segment=grant.segment.id, ticket=grant.ticket)
         mapping, descriptor = link.exchange(wire.DescriptorRequest(redeem=call), use)

@@ -1,6 +1,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from typing_extensions import Self
+
 STAMP: str
 
 # Addresses and words are unsigned 64-bit ints. A wait calls `check` between its slices.
@@ -71,3 +73,26 @@ def queue_extend(
     /,
 ) -> bool: ...
 def queue_length(address: int, /) -> int: ...
+
+class Region:
+    """A file's mapping, on a huge-page boundary if it is large. Collecting it unmaps it."""
+
+    def __new__(cls, descriptor: int, length: int, flags: int, /) -> Region: ...
+    @property
+    def address(self) -> int: ...
+    def detach(self) -> None:
+        """Leave the unmapping to the caller."""
+
+class Descriptor:
+    """A duplicate of a descriptor. Collecting it closes it."""
+
+    def __new__(cls, original: int, /) -> Self: ...
+    @property
+    def number(self) -> int: ...
+    def close(self) -> None: ...
+
+def receive(socket: int, descriptors: list[int], /) -> bytes:
+    """One waiting packet. Its descriptors are appended to the list, even if this raises."""
+
+def close_all(descriptors: list[int], /) -> None:
+    """Close them and empty the list."""

@@ -8,11 +8,14 @@ import threading
 import time
 import weakref
 
+from shmd_client import native
 from shmd_protos.address import Address, peer_of
 
 # Held while this process has a descriptor that a child must not get: a socket not yet tracked, or a
 # lease not yet mapped. fork() waits for it, so never block while holding it.
 no_fork = threading.RLock()
+
+_FIRST_SLICE_MS = 10
 
 _open: "weakref.WeakSet[Socket | Descriptor]" = weakref.WeakSet()
 
@@ -41,6 +44,8 @@ class Socket:
         return bool(self._poll.poll(0))
 
     def wait_for_input(self, deadline: float) -> None:
+        if self._poll.poll(_FIRST_SLICE_MS):
+            return
         # In slices, because a signal that lands on another thread, or just before the call, does
         # not interrupt poll. Python runs its handler between two of them.
         while not self._poll.poll(math.ceil(1000 * min(max(deadline - time.monotonic(), 0), 0.2))):
@@ -54,18 +59,11 @@ class Socket:
         self.raw.close()
 
 
-class Descriptor:
-    """For a descriptor that must stay open for longer than `no_fork` may be held."""
+class Descriptor(native.core.Descriptor):
+    """A duplicate, for a descriptor that must stay open for longer than `no_fork` may be held."""
 
-    def __init__(self, number: int) -> None:
-        self.number = number
+    def __init__(self, original: int) -> None:
         _open.add(self)
-
-    def close(self) -> None:
-        with no_fork:
-            number, self.number = self.number, -1
-            if number >= 0:
-                os.close(number)
 
 
 def _after_fork_in_child() -> None:

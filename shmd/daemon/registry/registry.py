@@ -24,6 +24,9 @@ from shmd_protos.v1 import shmd_pb2 as pb
 
 ORPHAN_TICKET_SECONDS = 600.0
 _MAX_RECEIPTS = 256
+_MORE_SEGMENTS = (
+    ". Each costs it a descriptor: free some, or start it with a higher `ulimit -Hn` (LimitNOFILE)."
+)
 
 # Gives a new segment its memory, that of the former segment with the given id if there is one.
 # If it raises, the segment never existed.
@@ -251,8 +254,7 @@ class Registry(Lifetimes):
         check_limit(len(user.segments) + exported, self.limits.segments, counted)
         if self.descriptors >= self.limits.all_segments:
             raise errors.InvalidRequest(
-                f"the daemon has {len(self.segments):,} segments, all that its descriptor limit "
-                "allows. Free some, or start it with a higher `ulimit -Hn` (LimitNOFILE)."
+                f"the daemon has {len(self.segments):,} segments, all that it can{_MORE_SEGMENTS}"
             )
         # The newest pages are the likeliest to be in the processor's cache still.
         fitting = (e for e in reversed(pool.cache) if e.client is client and e.size == size)
@@ -348,10 +350,10 @@ class Registry(Lifetimes):
             )
 
 
-def check_limit(count: int, limit: int, what: str) -> None:
+def check_limit(count: int, limit: int, what: str, remedy: str = "") -> None:
     if count >= limit:
         raise errors.InvalidRequest(
-            f"you have {count:,} {what}, and the daemon allows one user {limit:,}"
+            f"you have {count:,} {what}, and the daemon allows one user {limit:,}{remedy}"
         )
 
 

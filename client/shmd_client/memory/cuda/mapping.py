@@ -37,7 +37,7 @@ class CudaMapping(Mapping):
             self._lease = libc.mmap(None, 1, libc.PROT_NONE, mmap.MAP_SHARED, descriptors[0])
         except OSError as error:
             raise OutOfMemory(f"cannot map {self._title}: {error.strerror}") from error
-        self._exported = Descriptor(descriptors.pop())
+        self._exported = Descriptor(descriptors[-1])
         # The GPU that has the memory, then the others that can reach it.
         self._gpus: list[Gpu] = []
 

@@ -34,7 +34,7 @@ def pin(mapping: Mapping) -> None:
     """Lasts as long as the mapping. Creates a context if this process has none."""
     check(mapping.readonly, mapping.segment.spec.pool)
     assert isinstance(mapping, CpuMapping)
-    if mapping.unpin_and_unmap:
+    if mapping.pinned:
         return
     address, size = mapping.address, mapping.segment.size
     redeem = wire.Redeem(segment=mapping.segment.id, mapped=True, pin=True)
@@ -43,13 +43,13 @@ def pin(mapping: Mapping) -> None:
     pending.watch()
     driver = devices.driver()
     with _lock, devices.context_on_one_of([devices.by_ordinal(None), *driver.gpus]):
-        if mapping.unpin_and_unmap:
+        if mapping.pinned:
             return
         try:
             driver.call("cuMemHostRegister", address, size, _PORTABLE)
         except OutOfMemory as error:
             raise OutOfMemory(f"cannot page-lock {format_size(size)}: {error}") from None
-        mapping.unpin_and_unmap = functools.partial(_release, os.getpid())
+        mapping.unmap_with(functools.partial(_release, os.getpid()))
     # The driver may keep pinned ranges out of forked children, which should hold what we hold.
     libc.madvise(address, size, _MADV_DOFORK)
 
