@@ -136,8 +136,6 @@ def _map_if_any(
 
 
 def _map_new(link: Link, grant: pb.Grant, prepare: Prepare | None = None) -> Mapping:
-    if grant.recycled:
-        return redeem(link, grant.segment.id, grant.ticket, readonly=False)
     with contextlib.ExitStack() as stack:
 
         def use(reply: wire.DescriptorReply, descriptors: list[int]) -> tuple[Mapping, Descriptor]:
@@ -147,7 +145,9 @@ def _map_new(link: Link, grant: pb.Grant, prepare: Prepare | None = None) -> Map
         call = wire.Redeem(segment=grant.segment.id, ticket=grant.ticket)
         mapping, descriptor = link.exchange(wire.DescriptorRequest(redeem=call), use)
         mapping = _opened(mapping)
-        (prepare or type(mapping).prepare)(mapping, descriptor.number)
+        # Cached pages may be those of a segment whose backing failed or was interrupted.
+        if not grant.recycled or os.fstat(descriptor.number).st_blocks * 512 < grant.segment.size:
+            (prepare or type(mapping).prepare)(mapping, descriptor.number)
     return mapping
 
 
