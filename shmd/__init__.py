@@ -19,6 +19,7 @@ from shmd_protos.errors import Timeout as Timeout
 from shmd_protos.version import __version__ as __version__
 
 _LAZY = {
+    "DataLoader": "shmd_client.loader.dataloader",
     "Barrier": "shmd_client.sync.barrier",
     "Channel": "shmd_client.sharing.channel",
     "Client": "shmd_client.client",
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from shmd_client.connection.listing import SegmentInfo as SegmentInfo
     from shmd_client.distributed.spawn import RankFailed as RankFailed
     from shmd_client.distributed.spawn import spawn as spawn
+    from shmd_client.loader.dataloader import DataLoader as DataLoader
     from shmd_client.sharing.channel import Channel as Channel
     from shmd_client.sharing.private import private_bytes as private_bytes
     from shmd_client.sharing.records import Records as Records

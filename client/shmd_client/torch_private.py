@@ -1,8 +1,11 @@
 """Every private name of torch that shmd relies on."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.data._utils import collate
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 neg_view = torch._neg_view
 
@@ -29,3 +32,20 @@ def storage_at(address: int, device: torch.device, nbytes: int) -> Any:
 def cuda_tensor_over(view: dict[str, Any], storage: Any) -> torch.Tensor:
     """Only CUDA builds have it. It makes no CUDA call and checks no bounds."""
     return torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata(view, storage)
+
+
+# The DataLoader also overrides `_get_iterator` and this class's `_shutdown_workers`.
+WorkerIterator = _MultiProcessingDataLoaderIter
+ExceptionWrapper = torch._utils.ExceptionWrapper
+default_collate_fn_map = collate.default_collate_fn_map
+collate_tensor_fn = collate.collate_tensor_fn
+
+
+def replace_new_shared(allocate: Callable[[int], torch.UntypedStorage]) -> None:
+    """`_new_shared` is how collate functions, torch's and others', ask for /dev/shm."""
+    theirs: Any = torch.UntypedStorage._new_shared
+
+    def new_shared(size: int, *, device: Any = "cpu") -> Any:
+        return allocate(size) if torch.device(device).type == "cpu" else theirs(size, device=device)
+
+    torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[method-assign]

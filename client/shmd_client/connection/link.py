@@ -267,6 +267,12 @@ class Link:
             self.close_idle()
 
 
+def say_goodbye() -> None:
+    """Tell every daemon that this process's end, however it comes, is no crash."""
+    for link in list(_links.values()):
+        link._goodbye()
+
+
 def ignore_reply(reply: wire.DescriptorReply, descriptors: list[int]) -> None:
     pass
 

@@ -1,0 +1,207 @@
+"""A batch as a message: a pickle of its structure, and its arrays' bytes inline or in a segment."""
+
+import ctypes
+import io
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from shmd_client import torch_private
+from shmd_client.loader.arena import KIND, SMALL, Arena, aligned
+from shmd_client.memory.mapping import Mapping, containing
+from shmd_client.memory.storage import SharedStorage, tensor_over
+from shmd_client.pickling import storages
+from shmd_client.pickling.reducers import Reducer, carried_by
+
+# As multiprocessing's. With protocol 5, a read-only array would arrive read-only.
+_PROTOCOL = 4
+_LARGE_ARRAY = 16 << 10
+
+# Where a run of bytes is: in the message, or at an offset and length in a segment.
+Place = bytes | tuple[Mapping, int, int]
+
+
+@dataclass(slots=True)
+class _Run:
+    """Bytes that one or more tensors of the batch view."""
+
+    address: int
+    nbytes: int
+    tensors: dict[int, torch.Tensor]
+    place: Place = b""
+
+
+class Packer:
+    """With no arena, all that is not shared already goes inline."""
+
+    def __init__(self, carrier: Mapping, arena: Arena | None = None) -> None:
+        self._carrier, self._arena = carrier, arena
+        self._reducers = storages.reducers_with(_reduce_storage)
+        self._reducers[torch.UntypedStorage] = self._reducers[SharedStorage] = _reduce_storage
+
+    def pack(self, key: Any, value: Any) -> bytes:
+        body, message, pooled = io.BytesIO(), io.BytesIO(), 0
+        try:
+            with carried_by(self._carrier):
+                pickler = _Pickler(body, self._reducers)
+                pickler.dump(value)
+                runs = _runs(pickler.tensors)
+                pooled = self._place(runs)
+                pickle.dump(key, message)
+                table = [(run.place, _views(run)) for run in runs]
+                _Pickler(message, self._reducers).dump((body.getvalue(), table))
+        finally:
+            if self._arena:
+                self._arena.finish_batch(pooled)
+        return message.getvalue()
+
+    def _place(self, runs: list[_Run]) -> int:
+        """Returns how many bytes are in the pool."""
+        arena, budget, pooled, loose = self._arena, SMALL, 0, []
+        # Smallest first, so that keeping a batch's labels does not keep its images.
+        for run in sorted(runs, key=lambda run: run.nbytes):
+            if arena is None or run.nbytes <= budget:
+                budget -= run.nbytes
+                run.place = ctypes.string_at(run.address, run.nbytes)
+                continue
+            pooled += aligned(run.nbytes)
+            mapping = containing(run.address)
+            if mapping and arena.is_fresh(mapping):
+                run.place = mapping, run.address - mapping.address, run.nbytes
+            else:
+                loose.append(run)
+        more = sum(aligned(run.nbytes) for run in loose)
+        for run in loose:
+            assert arena
+            more -= aligned(run.nbytes)
+            mapping, offset = arena.take(aligned(run.nbytes), more)
+            ctypes.memmove(mapping.address + offset, run.address, run.nbytes)
+            run.place = mapping, offset, run.nbytes
+        return pooled
+
+
+def unpack(message: bytearray) -> tuple[Any, Any]:
+    """The key and the value, or in its place the reason why it could not be rebuilt."""
+    file = io.BytesIO(message)
+    key = pickle.load(file)
+    try:
+        body, table = pickle.load(file)
+        tensors = {}
+        for place, views in table:
+            storage = _storage_at(place)
+            for index, *view in views:
+                tensors[index] = tensor_over(storage, *view)
+        return key, storages.load(body, [tensors[index] for index in range(len(tensors))])
+    except Exception:
+        return key, torch_private.ExceptionWrapper(where="while a DataLoader received a batch")
+
+
+class _Pickler(pickle.Pickler):
+    """Leaves a slot for each plain tensor. Every other kind reduces to those, or to storages."""
+
+    def __init__(self, file: io.BytesIO, reducers: dict[type, Reducer]) -> None:
+        self.dispatch_table = reducers
+        super().__init__(file, _PROTOCOL)
+        self.tensors: list[torch.Tensor] = []
+        self._arrays: list[npt.NDArray[Any]] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor:
+            # torch has CUDA's own sharing, and the error for a tensor in the middle of a graph.
+            if value.is_cuda or not value.is_leaf:
+                return storages.registered(torch.Tensor)(value)
+            if _is_plain(value) and not _stays_shared(value.untyped_storage().data_ptr()):
+                self.tensors.append(value)
+                return storages.slot, (len(self.tensors) - 1,)
+        elif type(value) is np.ndarray and not _stays_shared(value.ctypes.data):
+            return self._reduce_array(value)
+        return NotImplemented
+
+    def _reduce_array(self, array: npt.NDArray[Any]) -> Any:
+        if array.nbytes < _LARGE_ARRAY or array.dtype.hasobject or not array.dtype.isnative:
+            return array.__reduce__()
+        if not array.flags.forc:
+            array = np.ascontiguousarray(array)
+        self._arrays.append(array)
+        # By address, because torch warns of a read-only array, and knows few of NumPy's dtypes.
+        memory = (ctypes.c_char * array.nbytes).from_address(array.ctypes.data)
+        content = torch.frombuffer(memory, dtype=torch.uint8)
+        return _rebuild_array, (content, array.shape, array.dtype, array.strides)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return (
+        tensor.is_cpu
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.requires_grad)
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def _stays_shared(address: int) -> bool:
+    """A read-only tensor is copied, since this process's writes to it are in private pages."""
+    mapping = containing(address)
+    return mapping is not None and not mapping.readonly and mapping.segment.spec.kind != KIND
+
+
+def _reduce_storage(storage: torch.UntypedStorage) -> Any:
+    if _stays_shared(storage.data_ptr()):
+        return storages.registered(SharedStorage)(storage)
+    if storage.device.type != "cpu":
+        return storages.by_value(storage)
+    return torch.Tensor.untyped_storage, (storages.bytes_of(storage),)
+
+
+def _rebuild_array(
+    content: torch.Tensor, shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...]
+) -> npt.NDArray[Any]:
+    return np.ndarray(shape, dtype, content.numpy(), strides=strides)
+
+
+def _runs(tensors: list[torch.Tensor]) -> list[_Run]:
+    """Tensors that share a storage still do, unless they are a small part of what they span."""
+    groups: dict[int, dict[int, torch.Tensor]] = {}
+    runs = []
+    for index, tensor in enumerate(tensors):
+        if tensor.numel():
+            groups.setdefault(tensor.untyped_storage().data_ptr(), {})[index] = tensor
+        else:
+            runs.append(_Run(0, 0, {index: tensor}))
+    for base, group in groups.items():
+        start = min(tensor.data_ptr() for tensor in group.values())
+        start -= (start - base) % max(tensor.itemsize for tensor in group.values())
+        span = max(map(_end, group.values())) - start
+        if span <= 2 * sum(tensor.nbytes for tensor in group.values()):
+            runs.append(_Run(start, span, group))
+        else:
+            for index, tensor in group.items():
+                compact = tensor.contiguous()
+                runs.append(_Run(compact.data_ptr(), compact.nbytes, {index: compact}))
+    return runs
+
+
+def _end(tensor: torch.Tensor) -> int:
+    reach = zip(tensor.shape, tensor.stride(), strict=True)
+    last = sum((length - 1) * stride for length, stride in reach)
+    return tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
+def _views(run: _Run) -> list[tuple[Any, ...]]:
+    views = []
+    for index, tensor in run.tensors.items():
+        offset = (tensor.data_ptr() - run.address) // tensor.itemsize if run.nbytes else 0
+        views.append((index, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset))
+    return views
+
+
+def _storage_at(place: Place) -> torch.UntypedStorage:
+    if isinstance(place, tuple):
+        mapping, offset, nbytes = place
+        return mapping.storage(offset, nbytes)
+    storage = torch.UntypedStorage(len(place), device="cpu")
+    ctypes.memmove(storage.data_ptr(), place, len(place))
+    return storage

@@ -1,0 +1,219 @@
+"""One iterator's workers, as the main process sees them.
+
+torch takes its queues, its event and its processes from a multiprocessing context. The usual ones
+are built on semaphores, which are files in /dev/shm; a Crew's are built on sockets.
+"""
+
+import contextlib
+import multiprocessing.util
+import os
+import queue
+import select
+import socket
+import time
+import weakref
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from shmd_client.connection.discovery import find_daemon
+from shmd_client.connection.link import link_to
+from shmd_client.loader import batches, worker
+from shmd_client.loader.snapshot import Snapshot
+from shmd_client.loader.wire import Wire
+from shmd_client.memory import segments
+from shmd_client.memory.mapping import Mapping
+from shmd_protos.v1 import shmd_pb2 as pb
+
+_EXIT_SECONDS = 2.0
+
+_crews: "weakref.WeakSet[Crew]" = weakref.WeakSet()
+
+
+class Crew:
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        # Batches in transit end with this segment, so it does not matter who dies holding them.
+        spec = pb.Spec(kind="loader", pool="cpu", nbytes=0)
+        self._carrier: Mapping | None = segments.allocate(link_to(*find_daemon(None)), spec)
+        self._packer: batches.Packer | None = batches.Packer(self._carrier)
+        self._snapshot: Snapshot | None = Snapshot(self._carrier)
+        self._done = _Done()
+        self._results = _Results(self._done, self._pack)
+        self._handed_out_results = False
+        self._workers: list[_Worker] = []
+        # Runs before multiprocessing terminates its children, which would count as their crash.
+        self._at_exit = multiprocessing.util.Finalize(None, self._stop, exitpriority=10)
+        _crews.add(self)
+
+    @property
+    def closed(self) -> bool:
+        return self._carrier is None
+
+    def Event(self) -> "_Done":
+        return self._done
+
+    def Queue(self) -> "_Results | _Tasks":
+        """torch asks first for the queue of results, and then for one of tasks for each worker."""
+        if self._handed_out_results:
+            return _Tasks(self._pack)
+        self._handed_out_results = True
+        return self._results
+
+    def Process(self, target: Callable[..., None], args: tuple[Any, ...]) -> "_Worker":
+        assert self._carrier and self._snapshot
+        (tasks,) = (value for value in args if isinstance(value, _Tasks))
+        roles = {id(tasks): worker.Role.TASKS, id(self._results): worker.Role.RESULTS}
+        roles[id(self._done)] = worker.Role.DONE
+        call = self._snapshot.wrap((target, [roles.get(id(value), value) for value in args]))
+        process = self._context.Process(
+            target=worker.main,
+            args=(tasks.far_end, self._done.far_end, self._carrier, call),
+            daemon=True,
+        )
+        self._workers.append(_Worker(process, tasks))
+        self._results.listen(tasks, process)
+        return self._workers[-1]
+
+    def dismiss(self) -> None:
+        self._stop()
+        self.close()
+
+    def close(self) -> None:
+        self._at_exit.cancel()
+        for wire in self._results.wires:
+            wire.hang_up()
+        self._done.far_end.close()
+        self._let_go()
+
+    def _pack(self, message: Any) -> bytes:
+        assert self._packer
+        return self._packer.pack(None, message)
+
+    def _stop(self) -> None:
+        self._done.set()
+        deadline = time.monotonic() + _EXIT_SECONDS
+        for member in self._workers:
+            if member.pid is not None:
+                member.join(max(deadline - time.monotonic(), 0))
+
+    def _let_go(self) -> None:
+        self._carrier = self._packer = self._snapshot = None
+        self._workers.clear()
+        self._results.forget()
+        self._done.near_end.close()
+
+
+class _Done:
+    """Workers see a byte when it is set, and the end of the stream when this process is gone."""
+
+    def __init__(self) -> None:
+        self.near_end, self.far_end = socket.socketpair()
+        self._set = False
+
+    def set(self) -> None:
+        self._set = True
+        with contextlib.suppress(OSError):
+            self.near_end.send(b"x", socket.MSG_NOSIGNAL)
+
+    def is_set(self) -> bool:
+        return self._set
+
+
+class _Queue:
+    """The Crew closes the sockets, once the workers have gone."""
+
+    def close(self) -> None:
+        pass
+
+    def cancel_join_thread(self) -> None:
+        pass
+
+
+class _Tasks(_Queue):
+    def __init__(self, pack: Callable[[Any], bytes]) -> None:
+        near_end, self.far_end = socket.socketpair()
+        self.wire = Wire(near_end)
+        self.retired = False
+        self._pack = pack
+
+    def put(self, task: Any) -> None:
+        self.retired |= task is None
+        self.wire.send(self._pack(task))
+
+
+class _Results(_Queue):
+    def __init__(self, done: _Done, pack: Callable[[Any], bytes]) -> None:
+        self._done = done
+        self._poll = select.poll()
+        self._sources: dict[int, tuple[_Tasks, BaseProcess | None]] = {}
+        self.wires: list[Wire] = []
+        # How torch wakes the thread that pins memory.
+        alarm = _Tasks(pack)
+        self._alarm = Wire(alarm.far_end)
+        self.wires.append(self._alarm)
+        self._pack = pack
+        self.listen(alarm, None)
+
+    def listen(self, tasks: _Tasks, process: BaseProcess | None) -> None:
+        self.wires.append(tasks.wire)
+        self._sources[tasks.wire.fileno()] = tasks, process
+        self._poll.register(tasks.wire, select.POLLIN)
+
+    def forget(self) -> None:
+        for wire in self.wires:
+            wire.close()
+        self._sources.clear()
+
+    def put(self, result: tuple[None, None]) -> None:
+        self._alarm.send(self._pack(None))
+
+    def get(self, timeout: float) -> tuple[Any, Any]:
+        deadline = time.monotonic() + timeout
+        while True:
+            for wire in self.wires:
+                if wire.received:
+                    return batches.unpack(wire.received.popleft())
+            left = deadline - time.monotonic()
+            # In slices: a signal that lands on another thread does not interrupt poll.
+            events = self._poll.poll(1000 * min(max(left, 0), 0.2))
+            for descriptor, _ in events:
+                tasks, process = self._sources[descriptor]
+                if not tasks.wire.read():
+                    self._poll.unregister(descriptor)
+                    if process and not tasks.retired and not self._done.is_set():
+                        # torch looks for dead workers when `get` raises, and must find this one.
+                        process.join(_EXIT_SECONDS)
+                        raise RuntimeError(_obituary(process))
+            if left <= 0 and not any(wire.received for wire in self.wires):
+                raise queue.Empty
+
+
+class _Worker:
+    """A process, whose end of the socket we close once it has its own copy."""
+
+    def __init__(self, process: BaseProcess, tasks: _Tasks) -> None:
+        self._process = process
+        self._far_end = tasks.far_end
+
+    def start(self) -> None:
+        with self._far_end:
+            self._process.start()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._process, name)
+
+
+def _obituary(process: BaseProcess) -> str:
+    code = process.exitcode
+    how = f"with exit code {code}" if code is None or code >= 0 else f"on signal {-code}"
+    return f"DataLoader worker (pid {process.pid}) exited unexpectedly {how}"
+
+
+def _after_fork_in_child() -> None:
+    # Its copies would keep batches in transit, and hide the parent's death from the workers.
+    for crew in list(_crews):
+        crew._let_go()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,0 +1,53 @@
+"""The DataLoader: torch's own sampling, order, seeding and errors, over another transport."""
+
+from typing import Any, TypeVar
+
+import torch.utils.data
+
+from shmd_client import torch_private
+from shmd_client.loader.crew import Crew
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class DataLoader(torch.utils.data.DataLoader[T_co]):
+    """Takes torch's arguments and gives torch's results.
+
+    Workers collate into the daemon's memory, so a batch needs no /dev/shm, no descriptor and no
+    second copy. The daemon is the one that `shmd.Client()` would use.
+    """
+
+    def _get_iterator(self) -> Any:
+        if self.num_workers == 0:
+            return super()._get_iterator()
+        self.check_worker_number_rationality()
+        crew = Crew(self.multiprocessing_context or torch.multiprocessing)
+        try:
+            return _Iterator(self, crew)
+        except BaseException:
+            crew.dismiss()
+            raise
+
+
+class _Iterator(torch_private.WorkerIterator):
+    def __init__(self, loader: DataLoader[Any], crew: Crew) -> None:
+        self._crew = crew
+        super().__init__(_WithContext(loader, crew))
+
+    def _shutdown_workers(self) -> None:
+        if not self._crew.closed:
+            try:
+                super()._shutdown_workers()
+            finally:
+                self._crew.close()
+
+
+class _WithContext:
+    """The loader as torch's iterator sees it. The user's own attribute stays as they set it."""
+
+    def __init__(self, loader: DataLoader[Any], context: Crew) -> None:
+        self._loader = loader
+        self.multiprocessing_context = context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)

@@ -1,0 +1,88 @@
+"""Messages on a stream socket. Neither sending nor reading ever waits for the other side."""
+
+import contextlib
+import socket
+import struct
+import threading
+from collections import deque
+
+_LENGTH = struct.Struct("Q")
+_BUFFER = 1 << 20
+_AT_ONCE = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
+
+
+class Wire:
+    """What a peer that has gone was sent is dropped: its reader is who reports the death."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._socket = end
+        end.setblocking(True)
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
+        self.received: deque[bytearray] = deque()
+        self._header = bytearray(_LENGTH.size)
+        self._incoming, self._filled = self._header, 0
+        self._backlog: deque[memoryview] = deque()
+        self._lock = threading.RLock()
+        self._writer: threading.Thread | None = None
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def send(self, message: bytes) -> None:
+        rest = memoryview(_LENGTH.pack(len(message)) + message)
+        with self._lock:
+            if self._backlog:
+                self._backlog.append(rest)
+                return
+            try:
+                rest = rest[self._socket.send(rest, _AT_ONCE) :]
+            except BlockingIOError:
+                pass
+            except ConnectionError:
+                return
+            if rest:
+                # Waiting here would deadlock with a peer that is itself sending something large.
+                self._backlog.append(rest)
+                self._writer = threading.Thread(target=self._write, name="shmd-loader", daemon=True)
+                self._writer.start()
+
+    def read(self) -> bool:
+        """Move whole messages to `received`. False once the peer has gone and none is waiting."""
+        while not self.received:
+            try:
+                space = memoryview(self._incoming)[self._filled :]
+                count = self._socket.recv_into(space, 0, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                break
+            except ConnectionError:
+                return False
+            if not count:
+                return False
+            self._filled += count
+            if self._filled == len(self._incoming):
+                if self._incoming is self._header:
+                    self._incoming = bytearray(*_LENGTH.unpack(self._header))
+                else:
+                    self.received.append(self._incoming)
+                    self._incoming = self._header
+                self._filled = 0
+        return True
+
+    def hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        # So that it cannot write to whatever gets the descriptor's number next.
+        if self._writer and self._writer is not threading.current_thread():
+            self._writer.join(1)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _write(self) -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                self._socket.sendall(self._backlog[0], socket.MSG_NOSIGNAL)
+            with self._lock:
+                self._backlog.popleft()
+                if not self._backlog:
+                    return
