@@ -96,3 +96,5 @@ def receive(socket: int, descriptors: list[int], /) -> bytes:
 
 def close_all(descriptors: list[int], /) -> None:
     """Close them and empty the list."""
+
+def copy_past_cache(to: int, source: int, length: int, /) -> None: ...

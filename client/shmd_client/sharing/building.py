@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+import torch
+
 from shmd_client.connection.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
@@ -42,7 +44,7 @@ def once(
     readonly: bool,
 ) -> Mapping:
     """`fill` runs only in the process that gets the claim, and is what calls `build`."""
-    if not callable(build) or hasattr(build, "state_dict"):
+    if not callable(build) or isinstance(build, torch.nn.Module):
         raise InvalidRequest(
             "build is a function of no arguments that makes the data, so that only one process "
             f"has to, not {reprlib.repr(build)}"

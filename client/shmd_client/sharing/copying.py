@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from shmd_client import native
 from shmd_client.memory import threads
 from shmd_client.memory.storage import tensor_over
 from shmd_client.sharing.spans import CPU, Region, Span
 
-_CHUNK = 16 << 20
+_CHUNK = 4 << 20
+_TOO_LARGE_TO_CACHE = 16 << 20
 # Starting a thread takes as long as copying a tenth of this.
 _BYTES_PER_THREAD = 4 << 20
 
@@ -36,22 +38,26 @@ def copy_in(
             into.copy_(_bytes_at(span, address, length))
             report(length)
 
+    total = sum(move[3] for move in plain)
+    # Neither holds the GIL.
+    memcpy: Callable[[int, int, int], object] = ctypes.memmove
+    if total >= _TOO_LARGE_TO_CACHE:
+        memcpy = native.core.copy_past_cache
+
     def copy(move: _Move) -> None:
-        ctypes.memmove(base + move[0], move[2], move[3])  # without the GIL
+        memcpy(base + move[0], move[2], move[3])
         report(move[3])
 
-    threads.for_each(copy, plain, worth=sum(move[3] for move in plain) // _BYTES_PER_THREAD)
+    threads.for_each(copy, plain, worth=total // _BYTES_PER_THREAD)
     _synchronize(devices)
 
 
 def _moves(placed: Sequence[tuple[int, Region]]) -> Iterator[_Move]:
-    total = sum(len(region) for _, region in placed)
-    chunk = min(_CHUNK, max(total // 16, 1 << 20))
     for offset, region in placed:
         done = region.start
         for span in region.spans:
-            for address in range(done, span.stop, chunk):
-                length = min(chunk, span.stop - address)
+            for address in range(done, span.stop, _CHUNK):
+                length = min(_CHUNK, span.stop - address)
                 yield offset + address - region.start, span, address, length
             done = max(done, span.stop)
 
