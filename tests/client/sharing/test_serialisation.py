@@ -238,6 +238,17 @@ def test_any_views_of_one_buffer_alias_as_they_did(client, views):
     assert [r.tolist() for r in results] == [o.tolist() for o in originals]
 
 
+def test_a_large_object_is_copied_exactly_whatever_its_sizes_and_alignments(client):
+    data = np.random.default_rng(0).integers(0, 256, 40 << 20, np.uint8)
+    sizes = [1, 63, 64, 16383, 16384, 16385, 16447, 100_001, (21 << 20) + 7]
+    starts = itertools.accumulate((size + 3 for size in sizes), initial=1)
+    arrays = [data[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+    # Overlapping a wider view makes the copy start off a cache line.
+    arrays += [data[-100_003:], data[-64:].view(np.int64)]
+    for original, result in zip(arrays, client.share(arrays), strict=True):
+        assert np.array_equal(original, result)
+
+
 def test_a_view_takes_only_its_part_and_saves_only_its_part(copy, tmp_path):
     big = torch.zeros(1000, 1000)
     rows = copy([big[3], big[5].as_subclass(Tagged), torch.zeros(100_000)])

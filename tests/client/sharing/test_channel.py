@@ -1,0 +1,211 @@
+import itertools
+import pickle
+import random
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+
+import shmd
+from tests.harness.waiting import wait_for
+
+MIB = 1 << 20
+
+
+def state(value, size=1000):
+    return {"step": value, "w": torch.full((size,), value), "b": np.full(7, value)}
+
+
+def value_of(obj):
+    """The value of a whole version."""
+    (value,) = {obj["step"], *np.unique(obj["w"].numpy()).tolist(), *obj["b"].tolist()}
+    return value
+
+
+def test_versions_count_up_and_the_newest_stay(client):
+    channel, reader = client.channel("c", history=2), client.channel("c")
+    assert reader.versions() == []
+    assert [channel.publish(state(n)) for n in (10, 20, 30)] == [1, 2, 3]
+    assert channel.publish(state(70), version=np.int64(7)) == 7
+    assert reader.versions() == [3, 7]
+    version, newest = reader.latest()
+    assert (version, value_of(newest), value_of(reader.get(3))) == (7, 70, 30)
+    with pytest.raises(shmd.NotFound, match=r"no version 2; it has \[3, 7\]"):
+        reader.get(2)
+    assert pickle.loads(pickle.dumps(channel)).publish(None) == 8
+    assert reader.versions() == [7, 8]
+
+
+def test_latest_waits_for_a_newer_version(daemon, rank):
+    channel = daemon.client().channel("c")
+    channel.publish("old")
+    with pytest.raises(shmd.Timeout, match="no version above 1"):
+        channel.latest(after=1, timeout=0.01)
+    for kind in (shmd.Timeout, shmd.NotFound):
+        with pytest.raises(kind):
+            channel.latest(after=1, timeout=0)
+    reader = rank().start(lambda me: me.client.channel("c").latest(after=1))
+    daemon.wait_for_waiters(1)
+    channel.publish("new")
+    assert reader.result() == (2, "new")
+
+
+def test_a_version_never_changes(client):
+    channel, mine = client.channel("c"), state(1)
+    channel.publish(mine)
+    mine["w"] += 5
+    held, scribbled = channel.get(1), channel.get(1)
+    scribbled["w"] += 5
+    assert value_of(channel.get(1)) == 1
+    for n in range(2, 8):
+        channel.publish(state(n))
+    assert value_of(held) == 1
+
+
+def test_memory_stays_bounded_and_pages_are_reused(daemon):
+    client, inodes = daemon.client(), set()
+    with client.channel("c") as channel:
+        for n in range(1, 12):
+            channel.publish({**state(n, MIB), "log": "x" * 500 * n})
+            newest = channel.get(n)
+            assert value_of(newest) == n
+            with open("/proc/self/maps") as maps:
+                address = newest["w"].data_ptr()
+                for span, *_, inode, _, _ in (m.split() for m in maps if "memfd:shmd " in m):
+                    start, stop = (int(end, 16) for end in span.split("-"))
+                    inodes |= {inode} if start <= address < stop else set()
+            del newest
+            wait_for(lambda: daemon.used() < 9 * MIB)
+    assert len(inodes) == 2
+    wait_for(lambda: daemon.used() == 0)
+
+
+def test_a_failed_publish_leaves_the_previous_version(start_daemon):
+    daemon = start_daemon("--capacity", "4MiB")
+    channel = daemon.client().channel("c")
+    channel.publish(state(5), version=5)
+    used = daemon.used()
+    failures = [
+        ([threading.Lock()], None, shmd.InvalidRequest, r"obj\[0\]"),
+        (state(6, MIB), None, shmd.OutOfMemory, 'A new version of "/default/c" needs'),
+        (state(6), 5, shmd.InvalidRequest, "is at version 5"),
+        (state(6), 4, shmd.InvalidRequest, "rewind"),
+        *((state(6), bad, shmd.InvalidRequest, "an int") for bad in (0, -1, 6.0, True, 2**63)),
+    ]
+    for obj, version, kind, words in failures:
+        with pytest.raises(kind, match=words) as kept:
+            channel.publish(obj, version)
+        assert (channel.versions(), value_of(channel.get(5))) == ([5], 5), kept
+        wait_for(lambda: daemon.used() == used)
+
+
+def test_bad_arguments(client):
+    for history in (0, -1, 1.5, None):
+        with pytest.raises(shmd.InvalidRequest, match="history"):
+            client.channel("c", history=history)
+    channel = client.channel("c")
+    for call in (channel.get, channel.latest, channel.rewind, lambda t: channel.latest(0, t)):
+        for bad in (-1, "1"):
+            with pytest.raises(shmd.InvalidRequest):
+                call(bad)
+
+
+def test_a_restarted_publisher_may_repeat_steps_but_not_wipe_the_history(daemon, rank):
+    def save(me):
+        channel = me.client.channel("c", history=3, keep=60)
+        return [channel.publish(state(step), step) for step in (4, 5, 6)]
+
+    trainer = rank()
+    trainer.run(save)
+    trainer.kill()
+    channel = daemon.client().channel("c", history=3)
+    with pytest.raises(shmd.InvalidRequest, match="is at version 6"):
+        channel.publish(state(1), 1)
+    channel.publish(state(50), 5)
+    assert (channel.versions(), value_of(channel.get(5))) == ([4, 5], 50)
+    channel.rewind(9)
+    channel.rewind(4)
+    assert (channel.versions(), channel.publish(state(51))) == ([4], 5)
+    channel.rewind(0)
+    assert channel.versions() == []
+
+
+def test_remove_ends_every_version_and_every_wait(daemon, rank):
+    client = daemon.client()
+    channel = client.channel("c", keep="forever")
+    held = channel.get(channel.publish(state(1)))
+    reader = rank().start(lambda me: me.client.channel("c").latest(after=1))
+    daemon.wait_for_waiters(1)
+    client.remove("c")
+    with client.channel("c") as new:
+        calls = (channel.versions, channel.latest, lambda: channel.publish(1), reader.result)
+        for call in calls:
+            with pytest.raises(shmd.NotFound, match="was removed"):
+                call()
+        assert (new.versions(), value_of(held)) == ([], 1)
+    channel.close()
+    reader.kill()
+    del held
+    wait_for(lambda: daemon.used() == 0)
+
+
+def test_a_channel_survives_the_server_but_not_a_new_daemon(daemon, rank):
+    channel = daemon.client().channel("c", history=2)
+    for n in (1, 2, 3):
+        channel.publish(state(n))
+    channel.rewind(2)
+    reader = rank().start(lambda me: me.client.channel("c").latest(after=2)[0])
+    daemon.wait_for_waiters(1)
+    daemon.replace_server()
+    assert (channel.publish(state(30)), reader.result(), channel.versions()) == (3, 3, [2, 3])
+    held = channel.get(3)
+    daemon.kill_everything()
+    daemon.start()
+    with pytest.warns(RuntimeWarning, match="forgotten"):
+        for call in (channel.versions, channel.latest, lambda: channel.publish(1)):
+            with pytest.raises(shmd.NotFound, match="replaced"):
+                call()
+    assert value_of(held) == 30
+
+
+def test_readers_see_whole_versions_while_publishers_and_readers_are_killed(daemon, rank):
+    def publish(me, seed):
+        channel = me.client.channel("c")
+        for n in itertools.count(seed * 10**6):
+            channel.publish(state(n, 300_000))
+
+    def read(me):
+        channel, version, held = me.client.channel("c"), 0, []
+        while True:
+            newer, obj = channel.latest(version)
+            if obj is None:
+                return version
+            assert newer > version
+            version, held = newer, [*held[-1:], (obj, value_of(obj))]
+            # An earlier version must not change either, as it would if its pages were reused.
+            assert value_of(held[0][0]) == held[0][1]
+
+    chance, channel = random.Random(0), daemon.client().channel("c")
+    readers = [rank().start(read) for _ in range(2)]
+    publishers = [rank().start(publish, seed) for seed in (1, 2)]
+    version = 0
+    for seed in range(3, 33):
+        version = channel.latest(after=version + 2, timeout=30)[0]
+        time.sleep(chance.random() * 0.01)
+        publishers.pop(chance.randrange(2)).kill()
+        publishers.append(rank().start(publish, seed))
+        if seed % 10 == 0:
+            victim = rank().start(read)
+            version = channel.latest(after=version + 5, timeout=30)[0]
+            victim.kill()
+        assert daemon.used() < 16 * 2_400_000
+    for publisher in publishers:
+        publisher.kill()
+    channel.publish(None)
+    assert all(reader.result() > 60 for reader in readers)
+    for reader in readers:
+        reader.exit()
+    channel.close()
+    wait_for(lambda: daemon.used() == 0)
