@@ -251,7 +251,7 @@ class Registry(Lifetimes):
         size = pool.round_up(spec.nbytes)
         exported = sum(p.exported_by[user.uid] for p in self.pools.values())
         counted = "segments, counting a GPU's twice" if exported else "segments"
-        check_limit(len(user.segments) + exported, self.limits.segments, counted)
+        check_limit(len(user.segments) + exported, self.limits.segments, counted, _MORE_SEGMENTS)
         if self.descriptors >= self.limits.all_segments:
             raise errors.InvalidRequest(
                 f"the daemon has {len(self.segments):,} segments, all that it can{_MORE_SEGMENTS}"
