@@ -5,6 +5,7 @@ import functools
 import os
 import signal
 import statistics
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -16,12 +17,19 @@ from tests.harness.rank import Rank
 
 MANY = 10_000
 IDLE_SECONDS = 15
+NO_RECORDS = """
+import sys
+if "-c" in sys.orig_argv:
+    from shmd.daemon.journal import Journal
+    Journal.write = lambda *_: None
+"""
 
 
 def rows() -> Iterator[Row]:
     with Daemon() as daemon:
         yield from cleanup(daemon)
         yield from idle(daemon)
+        yield keeper_cost(daemon)
     with Daemon() as few, Daemon() as many, contextlib.ExitStack() as stack:
         for daemon, count in ((few, 10), (many, MANY)):
             stack.enter_context(contextlib.closing(Rank(daemon.address))).run(fill, count)
@@ -71,6 +79,15 @@ def idle(daemon: Daemon) -> Iterator[Row]:
     work = "Idle keeper and server"
     yield Row(f"{work}, resident", f"{resident:.0f} MiB", "", "", "< 100 MiB", resident < 100)
     yield Row(f"{work}, share of a core", f"{share:.3%}", "", "", "< 0.1%", share < 0.001)
+
+
+def keeper_cost(daemon: Daemon) -> Row:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "sitecustomize.py").write_text(NO_RECORDS)
+        with Daemon(env={"PYTHONPATH": folder}) as bare:
+            creates = [functools.partial(d.client().acquire, "x", 16) for d in (daemon, bare)]
+            kept, unkept = medians(*creates, rounds=31, calls=50)
+    return within("Create a small tensor", kept, "with no records for the keeper", unkept, 1.2)
 
 
 def scrape(daemon: Daemon) -> Iterator[Row]:

@@ -1,0 +1,54 @@
+"""The example runs from an installed copy, outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.harness.needs import need
+from tests.harness.programs import EXAMPLES, ROOT, run, torchrun
+
+INSTALL = ["-m", "pip", "install", "--quiet", "--no-index", "--no-build-isolation"]
+
+
+def wheel(folder):
+    # By way of the sdist, so that a file missing from that is noticed too.
+    command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT]
+    subprocess.run(command, check=True, capture_output=True, timeout=200)
+    return str(next(folder.glob("*.whl")))
+
+
+def git_url(folder):
+    need((ROOT / ".git").exists(), "a git checkout")
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_the_example_runs_from_a_clean_install(source, tmp_path, no_daemon):
+    home = tmp_path / "environment"
+    venv.create(home)
+    python = str(home / "bin" / "python")
+    # The dependencies are borrowed, to spare a download; the checkout's own install is not.
+    (packages,) = home.glob("lib/*/site-packages")
+    borrowed = tmp_path / "borrowed"
+    borrowed.mkdir()
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "shmd" not in entry.name:
+            (borrowed / entry.name).symlink_to(entry)
+    (packages / "borrowed.pth").write_text(str(borrowed))
+    install = [python, *INSTALL, source(tmp_path)]
+    subprocess.run(install, check=True, timeout=200, cwd=tmp_path)
+
+    where = "import shmd, shmd_client, shmd_protos as p; print(shmd.__file__, p.__file__)"
+    files = run([python, "-c", where], no_daemon.env, cwd=tmp_path).split()
+    assert [Path(file).is_relative_to(packages) for file in files] == [True, True]
+    assert all((packages / name / "py.typed").exists() for name in ("shmd", "shmd_client"))
+    assert "serve" in run([home / "bin" / "shmd", "--help"], no_daemon.env, cwd=tmp_path)
+    script = shutil.copy(EXAMPLES / "shared_rows.py", tmp_path)
+    output = run(torchrun(script, python=python), no_daemon.env, cwd=tmp_path)
+    assert str([[3.0] * 5, [-2.0] * 5]) in output
