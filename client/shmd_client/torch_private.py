@@ -1,5 +1,6 @@
 """Every private name of torch that shmd relies on."""
 
+import datetime
 from collections.abc import Callable
 from typing import Any
 
@@ -49,3 +50,39 @@ def replace_new_shared(allocate: Callable[[int], torch.UntypedStorage]) -> None:
         return allocate(size) if torch.device(device).type == "cpu" else theirs(size, device=device)
 
     torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[method-assign]
+
+
+is_profiling = torch._C._autograd._profiler_enabled
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], Any]) -> None:
+    """What it raises comes out of `backward()`."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def register_backend(group: Any, device: torch.device, kind: Any, backend: Any) -> None:
+    """The last one registered is the group's default."""
+    group._register_backend(device, kind, backend)
+    group._set_default_backend(kind)
+
+
+def name_group(group: Any, name: str) -> None:
+    group._set_group_name(name)
+
+
+def set_timeout(options: Any, timeout: datetime.timedelta) -> None:
+    options._timeout = timeout
+
+
+def gloo_options(device: Any, timeout: datetime.timedelta) -> Any:
+    options = torch.distributed.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices, options._timeout = [device], timeout
+    return options
+
+
+def source_rank(work: Any) -> int:
+    return int(work._source_rank())

@@ -1,0 +1,275 @@
+"""Collectives over several nodes: shared memory within each, and gloo between their leaders.
+
+gloo only moves bytes. The same kernels as on one node do all the arithmetic, so every dtype and
+operation works here too. Tensors pass through staging buffers one window at a time.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shmd_client import native
+from shmd_client.distributed import calls
+from shmd_client.distributed.calls import Reduction
+from shmd_client.distributed.leaders import Leaders, blank
+from shmd_client.distributed.node import Node, Views
+from shmd_client.distributed.rendezvous import Member
+from shmd_client.distributed.views import EMPTY, View, view_of
+from shmd_protos.errors import Mismatch
+
+_STAGE = 4 << 20
+# Up to here, sending everything to every leader beats a second round trip.
+_SMALL = 256 << 10
+_WATCH_SECONDS = 0.1
+_INTERNAL = calls.BARRIER
+
+
+class Cluster:
+    """Has Node's collectives, with roots and list indices that count the whole group."""
+
+    def __init__(self, node: Node, members: Sequence[Member], index: int, request: Any) -> None:
+        self._node, self._members, self._index, self._size = node, members, index, len(members)
+        by_node: dict[str, list[int]] = {}
+        for other, member in enumerate(members):
+            by_node.setdefault(member.node, []).append(other)
+        self._nodes = list(by_node.values())
+        self._near = by_node[members[index].node]
+        self._order = list(itertools.chain(*self._nodes))
+        self._weights = [(_weight(index, i), _weight(i, index)) for i in range(self._size)]
+        self._leaders: Leaders | None = None
+        # True unless the other nodes have all begun a call that this one has not finished.
+        self._between_calls = True
+        self._closed = threading.Event()
+        if node.index == 0:
+            heads = [members[ranks[0]] for ranks in self._nodes]
+            self._leaders = Leaders(node, heads, self._nodes.index(self._near), request)
+            self._watcher = threading.Thread(target=self._watch, name="shmd-leader", daemon=True)
+            self._watcher.start()
+
+    def close(self) -> None:
+        if self._leaders:
+            self._closed.set()
+            self._watcher.join()
+            self._leaders.hang_up(self._node.roster.absence() or "")
+
+    def reduce(self, signature: int, reduction: Reduction, tensor: View, root: int) -> None:
+        sizes = [tensor.nbytes] * self._size
+        with self._call(signature, sizes, sizes, (tensor.nbytes, tensor.nbytes)):
+            for at in range(0, tensor.nbytes, _STAGE):
+                window = tensor.part(at, _STAGE)
+                result = self._all_reduce(reduction, _packed([window]))
+                if root in (-1, self._index):
+                    native.core.copy_view(window, view_of(result))
+
+    def reduce_scatter(
+        self, signature: int, reduction: Reduction, inputs: Sequence[View], output: View
+    ) -> None:
+        sizes, step = _sizes(inputs), _step(self._size)
+        with self._call(signature, sizes, [output.nbytes] * self._size):
+            for at in range(0, max(sizes), step):
+                windows = [view.part(at, step) for view in inputs]
+                result = view_of(self._all_reduce(reduction, _packed(windows)))
+                mine = result.split(_sizes(windows))[self._index]
+                native.core.copy_view(output.part(at, step), mine)
+
+    def exchange(self, signature: int, inputs: Views, outputs: Views, alike: bool) -> None:
+        sources, targets = [v or EMPTY for v in inputs], [v or EMPTY for v in outputs]
+        with self._call(signature, _sizes(inputs), _sizes(outputs)) as longest:
+            if not any(longest):
+                return
+            # A gather is for one rank, so it is not worth spreading to every node.
+            if alike and calls.operation_of(signature) != "gather":
+                self._spread(max(sources, key=lambda view: view.nbytes), targets, longest)
+            else:
+                self._route(sources, targets, max(longest))
+
+    @contextlib.contextmanager
+    def _call(
+        self,
+        signature: int,
+        gives: list[int],
+        expects: list[int],
+        totals: tuple[int, int] | None = None,
+    ) -> Iterator[list[int]]:
+        """Has all ranks agree on the call, as native/collective.h does. Yields longest inputs."""
+        pairs = zip(self._weights, gives, expects, strict=True)
+        balance = sum(out * given - back * expected for (out, back), given, expected in pairs)
+        claim = [signature, *(totals or (sum(gives), sum(expects))), balance % 2**63, max(gives)]
+        try:
+            mine = view_of(_numbers(claim))
+            table = self._all_gather(mine, [mine.nbytes] * self._size).view(torch.int64)
+            rows = table.view(self._size, -1).tolist()
+            claims = [row for _, row in sorted(zip(self._order, rows, strict=True))]
+            if any(row[0] != signature for row in claims) or sum(c[3] for c in claims) % 2**63:
+                ranks = [member.rank for member in self._members]
+                raise calls.disagreement(ranks, [row[:3] for row in claims])
+            yield [row[4] for row in claims]
+        except Mismatch:
+            raise
+        except BaseException as error:
+            self._fail(error)
+            raise
+        finally:
+            self._between_calls = True
+
+    def _all_gather(self, given: View, sizes: list[int]) -> Tensor:
+        """Everyone's bytes, node by node."""
+        whole = self._to_leader(given, [sizes[rank] for rank in self._near])
+        self._between_calls = False
+        if self._leaders:
+            per_node = [sum(sizes[rank] for rank in ranks) for ranks in self._nodes]
+            return self._from_leader(self._leaders.all_gather(whole, per_node))
+        return self._from_leader(blank(sum(sizes)))
+
+    def _spread(self, source: View, targets: list[View], lengths: list[int]) -> None:
+        crowd = max(sum(bool(lengths[rank]) for rank in ranks) for ranks in self._nodes)
+        step = _step(crowd * len(self._nodes))
+        for at in range(0, max(lengths), step):
+            sizes = [_clip(length, at, step) for length in lengths]
+            whole = view_of(self._all_gather(source.part(at, step), sizes))
+            parts = whole.split(sizes[rank] for rank in self._order)
+            for rank, part in zip(self._order, parts, strict=True):
+                native.core.copy_view(targets[rank].part(at, step), part)
+
+    def _route(self, sources: list[View], targets: list[View], longest: int) -> None:
+        near, order = self._near, self._order
+        far = [rank for rank in order if rank not in near]
+        self._node.exchange(
+            _INTERNAL, [sources[r] for r in near], [targets[r] for r in near], False
+        )
+        mine = view_of(_numbers([_sizes([views[r] for r in far]) for views in (sources, targets)]))
+        table = self._to_leader(mine, [mine.nbytes] * len(near)).view(torch.int64)
+        # For the leader: by near rank, then giving or expecting, then far rank.
+        lengths = table.view(-1, 2, len(far))
+        step = _step(max(len(ranks) * (self._size - len(ranks)) for ranks in self._nodes))
+        for at in range(0, longest, step):
+            gives, expects = (lengths - at).clamp_(0, step).unbind(1)
+            outgoing = _packed([sources[rank].part(at, step) for rank in far])
+            gathered = self._to_leader(view_of(outgoing), gives.sum(1).tolist())
+            shares: Views = [None] * len(near)
+            if self._leaders:
+                relayed = view_of(self._relay(self._leaders, gathered, gives, expects))
+                shares = relayed.split(expects.sum(1).tolist())
+            windows = [targets[rank].part(at, step) for rank in far]
+            incoming = view_of(blank(sum(_sizes(windows))))
+            self._node.exchange(_INTERNAL, shares, self._leader_only(incoming), False)
+            for window, part in zip(windows, incoming.split(_sizes(windows)), strict=True):
+                native.core.copy_view(window, part)
+
+    def _relay(self, leaders: Leaders, gathered: Tensor, gives: Tensor, expects: Tensor) -> Tensor:
+        """Pieces come by near rank and then far rank, and the result is in that order too."""
+        counts = [0 if ranks is self._near else len(ranks) for ranks in self._nodes]
+        totals = [
+            [int(block.sum()) for block in sizes.split(counts, dim=1)] for sizes in (gives, expects)
+        ]
+        # On the wire each node's pieces go by receiver and then by sender.
+        received = leaders.all_to_all(_transposed(gathered, gives), *totals)
+        blocks = view_of(received).split(totals[1])
+        rows = [
+            block.split(sizes.sum(1).tolist())
+            for block, sizes in zip(blocks, expects.split(counts, dim=1), strict=True)
+        ]
+        return _packed([view for column in zip(*rows, strict=True) for view in column])
+
+    def _all_reduce(self, reduction: Reduction, stage: Tensor) -> Tensor:
+        dtype = calls.ELEMENTS[reduction.element]
+        wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+        values = stage.view(dtype).to(wide)
+        if reduction.op == calls.PREMUL_SUM:
+            values *= reduction.factor
+        element = calls.ELEMENTS.index(wide)
+        op = calls.SUM if reduction.op in (calls.AVG, calls.PREMUL_SUM) else reduction.op
+        self._node.reduce(_INTERNAL, Reduction(element, op), view_of(values), 0)
+        if leaders := self._leaders:
+            data, nodes = values.view(torch.uint8), leaders.size
+            if len(data) * nodes <= _SMALL:
+                sizes, rows = None, leaders.all_gather(data, [len(data)] * nodes)
+            else:
+                sizes = [part.nbytes for part in values.tensor_split(nodes)]
+                rows = leaders.all_to_all(data, sizes, [sizes[leaders.index]] * nodes)
+            last = calls.AVG if reduction.op == calls.AVG else op
+            native.core.combine_rows(view_of(rows), nodes, element, last, self._size)
+            stage = rows[: len(rows) // nodes].view(wide).to(dtype).view(torch.uint8)
+            if sizes:
+                stage = leaders.all_gather(
+                    stage, [n // wide.itemsize * dtype.itemsize for n in sizes]
+                )
+        return self._from_leader(stage)
+
+    def _to_leader(self, given: View, sizes: list[int]) -> Tensor:
+        """Empty except in the leader."""
+        whole = blank(sum(sizes) if self._leaders else 0)
+        targets = view_of(whole).split(sizes if self._leaders else [0] * len(self._near))
+        self._node.exchange(_INTERNAL, self._leader_only(given), targets, True)
+        return whole
+
+    def _from_leader(self, data: Tensor) -> Tensor:
+        view, nothing = view_of(data), [None] * len(self._near)
+        if self._leaders:
+            self._node.exchange(_INTERNAL, [None, *[view] * len(nothing[1:])], nothing, True)
+        else:
+            self._node.exchange(_INTERNAL, nothing, self._leader_only(view), True)
+        return data
+
+    def _leader_only(self, view: View) -> Views:
+        return [view, *[None] * (len(self._near) - 1)]
+
+    def _fail(self, error: BaseException) -> None:
+        self._node.fail(error)
+        if self._leaders:
+            self._leaders.hang_up(self._node.reason(error))
+
+    def _watch(self) -> None:
+        """Passes on a death even while the leader itself is not in a call."""
+        assert self._leaders
+        while not self._closed.wait(_WATCH_SECONDS):
+            # Every call ends within the node, so a rank that has finished its last one and gone
+            # leaves its leader with nothing more to do over gloo.
+            if reason := self._node.roster.absence():
+                self._leaders.hang_up(reason)
+                return
+            if (reason := self._leaders.note()) and self._between_calls:
+                self._fail(self._node.died(reason))
+                return
+
+
+def _weight(sender: int, receiver: int) -> int:
+    digest = hashlib.blake2b(f"{sender} {receiver}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") | 1
+
+
+def _numbers(values: Any) -> Tensor:
+    return torch.tensor(values, dtype=torch.int64, device="cpu")
+
+
+def _sizes(views: Views) -> list[int]:
+    return [view.nbytes if view else 0 for view in views]
+
+
+def _clip(length: int, at: int, most: int) -> int:
+    return max(0, min(most, length - at))
+
+
+def _step(pieces: int) -> int:
+    """How much of each piece fits the stage."""
+    return max(_STAGE // pieces // 128 * 128, 128)
+
+
+def _packed(views: Sequence[View]) -> Tensor:
+    sizes = _sizes(views)
+    whole = blank(sum(sizes))
+    for part, view in zip(view_of(whole).split(sizes), views, strict=True):
+        native.core.copy_view(part, view)
+    return whole
+
+
+def _transposed(data: Tensor, sizes: Tensor) -> Tensor:
+    """`data` is a matrix of pieces with these sizes, row by row. Gives it column by column."""
+    pieces, width = view_of(data).split(sizes.flatten().tolist()), sizes.shape[1]
+    return _packed([piece for column in range(width) for piece in pieces[column::width]])

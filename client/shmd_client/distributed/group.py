@@ -1,0 +1,269 @@
+"""The ProcessGroup: turns torch's calls into reductions, exchanges and messages."""
+
+import datetime
+import functools
+import inspect
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shmd_client import torch_private
+from shmd_client.distributed import plans
+from shmd_client.distributed.calls import parse_reduction, signature
+from shmd_client.distributed.leaders import RemoteDelivery
+from shmd_client.distributed.membership import EXIT_SECONDS, Membership
+from shmd_client.distributed.others import attach_others
+from shmd_client.distributed.views import Foreign, view_of
+from shmd_client.distributed.work import seconds
+from shmd_protos.errors import InvalidRequest
+
+Tensors = list[Tensor]
+
+
+class _ShortForm(Exception):
+    """One of the overloads that torch's own binding turns into the full form."""
+
+
+def _routed(method: Callable[..., Any]) -> Any:
+    """Passes on what is not for us, and shows the call to the profiler."""
+    name, accepted = method.__name__, set(inspect.signature(method).parameters)
+
+    # torch calls no override from a frame that has the override's name, so this one must not.
+    @functools.wraps(method)
+    def route(self: "Group", *args: Any, **keywords: Any) -> Any:
+        try:
+            if keywords and not accepted.issuperset(keywords):
+                raise _ShortForm
+            if torch_private.is_profiling():
+                with torch.profiler.record_function(f"shmd:{name}"):
+                    return method(self, *args, **keywords)
+            return method(self, *args, **keywords)
+        except Foreign:
+            group = self._others
+        except _ShortForm:
+            group = self
+        known = name if hasattr(dist.ProcessGroup, name) else _FORMER_NAMES[name]
+        return getattr(dist.ProcessGroup, known)(group, *args, **keywords)
+
+    return route
+
+
+def _only(items: Any, options: Any = None) -> Any:
+    if isinstance(items, Tensor) or not (options is None or hasattr(options, "timeout")):
+        raise _ShortForm
+    if len(items) != 1:
+        raise Foreign
+    return items[0]
+
+
+def _op(options: Any) -> Any:
+    return dist.ReduceOp.SUM if options is None else options.reduceOp
+
+
+class Group(dist.ProcessGroup):
+    def __init__(self, request: Any, options: Any) -> None:
+        self._index, self._size = request.group_rank, request.group_size
+        super().__init__(self._index, self._size)  # type: ignore[call-arg]
+        self._store, self._name, self._description = request.store, request.group_id, ""
+        self._membership = membership = Membership(request)
+        self._run = membership.run
+        weakref.finalize(self, membership.leave, EXIT_SECONDS, EXIT_SECONDS)
+        # C++ reaches the backends through this group, and Python through one with no overrides.
+        self._others = dist.ProcessGroup(request.store, self._index, self._size)
+        attach_others([self, self._others], request, options, membership.members)
+        membership.settle(request)
+
+    @_routed
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> dist.Work:
+        tensor = _only(tensors, opts)
+        view = view_of(tensor, True)
+        op, reduction = parse_reduction(tensor.dtype, _op(opts))
+        word = signature("all_reduce", tensor.dtype, op)
+        return self._run("all_reduce", lambda t: t.reduce(word, reduction, view, -1), tensors, opts)
+
+    @_routed
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
+        steps = [plans.reduce(tensor, _op(opts), count=len(tensors)) for tensor in tensors]
+        return self._run("all_reduce", plans.in_turn(steps), tensors, opts)
+
+    @_routed
+    def reduce(self, tensors: Tensors, opts: Any = None) -> dist.Work:
+        plan = plans.reduce(_only(tensors, opts), _op(opts), self._root(opts))
+        return self._run("reduce", plan, tensors, opts)
+
+    @_routed
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> dist.Work:
+        plan = plans.broadcast(_only(tensors, opts), self._root(opts), self._index, self._size)
+        return self._run("broadcast", plan, tensors, opts)
+
+    @_routed
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> dist.Work:
+        plan = plans.all_gather(_only(inputs, opts), _only(outputs), self._size)
+        return self._run("all_gather", plan, outputs[0], opts)
+
+    @_routed
+    def allgather_coalesced(
+        self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
+    ) -> dist.Work:
+        if len(outputs) != self._size or any(len(row) != len(inputs) for row in outputs):
+            raise InvalidRequest(
+                f"all_gather_coalesced needs {self._size} output lists of {len(inputs)} tensors"
+            )
+        steps = [
+            plans.all_gather(tensor, column, self._size, len(inputs))
+            for tensor, *column in zip(inputs, *outputs, strict=True)
+        ]
+        results = [tensor for row in outputs for tensor in row]
+        return self._run("all_gather", plans.in_turn(steps), results, opts)
+
+    @_routed
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
+        return self._run("all_gather", plans.all_gather(input, output, self._size), [output], opts)
+
+    @_routed
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> dist.Work:
+        pairs = zip(inputs, outputs, strict=True)
+        steps = [plans.all_gather(*pair, self._size, len(inputs)) for pair in pairs]
+        return self._run("all_gather", plans.in_turn(steps), outputs, opts)
+
+    @_routed
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> dist.Work:
+        tensor, root = _only(inputs, opts), self._root(opts)
+        parts = _only(outputs) if root == self._index else None
+        return self._run("gather", plans.gather(tensor, parts, root, self._size), parts or [], opts)
+
+    @_routed
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> dist.Work:
+        tensor, root = _only(outputs, opts), self._root(opts)
+        parts = _only(inputs) if root == self._index else None
+        return self._run("scatter", plans.scatter(parts, tensor, root, self._size), outputs, opts)
+
+    @_routed
+    def reduce_scatter(
+        self, outputs: Tensors, inputs: list[Tensors], opts: Any = None
+    ) -> dist.Work:
+        output = _only(outputs, opts)
+        plan = plans.reduce_scatter(_only(inputs), output, _op(opts), self._size)
+        return self._run("reduce_scatter", plan, outputs, opts)
+
+    @_routed
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
+        plan = plans.reduce_scatter(input, output, _op(opts), self._size)
+        return self._run("reduce_scatter", plan, [output], opts)
+
+    @_routed
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> dist.Work:
+        pairs = zip(inputs, outputs, strict=True)
+        steps = [plans.reduce_scatter(*pair, _op(opts), self._size, len(inputs)) for pair in pairs]
+        return self._run("reduce_scatter", plans.in_turn(steps), outputs, opts)
+
+    @_routed
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
+        return self._run("all_to_all", plans.all_to_all(inputs, outputs, self._size), outputs, opts)
+
+    @_routed
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_split_sizes: Sequence[int],
+        input_split_sizes: Sequence[int],
+        opts: Any = None,
+    ) -> dist.Work:
+        plan = plans.all_to_all(input, output, self._size, input_split_sizes, output_split_sizes)
+        return self._run("all_to_all", plan, [output], opts)
+
+    @_routed
+    def barrier(self, opts: Any = None) -> dist.Work:
+        if isinstance(opts, datetime.timedelta):
+            raise _ShortForm
+        if opts is not None and opts.device is not None and opts.device.type == "cuda":
+            raise Foreign
+        return self._run("barrier", self._membership.barrier, [], opts)
+
+    @_routed
+    def send(self, tensors: Tensors, peer: int, tag: int) -> dist.Work:
+        return self._post("send", tensors, peer, tag)
+
+    @_routed
+    def recv(self, tensors: Tensors, peer: int, tag: int) -> dist.Work:
+        return self._post("recv", tensors, peer, tag)
+
+    @_routed
+    def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
+        return self._post("recv", tensors, None, tag)
+
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def getBackendName(self) -> str:
+        return "shmd"
+
+    def getGroupName(self) -> str:
+        return str(self._name)
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+        torch_private.name_group(self._others, name)
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        self._membership.timeout = seconds(timeout, math.inf)
+        self._others.set_timeout(timeout)
+
+    def shutdown(self) -> None:
+        self._membership.leave(math.inf, EXIT_SECONDS)
+        self._others.shutdown()
+
+    def abort(self) -> None:
+        self._membership.leave(0, 0)
+        self._others.abort()
+
+    def _root(self, options: Any) -> int:
+        return self._checked(0 if options is None else options.rootRank)
+
+    def _checked(self, rank: int) -> int:
+        if not 0 <= rank < self._size:
+            raise InvalidRequest(f"a group of {self._size} has no rank {rank}")
+        return rank
+
+    def _post(self, operation: str, tensors: Tensors, peer: int | None, tag: int) -> dist.Work:
+        tensor = _only(tensors)
+        view = view_of(tensor, operation == "recv")
+        if peer is not None:
+            self._checked(peer)
+        if self._membership.spans_nodes:
+            # Even to a neighbour: a receive from any rank cannot wait on two transports.
+            members = self._membership.members
+            return RemoteDelivery(self._others, members, operation, tensor, peer, tag)
+        return self._membership.post(operation, tensor, view, peer, tag)
+
+
+# Before torch 2.13.
+_FORMER_NAMES = {
+    "all_gather_single": "_allgather_base",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+    "all_to_all_single": "alltoall_base",
+}

@@ -1,0 +1,155 @@
+"""gloo between nodes: moving bytes among their leaders, and learning why one has gone."""
+
+import contextlib
+import datetime
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+
+from shmd_client import torch_private
+from shmd_client.distributed.node import Node
+from shmd_client.distributed.rendezvous import Member
+from shmd_client.distributed.work import Work
+from shmd_protos.errors import PeerDied, Timeout
+
+_NOTE_BYTES = 1024
+_NOTE_TAG, _UNUSED_TAG = 1, 2
+_SLICE = datetime.timedelta(milliseconds=100)
+_INSTANT = datetime.timedelta(milliseconds=1)
+# Waits are timed here, where they can change from call to call.
+_NO_TIMEOUT = datetime.timedelta(days=20)
+
+
+def blank(nbytes: int) -> Tensor:
+    return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+
+
+class Leaders:
+    def __init__(self, node: Node, members: Sequence[Member], index: int, request: Any) -> None:
+        self._node, self._members, self.index, self.size = node, members, index, len(members)
+        store = PrefixStore(f"{members[0].nonce}/leaders", request.store)
+        backend: Any = dist.ProcessGroupGloo
+        self._gloo = backend(store, index, self.size, request.timeout)
+        self._others = [other for other in range(self.size) if other != index]
+        # A closed connection does not say why. So a leader's last act is to send a note, for which
+        # the others have had a receive posted all along.
+        self._notes = blank(self.size * _NOTE_BYTES).zero_().view(self.size, -1)
+        self._listening = [self._gloo.recv([self._notes[i]], i, _NOTE_TAG) for i in self._others]
+        self._hung_up = False
+
+    def all_to_all(self, given: Tensor, gives: list[int], expects: list[int]) -> Tensor:
+        received, options = blank(sum(expects)), dist.AllToAllOptions()
+        options.timeout = _NO_TIMEOUT
+        self._wait(self._gloo.alltoall_base(received, given, expects, gives, options))
+        return received
+
+    def all_gather(self, given: Tensor, sizes: list[int]) -> Tensor:
+        senders = [index for index, nbytes in enumerate(sizes) if nbytes]
+        if len(senders) != 1:
+            return self.all_to_all(given.repeat(self.size), [len(given)] * self.size, sizes)
+        options = dist.BroadcastOptions()
+        options.rootRank, options.timeout = senders[0], _NO_TIMEOUT
+        received = given if len(given) else blank(sum(sizes))
+        self._wait(self._gloo.broadcast([received], options))
+        return received
+
+    def note(self) -> str | None:
+        """Why another leader has hung up, if one has said."""
+        for row in self._notes.numpy():
+            if row[-1]:
+                return bytes(row[:-1]).rstrip(b"\0").decode(errors="replace")
+        return None
+
+    def hang_up(self, reason: str) -> None:
+        """Fails whatever any leader is waiting for from this one, or this one from them."""
+        if self._hung_up:
+            return
+        self._hung_up = True
+        text = reason.encode(errors="replace")[: _NOTE_BYTES - 1].ljust(_NOTE_BYTES - 1, b"\0")
+        note = torch.frombuffer(bytearray(text + b"\1"), dtype=torch.uint8)
+        for other in self._others:
+            with contextlib.suppress(RuntimeError):
+                self._gloo.send([note], other, _NOTE_TAG).wait(_SLICE)
+        # gloo has no abort, but it closes every connection when a receive times out.
+        for other in self._others:
+            with contextlib.suppress(RuntimeError):
+                self._gloo.recv([blank(1)], other, _UNUSED_TAG).wait(_INSTANT)
+
+    def _wait(self, work: Any) -> None:
+        began = time.monotonic()
+        while True:
+            finished = work.is_completed()
+            try:
+                work.wait(_SLICE)
+                return
+            except RuntimeError as error:
+                self._node.check()
+                if finished:
+                    raise self._node.died(self._cause(error)) from error
+            waited = time.monotonic() - began
+            self._node.check_time(waited, lambda: [self._members[i] for i in self._others])
+
+    def _cause(self, error: RuntimeError) -> str:
+        if reason := self._node.roster.absence() or self.note():
+            return reason
+        for other in self._others:
+            try:
+                self._listening.append(self._gloo.recv([blank(1)], other, _UNUSED_TAG))
+            except RuntimeError:
+                return f"{self._members[other]} has died or exited, or cannot be reached"
+        return f"a connection between nodes has failed: {error}"
+
+
+class RemoteDelivery(Work):
+    """A send or receive over gloo, with shmd's errors, and for any strides."""
+
+    def __init__(
+        self,
+        gloo: dist.ProcessGroup,
+        members: Sequence[Member],
+        operation: str,
+        tensor: Tensor,
+        peer: int | None,
+        tag: int,
+    ) -> None:
+        super().__init__([tensor])
+        self._done, self._operation = False, operation
+        self._peer = "a rank" if peer is None else str(members[peer])
+        self._dense = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+        try:
+            if peer is None:
+                self._work = gloo.recv_anysource([self._dense], tag)
+            else:
+                self._work = getattr(gloo, operation)([self._dense], peer, tag)
+        except RuntimeError as error:
+            raise self._translate(error) from error
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        if not self._done:
+            try:
+                self._work.wait(timeout or datetime.timedelta(0))
+            except RuntimeError as error:
+                self._error = self._translate(error)
+            if self._operation == "recv" and not self._error:
+                self.source = torch_private.source_rank(self._work)
+                if self._dense is not self._tensors[0]:
+                    self._tensors[0].detach().copy_(self._dense)
+            self._done = True
+        if self._error:
+            raise self._error
+        return True
+
+    def get_future(self) -> "torch.futures.Future[Any]":
+        return self._work.get_future()
+
+    def _translate(self, error: RuntimeError) -> Exception:
+        if "Timed out" in str(error):
+            return Timeout(f"{self._operation} reached its timeout waiting for {self._peer}")
+        if "onnection" in str(error) or "closure" in str(error):
+            return PeerDied(f"{self._operation} cannot finish: {self._peer} has gone ({error})")
+        return error

@@ -1,0 +1,108 @@
+"""A process's part in a group, from joining to leaving: its segment, connections and threads."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shmd_client.connection.discovery import find_daemon
+from shmd_client.connection.link import link_to
+from shmd_client.distributed import calls, rendezvous
+from shmd_client.distributed.cluster import Cluster
+from shmd_client.distributed.courier import Courier
+from shmd_client.distributed.node import Node
+from shmd_client.distributed.runner import Runner
+from shmd_client.distributed.views import View
+from shmd_client.distributed.work import Work, seconds
+from shmd_protos.errors import InvalidRequest
+
+Transport = Node | Cluster
+
+# How long a process that is exiting gives to calls that it never waited for.
+EXIT_SECONDS = 2.0
+
+_pid = os.getpid()
+
+
+class Membership:
+    def __init__(self, request: Any) -> None:
+        index, size = request.group_rank, request.group_size
+        self.timeout = seconds(request.timeout, math.inf)
+        link = link_to(*find_daemon(None))
+        ranks = request.global_ranks_in_group or range(size)
+        self.members = rendezvous.meet(link, request.store, index, ranks, self.timeout)
+        me = self.members[index]
+        near = [member for member in self.members if member.node == me.node]
+        node = Node(link, near, near.index(me), self.timeout)
+        transport = node if len(near) == size else Cluster(node, self.members, index, request)
+        self._parts: tuple[Node, Transport, Courier] | None
+        self._parts = (node, transport, Courier(node.mailbox))
+        self.spans_nodes = transport is not node
+        self._runner = Runner()
+        self._pid = _pid
+
+    def settle(self, request: Any) -> None:
+        """The last step of joining. After it, no rank needs the store."""
+        self.run("init_process_group", self.barrier, [], None)
+        rendezvous.forget(request.store, request.group_rank)
+        self.run("init_process_group", self.barrier, [], None)
+
+    def barrier(self, transport: Transport) -> None:
+        nothing = [None] * len(self.members)
+        transport.exchange(calls.BARRIER, nothing, nothing, True)
+
+    def run(
+        self,
+        operation: str,
+        collective: Callable[[Transport], object],
+        results: list[torch.Tensor],
+        options: Any,
+    ) -> Work:
+        node, transport, _ = self._open()
+        timeout, later = self.timeout, False
+        if options is not None:
+            timeout, later = seconds(options.timeout, timeout), getattr(options, "asyncOp", True)
+
+        def job() -> None:
+            node.operation, node.timeout = operation, timeout
+            collective(transport)
+
+        return self._runner.run(operation, job, results, later)
+
+    def post(
+        self, operation: str, tensor: torch.Tensor, view: View, peer: int | None, tag: int
+    ) -> Work:
+        return self._open()[2].post(operation, tensor, view, peer, tag, self.timeout)
+
+    def leave(self, patience: float, mail_patience: float) -> None:
+        """Give pending collectives and messages so many seconds, and then let go of everything."""
+        parts, self._parts = self._parts, None
+        if parts is None or self._pid != _pid:
+            return
+        node, transport, courier = parts
+        node.closing = time.monotonic() + patience
+        self._runner.close()
+        courier.close(time.monotonic() + mail_patience)
+        node.roster.leave()
+        if isinstance(transport, Cluster):
+            transport.close()
+
+    def _open(self) -> tuple[Node, Transport, Courier]:
+        if self._pid != _pid:
+            raise InvalidRequest(
+                f"this process group belongs to pid {self._pid}, and a forked child cannot use it"
+            )
+        if self._parts is None:
+            raise InvalidRequest("this process group has been destroyed")
+        return self._parts
+
+
+def _after_fork_in_child() -> None:
+    global _pid
+    _pid = os.getpid()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,0 +1,114 @@
+"""Collectives among the ranks that share a daemon, through one segment."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shmd_client import native
+from shmd_client.connection.link import Link
+from shmd_client.distributed import calls
+from shmd_client.distributed.calls import Reduction
+from shmd_client.distributed.mailbox import Mailbox
+from shmd_client.distributed.rendezvous import Member, shared_segment
+from shmd_client.distributed.roster import Roster
+from shmd_client.distributed.views import View
+from shmd_protos.errors import InvalidRequest, PeerDied, ShmdError, Timeout
+from shmd_protos.units import format_duration
+
+Views = Sequence[View | None]
+
+
+def _capacity(size: int) -> int:
+    """Of one buffer. Small ones stay in a core's cache, and large ones need fewer rounds."""
+    return max(256 << 10, min(size * (128 << 10), 1 << 20), size * 4096)
+
+
+class Node:
+    """One thread at a time may call the collectives. Roots and list indices count its members."""
+
+    def __init__(self, link: Link, members: Sequence[Member], index: int, timeout: float) -> None:
+        size = len(members)
+        capacity = _capacity(size)
+        mail_at = Roster.footprint(size)
+        team_at = mail_at + Mailbox.footprint(size)
+        nbytes = team_at + native.core.Team.footprint(size, capacity)
+        memory = shared_segment(link, members[0].nonce, nbytes, timeout)
+        self.index, self.size = index, size
+        self.roster = Roster(members, index, memory.address, link.presence)
+        self.mailbox = Mailbox(self.roster, index, memory.address + mail_at, memory)
+        # For the call in progress: the longest that it waits without progress, and its name.
+        self.timeout = timeout
+        self.operation = "init_process_group"
+        # A time.monotonic() after which nothing waits any more.
+        self.closing = math.inf
+        self.failure: BaseException | None = None
+        self._team = native.core.Team(memory, memory.address + team_at, index, size, capacity)
+
+    def reduce(self, signature: int, reduction: Reduction, tensor: View, root: int) -> None:
+        self._run(self._team.reduce, signature, reduction, tensor, root)
+
+    def reduce_scatter(
+        self, signature: int, reduction: Reduction, inputs: Sequence[View], output: View
+    ) -> None:
+        self._run(self._team.reduce_scatter, signature, reduction, inputs, output)
+
+    def exchange(self, signature: int, inputs: Views, outputs: Views, alike: bool) -> None:
+        self._run(self._team.exchange, signature, inputs, outputs, alike)
+
+    def fail(self, error: BaseException) -> None:
+        """The ranks are out of step for good. Tell the others, and refuse further collectives."""
+        if self.failure is None:
+            # Without the traceback, which would keep the caller's tensors.
+            self.failure = type(error)(str(error)) if isinstance(error, ShmdError) else None
+            self.failure = self.failure or InvalidRequest(f"it was interrupted by {error!r}")
+            self.roster.fail(self.reason(error))
+
+    def reason(self, error: BaseException) -> str:
+        """What to tell other ranks of an error here."""
+        if isinstance(error, PeerDied):
+            return str(error).partition(" cannot finish: ")[2] or str(error)
+        return f"{self.roster.members[self.index]} gave up with {error!r}"
+
+    def died(self, reason: str) -> PeerDied:
+        return PeerDied(f"{self.operation} cannot finish: {reason}")
+
+    def check(self) -> None:
+        if isinstance(self.failure, PeerDied):
+            raise self.died(self.reason(self.failure))
+        if self.failure:
+            raise type(self.failure)(
+                f"an earlier collective failed, so this group has to be destroyed: {self.failure}"
+            )
+
+    def check_time(self, waited: float, late: Callable[[], Sequence[Member]]) -> None:
+        if waited >= self.timeout or time.monotonic() > self.closing:
+            whom = ", ".join(map(str, late()[:8])) or "the other ranks"
+            if waited < self.timeout:
+                raise InvalidRequest(f"the group was closed as {self.operation} waited for {whom}")
+            limit = format_duration(self.timeout)
+            raise Timeout(f"{self.operation} reached its timeout of {limit} waiting for {whom}")
+
+    def _run(self, collective: Any, signature: int, first: Any, second: Any, third: Any) -> None:
+        if self.failure:
+            self.check()
+        try:
+            claims = collective(signature, self._watch, first, second, third)
+        except BaseException as error:
+            self.fail(error)
+            raise
+        if claims:
+            raise calls.disagreement((member.rank for member in self.roster.members), claims)
+
+    def _watch(self, waited: float) -> None:
+        reason = self.roster.absence()
+        # Afterwards, since a rank may do its part and then exit.
+        if self._team.all_arrived():
+            return
+        self.check()
+        if reason:
+            raise self.died(reason)
+        self.check_time(waited, self._late)
+
+    def _late(self) -> list[Member]:
+        return [m for index, m in enumerate(self.roster.members) if self._team.is_late(index)]

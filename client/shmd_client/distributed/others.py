@@ -1,0 +1,58 @@
+"""The backends that take what shmd does not: NCCL for CUDA tensors, and gloo for the rest."""
+
+import datetime
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
+
+from shmd_client import torch_private
+from shmd_client.distributed.rendezvous import Member
+
+_TYPES = dist.ProcessGroup.BackendType
+
+
+def attach_others(
+    groups: Sequence[dist.ProcessGroup], request: Any, options: Any, members: Sequence[Member]
+) -> None:
+    """Register the same backends in each of `groups`, for torch's dispatcher to find."""
+    store = PrefixStore(members[0].nonce, request.store)
+    rank, size = request.group_rank, request.group_size
+    backends = {}
+    if gloo := _gloo(PrefixStore("gloo", store), rank, request.timeout, members):
+        backends["cpu"] = backends["cuda"] = (_TYPES.GLOO, gloo)
+    if dist.is_nccl_available() and torch.cuda.device_count():
+        # It makes no communicator and no context until its first call.
+        options = options or dist.ProcessGroupNCCL.Options()
+        torch_private.set_timeout(options, request.timeout)
+        options.global_ranks_in_group = request.global_ranks_in_group
+        options.group_name = request.group_id
+        nccl = dist.ProcessGroupNCCL(PrefixStore("nccl", store), rank, size, options)
+        backends["cuda"] = (_TYPES.NCCL, nccl)
+    for group in groups:
+        for device, (kind, backend) in backends.items():
+            torch_private.register_backend(group, torch.device(device), kind, backend)
+
+
+def _gloo(store: Store, rank: int, timeout: datetime.timedelta, members: Sequence[Member]) -> Any:
+    gloo, size = dist.ProcessGroupGloo, len(members)
+    if len({member.node for member in members}) > 1:
+        return gloo(store, rank, size, timeout)
+    # On one node most programs never use it, so it must cost no connections and print nothing.
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
+        place = {"interface": interface.split(",")[0]}
+    elif len({member.network for member in members}) == 1:
+        place = {"hostname": "127.0.0.1"}
+    else:
+        place = {"hostname": members[rank].host}
+    try:
+        try:
+            device = gloo.create_device(**place, lazy_init=True)
+        except TypeError:  # before torch 2.8
+            device = gloo.create_device(**place)
+    except RuntimeError:
+        return None  # a container with no network; shmd's own operations need none
+    return gloo(store, rank, size, torch_private.gloo_options(device, timeout))

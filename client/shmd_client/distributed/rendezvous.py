@@ -1,0 +1,82 @@
+"""Finds out, through torch's store, who is in a group and which of them share a daemon."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch.distributed import Store  # type: ignore[attr-defined]
+
+from shmd_client.connection.link import Link, new_id
+from shmd_client.memory import segments
+from shmd_client.memory.mapping import Mapping
+from shmd_protos.errors import Mismatch
+from shmd_protos.v1 import shmd_pb2 as pb
+
+# Covers the segment's layout, the signatures and what leaders send each other.
+FORMAT = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+    # In the default group, as users know it.
+    rank: int
+    pid: int
+    key: int
+    # Equal for the ranks of one daemon.
+    node: str
+    # Equal for ranks that can reach each other on loopback, if they are on one node.
+    network: int
+    host: str
+    nonce: str
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} (pid {self.pid} on {self.host})"
+
+
+def shared_segment(link: Link, name: str, nbytes: int, timeout: float) -> Mapping:
+    """Its note is a token that its creator made up."""
+    spec = pb.Spec(kind="group", pool="cpu", nbytes=nbytes, note=new_id().encode())
+    request = pb.AcquireRequest(
+        name=f"/torch.distributed/{name}", spec=spec, create=True, wait_filling=timeout
+    )
+    return segments.obtain(link, request)
+
+
+def meet(
+    link: Link, store: Store, index: int, ranks: Sequence[int], timeout: float
+) -> list[Member]:
+    # Host names, boot ids and inode numbers all repeat among containers and cloned machines. Ranks
+    # that read the same token do share memory. Nobody lets go of it until all have read it.
+    beacon = shared_segment(link, "node", 1, timeout)
+    network = Path("/proc/self/ns/net")
+    me = Member(
+        rank=ranks[index],
+        pid=os.getpid(),
+        key=link.presence.key,
+        node=beacon.segment.spec.note.decode(),
+        network=network.stat().st_ino if network.exists() else 0,
+        host=os.uname().nodename,
+        nonce=new_id(),
+    )
+    store.set(_key(index), json.dumps([FORMAT, dataclasses.asdict(me)]))
+    members = []
+    for other, rank in enumerate(ranks):
+        version, fields = json.loads(store.get(_key(other)))
+        if version != FORMAT:
+            raise Mismatch(
+                f"rank {rank} has a shmd with group format {version}, and rank {me.rank} one with "
+                f"format {FORMAT}. Install the same version for every rank."
+            )
+        members.append(Member(**fields))
+    return members
+
+
+def forget(store: Store, index: int) -> None:
+    """A store can outlive the group, and the next group of this name must not read this entry."""
+    store.delete_key(_key(index))
+
+
+def _key(index: int) -> str:
+    return f"shmd/member/{index}"

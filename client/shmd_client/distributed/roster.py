@@ -1,0 +1,58 @@
+"""Which of a node's ranks are still taking part, and why the others are not."""
+
+import ctypes
+from collections.abc import Iterable, Sequence
+
+from shmd_client import native
+from shmd_client.connection.presence import Presence
+from shmd_client.distributed.rendezvous import Member
+
+# A rank's entry is a state, and then the reason that it failed, as text.
+_ENTRY = 1024
+_PRESENT, _FAILED, _LEFT = range(3)
+
+
+class Roster:
+    def __init__(
+        self, members: Sequence[Member], index: int, address: int, presence: Presence
+    ) -> None:
+        self.members = members
+        self._index = index
+        self._entries = range(address, address + self.footprint(len(members)), _ENTRY)
+        self._presence = presence
+
+    @staticmethod
+    def footprint(size: int) -> int:
+        return size * _ENTRY
+
+    def fail(self, reason: str) -> None:
+        """This rank will join no more collectives."""
+        entry, text = self._entries[self._index], reason.encode(errors="replace")[: _ENTRY - 9]
+        if native.core.load_word(entry) == _PRESENT:
+            ctypes.memmove(entry + 8, text, len(text))
+            native.core.store_word(entry, _FAILED)
+
+    def leave(self) -> None:
+        native.core.store_word(self._entries[self._index], _LEFT)
+
+    def is_gone(self, index: int) -> bool:
+        left = native.core.load_word(self._entries[index]) == _LEFT
+        return left or not self._presence.is_alive(self.members[index].key)
+
+    def has_died(self, index: int) -> bool:
+        """Whether it ended without leaving."""
+        return self.is_gone(index) and native.core.load_word(self._entries[index]) != _LEFT
+
+    def absence(self, among: Iterable[int] | None = None) -> str | None:
+        """Why some rank will not come. Of several, the one likeliest to have caused the others."""
+        found = []
+        for index in range(len(self.members)) if among is None else among:
+            member, entry = self.members[index], self._entries[index]
+            alive = self._presence.is_alive(member.key)
+            if native.core.load_word(entry) == _PRESENT:
+                found += [] if alive else [(0, f"{member} has died or exited")]
+            elif reason := ctypes.string_at(entry + 8).decode(errors="replace"):
+                found.append((1, reason))
+            else:
+                found.append((2, f"{member} has exited, or destroyed the group"))
+        return min(found)[1] if found else None

@@ -1,0 +1,110 @@
+"""Runs a group's collectives one at a time, in the order of the calls."""
+
+import collections
+import math
+import queue
+import threading
+from collections.abc import Callable
+
+import torch
+
+from shmd_client import torch_private
+from shmd_client.distributed.work import PendingWork, Work
+
+Job = Callable[[], object]
+
+
+class Runner:
+    """A call runs in its own thread when it can. A background thread, made at need, runs others."""
+
+    def __init__(self) -> None:
+        self._queue: collections.deque[_Queued] = collections.deque()
+        self._turn = threading.Lock()
+        self._finisher: int | None = None
+        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._starting = threading.Lock()
+
+    def run(self, operation: str, job: Job, tensors: list[torch.Tensor], later: bool) -> Work:
+        if self._finisher and self._finishing_here():
+            # From a future's callback, as in DDP's hooks. On a rank where that future was complete
+            # already, this call came before all later ones, so here too it must.
+            job()
+            return Work(tensors)
+        if not later and not self._queue and not self._turn.locked():
+            with self._turn:
+                job()
+            return Work(tensors)
+        work = _Queued(self, operation, job, tensors)
+        self._queue.append(work)
+        self._wake()
+        if not later:
+            work.wait()
+        elif torch_private.in_backward():
+            # DDP would get the error through a future, which turns it into a bare RuntimeError.
+            torch_private.after_backward(work.wait)
+        return work
+
+    def close(self) -> None:
+        """Returns when everything queued has finished or failed."""
+        if self._thread:
+            self._wakeups.put(False)
+            if self._thread is not threading.current_thread() and not self._finishing_here():
+                self._thread.join()
+
+    def run_until(self, work: "_Queued") -> None:
+        """Saves two thread switches when a call is waited for at once."""
+        if not self._turn.locked():
+            with self._turn:
+                while not work.is_completed() and self._queue:
+                    self._run_next()
+
+    def _finishing_here(self) -> bool:
+        return self._finisher == threading.get_ident()
+
+    def _wake(self) -> None:
+        if self._thread is None:
+            with self._starting:
+                if self._thread is None:
+                    thread = threading.Thread(target=self._serve, name="shmd-group", daemon=True)
+                    thread.start()
+                    self._thread = thread
+        self._wakeups.put(True)
+
+    def _serve(self) -> None:
+        more = True
+        while more:
+            more = self._wakeups.get()
+            if self._queue:
+                with self._turn:
+                    while self._queue:
+                        self._run_next()
+
+    def _run_next(self) -> None:
+        work = self._queue.popleft()
+        error: BaseException | None = None
+        try:
+            work.jobs.pop()()
+        except BaseException as raised:
+            error = raised
+        try:
+            self._finisher = threading.get_ident()
+            work.finish(error)
+        finally:
+            self._finisher = None
+        if error and not isinstance(error, Exception):
+            raise error
+
+
+class _Queued(PendingWork):
+    def __init__(
+        self, runner: Runner, operation: str, job: Job, tensors: list[torch.Tensor]
+    ) -> None:
+        super().__init__(operation, tensors)
+        self._runner = runner
+        self.jobs = [job]
+
+    def _advance(self, timeout: float) -> None:
+        if timeout == math.inf:
+            self._runner.run_until(self)
+        super()._advance(timeout)

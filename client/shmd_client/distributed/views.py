@@ -1,0 +1,73 @@
+"""Tensors as the native code takes them: bytes in row-major order, whatever the strides."""
+
+import array
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from shmd_protos.errors import InvalidRequest
+
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+class Foreign(Exception):
+    """These arguments are for torch's dispatcher, which knows NCCL, gloo and tensor subclasses."""
+
+
+class View(NamedTuple):
+    """native/view.h describes the fields."""
+
+    address: int
+    start: int
+    nbytes: int
+    layout: bytes | None = None
+    owner: object = None
+
+    def part(self, at: int, most: int) -> "View":
+        nbytes = max(0, min(most, self.nbytes - at))
+        return View(self.address, self.start + at, nbytes, self.layout, self.owner)
+
+    def split(self, sizes: Iterable[int]) -> list["View"]:
+        ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return [self.part(start, end - start) for start, end in ends]
+
+
+EMPTY = View(0, 0, 0)
+
+
+def view_of(tensor: torch.Tensor, written: bool = False) -> View:
+    plain = type(tensor) is torch.Tensor or type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
+    if not (plain and tensor.is_cpu and tensor.layout is torch.strided) or tensor.is_quantized:
+        raise Foreign
+    if tensor.is_conj() or tensor.is_neg():
+        raise InvalidRequest(
+            "a lazily conjugated or negated tensor does not hold its values: call resolve_conj() "
+            "or resolve_neg() first"
+        )
+    address, nbytes = tensor.data_ptr(), tensor.nbytes
+    if nbytes and not tensor.untyped_storage().nbytes():
+        raise InvalidRequest(f"the storage of this {tuple(tensor.shape)} tensor has been freed")
+    layout = None if tensor.is_contiguous() else _layout(tensor, written)
+    return tuple.__new__(View, (address, 0, nbytes, layout, tensor))
+
+
+def _layout(tensor: torch.Tensor, written: bool) -> bytes:
+    words = [tensor.itemsize]
+    for size, elements in zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True):
+        stride = elements * tensor.itemsize
+        if size == 1:
+            continue
+        if written and not stride:
+            raise InvalidRequest(
+                f"cannot write a result into a tensor with strides {tensor.stride()}, whose "
+                "elements share memory: clone() it first"
+            )
+        if len(words) == 1 and stride == words[0]:
+            words[0] *= size
+        elif len(words) > 1 and stride == words[-2] * words[-1]:
+            words[-2] *= size
+        else:
+            words += [size, stride]
+    return array.array("q", words).tobytes()

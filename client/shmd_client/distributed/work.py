@@ -1,0 +1,115 @@
+"""What an operation returns."""
+
+import datetime
+import math
+import threading
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shmd_protos.errors import Timeout
+from shmd_protos.units import format_duration
+
+_finishing = threading.Lock()
+
+
+def seconds(timeout: datetime.timedelta | None, default: float) -> float:
+    """torch says "none given" with zero or less."""
+    given = timeout.total_seconds() if timeout else 0.0
+    return given if given > 0 else default
+
+
+class Work(dist.Work):
+    """As it stands, one that has succeeded."""
+
+    _done = True
+    _error: BaseException | None = None
+    _future: "torch.futures.Future[Any] | None" = None
+    _trigger: "torch.futures.Future[Any] | None" = None
+    source = -1
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        super().__init__()
+        self._tensors = tensors
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return self._done
+
+    def is_success(self) -> bool:
+        return self._error is None
+
+    def exception(self) -> BaseException | None:
+        return self._error
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return self._tensors
+
+    def source_rank(self) -> int:
+        return self.source
+
+    _source_rank = source_rank
+
+    def get_future(self) -> "torch.futures.Future[Any]":
+        with _finishing:
+            if self._future is None:
+                future: torch.futures.Future[Any] = torch.futures.Future()
+                self._future = future
+                if self._done and self._error is None:
+                    future.set_result(self._tensors)
+                else:
+                    # Not Future.set_exception: C++ takes the exception for the result, and DDP
+                    # crashes. Only a callback that raises gives a future a real error.
+                    self._trigger, self._future = future, future.then(_unwrap)
+                    if self._done:
+                        future.set_result(self._error)
+            return self._future
+
+
+class PendingWork(Work):
+    def __init__(self, operation: str, tensors: list[torch.Tensor]) -> None:
+        super().__init__(tensors)
+        self.operation = operation
+        self._done = False
+        self._gate = threading.Lock()
+        self._gate.acquire()
+
+    def finish(self, error: BaseException | None = None) -> None:
+        with _finishing:
+            if self._done:
+                return
+            self._error, self._done, trigger = error, True, self._trigger
+        self._gate.release()
+        if trigger:
+            trigger.set_result(self._tensors if error is None else error)
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        if not self._done:
+            self._advance(seconds(timeout, math.inf))
+        if self._error:
+            raise self._error
+        return True
+
+    def _advance(self, timeout: float) -> None:
+        """Return once this has finished, or raise."""
+        if not self.sleep(timeout):
+            raise Timeout(
+                f"{self.operation} is still running after the timeout of {format_duration(timeout)}"
+            )
+
+    def sleep(self, timeout: float) -> bool:
+        """Whether another thread has finished this in time."""
+        if self._gate.acquire(timeout=min(max(timeout, 0), threading.TIMEOUT_MAX)):
+            self._gate.release()
+        return self._done
+
+
+def _unwrap(trigger: "torch.futures.Future[Any]") -> Any:
+    outcome = trigger.value()
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome

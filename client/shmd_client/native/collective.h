@@ -1,0 +1,77 @@
+/* Collectives among the ranks of one node.
+ *
+ * Ranks move in rounds. In each, a rank writes its own slot, waits until all have, and reads the
+ * others'. A slot has three buffers, used in turn: one is written in round r, combined in place
+ * after it, read after round r + 1, and free once everyone has reached round r + 2.
+ *
+ * The first round of a call also carries each rank's claim of what the call is. Everyone sees all
+ * the claims and reaches the same verdict before any tensor changes, so a disagreement leaves the
+ * ranks in step.
+ */
+#ifndef SHMD_COLLECTIVE_H
+#define SHMD_COLLECTIVE_H
+
+#include "combine.h"
+#include "view.h"
+#include "wait.h"
+
+#define SHMD_BUFFERS 3
+
+struct shmd_claim {
+    uint64_t signature; /* must be equal */
+    uint64_t balance;   /* must sum to 0: see `transfer` */
+    uint64_t longest;   /* of its views; the greatest sets the number of rounds */
+    uint64_t gives, expects; /* bytes, for the error message */
+    double factor;
+};
+
+/* The start of the shared memory. Each rank's buffers follow it: a claim, and then data. */
+struct shmd_rounds {
+    alignas(SHMD_LINE) _Atomic uint64_t arrivals;
+    shmd_bell bell;
+    struct {
+        alignas(SHMD_LINE) _Atomic uint64_t round; /* only to say who is late */
+    } reached[];
+};
+
+struct shmd_team {
+    struct shmd_rounds *rounds;
+    char *buffers;
+    int rank, size;
+    size_t capacity; /* of one buffer's data */
+    uint64_t round;
+
+    /* The rest describes the call in progress. The arrays have an entry for each rank. */
+    struct shmd_claim claim;
+    struct shmd_view *inputs, *outputs;
+    const char **sources;
+    double *factors;
+    shmd_kernel *kernel;
+    enum shmd_op op;
+    /* Called with the seconds waited, after each slice of a wait. It ends the wait by raising. */
+    PyObject *watch;
+    PyThreadState *thread;
+};
+
+enum shmd_outcome { SHMD_DONE, SHMD_DISAGREED, SHMD_INTERRUPTED };
+
+static inline struct shmd_claim *shmd_claim_of(const struct shmd_team *team, int rank,
+                                               uint64_t round)
+{
+    size_t index = (size_t)rank * SHMD_BUFFERS + round % SHMD_BUFFERS;
+    return (struct shmd_claim *)(team->buffers + index * (SHMD_LINE + team->capacity));
+}
+
+bool shmd_all_arrived(void *team);
+
+/* These run without the GIL, whose state is in `thread`. */
+
+/* Combines inputs[0] in place at `root`, or everywhere if that is negative. */
+enum shmd_outcome shmd_reduce(struct shmd_team *team, int root);
+/* Combines everyone's inputs[r] into outputs[0] of rank r. */
+enum shmd_outcome shmd_reduce_scatter(struct shmd_team *team);
+/* Copies inputs[r] to rank r, and rank r's to outputs[r]. `alike` promises that a rank's inputs,
+ * other than empty ones, are all one view. */
+enum shmd_outcome shmd_exchange(struct shmd_team *team, bool alike);
+
+#endif

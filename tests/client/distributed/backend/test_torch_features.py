@@ -1,0 +1,212 @@
+"""What torch builds on a process group."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
+
+import shmd
+
+
+def model():
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(8, 300), torch.nn.Tanh(), torch.nn.Linear(300, 300)]
+    return torch.nn.Sequential(*layers).double()
+
+
+def trained(network, rows):
+    optimizer = torch.optim.SGD(network.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        network(rows).square().mean().backward()
+        optimizer.step()
+    return torch.nn.utils.parameters_to_vector(network.parameters()).detach()
+
+
+def paths(call):
+    """The backends that a call went through, as the profiler saw it."""
+    with torch.autograd.profiler.profile() as profile:
+        call()
+    return {event.name.partition(":")[0] for event in profile.function_events} & {"shmd", "gloo"}
+
+
+def test_the_backend_needs_no_import_and_prints_nothing(daemon, tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text(
+        "import sys, torch, torch.distributed as dist\n"
+        "assert 'shmd_client.distributed.group' not in sys.modules\n"
+        "dist.init_process_group('shmd', sys.argv[1], world_size=2, rank=int(sys.argv[2]))\n"
+        "dist.all_reduce(total := torch.ones(1))\n"
+        "print(dist.get_backend(), total.item())\n"
+        "dist.all_reduce(total, async_op=True).get_future()  # and exits without waiting\n"
+    )
+    options = {"env": daemon.env, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    command = ["timeout", "60", sys.executable, script, f"file://{tmp_path}/store"]
+    jobs = [subprocess.Popen([*command, rank], **options) for rank in "01"]
+    assert [(job.communicate()[0], job.returncode) for job in jobs] == [(b"shmd 2.0\n", 0)] * 2
+    daemon.wait_until_empty()
+
+
+@pytest.mark.parametrize("layout", ["aa", "aab"])
+def test_ddp_trains_to_the_weights_of_one_process(world, layout):
+    rows = torch.randn(12, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
+
+    def train(me):
+        network = DistributedDataParallel(model(), bucket_cap_mb=0.01)
+        return trained(network, rows[me.rank :: me.size])
+
+    first, *others = world(layout).run(train)
+    assert all(torch.equal(first, other) for other in others)
+    torch.testing.assert_close(first, trained(model(), rows))
+
+
+def test_ddp_raises_peer_died_from_backward(world):
+    def prepare(me):
+        me.network = DistributedDataParallel(model())
+        me.loss = me.network(torch.ones(1, 8).double()).sum()
+
+    group = world("aa")
+    group.run(prepare)
+    group[0].start(lambda me: me.loss.backward())
+    group[1].kill()
+    with pytest.raises(shmd.PeerDied, match=f"rank 1 .pid {group[1].pid}"):
+        group[0].result()
+
+
+def test_a_hook_may_wait_for_a_collective_inside_a_callback(world):
+    def twice(state, bucket):
+        def again(future):
+            (tensor,) = future.value()
+            return dist.all_reduce(tensor, async_op=True).get_future().wait()[0]
+
+        return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(again)
+
+    def train(me):
+        alone, rows = model(), torch.ones(1, 8).double()
+        network = DistributedDataParallel(copy.deepcopy(alone), bucket_cap_mb=0.01)
+        network.register_comm_hook(None, twice)
+        for _ in range(10):
+            for each in (alone, network):
+                each.zero_grad()
+                each(rows).sum().backward()
+        for own, summed in zip(alone.parameters(), network.parameters(), strict=True):
+            assert torch.equal(summed.grad, 4 * own.grad)
+
+    world("aa").run(train)
+
+
+@pytest.mark.parametrize("layout", ["aaaa", "aabb"])
+def test_a_device_mesh_reduces_along_each_dimension(world, layout):
+    def along_both(me):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("down", "across"))
+        mine = torch.tensor([10**me.rank])
+        return [functional.all_reduce(mine, "sum", mesh[n]).item() for n in ("down", "across")]
+
+    assert world(layout).run(along_both) == [[101, 11], [1010, 11], [101, 1100], [1010, 1100]]
+
+
+def test_subgroups_number_their_own_ranks(world):
+    def run(me):
+        group, tensor = dist.new_group([0, 2]), torch.tensor([me.rank])
+        if me.rank != 1:
+            dist.broadcast(tensor, src=2, group=group)
+        return tensor.item()
+
+    assert world("aaa").run(run) == [2, 1, 2]
+
+
+@pytest.mark.parametrize("layout", ["aaa", "aab"])
+def test_objects_travel(world, layout):
+    def run(me):
+        mine = {"rank": me.rank, "text": "x" * 1000 * me.rank}
+        dist.all_gather_object(everyone := [None] * 3, mine)
+        dist.gather_object(mine, gathered := [None] * 3 if me.rank == 1 else None, dst=1)
+        dist.scatter_object_list(back := [None], gathered, src=1)
+        dist.broadcast_object_list(last := [mine], src=2)
+        if me.rank == 0:
+            dist.send_object_list([everyone], dst=2)
+        if me.rank == 2:
+            dist.recv_object_list(sent := [None], src=0)
+            assert sent == [everyone]
+        assert back == [mine] and last == everyone[2:]
+        return [(item["rank"], len(item["text"])) for item in everyone]
+
+    assert world(layout).run(run) == [[(0, 0), (1, 1000), (2, 2000)]] * 3
+
+
+def test_each_operation_takes_the_documented_path(world):
+    def run(me):
+        group, one, two = dist.group.WORLD, torch.ones(2), torch.ones(4)
+        root = [one.clone(), one.clone()] if me.rank == 0 else None
+        network = DistributedDataParallel(model())
+        calls = {
+            "all_reduce": lambda: dist.all_reduce(one),
+            "all_reduce_coalesced": lambda: dist.all_reduce_coalesced([one, two]),
+            "reduce": lambda: dist.reduce(one, 0),
+            "broadcast": lambda: dist.broadcast(one, 0),
+            "all_gather": lambda: dist.all_gather(list(two.chunk(2)), one),
+            "all_gather_into_tensor": lambda: dist.all_gather_into_tensor(two, one),
+            "gather": lambda: dist.gather(one, root),
+            "scatter": lambda: dist.scatter(one, root),
+            "reduce_scatter": lambda: dist.reduce_scatter(one, list(two.chunk(2))),
+            "reduce_scatter_tensor": lambda: dist.reduce_scatter_tensor(one, two),
+            "all_to_all": lambda: dist.all_to_all(list(two.chunk(2)), [one, one]),
+            "all_to_all_single": lambda: dist.all_to_all_single(two.clone(), two),
+            "barrier": dist.barrier,
+            "send": lambda: dist.recv(one) if me.rank else dist.send(one, 1),
+            "short all_reduce": lambda: group.allreduce(one, op=dist.ReduceOp.MAX).wait(),
+            "short barrier": lambda: group.barrier().wait(),
+            "ddp setup": lambda: DistributedDataParallel(model()),
+            "ddp step": lambda: trained(network, torch.ones(8).double()),
+            "sparse": lambda: dist.all_reduce(one.to_sparse()),
+            "functional all_reduce": lambda: functional.all_reduce(one, "sum", group) + 0,
+            "functional broadcast": lambda: functional.broadcast(one, 0, group) + 0,
+            "functional all_gather": lambda: functional.all_gather_tensor(one, 0, group) + 0,
+            "functional reduce_scatter": lambda: (
+                functional.reduce_scatter_tensor(two, "sum", 0, group) + 0
+            ),
+            "functional all_to_all": lambda: (
+                functional.all_to_all_single(two, None, None, group) + 0
+            ),
+        }
+        taken = {name: paths(call) for name, call in calls.items()}
+        assert all(taken.values()), taken
+        return {name for name in taken if "gloo" in taken[name]}
+
+    assert world("aa").run(run) == [{"sparse", "functional all_gather"}] * 2
+
+
+def test_a_group_for_the_cpu_alone_still_has_the_other_backends(world):
+    def run(me):
+        dist.all_reduce(sparse := torch.eye(2).to_sparse())
+        dist.all_reduce(torch.empty(3, device="meta"))
+        return sparse.to_dense().tolist()
+
+    assert world("aa", backend="cpu:shmd").run(run) == [[[2, 0], [0, 2]]] * 2
+
+
+def test_nccl_is_registered_for_cuda_where_there_is_a_gpu(world):
+    """gloo stands in for NCCL, so this shows the wiring and no more."""
+
+    def run(me):
+        made = []
+
+        def nccl(store, rank, size, options):
+            made.append(dist.ProcessGroupGloo(store, rank, size))
+            return made[0]
+
+        nccl.Options = type("Options", (), {})
+        dist.ProcessGroupNCCL, dist.is_nccl_available = nccl, lambda: True
+        torch.cuda.device_count = lambda: 1
+        group = dist.new_group(backend="cpu:shmd,cuda:nccl")
+        for each in (group, group._others):
+            assert each._get_backend(torch.device("cuda")) is made[0]
+            assert each._get_backend(torch.device("cpu")) is not made[0]
+
+    world("a").run(run)
