@@ -7,7 +7,6 @@ import cloudpickle
 import hypothesis
 import pytest
 
-import hatch_build
 from tests.harness.daemon import Daemon
 from tests.harness.programs import NoDaemon
 from tests.harness.rank import Rank
@@ -20,10 +19,6 @@ hypothesis.settings.load_profile("seeded")
 for variable in list(os.environ):
     if variable.startswith(("SHMD_", "SLURM_", "TORCHELASTIC_")):
         del os.environ[variable]
-
-
-def pytest_sessionstart():
-    hatch_build.build_in_place()
 
 
 def pytest_collection_modifyitems(items):

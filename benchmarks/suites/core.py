@@ -1,6 +1,7 @@
 """Creating, attaching and sending tensors."""
 
 import contextlib
+import functools
 import mmap
 import time
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from tests.harness.daemon import Daemon
 from tests.harness.rank import Rank, context
 
 LARGE = 512 << 20
+STREAM = 200
 
 
 def rows() -> Iterator[Row]:
@@ -111,6 +113,11 @@ def echo(pipe) -> None:
         pipe.send(value)
 
 
+def drain(queue, pipe) -> None:
+    while True:
+        pipe.send(sum(queue.get()[0].item() for _ in range(STREAM)))
+
+
 def send(daemon: Daemon) -> Iterator[Row]:
     pipe, far_end = context.Pipe()
     receiver = context.Process(target=echo, args=(far_end,), daemon=True)
@@ -120,4 +127,18 @@ def send(daemon: Daemon) -> Iterator[Row]:
     ours, torchs = medians(*senders, rounds=15, calls=50)
     pipe.send(None)
     receiver.join(10)
-    yield faster("Send a small shared tensor", ours, "torch.multiprocessing", torchs, 1)
+    yield faster("Send a small shared tensor, one at a time", ours, "torch", torchs, 1)
+
+    queue, (pipe, far_end) = context.Queue(), context.Pipe()
+    receiver = context.Process(target=drain, args=(queue, far_end), daemon=True)
+    receiver.start()
+
+    def stream(tensor):
+        for _ in range(STREAM):
+            queue.put(tensor)
+        pipe.recv()
+
+    ours, torchs = medians(*(functools.partial(stream, t) for t in tensors), rounds=15)
+    receiver.kill()
+    work = "Send small shared tensors through a Queue, each"
+    yield faster(work, ours / STREAM, "torch", torchs / STREAM, 1)

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 # Not an empty message, which would read as the end of the connection.
 _DONE = wire.DescriptorReply(message="ok")
+_ZERO = bytes(4)
 
 
 @dataclass(eq=False)
@@ -37,6 +38,9 @@ class _Connection:
     token: str = ""
 
     def reply(self, reply: wire.DescriptorReply, descriptors: Sequence[int] = ()) -> None:
+        # Descriptors in unread replies count against the daemon's limit, so allow only one such.
+        if descriptors and fcntl.ioctl(self.socket, termios.TIOCOUTQ, _ZERO) != _ZERO:
+            raise ConnectionResetError
         send_packet(self.socket, reply.SerializeToString(), descriptors)
 
 
@@ -97,8 +101,7 @@ class DescriptorSocket:
         try:
             # With no room for ancillary data, the kernel closes any descriptors sent to us.
             data = connection.socket.recv(MAX_REQUEST_BYTES + 1)
-            # Descriptors in unread replies count against the daemon's limit, so allow only one.
-            if not data or any(fcntl.ioctl(connection.socket, termios.TIOCOUTQ, bytes(4))):
+            if not data:
                 raise ConnectionResetError
             call, request = _parse(data)
             self._calls[call](connection, getattr(request, call))
