@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+USER_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: setup native demo test lint bench protos
+.PHONY: setup native demo test test-gpu lint bench protos
 
 setup: .venv/ready
 	@$(BIN)/python hatch_build.py
@@ -26,6 +27,10 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest $(ARGS)
+
+# With whichever Python has a CUDA build of torch, which .venv may not.
+test-gpu:
+	PATH="$(USER_PATH)" $(PYTHON) scripts/test-gpu $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

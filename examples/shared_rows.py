@@ -12,11 +12,19 @@ def main() -> None:
     dist.init_process_group("gloo")
     rank, world_size = dist.get_rank(), dist.get_world_size()
 
+    client = shmd.Client()
+    gpus = [pool.device for pool in client.pools() if pool.device.startswith("cuda")]
+    device = gpus[rank % len(gpus)] if gpus else "cpu"
+
     # Whichever rank asks first creates it, and nobody has to unlink it.
-    rows = shmd.Client().acquire("shared_tensor", (world_size, 5))
+    rows = client.acquire("shared_tensor", (world_size, 5), pin=bool(gpus))
+    result = client.acquire(f"result/{rank}", 5, device=device)
     if rank == 0:
-        rows[0] += 5
-    rows[rank] -= 2
+        result += 5  # on the GPU, if there is one
+    rows[rank].copy_(result)
+    rows[rank] -= 2  # on the CPU
+    result.copy_(rows[rank])
+    assert result.tolist() == rows[rank].tolist()
 
     dist.barrier()
     if rank == 0:

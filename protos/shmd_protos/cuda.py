@@ -4,7 +4,7 @@ import ctypes
 import importlib
 import os
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
@@ -28,7 +28,7 @@ class Gpu:
     ordinal: int
     # Its UUID as nvidia-smi writes it, which is the same in every process.
     pool: str
-    handle: Any
+    handle: Any = field(compare=False)
 
     @property
     def device(self) -> str:

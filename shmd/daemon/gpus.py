@@ -12,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from shmd.daemon.backends import Backend, cuda, nvml
+from shmd.daemon.config import Settings
 from shmd.daemon.node import Node
 from shmd.daemon.registry import explain
 from shmd.daemon.registry.eviction import evict
@@ -33,7 +34,9 @@ _FREEING_SECONDS = 2.0
 
 
 class Gpus:
-    def __init__(self, node: Node, pool_for: Callable[[Backend], Pool], restarted: bool) -> None:
+    def __init__(
+        self, node: Node, pool_for: Callable[[Backend], Pool], settings: Settings, restarts: int
+    ) -> None:
         self.problems = [_STARTING]
         self._node = node
         self._backends: dict[str, cuda.CudaBackend] = {}
@@ -42,9 +45,12 @@ class Gpus:
         self._monitor = ThreadPoolExecutor(1, "nvml")
         self._measuring: asyncio.Future[dict[str, nvml.Usage]] | None = None
         self._backing: dict[Segment, asyncio.Task[None]] = {}
-        self._expected_by = time.monotonic() + (_FIGURES_SECONDS if restarted else _DRIVER_SECONDS)
+        self._expected_by = time.monotonic() + (_FIGURES_SECONDS if restarts else _DRIVER_SECONDS)
         self._loop = asyncio.get_running_loop()
-        self._discovery = self._loop.create_task(self._discover(pool_for))
+        self._discovery = self._loop.create_task(self._discover(pool_for, settings))
+        # Restored pools serve their segments before their GPUs are found, within the same rules.
+        for name, pool in node.registry.pools.items():
+            pool.max_keep = settings.pool(name).max_keep
 
     async def require(self, pool: str, wait: float = 0.0) -> None:
         """Returns once segments can be made in `pool`, if that is a GPU's."""
@@ -78,7 +84,7 @@ class Gpus:
         await asyncio.wait([measuring], timeout=patience)
         return measuring.result() if measuring.done() else {}
 
-    async def _discover(self, pool_for: Callable[[Backend], Pool]) -> None:
+    async def _discover(self, pool_for: Callable[[Backend], Pool], settings: Settings) -> None:
         try:
             backends, self.problems = await self._loop.run_in_executor(self._monitor, cuda.discover)
         except Exception as error:  # whatever the bindings do, the CPU pool must go on
@@ -89,6 +95,9 @@ class Gpus:
             self._backends[pool.name] = backend
             self._threads[pool.name] = ThreadPoolExecutor(1, pool.device)
             log.info("pool %s (%s): %s", pool.name, pool.device, format_size(pool.capacity))
+        for name in filter(is_gpu_pool, settings.pools):
+            if backends and name not in self._backends and name not in "".join(self.problems):
+                self.problems.append(f"the configuration names {name}, which the daemon cannot see")
         for problem in self.problems:
             log.log(logging.WARNING if backends else logging.INFO, "%s", problem)
         if backends:

@@ -56,7 +56,7 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     pools = [_pool(backend, settings.pool(backend.name)) for backend in backends]
     node = Node(backends, pools, _limits(settings), Journal(channel))
     node.restore()
-    gpus = Gpus(node, lambda gpu: _pool(gpu, settings.pool(gpu.name)), bool(launch.restarts))
+    gpus = Gpus(node, lambda gpu: _pool(gpu, settings.pool(gpu.name)), settings, launch.restarts)
     metrics = Metrics(node, gpus, launch.restarts)
     exposed = _expose(metrics, settings, strict=not launch.restarts and not node.registry.users)
     address = Address(launch.address)

@@ -1,6 +1,10 @@
+import functools
 import sys
 
+import pytest
+
 from tests.harness.programs import EXAMPLES, run, torchrun
+from tests.harness.waiting import wait_for
 
 ROWS = str([[3.0] * 5, [-2.0] * 5])
 
@@ -9,6 +13,14 @@ def test_against_a_daemon(daemon):
     assert run(torchrun(EXAMPLES / "shared_rows.py"), daemon.env).strip() == ROWS
     daemon.wait_until_empty()
     assert daemon.metric("shmd_client_crashes_total") == 0
+
+
+@pytest.mark.cuda
+def test_from_and_back_to_gpus(gpus):
+    assert run(torchrun(EXAMPLES / "shared_rows.py"), gpus.program_env).strip() == ROWS
+    gpus.daemon.wait_until_empty()
+    freed = functools.partial(gpus.daemon.metric, "shmd_freed_bytes_total", pool=gpus.pool().name)
+    wait_for(freed, "a GPU was used")
 
 
 def test_the_demo_runs_it_with_no_daemon_and_shows_a_killed_ranks_memory_come_back(no_daemon):

@@ -5,16 +5,19 @@ Only ranks and programs touch CUDA, never the test's own process, which must sta
 
 import contextlib
 import functools
+import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 
+from shmd.daemon.backends.cuda import CudaBackend
 from shmd_client.memory.cuda import devices, torch_side
 from shmd_protos.cuda import is_gpu_pool
 from tests.harness import stand_in
@@ -67,6 +70,9 @@ class Gpus:
             return not any("still waiting" in line for line in status.gpu_problems) and status
 
         return [pool for pool in wait_for(found, timeout=60).pools if is_gpu_pool(pool.name)]
+
+    def pool(self, ordinal=0):
+        return self.pools()[ordinal]
 
     def need(self, count):
         if len(self.pools()) < count:
@@ -136,6 +142,46 @@ def device_of(tensor):
     """`str(tensor.device)`, or what that would be with a real GPU."""
     ordinal = torch_side.ordinal_of(tensor.untyped_storage())
     return "cpu" if ordinal is None else f"cuda:{ordinal}"
+
+
+def occupy(nbytes):
+    """Take memory on cuda:0 outside shmd, as torch's own tensors do, until the process ends."""
+    driver = devices.driver()
+    return CudaBackend(driver, driver.gpus[0]).export(nbytes)
+
+
+def is_pinned(tensor):
+    if not stand_in.is_in_use():
+        return tensor.is_pinned()
+    driver = devices.driver()
+    with devices.context_on_one_of(driver.gpus):
+        return not int(driver.api.cuMemHostGetFlags(tensor.data_ptr())[0])
+
+
+def in_forked_child(function):
+    """Its exit status: 0 if `function` returns, 1 if it raises, negative for a signal."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # the driver has threads
+        child = multiprocessing.get_context("fork").Process(target=function)
+        child.start()
+    child.join(30)
+    child.kill()
+    return child.exitcode
+
+
+@contextlib.contextmanager
+def capturing():
+    """A CUDA graph is being captured within. Leaving fails if anything has ruined it."""
+    graph = torch.cuda.CUDAGraph()
+    if stand_in.is_in_use():
+        graph.capture_begin()
+        yield
+        graph.capture_end()
+    else:
+        scratch = torch.zeros(4, device="cuda")
+        with torch.cuda.graph(graph):
+            scratch.add_(1)
+            yield
 
 
 def fill_slowly(tensor, value):

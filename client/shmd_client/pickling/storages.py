@@ -11,8 +11,9 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from shmd_client.memory.cuda.mapping import CudaMapping
 from shmd_client.memory.mapping import containing
-from shmd_client.pickling.reducers import Reducer
+from shmd_client.pickling.reducers import Reducer, mapping_of
 
 
 def registered(kind: type) -> Reducer:
@@ -36,7 +37,15 @@ def reducers_with(ordinary: Reducer) -> dict[type, Reducer]:
 
     extra: dict[type, Reducer] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
     table = {**copyreg.dispatch_table, **extra, torch.UntypedStorage: reduce_storage}
-    return {kind: reducer for kind, reducer in table.items() if not issubclass(kind, torch.Tensor)}
+    table = {kind: reducer for kind, reducer in table.items() if not issubclass(kind, torch.Tensor)}
+    return {**table, torch.Tensor: _reduce_tensor}
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    # torch's way to rebuild a tensor would give the receiver a context on its GPU.
+    if isinstance(mapping_of(tensor), CudaMapping) and not vars(tensor):
+        return registered(torch.Tensor)(tensor.detach().requires_grad_(tensor.requires_grad))
+    return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:

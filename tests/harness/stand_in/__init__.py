@@ -47,7 +47,8 @@ def install(torch_side):
         return storage
 
     library()
-    torch_side.check_build = torch_side.start = lambda: None
+    torch_side.has_cuda = lambda: True
+    torch_side.start = lambda: None
     torch_side.current_ordinal = lambda: int(os.environ.get("STAND_IN_CURRENT_DEVICE", 0))
     torch_side.storage_at = storage_at
     torch_side.ordinal_of = lambda storage: getattr(storage, "stand_in_ordinal", None)

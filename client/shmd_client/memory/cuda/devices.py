@@ -23,7 +23,11 @@ def driver() -> Driver:
     """Initialises CUDA, after which this process's forked children cannot use it."""
     global _started
     if _started is None:
-        torch_side.check_build()
+        if not torch_side.has_cuda():
+            raise DeviceUnavailable(
+                f"this process has torch {torch.__version__}, a build without CUDA, and so cannot "
+                "use a GPU. Install a CUDA build."
+            )
         started = Driver("this process")
         try:
             torch_side.start()
@@ -89,8 +93,8 @@ def context_on_one_of(gpus: Sequence[Gpu]) -> Iterator[None]:
 
 
 def local_name(pool: str) -> str:
-    """A GPU as this process would write it for torch; its UUID if this process cannot see it."""
-    if not is_gpu_pool(pool):
+    """A GPU as this process would write it for torch; its UUID if this process cannot use it."""
+    if not is_gpu_pool(pool) or not torch_side.has_cuda():
         return pool
     if _started:
         pools = [gpu.pool for gpu in _started[1].gpus]

@@ -3,14 +3,10 @@
 import torch
 
 from shmd_client import torch_private
-from shmd_protos.errors import DeviceUnavailable
 
 
-def check_build() -> None:
-    if torch.version.cuda is None:
-        raise DeviceUnavailable(
-            f"this process has torch {torch.__version__}, a build without CUDA. Install a CUDA one."
-        )
+def has_cuda() -> bool:
+    return torch.version.cuda is not None
 
 
 def start() -> None:

@@ -1,0 +1,254 @@
+"""Which GPU a tensor is on and is reached through, and what that costs in contexts."""
+
+import io
+import os
+import pickle
+import pickletools
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+
+import shmd
+from shmd_client.distributed.parcel import Packer
+from shmd_client.memory.cuda import devices, torch_side
+from tests.harness import stand_in
+from tests.harness.gpu import contexts, device_of, in_forked_child
+from tests.harness.programs import run
+from tests.harness.waiting import wait_for
+
+pytestmark = pytest.mark.cuda
+
+
+def test_a_gpu_is_the_same_whatever_each_process_calls_it(gpus):
+    gpus.need(2)
+    first, second = (pool.name for pool in gpus.pools()[:2])
+    creator = gpus.rank(CUDA_VISIBLE_DEVICES=second)
+    creator.hold("x", 2, device="cuda:0", init=lambda t: t.fill_(4))
+    assert [pool.used > 0 for pool in gpus.pools()[:2]] == [False, True]
+
+    def look(me):
+        assert me.client.acquire("x", 2, device=1).tolist() == [4, 4]
+        with pytest.raises(shmd.Mismatch, match=f"on {second}.*on {first}"):
+            me.client.acquire("x", 2, device="cuda")
+        return device_of(me.client.attach("x")), me.client.list()[0].device
+
+    assert gpus.rank(CUDA_VISIBLE_DEVICES=f"{first},{second}").run(look) == ("cuda:1", "cuda:1")
+    listed = creator.run(lambda me: {pool.name: pool.device for pool in me.client.pools()})
+    assert (listed["cpu"], listed[first], listed[second]) == ("cpu", first, "cuda:0")
+
+    def attach_unseen(me):
+        with pytest.raises(
+            shmd.DeviceUnavailable, match=f"{second}.*cannot see.*VISIBLE"
+        ) as me.kept:
+            me.client.attach("x")
+        return me.client.list()[0].holders
+
+    assert gpus.rank(CUDA_VISIBLE_DEVICES=first).run(attach_unseen) == [creator.pid]
+
+
+def test_listing_gives_the_callers_numbers_and_leaves_it_able_to_fork(gpus):
+    names = [pool.name for pool in gpus.pools()]
+
+    def look(me):
+        listed = {pool.name: pool.device for pool in me.client.pools()}
+        child = in_forked_child(lambda: me.client.acquire("x", 1, device="cuda:0"))
+        return [listed[name] for name in reversed(names)], child
+
+    rank = gpus.rank(CUDA_VISIBLE_DEVICES=",".join(reversed(names)))
+    assert rank.run(look) == ([f"cuda:{ordinal}" for ordinal in range(len(names))], 0)
+
+
+def test_a_worker_reaches_a_peers_memory_with_a_context_only_on_its_own_gpu(gpus):
+    gpus.need(2)
+    owner = gpus.rank().hold("x", 4, device="cuda:0")
+    if not owner.run(lambda me: 1 in [gpu.ordinal for gpu in devices.peers_of(0)]):
+        pytest.skip("needs peer access")
+
+    def work(me):
+        theirs = me.client.attach("x", device="cuda:1")
+        assert contexts() == []
+        own = me.client.acquire("own", 4, device="cuda:1", init=lambda t: t.fill_(6))
+        theirs.copy_(own)
+        # Even what it creates on the other GPU is zeroed from its own.
+        created = me.client.acquire("y", 4, device="cuda:0")
+        assert me.client.attach("y", device="cuda:1").tolist() == [0] * len(created)
+        assert me.client.attach("x").data_ptr() == theirs.data_ptr()
+        return device_of(theirs), contexts(), bytes(ForkingPickler.dumps(theirs))
+
+    device, touched, sent = gpus.rank().run(work)
+    assert (device, touched) == ("cuda:1", [1])
+    assert owner.run(lambda me: me.tensor.tolist()) == [6] * 4
+    assert owner.run(lambda me: device_of(ForkingPickler.loads(sent))) == "cuda:1"
+
+
+def test_a_tensor_takes_copies_from_another_gpus_own_memory(gpus):
+    gpus.need(2)
+
+    def copy(me):
+        shared = me.client.acquire("x", 4, device="cuda:0")
+        other = me.client.acquire("y", 8, device="cuda:1", init=lambda t: t.fill_(2))
+        shared.copy_(other.clone()[::2])
+        return shared.tolist()
+
+    assert gpus.rank().run(copy) == [2] * 4
+
+
+def test_unpickling_creates_no_context(gpus):
+    def send(me):
+        me.tensor = me.client.acquire("x", (2, 3), torch.complex64, "cuda:0")
+        things = [me.tensor, me.tensor.T.conj(), torch.nn.Parameter(me.tensor[1])]
+        me.carriers, packed = {}, io.BytesIO()
+        Packer(packed, me.carriers).dump(things)
+        return bytes(ForkingPickler.dumps(things)), packed.getvalue()
+
+    def receive(me, data):
+        things = pickle.loads(data)
+        return [(device_of(t), t.stride(), t.is_conj()) for t in things], contexts()
+
+    views = [("cuda:0", (3, 1), False), ("cuda:0", (1, 3), True), ("cuda:0", (1,), False)]
+    for data in gpus.rank().run(send):
+        assert gpus.rank().run(receive, data) == (views, [])
+        # torch's functions would make one, which the stand-in cannot show.
+        named = [str(argument) for _, argument, _ in pickletools.genops(data)]
+        assert not any("_rebuild_tensor_v" in name for name in named)
+
+
+def test_threads_that_attach_at_once_get_one_mapping(gpus):
+    gpus.rank().hold("x", 4, device="cuda:0")
+
+    def race(me):
+        with ThreadPoolExecutor(8) as pool:
+            tensors = list(pool.map(lambda _: me.client.attach("x"), range(8)))
+        return len({tensor.data_ptr() for tensor in tensors})
+
+    assert gpus.rank().run(race) == 1
+
+
+def test_a_held_tensor_costs_no_descriptor(gpus):
+    def count(me):
+        me.client.acquire("first", 1, device="cuda:0")
+        before = len(os.listdir("/proc/self/fd"))
+        held = [me.client.acquire(str(n), 1, device="cuda:0") for n in range(20)]
+        return len(held), len(os.listdir("/proc/self/fd")) - before
+
+    held, opened = gpus.rank().run(count)
+    assert opened < held / 2
+
+
+def test_wrong_devices_are_refused_and_leave_nothing(gpus):
+    def refuse(me):
+        held = [me.client.acquire("gpu", 1, device="cuda:0"), me.client.acquire("cpu", 1)]
+        for device in ("cuda:99", 256, "cuda:256"):
+            with pytest.raises(shmd.DeviceUnavailable, match=r"process has no cuda:.* only cuda:0"):
+                me.client.acquire("x", 1, device=device)
+        with pytest.raises(shmd.Mismatch, match=r"is on cuda:0.*never copies it to cpu"):
+            me.client.attach("gpu", device="cpu")
+        with pytest.raises(shmd.Mismatch, match=r"is on cpu.*never copies it to cuda:0"):
+            me.client.attach("cpu", device="cuda:0")
+        with pytest.raises(shmd.Mismatch, match=r"on (GPU|MIG)-"):
+            me.client.acquire("gpu", 1)
+        return len(me.client.list()) - len(held)
+
+    assert gpus.rank().run(refuse) == 0
+
+
+def test_a_process_that_sees_no_gpu_is_told_so_and_keeps_the_cpu(gpus):
+    def try_both(me):
+        with pytest.raises(shmd.DeviceUnavailable, match=r"this process sees no GPU.*DEVICES=''"):
+            me.client.acquire("x", 1, device="cuda:0")
+        return me.client.acquire("x", 1).item()
+
+    assert gpus.rank(CUDA_VISIBLE_DEVICES="").run(try_both) == 0
+
+
+def test_a_daemon_that_a_client_starts_sees_every_gpu(gpus, no_daemon):
+    names = [pool.name for pool in gpus.pools()]
+    script = (
+        "import shmd; c = shmd.Client(); t = c.acquire('x', 1, device='cuda:0');"
+        "print(*(p.name for p in c.pools() if p.used), len(c.pools()) - 1)"
+    )
+    env = {**no_daemon.env, **gpus.env, "CUDA_VISIBLE_DEVICES": names[-1]}
+    assert run([sys.executable, "-c", script], env).split() == [names[-1], str(len(names))]
+
+
+def test_torch_takes_a_storage_for_the_gpu_that_it_is_told():
+    class Owner:
+        pass
+
+    storage = torch_side.storage_at(1 << 40, 64, 3, Owner())
+    assert (storage.device, torch_side.ordinal_of(storage)) == (torch.device("cuda:3"), 3)
+    assert (storage.data_ptr(), storage.nbytes(), storage.resizable()) == (1 << 40, 64, False)
+
+
+def test_a_cpu_build_of_torch_is_named(daemon, rank):
+    def attempt(me):
+        torch.version.cuda = None
+        for options in ({"device": "cuda:0"}, {"pin": True}):
+            with pytest.raises(shmd.DeviceUnavailable, match=r"this process has torch.*without"):
+                me.client.acquire("x", 1, **options)
+        return me.client.list()
+
+    assert rank().run(attempt) == []
+
+
+@pytest.mark.stand_in
+def test_a_process_without_a_driver_is_told_so(daemon, rank):
+    def attempt(me):
+        def no_such_library(name):
+            raise OSError(f"{name}: cannot open shared object file")
+
+        torch_side.has_cuda = lambda: True
+        sys.modules["shmd_protos.cuda"].ctypes = type("ctypes", (), {"CDLL": no_such_library})
+        me.client.acquire("x", 1, device="cuda")
+
+    with pytest.raises(shmd.DeviceUnavailable, match="this process finds no NVIDIA driver"):
+        rank().run(attempt)
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize("fault", [{"STAND_IN_NO_PEERS": "1"}, {"STAND_IN_REFUSES_ACCESS": "1"}])
+def test_without_peer_access_only_the_home_gpu_reaches_it(stand_in_gpus, fault):
+    def attempt(me):
+        held = me.client.acquire("x", 1, device="cuda:0")
+        with pytest.raises(shmd.DeviceUnavailable, match="cuda:1 has no peer access"):
+            me.client.attach("x", device="cuda:1")
+        return held.item()
+
+    assert stand_in_gpus.rank(**fault).run(attempt) == 0
+
+
+@pytest.mark.stand_in
+def test_a_mapping_that_fails_halfway_leaves_nothing(stand_in_gpus):
+    def attempt(me):
+        with pytest.raises(shmd.OutOfMemory, match="cuMemSetAccess failed in this") as me.error:
+            me.client.acquire("x", 1, device="cuda:0")
+        return stand_in.library().stand_in_outstanding()
+
+    assert stand_in_gpus.rank(STAND_IN_REFUSES_ACCESS="0").run(attempt) == 0
+    stand_in_gpus.daemon.wait_until_empty()
+    wait_for(lambda: stand_in_gpus.pool().device_used == 0)
+
+
+@pytest.mark.stand_in
+def test_plain_cuda_is_torchs_current_device(stand_in_gpus):
+    rank = stand_in_gpus.rank(STAND_IN_CURRENT_DEVICE="1").hold("x", 1, device="cuda")
+    assert rank.run(lambda me: device_of(me.tensor)) == "cuda:1"
+
+
+@pytest.mark.stand_in
+def test_a_slow_driver_holds_up_neither_other_threads_nor_a_fork(stand_in_gpus):
+    stand_in_gpus.rank().hold("x", 1, device="cuda:0")
+    rank = stand_in_gpus.rank()
+
+    def begin(me):
+        me.attached = ThreadPoolExecutor(1).submit(me.client.attach, "x")
+
+    with stand_in_gpus.stalling("cuMemImportFromShareableHandle") as reached:
+        rank.run(begin)
+        reached()
+        assert rank.run(lambda me: me.client.acquire("cpu", 1).item()) == 0
+        assert rank.run(lambda me: in_forked_child(int)) == 0
+    assert rank.run(lambda me: me.attached.result().item()) == 0

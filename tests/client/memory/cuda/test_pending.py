@@ -1,0 +1,140 @@
+"""Work that is still running when memory is published, sent or let go of."""
+
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+
+import shmd
+from tests.harness import stand_in
+from tests.harness.gpu import capturing, fill_slowly, in_forked_child
+from tests.harness.programs import ROOT, run
+
+pytestmark = pytest.mark.cuda
+
+BYTES = ("x", 4, torch.uint8, "cuda:0")
+
+
+def observer(gpus):
+    """It has its context already, so that it looks before slow work could end by itself."""
+    return gpus.rank().hold("warm", 1, device="cuda:0")
+
+
+def read(me):
+    return me.client.attach("x", timeout=0).tolist()
+
+
+def test_init_finishes_before_anyone_sees_it(gpus):
+    watcher = observer(gpus)
+    gpus.rank().hold(*BYTES, init=lambda t: fill_slowly(t, 7))
+    assert watcher.run(read) == [7] * 4
+
+
+def test_sending_finishes_what_was_launched_before(gpus):
+    def send(me):
+        fill_slowly(me.tensor, 7)
+        return bytes(ForkingPickler.dumps(me.tensor))
+
+    watcher = observer(gpus)
+    data = gpus.rank().hold(*BYTES).run(send)
+    assert watcher.run(lambda me: ForkingPickler.loads(data).tolist()) == [7] * 4
+
+
+@pytest.mark.parametrize("where", ["here", "on another thread"])
+def test_letting_go_waits_for_pending_work(gpus, where):
+    def let_go(me):
+        fill_slowly(me.tensor, 7)
+        if where == "here":
+            del me.tensor
+        else:
+            ThreadPoolExecutor(1).submit(delattr, me, "tensor").result()
+        return me.client.list("x")[0].holders
+
+    watcher = observer(gpus)
+    assert gpus.rank().hold(*BYTES, keep=60).run(let_go) == []
+    assert watcher.run(read) == [7] * 4
+
+
+def test_a_multiprocessing_child_finishes_its_work_at_exit(gpus):
+    def launch(me):
+        os.held_to_the_end = me.tensor
+        fill_slowly(me.tensor, 7)
+
+    writer = gpus.rank().hold(*BYTES, keep=60)
+    writer.run(launch)
+    writer.exit()
+    assert gpus.rank().run(read) == [7] * 4
+
+
+def test_a_program_exits_cleanly_with_tensors_held_and_work_pending(gpus):
+    script = f"""
+import sys; sys.path.append({str(ROOT)!r})
+import shmd, torch
+from tests.harness.gpu import fill_slowly
+tensor = shmd.Client().acquire(*{BYTES!r}, keep=60)
+cycle = [shmd.Client().acquire("pinned", 4, pin=True)]
+cycle.append(cycle)
+fill_slowly(tensor, 7)
+"""
+    run([sys.executable, "-c", script], gpus.program_env)
+    assert gpus.rank().run(read) == [7] * 4
+    assert gpus.daemon.metric("shmd_client_crashes_total") == 0
+
+
+def test_letting_go_during_a_graph_capture_waits_for_its_end(gpus):
+    def capture(me):
+        held = [me.client.acquire(name, 1, device="cuda:0") for name in "ab"]
+        held.append(me.client.acquire("c", 1, pin=True))
+        with capturing():
+            del held[0]
+            ThreadPoolExecutor(1).submit(held.clear).result()
+            during = len(me.client.list())
+        return during, len(me.client.list())
+
+    assert gpus.rank().run(capture) == (3, 0)
+
+
+def test_sending_from_another_thread_waits_for_a_graph_capture(gpus):
+    def capture(me):
+        sender = threading.Thread(target=ForkingPickler.dumps, args=(me.tensor,))
+        with capturing():
+            sender.start()
+            sender.join(0.1)
+            waited = sender.is_alive()
+        sender.join()
+        return waited, me.client.list("x")[0].tickets
+
+    assert gpus.rank().hold(*BYTES).run(capture) == (True, 1)
+
+
+def test_a_forked_child_cannot_use_it_but_can_drop_it_and_send_it_on(gpus):
+    def fork(me):
+        def child():
+            for attempt in (lambda: me.client.attach("x"), lambda: me.client.acquire(*BYTES)):
+                with pytest.raises(shmd.DeviceUnavailable, match=r"forked from pid.*spawn"):
+                    attempt()
+            ForkingPickler.dumps(me.tensor)
+            del me.tensor
+
+        fill_slowly(me.tensor, 7)
+        status = in_forked_child(child)
+        del me.tensor
+        return status, me.client.list("x")[0].tickets, read(me)
+
+    assert gpus.rank().hold(*BYTES).run(fork) == (0, 1, [7] * 4)
+
+
+@pytest.mark.stand_in
+def test_nothing_stays_with_the_driver(stand_in_gpus):
+    def churn(me):
+        outstanding = stand_in.library().stand_in_outstanding
+        held = [me.client.acquire(*BYTES, readonly=True), me.client.acquire("y", 4, pin=True)]
+        during = outstanding()
+        held.clear()
+        return during, outstanding()
+
+    assert stand_in_gpus.rank().run(churn) == (2, 0)
