@@ -3,14 +3,14 @@
 torchrun --standalone --nproc-per-node 2 examples/shared_rows.py
 """
 
-import torch.distributed as dist
+import os
 
 import shmd
 
 
 def main() -> None:
-    dist.init_process_group("gloo")
-    rank, world_size = dist.get_rank(), dist.get_world_size()
+    rank, world_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    client = shmd.Client()
 
     client = shmd.Client()
     gpus = [pool.device for pool in client.pools() if pool.device.startswith("cuda")]

@@ -1,4 +1,5 @@
 import time
+from pathlib import Path
 
 
 def wait_for(condition, what="", timeout=20.0):
@@ -17,3 +18,8 @@ def is_running(pid):
             return stat.read().rpartition(") ")[2][0] not in "ZX"
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def wait_until_asleep(rank):
+    """Until its main thread is in a futex wait. An idle rank waits on its pipe instead."""
+    wait_for(lambda: "futex" in Path(f"/proc/{rank.pid}/wchan").read_text(), "a futex wait")

@@ -9,7 +9,11 @@
 #include <unistd.h>
 
 #define SPIN_SECONDS 2e-6
-#define YIELD_SECONDS 100e-6
+#define YIELD_SECONDS 200e-6
+/* A yield that takes this long ran another process, and one that takes this long a busy one. */
+#define SWITCH_SECONDS 1.5e-6
+#define HOG_SECONDS 1e-3
+#define MAX_RESPITE_SECONDS 0.25
 
 double shmd_now(void)
 {
@@ -35,7 +39,22 @@ void shmd_wake(shmd_bell *bell)
         syscall(SYS_futex, bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
-static bool stay_awake(shmd_ready *ready, void *context, double began)
+/* What this thread's last yields showed of who else wants its core. */
+static _Thread_local struct {
+    bool shared;
+    double hogged_until, respite;
+} core;
+
+/* Stops yielding for a while: briefly after a chance delay, and longer each time that it recurs. */
+static void note_hog(double before, double now)
+{
+    core.respite = before - core.hogged_until < HOG_SECONDS ? 4 * core.respite : HOG_SECONDS;
+    if (core.respite > MAX_RESPITE_SECONDS)
+        core.respite = MAX_RESPITE_SECONDS;
+    core.hogged_until = now + core.respite;
+}
+
+static bool spin_briefly(shmd_ready *ready, void *context, double began)
 {
     do {
         for (int turn = 0; turn < 16; turn++) {
@@ -44,11 +63,28 @@ static bool stay_awake(shmd_ready *ready, void *context, double began)
             relax();
         }
     } while (shmd_now() - began < SPIN_SECONDS);
-    do {
+    return false;
+}
+
+static bool stay_awake(shmd_ready *ready, void *context, double began)
+{
+    /* On a shared core, a spin only keeps out the process that it waits for. */
+    if (!core.shared && spin_briefly(ready, context, began))
+        return true;
+    /* A yield gives a busy process its whole time slice, whereas a sleeper that is woken may take
+     * the core from it at once. */
+    if (began < core.hogged_until)
+        return false;
+    for (double now = shmd_now(), before; now - began < YIELD_SECONDS;) {
         sched_yield();
+        before = now;
+        now = shmd_now();
+        core.shared = now - before > SWITCH_SECONDS;
+        if (now - before > HOG_SECONDS)
+            note_hog(before, now);
         if (ready(context))
             return true;
-    } while (shmd_now() - began < YIELD_SECONDS);
+    }
     return false;
 }
 

@@ -1,0 +1,35 @@
+import contextlib
+import uuid
+
+import pytest
+
+from shmd_client.sync import handle
+from tests.harness.rank import Rank
+
+
+@pytest.fixture
+def client(module_daemon):
+    """In a namespace of its own, on a daemon that only this module uses."""
+    client = module_daemon.client(namespace=uuid.uuid4().hex, timeout=30)
+    yield client
+    for segment in client.list():
+        if segment.name and not segment.removed:
+            client.remove(segment.name, missing_ok=True)
+
+
+@pytest.fixture(autouse=True)
+def _let_go_of_everything():
+    yield
+    handle._held.clear()
+
+
+@pytest.fixture
+def peer(client):
+    """Starts processes that share `client`'s namespace."""
+    with contextlib.ExitStack() as stack:
+
+        def start(**env):
+            rank = Rank(client.address, env={"SHMD_NAMESPACE": client.namespace, **env})
+            return stack.enter_context(contextlib.closing(rank))
+
+        yield start

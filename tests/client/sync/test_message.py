@@ -1,0 +1,121 @@
+import queue as stdlib
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import shmd
+from shmd_client.pickling.reducers import mapping_of
+from tests.harness import gpu
+from tests.harness.waiting import wait_for
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def grid():
+    return torch.arange(24.0).view(2, 3, 2, 2)
+
+
+TENSORS = {
+    "scalar": lambda: torch.tensor(3),
+    "empty": lambda: torch.empty(0, 3),
+    "row of a large one": lambda: torch.arange(1 << 21).view(-1, 4)[77],
+    "strided": lambda: grid()[:, ::2],
+    "expanded": lambda: torch.arange(3).expand(4, 3),
+    "channels last": lambda: grid().contiguous(memory_format=torch.channels_last),
+    "bfloat16": lambda: grid().bfloat16(),
+    "bool": lambda: grid() > 4,
+    "conjugated": lambda: (grid() * 1j).conj(),
+    "negated": lambda: (grid() * 1j).conj().imag,
+    "with a gradient": lambda: grid().requires_grad_(),
+    "parameter": lambda: torch.nn.Parameter(grid(), requires_grad=False),
+    "sparse": lambda: grid().to_sparse(),
+    "subclass": lambda: grid().as_subclass(Tagged),
+    "in /dev/shm": lambda: grid().share_memory_(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant")
+@pytest.mark.parametrize("padding", [0, 5 << 20])
+@pytest.mark.parametrize("name", TENSORS)
+def test_an_ordinary_tensor_arrives_as_it_was(client, name, padding):
+    queue, sent = client.queue("q"), TENSORS[name]()
+    queue.put((sent, bytes(padding), sent))
+    got, padded, again = queue.get()
+    torch.testing.assert_close(got, sent, rtol=0, atol=0, check_stride=name == "channels last")
+    assert (type(got), got.requires_grad) == (type(sent), sent.requires_grad)
+    assert again is got and len(padded) == padding
+
+
+@pytest.mark.parametrize("elements", [4, 1 << 21])
+def test_put_takes_a_snapshot_and_leaves_the_original_alone(client, elements):
+    queue, tensor, array = client.queue("q"), torch.ones(elements), np.ones(elements)
+    queue.put({"tensor": tensor, "array": array})
+    tensor += 1
+    array += 1
+    got = queue.get()
+    got["array"] += 4
+    assert (got["tensor"].max(), got["array"].max()) == (1, 5)
+    assert not tensor.is_shared()
+    assert (mapping_of(got["tensor"]) is not None) == (elements > 4)
+
+
+def test_shared_things_go_by_reference(client, peer):
+    def serve(me):
+        row, array, replies = me.client.queue("q").get()
+        row += 1
+        array += 2
+        replies.put("done")
+
+    tensor, replies = client.acquire("t", (3, 2)), client.queue("replies")
+    client.queue("q").put((tensor[0], tensor[1].numpy(), replies))
+    peer().run(serve)
+    assert replies.get() == "done"
+    assert tensor.tolist() == [[1, 1], [2, 2], [0, 0]]
+
+
+def test_a_subclass_over_shared_memory_stays_shared(client):
+    queue, tensor = client.queue("q"), client.acquire("t", 2)
+    queue.put(tensor.as_subclass(Tagged))
+    assert type(queue.get().add_(1)) is Tagged
+    assert tensor.tolist() == [1, 1]
+
+
+def test_an_item_that_is_not_sent_leaves_no_ticket(client):
+    queue = client.queue("q", 1)
+    with pytest.raises(shmd.InvalidRequest, match=r"cannot pickle.*lock"):
+        queue.put([client.acquire("t", 1), threading.Lock()])
+    queue.put("first")
+    with pytest.raises(stdlib.Full):
+        queue.put_nowait([client.acquire("t", 1), torch.ones(1 << 21)])
+    assert sum(segment.tickets for segment in client.list()) == 0
+    wait_for(lambda: not client.list("t"))
+    assert queue.get() == "first" and queue.empty()
+
+
+def test_put_finishes_gpu_work_first(gpus):
+    def produce(me):
+        me.tensor = me.client.acquire("t", 64, torch.uint8, "cuda:0")
+        gpu.fill_slowly(me.tensor, 9)
+        me.client.queue("q").put(me.tensor)
+
+    def consume(me):
+        tensor = me.client.queue("q").get()
+        return gpu.device_of(tensor), tensor.unique().tolist()
+
+    consumer = gpus.rank().start(consume)
+    gpus.rank().run(produce)
+    assert consumer.result() == ("cuda:0", [9])
+
+
+@pytest.mark.skipif(not gpu.real_gpus(), reason="needs a GPU")
+def test_an_ordinary_gpu_tensor_outlives_its_producer(gpus):
+    consumer, producer = gpus.rank(), gpus.rank()
+    consumer.run(lambda me: me.client.queue("q").qsize())
+    producer.run(lambda me: me.client.queue("q").put(torch.arange(6, device="cuda")[::2]))
+    producer.exit()
+    got = consumer.run(lambda me: (str((t := me.client.queue("q").get()).device), t.tolist()))
+    assert got == ("cuda:0", [0, 2, 4])
