@@ -11,8 +11,6 @@ import shmd
 def main() -> None:
     rank, world_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     client = shmd.Client()
-
-    client = shmd.Client()
     gpus = [pool.device for pool in client.pools() if pool.device.startswith("cuda")]
     device = gpus[rank % len(gpus)] if gpus else "cpu"
 
@@ -26,10 +24,9 @@ def main() -> None:
     result.copy_(rows[rank])
     assert result.tolist() == rows[rank].tolist()
 
-    dist.barrier()
+    client.barrier("written", world_size).wait()
     if rank == 0:
         print(rows.tolist())
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
