@@ -1,12 +1,15 @@
 """Copies regions into a segment."""
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
 from shmd_client import native
 from shmd_client.memory import threads
+from shmd_client.memory.cuda import pending
+from shmd_client.memory.cuda.mapping import CudaMapping
+from shmd_client.memory.mapping import containing
 from shmd_client.memory.storage import tensor_over
 from shmd_client.sharing.spans import CPU, Region, Span
 
@@ -25,9 +28,9 @@ def copy_in(
     target: torch.UntypedStorage, placed: Sequence[tuple[int, Region]], report: Report
 ) -> None:
     """Put each region at its offset. All GPU work, the caller's too, is over when this returns."""
-    devices = {target.device, *(region.spans[0].device for _, region in placed)} - {CPU}
-    _synchronize(devices)
-    base, on_host = target.data_ptr(), target.device == CPU
+    finish_gpu_work(span for _, region in placed for span in region.spans)
+    base = target.data_ptr()
+    on_host = not isinstance(containing(base), CudaMapping)
     plain: list[_Move] = []
     for move in _moves(placed):
         offset, span, address, length = move
@@ -49,7 +52,22 @@ def copy_in(
         report(move[3])
 
     threads.for_each(copy, plain, worth=total // _BYTES_PER_THREAD)
-    _synchronize(devices)
+    if not on_host:
+        pending.finish()
+
+
+def finish_gpu_work(sources: Iterable[Span]) -> None:
+    """Wait for whatever may still be writing to these, on any stream."""
+    pending.finish()
+    if torch.cuda.is_initialized():
+        for device in set(map(_writer_of, sources)) - {CPU}:
+            torch.get_device_module(device).synchronize(device)
+
+
+def _writer_of(span: Span) -> torch.device:
+    # A copy with non_blocking=True may be on its way into pinned memory.
+    pinned = isinstance(span.owner, torch.UntypedStorage) and span.owner.is_pinned()
+    return torch.device("cuda") if pinned else span.device
 
 
 def _moves(placed: Sequence[tuple[int, Region]]) -> Iterator[_Move]:
@@ -66,8 +84,3 @@ def _bytes_at(span: Span, address: int, length: int) -> torch.Tensor:
     if span.device == CPU:
         return torch.frombuffer((ctypes.c_char * length).from_address(address), dtype=torch.uint8)
     return tensor_over(span.owner, torch.uint8, (length,), (1,), address - span.owner.data_ptr())
-
-
-def _synchronize(devices: set[torch.device]) -> None:
-    for device in devices:
-        torch.get_device_module(device).synchronize(device)

@@ -8,16 +8,18 @@ import torch
 
 from shmd_client.memory.storage import tensor_over
 from shmd_client.sharing import layout, spans, unpickler
+from shmd_client.sharing.copying import finish_gpu_work
 from shmd_client.sharing.pickler import PROTOCOL, ArrayPickler, take_apart, view_of
 from shmd_client.sharing.unpickler import PrivateMemory
 
 
-def encode(item: object, what: str) -> bytes:
+def encode(item: object, what: str) -> list[Any]:
+    """Pieces of one pickle. A large one may be the item's own memory, so store them at once."""
     chunks = _Chunks()
     found = _InlinePickler(chunks, PROTOCOL).run(item, what)
     if len(found) > 1 and any(len(region.spans) > 1 for region in spans.regions_of(found)):
-        return pickle.dumps(_Aliased(item, what), PROTOCOL)
-    return b"".join(chunks)
+        return [pickle.dumps(_Aliased(item, what), PROTOCOL)]
+    return chunks
 
 
 class _Chunks(list[Any]):
@@ -46,7 +48,9 @@ class _InlinePickler(ArrayPickler):
         return private_tensor, (_bytes_of(span.owner, first, len(span)), *view_of(tensor))
 
     def reduce_storage(self, storage: torch.UntypedStorage) -> Any:
-        self.add(spans.of_storage(storage))
+        span = spans.of_storage(storage)
+        finish_gpu_work([span])
+        self.add(span)
         return private_storage, (_bytes_of(storage, 0, storage.nbytes()),)
 
     def reduce_array(self, array: npt.NDArray[Any]) -> Any:
@@ -70,14 +74,17 @@ class _Aliased:
 
 
 def _compact(tensor: torch.Tensor) -> torch.Tensor:
-    if len(spans.of_tensor(tensor)) <= tensor.numel() * tensor.element_size():
+    span = spans.of_tensor(tensor)
+    finish_gpu_work([span])
+    if len(span) <= tensor.numel() * tensor.element_size():
         return tensor
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def _bytes_of(storage: torch.UntypedStorage, offset: int, nbytes: int) -> bytearray:
+def _bytes_of(storage: torch.UntypedStorage, offset: int, nbytes: int) -> pickle.PickleBuffer:
+    """Unpickles as a bytearray."""
     data = tensor_over(storage, torch.uint8, (nbytes,), (1,), offset if nbytes else 0)
-    return bytearray(data.cpu().numpy().data)
+    return pickle.PickleBuffer(data.cpu().numpy())
 
 
 # Stored records name these three.

@@ -7,8 +7,8 @@ import operator
 import pickle
 import reprlib
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, SupportsIndex, overload
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import Any, SupportsIndex, cast, overload
 
 import numpy as np
 import torch
@@ -117,11 +117,12 @@ class _Spool:
             )
         if isinstance(items, torch.utils.data.Dataset) and not hasattr(items, "__iter__"):
             # Its __getitem__ need not raise IndexError at the end.
-            items = map(items.__getitem__, range(len(items)))
+            items = map(items.__getitem__, range(len(cast(Sized, items))))
         block, full = self._blocks[-1], self.size + _BLOCK
         for number, item in enumerate(items):
             self.starts.append(self.size)
-            self.size += block.write(record_items.encode(item, f"Item {number} of {self._what}"))
+            for piece in record_items.encode(item, f"Item {number} of {self._what}"):
+                self.size += block.write(piece)
             if self.size >= full:
                 self._check_room()
                 block, full = io.BytesIO(), self.size + _BLOCK

@@ -141,13 +141,12 @@ def view(
 
 def sparse(layout: torch.layout, parts: tuple[Any, ...], requires_grad: bool) -> torch.Tensor:
     # torch's own function adds each result to a global list, which would hold the segment for good.
-    options: dict[str, Any] = {"check_invariants": False}
+    options: dict[str, Any] = {"check_invariants": False, "device": parts[0].device}
     with torch.no_grad():
         if layout == torch.sparse_coo:
             result = torch.sparse_coo_tensor(*parts[:3], is_coalesced=parts[3], **options)
         else:
-            device = parts[0].device
-            result = torch.sparse_compressed_tensor(*parts, layout=layout, device=device, **options)
+            result = torch.sparse_compressed_tensor(*parts, layout=layout, **options)
     return result.requires_grad_() if requires_grad else result
 
 

@@ -2,6 +2,7 @@ import collections.abc
 import copy
 import itertools
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -48,6 +49,13 @@ def test_each_read_is_a_private_ordinary_copy_of_the_item_as_it_was_yielded(clie
     assert [(r["t"].tolist(), r["a"].tolist()) for r in records] == [([n] * 3,) * 2 for n in (0, 1)]
 
 
+def test_large_tensors_and_arrays_of_any_order(client):
+    data = torch.rand(300, 200)
+    items = [data, data.t(), data.numpy(), data.numpy().T, data.numpy()[::-1]]
+    for item, record in zip(items, client.records("r", lambda: items), strict=True):
+        assert np.array_equal(item, record)
+
+
 def test_a_view_stores_only_its_elements(daemon):
     matrix = torch.arange(250_000.0).reshape(500, 500)
 
@@ -84,24 +92,33 @@ def test_records_cross_multiprocessing_by_reference_and_pickle_by_value(daemon):
     assert pickle.loads(stored)[999] == "x" * 1000
 
 
-def test_forked_loader_workers_do_not_grow_as_they_read(rank):
-    def growth(me):
-        count = 200_000
-        records = me.client.records("r", lambda: ({"n": n, "p": f"{n:0100}"} for n in range(count)))
+def test_eight_ranks_of_four_workers_read_one_copy_and_do_not_grow(daemon, rank):
+    count = 80_000
 
+    def open_records(me):
+        items = ({"n": n, "path": f"{n:0200}"} for n in range(count))
+        me.records = me.client.records("r", lambda: items)
+        # Mapped here too, or a page that one worker alone has read would count as its own.
+        me.records._block.numpy().max()
+
+    def read_with_workers(me):
         class Scan(torch.utils.data.IterableDataset):
             def __iter__(self):
+                mine = range(torch.utils.data.get_worker_info().id, count, 4)
                 before = memory_of()["Private_Dirty"]
-                total = sum(records[n]["n"] for n in range(count))
-                yield total == sum(range(count)), memory_of()["Private_Dirty"] - before
+                right = all(me.records[n]["n"] == n for n in mine)
+                yield right, memory_of()["Private_Dirty"] - before
 
-        assert sum(1 for _ in records) == count  # so that no page is mapped by one worker alone
-        options = {"batch_size": None, "num_workers": 2, "multiprocessing_context": "fork"}
-        return list(torch.utils.data.DataLoader(Scan(), **options))
+        options = {"batch_size": None, "num_workers": 4, "multiprocessing_context": "fork"}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # more workers than cores
+            return list(torch.utils.data.DataLoader(Scan(), **options))
 
-    results = rank().run(growth)
-    assert [right for right, _ in results] == [True, True]
-    assert max(grown for _, grown in results) < 2 * MIB
+    ranks = [rank().start(open_records).start(read_with_workers) for _ in range(8)]
+    workers = [worker for each in ranks for worker in each.result() or each.result()]
+    assert [right for right, _ in workers] == [True] * 32
+    assert max(grown for _, grown in workers) < 2 * MIB
+    assert [len(info.holders) for info in daemon.client().list()] == [8]
 
 
 def test_a_long_stream_is_never_in_memory_twice(rank):
