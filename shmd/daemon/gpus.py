@@ -110,15 +110,17 @@ class Gpus:
             return
         # Others use the GPU too, so it can be full while its pool is not.
         usage = (await self.usage(_FREEING_SECONDS)).get(name, nvml.Usage())
-        with self._node.transaction() as now:
-            if not self._node.awaits_memory(segment):
+        # What seems to be missing, then all of it: the driver cannot hand out every free byte.
+        for short in sorted({segment.size - (usage.free or 0), segment.size}):
+            with self._node.transaction() as now:
+                if not self._node.awaits_memory(segment):
+                    return
+                if not evict(self._node.registry, pool, segment.user, short, now):
+                    break
+            if await self._export(segment):
                 return
-            short = segment.size - (usage.free or 0)
-            registry = self._node.registry
-            worth_retrying = short <= 0 or evict(registry, pool, segment.user, short, now)
-        if not (worth_retrying and await self._export(segment)):
-            total = self._backends[name].total
-            raise explain.gpu_full(pool, segment, usage.free, total, time.monotonic())
+        total = self._backends[name].total
+        raise explain.gpu_full(pool, segment, usage.free, total, time.monotonic())
 
     async def _export(self, segment: Segment) -> bool:
         """False if the GPU is full, and stays so once what was freed has had time to return."""

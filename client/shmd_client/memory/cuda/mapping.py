@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import mmap
-import sys
+import weakref
 
 import torch
 
-from shmd_client import libc
+from shmd_client import native
 from shmd_client.connection.link import Link
 from shmd_client.memory.cuda import devices, pending, torch_side
 from shmd_client.memory.mapping import Mapping
@@ -22,9 +22,6 @@ class CudaMapping(Mapping):
     """Made with only its lease. `open` makes the driver calls, which may be slow."""
 
     address = 0
-    _lease = 0
-    # Module globals may be gone when the last tensors go, at exit.
-    _is_finalizing = staticmethod(sys.is_finalizing)
 
     def __init__(
         self, link: Link, segment: pb.Segment, readonly: bool, descriptors: list[int]
@@ -34,7 +31,7 @@ class CudaMapping(Mapping):
         if len(descriptors) < 2:
             raise NotFound(f"{self._title} has no GPU memory yet")
         try:
-            self._lease = libc.mmap(None, 1, libc.PROT_NONE, mmap.MAP_SHARED, descriptors[0])
+            self._lease = native.core.Region(descriptors[0], mmap.PAGESIZE, mmap.MAP_PRIVATE)
         except OSError as error:
             raise OutOfMemory(f"cannot map {self._title}: {error.strerror}") from error
         self._exported = Descriptor(descriptors[-1])
@@ -50,23 +47,14 @@ class CudaMapping(Mapping):
                     f"see{visibility()}. To reach it, even through another GPU, make it visible."
                 )
             pending.watch()
-            self.address, self._gpus = _map(
-                self._exported.number, self.segment.size, home, self.readonly
-            )
-        except BaseException:
-            # Now: the traceback may keep this object for long.
-            self._drop_lease()
-            raise
+            size = self.segment.size
+            self.address, self._gpus = _map(self._exported.number, size, home, self.readonly)
+            # Not at exit, when the driver may have gone, and the kernel is about to do the same.
+            weakref.finalize(self, _release, self.address, size, self._lease).atexit = False
         finally:
+            # Also after a failure, whose traceback may keep this object for long.
+            del self._lease
             self._exported.close()
-
-    def __del__(self) -> None:
-        if not self._lease or self._is_finalizing():
-            return
-        if self.address and devices.is_usable():
-            pending.release(functools.partial(_unmap, self.address, self.segment.size, self._lease))
-        else:
-            self._drop_lease()
 
     def prepare(self, descriptor: int) -> None:
         call = devices.driver().call
@@ -98,10 +86,6 @@ class CudaMapping(Mapping):
                 f"Reach it through {' or '.join(gpu.device for gpu in self._gpus)}."
             )
         return gpu
-
-    def _drop_lease(self) -> None:
-        lease, self._lease = self._lease, 0
-        libc.munmap(lease, 1)
 
 
 def _map(descriptor: int, size: int, home: Gpu, readonly: bool) -> tuple[int, list[Gpu]]:
@@ -137,11 +121,17 @@ def _grant(address: int, size: int, gpu: Gpu, readonly: bool) -> None:
     driver.call("cuMemSetAccess", address, size, [access], 1)
 
 
-def _unmap(address: int, size: int, lease: int) -> None:
+def _release(address: int, size: int, lease: native.core.Region) -> None:
+    # A forked child has nothing but the lease, which ends with its last reference.
+    if devices.is_usable():
+        pending.release(functools.partial(_unmap, address, size, lease))
+
+
+def _unmap(address: int, size: int, lease: native.core.Region) -> None:
     call = devices.driver().call
-    # If this fails the memory is still ours, and the lease stays to say so.
-    call("cuMemUnmap", address, size)
     try:
-        call("cuMemAddressFree", address, size)
-    finally:
-        libc.munmap(lease, 1)
+        call("cuMemUnmap", address, size)
+    except ShmdError:
+        lease.detach()  # the memory is still ours, and the lease stays to say so
+        raise
+    call("cuMemAddressFree", address, size)

@@ -5,7 +5,6 @@ that any thread is capturing, and the driver cannot tell whether one is. So torc
 watched, and a release that falls within one is put off until its end.
 """
 
-import collections
 import functools
 import logging
 import multiprocessing.util
@@ -27,7 +26,7 @@ log = logging.getLogger("shmd")
 _gate = threading.RLock()
 # The thread that is capturing each graph.
 _captures: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
-_releases: collections.deque[Callable[[], None]] = collections.deque()
+_releases: list[Callable[[], None]] = []
 
 
 def finish() -> None:
@@ -87,13 +86,21 @@ def _drain() -> None:
     # A finalizer may have interrupted anything, so it waits for no lock: whoever has it comes here.
     while _releases and not _captures and _gate.acquire(blocking=False):
         try:
-            # Counted first: a release that arrives later may have work that began later.
-            batch = [] if _captures else [_releases.popleft() for _ in range(len(_releases))]
-            # After a kernel has faulted this fails, but then nothing is running any more.
-            for step in (_synchronize, *batch) if batch else ():
-                _attempt(step)
+            if not _captures:
+                _release_all(_releases[:])
         finally:
             _gate.release()
+
+
+def _release_all(batch: list[Callable[[], None]]) -> None:
+    """Only these: a release that arrives meanwhile may have work that began after the wait."""
+    # After a kernel has faulted this fails, but then nothing is running any more.
+    _attempt(_synchronize)
+    # They stay queued until now, so that a Ctrl-C during the wait only puts them off.
+    for undo in batch:
+        if undo in _releases:
+            _releases.remove(undo)
+            _attempt(undo)
 
 
 def _synchronize() -> None:
@@ -107,7 +114,7 @@ def _attempt(step: Callable[[], None]) -> None:
     try:
         step()
     except ShmdError as error:
-        log.warning("while letting go of GPU memory: %s", error)
+        log.warning("while letting go of GPU memory: %s", str(error))
 
 
 def _finish_at_exit() -> None:

@@ -2,9 +2,7 @@
 
 import functools
 import os
-import sys
 import threading
-from collections.abc import Callable
 
 from shmd_client import libc
 from shmd_client.connection.link import ignore_reply
@@ -54,12 +52,7 @@ def pin(mapping: Mapping) -> None:
     libc.madvise(address, size, _MADV_DOFORK)
 
 
-def _release(
-    pinned_by: int, address: int, length: int, is_finalizing: Callable[[], bool] = sys.is_finalizing
-) -> None:
-    # Module globals may be gone at exit, and so may the driver.
-    if is_finalizing():
-        return
+def _release(pinned_by: int, address: int, length: int) -> None:
     if os.getpid() == pinned_by:
         pending.release(functools.partial(_unpin, address, length))
     else:

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import shmd
+from shmd_client.memory.cuda import pending
 from tests.harness import stand_in
 from tests.harness.gpu import capturing, fill_slowly, in_forked_child
 from tests.harness.programs import ROOT, run
@@ -126,6 +127,23 @@ def test_a_forked_child_cannot_use_it_but_can_drop_it_and_send_it_on(gpus):
         return status, me.client.list("x")[0].tickets, read(me)
 
     assert gpus.rank().hold(*BYTES).run(fork) == (0, 1, [7] * 4)
+
+
+def test_a_release_that_ctrl_c_interrupts_is_only_put_off(gpus):
+    def interrupt(me):
+        def interrupted():
+            pending._synchronize = synchronize
+            raise KeyboardInterrupt
+
+        other = me.client.acquire("y", 1, device="cuda:0")
+        synchronize, pending._synchronize = pending._synchronize, interrupted
+        sys.unraisablehook = lambda report: None
+        del me.tensor
+        during = len(me.client.list())
+        del other
+        return during, len(me.client.list())
+
+    assert gpus.rank().hold(*BYTES).run(interrupt) == (2, 0)
 
 
 @pytest.mark.stand_in
