@@ -1,12 +1,9 @@
 """The pool memory in which a worker builds its next batch."""
 
-import ctypes
 import threading
-from typing import Any
 
 import torch
 
-from shmd_client import torch_private
 from shmd_client.connection.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.backing import HUGE_PAGE
@@ -15,7 +12,7 @@ from shmd_protos.v1 import shmd_pb2 as pb
 
 KIND = "batch"
 # Up to here, copying through the socket costs less than the calls that a segment takes.
-SMALL = 512 << 10
+SMALL = 1_000_000
 
 _ALIGNMENT = 64
 
@@ -29,27 +26,11 @@ class Arena:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._lock = threading.RLock()
-        self._thread = threading.local()
         self._open: Mapping | None = None
         self._used = 0
         self._fresh: set[int] = set()
         # Collation asks for one tensor at a time, so the last batch is the guess at the total.
         self._expected = 0
-
-    def install(self) -> None:
-        """Make this process's `default_collate`, and code modelled on it, allocate from here."""
-        theirs = torch_private.default_collate_fn_map[torch.Tensor]
-
-        def stack(batch: Any, **options: Any) -> Any:
-            self._thread.overwrites = type(batch[0]) is torch.Tensor
-            try:
-                return theirs(batch, **options)
-            finally:
-                self._thread.overwrites = False
-
-        if theirs is torch_private.collate_tensor_fn:
-            torch_private.default_collate_fn_map[torch.Tensor] = stack
-        torch_private.replace_new_shared(self._new_storage)
 
     def take(self, nbytes: int, more: int = 0) -> tuple[Mapping, int]:
         """A segment and an offset. The bytes are an old batch's: the caller writes all of them.
@@ -76,16 +57,12 @@ class Arena:
             self._open, self._expected = None, nbytes
             self._fresh.clear()
 
-    def _new_storage(self, nbytes: int) -> torch.UntypedStorage:
+    def storage(self, nbytes: int) -> torch.UntypedStorage:
+        """Not cleared. A small one is ordinary memory, since it will travel by value."""
         if nbytes <= SMALL:
-            storage = torch.UntypedStorage(nbytes, device="cpu")
-        else:
-            mapping, offset = self.take(nbytes)
-            storage = mapping.storage(offset, nbytes)
-        # torch's is zeros, and a collate_fn that pads may count on it.
-        if nbytes and not getattr(self._thread, "overwrites", False):
-            ctypes.memset(storage.data_ptr(), 0, nbytes)
-        return storage
+            return torch.UntypedStorage(nbytes, device="cpu")
+        mapping, offset = self.take(nbytes)
+        return mapping.storage(offset, nbytes)
 
 
 def aligned(nbytes: int) -> int:

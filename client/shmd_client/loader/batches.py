@@ -3,6 +3,7 @@
 import ctypes
 import io
 import pickle
+import struct
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +21,13 @@ from shmd_client.pickling.reducers import Reducer, carried_by
 # As multiprocessing's. With protocol 5, a read-only array would arrive read-only.
 _PROTOCOL = 4
 _LARGE_ARRAY = 16 << 10
+_Everything = ctypes.c_char * (1 << 48)
 
-# Where a run of bytes is: in the message, or at an offset and length in a segment.
-Place = bytes | tuple[Mapping, int, int]
+# A message is this, then that many inline bytes, then two pickles: the key, and all the rest.
+_INLINE = struct.Struct("Q")
+
+# Where a run of bytes is: a segment, or None for the message; an offset in it; and a length.
+Place = tuple[Mapping | None, int, int]
 
 
 @dataclass(slots=True)
@@ -32,7 +37,7 @@ class _Run:
     address: int
     nbytes: int
     tensors: dict[int, torch.Tensor]
-    place: Place = b""
+    place: Place = (None, 0, 0)
 
 
 class Packer:
@@ -44,29 +49,35 @@ class Packer:
         self._reducers[torch.UntypedStorage] = self._reducers[SharedStorage] = _reduce_storage
 
     def pack(self, key: Any, value: Any) -> bytes:
-        body, message, pooled = io.BytesIO(), io.BytesIO(), 0
-        try:
-            with carried_by(self._carrier):
+        body, pickles, pooled = io.BytesIO(), io.BytesIO(), 0
+        inline: list[memoryview] = []
+        with carried_by(self._carrier) as tickets:
+            try:
                 pickler = _Pickler(body, self._reducers)
                 pickler.dump(value)
                 runs = _runs(pickler.tensors)
-                pooled = self._place(runs)
-                pickle.dump(key, message)
+                pooled = self._place(runs, inline)
+                pickle.dump(key, pickles)
                 table = [(run.place, _views(run)) for run in runs]
-                _Pickler(message, self._reducers).dump((body.getvalue(), table))
-        finally:
-            if self._arena:
-                self._arena.finish_batch(pooled)
-        return message.getvalue()
+                _Pickler(pickles, self._reducers).dump((body.getvalue(), table))
+            except Exception:
+                for link, ticket in tickets:
+                    link.abandon(ticket)
+                raise
+            finally:
+                if self._arena:
+                    self._arena.finish_batch(pooled)
+        return b"".join([_INLINE.pack(sum(map(len, inline))), *inline, pickles.getvalue()])
 
-    def _place(self, runs: list[_Run]) -> int:
+    def _place(self, runs: list[_Run], inline: list[memoryview]) -> int:
         """Returns how many bytes are in the pool."""
-        arena, budget, pooled, loose = self._arena, SMALL, 0, []
+        arena, inlined, pooled, loose = self._arena, 0, 0, []
         # Smallest first, so that keeping a batch's labels does not keep its images.
-        for run in sorted(runs, key=lambda run: run.nbytes):
-            if arena is None or run.nbytes <= budget:
-                budget -= run.nbytes
-                run.place = ctypes.string_at(run.address, run.nbytes)
+        for run in sorted((run for run in runs if run.nbytes), key=lambda run: run.nbytes):
+            if arena is None or inlined + run.nbytes <= SMALL:
+                run.place = None, _INLINE.size + inlined, run.nbytes
+                inline.append(_memory_at(run.address, run.nbytes))
+                inlined += run.nbytes
                 continue
             pooled += aligned(run.nbytes)
             mapping = containing(run.address)
@@ -86,13 +97,13 @@ class Packer:
 
 def unpack(message: bytearray) -> tuple[Any, Any]:
     """The key and the value, or in its place the reason why it could not be rebuilt."""
-    file = io.BytesIO(message)
+    file = io.BytesIO(memoryview(message)[_INLINE.size + _INLINE.unpack_from(message)[0] :])
     key = pickle.load(file)
     try:
         body, table = pickle.load(file)
         tensors = {}
         for place, views in table:
-            storage = _storage_at(place)
+            storage = _storage_at(place, message)
             for index, *view in views:
                 tensors[index] = tensor_over(storage, *view)
         return key, storages.load(body, [tensors[index] for index in range(len(tensors))])
@@ -114,7 +125,7 @@ class _Pickler(pickle.Pickler):
             # torch has CUDA's own sharing, and the error for a tensor in the middle of a graph.
             if value.is_cuda or not value.is_leaf:
                 return storages.registered(torch.Tensor)(value)
-            if _is_plain(value) and not _stays_shared(value.untyped_storage().data_ptr()):
+            if is_plain(value) and not _stays_shared(value.untyped_storage().data_ptr()):
                 self.tensors.append(value)
                 return storages.slot, (len(self.tensors) - 1,)
         elif type(value) is np.ndarray and not _stays_shared(value.ctypes.data):
@@ -128,14 +139,15 @@ class _Pickler(pickle.Pickler):
             array = np.ascontiguousarray(array)
         self._arrays.append(array)
         # By address, because torch warns of a read-only array, and knows few of NumPy's dtypes.
-        memory = (ctypes.c_char * array.nbytes).from_address(array.ctypes.data)
-        content = torch.frombuffer(memory, dtype=torch.uint8)
+        content = torch.frombuffer(_memory_at(array.ctypes.data, array.nbytes), dtype=torch.uint8)
         return _rebuild_array, (content, array.shape, array.dtype, array.strides)
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its bytes, dtype, shape and strides are all there is to it."""
     return (
-        tensor.is_cpu
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
         and tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.requires_grad)
         and not (tensor.is_conj() or tensor.is_neg())
@@ -198,10 +210,17 @@ def _views(run: _Run) -> list[tuple[Any, ...]]:
     return views
 
 
-def _storage_at(place: Place) -> torch.UntypedStorage:
-    if isinstance(place, tuple):
-        mapping, offset, nbytes = place
+def _memory_at(address: int, nbytes: int) -> memoryview:
+    # One ctypes type, sliced: making a type for each length is slow.
+    return memoryview(_Everything.from_address(address)).cast("B")[:nbytes]
+
+
+def _storage_at(place: Place, message: bytearray) -> torch.UntypedStorage:
+    mapping, offset, nbytes = place
+    if mapping:
         return mapping.storage(offset, nbytes)
-    storage = torch.UntypedStorage(len(place), device="cpu")
-    ctypes.memmove(storage.data_ptr(), place, len(place))
+    # A copy, which is aligned, can be resized, and does not keep the whole message.
+    storage = torch.UntypedStorage(nbytes, device="cpu")
+    if nbytes:
+        _memory_at(storage.data_ptr(), nbytes)[:] = memoryview(message)[offset : offset + nbytes]
     return storage

@@ -79,9 +79,8 @@ class Wrapped(Generic[T]):
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    if tensor.is_cuda:
-        return storages.registered(torch.Tensor)(tensor)
-    return tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    """A dataset on a GPU goes by CUDA's own sharing, as with torch's loader."""
+    return (storages.registered(torch.Tensor) if tensor.is_cuda else storages.reduce_tensor)(tensor)
 
 
 def _unpack(body: bytes, places: bytes) -> Wrapped[Any]:

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 
 _LENGTH = struct.Struct("Q")
-_BUFFER = 1 << 20
+_BUFFER = 4 << 20
 _AT_ONCE = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
 
 
@@ -21,7 +21,7 @@ class Wire:
         self.received: deque[bytearray] = deque()
         self._header = bytearray(_LENGTH.size)
         self._incoming, self._filled = self._header, 0
-        self._backlog: deque[memoryview] = deque()
+        self._backlog: deque[bytes | memoryview] = deque()
         self._lock = threading.RLock()
         self._writer: threading.Thread | None = None
 
@@ -29,22 +29,21 @@ class Wire:
         return self._socket.fileno()
 
     def send(self, message: bytes) -> None:
-        rest = memoryview(_LENGTH.pack(len(message)) + message)
+        header, sent = _LENGTH.pack(len(message)), 0
         with self._lock:
-            if self._backlog:
-                self._backlog.append(rest)
-                return
+            idle = not self._backlog
             try:
-                rest = rest[self._socket.send(rest, _AT_ONCE) :]
+                sent = self._socket.sendmsg([header, message], (), _AT_ONCE) if idle else 0
             except BlockingIOError:
                 pass
             except ConnectionError:
                 return
-            if rest:
+            if sent < len(header) + len(message):
                 # Waiting here would deadlock with a peer that is itself sending something large.
-                self._backlog.append(rest)
-                self._writer = threading.Thread(target=self._write, name="shmd-loader", daemon=True)
-                self._writer.start()
+                self._backlog += header[sent:], memoryview(message)[max(sent - len(header), 0) :]
+                if idle:
+                    self._writer = threading.Thread(target=self._write, daemon=True)
+                    self._writer.start()
 
     def read(self) -> bool:
         """Move whole messages to `received`. False once the peer has gone and none is waiting."""

@@ -14,6 +14,7 @@ from shmd_client import torch_private
 from shmd_client.connection import link as links
 from shmd_client.loader import batches
 from shmd_client.loader.arena import Arena
+from shmd_client.loader.collation import collate_into
 from shmd_client.loader.snapshot import Wrapped
 from shmd_client.loader.wire import Wire
 from shmd_client.memory.mapping import Mapping
@@ -40,7 +41,7 @@ def main(
     os.register_at_fork(after_in_child=end.close)
     threading.Thread(target=_watch, args=(done,), name="shmd-watch", daemon=True).start()
     arena = Arena(carrier.link)
-    arena.install()
+    collate_into(arena)
     ends = _Ends(Wire(end), done, batches.Packer(carrier, arena))
     loop, args = call.value
     loop(*(ends if isinstance(value, Role) else value for value in args))

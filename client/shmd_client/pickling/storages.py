@@ -38,10 +38,10 @@ def reducers_with(ordinary: Reducer) -> dict[type, Reducer]:
     extra: dict[type, Reducer] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
     table = {**copyreg.dispatch_table, **extra, torch.UntypedStorage: reduce_storage}
     table = {kind: reducer for kind, reducer in table.items() if not issubclass(kind, torch.Tensor)}
-    return {**table, torch.Tensor: _reduce_tensor}
+    return {**table, torch.Tensor: reduce_tensor}
 
 
-def _reduce_tensor(tensor: torch.Tensor) -> Any:
+def reduce_tensor(tensor: torch.Tensor) -> Any:
     # torch's way to rebuild a tensor would give the receiver a context on its GPU.
     if isinstance(mapping_of(tensor), CudaMapping) and not vars(tensor):
         return registered(torch.Tensor)(tensor.detach().requires_grad_(tensor.requires_grad))

@@ -1,6 +1,8 @@
 """Whatever a worker sends arrives equal."""
 
+import gc
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from shmd_client.loader.arena import SMALL, Arena
 from shmd_client.memory import segments
 from shmd_client.pickling.reducers import mapping_of
 from shmd_protos.v1 import shmd_pb2 as pb
+from tests.harness.waiting import wait_for
 
 
 class Tagged(torch.Tensor):
@@ -123,6 +126,13 @@ def test_large_arrays_share_one_segment_that_small_ones_do_not_keep(send):
     )
     assert mapping_of(left) is mapping_of(right) is mapping_of(torch.from_numpy(array)) is not None
     assert mapping_of(labels) is None
+
+
+def test_a_batch_that_cannot_be_pickled_leaves_no_ticket(send, client):
+    with pytest.raises(TypeError, match="cannot pickle"):
+        send((client.acquire("x", 4), threading.Lock()))
+    gc.collect()
+    wait_for(lambda: not client.list("x"))
 
 
 def test_a_writable_shared_tensor_stays_shared_and_a_read_only_one_shows_private_writes(

@@ -100,6 +100,23 @@ def test_order_seeding_and_values_are_torchs(dataset, options):
     assert_same(run(shmd.DataLoader), run(data.DataLoader))
 
 
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda i: torch.rand(3, 333, 333),
+        lambda i: np.random.randint(0, 255, 1_100_001, np.uint8),
+        lambda i: torch.rand(600, 600).t() if i == 2 else torch.rand(600, 600),
+        lambda i: torch.rand(300_000, dtype=torch.float64 if i == 2 else torch.float32),
+        lambda i: torch.rand(300_000, dtype=torch.complex64).conj(),
+    ],
+)
+def test_batches_of_several_megabytes_are_torchs(sample):
+    def run(kind):
+        return list(kind(Calls(sample, 12), 4, num_workers=1, generator=torch.Generator()))
+
+    assert_same(run(shmd.DataLoader), run(data.DataLoader))
+
+
 def test_it_is_a_dataloader_with_torchs_arguments():
     loader = shmd.DataLoader(range(5), 2, num_workers=1)
     assert isinstance(loader, data.DataLoader) and len(list(loader)) == len(loader) == 3
@@ -129,7 +146,7 @@ def test_a_samples_exception_arrives_in_its_place_and_the_epoch_goes_on():
     assert list(batches) == [6, 3]
 
 
-@pytest.mark.parametrize("length", [2, LARGE])
+@pytest.mark.parametrize("length", [2, LARGE, 4 * LARGE])
 def test_samples_of_unequal_size_raise(length):
     with pytest.raises(RuntimeError, match=r"equal size|not resizable"):
         list(shmd.DataLoader(Calls(lambda i: torch.zeros(length - i % 2)), 2, num_workers=1))
