@@ -43,7 +43,7 @@ class Crew:
         self._handed_out_results = False
         self._workers: list[_Worker] = []
         # Runs before multiprocessing terminates its children, which would count as their crash.
-        self._at_exit = multiprocessing.util.Finalize(None, self._stop, exitpriority=10)
+        self._at_exit = multiprocessing.util.Finalize(None, self.stop, exitpriority=10)
         _crews.add(self)
 
     @property
@@ -75,9 +75,12 @@ class Crew:
         self._results.listen(tasks, process)
         return self._workers[-1]
 
-    def dismiss(self) -> None:
-        self._stop()
-        self.close()
+    def stop(self) -> None:
+        self._done.set()
+        deadline = time.monotonic() + _EXIT_SECONDS
+        for member in self._workers:
+            if member.pid is not None:
+                member.join(max(deadline - time.monotonic(), 0))
 
     def close(self) -> None:
         self._at_exit.cancel()
@@ -89,13 +92,6 @@ class Crew:
     def _pack(self, message: Any) -> bytes:
         assert self._packer
         return self._packer.pack(None, message)
-
-    def _stop(self) -> None:
-        self._done.set()
-        deadline = time.monotonic() + _EXIT_SECONDS
-        for member in self._workers:
-            if member.pid is not None:
-                member.join(max(deadline - time.monotonic(), 0))
 
     def _let_go(self) -> None:
         self._carrier = self._packer = self._snapshot = None

@@ -1,5 +1,6 @@
 """The DataLoader: torch's own sampling, order, seeding and errors, over another transport."""
 
+import contextlib
 from typing import Any, TypeVar
 
 import torch.utils.data
@@ -21,18 +22,20 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if self.num_workers == 0:
             return super()._get_iterator()
         self.check_worker_number_rationality()
-        crew = Crew(self.multiprocessing_context or torch.multiprocessing)
-        try:
-            return _Iterator(self, crew)
-        except BaseException:
-            crew.dismiss()
-            raise
+        return _Iterator(self, Crew(self.multiprocessing_context or torch.multiprocessing))
 
 
 class _Iterator(torch_private.WorkerIterator):
     def __init__(self, loader: DataLoader[Any], crew: Crew) -> None:
         self._crew = crew
-        super().__init__(_WithContext(loader, crew))
+        try:
+            super().__init__(_WithContext(loader, crew))
+        except BaseException:
+            crew.stop()
+            # torch's clean-up gets as far as its constructor did.
+            with contextlib.suppress(AttributeError):
+                self._shutdown_workers()
+            raise
 
     def _shutdown_workers(self) -> None:
         if not self._crew.closed:

@@ -61,6 +61,22 @@ def test_ranks_share_memory_a_namespace_and_a_group_with_the_caller(daemon, monk
     assert daemon.metric("shmd_client_crashes_total") == 0
 
 
+def test_a_rank_has_the_shmd_backend_and_can_use_shared_objects_and_a_loader(daemon):
+    client = shmd.Client()
+    counter, records = client.counter("n"), client.records("numbers", lambda: range(8))
+
+    def work(rank):
+        for batch in shmd.DataLoader(records, 4, num_workers=1):
+            counter.add(int(batch.sum()))
+        dist.barrier()
+        if rank:
+            sys.exit(0)
+        return dist.get_backend(), counter.value
+
+    assert shmd.spawn(work, nprocs=2) == [("shmd", 56), None]
+    assert daemon.metric("shmd_client_crashes_total") == 0
+
+
 def test_the_rank_that_raised_is_blamed_and_the_others_are_stopped(daemon):
     pids = shmd.Client().acquire("pids", 3, torch.int64)
 

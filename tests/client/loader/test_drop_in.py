@@ -107,7 +107,7 @@ def test_order_seeding_and_values_are_torchs(dataset, options):
         lambda i: np.random.randint(0, 255, 1_100_001, np.uint8),
         lambda i: torch.rand(600, 600).t() if i == 2 else torch.rand(600, 600),
         lambda i: torch.rand(300_000, dtype=torch.float64 if i == 2 else torch.float32),
-        lambda i: torch.rand(300_000, dtype=torch.complex64).conj(),
+        lambda i: (torch.conj if i == 2 else torch.clone)(torch.rand(300_000, dtype=torch.cfloat)),
     ],
 )
 def test_batches_of_several_megabytes_are_torchs(sample):
