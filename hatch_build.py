@@ -20,6 +20,8 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 ROOT = Path(__file__).resolve().parent
 FLAGS = ["-std=c11", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
+# Python.h declares only the stable ABI, so this refuses a call to anything else.
+FLAGS.append("-Werror=implicit-function-declaration")
 
 sources = SimpleNamespace(**runpy.run_path(str(ROOT / "client/shmd_client/native/sources.py")))
 

@@ -6,6 +6,10 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+/* Some later headers leave out the reference, which 3.10 and 3.11 still count. */
+#undef Py_RETURN_NONE
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdbool.h>

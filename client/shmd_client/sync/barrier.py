@@ -1,5 +1,6 @@
 """A reusable barrier that breaks when a process that it needs has ended."""
 
+import os
 import threading
 from typing import Any, NoReturn, cast
 
@@ -37,6 +38,7 @@ class Barrier(Primitive):
         self._slots = roster.slots_for(self.parties)
         # The keys of the process that made this handle, and of the last to wait through it.
         self._opener, self._party = self._presence.key, 0
+        self._opener_pid = os.getpid()
         self._join(Role.OPENED)
 
     @classmethod
@@ -92,9 +94,9 @@ class Barrier(Primitive):
 
     def close(self) -> None:
         """A process that has waited still counts as a party, so that its end is noticed."""
-        if mapping := self._mapping:
+        if (mapping := self._mapping) and self._opener_pid == os.getpid():
             members = Roster(cast(CpuMapping, mapping), self.parties, self._presence.is_alive)
-            me = None if mapping.forgotten else members.find(mapping.link.presence.key)
+            me = members.find(self._opener)
             members.forget([me] if me and me.role != Role.WAITED else [])
         super().close()
 

@@ -94,8 +94,6 @@ class Encoder(pickle.Pickler):
         kind = type(obj)
         if kind in _TENSORS and mapping_of(obj) is None:
             return self._reduce_ordinary(obj, self._carrier.link)
-        if isinstance(obj, Mapping):
-            obj.finish()
         # torch's own reducers would tie the item to this process's life, and to /dev/shm.
         if isinstance(obj, torch.UntypedStorage | torch.TypedStorage):
             untyped = obj if isinstance(obj, torch.UntypedStorage) else torch_private.untyped(obj)

@@ -148,7 +148,8 @@ class Queue(Primitive):
             left = began + seconds - time.monotonic()
 
     def _extend(self, mapping: Mapping, full: _Ring, needed: int) -> None:
-        capacity = min(4 << (max(full.capacity, needed) - 1).bit_length(), _MAX_RING)
+        wanted = min(4 * max(full.capacity, needed), max(_MAX_RING, 2 * needed))
+        capacity = 1 << (wanted - 1).bit_length()
         spec = pb.Spec(kind="queue ring", pool="cpu", nbytes=_HEADER + capacity)
         fresh = cast(CpuMapping, segments.allocate(mapping.link, spec))
         ticket = segments.lend(fresh, mapping.segment.id)
