@@ -9,6 +9,7 @@ import typer
 
 from shmd.cli import output
 from shmd.cli.options import AddressOption, JsonOption, connect
+from shmd.cli.status import devices_of
 from shmd_client.connection import listing
 from shmd_client.connection.discovery import find_namespace
 from shmd_client.connection.listing import SegmentInfo
@@ -30,19 +31,21 @@ def ls(
     address: AddressOption = None,
 ) -> None:
     """List your segments and why each is alive. Root sees everyone's."""
-    found = listing.segments(connect(address), prefix and full_name(prefix, find_namespace(None)))
+    link, prefix = connect(address), prefix and full_name(prefix, find_namespace(None))
+    found = listing.segments(link, prefix)
     if as_json:
         output.print_json([_json(info) for info in found])
     elif not found:
-        print(f"No segments{prefix and f' start with {full_name(prefix, find_namespace(None))}'}.")
+        print(f"No segments start with {prefix}." if prefix else "No segments.")
     else:
+        devices = devices_of(listing.status(link))
         others = any(info.uid != os.geteuid() for info in found)
         headings = ["NAME", *["USER"] * others, "HOLDS", "SIZE", "ALIVE BECAUSE"]
         rows = (
             [
                 title(info),
                 *[user_name(info.uid)] * others,
-                _contents(info),
+                _contents(info, devices.get(info.device, info.device)),
                 format_size(info.nbytes),
                 why_alive(info),
             ]
@@ -72,9 +75,9 @@ def why_alive(info: SegmentInfo) -> str:
     return "in transit to another process"
 
 
-def _contents(info: SegmentInfo) -> str:
+def _contents(info: SegmentInfo, device: str) -> str:
     what = f"{info.dtype}[{','.join(map(str, info.shape))}]" if info.dtype else info.kind
-    return what if info.device == "cpu" else f"{what} on {info.device}"
+    return what if device == "cpu" else f"{what} on {device}"
 
 
 def _json(info: SegmentInfo) -> dict[str, object]:

@@ -39,3 +39,8 @@ def pool_rows(reply: pb.StatusReply) -> list[list[str]]:
         ]
         for pool in reply.pools
     ]
+
+
+def devices_of(reply: pb.StatusReply) -> dict[str, str]:
+    """Each pool's short name, such as cuda:1, as the daemon numbers its GPUs."""
+    return {pool.name: pool.device for pool in reply.pools}

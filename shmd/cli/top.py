@@ -20,7 +20,7 @@ from rich.text import Text
 from shmd.cli import output
 from shmd.cli.ls import title, why_alive
 from shmd.cli.options import AddressOption, connect
-from shmd.cli.status import POOL_FIGURES, POOL_HEADINGS, pool_rows
+from shmd.cli.status import POOL_FIGURES, POOL_HEADINGS, devices_of, pool_rows
 from shmd.daemon.quantities import parse_duration
 from shmd_client.connection import listing
 from shmd_client.connection.link import Link
@@ -94,7 +94,7 @@ def _users(status: pb.StatusReply, entries: Sequence[pb.Entry], limit: int) -> l
         unlisted[pool] -= size
     if os.geteuid():
         used.update({("(others)", pool): size for pool, size in unlisted.items() if size > 0})
-    devices = _devices(status)
+    devices = devices_of(status)
     rows = (
         [
             user,
@@ -112,13 +112,12 @@ def _users(status: pb.StatusReply, entries: Sequence[pb.Entry], limit: int) -> l
 def _segments(
     link: Link, status: pb.StatusReply, largest: Sequence[pb.Entry], width: int
 ) -> list[str]:
-    entries = {entry.segment.id: entry.segment for entry in largest}
-    devices = _devices(status)
+    devices = devices_of(status)
     rows = [
         [
             title(info),
             user_name(info.uid),
-            devices.get(entries[info.id].spec.pool, "-"),
+            devices.get(info.device, info.device),
             format_size(info.nbytes),
             why_alive(info),
         ]
@@ -128,10 +127,6 @@ def _segments(
     rest = output.aligned(headings[1:], (row[1:] for row in rows), {"SIZE"})
     room = max(width - max(map(cell_len, rest)) - 2, _MIN_NAME_WIDTH, width // 3)
     return output.aligned(headings, ([_tail(row[0], room), *row[1:]] for row in rows), {"SIZE"})
-
-
-def _devices(status: pb.StatusReply) -> dict[str, str]:
-    return {pool.name: pool.device for pool in status.pools}
 
 
 def _tail(name: str, width: int) -> str:

@@ -6,12 +6,13 @@ import math
 import os
 import re
 import sys
+import unicodedata
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from shmd.daemon.faults import CannotStart
-from shmd.daemon.quantities import Size, parse_duration, parse_endpoint, parse_size
+from shmd.daemon.quantities import Size, normal, parse_duration, parse_endpoint, parse_size
 from shmd_protos.address import SYSTEM_FOLDER, Address
 
 if sys.version_info >= (3, 11):
@@ -26,6 +27,7 @@ DEFAULT_METRICS = ("127.0.0.1", 9847)
 _MAX_FILE_BYTES = 64 << 10
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 _TOP_KEYS = ("version", "socket_dir", "metrics", "log_level", "pools", "limits")
+_POOLS = ("cpu", "gpu")
 _POOL_KEYS = ("capacity", "quota", "max_keep")
 _LIMIT_KEYS = ("segments", "clients", "connections", "waiters", "tickets")
 _GPU_UUID = re.compile(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -47,17 +49,15 @@ class Source:
         if self.path is None:
             return self
         try:
-            with open(self.path, "rb") as file:
-                data = file.read(_MAX_FILE_BYTES + 1)
-            if len(data) > _MAX_FILE_BYTES:
+            with open(self.path, encoding="utf-8-sig") as file:
+                text = file.read(_MAX_FILE_BYTES + 1)
+            if len(text.encode()) > _MAX_FILE_BYTES:
                 raise CannotStart(f"{self.path}: larger than {_MAX_FILE_BYTES >> 10} KiB")
-            return dataclasses.replace(self, text=data.decode("utf-8-sig"))
+            return dataclasses.replace(self, text=text)
         except OSError as error:
             raise CannotStart(f"{self.path}: {error.strerror}") from error
         except UnicodeDecodeError as error:
-            raise CannotStart(
-                f"{self.path}: not UTF-8 at byte {error.start}; save it so"
-            ) from error
+            raise CannotStart(f"{self.path}: not UTF-8 text; save it as UTF-8") from error
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def resolve(source: Source) -> Settings:
     file = _Table(source.path or "", "", _parse_toml(source), _TOP_KEYS)
     file.get("version", _version)
     pools = {}
-    pool_tables = file.table("pools", ("cpu", "gpu"), also=_GPU_UUID)
+    pool_tables = file.table("pools", _POOLS, also=_GPU_UUID)
     for name in pool_tables.values:
         table = pool_tables.table(name, _POOL_KEYS)
         pools[name] = {
@@ -149,9 +149,12 @@ def _parse_toml(source: Source) -> dict[str, Any]:
     except ValueError as error:
         hint = ""
         if at := re.search(r"at line (\d+)", str(error)):
-            line = source.text.split("\n")[int(at[1]) - 1].strip()
+            line = source.text.split("\n")[int(at[1]) - 1].strip(" \t")[:200]
             hint = f": {line!r}"
-            if bare := re.fullmatch(r"""(\w+)\s*=\s*([^"'#\s][^"'#]*?)\s*(#.*)?""", line):
+            if odd := re.search(r"[^\S \t]|[\u200b\u2018-\u201e]", line.partition("#")[0]):
+                name = unicodedata.name(odd[0], "control character").lower()
+                hint += f". Retype the line: it has a {name}"
+            elif bare := re.fullmatch(r"""(\w+)\s*=\s*([^"'#\s][^"'#]*?)\s*(#.*)?""", line):
                 hint += f'. Text needs quotes: {bare[1]} = "{bare[2]}"'
         raise CannotStart(f"{source.path}: {error}{hint}") from error
 
@@ -163,11 +166,9 @@ def _nearest_key(key: str, prefix: str, keys: Collection[str]) -> str:
         return f"{key!r} under [limits]"
     if key in _TOP_KEYS:
         return f"{key!r} at the top of the file, above every [table]"
-    return repr(prefix + _nearest(key, keys))
-
-
-def _nearest(word: str, choices: Collection[str]) -> str:
-    return difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0)[0]
+    if key in _POOLS:
+        return f"[pools.{key}]"
+    return repr(prefix + difflib.get_close_matches(key.lower(), keys, n=1, cutoff=0)[0])
 
 
 def _read(where: str, value: object, parse: Callable[[Any], T]) -> T:
@@ -187,12 +188,11 @@ def _address(value: Any) -> Address:
 
 
 def _log_level(value: object) -> str:
-    level = str(value).strip().lower()
+    level = normal(value)
     if level not in _LOG_LEVELS:
-        raise ValueError(
-            f"{value!r} is not one of {', '.join(_LOG_LEVELS)}. "
-            f"Did you mean {_nearest(level, _LOG_LEVELS)!r}?"
-        )
+        near = difflib.get_close_matches(level, _LOG_LEVELS, n=1)
+        hint = f". Did you mean {near[0]!r}?" if near else ""
+        raise ValueError(f"{value!r} is not one of {', '.join(_LOG_LEVELS)}{hint}")
     return level
 
 

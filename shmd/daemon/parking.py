@@ -45,7 +45,7 @@ def park(changes: Iterable[handover.Change]) -> bool:
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(_file(batch.SerializeToString()))
             queues = [stack.enter_context(_queue(part)) for part in _parts(descriptors, _PER_QUEUE)]
-            systemd.store(_RECORDS, stack.enter_context(_queue([file, *queues])))
+            systemd.store(_RECORDS, stack.enter_context(_queue([file, *queues], keep_open=True)))
     except OSError as error:
         log.error("cannot leave %d records with systemd: %s", len(batch.changes), error)
         return False
@@ -125,11 +125,15 @@ def _read(descriptor: int) -> bytes:
 
 
 @contextlib.contextmanager
-def _queue(descriptors: Sequence[int]) -> Iterator[int]:
+def _queue(descriptors: Sequence[int], keep_open: bool = False) -> Iterator[int]:
     reader, writer = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with reader:
         with writer:
             writer.setblocking(False)
+            # systemd drops a socket whose other end closes, and FDPOLL=0 needs version 246. So
+            # that end goes into the queue too, where it reads back as one more, empty queue.
+            if keep_open:
+                descriptors = [*descriptors, writer.fileno()]
             for part in _parts(descriptors, MAX_DESCRIPTORS):
                 send_packet(writer, b".", part)
         yield reader.fileno()
@@ -137,8 +141,8 @@ def _queue(descriptors: Sequence[int]) -> Iterator[int]:
 
 def _peek_all(descriptor: int) -> list[int]:
     found: list[int] = []
-    with socket.socket(fileno=descriptor) as queue:
+    with socket.socket(fileno=descriptor) as queue, contextlib.suppress(BlockingIOError):
         queue.setsockopt(socket.SOL_SOCKET, _SO_PEEK_OFF, 0)
-        while part := receive_packet(queue, 1, socket.MSG_PEEK)[1]:
+        while part := receive_packet(queue, 1, socket.MSG_PEEK | socket.MSG_DONTWAIT)[1]:
             found += part
     return found

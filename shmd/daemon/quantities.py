@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -21,6 +22,7 @@ _SECONDS = {
     for word in words.split()
 }
 _MAX_TEXT = 64
+_PAGE = 4096
 
 
 @dataclass(frozen=True)
@@ -36,20 +38,21 @@ class Size:
 
 def parse_size(value: object) -> Size:
     """`GB` is a power of 1000. `GiB`, `Gi` and a bare `g` are powers of 1024, as in Docker."""
-    if found := _SIZE.fullmatch(_text(value)):
+    if found := _SIZE.fullmatch(normal(value)):
         number, percent, prefix, suffix = found.groups()
         base = 1000 if suffix == "b" else 1024
         amount = Fraction(number) * base ** ("kmgtp".index(prefix) + 1 if prefix else 0)
         if percent and amount <= 100:
             return Size(share=float(amount / 100))
-        # A bare 0.5 could mean a half or half a gibibyte. It does not mean half a byte.
-        if not percent and amount < 2**62 and (prefix or amount.denominator == 1):
+        # A bare 0.5 or 64 could mean a share or gibibytes. It does not mean so many bytes.
+        plausible = prefix or (amount.denominator == 1 and not 0 < amount < _PAGE)
+        if not percent and amount < 2**62 and plausible:
             return Size(int(amount))
     raise ValueError(f'{value!r} is not a size such as "64GiB", "64 GB", "64g" or "50%"')
 
 
 def parse_duration(value: object) -> float:
-    text = _text(value)
+    text = normal(value)
     if text in ("forever", "inf", "infinity"):
         return math.inf
     if re.fullmatch(_NUMBER, text):
@@ -62,14 +65,15 @@ def parse_duration(value: object) -> float:
 
 def parse_endpoint(value: object) -> tuple[str, int] | None:
     """A host and a port, or None for "off". An empty host means every interface."""
-    if value is False or _text(value) == "off":
+    if value is False or normal(value) == "off":
         return None
     host, colon, port = str(value).strip().rpartition(":")
     if colon and re.fullmatch("[0-9]{1,5}", port) and int(port) < 65536 and "/" not in host:
-        return host.strip("[]") or "0.0.0.0", int(port)
+        return host.strip("[]*") or "0.0.0.0", int(port)
     raise ValueError(f'{value!r} is neither HOST:PORT, such as "127.0.0.1:9847", nor "off"')
 
 
-def _text(value: object) -> str:
-    text = str(value).strip().lower()
+def normal(value: object) -> str:
+    """Without what differs only in the typing: case, outer spaces, full-width forms."""
+    text = unicodedata.normalize("NFKC", str(value)).strip().lower()
     return text if len(text) <= _MAX_TEXT else ""

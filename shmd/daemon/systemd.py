@@ -36,8 +36,7 @@ def notify(*assignments: str) -> None:
 def store(name: str, descriptor: int) -> None:
     """Replace what the store has under `name`. Returns once systemd has it, or raises OSError."""
     _send(["FDSTOREREMOVE=1", f"FDNAME={name}"])
-    # Without FDPOLL=0 systemd drops a socket as soon as its other end closes.
-    _send(["FDSTORE=1", f"FDNAME={name}", "FDPOLL=0"], [descriptor])
+    _send(["FDSTORE=1", f"FDNAME={name}"], [descriptor])
     _barrier()
 
 

@@ -91,6 +91,17 @@ def test_no_single_kill_or_restart_loses_anything(unit, job):
     assert "Traceback" not in unit.log()
 
 
+def test_gpu_segments_survive_a_killed_keeper_and_a_restart(unit, stand_in_gpus):
+    gpus = stand_in_gpus
+    unit.override(*(f"Environment={key}={value}" for key, value in gpus.env.items()), "UMask=0")
+    unit.systemctl("start", "shmd")
+    gpus.daemon = unit
+    gpus.rank().hold("x", 2, device="cuda:1", init=lambda t: t.fill_(3), keep="forever").exit()
+    unit.replaced_by(unit.kill_keeper)
+    unit.replaced_by(lambda: unit.systemctl("restart", "shmd"))
+    assert gpus.rank().run(lambda me: me.client.attach("x", timeout=0).tolist()) == [3, 3]
+
+
 def test_reload_applies_a_good_file_and_refuses_a_bad_one(unit, job):
     good = unit.config.read_text().replace('capacity = "50%"', 'capacity = "1GiB"')
     unit.config.write_text(good)

@@ -33,7 +33,7 @@ def gpus(status: pb.StatusReply, same_pids: bool) -> Iterator[Finding]:
             )
             continue
         used = format_size(pool.device_used)
-        yield Finding("gpu", f"{pool.device} is {pool.name}, with {used} in use")
+        yield Finding("gpu", f"{pool.device} has {used} in use ({pool.name})")
         for context in sorted(pool.contexts, key=lambda context: -context.memory):
             devices[context.pid].append(pool.device)
             memory = format_size(context.memory) if context.HasField("memory") else "size unknown"

@@ -1,0 +1,39 @@
+from tests.harness.needs import need_root
+
+
+def keep(rank, *names, **options):
+    rank(**options).run(lambda me: [len(me.client.acquire(n, 1, keep="forever")) for n in names])
+
+
+def names(rank):
+    return rank().run(lambda me: [(info.name, info.uid) for info in me.client.list()])
+
+
+def test_rm_removes_what_it_can_and_fails_for_the_rest(daemon, rank, command):
+    keep(rank, "a", "ab", "/job/a")
+    done = command("rm", "a", "absent", "", "/job/a")
+    assert (done.status, done.out) == (1, "removed /default/a\nremoved /job/a\n")
+    assert '"/default/absent" does not exist' in done.err
+    assert "a name must be printable text" in done.err
+    assert command("rm", "ab").status == 0
+    daemon.wait_until_empty()
+
+
+def test_rm_prefix_removes_only_what_starts_so(rank, command):
+    keep(rank, "/job/a", "/job/b", "/jobs")
+    assert command("rm", "--prefix", "").status == 1  # as from an unset shell variable
+    assert command("rm", "--prefix", "/job/").out == "removed /job/a\nremoved /job/b\n"
+    assert [name for name, _ in names(rank)] == ["/jobs"]
+    done = command("rm", "--prefix", "/job/")
+    assert (done.status, done.err) == (1, 'shmd: no name starts with "/job/"\n')
+
+
+def test_root_must_say_whose_name_it_means_and_a_user_may_not(rank, command):
+    need_root()
+    keep(rank, "x", uid=4001)
+    keep(rank, "x", uid=4002)
+    assert "(4001, 4002); choose one with --user" in command("rm", "x").err
+    assert "only root" in command("rm", "--user", "4002", "x", uid=4001).err
+    assert "no user 'no one'" in command("rm", "--user", "no one", "x").err
+    assert command("rm", "--user", "4002", "x").status == 0
+    assert names(rank) == [("/default/x", 4001)]
