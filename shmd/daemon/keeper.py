@@ -101,7 +101,8 @@ class _Keeper:
         self._watchdog = systemd.watchdog_seconds() or math.inf
         self._next_ping = 0.0
         self._restarts = 0
-        self._has_served = False
+        # How many servers got as far as serving.
+        self._served = 0
         self._stopping = self._reload_wanted = False
         self._wakeups, self._wakeup_writer = socket.socketpair()
         self._wakeup_writer.setblocking(False)
@@ -110,9 +111,9 @@ class _Keeper:
             signal.signal(number, self._on_signal)
 
     def run(self) -> None:
-        failures = 0
+        crashes = failed_starts = 0
         while not self._stopping:
-            began = time.monotonic()
+            began, served = time.monotonic(), self._served
             status = self._run_server()
             # A server that exits with 0 has parked.
             self._unparked = bool(status) and self._unparked
@@ -120,20 +121,22 @@ class _Keeper:
                 self._unparked = not parking.park(self._holdings.changes())
             if self._stopping or status == EXIT_IDLE:
                 break
-            if status and not self._has_served and not self._holdings.entries:
+            if status and not self._served and not self._holdings.entries:
                 raise CannotStart(f"the server did not start ({_describe(status)})")
             self._restarts += 1
             stable = not status or time.monotonic() - began > _STABLE_SECONDS
-            failures = 0 if stable else failures + 1
-            if status == EXIT_CANNOT_START or failures > _LOOP_AFTER:
-                self._pause(status, failures)
+            crashes = 0 if stable else crashes + 1
+            failed_starts = failed_starts + 1 if status and self._served == served else 0
+            if status == EXIT_CANNOT_START or failed_starts > _LOOP_AFTER:
+                self._report_loop(status, min(0.05 * 2 ** min(failed_starts, 10), _MAX_PAUSE))
+            elif crashes > _LOOP_AFTER:
+                self._report_loop(status, 0)  # each serves clients for as long as it lasts
             elif status:
                 log.warning("the server ended (%s); starting another", _describe(status))
         systemd.notify("STOPPING=1")
         log.info("stopped; holders keep their memory")
 
-    def _pause(self, status: int, failures: int) -> None:
-        pause = min(0.05 * 2 ** min(failures, 10), _MAX_PAUSE)
+    def _report_loop(self, status: int, pause: float) -> None:
         report = (
             f"the server keeps failing ({_describe(status)}); all {len(self._holdings.entries)} "
             f"records are kept, next try in {pause:.1f} s"
@@ -184,8 +187,9 @@ class _Keeper:
                     if batch.alive and not told_to_stop:
                         kill_at = time.monotonic() + self._watchdog
                         if not serving:
+                            serving = True
+                            self._served += 1
                             self._report_ready()
-                        serving = self._has_served = True
                 return
             if time.monotonic() >= kill_at:
                 log.error("the server (pid %d) does not respond; killing it", server.pid)

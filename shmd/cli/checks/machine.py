@@ -12,7 +12,7 @@ from pathlib import Path
 from shmd.cli.checks import Finding, failure, judged, warning
 from shmd.daemon import leases
 from shmd.daemon.faults import CannotStart
-from shmd_client import libc
+from shmd_client import libc, native
 from shmd_client.memory.backing import HUGE_PAGE
 from shmd_protos import headroom
 from shmd_protos.units import format_size
@@ -58,8 +58,11 @@ def _kernel() -> Finding:
 
 
 def _huge_pages() -> Finding:
-    if _collapses():
-        return Finding("huge pages", "segments of 2 MiB or more get them")
+    try:
+        if _collapses():
+            return Finding("huge pages", "segments of 2 MiB or more get them")
+    except ImportError as error:
+        return failure("version", f"the native module does not load: {error}", "Reinstall shmd.")
     setting = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
     if not setting.exists():
         remedy = "Use a kernel built with CONFIG_TRANSPARENT_HUGEPAGE."
@@ -77,16 +80,12 @@ def _huge_pages() -> Finding:
 
 def _collapses() -> bool:
     """Tries it as a client would, since the settings alone do not tell."""
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-        file = stack.enter_context(open(os.memfd_create("shmd-probe"), "wb")).fileno()
-        os.ftruncate(file, HUGE_PAGE)
-        os.posix_fallocate(file, 0, mmap.PAGESIZE)
-        anonymous = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-        reserved = libc.mmap(None, 2 * HUGE_PAGE, libc.PROT_NONE, anonymous, -1)
-        stack.callback(libc.munmap, reserved, 2 * HUGE_PAGE)
-        start, access = reserved + -reserved % HUGE_PAGE, mmap.PROT_READ | mmap.PROT_WRITE
-        libc.mmap(start, HUGE_PAGE, access, mmap.MAP_SHARED | libc.MAP_FIXED, file)
-        return libc.madvise(start, HUGE_PAGE, libc.MADV_COLLAPSE)
+    with contextlib.suppress(OSError), open(os.memfd_create("shmd-probe"), "wb") as file:
+        size = 2 * HUGE_PAGE  # a smaller mapping need not start on a huge page
+        file.truncate(size)
+        os.posix_fallocate(file.fileno(), 0, mmap.PAGESIZE)
+        region = native.core.Region(file.fileno(), size, mmap.MAP_SHARED)
+        return libc.madvise(region.address, HUGE_PAGE, libc.MADV_COLLAPSE)
     return False
 
 
