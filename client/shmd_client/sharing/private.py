@@ -11,7 +11,7 @@ import torch
 from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.mapping import containing
 from shmd_client.sharing import spans
-from shmd_client.sharing.pickler import PROTOCOL, ArrayPickler
+from shmd_client.sharing.pickler import PROTOCOL, ArrayPickler, take_apart
 from shmd_client.sync.handle import Handle
 
 # Every process has the structure around the arrays. Up to this size, that is no news.
@@ -27,22 +27,16 @@ def private_bytes(obj: object) -> int:
     That is its arrays and gradients outside shmd's memory, the pages of read-only arrays that this
     process has written to, and its other contents if they pickle to more than 1 MiB.
     """
-    structure = _Scale()
+    parts = take_apart(obj, "The object", _Surveyor)
+    structure = sum(memoryview(chunk).nbytes for chunk in parts.chunks)
     total = 0
-    for region in spans.regions_of(_Surveyor(structure, PROTOCOL).run(obj, "The object")):
+    for region in spans.regions_of(parts.spans):
         mapping = containing(region.start)
         if mapping is None:
             total += len(region)
         elif mapping.readonly and isinstance(mapping, CpuMapping):
             total += _written(region.start, region.stop)
-    return total + (structure.nbytes if structure.nbytes > _STRUCTURE else 0)
-
-
-class _Scale:
-    nbytes = 0
-
-    def write(self, data: Any) -> None:
-        self.nbytes += memoryview(data).nbytes
+    return total + (structure if structure > _STRUCTURE else 0)
 
 
 class _Surveyor(ArrayPickler):
@@ -56,7 +50,7 @@ class _Surveyor(ArrayPickler):
         try:
             reduced = super().reducer_override(obj)
             if reduced is NotImplemented:
-                reduced = obj.__reduce_ex__(PROTOCOL)
+                reduced = _contents(obj)
         except Exception:
             plain = not isinstance(obj, types.ModuleType)
             reduced = None, (), getattr(obj, "__dict__", None) if plain else None
@@ -67,6 +61,17 @@ class _Surveyor(ArrayPickler):
             state = state, obj.grad
         # As state, which is visited once the object is in the memo, so that cycles end.
         return _visit, (), (arguments, state), items, entries
+
+
+def _contents(obj: Any) -> Any:
+    kind = type(obj)
+    by_state = all(getattr(kind, n) is getattr(object, n) for n in ("__reduce__", "__reduce_ex__"))
+    # __getstate__ may drop a cache, or make a temporary copy of what is in fact shared.
+    plain = by_state and not isinstance(obj, (dict, list, tuple, types.ModuleType))
+    slotted = any(vars(base).get("__slots__") for base in kind.__mro__)
+    if plain and not slotted and getattr(obj, "__dict__", None):
+        return None, (), vars(obj)
+    return obj.__reduce_ex__(PROTOCOL)
 
 
 def _visit() -> None:

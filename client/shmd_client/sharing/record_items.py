@@ -84,7 +84,7 @@ def _compact(tensor: torch.Tensor) -> torch.Tensor:
 def _bytes_of(storage: torch.UntypedStorage, offset: int, nbytes: int) -> pickle.PickleBuffer:
     """Unpickles as a bytearray."""
     data = tensor_over(storage, torch.uint8, (nbytes,), (1,), offset if nbytes else 0)
-    return pickle.PickleBuffer(data.cpu().numpy())
+    return pickle.PickleBuffer(data.cpu().numpy().data)
 
 
 # Stored records name these three.

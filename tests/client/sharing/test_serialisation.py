@@ -187,6 +187,7 @@ def test_storages_and_out_of_band_buffers(copy, way):
     tensor = torch.arange(8, dtype=torch.uint8)
     blobs = [Blob(bytearray(b"abc")), Blob(b""), Blob(b"read-only")]
     storage, part, blobs = copy((tensor.untyped_storage(), tensor[2:4], blobs))
+    assert shmd.private_bytes(blobs) == (12 if way == "records" else 0)
     part += 10
     assert storage.tolist() == [0, 1, 12, 13, 4, 5, 6, 7]
     assert [bytes(blob.data) for blob in blobs] == [b"abc", b"", b"read-only"]

@@ -119,6 +119,16 @@ def test_private_bytes_counts_python_objects_in_bulk_but_not_as_records(client):
     assert shmd.private_bytes(client.records("paths", lambda: paths)) == 0
 
 
+def test_private_bytes_measures_what_is_held_not_what_would_be_pickled(client):
+    class Cached:
+        def __getstate__(self):
+            return {"data": self.data.clone()}
+
+    dataset = Cached()
+    dataset.data, dataset.cache = client.share(torch.ones(1000)), torch.ones(10)
+    assert shmd.private_bytes(dataset) == 40
+
+
 def test_private_bytes_takes_what_pickle_does_not_and_leaves_no_ticket(daemon):
     model = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(10, 10, bias=False))
     model.cycle = [model, (n for n in "ab"), np, daemon.client()]
