@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -28,6 +29,7 @@ class Courier:
         self._starting = threading.Lock()
         self._closing = math.inf
         self._looked = 0.0
+        self._broken = False
 
     def post(
         self,
@@ -55,42 +57,54 @@ class Courier:
             self._thread.join()
 
     def deliver(self, work: PendingWork, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
         try:
-            while not work.is_completed():
-                if time.monotonic() >= deadline:
-                    raise Timeout(
-                        f"{work.operation} reached its timeout of {format_duration(timeout)} "
-                        f"waiting for {self._mailbox.peer_of(work)}"
-                    )
-                if not self._drive(work, deadline):
-                    work.sleep(_HEAD_START)
+            # Never block for the lock: its holder may be waiting for some other message.
+            if self._driving.acquire(blocking=False):
+                try:
+                    self._drive(work.is_completed, time.monotonic() + timeout)
+                finally:
+                    self._driving.release()
+            else:
+                work.sleep(timeout)
+            if not work.is_completed():
+                raise Timeout(
+                    f"{work.operation} reached its timeout of {format_duration(timeout)} waiting "
+                    f"for {self._mailbox.peer_of(work)}"
+                )
         except BaseException as error:
             # Or a receive that its caller has given up would swallow the next message.
             self._mailbox.give_up(work, error)
             raise
 
-    def _drive(self, work: PendingWork | None, deadline: float) -> bool:
-        """Move every message until `work`, or all, have finished. False if another thread is."""
-        if self._driving.locked():
-            return False
+    def _drive(self, enough: Callable[[], bool], deadline: float) -> None:
         mailbox, core = self._mailbox, native.core
-        with self._driving:
-            while True:
-                seen = core.load_word(mailbox.news)
-                mailbox.step()
-                if work.is_completed() if work else not mailbox.busy:
-                    return True
-                now = time.monotonic()
-                if now >= self._closing:
-                    mailbox.fail_all(InvalidRequest("the group was closed before this finished"))
-                elif now >= deadline:
-                    return True
-                elif now >= self._looked + _LOOK_SECONDS:
-                    self._looked = now
-                    mailbox.drop_the_absent()
-                else:
-                    core.await_news(mailbox.news, seen, min(_LOOK_SECONDS, deadline - now))
+        while True:
+            seen = core.load_word(mailbox.news)
+            if self._broken:
+                mailbox.fail_all(InvalidRequest("an interrupted send or recv has broken the group"))
+            else:
+                self._step()
+            if enough():
+                return
+            now = time.monotonic()
+            if now >= self._closing:
+                mailbox.fail_all(InvalidRequest("the group was closed before this finished"))
+            elif now >= deadline:
+                return
+            elif now >= self._looked + _LOOK_SECONDS:
+                self._looked = now
+                mailbox.drop_the_absent()
+            else:
+                core.await_news(mailbox.news, seen, min(_LOOK_SECONDS, deadline - now))
+
+    def _step(self) -> None:
+        try:
+            self._mailbox.step()
+        except BaseException:
+            # Ctrl-C between two stores. Carrying on could deliver the wrong bytes.
+            self._broken = True
+            self._mailbox.roster.leave()
+            raise
 
     def _start(self) -> None:
         with self._starting:
@@ -104,8 +118,9 @@ class Courier:
                 self._wanted.wait()
             time.sleep(_HEAD_START)
             self._wanted.clear()
-            if self._mailbox.busy and not self._drive(None, math.inf):
-                self._wanted.set()
+            with self._driving:
+                if self._mailbox.busy:
+                    self._drive(lambda: not self._mailbox.busy, math.inf)
 
 
 class _Delivery(PendingWork):

@@ -54,10 +54,13 @@ class Runner:
 
     def run_until(self, work: "_Queued") -> None:
         """Saves two thread switches when a call is waited for at once."""
-        if not self._turn.locked():
-            with self._turn:
+        # Never block for the turn: its holder may go on to calls that need this thread's next one.
+        if self._turn.acquire(blocking=False):
+            try:
                 while not work.is_completed() and self._queue:
                     self._run_next()
+            finally:
+                self._turn.release()
 
     def _finishing_here(self) -> bool:
         return self._finisher == threading.get_ident()

@@ -47,7 +47,7 @@ def view_of(tensor: torch.Tensor, written: bool = False) -> View:
             "or resolve_neg() first"
         )
     address, nbytes = tensor.data_ptr(), tensor.nbytes
-    if nbytes and not tensor.untyped_storage().nbytes():
+    if nbytes and not tensor.untyped_storage().data_ptr():
         raise InvalidRequest(f"the storage of this {tuple(tensor.shape)} tensor has been freed")
     layout = None if tensor.is_contiguous() else _layout(tensor, written)
     return tuple.__new__(View, (address, 0, nbytes, layout, tensor))

@@ -3,7 +3,7 @@
 import datetime
 import math
 import threading
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from shmd_protos.errors import Timeout
 from shmd_protos.units import format_duration
 
-_finishing = threading.Lock()
+Future: TypeAlias = "torch.futures.Future[Any]"
 
 
 def seconds(timeout: datetime.timedelta | None, default: float) -> float:
@@ -25,8 +25,6 @@ class Work(dist.Work):
 
     _done = True
     _error: BaseException | None = None
-    _future: "torch.futures.Future[Any] | None" = None
-    _trigger: "torch.futures.Future[Any] | None" = None
     source = -1
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
@@ -54,20 +52,10 @@ class Work(dist.Work):
 
     _source_rank = source_rank
 
-    def get_future(self) -> "torch.futures.Future[Any]":
-        with _finishing:
-            if self._future is None:
-                future: torch.futures.Future[Any] = torch.futures.Future()
-                self._future = future
-                if self._done and self._error is None:
-                    future.set_result(self._tensors)
-                else:
-                    # Not Future.set_exception: C++ takes the exception for the result, and DDP
-                    # crashes. Only a callback that raises gives a future a real error.
-                    self._trigger, self._future = future, future.then(_unwrap)
-                    if self._done:
-                        future.set_result(self._error)
-            return self._future
+    def get_future(self) -> Future:
+        future: Future = torch.futures.Future()
+        future.set_result(self._tensors)
+        return future
 
 
 class PendingWork(Work):
@@ -75,17 +63,31 @@ class PendingWork(Work):
         super().__init__(tensors)
         self.operation = operation
         self._done = False
+        self._triggers: list[Future] = []
+        self._finishing = threading.Lock()
         self._gate = threading.Lock()
         self._gate.acquire()
 
+    def get_future(self) -> Future:
+        trigger: Future = torch.futures.Future()
+        # Not Future.set_exception: C++ takes the exception for the result, and DDP crashes. Only a
+        # callback that raises gives a future a real error.
+        future = trigger.then(_unwrap)
+        with self._finishing:
+            if not self._done:
+                self._triggers.append(trigger)
+                return future
+        trigger.set_result(self._error or self._tensors)
+        return future
+
     def finish(self, error: BaseException | None = None) -> None:
-        with _finishing:
+        with self._finishing:
             if self._done:
                 return
-            self._error, self._done, trigger = error, True, self._trigger
+            self._error, self._done = error, True
         self._gate.release()
-        if trigger:
-            trigger.set_result(self._tensors if error is None else error)
+        for trigger in self._triggers:
+            trigger.set_result(error or self._tensors)
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         if not self._done:
@@ -108,7 +110,7 @@ class PendingWork(Work):
         return self._done
 
 
-def _unwrap(trigger: "torch.futures.Future[Any]") -> Any:
+def _unwrap(trigger: Future) -> Any:
     outcome = trigger.value()
     if isinstance(outcome, BaseException):
         raise outcome

@@ -145,7 +145,9 @@ def test_each_operation_takes_the_documented_path(world):
         group, one, two = dist.group.WORLD, torch.ones(2), torch.ones(4)
         root = [one.clone(), one.clone()] if me.rank == 0 else None
         network = DistributedDataParallel(model())
+        broadcast = torch.ops.c10d.broadcast_
         calls = {
+            "dispatcher": lambda: broadcast([one], group.boxed(), 0, 0, False, -1)[1].wait(),
             "all_reduce": lambda: dist.all_reduce(one),
             "all_reduce_coalesced": lambda: dist.all_reduce_coalesced([one, two]),
             "reduce": lambda: dist.reduce(one, 0),
@@ -179,7 +181,7 @@ def test_each_operation_takes_the_documented_path(world):
         assert all(taken.values()), taken
         return {name for name in taken if "gloo" in taken[name]}
 
-    assert world("aa").run(run) == [{"sparse", "functional all_gather"}] * 2
+    assert world("aa").run(run) == [{"sparse", "dispatcher"}] * 2
 
 
 def test_a_group_for_the_cpu_alone_still_has_the_other_backends(world):

@@ -1,0 +1,248 @@
+import datetime
+import os
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import shmd
+from tests.harness.group import World
+from tests.harness.waiting import wait_for
+
+
+def total(me):
+    dist.all_reduce(tensor := torch.ones(1))
+    return tensor.item()
+
+
+def error_from(me, call):
+    with pytest.raises(Exception) as caught:
+        call(me)
+    return caught.value, time.monotonic()
+
+
+def reduce_for_ever(me):
+    tensor = torch.zeros(1 << 20)
+    while True:
+        dist.all_reduce(tensor)
+
+
+def is_asleep_in_a_futex(rank):
+    with open(f"/proc/{rank.pid}/wchan") as wchan:
+        return "futex" in wchan.read()
+
+
+WAITS = {
+    "barrier": lambda me: dist.barrier(),
+    "async": lambda me: dist.all_reduce(torch.ones(1), async_op=True).wait(),
+    "send": lambda me: dist.send(torch.ones(1), 2),
+    "recv": lambda me: dist.recv(torch.ones(1), 2),
+    "recv from any": lambda me: dist.recv(torch.ones(1)),
+}
+
+
+def assert_all_learn_of_the_death(group, victim, call, absent=()):
+    survivors = [r for i, r in enumerate(group.ranks) if i != victim and i not in absent]
+    for rank in survivors:
+        rank.start(error_from, call)
+    wait_for(lambda: all(map(is_asleep_in_a_futex, survivors)) or call is reduce_for_ever)
+    group[victim].kill()
+    killed = time.monotonic()
+    for rank in survivors:
+        error, when = rank.result()
+        assert isinstance(error, shmd.PeerDied), error
+        assert f"rank {victim} (pid {group[victim].pid} " in str(error)
+        assert when - killed < 1
+    return survivors
+
+
+@pytest.mark.parametrize("call", WAITS)
+def test_a_death_ends_every_wait_within_a_second(world, call):
+    assert_all_learn_of_the_death(world("aaa"), 2, WAITS[call])
+
+
+@pytest.mark.parametrize(
+    ("layout", "victim"), [("aaa", 0), ("aabb", 3), ("aabb", 2), ("abcc", 0), ("abcc", 3)]
+)
+def test_a_death_in_the_middle_of_a_collective_reaches_every_node(world, layout, victim):
+    group = world(layout)
+    group[victim].start(reduce_for_ever)
+    for rank in group.ranks[:victim] + group.ranks[victim + 1 :]:
+        rank.start(lambda me: dist.all_reduce(torch.zeros(1 << 20)))
+    for rank in group.ranks[:victim] + group.ranks[victim + 1 :]:
+        rank.result()
+    for rank in assert_all_learn_of_the_death(group, victim, reduce_for_ever):
+        with pytest.raises(shmd.PeerDied, match=f"rank {victim}"):
+            rank.run(total)
+        rank.run(lambda me: dist.destroy_process_group())
+
+
+def test_a_death_reaches_other_nodes_while_both_leaders_are_busy(world):
+    assert_all_learn_of_the_death(world("aabb"), 3, total, absent=[0, 2])
+
+
+def test_a_death_ends_a_receive_from_another_node(world):
+    group = world("ab")
+    group[0].start(lambda me: dist.recv(torch.ones(1), 1))
+    group[1].kill()
+    with pytest.raises(shmd.PeerDied, match=r"rank 1 \(pid"):
+        group[0].result()
+
+
+def test_a_future_carries_the_failure(world):
+    group = world("aa")
+    group[1].kill()
+    with pytest.raises(RuntimeError, match=r"PeerDied.*rank 1"):
+        group[0].run(lambda me: dist.all_reduce(torch.ones(1), async_op=True).get_future().wait())
+
+
+def test_a_rank_may_exit_as_soon_as_its_part_is_done(world):
+    group = world("aa")
+    group[0].start(total)
+    wait_for(lambda: is_asleep_in_a_futex(group[0]))
+    group[0].signal(signal.SIGSTOP)
+    assert group[1].run(total) == 2
+    group[1].kill()
+    group[0].signal(signal.SIGCONT)
+    assert group[0].result() == 2
+
+
+@pytest.mark.parametrize("layout", ["aa", "ab"])
+def test_destroying_the_group_tells_those_who_wait(world, layout):
+    group = world(layout)
+    group[0].start(total)
+    group[1].run(lambda me: dist.destroy_process_group())
+    with pytest.raises(shmd.PeerDied, match=r"rank 1 .* destroyed the group"):
+        group[0].result()
+
+
+@pytest.mark.parametrize("layout", ["aaa", "aab"])
+def test_a_timeout_names_the_late_rank_and_fails_it_too(world, layout):
+    group = world(layout)
+    group[1].start(error_from, lambda me: dist.barrier())
+    if layout == "aaa":
+        wait_for(lambda: is_asleep_in_a_futex(group[1]))
+    with pytest.raises(shmd.Timeout, match=r"barrier .* waiting for rank 2 \(pid"):
+        group[0].run(lambda me: dist.barrier(timeout=datetime.timedelta(seconds=0.5)))
+    assert isinstance(group[1].result()[0], shmd.PeerDied)
+    with pytest.raises(shmd.PeerDied, match=r"rank 0 .* gave up with Timeout"):
+        group[2].run(lambda me: [dist.barrier(), dist.barrier()])
+    with pytest.raises(shmd.Timeout, match="has to be destroyed"):
+        group[0].run(total)
+
+
+@pytest.mark.parametrize("layout", ["aa", "ab"])
+def test_ctrl_c_interrupts_a_collective(world, layout):
+    group = world(layout)
+    group[0].run(lambda me: None)
+    group[0].start(total)
+    wait_for(lambda: is_asleep_in_a_futex(group[0]))
+    group[0].signal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        group[0].result()
+    with pytest.raises(shmd.PeerDied, match="KeyboardInterrupt"):
+        group[1].run(lambda me: [total(me), total(me)])
+
+
+def _ones(me, dtype=torch.float32):
+    return torch.ones(4, dtype=dtype)
+
+
+DISAGREEMENTS = {
+    "barrier": lambda me, odd: dist.barrier() if odd else total(me),
+    "expects 400,000": lambda me, odd: dist.all_reduce(torch.ones(100_000 if odd else 4)),
+    "torch.int32": lambda me, odd: dist.all_reduce(_ones(me, torch.int32 if odd else None)),
+    "MAX": lambda me, odd: dist.all_reduce(
+        _ones(me), dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM
+    ),
+    "root 1": lambda me, odd: dist.broadcast(_ones(me), int(odd)),
+    "expects 20": lambda me, odd: dist.broadcast(torch.ones(4 + odd), 0),
+    "gives 60": lambda me, odd: dist.all_gather_into_tensor(torch.ones(12), torch.ones(4 + odd)),
+    "gives 24": lambda me, odd: dist.reduce_scatter_tensor(torch.ones(1), torch.ones(3 + 3 * odd)),
+    "one of 2": lambda me, odd: dist.all_reduce_coalesced([_ones(me) for _ in range(1 + odd)]),
+    "not the size": lambda me, odd: dist.all_to_all_single(
+        torch.ones(3), torch.ones(3), [1, 1, 1], [2, 0, 1] if odd else [1, 1, 1]
+    ),
+}
+
+
+@pytest.mark.parametrize("layout", ["aaa", "aab"])
+def test_every_rank_hears_of_a_disagreement_and_the_group_goes_on(world, layout):
+    def run(me):
+        for words, call in DISAGREEMENTS.items():
+            with pytest.raises(shmd.Mismatch, match=words):
+                call(me, me.rank == 1)
+            assert total(me) == 3
+        tensor = torch.ones(1_000_000 + me.rank)
+        with pytest.raises(shmd.Mismatch):
+            dist.all_reduce(tensor, async_op=True).wait()
+        assert tensor.eq(1).all()
+
+    world(layout).run(run)
+
+
+def test_bad_arguments_are_refused_before_any_rank_is_involved(world):
+    def run(me):
+        one, freed = torch.ones(2), torch.ones(4)
+        freed.untyped_storage().resize_(0)
+        for words, call in {
+            "BAND on torch.float32": lambda: dist.all_reduce(one, dist.ReduceOp.BAND),
+            "AVG on torch.bool": lambda: dist.all_reduce(one.bool(), dist.ReduceOp.AVG),
+            "it has none": lambda: dist.all_reduce(one.to(torch.float8_e5m2)),
+            "share memory": lambda: dist.all_reduce(one.expand(3, 2)),
+            "resolve_conj": lambda: dist.reduce(one.cfloat().conj(), 0),
+            "freed": lambda: dist.all_reduce(freed),
+            "list of 2 tensors": lambda: dist.all_gather([one], one),
+            "does not divide": lambda: dist.all_gather_into_tensor(torch.ones(3), one),
+            "cannot mix": lambda: dist.all_gather_into_tensor(torch.ones(4).int(), one),
+            "add up to 2": lambda: dist.all_to_all_single(one, one, [1, 1], [2, 1]),
+            "no rank 5": lambda: dist.broadcast(one, group_src=5),
+            "no rank 7": lambda: dist.send(one, group_dst=7),
+        }.items():
+            with pytest.raises(shmd.InvalidRequest, match=words):
+                call()
+
+    group = world("aa")
+    group[0].run(run)
+    assert group.run(total) == [2, 2]
+
+
+def test_a_forked_child_is_refused_and_does_no_harm(world):
+    def run(me):
+        if (child := os.fork()) == 0:
+            try:
+                refused = "forked child" in str(error_from(me, total)[0])
+                dist.group.WORLD._membership.leave(0, 0)
+                os._exit(0 if refused else 1)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        return total(me)
+
+    assert world("aa").run(run) == [2, 2]
+
+
+def test_the_memory_goes_with_the_group_which_outlives_the_daemon(daemon):
+    def use_and_destroy(me):
+        dist.barrier(async_op=True).wait()
+        (dist.recv if me.rank else dist.send)(torch.ones(1), 1 - me.rank)
+        me.old = dist.group.WORLD
+        dist.destroy_process_group()
+        with pytest.raises(shmd.InvalidRequest, match="destroyed"):
+            me.old.barrier()
+
+    def join_again(me, store):
+        dist.init_process_group("shmd", f"file://{store}", world_size=2, rank=me.rank)
+
+    with World([daemon] * 2) as group:
+        assert daemon.used()
+        group.run(use_and_destroy)
+        daemon.wait_until_empty()
+        group.run(join_again, group.store)
+        daemon.kill_everything()
+        assert group.run(total) == [2, 2]
+        group[1].kill()
+        with pytest.raises(shmd.PeerDied):
+            group[0].run(total)
