@@ -20,11 +20,23 @@ from pathlib import Path
 
 from tests.harness.daemon import Daemon
 
-EXCEPTIONS = {}
+EXCEPTIONS = {
+    f"test_monitored_barrier_{name}": "torch refuses any backend that is not named gloo"
+    for name in ("gloo", "gloo_subgroup")
+}
 OUTCOMES = ["passed", "failed", "skipped"]
 SECONDS_FOR_A_TEST = 150
 
 fork = multiprocessing.get_context("fork")
+
+
+class AlsoGloo(str):
+    """Some tests branch on the backend's name as they run, and have no branch for others."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other):
+        return other in (str(self), "gloo")
 
 
 def load():
@@ -47,12 +59,13 @@ def load():
 
 def run_one(module, case, name, backend, folder):
     os.setsid()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     with open(folder / "log", "w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     tempfile.tempdir = str(folder)
     os.chdir(folder)
-    module.BACKEND = os.environ["BACKEND"] = backend
+    module.BACKEND, os.environ["BACKEND"] = AlsoGloo(backend), backend
     for backends in module.DistTestCases.backend_feature.values():
         if "gloo" in backends:
             backends.add(backend)
@@ -105,6 +118,11 @@ def stop(process):
     process.join()
 
 
+def terminate(number, frame):
+    signal.signal(number, signal.SIG_IGN)  # a second one would interrupt the cleaning up
+    sys.exit("terminated")
+
+
 def report(results):
     """Whether all is as expected."""
     gloo = collections.Counter(result["gloo"] for result in results.values())
@@ -126,7 +144,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="tests at a time")
     parser.add_argument("--results", type=Path, help="keep outcomes here, and resume from them")
     options = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, terminate)
     module, case = load()
     names = unittest.defaultTestLoader.getTestCaseNames(case)
     names = [name for name in names if any(word in name for word in options.words or [""])]

@@ -1,5 +1,6 @@
 """What a collective is, in the one word that its ranks compare."""
 
+import functools
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -82,6 +83,7 @@ def parse_reduction(dtype: torch.dtype, given: Any) -> tuple[int, Reduction]:
     return op, reduction
 
 
+@functools.lru_cache(1024)
 def signature(
     operation: str, dtype: torch.dtype, op: int = _NO_OP, root: int = -1, count: int = 1
 ) -> int:

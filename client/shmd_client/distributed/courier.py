@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import torch
 
-from shmd_client import native
 from shmd_client.distributed import calls
 from shmd_client.distributed.mailbox import Mailbox, Message
 from shmd_client.distributed.views import View
@@ -42,8 +41,7 @@ class Courier:
     ) -> PendingWork:
         work = _Delivery(self, operation, tensor, timeout)
         message = Message(work, view, calls.signature("send", tensor.dtype), peer, tag % 2**64)
-        (self._mailbox.sends if operation == "send" else self._mailbox.receives).append(message)
-        native.core.post_news(self._mailbox.news)
+        self._mailbox.add(message)
         if not self._wanted.is_set():
             self._start()
             self._wanted.set()
@@ -77,9 +75,9 @@ class Courier:
             raise
 
     def _drive(self, enough: Callable[[], bool], deadline: float) -> None:
-        mailbox, core = self._mailbox, native.core
+        mailbox = self._mailbox
         while True:
-            seen = core.load_word(mailbox.news)
+            seen = mailbox.news()
             if self._broken:
                 mailbox.fail_all(InvalidRequest("an interrupted send or recv has broken the group"))
             else:
@@ -95,7 +93,7 @@ class Courier:
                 self._looked = now
                 mailbox.drop_the_absent()
             else:
-                core.await_news(mailbox.news, seen, min(_LOOK_SECONDS, deadline - now))
+                mailbox.await_news(seen, min(_LOOK_SECONDS, deadline - now))
 
     def _step(self) -> None:
         try:

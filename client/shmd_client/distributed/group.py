@@ -14,15 +14,15 @@ from torch import Tensor
 
 from shmd_client import torch_private
 from shmd_client.distributed import plans
-from shmd_client.distributed.calls import parse_reduction, signature
 from shmd_client.distributed.leaders import RemoteDelivery
 from shmd_client.distributed.membership import EXIT_SECONDS, Membership
 from shmd_client.distributed.others import attach_others
 from shmd_client.distributed.views import Foreign, view_of
-from shmd_client.distributed.work import seconds
 from shmd_protos.errors import InvalidRequest
 
 Tensors = list[Tensor]
+
+_NOT_OPTIONS = {dist.ReduceOp, dist.ReduceOp.RedOpType, datetime.timedelta, int}
 
 
 class _ShortForm(Exception):
@@ -54,7 +54,7 @@ def _routed(method: Callable[..., Any]) -> Any:
 
 
 def _only(items: Any, options: Any = None) -> Any:
-    if isinstance(items, Tensor) or not (options is None or hasattr(options, "timeout")):
+    if type(options) in _NOT_OPTIONS or (type(items) is not list and isinstance(items, Tensor)):
         raise _ShortForm
     if len(items) != 1:
         raise Foreign
@@ -80,11 +80,7 @@ class Group(dist.ProcessGroup):
 
     @_routed
     def allreduce(self, tensors: Tensors, opts: Any = None) -> dist.Work:
-        tensor = _only(tensors, opts)
-        view = view_of(tensor, True)
-        op, reduction = parse_reduction(tensor.dtype, _op(opts))
-        word = signature("all_reduce", tensor.dtype, op)
-        return self._run("all_reduce", lambda t: t.reduce(word, reduction, view, -1), tensors, opts)
+        return self._run("all_reduce", plans.reduce(_only(tensors, opts), _op(opts)), tensors, opts)
 
     @_routed
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
@@ -228,7 +224,7 @@ class Group(dist.ProcessGroup):
         return self._store
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
-        self._membership.timeout = seconds(timeout, math.inf)
+        self._membership.set_timeout(timeout)
         self._others.set_timeout(timeout)
 
     def shutdown(self) -> None:

@@ -3,7 +3,7 @@
 A sender offers a message. Its receiver takes offers into a private list, so tags can be matched in
 any order, and grants its one inbox to one matched message at a time. The sender then streams the
 message through that inbox. So memory does not grow with messages, and hardly with pairs of ranks.
-Every word has one writer, and nothing here blocks.
+Every word but the count of news has one writer.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from shmd_protos.errors import Mismatch, PeerDied
 
 _CHUNK, _CHUNKS = 128 << 10, 4
 # A rank's box starts with these words, then has an offer for each sender, and then the chunks.
-_NEWS, _WRITTEN, _OFFERS = 0, 128, 384
+_NEWS, _BELL, _WRITTEN, _OFFERS = 0, 8, 128, 384
 _READ, _GRANT, _EXPECTED, _EXPECTED_SIGNATURE = range(256, 288, 8)
 _POSTED, _TAKEN, _TAG, _NBYTES, _SIGNATURE = range(0, 40, 8)
 _OFFER = 128
@@ -45,21 +45,20 @@ class _Offer:
 
 
 class Mailbox:
-    """Any thread may add to `sends` and `receives`. One at a time may call the methods."""
+    """One thread at a time may use it, except where a method says otherwise."""
 
     def __init__(self, roster: Roster, index: int, address: int, memory: object) -> None:
         self.roster, self._index, self._memory = roster, index, memory
         self._size = size = len(roster.members)
         self._boxes = range(address, address + self.footprint(size), self.footprint(size) // size)
-        self.news = self._boxes[index] + _NEWS
-        self.sends: list[Message] = []
-        self.receives: list[Message] = []
+        self._sends: list[Message] = []
+        self._receives: list[Message] = []
         # By receiver and grant.
         self._offered: dict[tuple[int, int], Message] = {}
         self._offers: list[_Offer] = []
         self._given_up: list[tuple[PendingWork, BaseException]] = []
         self._arriving: tuple[Message, _Offer] | None = None
-        self._load, self._store = native.core.load_word, native.core.store_word
+        self._load, self._store = native.core.load, native.core.store
 
     @staticmethod
     def footprint(size: int) -> int:
@@ -67,22 +66,35 @@ class Mailbox:
 
     @property
     def busy(self) -> bool:
-        return bool(self.sends or self.receives or self._offered or self._arriving)
+        return bool(self._sends or self._receives or self._offered or self._arriving)
+
+    def add(self, message: Message) -> None:
+        """Any thread may call this."""
+        (self._sends if message.work.operation == "send" else self._receives).append(message)
+        self._tell(self._index)
+
+    def news(self) -> int:
+        """A number that changes whenever there may be more to do."""
+        return self._load(self._boxes[self._index] + _NEWS)
+
+    def await_news(self, seen: int, timeout: float) -> None:
+        box = self._boxes[self._index]
+        native.core.wait_while(box + _NEWS, seen, box + _BELL, timeout, lambda: None)
 
     def step(self) -> None:
         """Do what can be done now. If that leaves more to do, there is news."""
         while self._given_up:
             work, error = self._given_up.pop()
-            for message in self.sends + self.receives:
+            for message in self._sends + self._receives:
                 if message.work is work:
                     self._end(message, error)
-        if self.sends:
+        if self._sends:
             self._offer()
         for peer in {peer for peer, _ in self._offered}:
             self._write(peer)
         if self._arriving:
             self._read(*self._arriving)
-        if self.receives and not self._arriving:
+        if self._receives and not self._arriving:
             self._take_offers()
             self._grant()
 
@@ -118,10 +130,10 @@ class Mailbox:
             self._end(message, error)
 
     def _messages(self) -> list[Message]:
-        return [*self.sends, *self.receives, *self._offered.values(), *(self._arriving or ())[:1]]
+        return [*self._sends, *self._receives, *self._offered.values(), *(self._arriving or ())[:1]]
 
     def _end(self, message: Message, error: BaseException) -> None:
-        for waiting in (self.sends, self.receives):
+        for waiting in (self._sends, self._receives):
             if message in waiting:
                 waiting.remove(message)
         self._offered = {key: m for key, m in self._offered.items() if m is not message}
@@ -133,7 +145,8 @@ class Mailbox:
         message.work.finish(error)
 
     def _tell(self, index: int) -> None:
-        native.core.post_news(self._boxes[index] + _NEWS)
+        native.core.add(self._boxes[index] + _NEWS, 1)
+        native.core.ring(self._boxes[index] + _BELL)
 
     def _chunk(self, box: int, number: int) -> View:
         return View(box + _OFFERS + self._size * _OFFER, number % _CHUNKS * _CHUNK, _CHUNK)
@@ -141,7 +154,7 @@ class Mailbox:
     def _offer(self) -> None:
         load, store = self._load, self._store
         blocked = set()  # so that no message overtakes another
-        for message in self.sends[:]:
+        for message in self._sends[:]:
             peer = message.peer
             assert peer is not None
             if peer in blocked:
@@ -154,7 +167,7 @@ class Mailbox:
                 store(slot + _NBYTES, message.view.nbytes)
                 store(slot + _SIGNATURE, message.signature)
                 self._offered[peer, serial * self._size + self._index] = message
-                self.sends.remove(message)
+                self._sends.remove(message)
                 store(slot + _POSTED, serial)
                 self._tell(peer)
 
@@ -170,11 +183,11 @@ class Mailbox:
                 self._tell(sender)
 
     def _grant(self) -> None:
-        for offer, message in itertools.product(self._offers, self.receives):
+        for offer, message in itertools.product(self._offers, self._receives):
             if offer.tag == message.tag and message.peer in (offer.sender, None):
                 self._arriving = (message, offer)
                 self._offers.remove(offer)
-                self.receives.remove(message)
+                self._receives.remove(message)
                 message.peer = message.work.source = offer.sender
                 box = self._boxes[self._index]
                 self._store(box + _EXPECTED, message.view.nbytes)

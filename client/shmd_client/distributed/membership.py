@@ -1,5 +1,6 @@
 """A process's part in a group, from joining to leaving: its segment, connections and threads."""
 
+import datetime
 import math
 import os
 import time
@@ -30,13 +31,13 @@ _pid = os.getpid()
 class Membership:
     def __init__(self, request: Any) -> None:
         index, size = request.group_rank, request.group_size
-        self.timeout = seconds(request.timeout, math.inf)
+        timeout = seconds(request.timeout, math.inf)
         link = link_to(*find_daemon(None))
         ranks = request.global_ranks_in_group or range(size)
-        self.members = rendezvous.meet(link, request.store, index, ranks, self.timeout)
+        self.members = rendezvous.meet(link, request.store, index, ranks, timeout)
         me = self.members[index]
         near = [member for member in self.members if member.node == me.node]
-        node = Node(link, near, near.index(me), self.timeout)
+        node = Node(link, near, near.index(me), timeout)
         transport = node if len(near) == size else Cluster(node, self.members, index, request)
         self._parts: tuple[Node, Transport, Courier] | None
         self._parts = (node, transport, Courier(node.mailbox))
@@ -45,10 +46,11 @@ class Membership:
         self._pid = _pid
 
     def settle(self, request: Any) -> None:
-        """The last step of joining. After it, no rank needs the store."""
-        self.run("init_process_group", self.barrier, [], None)
+        """The last step of joining. The second barrier keeps the store's host until all are done."""
+        transport = self._open()[1]
+        self.barrier(transport)
         rendezvous.forget(request.store, request.group_rank)
-        self.run("init_process_group", self.barrier, [], None)
+        self.barrier(transport)
 
     def barrier(self, transport: Transport) -> None:
         nothing = [None] * len(self.members)
@@ -62,20 +64,22 @@ class Membership:
         options: Any,
     ) -> Work:
         node, transport, _ = self._open()
-        timeout, later = self.timeout, False
-        if options is not None:
-            timeout, later = seconds(options.timeout, timeout), getattr(options, "asyncOp", True)
 
         def job() -> None:
-            node.operation, node.timeout = operation, timeout
+            node.operation, node.options = operation, options
             collective(transport)
 
-        return self._runner.run(operation, job, results, later)
+        # Older versions of torch do not say, and the default is to return at once.
+        return self._runner.run(operation, job, results, getattr(options, "asyncOp", True))
+
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        self._open()[0].timeout = seconds(timeout, math.inf)
 
     def post(
         self, operation: str, tensor: torch.Tensor, view: View, peer: int | None, tag: int
     ) -> Work:
-        return self._open()[2].post(operation, tensor, view, peer, tag, self.timeout)
+        node, _, courier = self._open()
+        return courier.post(operation, tensor, view, peer, tag, node.timeout)
 
     def leave(self, patience: float, mail_patience: float) -> None:
         """Give pending collectives and messages so many seconds, and then let go of everything."""

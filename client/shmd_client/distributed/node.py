@@ -13,6 +13,7 @@ from shmd_client.distributed.mailbox import Mailbox
 from shmd_client.distributed.rendezvous import Member, shared_segment
 from shmd_client.distributed.roster import Roster
 from shmd_client.distributed.views import View
+from shmd_client.distributed.work import seconds
 from shmd_protos.errors import InvalidRequest, PeerDied, ShmdError, Timeout
 from shmd_protos.units import format_duration
 
@@ -21,7 +22,7 @@ Views = Sequence[View | None]
 
 def _capacity(size: int) -> int:
     """Of one buffer. Small ones stay in a core's cache, and large ones need fewer rounds."""
-    return max(256 << 10, min(size * (128 << 10), 1 << 20), size * 4096)
+    return max(min(size * (64 << 10), 1 << 20), size * 4096)
 
 
 class Node:
@@ -37,9 +38,11 @@ class Node:
         self.index, self.size = index, size
         self.roster = Roster(members, index, memory.address, link.presence)
         self.mailbox = Mailbox(self.roster, index, memory.address + mail_at, memory)
-        # For the call in progress: the longest that it waits without progress, and its name.
+        # The longest wait without progress, unless a call's options give another.
         self.timeout = timeout
+        # Of the call in progress.
         self.operation = "init_process_group"
+        self.options: Any = None
         # A time.monotonic() after which nothing waits any more.
         self.closing = math.inf
         self.failure: BaseException | None = None
@@ -82,11 +85,12 @@ class Node:
             )
 
     def check_time(self, waited: float, late: Callable[[], Sequence[Member]]) -> None:
-        if waited >= self.timeout or time.monotonic() > self.closing:
+        timeout = seconds(self.options and self.options.timeout, self.timeout)
+        if waited >= timeout or time.monotonic() > self.closing:
             whom = ", ".join(map(str, late()[:8])) or "the other ranks"
-            if waited < self.timeout:
+            if waited < timeout:
                 raise InvalidRequest(f"the group was closed as {self.operation} waited for {whom}")
-            limit = format_duration(self.timeout)
+            limit = format_duration(timeout)
             raise Timeout(f"{self.operation} reached its timeout of {limit} waiting for {whom}")
 
     def _run(self, collective: Any, signature: int, first: Any, second: Any, third: Any) -> None:

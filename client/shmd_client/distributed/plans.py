@@ -25,9 +25,9 @@ def in_turn(steps: Sequence[Plan]) -> Plan:
 
 
 def reduce(tensor: Tensor, how: Any, root: int = -1, count: int = 1) -> Plan:
-    view = view_of(tensor, True)
-    op, reduction = parse_reduction(tensor.dtype, how)
-    word = signature("all_reduce" if root < 0 else "reduce", tensor.dtype, op, root, count)
+    view, dtype = view_of(tensor, True), tensor.dtype
+    op, reduction = parse_reduction(dtype, how)
+    word = signature("all_reduce" if root < 0 else "reduce", dtype, op, root, count)
     return lambda transport: transport.reduce(word, reduction, view, root)
 
 

@@ -28,20 +28,20 @@ class Roster:
     def fail(self, reason: str) -> None:
         """This rank will join no more collectives."""
         entry, text = self._entries[self._index], reason.encode(errors="replace")[: _ENTRY - 9]
-        if native.core.load_word(entry) == _PRESENT:
+        if native.core.load(entry) == _PRESENT:
             ctypes.memmove(entry + 8, text, len(text))
-            native.core.store_word(entry, _FAILED)
+            native.core.store(entry, _FAILED)
 
     def leave(self) -> None:
-        native.core.store_word(self._entries[self._index], _LEFT)
+        native.core.store(self._entries[self._index], _LEFT)
 
     def is_gone(self, index: int) -> bool:
-        left = native.core.load_word(self._entries[index]) == _LEFT
+        left = native.core.load(self._entries[index]) == _LEFT
         return left or not self._presence.is_alive(self.members[index].key)
 
     def has_died(self, index: int) -> bool:
         """Whether it ended without leaving."""
-        return self.is_gone(index) and native.core.load_word(self._entries[index]) != _LEFT
+        return self.is_gone(index) and native.core.load(self._entries[index]) != _LEFT
 
     def absence(self, among: Iterable[int] | None = None) -> str | None:
         """Why some rank will not come. Of several, the one likeliest to have caused the others."""
@@ -49,7 +49,7 @@ class Roster:
         for index in range(len(self.members)) if among is None else among:
             member, entry = self.members[index], self._entries[index]
             alive = self._presence.is_alive(member.key)
-            if native.core.load_word(entry) == _PRESENT:
+            if native.core.load(entry) == _PRESENT:
                 found += [] if alive else [(0, f"{member} has died or exited")]
             elif reason := ctypes.string_at(entry + 8).decode(errors="replace"):
                 found.append((1, reason))

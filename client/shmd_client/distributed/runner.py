@@ -13,6 +13,9 @@ from shmd_client.distributed.work import PendingWork, Work
 
 Job = Callable[[], object]
 
+# A blocking call's caller only waits on this. NCCL gives it nothing at all.
+_FINISHED = Work([])
+
 
 class Runner:
     """A call runs in its own thread when it can. A background thread, made at need, runs others."""
@@ -34,7 +37,7 @@ class Runner:
         if not later and not self._queue and not self._turn.locked():
             with self._turn:
                 job()
-            return Work(tensors)
+            return _FINISHED
         work = _Queued(self, operation, job, tensors)
         self._queue.append(work)
         self._wake()

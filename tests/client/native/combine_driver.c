@@ -20,7 +20,9 @@ int main(void)
             if (!fread(sources[source] = malloc(nbytes), nbytes, 1, stdin))
                 return 1;
         struct shmd_combination job = {
-            head[1], head[2], (const char *const *)sources, factors, head[2], nbytes, target, NULL};
+            .op = head[1], .count = head[2], .sources = (const char *const *)sources,
+            .factors = factors, .divisor = head[2], .nbytes = nbytes, .target = target,
+        };
         for (const struct shmd_kernels *set = shmd_instruction_sets(); set->name; set++) {
             set->by_element[head[0]](&job);
             fwrite(target, nbytes, 1, stdout);
