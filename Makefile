@@ -3,7 +3,7 @@ BIN := .venv/bin
 USER_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: setup native demo test test-gpu sanitize lint bench protos
+.PHONY: setup native demo test test-gpu test-pytorch sanitize lint bench protos
 
 setup: .venv/ready
 	@$(BIN)/python hatch_build.py
@@ -31,6 +31,10 @@ test: setup
 # With whichever Python has a CUDA build of torch, which .venv may not.
 test-gpu:
 	PATH="$(USER_PATH)" $(PYTHON) scripts/test-gpu $(ARGS)
+
+# PyTorch's own distributed tests, with the shmd backend. It takes minutes.
+test-pytorch: setup
+	$(BIN)/python -m tests.pytorch_distributed $(ARGS)
 
 sanitize: setup
 	scripts/sanitize $(ARGS)

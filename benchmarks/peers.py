@@ -2,11 +2,18 @@
 
 import contextlib
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from tests.harness.waiting import wait_for
+
+
+def mpirun(ranks: int) -> list[str]:
+    """Open MPI over shared memory, with any number of ranks."""
+    command = [str(Path(sys.executable).with_name("mpirun")), "-n", str(ranks), "--oversubscribe"]
+    return [*command, "--allow-run-as-root", "--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
 
 
 @contextlib.contextmanager

@@ -1,13 +1,12 @@
 """All-reduce and a DDP step through torch.distributed, beside gloo and Open MPI."""
 
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from benchmarks.measure import Row, faster
+from benchmarks.peers import mpirun
 from tests.harness.daemon import Daemon
 
 # The work, and for two ranks how many times faster than each peer it should be.
@@ -33,10 +32,8 @@ def rows_for(ranks: int) -> Iterator[Row]:
 
 
 def measure(ranks: int, *works: str) -> list[dict[str, float]]:
-    command = [str(Path(sys.executable).with_name("mpirun")), "-n", str(ranks)]
-    command += ["--oversubscribe", "--bind-to", "none", "--timeout", "600"]
-    command += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
-    command += ["--allow-run-as-root"] if os.geteuid() == 0 else []
+    # Unbound, as under torchrun: bound to one core, gloo's threads would compete with their rank.
+    command = [*mpirun(ranks), "--bind-to", "none", "--timeout", "600"]
     with Daemon() as daemon:
         command += [sys.executable, "-m", "benchmarks.all_reduce_rank", f"{daemon.root}/store"]
         env = {**daemon.env, "GLOO_SOCKET_IFNAME": "lo"}
