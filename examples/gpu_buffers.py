@@ -28,10 +28,8 @@ def worker(rank: int, devices: list[str], names: list[str]) -> str:
 
 
 def ask_doctor() -> str:
-    doctor = subprocess.run(
-        [sys.executable, "-m", "shmd", "doctor"], capture_output=True, text=True
-    )
-    return doctor.stdout
+    command = [sys.executable, "-m", "shmd", "doctor"]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
 
 
 def main() -> None:

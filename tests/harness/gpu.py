@@ -75,12 +75,8 @@ class Gpus:
         return self.pools()[ordinal]
 
     def need(self, count):
-        if len(self.pools()) < count:
+        if self.is_real and real_gpus() < count:
             pytest.skip(f"needs {count} GPUs")
-
-    def contexts_of(self, rank):
-        """The ordinals, in the rank's numbering, of the GPUs on which it has a context."""
-        return rank.run(lambda me: contexts())
 
     @contextlib.contextmanager
     def stalling(self, call):

@@ -344,6 +344,7 @@ int cuMemHostGetFlags(unsigned *flags, char *address) {
 // The bindings ask for every function by its plain name and a version.
 int cuGetProcAddress_v2(const char *name, void **function, int version, long flags, int *found) {
   Dl_info self;
+  if (!strcmp(name, "cuGetProcAddress")) name = "cuGetProcAddress_v2";
   dladdr(&slots, &self);
   *function = dlsym(dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD), name);
   if (found) *found = !*function;

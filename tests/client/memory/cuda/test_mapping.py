@@ -64,7 +64,7 @@ def test_listing_gives_the_callers_numbers_and_leaves_it_able_to_fork(gpus):
 def test_a_worker_reaches_a_peers_memory_with_a_context_only_on_its_own_gpu(gpus):
     gpus.need(2)
     owner = gpus.rank().hold("x", 4, device="cuda:0")
-    if not owner.run(lambda me: 1 in [gpu.ordinal for gpu in devices.peers_of(0)]):
+    if gpus.is_real and not owner.run(lambda me: 1 in [gpu.ordinal for gpu in devices.peers_of(0)]):
         pytest.skip("needs peer access")
 
     def work(me):
