@@ -46,7 +46,7 @@ class Membership:
         self._pid = _pid
 
     def settle(self, request: Any) -> None:
-        """The last step of joining. The second barrier keeps the store's host until all are done."""
+        """The last step of joining. The second barrier keeps the store up until all are done."""
         transport = self._open()[1]
         self.barrier(transport)
         rendezvous.forget(request.store, request.group_rank)
