@@ -65,10 +65,11 @@ class Crew:
         (tasks,) = (value for value in args if isinstance(value, _Tasks))
         roles = {id(tasks): worker.Role.TASKS, id(self._results): worker.Role.RESULTS}
         roles[id(self._done)] = worker.Role.DONE
-        call = self._snapshot.wrap((target, [roles.get(id(value), value) for value in args]))
+        # The carrier goes in the snapshot too, so that its own ticket ends with it.
+        call = (self._carrier, target, [roles.get(id(value), value) for value in args])
         process = self._context.Process(
             target=worker.main,
-            args=(tasks.far_end, self._done.far_end, self._carrier, call),
+            args=(tasks.far_end, self._done.far_end, self._snapshot.wrap(call)),
             daemon=True,
         )
         self._workers.append(_Worker(process, tasks))

@@ -34,16 +34,15 @@ class Role(enum.Enum):
 def main(
     end: socket.socket,
     done: socket.socket,
-    carrier: Mapping,
-    call: Wrapped[tuple[Callable[..., None], list[Any]]],
+    call: Wrapped[tuple[Mapping, Callable[..., None], list[Any]]],
 ) -> None:
     end.set_inheritable(False)
     os.register_at_fork(after_in_child=end.close)
     threading.Thread(target=_watch, args=(done,), name="shmd-watch", daemon=True).start()
+    carrier, loop, args = call.value
     arena = Arena(carrier.link)
     collate_into(arena)
     ends = _Ends(Wire(end), done, batches.Packer(carrier, arena))
-    loop, args = call.value
     loop(*(ends if isinstance(value, Role) else value for value in args))
 
 

@@ -5,6 +5,7 @@ import gc
 import itertools
 import multiprocessing
 import os
+import pickle
 import resource
 import signal
 import sys
@@ -140,6 +141,38 @@ def test_a_killed_worker_raises_and_leaks_nothing(daemon):
     del batches
     gc.collect()
     assert_clean(daemon, crashes=1)
+
+
+@pytest.mark.filterwarnings("ignore:Got pickle error")
+def test_an_epoch_that_cannot_start_leaves_nothing(daemon):
+    def indices():
+        yield from range(2)
+        raise KeyError("the sampler")
+
+    children = set(multiprocessing.active_children())
+    # Several times, since torch refuses a new iterator at the address of one not cleaned up.
+    for _ in range(3):
+        with pytest.raises(KeyError, match="the sampler"):
+            iter(shmd.DataLoader(Numbered(), sampler=indices(), num_workers=2))
+        gc.collect()
+    unpicklable = data.Subset(Numbered(), [torch.ones(1), lambda: 0])
+    with pytest.raises((AttributeError, pickle.PicklingError), match="local object"):
+        iter(shmd.DataLoader(unpicklable, num_workers=1, multiprocessing_context="forkserver"))
+    gc.collect()
+    assert set(multiprocessing.active_children()) <= children
+    assert_clean(daemon)
+
+
+@pytest.mark.filterwarnings("ignore:the shmd daemon")
+def test_losing_the_daemon_raises_and_keeps_what_has_arrived(daemon):
+    loader = shmd.DataLoader(Numbered(), num_workers=1)
+    batches = iter(loader)
+    _, (kept, _) = next(batches), next(batches)
+    daemon.kill_everything()
+    daemon.start()
+    with pytest.raises(shmd.NotFound):
+        list(batches)
+    assert len(list(loader)) == 40 and (kept == 1).all()
 
 
 def test_a_worker_that_exits_raises(daemon):
