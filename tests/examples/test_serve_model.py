@@ -2,6 +2,7 @@ import json
 import socket
 import subprocess
 import sys
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -51,6 +52,8 @@ def test_four_workers_serve_one_copy_with_a_private_models_logits(daemon, tmp_pa
         env = {**daemon.env, "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         server = subprocess.Popen(command, env=env, pass_fds=[listener.fileno()], stderr=log)
     try:
+        # Requests would take the cores from the workers that are still starting.
+        wait_for(lambda: daemon.metric("shmd_clients") == 4 or time.sleep(0.2), timeout=200)
         wait_for(all_have_answered, timeout=100)
         (copy,) = daemon.client().list()
         assert copy.holders == sorted(replies)
