@@ -3,7 +3,7 @@ BIN := .venv/bin
 USER_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: setup native demo test test-gpu test-pytorch sanitize lint bench protos
+.PHONY: setup native demo test test-gpu test-pytorch sanitize lint bench chaos soak protos
 
 setup: .venv/ready
 	@$(BIN)/python hatch_build.py
@@ -48,6 +48,12 @@ lint: setup
 
 bench: setup .venv/bench-ready
 	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: setup
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+soak: setup
+	$(BIN)/python -m tests.chaos.soak $(ARGS)
 
 protos:
 	scripts/generate-protos

@@ -27,7 +27,7 @@ def main() -> None:
         if named and len(rows) == before:
             sys.exit(f"the suite {name} cannot run on this machine")
     headings = ("WORK", "SHMD", "PEER", "RESULT", "TARGET", "")
-    output.console().print(output.table(headings, rows, numeric={"SHMD"}))
+    output.print_table(headings, rows, numeric={"SHMD"})
 
 
 if __name__ == "__main__":

@@ -70,8 +70,8 @@ class Node:
                 self._presence[user] = descriptors[0]
                 self._watcher.add(user, descriptors[0])
             elif record.HasField("segment"):
-                segment = record.segment.segment
-                self._memory[segment.id] = Memory(descriptors, segment.size)
+                message = record.segment.segment
+                self._memory[message.id] = Memory(descriptors, message.size)
 
         def watch(segment: Segment) -> set[int]:
             self._watcher.add(segment, self._file_of(segment))

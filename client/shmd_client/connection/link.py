@@ -232,7 +232,7 @@ class Link:
                     "be stopped, or failing to start: see its log."
                 ) from None
             except OSError as error:
-                if isinstance(error, errors.ShmdError) and type(error) is not errors.UnknownToken:
+                if isinstance(error, errors.ShmdError) and error.code != errors.UnknownToken.code:
                     raise
                 # A copy with no traceback, whose frames would keep our callers' tensors in a cycle.
                 failure = type(error)(*error.args)

@@ -1,0 +1,1 @@
+"""A seeded campaign of faults against every feature at once. Run it with `make chaos`."""

@@ -1,0 +1,64 @@
+"""One process under attack."""
+
+import contextlib
+import os
+import random
+import signal
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+
+import shmd
+from tests.harness.rank import context
+
+
+class Actor:
+    def __init__(self, workload, address, folder, seed):
+        self.workload = workload
+        self.steps = context.RawValue("Q")
+        self._report = Path(folder, f"failure-{seed}")
+        arguments = (workload, address, folder, seed, self.steps, self._report)
+        self._process = context.Process(target=_act, args=arguments)
+        self._process.start()
+        self.pid = self._process.pid
+
+    def children(self):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            listed = Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text()
+            return list(map(int, listed.split()))
+        return []
+
+    def failure(self):
+        if self._process.is_alive():
+            return None
+        if self._report.exists():
+            return self._report.read_text()
+        return f"it ended with status {self._process.exitcode}"
+
+    def kill(self):
+        """Returns its children, which are left to notice by themselves."""
+        children = self.children()
+        self._process.kill()
+        self._process.join(20)
+        self._process.close()
+        return children
+
+
+def _act(workload, address, folder, seed, steps, report):
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    os.environ |= {"SHMD_ADDRESS": address, "GLOO_SOCKET_IFNAME": "lo"}
+    try:
+        while True:
+            # A workload cannot open its objects while the pool is full.
+            with contextlib.suppress(shmd.OutOfMemory):
+                for _ in workload(shmd.Client(), random.Random(seed), folder):
+                    steps.value += 1
+                    time.sleep(0.005)
+            time.sleep(0.01)
+    except BaseException:
+        report.write_text(traceback.format_exc())

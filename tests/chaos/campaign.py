@@ -1,0 +1,157 @@
+"""Chooses the faults, and checks the promises."""
+
+import contextlib
+import os
+import random
+import signal
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+from tests.chaos.actor import Actor
+from tests.chaos.workloads import CAST
+from tests.harness.waiting import is_running, wait_for
+
+# The longest that a workload may make no progress while nothing is being done to it.
+STALL_SECONDS = 30
+# A ticket that a server died redeeming is on a timer this long.
+_TICKET_SECONDS = 30
+
+
+class Campaign:
+    def __init__(self, daemon, folder, seed):
+        self.faults = Counter()
+        self.steps = Counter()
+        self._daemon = daemon
+        self._folder = str(folder)
+        self._chooser = random.Random(seed)
+        self._actors = []
+        self._orphans = []
+
+    @property
+    def kills(self):
+        return sum(count for fault, count in self.faults.items() if fault.startswith("kill"))
+
+    def run(self, kills, rounds):
+        """Each round ends with the promises checked; all but the last, with the keeper killed."""
+        try:
+            for number in range(1, rounds + 1):
+                self._attack(until=kills * number // rounds)
+                if number < rounds:
+                    self._kill_keeper()
+        finally:
+            self._dismiss()
+            for pid in filter(is_running, self._orphans):
+                os.kill(pid, signal.SIGKILL)
+
+    def _attack(self, until):
+        descriptors = self._server_descriptors()
+        self._actors = [self._start(workload) for workload in CAST]
+        weights = {
+            self._kill_rank: 150,
+            self._kill_child: 20,
+            self._stop_rank: 20,
+            self._stop_daemon: 4,
+            self._kill_server: 2,
+            self._reload: 1,
+        }
+        for count in range(1, 1 << 62):
+            if self.kills >= until:
+                break
+            time.sleep(self._chooser.uniform(0, 0.04))
+            self._check_actors()
+            (fault,) = self._chooser.choices(list(weights), list(weights.values()))
+            if fault() is not False:
+                self.faults[fault.__name__.strip("_").replace("_", " ")] += 1
+            if count % 200 == 0:
+                self._check_progress()
+                print(f"{self.kills} kills", file=sys.stderr)
+        self._check_progress()
+        self._dismiss()
+        self._check_nothing_is_left(descriptors)
+
+    def _start(self, workload):
+        return Actor(workload, self._daemon.address, self._folder, self._chooser.getrandbits(60))
+
+    def _end(self, actor):
+        self.steps[actor.workload.__name__] += actor.steps.value
+        self._orphans += actor.kill()
+
+    def _dismiss(self):
+        while self._actors:
+            self._end(self._actors.pop())
+
+    def _kill_rank(self):
+        actor = self._actors.pop(self._chooser.randrange(len(self._actors)))
+        self._end(actor)
+        self._actors.append(self._start(actor.workload))
+
+    def _kill_child(self):
+        children = [pid for actor in self._actors for pid in actor.children()]
+        try:
+            os.kill(self._chooser.choice(children), signal.SIGKILL)
+        except (IndexError, ProcessLookupError):
+            return False
+
+    def _stop_rank(self):
+        self._pause(self._chooser.choice(self._actors).pid)
+
+    def _stop_daemon(self):
+        self._pause(self._chooser.choice([self._daemon.server_pid, self._daemon.process.pid]))
+
+    def _pause(self, pid):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGSTOP)
+            time.sleep(self._chooser.uniform(0, 0.1))
+            os.kill(pid, signal.SIGCONT)
+
+    def _kill_server(self):
+        self._daemon.replace_server("kill")
+
+    def _reload(self):
+        self._daemon.replace_server("reload")
+
+    def _kill_keeper(self):
+        """With no systemd to park with, names are forgotten. Memory must stay with its holders."""
+        client = self._daemon.client()
+        held = client.acquire("survivor", 1 << 20, init=lambda tensor: tensor.fill_(7))
+        self._daemon.process.kill()
+        self._daemon.process.wait(20)
+        self._daemon.start()
+        assert held.eq(7).all()
+        self.faults["kill keeper"] += 1
+
+    def _check_actors(self):
+        for actor in self._actors:
+            failure = actor.failure()
+            assert failure is None, f"{actor.workload.__name__} failed: {failure}"
+
+    def _check_progress(self):
+        """No wait goes unanswered: left in peace, every process takes two more steps."""
+        goals = {actor: actor.steps.value + 2 for actor in self._actors}
+        deadline = time.monotonic() + STALL_SECONDS
+        while stalled := [a for a, goal in goals.items() if a.steps.value < goal]:
+            self._check_actors()
+            names = [f"{actor.workload.__name__} (pid {actor.pid})" for actor in stalled]
+            assert time.monotonic() < deadline, f"stalled: {names}"
+            time.sleep(0.02)
+
+    def _check_nothing_is_left(self, descriptors_at_first):
+        daemon = self._daemon
+        wait_for(lambda: not any(map(is_running, self._orphans)), "orphans have ended")
+        self._orphans.clear()
+        with contextlib.suppress(AssertionError):
+            wait_for(lambda: all(info.expires for info in daemon.client().list()), timeout=10)
+        left = daemon.client().list()
+        leaked = [info for info in left if not 0 < (info.expires or 0) <= _TICKET_SECONDS]
+        assert not leaked, f"leaked: {leaked}"
+        wait_for(lambda: daemon.used() == 0, "timers have run out", _TICKET_SECONDS + 10)
+        daemon.wait_until_empty()
+        wait_for(lambda: daemon.status().clients <= 1, "only this process is a client")
+        daemon.client().close()
+        # One more, for the presence page.
+        wait_for(lambda: self._server_descriptors() <= descriptors_at_first + 1, "descriptors")
+
+    def _server_descriptors(self):
+        return len(list(Path(f"/proc/{self._daemon.server_pid}/fd").iterdir()))

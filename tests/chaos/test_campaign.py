@@ -1,0 +1,53 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.harness.programs import ROOT
+
+# Each goes into the server alone.
+PLANT = """
+import sys
+if "shmd.daemon.server" in sys.orig_argv[-1]:
+    from shmd.daemon.registry.lifetimes import Lifetimes
+    from shmd.daemon.registry.registry import Registry
+"""
+LEAK = """
+    free = Lifetimes.free
+    Lifetimes.free = lambda self, s, *args: [] if s.name.endswith("/rows") else free(self, s, *args)
+"""
+EARLY_FREE = """
+    add = Registry.add_lease
+    Registry.add_lease = lambda self, s, key: "/t1000-" in s.name or add(self, s, key)
+"""
+
+
+def campaign(*flags, **variables):
+    command = [sys.executable, "-m", "tests.chaos", *flags]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | variables, **pipes) as process:
+        try:
+            return process.communicate(timeout=280)[0], process.returncode
+        finally:
+            process.terminate()
+
+
+@pytest.mark.timeout(300)
+def test_a_short_campaign():
+    output, status = campaign("--kills=200", "--rounds=2")
+    assert status == 0, output
+    assert "kill server" in output
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [(LEAK, "AssertionError: leaked"), (EARLY_FREE, "tensors failed")],
+    ids=["a leak", "an early free"],
+)
+def test_it_catches_a_planted_fault(tmp_path, fault, complaint):
+    (tmp_path / "sitecustomize.py").write_text(PLANT + fault)
+    output, status = campaign("--kills=3", "--rounds=1", PYTHONPATH=str(tmp_path))
+    assert status == 1
+    assert complaint in output

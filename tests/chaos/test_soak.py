@@ -1,0 +1,20 @@
+from tests.chaos.soak import soak
+
+
+def test_a_short_soak(daemon):
+    soak(daemon, calls=20_000, clients=2)
+
+
+def test_256_clients_at_once(daemon, rank):
+    def work(me, number):
+        me.table = me.client.attach("table")
+        me.own = me.client.acquire(f"own{number}", 1)
+        me.table[number] = 1
+
+    ranks = [rank().start(work, number) for number in range(256)]
+    daemon.wait_for_waiters(256)
+    table = daemon.client().acquire("table", 256)
+    for each in ranks:
+        each.result()
+    assert table.eq(1).all()
+    assert daemon.status().segments == 257
