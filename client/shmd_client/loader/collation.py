@@ -31,8 +31,9 @@ def collate_into(arena: Arena) -> None:
         first = samples[0]
         if _can_stream(samples):
             storage = arena.storage(len(samples) * first.nbytes)
-            addresses = tuple(sample.data_ptr() for sample in samples)
-            native.core.stack(storage.data_ptr(), addresses, first.nbytes)
+            start, nbytes = storage.data_ptr(), first.nbytes
+            for row, sample in enumerate(samples):
+                native.core.copy_past_cache(start + row * nbytes, sample.data_ptr(), nbytes)
             return tensor_over(storage, first.dtype, (len(samples), *first.shape))
         thread.overwrites = type(first) is torch.Tensor
         try:
