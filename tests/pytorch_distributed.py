@@ -69,7 +69,11 @@ def run_one(module, case, name, backend, folder):
     for backends in module.DistTestCases.backend_feature.values():
         if "gloo" in backends:
             backends.add(backend)
-    result = unittest.TextTestRunner().run(unittest.TestSuite([case(name)]))
+    for ranks in ("3", "8"):
+        os.environ["WORLD_SIZE"] = ranks
+        result = unittest.TextTestRunner().run(unittest.TestSuite([case(name)]))
+        if [why for _, why in result.skipped] != [module.TEST_SKIPS["small_worldsize"].message]:
+            break
     outcome = "failed" if not result.wasSuccessful() else "skipped" if result.skipped else "passed"
     sys.exit(OUTCOMES.index(outcome))
 

@@ -38,21 +38,21 @@ def attach_others(
 
 
 def _gloo(store: Store, rank: int, timeout: datetime.timedelta, members: Sequence[Member]) -> Any:
-    gloo, size = dist.ProcessGroupGloo, len(members)
+    gloo: Any = dist.ProcessGroupGloo
+    size = len(members)
     if len({member.node for member in members}) > 1:
         return gloo(store, rank, size, timeout)
-    # On one node most programs never use it, so it must cost no connections and print nothing.
-    if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
-        place = {"interface": interface.split(",")[0]}
-    elif len({member.network for member in members}) == 1:
-        place = {"hostname": "127.0.0.1"}
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    if all(member.network and member.network == members[0].network for member in members):
+        # Not gloo's default, which warns where the host's name does not resolve.
+        place = {"interface": interface} if interface else {"hostname": "127.0.0.1"}
+        device = gloo.create_device(**place)
     else:
-        place = {"hostname": members[rank].host}
-    try:
+        # Containers that may have no route to each other. shmd's own operations need none, so
+        # connect only on first use, or do without where that is impossible.
+        place = {"interface": interface} if interface else {"hostname": members[rank].host}
         try:
             device = gloo.create_device(**place, lazy_init=True)
-        except TypeError:  # before torch 2.8
-            device = gloo.create_device(**place)
-    except RuntimeError:
-        return None  # a container with no network; shmd's own operations need none
+        except (RuntimeError, TypeError):
+            return None
     return gloo(store, rank, size, torch_private.gloo_options(device, timeout))

@@ -3,8 +3,8 @@
 import dataclasses
 import json
 import os
+import socket
 from collections.abc import Sequence
-from pathlib import Path
 
 from torch.distributed import Store  # type: ignore[attr-defined]
 
@@ -26,7 +26,7 @@ class Member:
     key: int
     # Equal for the ranks of one daemon.
     node: str
-    # Equal for ranks that can reach each other on loopback, if they are on one node.
+    # Equal for ranks that can reach each other on loopback, if they are on one node. 0 for none.
     network: int
     host: str
     nonce: str
@@ -50,13 +50,12 @@ def meet(
     # Host names, boot ids and inode numbers all repeat among containers and cloned machines. Ranks
     # that read the same token do share memory. Nobody lets go of it until all have read it.
     beacon = shared_segment(link, "node", 1, timeout)
-    network = Path("/proc/self/ns/net")
     me = Member(
         rank=ranks[index],
         pid=os.getpid(),
         key=link.presence.key,
         node=beacon.segment.spec.note.decode(),
-        network=network.stat().st_ino if network.exists() else 0,
+        network=_network(),
         host=os.uname().nodename,
         nonce=new_id(),
     )
@@ -76,6 +75,16 @@ def meet(
 def forget(store: Store, index: int) -> None:
     """A store can outlive the group, and the next group of this name must not read this entry."""
     store.delete_key(_key(index))
+
+
+def _network() -> int:
+    try:
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.bind(("127.0.0.1", 0))
+            probe.connect(probe.getsockname())  # sends nothing, and fails if loopback is down
+        return os.stat("/proc/self/ns/net").st_ino
+    except OSError:
+        return 0
 
 
 def _key(index: int) -> str:

@@ -1,6 +1,7 @@
 """What torch builds on a process group."""
 
 import copy
+import ctypes
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import shmd
+from tests.harness.needs import need_root
 
 
 def model():
@@ -212,3 +214,16 @@ def test_nccl_is_registered_for_cuda_where_there_is_a_gpu(world):
             assert each._get_backend(torch.device("cpu")) is not made[0]
 
     world("a").run(run)
+
+
+def test_ranks_need_no_network(daemon, rank, tmp_path):
+    def run(me, index):
+        assert ctypes.CDLL(None).unshare(0x40000000) == 0  # CLONE_NEWNET
+        dist.init_process_group("shmd", f"file://{tmp_path}/store", world_size=2, rank=index)
+        mesh = init_device_mesh("cpu", (2,))
+        weights = trained(DistributedDataParallel(model()), torch.full([8], index).double())
+        return weights.sum().item(), functional.all_reduce(torch.ones(1), "sum", mesh).item()
+
+    need_root()
+    first, second = [each.result() for each in [rank().start(run, index) for index in (0, 1)]]
+    assert first == second and first[1] == 2
