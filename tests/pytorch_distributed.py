@@ -22,7 +22,7 @@ from tests.harness.daemon import Daemon
 
 EXCEPTIONS = {
     f"test_monitored_barrier_{name}": "torch refuses any backend that is not named gloo"
-    for name in ("gloo", "gloo_subgroup")
+    for name in ("gloo", "gloo_subgroup", "failure_order", "wait_all_ranks")
 }
 OUTCOMES = ["passed", "failed", "skipped"]
 SECONDS_FOR_A_TEST = 150
@@ -69,10 +69,11 @@ def run_one(module, case, name, backend, folder):
     for backends in module.DistTestCases.backend_feature.values():
         if "gloo" in backends:
             backends.add(backend)
+    other_size = [module.TEST_SKIPS[f"{why}_worldsize"].message for why in ("small", "odd")]
     for ranks in ("3", "8"):
         os.environ["WORLD_SIZE"] = ranks
         result = unittest.TextTestRunner().run(unittest.TestSuite([case(name)]))
-        if [why for _, why in result.skipped] != [module.TEST_SKIPS["small_worldsize"].message]:
+        if not any(why in other_size for _, why in result.skipped):
             break
     outcome = "failed" if not result.wasSuccessful() else "skipped" if result.skipped else "passed"
     sys.exit(OUTCOMES.index(outcome))

@@ -56,7 +56,7 @@ class Cluster:
         if self._leaders:
             self._closed.set()
             self._watcher.join()
-            self._leaders.hang_up(self._node.roster.absence() or "")
+            self._leaders.close(self._node.roster.absence() or "")
 
     def reduce(self, signature: int, reduction: Reduction, tensor: View, root: int) -> None:
         sizes = [tensor.nbytes] * self._size

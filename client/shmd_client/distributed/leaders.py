@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +23,7 @@ _NOTE_TAG, _UNUSED_TAG = 1, 2
 _SLICE = datetime.timedelta(milliseconds=100)
 _INSTANT = datetime.timedelta(milliseconds=1)
 # Waits are timed here, where they can change from call to call.
-_NO_TIMEOUT = datetime.timedelta(days=20)
+_NO_TIMEOUT = datetime.timedelta(days=3650)
 
 
 def blank(nbytes: int) -> Tensor:
@@ -41,6 +42,10 @@ class Leaders:
         self._notes = blank(self.size * _NOTE_BYTES).zero_().view(self.size, -1)
         self._listening = [self._gloo.recv([self._notes[i]], i, _NOTE_TAG) for i in self._others]
         self._hung_up = False
+        # A leader that is killed sends none, so each also listens for the next one's connection.
+        self._silence: str | None = None
+        self._listener = threading.Thread(target=self._listen, name="shmd-listener", daemon=True)
+        self._listener.start()
 
     def all_to_all(self, given: Tensor, gives: list[int], expects: list[int]) -> Tensor:
         received, options = blank(sum(expects)), dist.AllToAllOptions()
@@ -59,11 +64,11 @@ class Leaders:
         return received
 
     def note(self) -> str | None:
-        """Why another leader has hung up, if one has said."""
+        """Why another leader has gone, if one is known to have."""
         for row in self._notes.numpy():
             if row[-1]:
                 return bytes(row[:-1]).rstrip(b"\0").decode(errors="replace")
-        return None
+        return self._silence
 
     def hang_up(self, reason: str) -> None:
         """Fails whatever any leader is waiting for from this one, or this one from them."""
@@ -79,6 +84,20 @@ class Leaders:
         for other in self._others:
             with contextlib.suppress(RuntimeError):
                 self._gloo.recv([blank(1)], other, _UNUSED_TAG).wait(_INSTANT)
+
+    def close(self, reason: str) -> None:
+        self.hang_up(reason)
+        self._listener.join()
+
+    def _listen(self) -> None:
+        position = self.index % len(self._others)
+        try:
+            self._listening[position].wait(_NO_TIMEOUT)
+        except RuntimeError:
+            self._silence = self._lost(self._others[position])
+
+    def _lost(self, other: int) -> str:
+        return f"{self._members[other]} has died or exited, or cannot be reached"
 
     def _wait(self, work: Any) -> None:
         began = time.monotonic()
@@ -101,7 +120,7 @@ class Leaders:
             try:
                 self._listening.append(self._gloo.recv([blank(1)], other, _UNUSED_TAG))
             except RuntimeError:
-                return f"{self._members[other]} has died or exited, or cannot be reached"
+                return self._lost(other)
         return f"a connection between nodes has failed: {error}"
 
 

@@ -79,8 +79,19 @@ def test_a_death_in_the_middle_of_a_collective_reaches_every_node(world, layout,
         rank.run(lambda me: dist.destroy_process_group())
 
 
-def test_a_death_reaches_other_nodes_while_both_leaders_are_busy(world):
-    assert_all_learn_of_the_death(world("aabb"), 3, total, absent=[0, 2])
+@pytest.mark.parametrize("victim", [2, 3])
+def test_a_death_reaches_other_nodes_while_every_leader_is_busy(world, victim):
+    assert_all_learn_of_the_death(world("aabbcc"), victim, total, absent=[0, 2, 4])
+
+
+def test_a_node_may_end_while_another_finishes_the_last_call(world):
+    def last(me):
+        dist.broadcast(tensor := torch.full([3_000_000], me.rank + 1), 0)
+        if me.rank < 2:
+            dist.destroy_process_group()
+        return tensor.unique().tolist()
+
+    assert world("aabbc").run(last) == [[1]] * 5
 
 
 def test_a_death_ends_a_receive_from_another_node(world):

@@ -2,8 +2,7 @@
 
 import copy
 import ctypes
-import subprocess
-import sys
+import operator
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import shmd
+from tests.harness import programs
 from tests.harness.needs import need_root
 
 
@@ -38,21 +38,21 @@ def paths(call):
     return {event.name.partition(":")[0] for event in profile.function_events} & {"shmd", "gloo"}
 
 
-def test_the_backend_needs_no_import_and_prints_nothing(daemon, tmp_path):
+def test_under_torchrun_the_backend_needs_no_import_and_no_daemon(no_daemon, tmp_path):
     script = tmp_path / "job.py"
     script.write_text(
         "import sys, torch, torch.distributed as dist\n"
         "assert 'shmd_client.distributed.group' not in sys.modules\n"
-        "dist.init_process_group('shmd', sys.argv[1], world_size=2, rank=int(sys.argv[2]))\n"
-        "dist.all_reduce(total := torch.ones(1))\n"
-        "print(dist.get_backend(), total.item())\n"
+        "for again in (False, True, True):\n"
+        "    if again:\n"
+        "        dist.destroy_process_group()  # the launcher's store lives on\n"
+        "    dist.init_process_group('shmd')\n"
+        "    dist.all_reduce(total := torch.ones(1))\n"
+        "sys.stdout.write(f'{dist.get_backend()} {total.item()}\\n')\n"
         "dist.all_reduce(total, async_op=True).get_future()  # and exits without waiting\n"
     )
-    options = {"env": daemon.env, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    command = ["timeout", "60", sys.executable, script, f"file://{tmp_path}/store"]
-    jobs = [subprocess.Popen([*command, rank], **options) for rank in "01"]
-    assert [(job.communicate()[0], job.returncode) for job in jobs] == [(b"shmd 2.0\n", 0)] * 2
-    daemon.wait_until_empty()
+    assert programs.run(programs.torchrun(script), no_daemon.env) == "shmd 2.0\n" * 2
+    assert no_daemon.keeper_pid()
 
 
 @pytest.mark.parametrize("layout", ["aa", "aab"])
@@ -147,7 +147,7 @@ def test_each_operation_takes_the_documented_path(world):
         group, one, two = dist.group.WORLD, torch.ones(2), torch.ones(4)
         root = [one.clone(), one.clone()] if me.rank == 0 else None
         network = DistributedDataParallel(model())
-        broadcast = torch.ops.c10d.broadcast_
+        broadcast = operator.attrgetter("ops.c10d.broadcast_")(torch)
         calls = {
             "dispatcher": lambda: broadcast([one], group.boxed(), 0, 0, False, -1)[1].wait(),
             "all_reduce": lambda: dist.all_reduce(one),
