@@ -4,13 +4,20 @@ import uuid
 import pytest
 
 from shmd_client.sync import handle
+from tests.harness.daemon import Daemon
 from tests.harness.rank import Rank
 
 
+@pytest.fixture(scope="session")
+def _clean_daemon():
+    with Daemon() as daemon:
+        yield daemon
+
+
 @pytest.fixture
-def client(module_daemon):
-    """In a namespace of its own, on a daemon that only this module uses."""
-    client = module_daemon.client(namespace=uuid.uuid4().hex, timeout=30)
+def client(_clean_daemon):
+    """In a namespace of its own, on a daemon where no other test has left anything."""
+    client = _clean_daemon.client(namespace=uuid.uuid4().hex, timeout=30)
     yield client
     for segment in client.list():
         if segment.name and not segment.removed:
