@@ -25,6 +25,8 @@ struct side {
     alignas(SHMD_LINE) _Atomic uint64_t owner;
     shmd_bell turn_over;
     struct cursor cursors[2];
+    /* The other side's position when last looked at. Each look takes that line from its core. */
+    uint64_t seen;
     /* The commit: twice the items so far, plus the index of the current cursor. */
     alignas(SHMD_LINE) _Atomic uint64_t step;
     /* Stored after the commit, so it may lag the cursor's but never leads. */
@@ -209,6 +211,12 @@ static void finish(struct call *call, const struct span *spans, struct record re
         PyEval_RestoreThread(thread);
 }
 
+static bool fits(const struct call *call, uint64_t size)
+{
+    uint64_t read = call->side->seen > call->cursor.start ? call->side->seen : call->cursor.start;
+    return call->cursor.position - read + size + JUMP_SIZE <= call->capacity;
+}
+
 static int write_record(struct call *call, struct span *spans, PyObject *parts, uint32_t count)
 {
     uint64_t size = sizeof(struct record);
@@ -221,9 +229,9 @@ static int write_record(struct call *call, struct span *spans, PyObject *parts, 
     int status = take_turn(call, &call->queue->put, &call->queue->get);
     if (status != DONE)
         return status;
-    uint64_t read = atomic_load_explicit(&call->queue->get.position, memory_order_acquire);
-    uint64_t used = call->cursor.position - (read > call->cursor.start ? read : call->cursor.start);
-    if (used + size + JUMP_SIZE > call->capacity) {
+    if (!fits(call, size))
+        call->side->seen = atomic_load_explicit(&call->queue->get.position, memory_order_acquire);
+    if (!fits(call, size)) {
         end_turn(call);
         return NO_ROOM;
     }

@@ -71,7 +71,7 @@ class Queue(Primitive):
         A shmd tensor goes by reference, and all else is copied.
         """
         mapping = self.mapping
-        seconds = self._seconds(timeout) if block else 0.0
+        seconds = (self.timeout if timeout is None else self._seconds(timeout)) if block else 0.0
         try:
             encoder = _idle_encoders.pop()
         except IndexError:
@@ -90,8 +90,8 @@ class Queue(Primitive):
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         mapping, presence = self.mapping, self._presence
-        left = seconds = self._seconds(timeout) if block else 0.0
-        began = time.monotonic()
+        seconds = (self.timeout if timeout is None else self._seconds(timeout)) if block else 0.0
+        began, left = time.monotonic(), seconds
         while True:
             ring = self._head
             result = native.core.queue_get(
