@@ -15,12 +15,13 @@ from shmd.daemon.backends import Backend, cuda, nvml
 from shmd.daemon.config import Settings
 from shmd.daemon.node import Node
 from shmd.daemon.registry import explain
-from shmd.daemon.registry.eviction import evict
+from shmd.daemon.registry.eviction import could_make_room, evict
 from shmd.daemon.registry.pools import Pool
-from shmd.daemon.registry.state import Segment
+from shmd.daemon.registry.state import Segment, User
 from shmd_protos.cuda import is_gpu_pool
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
 from shmd_protos.units import format_size
+from shmd_protos.v1 import shmd_pb2 as pb
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,29 @@ class Gpus:
             reasons = [line for line in self.problems if pool in line or not self._backends]
             others = f"the daemon sees only {', '.join(self._backends)}"
             raise DeviceUnavailable(f"no pool for {pool}: {'; '.join(reasons) or others}")
+
+    async def refuse_if_hopeless(
+        self, user: User, name: str, spec: pb.Spec, is_new: Callable[[], bool]
+    ) -> None:
+        """Booking evicts what a full pool must lose. That is in vain if the GPU stays too full."""
+        if spec.pool not in self._backends or not spec.HasField("nbytes"):
+            return
+        pool, began = self._node.registry.pools[spec.pool], time.monotonic()
+        size = pool.round_up(spec.nbytes)
+
+        def would_evict() -> bool:
+            over = max(pool.over_capacity(size), pool.over_quota(user.uid, size))
+            return over > 0 and is_new() and could_make_room(pool, user, size, 0, time.monotonic())
+
+        while would_evict():
+            free = (await self.usage(_FREEING_SECONDS)).get(pool.name, nvml.Usage()).free
+            with self._node.transaction() as now:
+                if free is None or could_make_room(pool, user, size, size - free, now):
+                    return
+                if not self._may_be_freeing(pool.name, began) and would_evict():
+                    total = self._backends[pool.name].total
+                    raise explain.gpu_full(pool, user, name, size, free, total, now)
+            await asyncio.sleep(0.02)
 
     async def back(self, segment: Segment) -> None:
         """Returns once the segment has its memory. A retried call joins the first."""
@@ -119,8 +143,10 @@ class Gpus:
                     break
             if await self._export(segment):
                 return
-        total = self._backends[name].total
-        raise explain.gpu_full(pool, segment, usage.free, total, time.monotonic())
+        total, now = self._backends[name].total, time.monotonic()
+        raise explain.gpu_full(
+            pool, segment.user, segment.name, segment.size, usage.free, total, now, segment
+        )
 
     async def _export(self, segment: Segment) -> bool:
         """False if the GPU is full, and stays so once what was freed has had time to return."""
@@ -133,8 +159,12 @@ class Gpus:
                 )
                 node.add_descriptor(segment, descriptor)
                 return True
-            if time.monotonic() > min(began, node.last_freed[name]) + _FREEING_SECONDS:
+            if not self._may_be_freeing(name, began):
                 return False
             await asyncio.sleep(pause)
             pause = min(2 * pause, 0.1)
         return True
+
+    def _may_be_freeing(self, pool: str, began: float) -> bool:
+        """Whether a wait that `began` then should go on, for memory that is yet to return."""
+        return time.monotonic() <= min(began, self._node.last_freed[pool]) + _FREEING_SECONDS

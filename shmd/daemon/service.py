@@ -51,6 +51,7 @@ class Service:
         try:
             if request.create:
                 await self._gpus.require(request.spec.pool, request.wait)
+                await self._check_gpu(token, request.name, request.variant, request)
             with node.transaction() as now:
                 client = node.client_for(token)
                 grant = self._registry.acquire(client, request, now)
@@ -68,6 +69,7 @@ class Service:
     async def allocate(self, token: str, request: pb.AllocateRequest) -> pb.Grant:
         try:
             await self._gpus.require(request.spec.pool)
+            await self._check_gpu(token, "", "", request)
             with self._node.transaction() as now:
                 grant = self._registry.allocate(self._node.client_for(token), request, now)
             await self._back(token, grant, request.request_id)
@@ -125,6 +127,18 @@ class Service:
                 contexts = [pb.GpuContext(pid=pid, memory=size) for pid, size in gpu.contexts or ()]
                 pool.MergeFrom(pb.Pool(device_used=gpu.used, contexts=contexts))
         return reply
+
+    async def _check_gpu(
+        self, token: str, name: str, variant: str, request: pb.AcquireRequest | pb.AllocateRequest
+    ) -> None:
+        if request.spec.pool == "cpu":
+            return
+        user = self._node.client_for(token).user
+
+        def is_new() -> bool:
+            return not (request.request_id in user.tickets or variant in user.names.get(name, ()))
+
+        await self._gpus.refuse_if_hopeless(user, name, request.spec, is_new)
 
     async def _back(self, token: str, grant: Grant, request_id: str) -> None:
         """If a GPU cannot supply the memory, the request is given up, so that its name is free."""

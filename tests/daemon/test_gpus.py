@@ -116,6 +116,21 @@ class TestWithTheStandIn:
         gpus.daemon.process.send_signal(signal.SIGCONT)
         assert rank.result() == 150 * MIB
 
+    def test_a_request_too_large_for_both_pool_and_gpu_evicts_only_if_it_then_fits(self, gpus):
+        gpus.start_daemon(config='[pools.gpu]\ncapacity = "100 MiB"')
+        rank = gpus.rank().hold(*mebibytes("a", 30), keep=600).hold(*mebibytes("b", 30), keep=600)
+        rank.hold("cpu", 1).run(lambda me: occupy(180 * MIB))
+        figures = r"needs 80.*has 8.0 MiB of 256.* free. Its pool uses 60"
+        with pytest.raises(shmd.OutOfMemory, match=figures):
+            rank.hold(*mebibytes("big", 80))
+        with pytest.raises(shmd.OutOfMemory, match=figures):
+            rank.run(
+                lambda me: me.client.load("big", lambda: torch.zeros(20 * MIB - 999), device=0)
+            )
+        assert names(gpus.daemon) == ["a", "b", "cpu"]
+        rank.hold(*mebibytes("big", 60))
+        assert names(gpus.daemon) == ["big"]
+
     def test_a_restarted_server_serves_before_the_driver_has_started(self, gpus):
         rank = gpus.rank().hold("old", 1, device="cuda:0", init=lambda t: t.fill_(5), keep=60)
         rank.hold("cpu", 1)

@@ -27,6 +27,13 @@ def make_room(lifetimes: Lifetimes, pool: Pool, user: User, size: int, now: floa
     return True
 
 
+def could_make_room(pool: Pool, user: User, size: int, short: int, now: float) -> bool:
+    """Whether `size` could be made to fit the pool, while freeing at least `short` bytes."""
+    over_capacity = max(pool.over_capacity(size), short)
+    victims = _choose_victims(pool, user, pool.over_quota(user.uid, size), over_capacity, now)
+    return victims is not None
+
+
 def evict(lifetimes: Lifetimes, pool: Pool, user: User, size: int, now: float) -> bool:
     """Drop timed segments of at least `size` bytes, for a device that is fuller than its pool."""
     victims = _choose_victims(pool, user, 0, size, now)

@@ -63,14 +63,24 @@ def out_of_memory(pool: Pool, user: User, name: str, size: int, now: float) -> O
     return OutOfMemory(f"{message} the pool's {setting}.")
 
 
-def gpu_full(pool: Pool, segment: Segment, free: int | None, total: int, now: float) -> OutOfMemory:
-    """`segment` is on the pool's books, but the GPU has no room for it."""
-    what = f'"{segment.name}"' if segment.name else "A new segment"
+def gpu_full(
+    pool: Pool,
+    user: User,
+    name: str,
+    size: int,
+    free: int | None,
+    total: int,
+    now: float,
+    booked: Segment | None = None,
+) -> OutOfMemory:
+    """`booked` is the segment in question, if it is on the pool's books already."""
+    what = f'"{name}"' if name else "A new segment"
     left = "less than that" if free is None else format_size(free)
-    largest = _largest(pool, segment.user, now, segment)
+    used = pool.used - (size if booked else 0)
+    largest = _largest(pool, user, now, booked)
     return OutOfMemory(
-        f"{what} needs {format_size(segment.size)}, and {pool.name} has {left} of "
-        f"{format_size(total)} free. Its pool uses {format_size(pool.used - segment.size)}; the "
+        f"{what} needs {format_size(size)}, and {pool.name} has {left} of "
+        f"{format_size(total)} free. Its pool uses {format_size(used)}; the "
         "rest is in processes' contexts and own tensors. "
         + (f"Your largest: {largest}. " if largest else "")
         + "`shmd doctor` lists the processes, and torch.cuda.empty_cache() frees torch's reserve."
