@@ -149,18 +149,21 @@ def private_pinning(gpus: Gpus) -> Iterator[Row]:
 
 
 def daemon_cost(running: nvml.Usage, stopped: nvml.Usage) -> Row:
+    work = "GPU memory that the daemon costs"
+    if None in (running.contexts, stopped.contexts, running.used, stopped.used):
+        return Row(work, "", "", "NVML does not tell", "no context", None)
     contexts = len(running.contexts) - len(stopped.contexts)
     memory = format_size(max(running.used - stopped.used, 0))
     result = f"{contexts} contexts"
-    return Row("GPU memory that the daemon costs", memory, "", result, "no context", contexts == 0)
+    return Row(work, memory, "", result, "no context", contexts == 0)
 
 
 def settled_usage(pool: str) -> nvml.Usage:
     """The driver frees a process's memory some time after its end."""
-    readings = [None, nvml.measure([pool])[pool]]
+    readings = [None, nvml.measure([pool]).get(pool, nvml.Usage())]
     while readings[-1] != readings[-2] and len(readings) < 20:
         time.sleep(0.5)
-        readings.append(nvml.measure([pool])[pool])
+        readings.append(nvml.measure([pool]).get(pool, nvml.Usage()))
     return readings[-1]
 
 

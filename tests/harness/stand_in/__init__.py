@@ -28,7 +28,7 @@ def library():
 
 
 class Graph:
-    """Takes the place of torch.cuda.CUDAGraph."""
+    """Subclasses take the place of torch's two kinds of graph."""
 
     def capture_begin(self):
         library().stand_in_capture(1)
@@ -52,4 +52,6 @@ def install(torch_side):
     torch_side.current_ordinal = lambda: int(os.environ.get("STAND_IN_CURRENT_DEVICE", 0))
     torch_side.storage_at = storage_at
     torch_side.ordinal_of = lambda storage: getattr(storage, "stand_in_ordinal", None)
-    torch.cuda.CUDAGraph = Graph
+    torch.cuda.CUDAGraph = type("CUDAGraph", (Graph,), {})
+    if hasattr(torch.accelerator, "Graph"):
+        torch.accelerator.Graph = type("Graph", (Graph,), {})

@@ -5,6 +5,7 @@ import functools
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -17,6 +18,8 @@ _ASK_SECONDS = 30.0
 _ASK = "from shmd_protos.cuda import Driver; print(*(gpu.pool for gpu in Driver('').gpus))"
 
 _started: tuple[int, Driver] | None = None
+# By pid, so that a forked child never waits for a thread of its parent.
+_starting: "dict[int, threading.RLock]" = {}
 
 
 def driver() -> Driver:
@@ -28,7 +31,9 @@ def driver() -> Driver:
                 f"this process has torch {torch.__version__}, a build without CUDA, and so cannot "
                 "use a GPU. Install a CUDA build."
             )
-        started = Driver("this process")
+        # Older bindings let a second thread call through a table that the first is still filling.
+        with _starting.setdefault(os.getpid(), threading.RLock()):
+            started = Driver("this process")
         try:
             torch_side.start()
         except RuntimeError as error:

@@ -58,7 +58,7 @@ class CudaMapping(Mapping):
 
     def prepare(self, descriptor: int) -> None:
         call = devices.driver().call
-        with devices.context_on_one_of(self._gpus):
+        with pending.between_captures(), devices.context_on_one_of(self._gpus):
             call("cuMemsetD8", self.address, 0, self.segment.size)
             call("cuStreamSynchronize", 0)
 

@@ -5,6 +5,7 @@ that any thread is capturing, and the driver cannot tell whether one is. So torc
 watched, and a release that falls within one is put off until its end.
 """
 
+import contextlib
 import functools
 import logging
 import multiprocessing.util
@@ -12,15 +13,17 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from shmd_client.memory.cuda import devices
-from shmd_protos.errors import ShmdError
+from shmd_protos.errors import DeviceUnavailable, InvalidRequest, ShmdError, Timeout
 
 log = logging.getLogger("shmd")
+
+_CAPTURE_SECONDS = 60.0
 
 # Held while synchronising, so that no capture begins meanwhile.
 _gate = threading.RLock()
@@ -31,15 +34,35 @@ _releases: list[Callable[[], None]] = []
 
 def finish() -> None:
     """Returns when every stream of this process has done what it has been given."""
-    if not devices.is_usable():
-        return
-    while True:
-        with _gate:
-            if not set(_captures.values()) - {threading.get_ident()}:
-                _synchronize()
-                break
-        time.sleep(0.001)
-    _drain()
+    if devices.is_usable():
+        with between_captures():
+            _synchronize()
+
+
+@contextlib.contextmanager
+def between_captures() -> Iterator[None]:
+    """For driver calls that would ruin a capture. Waits for other threads' captures to end."""
+    deadline = time.monotonic() + _CAPTURE_SECONDS
+    try:
+        while True:
+            with _gate:
+                if not _captures:
+                    yield
+                    return
+                if threading.get_ident() in _captures.values():
+                    raise InvalidRequest(
+                        "this call waits for the GPU, which would ruin the CUDA graph that this "
+                        "thread is capturing. Make it before or after the capture."
+                    )
+            # The capture may be waiting for this thread, as it does for a backward pass.
+            if time.monotonic() > deadline:
+                raise Timeout(
+                    f"waited {_CAPTURE_SECONDS:g} s for another thread to finish capturing a CUDA "
+                    "graph, which this call would ruin."
+                )
+            time.sleep(0.001)
+    finally:
+        _drain()
 
 
 def release(undo: Callable[[], None]) -> None:
@@ -51,7 +74,16 @@ def release(undo: Callable[[], None]) -> None:
 @functools.cache
 def watch() -> None:
     """Call this before making anything that needs `release`."""
-    graph: Any = torch.cuda.CUDAGraph
+    _watch_captures(torch.cuda.CUDAGraph)
+    # Newer releases have this second way to capture, which does not go through the first.
+    if graph := getattr(torch.accelerator, "Graph", None):
+        _watch_captures(graph)
+    _finish_at_exit()
+    # A multiprocessing child drops its finalizers after it has unpickled its arguments.
+    multiprocessing.util.register_after_fork(_finish_at_exit, lambda arrange: arrange())
+
+
+def _watch_captures(graph: Any) -> None:
     begin, end = graph.capture_begin, graph.capture_end
 
     @functools.wraps(begin)
@@ -72,13 +104,11 @@ def watch() -> None:
             _captured(self)
 
     graph.capture_begin, graph.capture_end = capture_begin, capture_end
-    _finish_at_exit()
-    # A multiprocessing child drops its finalizers after it has unpickled its arguments.
-    multiprocessing.util.register_after_fork(_finish_at_exit, lambda arrange: arrange())
 
 
 def _captured(graph: Any) -> None:
-    _captures.pop(graph, None)
+    with _gate:
+        _captures.pop(graph, None)
     _drain()
 
 
@@ -94,7 +124,7 @@ def _drain() -> None:
 
 def _release_all(batch: list[Callable[[], None]]) -> None:
     """Only these: a release that arrives meanwhile may have work that began after the wait."""
-    # After a kernel has faulted this fails, but then nothing is running any more.
+    # After a kernel has faulted this fails, but then nothing runs on that GPU any more.
     _attempt(_synchronize)
     # They stay queued until now, so that a Ctrl-C during the wait only puts them off.
     for undo in batch:
@@ -104,10 +134,16 @@ def _release_all(batch: list[Callable[[], None]]) -> None:
 
 
 def _synchronize() -> None:
-    driver = devices.driver()
+    """A GPU that fails is reported only once the others have been waited for."""
+    driver, failures = devices.driver(), []
     for gpu in devices.with_contexts(driver.gpus):
-        with devices.context_on_one_of([gpu]):
-            driver.call("cuCtxSynchronize")
+        try:
+            with devices.context_on_one_of([gpu]):
+                driver.call("cuCtxSynchronize")
+        except ShmdError as error:
+            failures.append(str(error))  # not the error, whose frames would keep leases
+    if failures:
+        raise DeviceUnavailable(failures[0])
 
 
 def _attempt(step: Callable[[], None]) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import threading
 
 from shmd_client import libc
 from shmd_client.connection.link import ignore_reply
@@ -15,8 +14,6 @@ from shmd_protos.v1 import descriptors_pb2 as wire
 
 _PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE: pinned for every context, not only the current one
 _MADV_DOFORK = 11
-
-_lock = threading.Lock()
 
 
 def check(readonly: bool, pool: str) -> None:
@@ -40,9 +37,10 @@ def pin(mapping: Mapping) -> None:
         mapping.link.exchange(wire.DescriptorRequest(redeem=redeem), ignore_reply)
     pending.watch()
     driver = devices.driver()
-    with _lock, devices.context_on_one_of([devices.by_ordinal(None), *driver.gpus]):
+    gpus = [devices.by_ordinal(None), *driver.gpus]
+    with pending.between_captures(), devices.context_on_one_of(gpus):
         if mapping.pinned:
-            return
+            return  # by another thread: only one at a time gets here
         try:
             driver.call("cuMemHostRegister", address, size, _PORTABLE)
         except OutOfMemory as error:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import shmd
-from shmd_client.memory.cuda import pending
+from shmd_client.memory.cuda import devices, pending
 from tests.harness import stand_in
 from tests.harness.gpu import capturing, fill_slowly, in_forked_child
 from tests.harness.programs import ROOT, run
@@ -112,6 +112,42 @@ def test_sending_from_another_thread_waits_for_a_graph_capture(gpus):
     assert gpus.rank().hold(*BYTES).run(capture) == (True, 1)
 
 
+@pytest.mark.parametrize("call", ["create", "pin", "send"])
+def test_what_would_ruin_a_capture_is_refused_within_it_and_waits_beside_it(gpus, call):
+    def capture(me):
+        attempt = {
+            "create": lambda: me.client.acquire("y", 1, device="cuda:0"),
+            "pin": lambda: me.client.acquire("y", 1, pin=True),
+            "send": lambda: ForkingPickler.dumps(me.tensor),
+        }[call]
+        other = ThreadPoolExecutor(1)
+        with capturing():
+            with pytest.raises(shmd.InvalidRequest, match="this thread is capturing"):
+                attempt()
+            patience, pending._CAPTURE_SECONDS = pending._CAPTURE_SECONDS, 0.01
+            with pytest.raises(shmd.Timeout, match="another thread to finish capturing"):
+                other.submit(attempt).result()
+            pending._CAPTURE_SECONDS = patience
+            later = other.submit(attempt)
+        return len(later.result())
+
+    assert gpus.rank().hold(*BYTES).run(capture)
+
+
+@pytest.mark.stand_in
+@pytest.mark.skipif(not hasattr(torch.accelerator, "Graph"), reason="needs a newer torch")
+def test_an_accelerator_graph_is_watched_too(stand_in_gpus):
+    def capture(me):
+        graph = torch.accelerator.Graph()
+        graph.capture_begin()
+        del me.tensor
+        during = len(me.client.list())
+        graph.capture_end()
+        return during, len(me.client.list())
+
+    assert stand_in_gpus.rank().hold(*BYTES).run(capture) == (1, 0)
+
+
 def test_a_forked_child_cannot_use_it_but_can_drop_it_and_send_it_on(gpus):
     def fork(me):
         def child():
@@ -144,6 +180,26 @@ def test_a_release_that_ctrl_c_interrupts_is_only_put_off(gpus):
         return during, len(me.client.list())
 
     assert gpus.rank().hold(*BYTES).run(interrupt) == (2, 0)
+
+
+@pytest.mark.stand_in
+def test_a_gpu_that_has_faulted_does_not_end_the_wait_for_another(stand_in_gpus):
+    def let_go(me):
+        fill_slowly(me.client.attach("x", device="cuda:1"), 7)
+        driver = devices.driver()
+        call = driver.call
+
+        def fail_once(function, *arguments):
+            if function != "cuCtxSynchronize":
+                return call(function, *arguments)
+            del driver.call
+            raise shmd.DeviceUnavailable("CUDA_ERROR_ILLEGAL_ADDRESS")
+
+        driver.call = fail_once
+        del me.tensor
+
+    stand_in_gpus.rank().hold(*BYTES, keep=60).run(let_go)
+    assert stand_in_gpus.rank().run(read) == [7] * 4
 
 
 @pytest.mark.stand_in
