@@ -120,10 +120,11 @@ static enum shmd_outcome reduce_at_once(struct shmd_team *team, bool wanted)
     if (outcome || !wanted || !view->nbytes)
         return outcome;
     /* Others are reading the first half of the buffer. */
-    char *own = own_part(view, 0, view->nbytes, mine + team->capacity / 2);
-    combine(team, 0, view->nbytes, own, own, NULL);
+    char *target = view->layout ? mine + team->capacity / 2 : shmd_bytes_at(view, 0);
+    /* From the copy: a tensor that the ranks share may hold another's result by now. */
+    combine(team, 0, view->nbytes, mine, target, NULL);
     if (view->layout)
-        shmd_unpack(view, 0, view->nbytes, own);
+        shmd_unpack(view, 0, view->nbytes, target);
     return SHMD_DONE;
 }
 

@@ -133,8 +133,7 @@ def test_destroying_the_group_tells_those_who_wait(world, layout):
 def test_a_timeout_names_the_late_rank_and_fails_it_too(world, layout):
     group = world(layout)
     group[1].start(error_from, lambda me: dist.barrier())
-    if layout == "aaa":
-        wait_for(lambda: is_asleep_in_a_futex(group[1]))
+    wait_for(lambda: is_asleep_in_a_futex(group[1]))
     with pytest.raises(shmd.Timeout, match=r"barrier .* waiting for rank 2 \(pid"):
         group[0].run(lambda me: dist.barrier(timeout=datetime.timedelta(seconds=0.5)))
     assert isinstance(group[1].result()[0], shmd.PeerDied)

@@ -3,6 +3,7 @@
 import datetime
 import hashlib
 import threading
+import uuid
 
 import pytest
 import torch
@@ -63,6 +64,18 @@ def test_an_output_may_be_the_input_or_its_own_part_of_it(world, layout):
         assert torch.equal(rows, table.sum(1))
 
     world(layout).run(run)
+
+
+def test_a_tensor_that_the_ranks_share_counts_once_for_each(world):
+    def run(me, name):
+        for length in (10, 200_000):
+            tensor = me.client.acquire(f"{name}/{length}", length, init=lambda t: t.fill_(1))
+            for _ in range(5):
+                dist.all_reduce(tensor)
+                dist.barrier()
+            assert tensor.unique().tolist() == [3**5]
+
+    world("aaa").run(run, uuid.uuid4().hex)
 
 
 @pytest.mark.parametrize("layout", ["aa", "aab"])
