@@ -26,7 +26,7 @@ demo: setup
 	$(BIN)/python examples/demo.py
 
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 # With whichever Python has a CUDA build of torch, which .venv may not.
 test-gpu:
