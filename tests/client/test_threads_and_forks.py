@@ -86,6 +86,21 @@ def test_ctrl_c_ends_a_wait_and_leaves_the_client_usable(daemon, rank, waits_for
     daemon.wait_until_empty()
 
 
+def test_an_alarms_timeout_error_is_not_taken_for_a_broken_connection(daemon, rank):
+    def wait(me):
+        def ring(*_):
+            raise TimeoutError("the caller's own")
+
+        signal.signal(signal.SIGALRM, ring)
+        me.client.attach("x")
+
+    victim = rank().start(wait)
+    daemon.wait_for_waiters(1)
+    victim.signal(signal.SIGALRM)
+    with pytest.raises(TimeoutError, match="the caller's own"):
+        victim.result(timeout=5)
+
+
 def test_an_interrupt_at_any_instant_leaves_no_claim_or_ticket(daemon, rank):
     def interrupt_often(me):
         me.client.pools()

@@ -231,6 +231,8 @@ class Link:
                     f"the daemon at {self.address} takes connections but does not answer. It may "
                     "be stopped, or failing to start: see its log."
                 ) from None
+            except TimeoutError:
+                raise  # the daemon's, or from the caller's alarm: our sockets have no timeouts
             except OSError as error:
                 if isinstance(error, errors.ShmdError) and error.code != errors.UnknownToken.code:
                     raise

@@ -28,8 +28,13 @@ def for_each(work: Callable[[T], object], jobs: Iterable[T], worth: int) -> None
         except BaseException as error:
             failures.append(error)
 
+    def assist(working: threading.Lock) -> None:
+        with working:
+            run()
+
     wanted = min(len(os.sched_getaffinity(0)), worth, _MAX_THREADS) if worth > 1 else 1
-    threads = [threading.Thread(target=run) for _ in range(wanted - 1)]
+    locks = [threading.Lock() for _ in range(wanted - 1)]
+    threads = [threading.Thread(target=assist, args=(lock,)) for lock in locks]
     try:
         for thread in threads:
             thread.start()
@@ -37,17 +42,24 @@ def for_each(work: Callable[[T], object], jobs: Iterable[T], worth: int) -> None
         pass  # at the limit on threads: those that did start do it all
     finally:
         run()
-        _join(threads, failures)
+        list(pending)  # leave nothing for a thread that has yet to begin
+        for lock in locks:
+            _wait_for(lock, failures)
+    for thread in filter(threading.Thread.is_alive, threads):
+        thread.join()
     if failures:
         del failures[1:]  # a traceback would keep them, and through them the caller's memory
         raise failures.pop()
 
 
-def _join(threads: list[threading.Thread], failures: list[BaseException]) -> None:
-    """Even through Ctrl-C: the caller is about to free what they use."""
-    for thread in threads:
-        while thread.is_alive():
-            try:
-                thread.join()
-            except KeyboardInterrupt as interrupt:
-                failures.insert(0, interrupt)
+def _wait_for(working: threading.Lock, failures: list[BaseException]) -> None:
+    """Even through what a signal's handler raises: the caller is about to free what is in use.
+
+    Not with join. Before Python 3.13, one that is interrupted marks the thread as ended.
+    """
+    while True:
+        try:
+            with working:
+                return
+        except BaseException as interrupt:
+            failures.insert(0, interrupt)
