@@ -39,10 +39,8 @@ def elected(address: Address) -> Iterator[Seat]:
         try:
             lock = None if address.abstract else _lock_folder(address, stack)
             listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-            with address.socket_path(DESCRIPTOR_SOCKET) as path:
+            with address.socket_path(DESCRIPTOR_SOCKET) as path, creating_with(0o666):
                 listener.bind(path)
-                if not address.abstract:
-                    os.chmod(path, 0o666)
             listener.listen(socket.SOMAXCONN)
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
@@ -53,10 +51,20 @@ def elected(address: Address) -> Iterator[Seat]:
         yield Seat(listener, lock)
 
 
+@contextlib.contextmanager
+def creating_with(mode: int) -> Iterator[None]:
+    """Not a chmod afterwards: a client that connected in between would be refused for good."""
+    former = os.umask(0o777 & ~mode)
+    try:
+        yield
+    finally:
+        os.umask(former)
+
+
 def _lock_folder(address: Address, stack: contextlib.ExitStack) -> int:
     if not os.path.isdir(address.location):
-        os.makedirs(address.location, exist_ok=True)
-        os.chmod(address.location, 0o755)
+        with creating_with(0o755):
+            os.makedirs(address.location, exist_ok=True)
     # A file that only we can open, because any reader of the folder could lock the folder. It is
     # never unlinked: two daemons could then hold locks on two files of one name.
     lock = os.open(f"{address}/daemon.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

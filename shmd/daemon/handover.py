@@ -4,6 +4,7 @@ import socket
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from shmd.daemon.closing import close_segment
 from shmd_protos.framing import MAX_DESCRIPTORS, close_all, receive_packet, send_packet
 from shmd_protos.v1 import records_pb2 as records
 
@@ -74,4 +75,4 @@ class Holdings:
         else:
             self.entries.pop(key, None)
         if descriptors or not record:
-            close_all(earlier)
+            close_segment(earlier)

@@ -1,6 +1,5 @@
 """The server's end of the channel to the keeper."""
 
-import contextlib
 import socket
 from collections.abc import Callable, Mapping, Sequence
 
@@ -49,10 +48,14 @@ class Journal:
             elif known:
                 self._written.remove(key)
                 changes.append((key, b"", ()))
-        if changes:
-            # With the keeper gone the server is about to stop, and has the whole state itself.
-            with contextlib.suppress(ConnectionError):
+        try:
+            if changes:
                 handover.send(self.channel, changes)
+        except ConnectionError:
+            pass  # with the keeper gone the server is about to stop, and has the whole state itself
+        except OSError as error:
+            # This ends the server. Later records would refer to those that the keeper never got.
+            raise RuntimeError(f"cannot hand records to the keeper: {error}") from error
 
 
 def _decode(key: bytes, data: bytes) -> records.Record:

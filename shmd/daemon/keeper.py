@@ -45,6 +45,9 @@ def serve(source: config.Source, on_elected: Callable[[], None] = lambda: None) 
     if refusal:
         log.error("%s", refusal)
     raise_descriptor_limit()
+    # Both are inherited from any client that starts us. Ignoring SIGCHLD would hide exit statuses.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     holdings = parking.unpark()
     with elected(settings.address) as seat:
         on_elected()

@@ -11,6 +11,7 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from shmd.daemon import endpoint
 from shmd.daemon.gpus import Gpus
 from shmd.daemon.node import Node
 from shmd.daemon.registry.state import Reason
@@ -43,9 +44,7 @@ class Metrics(Collector):
         return self._durations.labels(method).observe
 
     def listen(self, host: str, port: int) -> int:
-        """Returns the port, which the kernel chooses if 0 is given."""
-        server, _ = prometheus_client.start_http_server(port, host, self._registry)
-        return server.server_port
+        return endpoint.listen(host, port, self._registry)
 
     def collect(self) -> Iterable[Metric]:
         """Runs on an HTTP thread, where looking up user names may take its time."""

@@ -13,12 +13,11 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 from shmd.daemon import leases
 from shmd.daemon.backends import Backend
 from shmd.daemon.backends.cpu import sealed_memfd
+from shmd.daemon.closing import close_segment, close_soon
 from shmd.daemon.journal import Journal
 from shmd.daemon.ledger import Ledger
 from shmd.daemon.registry import records
@@ -27,18 +26,9 @@ from shmd.daemon.registry.registry import Registry, check_limit
 from shmd.daemon.registry.state import Client, Durable, Effects, Limits, Segment, Ticket, User
 from shmd.daemon.waiters import Waiters
 from shmd_protos import locks
-from shmd_protos.errors import InvalidRequest, UnknownToken
-from shmd_protos.framing import close_all
+from shmd_protos.errors import InvalidRequest, ShmdError, UnknownToken
 
-# Freeing small pages takes about 0.1 ms a MiB, in whichever thread closes the last descriptor.
-_SLOW_TO_FREE = 8 << 20
 _RETRY_SECONDS = 30.0
-
-
-@dataclass(frozen=True)
-class Memory:
-    descriptors: Sequence[int]
-    size: int
 
 
 class Node:
@@ -54,10 +44,10 @@ class Node:
         # When each pool last freed memory, which a device may take a moment to get back.
         self.last_freed: dict[str, float] = defaultdict(lambda: -math.inf)
         self._journal = journal
-        self._memory: dict[int, Memory] = {}
+        # Each segment's descriptors, by its id. Cached pages stay under their former segment's.
+        self._memory: dict[int, Sequence[int]] = {}
         self._presence: dict[User, int] = {}
         self._watcher = leases.Watcher[Segment | User](self._look)
-        self._closer = ThreadPoolExecutor(1, "closer")
         self._loop = asyncio.get_running_loop()
         self._alarm: asyncio.TimerHandle | None = None
 
@@ -70,8 +60,7 @@ class Node:
                 self._presence[user] = descriptors[0]
                 self._watcher.add(user, descriptors[0])
             elif record.HasField("segment"):
-                message = record.segment.segment
-                self._memory[message.id] = Memory(descriptors, message.size)
+                self._memory[record.segment.segment.id] = descriptors
 
         def watch(segment: Segment) -> set[int]:
             self._watcher.add(segment, self._file_of(segment))
@@ -96,12 +85,17 @@ class Node:
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[float]:
-        """Yields the time. What the block changes is with the keeper by the time that it ends."""
+        """Yields the time. What the block changes is with the keeper by the time that it ends.
+
+        Unless it meets a bug, which ends the server: half a change must not reach the next one.
+        """
         self._watcher.catch_up()
         try:
             yield time.monotonic()
-        finally:
+        except (ShmdError, OSError):
             self.commit()
+            raise
+        self.commit()
 
     def client_for(self, token: str) -> Client:
         if client := self.registry.tokens.get(token):
@@ -130,7 +124,7 @@ class Node:
 
     def lease(self, client: Client, segment: Segment, readonly: bool) -> list[int]:
         """Descriptors to send. The first is the lease, which the caller closes."""
-        file, *others = self._memory[segment.id].descriptors
+        file, *others = self._memory[segment.id]
         lease = leases.new_lease(file, client.key, readonly)
         self.registry.add_lease(segment, client.key)
         return [lease, *others]
@@ -154,39 +148,37 @@ class Node:
 
     def awaits_memory(self, segment: Segment) -> bool:
         """Whether it is a GPU's, still exists, and has only its lease page so far."""
-        memory = self._memory.get(segment.id)
-        return segment.spec.pool != "cpu" and memory is not None and len(memory.descriptors) == 1
+        return segment.spec.pool != "cpu" and len(self._memory.get(segment.id, ())) == 1
 
     def add_descriptor(self, segment: Segment, descriptor: int) -> None:
         """Takes ownership, even if the segment has ended meanwhile."""
         with self.transaction():
             if not self.awaits_memory(segment):
                 self.last_freed[segment.spec.pool] = time.monotonic()
-                self._closer.submit(os.close, descriptor)
+                close_soon([descriptor])
                 return
-            self._memory[segment.id] = Memory((self._file_of(segment), descriptor), segment.size)
+            self._memory[segment.id] = self._file_of(segment), descriptor
             self._journal.resend_descriptors(segment)
             self.registry.effects.changed[segment] = True
 
     def inode_of(self, segment_id: int) -> int:
-        return os.fstat(self._memory[segment_id].descriptors[0]).st_ino
+        return os.fstat(self._memory[segment_id][0]).st_ino
 
     def _provide(self, segment: Segment, recycled_from: int | None) -> None:
         if recycled_from:
             self._memory[segment.id] = self._memory.pop(recycled_from)
         else:
             with _descriptor_limit():
-                descriptors = self.backends[segment.spec.pool].create(segment.size)
-            self._memory[segment.id] = Memory(descriptors, segment.size)
+                self._memory[segment.id] = self.backends[segment.spec.pool].create(segment.size)
         self._watcher.add(segment, self._file_of(segment))
 
     def _file_of(self, segment: Segment) -> int:
-        return self._memory[segment.id].descriptors[0]
+        return self._memory[segment.id][0]
 
     def _descriptors_of(self, thing: Durable | User) -> Sequence[int]:
         if isinstance(thing, User):
             return [self._presence[thing]]
-        return self._memory[thing.id].descriptors if isinstance(thing, Segment) else ()
+        return self._memory[thing.id] if isinstance(thing, Segment) else ()
 
     def _look(self, subjects: Collection[Segment | User]) -> None:
         now = time.monotonic()
@@ -228,11 +220,8 @@ class Node:
             self.ledger.freed(freed)
             if not self.awaits_memory(freed.segment):
                 self.last_freed[freed.segment.spec.pool] = time.monotonic()
-        for memory in map(self._memory.pop, effects.discarded):
-            if memory.size >= _SLOW_TO_FREE or len(memory.descriptors) > 1:
-                self._closer.submit(close_all, memory.descriptors)
-            else:
-                close_all(memory.descriptors)
+        for segment_id in effects.discarded:
+            close_segment(self._memory.pop(segment_id))
         self.on_change()
 
     def _ring(self) -> None:

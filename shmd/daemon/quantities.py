@@ -9,6 +9,8 @@ from fractions import Fraction
 _NUMBER = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
 _SIZE = re.compile(_NUMBER + r"\s*(?:(%)|([kmgtp])(i?b?)|b|bytes)?")
 _DURATION_PART = re.compile(_NUMBER + r"\s*([a-z]*)\s*")
+# A name or an address. The resolver raises no OSError for an empty or an overlong label.
+_HOST = re.compile(r"(?:[\w:%-]{1,63}(?:\.|\Z))+", re.ASCII)
 _SECONDS = {
     word: seconds
     for words, seconds in (
@@ -68,8 +70,9 @@ def parse_endpoint(value: object) -> tuple[str, int] | None:
     if value is False or normal(value) == "off":
         return None
     host, colon, port = str(value).strip().rpartition(":")
-    if colon and re.fullmatch("[0-9]{1,5}", port) and int(port) < 65536 and "/" not in host:
-        return host.strip("[]*") or "0.0.0.0", int(port)
+    host = host.strip("[]*") or "0.0.0.0"
+    if colon and re.fullmatch("[0-9]{1,5}", port) and int(port) < 65536 and _HOST.fullmatch(host):
+        return host, int(port)
     raise ValueError(f'{value!r} is neither HOST:PORT, such as "127.0.0.1:9847", nor "off"')
 
 

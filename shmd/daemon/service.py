@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from shmd.daemon.election import creating_with
 from shmd.daemon.faults import CannotStart
 from shmd.daemon.gpus import Gpus
 from shmd.daemon.metrics import Metrics
@@ -179,8 +180,8 @@ async def start(node: Node, gpus: Gpus, metrics: Metrics, address: Address) -> g
         else:
             # By a relative path, since the folder's may be too long or not survive URL parsing.
             os.chdir(address.location)
-            server.add_insecure_port(f"unix:{GRPC_SOCKET}")
-            os.chmod(GRPC_SOCKET, 0o666)
+            with creating_with(0o666):
+                server.add_insecure_port(f"unix:{GRPC_SOCKET}")
     except (RuntimeError, OSError) as error:
         raise CannotStart(f"cannot listen on {address}/{GRPC_SOCKET}: {error}") from error
     await server.start()

@@ -44,6 +44,7 @@ class Waiters:
         return waiter.outcome
 
     def serve(self, user: User, name: str, now: float) -> None:
+        unserved = []
         for waiter in self._by_name.get((user, name), ()):
             if waiter.outcome.done():
                 continue
@@ -55,7 +56,10 @@ class Waiters:
             if grant:
                 waiter.outcome.set_result(grant)
             else:
-                self._set_alarm(waiter)
+                unserved.append(waiter)
+        # Only now, as a later waiter may have taken over the filling that an earlier one waits for.
+        for waiter in unserved:
+            self._set_alarm(waiter)
 
     def dismiss(self, client: Client) -> None:
         if self._counts[client.user]:

@@ -185,3 +185,15 @@ def test_clean_exits_print_nothing_and_are_no_crashes(daemon, tmp_path):
     wait_for(lambda: daemon.metric("shmd_freed_bytes_total", reason="released") == 4 * 4096)
     assert daemon.metric("shmd_client_crashes_total") == 0
     assert "WARNING" not in daemon.log()
+
+
+def test_an_attach_waits_on_when_a_later_waiter_takes_over(daemon, rank):
+    creator = rank().start(lambda me: me.client.acquire("x", 1, init=lambda _: signal.pause()))
+    wait_for(daemon.client().list)
+    # Its patience with an absent name is spent by the time that the creator dies.
+    reader = rank().start(lambda me: type(me.client)(timeout=0).attach("x").item())
+    daemon.wait_for_waiters(1)
+    rank().start(lambda me: me.client.acquire("x", 1, init=lambda t: t.fill_(3)).item())
+    daemon.wait_for_waiters(2)
+    creator.kill()
+    assert reader.result() == 3

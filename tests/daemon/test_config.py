@@ -66,6 +66,7 @@ def test_endpoints_read_as_people_type_them():
         (parse_size, ["", "1,5g", "1,024", "-1g", "101%", 64, 0.5, "9999999p", "1 gig", True, []]),
         (parse_duration, ["", "-1s", "10x", "1h 30", "1,5h", "1 month", math.nan, True]),
         (parse_endpoint, ["", 9847, "host", "host:65536", "http://host:80", True]),
+        (parse_endpoint, ["127.0.0..1:80", ".host:80", "a" * 64 + ":80", "a\0:80", "my host:80"]),
     ],
 )
 def test_what_is_ambiguous_or_wrong_is_refused_by_value(parse, values):
