@@ -67,6 +67,18 @@ def test_those_who_died_meanwhile_are_cleaned_up(daemon, rank):
     assert daemon.metric("shmd_client_crashes_total") == 2
 
 
+def test_a_kept_channel_keeps_its_versions_if_its_holder_died_meanwhile(daemon, rank):
+    publisher = rank()
+    publisher.run(lambda me: me.client.channel("c", keep=500).publish("checkpoint"))
+    server = daemon.server_pid
+    daemon.process.send_signal(signal.SIGSTOP)
+    os.kill(server, signal.SIGKILL)
+    wait_for(lambda: not is_running(server))
+    publisher.kill()
+    daemon.process.send_signal(signal.SIGCONT)
+    assert daemon.client().channel("c").latest(timeout=0) == (1, "checkpoint")
+
+
 def test_a_wait_keeps_its_deadline(daemon, rank):
     waiter = rank().start(lambda me: me.client.attach("x", timeout=1.5))
     daemon.wait_for_waiters(1)

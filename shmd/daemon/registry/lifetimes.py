@@ -91,19 +91,26 @@ class Lifetimes:
         self, segments: Iterable[Segment], now: float, reason: Reason, holder: int | None = None
     ) -> None:
         """Free each of these that nothing keeps any more, and whatever ends with it."""
-        pending = list(segments)
+        # Every timer starts before any is read: one of these may be the parent of another.
+        pending = self._start_timers(segments, now)
         while pending:
             segment = pending.pop()
-            if segment.id not in self.segments or segment.held:
-                continue
+            if segment.id in self.segments and not any(
+                s.held or s.deadline() > now for s in _with_ancestors(segment)
+            ):
+                pending += self._start_timers(self.free(segment, now, reason, holder), now)
+
+    def _start_timers(self, segments: Iterable[Segment], now: float) -> list[Segment]:
+        """Returns those that nobody holds."""
+        idle = [s for s in segments if s.id in self.segments and not s.held]
+        for segment in reversed(idle):
             if segment.idle_since is None:
                 segment.idle_since = now
                 self.effects.changed[segment] = True
             self.pools[segment.spec.pool].idle[segment] = None
             if now < segment.idle_since + segment.keep < math.inf:
                 self.timers.set(segment, segment.idle_since + segment.keep)
-            if not any(s.held or s.deadline() > now for s in _with_ancestors(segment)):
-                pending += self.free(segment, now, reason, holder)
+        return idle
 
     def free(
         self, segment: Segment, now: float, reason: Reason, holder: int | None = None
