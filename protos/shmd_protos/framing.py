@@ -6,8 +6,13 @@ import os
 import socket
 import struct
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
 
 from shmd_protos.errors import ShmdError
+
+M = TypeVar("M", bound=Message)
 
 TOKEN_HEADER = "shmd-token"
 MAX_REQUEST_BYTES = 32 << 10
@@ -31,6 +36,15 @@ def unframe(body: bytes) -> bytes:
     if body[: _GRPC_PREFIX.size] != _GRPC_PREFIX.pack(0, max(len(body) - _GRPC_PREFIX.size, 0)):
         raise ShmdError(f"the daemon's reply of {len(body)} bytes is not one gRPC message")
     return body[_GRPC_PREFIX.size :]
+
+
+def parse_reply(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise ShmdError(
+            f"the reply is not a valid {kind.__name__}: is this socket shmd's?"
+        ) from None
 
 
 def send_packet(connection: socket.socket, data: bytes, descriptors: Sequence[int] = ()) -> None:

@@ -25,6 +25,8 @@ T = TypeVar("T")
 FORMAT = 1
 DEFAULT_METRICS = ("127.0.0.1", 9847)
 _MAX_FILE_BYTES = 64 << 10
+# tomllib takes quadratic time and memory for a dotted key: gigabytes for one that fills a file.
+_MAX_DOTS = 100
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 _TOP_KEYS = ("version", "socket_dir", "metrics", "log_level", "pools", "limits")
 _POOLS = ("cpu", "gpu")
@@ -142,6 +144,9 @@ class _Table:
 
 
 def _parse_toml(source: Source) -> dict[str, Any]:
+    for number, line in enumerate(source.text.split("\n"), 1):
+        if line.count(".") > _MAX_DOTS and not line.lstrip().startswith("#"):
+            raise CannotStart(f"{source.path}: line {number} has more than {_MAX_DOTS} dots")
     try:
         return tomllib.loads(source.text)
     except RecursionError:
@@ -174,6 +179,8 @@ def _nearest_key(key: str, prefix: str, keys: Collection[str]) -> str:
 def _read(where: str, value: object, parse: Callable[[Any], T]) -> T:
     try:
         return parse(value)
+    except RecursionError:
+        raise CannotStart(f"{where}: nested too deeply") from None
     except ValueError as error:
         raise CannotStart(f"{where}: {error}") from error
 

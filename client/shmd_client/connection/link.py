@@ -18,6 +18,7 @@ from shmd_client.transport.rpc import GrpcConnection, Reminder
 from shmd_client.transport.sockets import Silence, Socket
 from shmd_protos import errors
 from shmd_protos.address import SYSTEM_FOLDER, Address
+from shmd_protos.framing import parse_reply
 from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -83,7 +84,7 @@ class Link:
     def call(self, method: str, request: Message, reply: type[M], patience: float = PATIENCE) -> M:
         """A gRPC call that the daemon answers at once."""
         body = request.SerializeToString()
-        return reply.FromString(self._retry(lambda by: self._call(method, body, by), patience))
+        return parse_reply(reply, self._retry(lambda by: self._call(method, body, by), patience))
 
     def acquire(self, request: pb.AcquireRequest, reminder: Reminder | None = None) -> pb.Grant:
         """The one call that waits. After a restart it waits for the rest of its time."""
@@ -99,7 +100,7 @@ class Link:
             body = remaining.SerializeToString()
             return self._call("Acquire", body, deadline + max(left), reminder)
 
-        return pb.Grant.FromString(self._retry(attempt, PATIENCE, waiting=True))
+        return parse_reply(pb.Grant, self._retry(attempt, PATIENCE, waiting=True))
 
     def exchange(
         self, request: wire.DescriptorRequest, use: Use[T], patience: float = PATIENCE

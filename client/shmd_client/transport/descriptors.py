@@ -9,7 +9,7 @@ from shmd_client import native
 from shmd_client.transport.sockets import Socket, no_fork
 from shmd_protos import errors
 from shmd_protos.address import DESCRIPTOR_SOCKET, Address
-from shmd_protos.framing import send_packet
+from shmd_protos.framing import parse_reply, send_packet
 from shmd_protos.v1 import descriptors_pb2 as wire
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class DescriptorConnection(Socket):
                 data = native.core.receive(self.raw.fileno(), descriptors)
                 if not data:
                     raise ConnectionResetError("the daemon closed the connection")
-                reply = wire.DescriptorReply.FromString(data)
+                reply = parse_reply(wire.DescriptorReply, data)
                 if reply.code:
                     raise errors.from_status(reply.code, reply.message)
                 return use(reply, descriptors)

@@ -55,7 +55,7 @@ class GrpcConnection(Socket):
     def call(
         self, method: str, body: bytes, token: str, deadline: float, reminder: Reminder | None
     ) -> bytes:
-        """After anything but a result or a ShmdError, the connection must be closed."""
+        """After anything but a result, the connection must be closed."""
         if len(body) > MAX_REQUEST_BYTES:
             raise errors.InvalidRequest(
                 f"a request has at most {MAX_REQUEST_BYTES:,} bytes, not {len(body):,}"
@@ -119,7 +119,8 @@ class GrpcConnection(Socket):
                 reply.body += event.data
                 self._h2.acknowledge_received_data(event.flow_controlled_length, reply.stream)
                 if len(reply.body) > MAX_REPLY_BYTES:
-                    raise ConnectionResetError(f"a reply passed {MAX_REPLY_BYTES:,} bytes")
+                    # Not a broken connection, after which the caller would ask again.
+                    raise errors.ShmdError(f"a reply passed {MAX_REPLY_BYTES:,} bytes")
             elif isinstance(event, events.StreamEnded):
                 reply.ended = True
             elif isinstance(event, events.StreamReset) and not reply.ended:
