@@ -1,50 +1,140 @@
-"""Every private name of torch that shmd relies on."""
+"""Every private name of torch that shmd relies on.
+
+Each is looked up at its first use, so a torch that lacks one loses only the feature that needs it.
+"""
 
 import datetime
+import functools
+import pkgutil
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.data._utils import collate
-from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
-neg_view = torch._neg_view
+from shmd_protos.errors import ShmdError
 
-# The functions that Tensor.__reduce_ex__ names, by which its arguments can be told apart.
-rebuild_subclass = torch._tensor._rebuild_from_type_v2
-rebuild_dense = (torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_v3)
-rebuild_sparse = torch._utils._rebuild_sparse_tensor
+_SHARING, _GPUS = "sharing objects", "GPU tensors"
+_LOADER, _BACKEND = "shmd.DataLoader", 'the "shmd" backend'
+_COLLATE = "torch.utils.data._utils.collate"
+_ITERATOR = "torch.utils.data.dataloader._MultiProcessingDataLoaderIter"
+_GROUP, _GLOO_OPTIONS = (
+    "torch.distributed.ProcessGroup",
+    "torch.distributed.ProcessGroupGloo._Options",
+)
+
+# Each name, and what needs it.
+NAMES = {
+    "torch._neg_view": "passing a lazily negated tensor",
+    "torch._tensor._rebuild_from_type_v2": _SHARING,
+    "torch._utils._rebuild_tensor_v2": _SHARING,
+    "torch._utils._rebuild_tensor_v3": _SHARING,
+    "torch._utils._rebuild_sparse_tensor": _SHARING,
+    "torch._C._construct_storage_from_data_pointer": _GPUS,
+    "torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata": _GPUS,
+    "torch.utils.data.DataLoader._get_iterator": _LOADER,
+    _ITERATOR: _LOADER,
+    f"{_ITERATOR}._shutdown_workers": _LOADER,
+    "torch._utils.ExceptionWrapper": _LOADER,
+    f"{_COLLATE}.default_collate_fn_map": _LOADER,
+    f"{_COLLATE}.collate_tensor_fn": _LOADER,
+    "torch.UntypedStorage._new_shared": _LOADER,
+    "torch._C._autograd._profiler_enabled": _BACKEND,
+    "torch._C._current_graph_task_id": _BACKEND,
+    "torch.autograd.Variable._execution_engine.queue_callback": _BACKEND,
+    f"{_GROUP}._register_backend": _BACKEND,
+    f"{_GROUP}._set_default_backend": _BACKEND,
+    f"{_GROUP}._set_group_name": _BACKEND,
+    _GLOO_OPTIONS: _BACKEND,
+    f"{_GLOO_OPTIONS}._devices": _BACKEND,
+    f"{_GLOO_OPTIONS}._timeout": _BACKEND,
+    "torch.distributed.Work._source_rank": _BACKEND,
+}
+# Of a TypedStorage: an attribute and an argument, which its class does not show.
+TYPED_STORAGE_NAMES = ("_untyped_storage", "_internal")
+# Methods of ProcessGroup that the backend overrides where torch has no public name for them.
+FORMER_NAMES = ("_allgather_base", "_reduce_scatter_base")
+
+_ALIASES = {
+    "neg_view": "torch._neg_view",
+    # The functions that Tensor.__reduce_ex__ names, by which its arguments can be told apart.
+    "rebuild_subclass": "torch._tensor._rebuild_from_type_v2",
+    "rebuild_dense": "torch._utils._rebuild_tensor_v2",
+    "rebuild_dense_with_dtype": "torch._utils._rebuild_tensor_v3",
+    "rebuild_sparse": "torch._utils._rebuild_sparse_tensor",
+    "WorkerIterator": _ITERATOR,
+    "ExceptionWrapper": "torch._utils.ExceptionWrapper",
+    "default_collate_fn_map": f"{_COLLATE}.default_collate_fn_map",
+    "collate_tensor_fn": f"{_COLLATE}.collate_tensor_fn",
+    "is_profiling": "torch._C._autograd._profiler_enabled",
+}
+
+if TYPE_CHECKING:
+    from torch._utils import ExceptionWrapper as ExceptionWrapper
+    from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+
+    neg_view = torch._neg_view
+    WorkerIterator = _MultiProcessingDataLoaderIter
+
+
+def __getattr__(alias: str) -> Any:
+    if alias not in _ALIASES:
+        raise AttributeError(f"module {__name__!r} has no attribute {alias!r}")
+    if NAMES[_ALIASES[alias]] == _LOADER:
+        # All at once: an override would go unused in silence, and a worker's error is its death.
+        for name in NAMES:
+            if NAMES[name] == _LOADER:
+                find(name)
+    globals()[alias] = value = find(_ALIASES[alias])
+    return value
+
+
+@functools.cache
+def find(name: str) -> Any:
+    feature = NAMES[name]
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        raise _lacking(name, feature) from None
+
+
+def _lacking(name: str, feature: str) -> ShmdError:
+    return ShmdError(
+        f"torch {torch.__version__} has no {name}, which shmd needs for {feature}. Upgrade shmd, "
+        "or use a release of torch that has it."
+    )
 
 
 def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
     """The public ways to and from a TypedStorage warn that it is deprecated."""
-    return storage._untyped_storage
+    try:
+        return storage._untyped_storage
+    except AttributeError:
+        raise _lacking("torch.TypedStorage._untyped_storage", "passing a storage") from None
 
 
 def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+    """Stored objects name this function."""
+    try:
+        return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+    except TypeError as error:
+        raise _lacking("torch.TypedStorage(_internal=)", "passing a storage") from error
 
 
 def storage_at(address: int, device: torch.device, nbytes: int) -> Any:
     """It owns nothing and checks nothing."""
-    return torch._C._construct_storage_from_data_pointer(address, device, nbytes)
+    return find("torch._C._construct_storage_from_data_pointer")(address, device, nbytes)
 
 
 def cuda_tensor_over(view: dict[str, Any], storage: Any) -> torch.Tensor:
     """Only CUDA builds have it. It makes no CUDA call and checks no bounds."""
-    return torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata(view, storage)
-
-
-# The DataLoader also overrides `_get_iterator` and this class's `_shutdown_workers`.
-WorkerIterator = _MultiProcessingDataLoaderIter
-ExceptionWrapper = torch._utils.ExceptionWrapper
-default_collate_fn_map = collate.default_collate_fn_map
-collate_tensor_fn = collate.collate_tensor_fn
+    construct = find("torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata")
+    tensor: torch.Tensor = construct(view, storage)
+    return tensor
 
 
 def replace_new_shared(allocate: Callable[[int], torch.UntypedStorage]) -> None:
     """`_new_shared` is how collate functions, torch's and others', ask for /dev/shm."""
-    theirs: Any = torch.UntypedStorage._new_shared
+    theirs = find("torch.UntypedStorage._new_shared")
 
     def new_shared(size: int, *, device: Any = "cpu") -> Any:
         return allocate(size) if torch.device(device).type == "cpu" else theirs(size, device=device)
@@ -52,37 +142,37 @@ def replace_new_shared(allocate: Callable[[int], torch.UntypedStorage]) -> None:
     torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[method-assign]
 
 
-is_profiling = torch._C._autograd._profiler_enabled
-
-
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return bool(find("torch._C._current_graph_task_id")() != -1)
 
 
 def after_backward(callback: Callable[[], Any]) -> None:
     """What it raises comes out of `backward()`."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    find("torch.autograd.Variable._execution_engine.queue_callback")(callback)
 
 
 def register_backend(group: Any, device: torch.device, kind: Any, backend: Any) -> None:
     """The last one registered is the group's default."""
-    group._register_backend(device, kind, backend)
-    group._set_default_backend(kind)
+    find(f"{_GROUP}._register_backend")(group, device, kind, backend)
+    find(f"{_GROUP}._set_default_backend")(group, kind)
 
 
 def name_group(group: Any, name: str) -> None:
-    group._set_group_name(name)
+    find(f"{_GROUP}._set_group_name")(group, name)
 
 
 def set_timeout(options: Any, timeout: datetime.timedelta) -> None:
+    find(f"{_GLOO_OPTIONS}._timeout")  # which every backend's options inherit
     options._timeout = timeout
 
 
 def gloo_options(device: Any, timeout: datetime.timedelta) -> Any:
-    options = torch.distributed.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices, options._timeout = [device], timeout
+    options = find(_GLOO_OPTIONS)()
+    find(f"{_GLOO_OPTIONS}._devices")
+    options._devices = [device]
+    set_timeout(options, timeout)
     return options
 
 
 def source_rank(work: Any) -> int:
-    return int(work._source_rank())
+    return int(find("torch.distributed.Work._source_rank")(work))

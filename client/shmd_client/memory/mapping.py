@@ -21,14 +21,15 @@ class Mapping(abc.ABC):
     """Lives as long as any storage over it, and lets go of the segment when it is collected."""
 
     address: int
-    # Whether a later request for the segment may be given this mapping, private writes and all.
-    reusable = True
 
     def __init__(self, link: Link, segment: pb.Segment, readonly: bool) -> None:
         self.link = link
         self.segment = segment
         self.readonly = readonly
         self.world = link.world
+        # Whether a later request may be given this mapping, private writes and all. Not a channel's
+        # version: an optimizer steps in place on the state that it loads.
+        self.reusable = not (readonly and segment.generation)
 
     @abc.abstractmethod
     def prepare(self, descriptor: int) -> None:

@@ -30,7 +30,8 @@ class Channel(Handle):
     """A small named segment. Each version is a segment that the daemon keeps under it."""
 
     KIND = "channel"
-    LAYOUT = layout.FORMAT
+    # Each version states its own format.
+    LAYOUT = 1
 
     # The publisher's own choice, so that readers need not know it.
     history = 1
@@ -116,8 +117,6 @@ class Channel(Handle):
         request.name, request.parent = self.name, parent.segment.id
         with self._explained():
             mapping = segments.obtain(parent.link, request, readonly=True)
-        # An optimizer steps in place on the state it loads. The next read must not see that.
-        mapping.reusable = False
         version = mapping.segment.generation
         return version, layout.read(mapping, f'Version {version} of "{self.name}"')
 

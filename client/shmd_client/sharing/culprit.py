@@ -12,7 +12,6 @@ import torch
 from shmd_protos.errors import InvalidRequest
 
 _LEAVES = (type, types.ModuleType, types.FunctionType, str, bytes, int, float, types.NoneType)
-_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _MAX_STEPS = 24
 
 # For each object reached, by id: itself, to keep the id in use, its parent and the step from there.
@@ -57,9 +56,9 @@ def _children(obj: object) -> Iterator[tuple[str, object]]:
     elif isinstance(obj, functools.partial):
         yield from ((f".{name}", getattr(obj, name)) for name in ("func", "args", "keywords"))
     elif isinstance(obj, torch.nn.Module):
-        for table in _MODULE_TABLES:
-            for name, child in getattr(obj, table).items():
-                yield f"[{name}]" if name.isdigit() else f".{name}", child
+        tensors = (*obj.named_parameters(recurse=False), *obj.named_buffers(recurse=False))
+        for name, child in (*obj.named_children(), *tensors):
+            yield f"[{name}]" if name.isdigit() else f".{name}", child
     yield from ((f".{name}", value) for name, value in getattr(obj, "__dict__", {}).items())
     for kind in type(obj).__mro__:
         for name, slot in vars(kind).items():

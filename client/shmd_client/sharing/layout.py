@@ -64,25 +64,27 @@ def arrange(parts: Parts, on_cpu: bool = True) -> Arrangement:
 
 
 def read(memory: Memory, what: str) -> Any:
-    magic, found, buffers, count, length = _header(memory)
+    magic, found, buffers, count, length = _HEADER.unpack(host_bytes(memory, 0, _HEADER.size).data)
     check_format(magic == _MAGIC and found, what)
-    body = host_bytes(memory, _HEADER.size, _ROW.size * count + length).data
+    if buffers > count:
+        raise damaged(what)
+    try:
+        body = host_bytes(memory, _HEADER.size, _ROW.size * count + length).data
+    except InvalidRequest:
+        raise damaged(what) from None
     places: list[Any] = [(memory, *row) for row in _ROW.iter_unpack(body[: _ROW.size * count])]
     return rebuild(bytes(body[_ROW.size * count :]), places, buffers, what)
 
 
-def has_arrays(memory: Memory) -> bool:
-    """Whether the object has any that are not empty, and so keeps its segment alive."""
-    return bool(host_bytes(memory, _HEADER.size, _ROW.size * _header(memory)[3]).any())
-
-
-def _header(memory: Memory) -> tuple[Any, ...]:
-    return _HEADER.unpack(host_bytes(memory, 0, _HEADER.size).data)
-
-
-def rebuild(structure: bytes, places: Sequence[Place], buffers: int, what: str) -> Any:
+def rebuild(
+    structure: bytes,
+    places: Sequence[Place],
+    buffers: int,
+    what: str,
+    handles: Sequence[object] = (),
+) -> Any:
     try:
-        return put_together(structure, places, buffers)
+        return put_together(structure, places, buffers, handles)
     except (MemoryError, ShmdError):
         raise
     except Exception as error:
@@ -90,6 +92,13 @@ def rebuild(structure: bytes, places: Sequence[Place], buffers: int, what: str) 
             f"{what} cannot be unpickled in this process ({type(error).__name__}: {error}). Every "
             "process that uses an object must be able to import its classes and rebuild it."
         ) from error
+
+
+def damaged(what: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"{what} is damaged: its header does not match its size. Free it with client.remove() or "
+        "`shmd rm`, and build it again."
+    )
 
 
 def check_format(found: int, what: str) -> None:

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from shmd_client import libc
 from shmd_client.connection.link import Link
 from shmd_client.memory import arguments, segments
 from shmd_client.memory.mapping import Mapping
 from shmd_client.sharing import building, layout, spans
-from shmd_client.sharing.pickler import take_apart
+from shmd_client.sharing.pickler import LocalPickler, take_apart
 from shmd_client.sharing.progress import Progress
 from shmd_client.sharing.unpickler import Place, PrivateMemory
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -29,7 +30,7 @@ _held: dict[tuple[Link, str], dict[str, Mapping]] = {}
 def share(link: Link, obj: object, readonly: bool) -> Any:
     """One segment for each device that the arrays are on. The pickle stays in this process."""
     what = "The object"
-    parts = take_apart(obj, what)
+    parts = take_apart(obj, what, LocalPickler)
     found: dict[spans.Span, Place] = {}
     for device, members in spans.by_device(parts.spans).items():
         arrangement = layout.Arrangement(members, 0, device == spans.CPU)
@@ -40,7 +41,7 @@ def share(link: Link, obj: object, readonly: bool) -> Any:
             mapping = segments.redeem(link, mapping.segment.id, "", readonly=True)
         found |= {span: (mapping, *row) for span, row in arrangement.rows.items()}
     places = [found.get(s) or (PrivateMemory.on(s.device), *layout.NOWHERE) for s in parts.spans]
-    return layout.rebuild(b"".join(parts.chunks), places, parts.buffers, what)
+    return layout.rebuild(b"".join(parts.chunks), places, parts.buffers, what, parts.handles)
 
 
 @building.releasing_on_failure
@@ -48,19 +49,19 @@ def load(
     link: Link, request: pb.AcquireRequest, build: Callable[[], object], readonly: bool
 ) -> Any:
     what = f'"{request.name}"'
-    built: list[object] = []
+    built: list[tuple[object, bool]] = []
 
     def fill(progress: Progress) -> Mapping:
         mapping = _store(link, request.spec, build(), what, progress)
         _free_the_original(mapping)
         # Before it is published, so that what cannot be unpickled does not take the name.
         own = segments.redeem(link, mapping.segment.id, "", readonly) if readonly else mapping
-        built.append(layout.read(own, what))
+        built.append(_read(own, what))
         return own
 
     mapping = building.once(link, request, build, fill, readonly)
-    obj = built.pop() if built else layout.read(mapping, what)
-    if not layout.has_arrays(mapping):
+    obj, holds = built.pop() if built else _read(mapping, what)
+    if not holds:
         try:
             weakref.finalize(obj, _drop, mapping)
         except TypeError:
@@ -70,6 +71,24 @@ def load(
 
 def let_go(link: Link, name: str) -> None:
     _held.pop((link, name), None)
+
+
+class _Watched:
+    def __init__(self, mapping: Mapping) -> None:
+        self._mapping = mapping
+        self.storages: list[StorageWeakRef] = []
+
+    def storage(self, offset: int, nbytes: int) -> torch.UntypedStorage:
+        storage = self._mapping.storage(offset, nbytes)
+        self.storages.append(StorageWeakRef(storage))
+        return storage
+
+
+def _read(mapping: Mapping, what: str) -> tuple[object, bool]:
+    """Also whether an array of it holds the segment. It may have none, or have copied them all."""
+    memory = _Watched(mapping)
+    obj = layout.read(memory, what)
+    return obj, not all(storage.expired() for storage in reversed(memory.storages))
 
 
 def _store(link: Link, claimed: pb.Spec, obj: object, what: str, progress: Progress) -> Mapping:

@@ -14,6 +14,7 @@ import torch.utils.hooks
 from shmd_client import torch_private
 from shmd_client.sharing import culprit, spans, unpickler
 from shmd_client.sharing.spans import Span
+from shmd_client.sync.handle import Handle
 from shmd_protos.errors import ShmdError
 
 PROTOCOL = 5
@@ -28,6 +29,8 @@ class Parts:
     # The pickle refers to these by index, except for the last `buffers`, which are out of band.
     spans: list[Span]
     buffers: int
+    # Also by index. Only a pickle that stays in this process has any.
+    handles: list[Handle]
 
 
 def take_apart(obj: object, what: str, kind: "type[ArrayPickler] | None" = None) -> Parts:
@@ -37,7 +40,7 @@ def take_apart(obj: object, what: str, kind: "type[ArrayPickler] | None" = None)
     pickler = (kind or ArrayPickler)(file, PROTOCOL, buffer_callback=buffers.append)
     found = pickler.run(obj, what)
     found += [spans.of_array(np.frombuffer(buffer.raw(), np.uint8)) for buffer in buffers]
-    return Parts(chunks, found, len(buffers))
+    return Parts(chunks, found, len(buffers), pickler.handles)
 
 
 class ArrayPickler(pickle.Pickler):
@@ -45,6 +48,7 @@ class ArrayPickler(pickle.Pickler):
 
     def run(self, obj: object, what: str) -> list[Span]:
         self.spans: list[Span] = []
+        self.handles: list[Handle] = []
         self._trail: collections.deque[object] = collections.deque(maxlen=8)
         try:
             self.dump(obj)
@@ -66,7 +70,13 @@ class ArrayPickler(pickle.Pickler):
             return torch_private.typed, (torch_private.untyped(obj), obj.dtype)
         if issubclass(kind, torch.UntypedStorage) and obj.device.type != "meta":
             return self.reduce_storage(obj)
+        if issubclass(kind, Handle):
+            return self.reduce_handle(obj)
         return NotImplemented
+
+    def reduce_handle(self, handle: Handle) -> Any:
+        # Its own pickle is a ticket, which is for one reader and holds it until that one reads.
+        raise TypeError(f"store the name of {handle}, and open it with client.{handle.KIND}()")
 
     def reduce_storage(self, storage: torch.UntypedStorage) -> Any:
         return unpickler.storage, (self.add(spans.of_storage(storage)),)
@@ -92,7 +102,7 @@ class ArrayPickler(pickle.Pickler):
             return unpickler.sparse, (*reduced[1], tensor.requires_grad)
         if reduced[0] is torch_private.rebuild_subclass:
             inner, kind, arguments, state = reduced[1]
-            if inner in torch_private.rebuild_dense:
+            if inner in (torch_private.rebuild_dense, torch_private.rebuild_dense_with_dtype):
                 # As a plain tensor it takes only its own part of the storage along.
                 return reduced[0], (unpickler.same, kind, (inner(*arguments),), state)
             if inner is torch_private.rebuild_sparse:
@@ -111,6 +121,14 @@ class ArrayPickler(pickle.Pickler):
         if all(getattr(kind, name) is getattr(np.ndarray, name) for name in _OWN_PICKLING):
             return unpickler.array_subclass, (np.asarray(array), kind)
         return NotImplemented
+
+
+class LocalPickler(ArrayPickler):
+    """For a pickle that never leaves this process."""
+
+    def reduce_handle(self, handle: Handle) -> Any:
+        self.handles.append(handle)
+        return unpickler.handle, (len(self.handles) - 1,)
 
 
 def view_of(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -44,9 +44,13 @@ class Records(Sequence[Any]):
         # A tensor, so that the records go wherever and however a tensor goes.
         self._block = block = block.cpu()
         self._data = block.numpy().data
+        if len(self._data) < _HEADER.size:
+            raise layout.damaged(f'"{name}"')
         magic, found, _, count, index = _HEADER.unpack_from(self._data)
         layout.check_format(magic == _MAGIC and found, f'"{name}"')
-        self._starts = self._data[index : index + 8 * count].cast("Q")
+        if index < _HEADER.size or index + 8 * count != len(self._data):
+            raise layout.damaged(f'"{name}"')
+        self._starts = self._data[index:].cast("Q")
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -117,7 +121,9 @@ class _Spool:
             )
         if isinstance(items, torch.utils.data.Dataset) and not hasattr(items, "__iter__"):
             # Its __getitem__ need not raise IndexError at the end.
-            items = map(items.__getitem__, range(len(cast(Sized, items))))
+            dataset = items
+            # Not map, which would take a StopIteration from the dataset for the end.
+            items = (dataset[index] for index in range(len(cast(Sized, dataset))))
         block, full = self._blocks[-1], self.size + _BLOCK
         for number, item in enumerate(items):
             self.starts.append(self.size)

@@ -1,5 +1,6 @@
 """Puts an object together again. Stored pickles name what is here, so it is part of the format."""
 
+import copy
 import io
 import pickle
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import torch
 
 from shmd_client import torch_private
 from shmd_client.memory.storage import tensor_over
+from shmd_protos.errors import InvalidRequest
 
 T = TypeVar("T")
 
@@ -31,6 +33,8 @@ class PrivateMemory:
         return cls(torch.empty(1, dtype=torch.uint8, device=device))
 
     def storage(self, offset: int, nbytes: int) -> torch.UntypedStorage:
+        if not 0 <= offset <= offset + nbytes <= self._storage.nbytes():
+            raise InvalidRequest(f"{nbytes:,} bytes at {offset:,} are not within the object")
         part: torch.UntypedStorage = self._storage[offset : offset + nbytes]
         return part
 
@@ -39,8 +43,10 @@ class PrivateMemory:
 Place = tuple[Memory, int, int, int, int]
 
 
-def put_together(structure: bytes, places: Sequence[Place], buffers: int) -> Any:
-    arrays = _Arrays(places)
+def put_together(
+    structure: bytes, places: Sequence[Place], buffers: int, handles: Sequence[object]
+) -> Any:
+    arrays = _Arrays(places, handles)
     out_of_band = map(arrays.buffer, range(len(places) - buffers, len(places)))
     loader = _Unpickler(io.BytesIO(structure), buffers=out_of_band)
     loader.arrays = arrays
@@ -55,27 +61,32 @@ def host_bytes(memory: Memory, offset: int, nbytes: int) -> npt.NDArray[np.uint8
 
 
 class _Arrays:
-    def __init__(self, places: Sequence[Place]) -> None:
-        self._places = places
+    def __init__(self, places: Sequence[Place], handles: Sequence[object]) -> None:
+        self._places, self._handles = places, handles
         self._storages: dict[tuple[Memory, int], torch.UntypedStorage] = {}
         self._bytes: dict[tuple[Memory, int], npt.NDArray[np.uint8]] = {}
 
-    def tensor(self, index: int, dtype: torch.dtype, *rest: Any) -> torch.Tensor:
+    def tensor(
+        self, index: int, dtype: torch.dtype, shape: tuple[int, ...], *rest: Any
+    ) -> torch.Tensor:
         # Over its region and no more, or torch.save of one tensor would write the whole segment.
         memory, start, size, own, _ = self._places[index]
-        if not size:
-            return view(self.storage(index), 0, dtype, *rest)
+        if 0 in shape:
+            return view(self.storage(index), 0, dtype, shape, *rest)
         offset, odd = divmod(own - start, dtype.itemsize)
         key = memory, start + odd
         if key not in self._storages:
             self._storages[key] = memory.storage(start + odd, size - odd)
-        return view(self._storages[key], offset, dtype, *rest)
+        return view(self._storages[key], offset, dtype, shape, *rest)
 
     def storage(self, index: int) -> torch.UntypedStorage:
         memory, _, _, own, nbytes = self._places[index]
         if not nbytes:
             return torch.UntypedStorage(0, device=memory.storage(0, 1).device)
         return memory.storage(own, nbytes)
+
+    def handle(self, index: int) -> object:
+        return copy.copy(self._handles[index])
 
     def buffer(self, index: int) -> npt.NDArray[np.uint8]:
         memory, _, _, own, nbytes = self._places[index]
@@ -91,6 +102,8 @@ class _Arrays:
         writeable: bool,
     ) -> npt.NDArray[Any]:
         memory, start, size, own, _ = self._places[index]
+        if not size:  # NumPy checks no bounds against an empty buffer
+            raise ValueError("an array has no bytes")
         if (memory, start) not in self._bytes:
             self._bytes[memory, start] = host_bytes(memory, start, size)
         region = self._bytes[memory, start]
@@ -103,7 +116,7 @@ class _Unpickler(pickle.Unpickler):
     arrays: _Arrays
 
     def find_class(self, module: str, name: str) -> Any:
-        if module == __name__ and name in ("tensor", "storage", "array"):
+        if module == __name__ and name in _SUPPLIED:
             return getattr(self.arrays, name)
         return super().find_class(module, name)
 
@@ -118,7 +131,8 @@ def _placeholder(name: str) -> Callable[..., Any]:
     return function
 
 
-tensor, storage, array = map(_placeholder, ("tensor", "storage", "array"))
+_SUPPLIED = ("tensor", "storage", "array", "handle")
+tensor, storage, array, handle = map(_placeholder, _SUPPLIED)
 
 
 def view(

@@ -3,6 +3,7 @@ import pickle
 import random
 import threading
 import time
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -209,3 +210,27 @@ def test_readers_see_whole_versions_while_publishers_and_readers_are_killed(daem
         reader.exit()
     channel.close()
     wait_for(lambda: daemon.used() == 0)
+
+
+def test_a_read_never_sees_writes_to_a_version_that_came_from_another_process(client):
+    channel = client.channel("c")
+    sent = channel.get(channel.publish(torch.ones(4)))
+    received = pickle.loads(ForkingPickler.dumps(sent))
+    received.zero_()
+    assert channel.get(1).tolist() == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("way", ["publish", "load", "records"])
+def test_a_handle_in_a_stored_object_is_refused_and_leaves_no_ticket(daemon, way):
+    client = daemon.client()
+    with client.channel("c") as channel:
+        obj = {"lock": client.lock("guard"), "w": torch.ones(2)}
+        store = {
+            "publish": lambda: channel.publish(obj),
+            "load": lambda: client.load("x", lambda: obj),
+            "records": lambda: client.records("x", lambda: [obj]),
+        }
+        with pytest.raises(shmd.InvalidRequest, match=r"obj\['lock'\].*client\.lock\(\)"):
+            store[way]()
+    obj["lock"].close()
+    daemon.wait_until_empty()

@@ -237,3 +237,21 @@ def test_a_long_build_shows_progress_on_a_terminal_and_only_there(rank, method, 
     process = rank(env={"TERM": "xterm"})
     assert words in process.run(shown, True)
     assert process.run(shown, False) == b""
+
+
+class Repacked:
+    """As a quantised layer does, it copies its weights as it is unpickled."""
+
+    def __init__(self):
+        self.weight = torch.ones(4)
+
+    def __setstate__(self, state):
+        self.weight = state["weight"].clone()
+
+
+def test_an_object_that_copies_its_arrays_still_holds_its_name(daemon):
+    client = daemon.client()
+    obj = client.load("x", Repacked)
+    assert [info.holders for info in client.list()] == [[os.getpid()]]
+    del obj
+    daemon.wait_until_empty()

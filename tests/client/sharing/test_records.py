@@ -147,3 +147,15 @@ def test_a_stream_that_fails_or_never_ends_leaves_nothing(start_daemon):
         with pytest.raises(kind, match=words):
             daemon.client().records("r", build, keep="forever")
         assert daemon.client().list() == []
+
+
+def test_a_dataset_that_raises_stop_iteration_is_not_cut_short_in_silence(client):
+    class Faulty(torch.utils.data.Dataset):
+        def __len__(self):
+            return 5
+
+        def __getitem__(self, index):
+            return next(n for n in range(3) if n == index)
+
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        client.records("x", Faulty)

@@ -135,3 +135,16 @@ def test_private_bytes_takes_what_pickle_does_not_and_leaves_no_ticket(daemon):
     with daemon.client().channel("c") as model.channel:
         assert shmd.private_bytes(model) == 440
     daemon.wait_until_empty()
+
+
+def test_a_handle_stays_usable_in_the_copy_and_a_failure_leaves_no_ticket(start_daemon):
+    daemon = start_daemon("--capacity", "1MiB")
+    client = daemon.client()
+    counter = client.counter("n")
+    (copied,) = client.share([counter])
+    assert (copied.add(), counter.add()) == (1, 2)
+    copied.close()
+    with pytest.raises(shmd.OutOfMemory):
+        client.share([counter, torch.ones(1 << 20)])
+    counter.close()
+    daemon.wait_until_empty()
