@@ -3,7 +3,7 @@ BIN := .venv/bin
 USER_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: setup native demo test test-gpu test-pytorch sanitize lint bench chaos soak protos
+.PHONY: setup native demo test test-gpu test-pytorch sanitize lint bench chaos soak protos snapshot
 
 setup: .venv/ready
 	@$(BIN)/python hatch_build.py
@@ -45,6 +45,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	scripts/generate-protos --check
+	scripts/check-protos
 
 bench: setup .venv/bench-ready
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -54,6 +55,10 @@ chaos: setup
 
 soak: setup
 	$(BIN)/python -m tests.chaos.soak $(ARGS)
+
+# Records additions to the public interface, and refuses removals.
+snapshot: setup
+	$(BIN)/python -m tests.compatibility $(ARGS)
 
 protos:
 	scripts/generate-protos

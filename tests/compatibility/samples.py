@@ -1,0 +1,246 @@
+"""One of everything that outlives a release: how each is made, and what it must still hold.
+
+Every later release runs these checks on what this one made. Add samples; never change one.
+"""
+
+import concurrent.futures
+import contextlib
+import json
+import os
+import pickle
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import shmd
+from shmd.daemon.config import Source
+from shmd.daemon.launch import Launch
+from tests.compatibility import store
+from tests.harness.daemon import Daemon
+
+GPU = "GPU-00000000-0000-0000-0000-000000000000"
+CONFIG = f"""\
+version = 1
+socket_dir = "/srv/shmd"
+metrics = "127.0.0.1:9900"
+log_level = "debug"
+
+[pools.cpu]
+capacity = "64MiB"
+quota = "100%"
+max_keep = "forever"
+
+[pools.gpu]
+capacity = "90%"
+quota = "8 GB"
+max_keep = "1h 30m"
+
+[pools.{GPU}]
+capacity = "16g"
+
+[limits]
+segments = 1001
+clients = 1002
+connections = 1003
+waiters = 1004
+tickets = 1005
+"""
+LAUNCH = Launch(Source("shmd.toml", CONFIG, "/srv/shmd", "off", "1g", 60.0), "/srv/shmd", 3, 4, 5)
+KEPT = {"keep": "forever"}
+
+
+def grid():
+    return torch.arange(24.0).reshape(4, 6)
+
+
+def arrays():
+    """One for each function that a stored pickle can name."""
+    whole, tagged = grid(), grid()
+    tagged.tag = "kept"
+    return {
+        "whole": whole,
+        "row": whole[1],
+        "tagged": tagged,
+        "negated": torch.tensor([1 + 2j]).conj().imag,
+        "half": grid().bfloat16().t(),
+        "empty": torch.empty(0, 3),
+        "parameter": torch.nn.Parameter(grid()),
+        "sparse": grid().to_sparse(),
+        "quantised": torch.quantize_per_tensor(grid(), 0.5, 3, torch.quint8),
+        "array": np.arange(12).reshape(3, 4).T,
+        "masked": np.ma.masked_array([1, 2, 3], [False, True, False]),
+        "subclass": np.arange(3).view(np.recarray),
+        "buffer": pickle.PickleBuffer(bytearray(b"out of band")),
+        "plain": ["text", 1, None],
+    }
+
+
+def assert_same(found, expected):
+    if isinstance(expected, pickle.PickleBuffer):
+        assert bytes(found) == bytes(expected)
+        return
+    assert type(found) is type(expected)
+    if isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)
+        assert (found.requires_grad, vars(found)) == (expected.requires_grad, vars(expected))
+    elif isinstance(expected, np.ndarray):
+        assert (found.dtype, found.tolist()) == (expected.dtype, expected.tolist())
+    else:
+        assert found == expected
+
+
+def assert_whole(found):
+    assert found.keys() == arrays().keys()
+    for key, expected in arrays().items():
+        assert_same(found[key], expected)
+    assert found["row"].data_ptr() == found["whole"][1].data_ptr()
+
+
+def giving(value):
+    """A build with no code, so that it is never stale and its note names no file."""
+    return [value].pop
+
+
+class Tensor:
+    def make(client, name):
+        client.acquire(name, (4, 6), init=lambda tensor: tensor.copy_(grid()), **KEPT)
+
+    def check(client, name):
+        assert_same(client.attach(name, timeout=0), grid())
+        assert_same(client.acquire(name, (4, 6)), grid())
+
+
+class Object:
+    def make(client, name):
+        client.load(name, giving(arrays()), version=3, **KEPT)
+
+    def check(client, name):
+        assert_whole(client.load(name, giving(None), version=3))
+
+
+class Records:
+    def make(client, name):
+        client.records(name, giving([*arrays().values(), arrays()]), **KEPT)
+
+    def check(client, name):
+        *items, aliased = client.records(name, giving([]))
+        for found, expected in zip(items, arrays().values(), strict=True):
+            assert_same(found, expected)
+        assert_whole(aliased)
+
+
+class Channel:
+    def make(client, name):
+        channel = client.channel(name, history=2, **KEPT)
+        channel.publish("dropped")
+        channel.publish("older", version=5)
+        channel.publish(arrays())
+
+    def check(client, name):
+        channel = client.channel(name)
+        assert (channel.versions(), channel.get(5)) == ([5, 6], "older")
+        assert_whole(channel.latest(timeout=0)[1])
+        assert channel.publish(None) == 7
+
+
+class Counter:
+    def make(client, name):
+        client.counter(name, **KEPT).add(-(2**40))
+
+    def check(client, name):
+        assert client.counter(name).add() == 1 - 2**40
+
+
+class Event:
+    def make(client, name):
+        client.event(name, **KEPT).set()
+
+    def check(client, name):
+        event = client.event(name)
+        assert event.wait(0)
+        event.clear()
+        assert not event.wait(0)
+
+
+class Lock:
+    def make(client, name):
+        client.lock(name, **KEPT).acquire()
+
+    def check(client, name):
+        lock = client.lock(name)
+        with pytest.raises(shmd.PeerDied, match=f"pid {lock.mapping.segment.creator_pid} "):
+            lock.acquire(5)
+        assert lock.acquire(5, recover=True)
+        lock.release()
+
+
+class Barrier:
+    def make(client, name):
+        Barrier.meet(client.barrier(name, 2, **KEPT))
+
+    def check(client, name):
+        barrier = client.barrier(name, 2)
+        assert barrier.mapping.segment.creator_pid != os.getpid(), "it was replaced"
+        Barrier.meet(barrier)
+
+    def meet(barrier):
+        with concurrent.futures.ThreadPoolExecutor(2) as threads:
+            assert sorted(threads.map(barrier.wait, [5, 5])) == [0, 1]
+
+
+class Queue:
+    def items():
+        """In the first ring, in a chained one, and in a segment of its own."""
+        return ["text", grid().t(), torch.nn.Parameter(grid()), bytes(100_000), bytes(5 << 20)]
+
+    def make(client, name):
+        queue, shared = client.queue(name, 8, **KEPT), client.share([grid(), np.arange(3)])
+        for item in ["taken", *Queue.items(), *shared, client.counter(f"{name}/counter")]:
+            queue.put(item)
+            if isinstance(item, str) and item == "taken":
+                queue.get()
+
+    def check(client, name):
+        queue = client.queue(name, 8)
+        assert queue.full()
+        for expected in [*Queue.items(), grid(), np.arange(3)]:
+            assert_same(queue.get_nowait(), expected)
+        assert queue.get_nowait().add() == 1
+        queue.put("next")
+        assert (queue.get_nowait(), queue.empty()) == ("next", True)
+
+
+SAMPLES = {
+    kind.__name__.lower(): kind
+    for kind in (Tensor, Object, Records, Channel, Counter, Event, Lock, Barrier, Queue)
+}
+
+
+def take():
+    """What a daemon that has one of each leaves with systemd when it is stopped."""
+    with contextlib.ExitStack() as stack:
+        notify = Path(stack.enter_context(tempfile.TemporaryDirectory()), "notify")
+        held = stack.enter_context(store.listening(notify))
+        daemon = stack.enter_context(Daemon(config=CONFIG, env={"NOTIFY_SOCKET": str(notify)}))
+        client = daemon.client()
+        for name, kind in SAMPLES.items():
+            kind.make(client, f"/{name}")
+
+        def stop(tensor):
+            daemon.stop()
+            raise InterruptedError
+
+        # In the middle of an init, so that there is a claim among the records.
+        with contextlib.suppress(InterruptedError):
+            client.acquire("/unfinished", 1, init=stop)
+        return {
+            "names": list(SAMPLES),
+            "uid": os.geteuid(),
+            "address": daemon.address,
+            "launch": json.loads(LAUNCH.environment()["SHMD_LAUNCH"]),
+            "config": CONFIG,
+            "store": {name: store.dump(descriptor) for name, descriptor in held.items()},
+        }
