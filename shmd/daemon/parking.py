@@ -10,7 +10,6 @@ is too small for a full daemon under the default net.core.wmem_max.
 
 import contextlib
 import logging
-import os
 import socket
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -18,6 +17,7 @@ from google.protobuf.message import DecodeError
 
 from shmd.daemon import handover, systemd
 from shmd.daemon.faults import CannotStart
+from shmd_protos import memfd
 from shmd_protos.framing import MAX_DESCRIPTORS, receive_packet, send_packet
 from shmd_protos.v1 import records_pb2 as records
 
@@ -112,7 +112,7 @@ def _parts(items: Sequence[int], size: int) -> Iterator[Sequence[int]]:
 
 @contextlib.contextmanager
 def _file(data: bytes) -> Iterator[int]:
-    with open(os.memfd_create("shmd-records"), "wb") as file:
+    with open(memfd.create("shmd-records"), "wb") as file:
         file.write(data)
         file.flush()
         yield file.fileno()

@@ -16,6 +16,7 @@ import threading
 import zlib
 from pathlib import Path
 
+from shmd_protos import memfd
 from shmd_protos.framing import close_all, receive_packet, send_packet
 from shmd_protos.v1 import records_pb2 as records
 
@@ -52,7 +53,7 @@ def dump(descriptor):
     """Empties a socket's queue."""
     status = os.fstat(descriptor)
     if not stat.S_ISSOCK(status.st_mode):
-        seals = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS)
+        seals = fcntl.fcntl(descriptor, memfd.F_GET_SEALS)
         return {"file": _text(os.pread(descriptor, status.st_size, 0)), "seals": seals}
     packets = []
     with socket.socket(fileno=os.dup(descriptor)) as queue, contextlib.suppress(BlockingIOError):
@@ -64,9 +65,9 @@ def dump(descriptor):
 
 def restore(node):
     if "file" in node:
-        descriptor = os.memfd_create("shmd", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor = memfd.create("shmd")
         os.write(descriptor, _bytes(node["file"]))
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, node["seals"])
+        fcntl.fcntl(descriptor, memfd.F_ADD_SEALS, node["seals"])
         return descriptor
     reader, writer = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with writer:

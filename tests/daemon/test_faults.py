@@ -11,6 +11,7 @@ import urllib.parse
 import pytest
 
 from shmd.daemon import handover
+from shmd_protos import memfd
 from tests.harness.waiting import wait_for
 
 ONCE = """
@@ -91,7 +92,7 @@ def test_idle_connections_to_the_metrics_port_do_not_pile_up(daemon):
 
 def test_the_keeper_frees_large_segments_beside_its_work(monkeypatch):
     sizes = {b"small": 4096, b"large": 1 << 30}
-    files = {key: os.memfd_create("test") for key in sizes}
+    files = {key: memfd.create("test") for key in sizes}
     for key, file in files.items():
         os.ftruncate(file, sizes[key])
     closers, close = {}, os.close

@@ -8,6 +8,7 @@ import pytest
 
 from shmd.daemon import parking, systemd
 from shmd.daemon.faults import CannotStart
+from shmd_protos import memfd
 from shmd_protos.framing import close_all, send_packet
 from tests.harness.needs import need
 
@@ -27,7 +28,7 @@ def test_more_descriptors_than_one_queue_takes_come_back_in_order_and_twice(stor
     count, limits = 17_000, resource.getrlimit(resource.RLIMIT_NOFILE)
     need(limits[1] > count + 1000, "a high limit on descriptors")
     resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
-    files = [os.memfd_create("test") for _ in range(7)]
+    files = [memfd.create("test") for _ in range(7)]
     try:
         assert parking.park((b"%d" % i, b"record", [files[i % 7]]) for i in range(count))
         for _ in range(2):
@@ -49,7 +50,7 @@ def test_another_releases_layout_is_refused_rather_than_ignored(monkeypatch):
 
 def test_damaged_records_are_refused_rather_than_ignored(store):
     reader, writer = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    with writer, open(os.memfd_create("test"), "wb", buffering=0) as file:
+    with writer, open(memfd.create("test"), "wb", buffering=0) as file:
         file.write(b"\xff" * 9)
         send_packet(writer, b".", [file.fileno()])
     store["shmd-parked-1"] = reader.detach()

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+from shmd_protos import memfd
 from shmd_protos.address import Address
 from shmd_protos.errors import DaemonUnavailable
 
@@ -20,7 +21,7 @@ def start_daemon(address: Address) -> None:
         environment["PYTHONPATH"] = os.pathsep.join(folders)
     command = [sys.executable, "-m", "shmd", "serve", "--on-demand", f"--socket-dir={address}"]
     # A file, not a pipe: a child forked meanwhile would keep a pipe open, and us waiting.
-    with open(os.memfd_create("shmd-start"), "rb") as output:
+    with open(memfd.create("shmd-start"), "rb") as output:
         try:
             status = subprocess.run(
                 command,

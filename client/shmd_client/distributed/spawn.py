@@ -21,6 +21,7 @@ from shmd_client.connection.discovery import find_namespace
 from shmd_client.distributed.parcel import Carriers, Packer
 from shmd_client.distributed.spawned import Raised, Setup
 from shmd_client.pickling import storages
+from shmd_protos import memfd
 from shmd_protos.errors import InvalidRequest, PeerDied, ShmdError
 
 T = TypeVar("T")
@@ -58,7 +59,7 @@ def spawn(
     environment = _environment(nprocs, backend)
     ranks: list[_Rank[T]] = []
     carriers: Carriers = {}
-    store = os.memfd_create("shmd-spawn-store")
+    store = memfd.create("shmd-spawn-store")
     try:
         for number in range(nprocs):
             ranks.append(_Rank(number))
@@ -106,7 +107,7 @@ class _Rank(Generic[T]):
         environment: dict[str, str],
         carriers: Carriers,
     ) -> None:
-        with self._far_end, open(os.memfd_create("shmd-spawn-job"), "w+b") as job:
+        with self._far_end, open(memfd.create("shmd-spawn-job"), "w+b") as job:
             socket, authkey = self._far_end.fileno(), multiprocessing.current_process().authkey
             who = (self.number, nprocs, backend, os.getpid())
             pickle.dump(Setup(*who, sys.argv, bytes(authkey), socket, store), job)

@@ -14,7 +14,7 @@ from shmd.daemon import leases
 from shmd.daemon.faults import CannotStart
 from shmd_client import libc, native
 from shmd_client.memory.backing import HUGE_PAGE
-from shmd_protos import headroom
+from shmd_protos import headroom, memfd
 from shmd_protos.units import format_size
 
 _LITTLE_MEMORY = 256 << 20
@@ -80,7 +80,7 @@ def _huge_pages() -> Finding:
 
 def _collapses() -> bool:
     """Tries it as a client would, since the settings alone do not tell."""
-    with contextlib.suppress(OSError), open(os.memfd_create("shmd-probe"), "wb") as file:
+    with contextlib.suppress(OSError), open(memfd.create("shmd-probe"), "wb") as file:
         size = 2 * HUGE_PAGE  # a smaller mapping need not start on a huge page
         file.truncate(size)
         os.posix_fallocate(file.fileno(), 0, mmap.PAGESIZE)

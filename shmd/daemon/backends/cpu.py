@@ -4,9 +4,9 @@ import fcntl
 import mmap
 import os
 
-from shmd_protos import headroom
+from shmd_protos import headroom, memfd
 
-_SEALS = fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
+_SEALS = memfd.SEAL_GROW | memfd.SEAL_SHRINK | memfd.SEAL_SEAL
 
 
 class CpuBackend:
@@ -23,12 +23,12 @@ class CpuBackend:
 
 def sealed_memfd(label: str, size: int) -> int:
     """A file that no holder can truncate under the others, which would give them bus errors."""
-    descriptor = os.memfd_create(label, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    descriptor = memfd.create(label)
     try:
         # The default, 0777, would let another user's reader reopen it for writing.
         os.fchmod(descriptor, 0o600)
         os.ftruncate(descriptor, size)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
+        fcntl.fcntl(descriptor, memfd.F_ADD_SEALS, _SEALS)
     except OSError:
         os.close(descriptor)
         raise
