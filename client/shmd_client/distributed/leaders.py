@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -27,7 +28,10 @@ _NO_TIMEOUT = datetime.timedelta(days=3650)
 
 
 def blank(nbytes: int) -> Tensor:
-    return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+    if not nbytes:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    # glibc is poor at reusing freed blocks for torch's aligned requests, and the heap would grow.
+    return torch.from_numpy(np.empty(nbytes, np.uint8))
 
 
 class Leaders:
@@ -56,7 +60,9 @@ class Leaders:
     def all_gather(self, given: Tensor, sizes: list[int]) -> Tensor:
         senders = [index for index, nbytes in enumerate(sizes) if nbytes]
         if len(senders) != 1:
-            return self.all_to_all(given.repeat(self.size), [len(given)] * self.size, sizes)
+            copies = blank(self.size * len(given))
+            copies.view(self.size, len(given)).copy_(given)
+            return self.all_to_all(copies, [len(given)] * self.size, sizes)
         options = dist.BroadcastOptions()
         options.rootRank, options.timeout = senders[0], _NO_TIMEOUT
         received = given if len(given) else blank(sum(sizes))
