@@ -13,6 +13,9 @@ def add(address: int, amount: int, /) -> int:
     """Signed. Raises OverflowError instead of wrapping."""
 
 def ring(bell: int, /) -> None: ...
+def unlock(
+    word: int, bell: int, key: int, pid: int, then: Callable[[bool], None], /, *ignored: object
+) -> None: ...
 def wait_while(
     address: int, value: int, bell: int, timeout: float, check: Callable[[], object], /
 ) -> bool:

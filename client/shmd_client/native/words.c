@@ -1,6 +1,8 @@
 /* Sequentially consistent atomics on 64-bit words, and waits on them, for algorithms in Python. */
 #include "wait.h"
 
+#include <unistd.h>
+
 typedef _Atomic uint64_t word;
 
 static PyObject *load(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
@@ -54,6 +56,20 @@ static PyObject *ring(PyObject *Py_UNUSED(module), PyObject *const *arguments, P
     Py_RETURN_NONE;
 }
 
+/* Takes a lock's word, its bell, the owner's key and pid, and a function to tell whether it let go.
+ * Further arguments are ignored, so that this can be an __exit__. */
+static PyObject *unlock(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+{
+    uint64_t given[4];
+    if ((count < 5 && !shmd_argument_count(count, 5)) || !shmd_integers(arguments, 4, given))
+        return NULL;
+    bool released = given[3] == (uint64_t)getpid() &&
+                    atomic_compare_exchange_strong((word *)given[0], &given[2], 0);
+    if (released)
+        shmd_ring((shmd_bell *)given[1]);
+    return PyObject_CallFunctionObjArgs(arguments[4], released ? Py_True : Py_False, NULL);
+}
+
 struct watch {
     word *watched;
     uint64_t old;
@@ -92,6 +108,7 @@ static int add_words(PyObject *module)
         {"replace", SHMD_FASTCALL(replace), NULL},
         {"add", SHMD_FASTCALL(add), NULL},
         {"ring", SHMD_FASTCALL(ring), NULL},
+        {"unlock", SHMD_FASTCALL(unlock), NULL},
         {"wait_while", SHMD_FASTCALL(wait_while), NULL},
         {NULL, NULL, 0, NULL},
     };

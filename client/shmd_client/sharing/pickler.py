@@ -12,7 +12,8 @@ import torch
 import torch.utils.hooks
 
 from shmd_client import torch_private
-from shmd_client.sharing import culprit, spans, unpickler
+from shmd_client.pickling import culprit
+from shmd_client.sharing import spans, unpickler
 from shmd_client.sharing.spans import Span
 from shmd_client.sync.handle import Handle
 from shmd_protos.errors import ShmdError

@@ -1,7 +1,10 @@
 """Mutual exclusion that notices a dead owner."""
 
+import functools
 import math
+import os
 import time
+from collections.abc import Callable
 
 from shmd_client import native
 from shmd_client.memory.mapping import Mapping
@@ -11,6 +14,9 @@ from shmd_protos.errors import InvalidRequest, PeerDied, Timeout
 # The first word is the owner's presence key, or 0.
 _BELL, _SIGNATURE = 8, 16
 
+# The owner that a caller last tried to replace, and then whether it did.
+_Attempt = list[int]
+
 
 class NotOwned(InvalidRequest, RuntimeError):
     """A RuntimeError too, as from `threading`."""
@@ -18,6 +24,22 @@ class NotOwned(InvalidRequest, RuntimeError):
 
 class _OwnerDied(Exception):
     pass
+
+
+class _Exit:
+    """An `__exit__` that is made before the block, and runs no Python until it has let go.
+
+    A method would get a Ctrl-C that came during the block's last statement, before its first line.
+    """
+
+    def __get__(self, lock: "Lock | None", kind: object = None) -> Callable[..., None]:
+        if lock is None:  # as ExitStack looks it up
+            return lambda lock, *exception: lock.release()
+        mapping = lock.mapping
+        word, then = mapping.address, functools.partial(lock._after_exit, mapping)
+        return functools.partial(
+            native.core.unlock, word, word + _BELL, lock._presence.key, os.getpid(), then
+        )
 
 
 class Lock(Primitive):
@@ -36,15 +58,23 @@ class Lock(Primitive):
         """
         mapping = self.mapping
         seconds = math.inf if timeout == -1 else self._seconds(timeout)
-        if not native.core.replace(mapping.address, 0, self._presence.key):
-            owner = self._contend(mapping, seconds if blocking else 0.0, recover)
-            if owner and blocking and timeout is None:
-                mine = " (this process: it is not reentrant)" if owner == self._presence.key else ""
-                raise Timeout(self._waited(seconds, f"{self._who(mapping, owner)}{mine}"))
-            if owner:
-                return False
-        native.core.store(mapping.address + _SIGNATURE, self._signature)
-        return True
+        attempt: _Attempt = []
+        try:
+            if self._take(mapping.address, 0, attempt) or not (
+                owner := self._contend(mapping, seconds if blocking else 0.0, recover, attempt)
+            ):
+                native.core.store(mapping.address + _SIGNATURE, self._signature)
+                return True
+        except BaseException:
+            if attempt[1:] == [True]:
+                # A dead owner gets it back, so that the next caller is warned too.
+                native.core.store(mapping.address, attempt[0])
+                native.core.ring(mapping.address + _BELL)
+            raise
+        if blocking and timeout is None:
+            mine = " (this process: it is not reentrant)" if owner == self._presence.key else ""
+            raise Timeout(self._waited(seconds, f"{self._who(mapping, owner)}{mine}"))
+        return False
 
     def release(self) -> None:
         mapping = self.mapping
@@ -62,10 +92,21 @@ class Lock(Primitive):
     def __enter__(self) -> bool:
         return self.acquire()
 
-    def __exit__(self, *exception: object) -> None:
-        self.release()
+    __exit__ = _Exit()
 
-    def _contend(self, mapping: Mapping, seconds: float, recover: bool) -> int:
+    def _after_exit(self, kept_mapped: Mapping, released: bool) -> None:
+        if released:
+            self._check()
+        else:
+            self.release()
+
+    def _take(self, word: int, owner: int, attempt: _Attempt) -> int:
+        attempt[:] = [owner]
+        # Ctrl-C can come between a call and the use of its result, but not inside `extend`.
+        attempt.extend(map(native.core.replace, [word], [owner], [self._presence.key]))
+        return attempt[1]
+
+    def _contend(self, mapping: Mapping, seconds: float, recover: bool, attempt: _Attempt) -> int:
         """Returns 0 with the lock taken, or the key of the process that still has it."""
         word, deadline = mapping.address, time.monotonic() + seconds
 
@@ -74,7 +115,7 @@ class Lock(Primitive):
             if not self._presence.is_alive(owner):
                 raise _OwnerDied
 
-        while not native.core.replace(word, 0, self._presence.key):
+        while not self._take(word, 0, attempt):
             if not (owner := native.core.load(word)):
                 continue
             left = deadline - time.monotonic()
@@ -82,7 +123,7 @@ class Lock(Primitive):
                 if not native.core.wait_while(word, owner, word + _BELL, left, check):
                     return owner
             except _OwnerDied:
-                if recover and native.core.replace(word, owner, self._presence.key):
+                if recover and self._take(word, owner, attempt):
                     break
                 # Otherwise it released the lock before it ended, or another has recovered it.
                 if native.core.load(word) == owner:

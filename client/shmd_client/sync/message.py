@@ -4,6 +4,7 @@ A record is a pickle and the bytes of the ordinary tensors in it. One too large 
 a segment of its own, and a ticket for that travels instead.
 """
 
+import collections
 import contextlib
 import ctypes
 import pickle
@@ -19,8 +20,9 @@ from shmd_client.memory import arguments, segments
 from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.mapping import Mapping, containing
 from shmd_client.memory.storage import tensor_over
+from shmd_client.pickling import culprit
 from shmd_client.pickling.reducers import carried_by, mapping_of
-from shmd_protos.errors import InvalidRequest, ShmdError
+from shmd_protos.errors import ShmdError
 from shmd_protos.v1 import shmd_pb2 as pb
 
 # Around here, a second copy starts to cost more than a new segment.
@@ -47,12 +49,13 @@ class Encoder(pickle.Pickler):
         self._storages: list[torch.UntypedStorage] = []
         # A large pickle leaves a large memo, which every later one would have to clear.
         self.reusable = True
-        # Of the latest record.
-        self._tickets: list[tuple[Link, str]] = []
+        self._trail: collections.deque[object] = collections.deque(maxlen=8)
+        # Of the record being sent. Its sender empties this once they are the queue's.
+        self.tickets: list[tuple[Link, str]] = []
 
     def encode(self, item: object, carrier: Mapping) -> list[Any]:
         """The record's parts. If it is then not sent, call `abandon`."""
-        self._carrier, self._tickets = carrier, []
+        self._carrier = carrier
         try:
             self.dump(item)
             parts: list[Any] = [b"".join(self._chunks)]
@@ -69,20 +72,20 @@ class Encoder(pickle.Pickler):
         except (ShmdError, MemoryError):
             raise
         except Exception as error:
-            raise InvalidRequest(
-                f"cannot pickle this {type(item).__name__} for the queue: {error}"
-            ) from error
+            what = f'an item for queue "{carrier.segment.name}"'
+            raise culprit.explain(item, what, self._trail, error) from error
         finally:
             self._carrier = None
             self._chunks.clear()
             self.clear_memo()
             if self._carrying:
                 self._storages = []
+                self._trail.clear()
                 self._carrying.close()
                 self._carrying = None
 
     def abandon(self) -> None:
-        for link, ticket in self._tickets:
+        for link, ticket in self.tickets:
             link.abandon(ticket)
 
     def reducer_override(self, obj: Any) -> Any:
@@ -90,7 +93,8 @@ class Encoder(pickle.Pickler):
         assert self._carrier
         if not self._carrying:
             self._carrying = contextlib.ExitStack()
-            self._tickets = self._carrying.enter_context(carried_by(self._carrier))
+            self.tickets = self._carrying.enter_context(carried_by(self._carrier))
+        self._trail.append(obj)
         kind = type(obj)
         if kind in _TENSORS and mapping_of(obj) is None:
             return self._reduce_ordinary(obj, self._carrier.link)

@@ -86,6 +86,7 @@ class Queue(Primitive):
                 encoder.abandon()
             raise
         if encoder.reusable:
+            encoder.tickets.clear()
             _idle_encoders.append(encoder)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:

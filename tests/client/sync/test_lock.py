@@ -1,3 +1,4 @@
+import contextlib
 import os
 import random
 import signal
@@ -99,6 +100,46 @@ def test_a_forked_child_neither_owns_it_nor_hides_its_parents_death(client, peer
     assert queue.get() == "refused"
     parent.signal(signal.SIGKILL)
     assert queue.get() == "told"
+
+
+def test_ctrl_c_at_any_instant_of_a_with_statement_leaves_it_released(peer):
+    def interrupt_often(me):
+        lock, cell, chance = me.client.lock("l"), torch.zeros(1), random.Random(0)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for turn in range(500):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 3e-4))
+                while True:
+                    with lock:
+                        cell += 1
+            assert not lock.locked(), turn
+
+    peer().run(interrupt_often)
+
+
+def test_a_child_forked_in_a_with_statement_does_not_release_it(peer):
+    def fork(me):
+        lock, child = me.client.lock("l"), None
+        try:
+            with lock:
+                if child := os.fork():
+                    outcome = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), lock.locked()
+        except RuntimeError:
+            if child == 0:
+                os._exit(7)
+            raise
+        if child == 0:
+            os._exit(0)
+        return outcome
+
+    assert peer().run(fork) == (7, True)
+
+
+def test_it_works_in_an_exit_stack(client):
+    lock = client.lock("l")
+    with contextlib.ExitStack() as stack:
+        assert stack.enter_context(lock) and lock.locked()
+    assert not lock.locked()
 
 
 def test_a_kill_at_any_instant_leaves_it_recoverable(client, peer):

@@ -1,5 +1,6 @@
 import queue as stdlib
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import shmd
 from shmd_client.pickling.reducers import mapping_of
+from shmd_client.sync import message
 from tests.harness import gpu
 from tests.harness.waiting import wait_for
 
@@ -86,7 +88,7 @@ def test_a_subclass_over_shared_memory_stays_shared(client):
 
 def test_an_item_that_is_not_sent_leaves_no_ticket(client):
     queue = client.queue("q", 1)
-    with pytest.raises(shmd.InvalidRequest, match=r"cannot pickle.*lock"):
+    with pytest.raises(shmd.InvalidRequest, match=r"obj\[1\], of type lock"):
         queue.put([client.acquire("t", 1), threading.Lock()])
     queue.put("first")
     with pytest.raises(stdlib.Full):
@@ -94,6 +96,25 @@ def test_an_item_that_is_not_sent_leaves_no_ticket(client):
     assert sum(segment.tickets for segment in client.list()) == 0
     wait_for(lambda: not client.list("t"))
     assert queue.get() == "first" and queue.empty()
+
+
+def test_the_error_gives_the_path_to_what_cannot_be_pickled(client):
+    item = {"logits": torch.ones(2), "jobs": [types.SimpleNamespace(done=lambda: None)]}
+    with pytest.raises(shmd.InvalidRequest, match=r"""/q".*obj\['jobs'\]\[0\]\.done, of"""):
+        client.queue("q").put(item)
+
+
+def test_an_interrupted_put_leaves_the_tickets_of_the_one_before(client, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    queue = client.queue("q")
+    queue.put(client.acquire("t", 4).fill_(7))
+    monkeypatch.setattr(message.Encoder, "encode", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        queue.put(None)
+    assert client.list("t")[0].tickets == 1
+    assert queue.get().tolist() == [7] * 4
 
 
 def test_put_finishes_gpu_work_first(gpus):
