@@ -60,14 +60,25 @@ def finish_gpu_work(sources: Iterable[Span]) -> None:
     """Wait for whatever may still be writing to these, on any stream."""
     pending.finish()
     if torch.cuda.is_initialized():
-        for device in set(map(_writer_of, sources)) - {CPU}:
+        for device in _writers_of(list(sources)):
             torch.get_device_module(device).synchronize(device)
 
 
-def _writer_of(span: Span) -> torch.device:
-    # A copy with non_blocking=True may be on its way into pinned memory.
-    pinned = isinstance(span.owner, torch.UntypedStorage) and span.owner.is_pinned()
-    return torch.device("cuda") if pinned else span.device
+def _writers_of(sources: Sequence[Span]) -> set[torch.device]:
+    writers = {span.device for span in sources} - {CPU}
+    # A copy with non_blocking=True may be on its way into pinned memory, from any GPU in use.
+    # Waiting for one that is not in use would give this process a context on it.
+    if any(map(_is_pinned, sources)):
+        in_use = filter(torch.cuda.memory_reserved, range(torch.cuda.device_count()))
+        writers |= {torch.device("cuda", index) for index in in_use}
+    return writers
+
+
+def _is_pinned(span: Span) -> bool:
+    if span.device != CPU or not isinstance(span.owner, torch.UntypedStorage):
+        return False
+    # The storage's own method gives a DeprecationWarning in some releases of torch.
+    return tensor_over(span.owner, torch.uint8, (0,)).is_pinned()
 
 
 def _moves(placed: Sequence[tuple[int, Region]]) -> Iterator[_Move]:

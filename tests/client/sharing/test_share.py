@@ -148,3 +148,15 @@ def test_a_handle_stays_usable_in_the_copy_and_a_failure_leaves_no_ticket(start_
         client.share([counter, torch.ones(1 << 20)])
     counter.close()
     daemon.wait_until_empty()
+
+
+@pytest.mark.parametrize(("pinned", "waited"), [(True, [1, 3]), (False, [])])
+def test_a_pinned_source_waits_for_each_gpu_in_use(client, monkeypatch, pinned, waited):
+    found = []
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: pinned)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: index % 2)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: found.append(device.index))
+    assert client.share(torch.ones(1)).item() == 1
+    assert sorted(found) == waited
