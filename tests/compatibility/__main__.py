@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 
@@ -32,7 +33,7 @@ def record(releases, retake):
 
 
 def _buf(verb, *options):
-    command = [f"{sys.prefix}/bin/buf", verb, ROOT / "protos", *options]
+    command = [shutil.which("buf") or f"{sys.prefix}/bin/buf", verb, ROOT / "protos", *options]
     return subprocess.run(command, capture_output=True, text=True, timeout=60)
 
 
