@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from shmd_client.distributed.parcel import Carriers, Packer
+from shmd_client.distributed.register import register
 
 _PR_SET_PDEATHSIG = 1
 
@@ -103,6 +104,9 @@ def _settle_in(setup: Setup) -> Connection:
 def _join_group(setup: Setup) -> None:
     if setup.backend is None:
         return
+    # `import torch` has not done it if autoloading is off, or if shmd is on the path uninstalled.
+    if "shmd" not in dist.Backend.backend_list:
+        register()
     # A file with no name: no port to choose, and nothing to leave behind.
     store = dist.FileStore(f"/proc/self/fd/{setup.store}", -1)  # type: ignore[attr-defined]
     dist.init_process_group(setup.backend, store=store, rank=setup.rank, world_size=setup.nprocs)
@@ -133,7 +137,9 @@ def _fail(
     try:
         with contextlib.suppress(Exception):
             exception = _pack(error, carriers, classes)
-        summary = traceback.format_exception_only(error)[-1].strip()
+        # A SyntaxError's place comes first, indented, and any notes come last.
+        parts = traceback.format_exception_only(error)
+        summary = next(part for part in parts if not part.startswith(" ")).strip()
         connection.send(
             Raised(summary, "".join(traceback.format_exception(error)), when, exception)
         )

@@ -39,16 +39,24 @@ class _Run:
     tensors: dict[int, torch.Tensor]
     place: Place = (None, 0, 0)
 
+    def overlaps(self, other: "_Run") -> bool:
+        return -other.nbytes < other.address - self.address < self.nbytes
+
 
 class Packer:
     """With no arena, all that is not shared already goes inline."""
 
     def __init__(self, carrier: Mapping, arena: Arena | None = None) -> None:
         self._carrier, self._arena = carrier, arena
-        self._reducers = storages.reducers_with(_reduce_storage)
-        self._reducers[torch.UntypedStorage] = self._reducers[SharedStorage] = _reduce_storage
+        self._reducers: dict[type, Reducer] = {}
+        self._registrations = 0
 
     def pack(self, key: Any, value: Any) -> bytes:
+        # A worker may import a library, or register a reducer, at any time.
+        if self._registrations != storages.registrations():
+            self._registrations = storages.registrations()
+            self._reducers = storages.reducers_with(_reduce_storage)
+            self._reducers[torch.UntypedStorage] = self._reducers[SharedStorage] = _reduce_storage
         body, pickles, pooled = io.BytesIO(), io.BytesIO(), 0
         inline: list[memoryview] = []
         with carried_by(self._carrier) as tickets:
@@ -72,6 +80,7 @@ class Packer:
     def _place(self, runs: list[_Run], inline: list[memoryview]) -> int:
         """Returns how many bytes are in the pool."""
         arena, inlined, pooled, loose = self._arena, 0, 0, []
+        in_place: list[_Run] = []
         # Smallest first, so that keeping a batch's labels does not keep its images.
         for run in sorted((run for run in runs if run.nbytes), key=lambda run: run.nbytes):
             if arena is None or inlined + run.nbytes <= SMALL:
@@ -81,7 +90,8 @@ class Packer:
                 continue
             pooled += aligned(run.nbytes)
             mapping = containing(run.address)
-            if mapping and arena.is_fresh(mapping):
+            if mapping and arena.is_fresh(mapping) and not any(map(run.overlaps, in_place)):
+                in_place.append(run)
                 run.place = mapping, run.address - mapping.address, run.nbytes
             else:
                 loose.append(run)
@@ -176,16 +186,17 @@ def _rebuild_array(
 
 def _runs(tensors: list[torch.Tensor]) -> list[_Run]:
     """Tensors that share a storage still do, unless they are a small part of what they span."""
-    groups: dict[int, dict[int, torch.Tensor]] = {}
+    # Not by address: two storages over one NumPy array must arrive as separate copies.
+    groups: dict[torch.UntypedStorage, dict[int, torch.Tensor]] = {}
     runs = []
     for index, tensor in enumerate(tensors):
         if tensor.numel():
-            groups.setdefault(tensor.untyped_storage().data_ptr(), {})[index] = tensor
+            groups.setdefault(tensor.untyped_storage(), {})[index] = tensor
         else:
             runs.append(_Run(0, 0, {index: tensor}))
-    for base, group in groups.items():
+    for storage, group in groups.items():
         start = min(tensor.data_ptr() for tensor in group.values())
-        start -= (start - base) % max(tensor.itemsize for tensor in group.values())
+        start -= (start - storage.data_ptr()) % max(tensor.itemsize for tensor in group.values())
         span = max(map(_end, group.values())) - start
         if span <= 2 * sum(tensor.nbytes for tensor in group.values()):
             runs.append(_Run(start, span, group))

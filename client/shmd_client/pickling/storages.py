@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from shmd_client import torch_private
 from shmd_client.memory.cuda.mapping import CudaMapping
 from shmd_client.memory.mapping import containing
 from shmd_client.pickling.reducers import Reducer, mapping_of
@@ -20,6 +21,12 @@ def registered(kind: type) -> Reducer:
     """How multiprocessing pickles that type."""
     reducer: Reducer = ForkingPickler._extra_reducers[kind]  # type: ignore[attr-defined]
     return reducer
+
+
+def registrations() -> int:
+    """Grows when a type is given a reducer, after which `reducers_with` is out of date."""
+    extra: dict[type, Reducer] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    return len(copyreg.dispatch_table) + len(extra)
 
 
 def reducers_with(ordinary: Reducer) -> dict[type, Reducer]:
@@ -45,7 +52,26 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
     # torch's way to rebuild a tensor would give the receiver a context on its GPU.
     if isinstance(mapping_of(tensor), CudaMapping) and not vars(tensor):
         return registered(torch.Tensor)(tensor.detach().requires_grad_(tensor.requires_grad))
-    return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    return reduce_to_storages(tensor)
+
+
+def reduce_to_storages(tensor: torch.Tensor) -> Any:
+    """torch's own reduction, for a pickler that has `reducers_with`."""
+    return _with_typed_storage(tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
+
+
+def _with_typed_storage(reduced: Any) -> Any:
+    """For its newer dtypes, such as uint16, torch pickles an untyped storage and needs a typed one.
+
+    Plain pickle happens to turn the one into the other, and these reducers do not.
+    """
+    rebuild, args, *rest = reduced
+    if rebuild is torch_private.rebuild_subclass:
+        inner, kind, inner_args, state = args
+        args = inner, kind, _with_typed_storage((inner, inner_args))[1], state
+    elif args and isinstance(args[0], torch.UntypedStorage) and rebuild.__module__[:6] == "torch.":
+        args = torch_private.typed(args[0], torch.uint8), *args[1:]
+    return rebuild, args, *rest
 
 
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:

@@ -61,7 +61,8 @@ def test_ranks_share_memory_a_namespace_and_a_group_with_the_caller(daemon, monk
     assert daemon.metric("shmd_client_crashes_total") == 0
 
 
-def test_a_rank_has_the_shmd_backend_and_can_use_shared_objects_and_a_loader(daemon):
+def test_a_rank_has_the_shmd_backend_and_can_use_shared_objects_and_a_loader(daemon, monkeypatch):
+    monkeypatch.setenv("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     client = shmd.Client()
     counter, records = client.counter("n"), client.records("numbers", lambda: range(8))
 
@@ -86,6 +87,9 @@ def test_the_rank_that_raised_is_blamed_and_the_others_are_stopped(daemon):
         if rank == 1:
             try:
                 raise KeyError("no such layer")
+            except KeyError as error:
+                error.__notes__ = ["while loading"]
+                raise
             finally:
                 dist.destroy_process_group()
         dist.recv(torch.zeros(1), 1) if rank == 0 else time.sleep(100)
@@ -111,6 +115,21 @@ def test_a_rank_that_dies_before_it_has_its_arguments_leaks_nothing(daemon):
     del caught
     gc.collect()
     daemon.wait_until_empty()
+
+
+def test_a_dtype_that_has_no_typed_storage_goes_both_ways(daemon):
+    class Tokens(torch.Tensor):
+        pass
+
+    shared = shmd.Client().acquire("tokens", 2, torch.uint16)
+    ordinary = torch.tensor([1, 2], dtype=torch.uint16)
+    weight = torch.nn.Parameter(torch.ones(2).to(torch.float8_e4m3fn))
+    sent = (shared, ordinary, ordinary.as_subclass(Tokens), weight)
+    (got,) = shmd.spawn(lambda rank: sent, backend=None)
+    assert [(type(t), t.dtype, t.tolist()) for t in got] == [
+        (type(t), t.dtype, t.tolist()) for t in sent
+    ]
+    assert got[0].data_ptr() == shared.data_ptr()
 
 
 def test_a_result_that_cannot_be_pickled_is_that_ranks_failure():

@@ -1,5 +1,6 @@
 """Whatever a worker sends arrives equal."""
 
+import copyreg
 import gc
 import pickle
 import threading
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from shmd_client.loader import batches
 from shmd_client.loader.arena import SMALL, Arena
+from shmd_client.loader.snapshot import Snapshot
 from shmd_client.memory import segments
 from shmd_client.pickling.reducers import mapping_of
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -65,6 +67,15 @@ def test_every_kind_of_tensor(send, make, rows):
     torch.testing.assert_close(got, sent, rtol=0, atol=0, check_stride=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.float8_e4m3fn])
+def test_a_dtype_that_has_no_typed_storage_in_a_shared_tensor_or_a_dataset(send, client, dtype):
+    shared, ordinary = client.acquire("x", 4, dtype), torch.ones(4).to(dtype)
+    assert send(shared).data_ptr() == shared.data_ptr()
+    dataset = Snapshot(mapping_of(shared)).wrap([shared, ordinary])
+    got = pickle.loads(pickle.dumps(dataset)).value
+    assert [(t.dtype, t.float().tolist()) for t in got] == [(dtype, [0] * 4), (dtype, [1] * 4)]
+
+
 def test_a_nested_tensor(send):
     parts = [torch.rand(3), torch.rand(SMALL)]
     got = send(torch.nested.nested_tensor(parts, layout=torch.jagged))
@@ -112,6 +123,21 @@ def test_overlapping_views_still_overlap(send, length):
     inputs, targets, again = send((tokens[:-1], tokens[1:], tokens))
     inputs[1] = -1
     assert (targets[0], again[1], tokens[1]) == (-1, -1, 1)
+
+
+@pytest.mark.parametrize("length", [10, 10_000, SMALL])
+def test_separate_storages_over_the_same_bytes_arrive_separate(send, length):
+    tokens = np.arange(length)
+    parts = send((torch.from_numpy(tokens), torch.from_numpy(tokens), tokens, tokens[:-1]))
+    for number, part in enumerate(parts):
+        part[0] = number
+    assert [part[0] for part in parts] == [0, 1, 2, 3]
+
+
+def test_a_reducer_that_is_registered_after_the_first_batch_is_used(send, monkeypatch):
+    send(0)
+    monkeypatch.setitem(copyreg.dispatch_table, type(threading.Lock()), lambda _: (str, ("lock",)))
+    assert send(threading.Lock()) == "lock"
 
 
 def test_a_view_travels_without_the_rest_of_its_storage(send):

@@ -117,6 +117,20 @@ def test_batches_of_several_megabytes_are_torchs(sample):
     assert_same(run(shmd.DataLoader), run(data.DataLoader))
 
 
+@pytest.mark.parametrize("length", [10, LARGE])
+def test_masking_labels_that_were_made_from_the_inputs_array_leaves_the_inputs(length):
+    def sample(index):
+        tokens = data.default_collate([torch.arange(length)]).numpy()
+        return {"inputs": tokens, "labels": tokens}
+
+    def run(kind):
+        (batch,) = kind(Calls(sample, 1), None, num_workers=1)
+        batch["labels"][:, :5] = -100
+        return batch
+
+    assert_same(run(shmd.DataLoader), run(data.DataLoader))
+
+
 def test_it_is_a_dataloader_with_torchs_arguments():
     loader = shmd.DataLoader(range(5), 2, num_workers=1)
     assert isinstance(loader, data.DataLoader) and len(list(loader)) == len(loader) == 3
@@ -210,6 +224,10 @@ def test_pin_memory_runs_in_torchs_thread_which_ends_promptly(monkeypatch, persi
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
         monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
         monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+        # What torch 2.6 asks instead.
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+        monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
     # Without a wake-up, the thread would sit out this wait.
     monkeypatch.setattr(data._utils.pin_memory, "MP_STATUS_CHECK_INTERVAL", 1000)
     threads = torch.get_num_threads()
