@@ -1,0 +1,80 @@
+"""The manual's programs print what their pages show, and its links lead somewhere."""
+
+import os
+import re
+import sys
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from markdown_it import MarkdownIt
+
+from tests.harness.programs import ROOT, run
+
+README = ROOT / "README.md"
+GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
+PAGES = [README, *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def tokens(page):
+    return MarkdownIt("commonmark").enable("table").parse(page.read_text())
+
+
+def programs():
+    """Each Python block, with the text block that follows it, which is its output."""
+    for page in (README, *GUIDES):
+        blocks = tokens(page)
+        for block, after in zip(blocks, [*blocks[1:], None], strict=True):
+            if block.info == "python":
+                shown = after.content if after and after.info == "text" else None
+                yield pytest.param(block.content, shown, id=f"{page.name}:{block.map[0] + 1}")
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    blocks = tokens(page)
+    titles = (blocks[i + 1].content for i, b in enumerate(blocks) if b.type == "heading_open")
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def broken_links(page):
+    broken = []
+    for token in (child for block in tokens(page) for child in block.children or ()):
+        link = token.attrGet("href") or token.attrGet("src")
+        if link and not (parts := urlsplit(link)).scheme:
+            target = page.parent / unquote(parts.path) if parts.path else page
+            has_anchor = parts.fragment and target.suffix == ".md"
+            if not target.exists() or (has_anchor and parts.fragment not in anchors(target)):
+                broken.append(link)
+    return broken
+
+
+@pytest.mark.parametrize(("program", "shown"), list(programs()))
+def test_a_program_prints_what_its_page_shows_and_leaves_nothing(
+    module_daemon, tmp_path, program, shown
+):
+    script = tmp_path / "program.py"
+    script.write_text(program)
+    env = {**os.environ, "SHMD_ADDRESS": module_daemon.address}
+    assert run([sys.executable, script], env, timeout=60, cwd=tmp_path) == shown
+    module_daemon.wait_until_empty()
+
+
+def test_every_guide_is_listed_and_has_a_program():
+    index = ROOT / "docs/guides/README.md"
+    guides = {page.name for page in GUIDES} - {index.name}
+    assert guides == set(re.findall(r"\]\((\w+\.md)\)", index.read_text()))
+    assert guides | {README.name} == {program.id.split(":")[0] for program in programs()}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_every_relative_link_resolves(page):
+    assert broken_links(page) == []
+
+
+def test_a_missing_file_image_or_heading_is_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "# A `b`, c\n\n[1](#a-b-c) [2](page.md#d) ![3](e.svg) `[4](f)` [5](https://example.org)\n\n"
+        "| g |\n|---|\n| [6](h.md) |\n"
+    )
+    assert broken_links(page) == ["page.md#d", "e.svg", "h.md"]
