@@ -10,7 +10,7 @@ import torch
 from shmd_client.distributed import calls
 from shmd_client.distributed.mailbox import Mailbox, Message
 from shmd_client.distributed.views import View
-from shmd_client.distributed.work import PendingWork
+from shmd_client.distributed.work import PendingWork, if_free
 from shmd_protos.errors import InvalidRequest, Timeout
 from shmd_protos.units import format_duration
 
@@ -55,14 +55,10 @@ class Courier:
             self._thread.join()
 
     def deliver(self, work: PendingWork, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
         try:
             # Never block for the lock: its holder may be waiting for some other message.
-            if self._driving.acquire(blocking=False):
-                try:
-                    self._drive(work.is_completed, time.monotonic() + timeout)
-                finally:
-                    self._driving.release()
-            else:
+            if not if_free(self._driving, lambda: self._drive(work.is_completed, deadline)):
                 work.sleep(timeout)
             if not work.is_completed():
                 raise Timeout(

@@ -42,7 +42,7 @@ class Membership:
         self._parts: tuple[Node, Transport, Courier] | None
         self._parts = (node, transport, Courier(node.mailbox))
         self.spans_nodes = transport is not node
-        self._runner = Runner()
+        self._runner = Runner(self._interrupted)
         self._pid = _pid
 
     def settle(self, request: Any) -> None:
@@ -93,6 +93,10 @@ class Membership:
         node.roster.leave()
         if isinstance(transport, Cluster):
             transport.close()
+
+    def _interrupted(self, error: BaseException) -> None:
+        if parts := self._parts:
+            parts[0].fail(error)
 
     def _open(self) -> tuple[Node, Transport, Courier]:
         if self._pid != _pid:

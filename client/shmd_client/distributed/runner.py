@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from shmd_client import torch_private
-from shmd_client.distributed.work import PendingWork, Work
+from shmd_client.distributed.work import PendingWork, Work, if_free
 
 Job = Callable[[], object]
 
@@ -20,7 +20,8 @@ _FINISHED = Work([])
 class Runner:
     """A call runs in its own thread when it can. A background thread, made at need, runs others."""
 
-    def __init__(self) -> None:
+    def __init__(self, interrupted: Callable[[BaseException], None]) -> None:
+        self._interrupted = interrupted
         self._queue: collections.deque[_Queued] = collections.deque()
         self._turn = threading.Lock()
         self._finisher: int | None = None
@@ -57,13 +58,13 @@ class Runner:
 
     def run_until(self, work: "_Queued") -> None:
         """Saves two thread switches when a call is waited for at once."""
+
+        def run() -> None:
+            while not work.is_completed() and self._queue:
+                self._run_next()
+
         # Never block for the turn: its holder may go on to calls that need this thread's next one.
-        if self._turn.acquire(blocking=False):
-            try:
-                while not work.is_completed() and self._queue:
-                    self._run_next()
-            finally:
-                self._turn.release()
+        if_free(self._turn, run)
 
     def _finishing_here(self) -> bool:
         return self._finisher == threading.get_ident()
@@ -87,19 +88,27 @@ class Runner:
                         self._run_next()
 
     def _run_next(self) -> None:
-        work = self._queue.popleft()
-        error: BaseException | None = None
+        work = self._queue[0]
         try:
-            work.jobs.pop()()
-        except BaseException as raised:
-            error = raised
+            self._queue.popleft()
+            try:
+                work.jobs.pop()()
+            except Exception as error:
+                self._finish(work, error)
+            else:
+                self._finish(work, None)
+        except BaseException as error:
+            # The job may not have begun, and the next one must not be taken for it.
+            self._interrupted(error)
+            self._finish(work, error)
+            raise
+
+    def _finish(self, work: "_Queued", error: BaseException | None) -> None:
         try:
             self._finisher = threading.get_ident()
             work.finish(error)
         finally:
             self._finisher = None
-        if error and not isinstance(error, Exception):
-            raise error
 
 
 class _Queued(PendingWork):

@@ -3,6 +3,7 @@
 import datetime
 import math
 import threading
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
@@ -18,6 +19,20 @@ def seconds(timeout: datetime.timedelta | None, default: float) -> float:
     """torch says "none given" with zero or less."""
     given = timeout.total_seconds() if timeout else 0.0
     return given if given > 0 else default
+
+
+def if_free(lock: threading.Lock, action: Callable[[], object]) -> bool:
+    """Runs `action` under the lock, or returns False at once if another thread has it."""
+    taken: list[bool] = []
+    try:
+        # Ctrl-C can come between a call and the use of its result, but not inside `extend`.
+        taken.extend(map(lock.acquire, [False]))
+        if taken[0]:
+            action()
+    finally:
+        if taken == [True]:
+            lock.release()
+    return taken[0]
 
 
 class Work(dist.Work):

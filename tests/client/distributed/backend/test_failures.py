@@ -1,5 +1,7 @@
+import contextlib
 import datetime
 import os
+import random
 import signal
 import time
 
@@ -154,6 +156,26 @@ def test_ctrl_c_interrupts_a_collective(world, layout):
         group[0].result()
     with pytest.raises(shmd.PeerDied, match="KeyboardInterrupt"):
         group[1].run(lambda me: [total(me), total(me)])
+
+
+def test_ctrl_c_at_any_instant_leaves_no_wait_without_an_end(world):
+    def run(me):
+        chance, tensor = random.Random(0), torch.ones(1)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        work = dist.all_reduce(tensor, async_op=True)
+        for _ in range(1000):
+            # So that one group serves for every interruption.
+            dist.group.WORLD._membership._parts[0].failure = None
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 3e-4))
+                while True:
+                    work = dist.all_reduce(tensor, async_op=True)
+                    work.wait()
+            for pending in (work, dist.barrier(async_op=True)):
+                with contextlib.suppress(KeyboardInterrupt, shmd.InvalidRequest):
+                    pending.wait(datetime.timedelta(seconds=10))
+
+    world("a").run(run)
 
 
 def _ones(me, dtype=torch.float32):
