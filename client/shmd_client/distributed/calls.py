@@ -124,3 +124,15 @@ def disagreement(ranks: Iterable[int], claims: Iterable[Sequence[int]]) -> Misma
     if len(lines) == 1:
         lines.append("What one gives another is not the size that the other expects.")
     return Mismatch("\n  ".join(["the ranks disagree about this collective:", *lines[:16]]))
+
+
+def compare_message(
+    sender: int, given: Sequence[int], receiver: int, expected: Sequence[int]
+) -> Mismatch | None:
+    """Each side's tensor is described by its bytes and its signature."""
+    if tuple(given) == tuple(expected):
+        return None
+    return Mismatch(
+        f"rank {sender} sends {given[0]:,} bytes of {dtype_of(given[1])}, "
+        f"and rank {receiver} expects {expected[0]:,} of {dtype_of(expected[1])}"
+    )

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from shmd_client import torch_private
 from shmd_client.distributed import plans
-from shmd_client.distributed.leaders import RemoteDelivery
 from shmd_client.distributed.membership import EXIT_SECONDS, Membership
 from shmd_client.distributed.others import attach_others
+from shmd_client.distributed.remote import RemoteReceive, RemoteSend
 from shmd_client.distributed.views import Foreign, view_of
 from shmd_protos.errors import InvalidRequest
 
@@ -251,7 +251,9 @@ class Group(dist.ProcessGroup):
         if self._membership.spans_nodes:
             # Even to a neighbour: a receive from any rank cannot wait on two transports.
             members = self._membership.members
-            return RemoteDelivery(self._others, members, operation, tensor, peer, tag)
+            if operation == "send" and peer is not None:
+                return RemoteSend(self._others, members, tensor, peer, tag)
+            return RemoteReceive(self._others, members, tensor, peer, tag, self._membership.timeout)
         return self._membership.post(operation, tensor, view, peer, tag)
 
 

@@ -13,18 +13,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
-from shmd_client import torch_private
 from shmd_client.distributed.node import Node
 from shmd_client.distributed.rendezvous import Member
-from shmd_client.distributed.work import Work
-from shmd_protos.errors import PeerDied, Timeout
 
 _NOTE_BYTES = 1024
 _NOTE_TAG, _UNUSED_TAG = 1, 2
 _SLICE = datetime.timedelta(milliseconds=100)
-_INSTANT = datetime.timedelta(milliseconds=1)
+INSTANT = datetime.timedelta(milliseconds=1)
 # Waits are timed here, where they can change from call to call.
-_NO_TIMEOUT = datetime.timedelta(days=3650)
+NO_TIMEOUT = datetime.timedelta(days=3650)
 
 
 def blank(nbytes: int) -> Tensor:
@@ -53,7 +50,7 @@ class Leaders:
 
     def all_to_all(self, given: Tensor, gives: list[int], expects: list[int]) -> Tensor:
         received, options = blank(sum(expects)), dist.AllToAllOptions()
-        options.timeout = _NO_TIMEOUT
+        options.timeout = NO_TIMEOUT
         self._wait(self._gloo.alltoall_base(received, given, expects, gives, options))
         return received
 
@@ -64,7 +61,7 @@ class Leaders:
             copies.view(self.size, len(given)).copy_(given)
             return self.all_to_all(copies, [len(given)] * self.size, sizes)
         options = dist.BroadcastOptions()
-        options.rootRank, options.timeout = senders[0], _NO_TIMEOUT
+        options.rootRank, options.timeout = senders[0], NO_TIMEOUT
         received = given if len(given) else blank(sum(sizes))
         self._wait(self._gloo.broadcast([received], options))
         return received
@@ -89,7 +86,7 @@ class Leaders:
         # gloo has no abort, but it closes every connection when a receive times out.
         for other in self._others:
             with contextlib.suppress(RuntimeError):
-                self._gloo.recv([blank(1)], other, _UNUSED_TAG).wait(_INSTANT)
+                self._gloo.recv([blank(1)], other, _UNUSED_TAG).wait(INSTANT)
 
     def close(self, reason: str) -> None:
         self.hang_up(reason)
@@ -98,7 +95,7 @@ class Leaders:
     def _listen(self) -> None:
         position = self.index % len(self._others)
         try:
-            self._listening[position].wait(_NO_TIMEOUT)
+            self._listening[position].wait(NO_TIMEOUT)
         except RuntimeError:
             self._silence = self._lost(self._others[position])
 
@@ -128,53 +125,3 @@ class Leaders:
             except RuntimeError:
                 return self._lost(other)
         return f"a connection between nodes has failed: {error}"
-
-
-class RemoteDelivery(Work):
-    """A send or receive over gloo, with shmd's errors, and for any strides."""
-
-    def __init__(
-        self,
-        gloo: dist.ProcessGroup,
-        members: Sequence[Member],
-        operation: str,
-        tensor: Tensor,
-        peer: int | None,
-        tag: int,
-    ) -> None:
-        super().__init__([tensor])
-        self._done, self._operation = False, operation
-        self._peer = "a rank" if peer is None else str(members[peer])
-        self._dense = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
-        try:
-            if peer is None:
-                self._work = gloo.recv_anysource([self._dense], tag)
-            else:
-                self._work = getattr(gloo, operation)([self._dense], peer, tag)
-        except RuntimeError as error:
-            raise self._translate(error) from error
-
-    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        if not self._done:
-            try:
-                self._work.wait(timeout or datetime.timedelta(0))
-            except RuntimeError as error:
-                self._error = self._translate(error)
-            if self._operation == "recv" and not self._error:
-                self.source = torch_private.source_rank(self._work)
-                if self._dense is not self._tensors[0]:
-                    self._tensors[0].detach().copy_(self._dense)
-            self._done = True
-        if self._error:
-            raise self._error
-        return True
-
-    def get_future(self) -> "torch.futures.Future[Any]":
-        return self._work.get_future()
-
-    def _translate(self, error: RuntimeError) -> Exception:
-        if "Timed out" in str(error):
-            return Timeout(f"{self._operation} reached its timeout waiting for {self._peer}")
-        if "onnection" in str(error) or "closure" in str(error):
-            return PeerDied(f"{self._operation} cannot finish: {self._peer} has gone ({error})")
-        return error

@@ -236,11 +236,5 @@ class Mailbox:
     def _compare(
         self, sender: int, given: tuple[int, int], receiver: int, expected: tuple[int, int]
     ) -> Mismatch | None:
-        if given == expected:
-            return None
         members = self.roster.members
-        return Mismatch(
-            f"rank {members[sender].rank} sends {given[0]:,} bytes of {calls.dtype_of(given[1])}, "
-            f"and rank {members[receiver].rank} expects {expected[0]:,} of "
-            f"{calls.dtype_of(expected[1])}"
-        )
+        return calls.compare_message(members[sender].rank, given, members[receiver].rank, expected)

@@ -72,6 +72,10 @@ class Membership:
         # Older versions of torch do not say, and the default is to return at once.
         return self._runner.run(operation, job, results, getattr(options, "asyncOp", True))
 
+    @property
+    def timeout(self) -> float:
+        return self._open()[0].timeout
+
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         self._open()[0].timeout = seconds(timeout, math.inf)
 

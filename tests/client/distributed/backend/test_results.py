@@ -149,7 +149,8 @@ def test_messages_match_by_tag_and_keep_their_order(world, layout):
     assert world(layout).run(run) == [[True] * 6, [2, 5, 0, 1, 3, 4]]
 
 
-def test_threads_send_and_receive_at_once(world):
+@pytest.mark.parametrize("layout", ["aa", "ab"])
+def test_threads_send_and_receive_at_once(world, layout):
     def run(me):
         echoed = {}
 
@@ -169,7 +170,7 @@ def test_threads_send_and_receive_at_once(world):
             thread.join()
         return echoed
 
-    assert world("aa").run(run) == [{1: [40], 2: [80], 3: [120]}] * 2
+    assert world(layout).run(run) == [{1: [40], 2: [80], 3: [120]}] * 2
 
 
 def test_a_refused_or_abandoned_message_does_not_disturb_the_next(world):
@@ -187,3 +188,26 @@ def test_a_refused_or_abandoned_message_does_not_disturb_the_next(world):
     group = world("aa")
     group[1].run(give_up)
     assert group.run(run) == [[7, 7]] * 2
+
+
+def test_between_nodes_a_send_and_its_receive_must_agree(world):
+    def run(me):
+        move = dist.recv if me.rank else dist.send
+        for expected in (torch.zeros(1), torch.zeros(3), torch.zeros(2, dtype=torch.int32)):
+            with pytest.raises(shmd.Mismatch, match=f"sends 8 bytes .* expects {expected.nbytes}"):
+                move(expected if me.rank else torch.ones(2), 1 - me.rank)
+            assert not expected.any()
+        # Each is blocked in its send, and not in the wait for its own receive.
+        receive = dist.irecv(tensor := torch.zeros(2, 2)[:, 0])
+        dist.send(torch.full([2], 7.0 + me.rank), 1 - me.rank)
+        receive.wait()
+        return tensor.tolist()
+
+    def give_up(me):
+        with pytest.raises(shmd.Timeout, match=r"recv .* waiting for rank 0 \(pid"):
+            dist.irecv(torch.zeros(2), 0).wait(BRIEF)
+        return [thread.name for thread in threading.enumerate()]
+
+    group = world("ab")
+    assert group.run(run) == [[8, 8], [7, 7]]
+    assert "shmd-recv" not in group[1].run(give_up)
