@@ -50,17 +50,11 @@ def create(daemon: Daemon) -> Iterator[Row]:
         storage = torch.UntypedStorage._new_shared(LARGE)
         torch.empty(0, dtype=torch.uint8).set_(storage).fill_(1)
 
-    def private():
-        pages = mmap.mmap(-1, LARGE, flags=mmap.MAP_PRIVATE)
-        pages.madvise(mmap.MADV_HUGEPAGE)
-        torch.frombuffer(pages, dtype=torch.uint8).fill_(1)
-
-    times = medians(ours, standard, torchs, torchs_best, private, rounds=7)
+    times = medians(ours, standard, torchs, torchs_best, rounds=7)
     work = "Create, fill and free 512 MiB"
     yield faster(work, times[0], "shared_memory", times[1], 4)
     yield faster(work, times[0], "torch share_memory_", times[2], 4)
     yield faster(work, times[0], "torch _new_shared", times[3], None)
-    yield faster(work, times[0], "private huge pages, not shared", times[4], None)
 
 
 def attach_large(daemon: Daemon, owner: Rank) -> Iterator[Row]:

@@ -16,7 +16,7 @@ from shmd_protos.address import GRPC_SOCKET, peer_of
 
 log = logging.getLogger(__name__)
 
-_INTERVAL = 0.5
+_INTERVAL = 1.0
 _DESCRIPTORS = "/proc/self/fd"
 
 
@@ -28,7 +28,7 @@ async def watch(limit: int, accounted_for: Callable[[], int]) -> None:
         with contextlib.suppress(OSError):
             # Before Linux 6.2 the folder's size is 0, and counting is too dear to do as often.
             size = os.stat(_DESCRIPTORS).st_size
-            pause = _INTERVAL if size else 10 * _INTERVAL
+            pause = _INTERVAL if size else 5 * _INTERVAL
             others = (size or len(os.listdir(_DESCRIPTORS))) - accounted_for()
             if others > limit and others != counted:
                 counted = others - await asyncio.to_thread(_thin_out, limit)

@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import logging
 import os
+import secrets
 import socket
 import termios
 import time
@@ -22,6 +23,7 @@ from shmd_protos.address import peer_of
 from shmd_protos.errors import InvalidRequest, PermissionDenied, ShmdError, UnknownToken
 from shmd_protos.framing import MAX_REQUEST_BYTES, close_all, send_packet
 from shmd_protos.v1 import descriptors_pb2 as wire
+from shmd_protos.v1 import shmd_pb2 as pb
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +61,7 @@ class DescriptorSocket:
             "lend": self._lend,
             "goodbye": self._goodbye,
             "open": self._open,
+            "reuse": self._reuse,
         }
         self._timers = {name: metrics.timer(name.capitalize()) for name in self._calls}
         self._loop = asyncio.get_running_loop()
@@ -173,6 +176,27 @@ class DescriptorSocket:
                 self._send_lease(connection, client, found, request.readonly)
             else:
                 connection.reply(_DONE)
+
+    def _reuse(self, connection: _Connection, reuse: wire.Reuse) -> None:
+        with self._node.transaction() as now:
+            client = self._node.client_for(connection.token)
+            if not self._registry.has_cached(client, reuse.spec):
+                connection.reply(_DONE)
+                return
+            ticket = secrets.token_hex(12)
+            request = pb.AllocateRequest(request_id=ticket, spec=reuse.spec, recycle=True)
+            segment = self._registry.allocate(client, request, now).segment
+            assert segment
+            self._node.ledger.acquires["allocated"] += 1
+            # The keeper gets no ticket: should the lease not arrive, nothing is to keep it.
+            self._registry.add_lease(segment, client.key)
+            self._registry.end_ticket(client, ticket, now)
+            self._node.commit()
+            try:
+                self._send_lease(connection, client, segment, readonly=False)
+            except InvalidRequest:
+                self._registry.drop_lease(segment, client.key, now)
+                raise
 
     def _send_lease(
         self, connection: _Connection, client: Client, segment: Segment, readonly: bool

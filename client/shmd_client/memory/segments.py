@@ -80,6 +80,10 @@ def allocate(
 
     `prepare` gets the mapping and its descriptor, and takes the place of `Mapping.prepare`.
     """
+    if recycle:
+        reuse = wire.DescriptorRequest(reuse=wire.Reuse(spec=spec))
+        if mapping := _map_and_prepare(link, reuse, True, prepare):
+            return mapping
     request = pb.AllocateRequest(request_id=new_id(), spec=spec, recycle=recycle)
     with _abandoned_on_failure(link, request.request_id):
         return _map_new(link, link.call("Allocate", request, pb.Grant), prepare)
@@ -136,17 +140,27 @@ def _map_if_any(
 
 
 def _map_new(link: Link, grant: pb.Grant, prepare: Prepare | None = None) -> Mapping:
-    with contextlib.ExitStack() as stack:
+    call = wire.Redeem(segment=grant.segment.id, ticket=grant.ticket)
+    mapping = _map_and_prepare(link, wire.DescriptorRequest(redeem=call), grant.recycled, prepare)
+    assert mapping
+    return mapping
 
-        def use(reply: wire.DescriptorReply, descriptors: list[int]) -> tuple[Mapping, Descriptor]:
-            mapping = _map(link, False, reply, descriptors)
-            return mapping, stack.enter_context(contextlib.closing(Descriptor(descriptors[0])))
 
-        call = wire.Redeem(segment=grant.segment.id, ticket=grant.ticket)
-        mapping, descriptor = link.exchange(wire.DescriptorRequest(redeem=call), use)
-        mapping = _opened(mapping)
+def _map_and_prepare(
+    link: Link, request: wire.DescriptorRequest, recycled: bool, prepare: Prepare | None
+) -> Mapping | None:
+    def use(
+        reply: wire.DescriptorReply, descriptors: list[int]
+    ) -> tuple[Mapping, Descriptor] | None:
+        mapping = _map_if_any(link, False, reply, descriptors)
+        return (mapping, Descriptor(descriptors[0])) if mapping else None
+
+    if not (received := link.exchange(request, use)):
+        return None
+    with contextlib.closing(received[1]) as descriptor:
+        mapping = _opened(received[0])
         # Cached pages may be those of a segment whose backing failed or was interrupted.
-        if not grant.recycled or os.fstat(descriptor.number).st_blocks * 512 < grant.segment.size:
+        if not recycled or os.fstat(descriptor.number).st_blocks * 512 < mapping.segment.size:
             (prepare or type(mapping).prepare)(mapping, descriptor.number)
     return mapping
 

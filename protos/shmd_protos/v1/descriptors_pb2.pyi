@@ -6,18 +6,20 @@ from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Opti
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class DescriptorRequest(_message.Message):
-    __slots__ = ("hello", "redeem", "lend", "goodbye", "open")
+    __slots__ = ("hello", "redeem", "lend", "goodbye", "open", "reuse")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REDEEM_FIELD_NUMBER: _ClassVar[int]
     LEND_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     OPEN_FIELD_NUMBER: _ClassVar[int]
+    REUSE_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     redeem: Redeem
     lend: Lend
     goodbye: Goodbye
     open: Open
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., redeem: _Optional[_Union[Redeem, _Mapping]] = ..., lend: _Optional[_Union[Lend, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., open: _Optional[_Union[Open, _Mapping]] = ...) -> None: ...
+    reuse: Reuse
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., redeem: _Optional[_Union[Redeem, _Mapping]] = ..., lend: _Optional[_Union[Lend, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., reuse: _Optional[_Union[Reuse, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("token",)
@@ -60,6 +62,12 @@ class Open(_message.Message):
     acquire: _shmd_pb2.AcquireRequest
     readonly: bool
     def __init__(self, acquire: _Optional[_Union[_shmd_pb2.AcquireRequest, _Mapping]] = ..., readonly: bool = ...) -> None: ...
+
+class Reuse(_message.Message):
+    __slots__ = ("spec",)
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    spec: _shmd_pb2.Spec
+    def __init__(self, spec: _Optional[_Union[_shmd_pb2.Spec, _Mapping]] = ...) -> None: ...
 
 class DescriptorReply(_message.Message):
     __slots__ = ("code", "message", "welcome", "segment")

@@ -37,6 +37,11 @@ class Pool:
     def cached(self) -> int:
         return sum(entry.size for entry in self.cache)
 
+    def cached_for(self, client: Client, size: int) -> Cached | None:
+        # The newest pages are the likeliest to be in the processor's cache still.
+        fitting = (e for e in reversed(self.cache) if e.client is client and e.size == size)
+        return next(fitting, None)
+
     def round_up(self, nbytes: int) -> int:
         """An empty tensor still needs something to map, since the mapping is the lease."""
         return max(-(-nbytes // self.granularity), 1) * self.granularity

@@ -148,6 +148,10 @@ class Registry(Lifetimes):
             self._create(client, request.request_id, _copy(request.spec), "", now, request.recycle)
         )
 
+    def has_cached(self, client: Client, spec: pb.Spec) -> bool:
+        pool = self.pools.get(spec.pool)
+        return bool(pool and pool.cached_for(client, pool.round_up(spec.nbytes)))
+
     def publish(self, client: Client, request: pb.PublishRequest, now: float) -> int:
         """Returns the generation."""
         checks.check_id(request.request_id)
@@ -256,9 +260,7 @@ class Registry(Lifetimes):
             raise errors.InvalidRequest(
                 f"the daemon has {len(self.segments):,} segments, all that it can{_MORE_SEGMENTS}"
             )
-        # The newest pages are the likeliest to be in the processor's cache still.
-        fitting = (e for e in reversed(pool.cache) if e.client is client and e.size == size)
-        cached = next(fitting, None) if recycle else None
+        cached = pool.cached_for(client, size) if recycle else None
         if cached and max(pool.over_capacity(size), pool.over_quota(user.uid, size)) <= 0:
             self.uncache(cached)
         elif make_room(self, pool, user, size, now):
