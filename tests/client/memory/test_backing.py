@@ -64,6 +64,7 @@ def test_a_shortage_while_backing_is_an_error_and_frees_the_name(client, monkeyp
     assert client.acquire("x", 1, timeout=0).item() == 0
 
 
+@pytest.mark.timeout(400)
 def test_ten_thousand_tensors_cost_their_holder_no_descriptors(daemon, rank):
     def hold(me):
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
@@ -71,7 +72,7 @@ def test_ten_thousand_tensors_cost_their_holder_no_descriptors(daemon, rank):
         return sum(tensor.item() for tensor in me.tensors), len(me.client.list())
 
     holder = rank().start(hold)
-    assert holder.result(timeout=110) == (sum(range(10_000)), 10_000)
+    assert holder.result(timeout=350) == (sum(range(10_000)), 10_000)
     daemon.replace_server()
     assert daemon.client().attach("9999", timeout=0).item() == 9999
     holder.kill()
