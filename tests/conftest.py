@@ -75,3 +75,9 @@ def rank(request):
 def no_daemon(tmp_path):
     with contextlib.closing(NoDaemon(tmp_path)) as environment:
         yield environment
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _torchrun_logs(tmp_path_factory):
+    """Or each torchrun leaves a folder in /tmp."""
+    os.environ["PET_LOG_DIR"] = str(tmp_path_factory.mktemp("torchrun"))

@@ -54,11 +54,16 @@ def _act(workload, address, folder, seed, steps, report):
     os.environ |= {"SHMD_ADDRESS": address, "GLOO_SOCKET_IFNAME": "lo"}
     try:
         while True:
-            # A workload cannot open its objects while the pool is full.
-            with contextlib.suppress(shmd.OutOfMemory):
-                for _ in workload(shmd.Client(), random.Random(seed), folder):
-                    steps.value += 1
-                    time.sleep(0.005)
-            time.sleep(0.01)
+            try:
+                # A workload cannot open its objects while the pool is full.
+                with contextlib.suppress(shmd.OutOfMemory):
+                    for _ in workload(shmd.Client(), random.Random(seed), folder):
+                        steps.value += 1
+                        time.sleep(0.005)
+                time.sleep(0.01)
+            except RuntimeError as error:
+                # Here and not in the workload: torch raises it from a signal handler, at any line.
+                if "DataLoader worker" not in str(error):
+                    raise
     except BaseException:
         report.write_text(traceback.format_exc())

@@ -125,17 +125,11 @@ def batches(client, chooser, folder):
     loader = DataLoader(Images(), batch_size=4, num_workers=1, multiprocessing_context="fork")
     while True:
         kept = []
-        try:
-            for labels, images in loader:
-                kept = [*kept[-2:], (labels, images)]
-                for old_labels, old_images in kept:
-                    assert old_images.eq(old_labels[:, None]).all(), "a kept batch changed"
-                yield
-        except shmd.OutOfMemory:
+        for labels, images in loader:
+            kept = [*kept[-2:], (labels, images)]
+            for old_labels, old_images in kept:
+                assert old_images.eq(old_labels[:, None]).all(), "a kept batch changed"
             yield
-        except RuntimeError as error:
-            if "DataLoader worker" not in str(error):
-                raise
 
 
 def collectives(client, chooser, folder):
