@@ -89,8 +89,10 @@ class Campaign:
 
     def _kill_child(self):
         children = [pid for actor in self._actors for pid in actor.children()]
+        # One draw however many there are, or timing would change the order of later faults.
+        index = int(self._chooser.random() * len(children))
         try:
-            os.kill(self._chooser.choice(children), signal.SIGKILL)
+            os.kill(children[index], signal.SIGKILL)
         except (IndexError, ProcessLookupError):
             return False
 

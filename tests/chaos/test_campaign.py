@@ -35,7 +35,7 @@ def campaign(*flags, **variables):
 
 @pytest.mark.timeout(300)
 def test_a_short_campaign():
-    output, status = campaign("--kills=200", "--rounds=2")
+    output, status = campaign("--kills=200", "--rounds=2", "--seed=1")
     assert status == 0, output
     assert "kill server" in output
 
