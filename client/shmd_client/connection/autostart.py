@@ -7,6 +7,7 @@ import sys
 import time
 
 from shmd_client.transport.descriptors import DescriptorConnection
+from shmd_client.transport.sockets import uninherited_socket
 from shmd_protos import memfd
 from shmd_protos.address import Address
 from shmd_protos.errors import DaemonUnavailable
@@ -24,7 +25,7 @@ def start_daemon(address: Address) -> None:
     Clients take turns, or each rank of a job would load an interpreter, and all but one in vain.
     """
     deadline = time.monotonic() + _TURN_SECONDS
-    with socket.socket(socket.AF_UNIX) as turn:
+    with uninherited_socket(socket.SOCK_STREAM) as turn:
         while not _take(turn, address) and time.monotonic() < deadline and nobody_listens(address):
             time.sleep(0.02)
         if nobody_listens(address):

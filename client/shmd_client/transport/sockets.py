@@ -17,11 +17,18 @@ no_fork = threading.RLock()
 
 _FIRST_SLICE_MS = 10
 
-_open: "weakref.WeakSet[Socket | Descriptor]" = weakref.WeakSet()
+_open: "weakref.WeakSet[socket.socket | Descriptor]" = weakref.WeakSet()
 
 
 class Silence(Exception):
     """The daemon took the connection but did not answer in time."""
+
+
+def uninherited_socket(kind: socket.SocketKind) -> socket.socket:
+    with no_fork:
+        made = socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
+        _open.add(made)
+    return made
 
 
 class Socket:
@@ -29,9 +36,7 @@ class Socket:
     replies_at_once = False
 
     def __init__(self, address: Address, leaf: str, kind: socket.SocketKind) -> None:
-        with no_fork:
-            self.raw = socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
-            _open.add(self)
+        self.raw = uninherited_socket(kind)
         try:
             with address.socket_path(leaf) as path:
                 self.raw.connect(path)

@@ -1,4 +1,5 @@
 import contextlib
+import multiprocessing
 import os
 import resource
 import signal
@@ -40,6 +41,30 @@ def test_racers_whose_turn_never_comes_still_end_up_with_one_daemon(no_daemon, r
         ranks = [rank(no_daemon, env=no_daemon.variables) for _ in range(3)]
         assert len({racer.result() for racer in [each.start(race) for each in ranks]}) == 1
     assert no_daemon.log().count(" serving ") == 1
+
+
+def test_a_child_forked_during_a_start_does_not_keep_the_turn(no_daemon, rank):
+    def start_and_fork(me):
+        launch = autostart._launch
+        ready, parent = multiprocessing.Pipe()
+
+        def fork_and_launch(address):
+            if os.fork() == 0:
+                ready.close()
+                parent.send(None)
+                parent.poll(60)
+                os._exit(0)
+            me.lifeline = ready
+            ready.recv()
+            launch(address)
+
+        autostart._launch = fork_and_launch
+        me.client.acquire("x", 1)
+        return hasattr(me, "lifeline")
+
+    assert rank(no_daemon, env=no_daemon.variables).run(start_and_fork)
+    with socket.socket(socket.AF_UNIX) as turn:
+        assert autostart._take(turn, no_daemon.own)
 
 
 def test_it_is_detached_from_the_client_that_started_it(no_daemon, rank):
