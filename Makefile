@@ -25,8 +25,9 @@ native:
 demo: setup
 	$(BIN)/python examples/demo.py
 
+# Tests spend much of their time waiting, so it takes three at once to keep two cores busy.
 test: setup
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=3 --dist=loadfile $(ARGS)
 
 # With whichever Python has a CUDA build of torch, which .venv may not.
 test-gpu:

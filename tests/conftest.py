@@ -19,6 +19,8 @@ hypothesis.settings.load_profile("seeded")
 for variable in list(os.environ):
     if variable.startswith(("SHMD_", "SLURM_", "TORCHELASTIC_")):
         del os.environ[variable]
+# Or each of the suite's hundreds of daemons would compile its source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def pytest_collection_modifyitems(items):
