@@ -1,19 +1,20 @@
 """Starts a daemon for this user, where none is installed."""
 
+import errno
 import os
 import socket
 import subprocess
 import sys
 import time
 
+from shmd_client import children
 from shmd_client.transport.descriptors import DescriptorConnection
 from shmd_client.transport.sockets import uninherited_socket
-from shmd_protos import memfd
 from shmd_protos.address import Address
 from shmd_protos.errors import DaemonUnavailable
 
 _START_SECONDS = 60.0
-# The client whose turn it is may be stopped. Starting out of turn is safe: only one daemon wins.
+# The client whose turn it is may be stopped, so one more gets a turn this often. One daemon wins.
 _TURN_SECONDS = 5.0
 # The daemon outlives this job and serves others, so it must not see the node as this job does.
 _NOT_INHERITED = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NOTIFY_SOCKET", "WATCHDOG_USEC")
@@ -24,9 +25,12 @@ def start_daemon(address: Address) -> None:
 
     Clients take turns, or each rank of a job would load an interpreter, and all but one in vain.
     """
-    deadline = time.monotonic() + _TURN_SECONDS
+    began = time.monotonic()
     with uninherited_socket(socket.SOCK_STREAM) as turn:
-        while not _take(turn, address) and time.monotonic() < deadline and nobody_listens(address):
+        while nobody_listens(address):
+            waited = time.monotonic() - began
+            if waited > _START_SECONDS or _take(turn, address, int(waited / _TURN_SECONDS)):
+                break
             time.sleep(0.02)
         if nobody_listens(address):
             _launch(address)
@@ -36,14 +40,16 @@ def nobody_listens(address: Address) -> bool:
     try:
         DescriptorConnection(address).close()
     except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise
         return isinstance(error, ConnectionRefusedError)
     return False
 
 
-def _take(turn: socket.socket, address: Address) -> bool:
+def _take(turn: socket.socket, address: Address, number: int = 0) -> bool:
     """The kernel frees an abstract name when its holder ends, however that happens."""
     try:
-        with address.socket_path("starting") as path:
+        with address.socket_path(f"starting.{number}" if number else "starting") as path:
             turn.bind(path)
     except OSError:
         return False
@@ -56,22 +62,10 @@ def _launch(address: Address) -> None:
         folders = map(os.path.abspath, search_path.split(os.pathsep))
         environment["PYTHONPATH"] = os.pathsep.join(folders)
     command = [sys.executable, "-m", "shmd", "serve", "--on-demand", f"--socket-dir={address}"]
-    # A file, not a pipe: a child forked meanwhile would keep a pipe open, and us waiting.
-    with open(memfd.create("shmd-start"), "rb") as output:
-        try:
-            status = subprocess.run(
-                command,
-                env=environment,
-                cwd="/",
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-                timeout=_START_SECONDS,
-            ).returncode
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise DaemonUnavailable(f"cannot start a daemon at {address}: {error}") from error
-        if status:
-            output.seek(0)
-            reason = output.read().decode(errors="replace").strip()[-2000:]
-            raise DaemonUnavailable(f"`{' '.join(command)}` failed: {reason}")
+    try:
+        launcher = children.run(command, environment, _START_SECONDS, start_new_session=True)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise DaemonUnavailable(f"cannot start a daemon at {address}: {error}") from error
+    if launcher.returncode:
+        reason = (launcher.stdout + launcher.stderr).strip()[-2000:]
+        raise DaemonUnavailable(f"`{' '.join(command)}` failed: {reason}")

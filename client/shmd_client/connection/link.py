@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import multiprocessing.util
 import os
 import threading
@@ -229,7 +230,7 @@ class Link:
         self, attempt: Callable[[float], T], patience: float, waits_until: float | None = None
     ) -> T:
         began = time.monotonic()
-        deadline, pause = began + patience, 0.0
+        deadline, pause, credit = began + patience, 0.0, math.inf
         while True:
             tried = time.monotonic()
             try:
@@ -261,10 +262,11 @@ class Link:
                 self.world is None and not self.may_start and now > began + _FIRST_PATIENCE
             ):
                 raise errors.DaemonUnavailable(_no_answer(self.address, failure)) from failure
-            if self.may_start and patience > _BRIEF and nobody_listens(self.address):
-                start_daemon(self.address)
+            if self.may_start and patience > _BRIEF and _start_if_absent(self.address):
                 # Not the daemon's fault: with many ranks starting at once, this takes a while.
-                deadline += min(time.monotonic() - now, patience)
+                # Only the first start counts in full, in case the daemon keeps dying.
+                deadline += min(time.monotonic() - now, credit)
+                credit = patience
             time.sleep(pause)
             pause = min(2 * pause + 0.002, 0.05)
 
@@ -298,6 +300,16 @@ def _put_back(idle: list[T], entry: T, connection: Socket) -> None:
         idle.append(entry)
     else:
         connection.close()
+
+
+def _start_if_absent(address: Address) -> bool:
+    try:
+        if absent := nobody_listens(address):
+            start_daemon(address)
+    except OSError as error:
+        _raise_if_permanent(error, address)
+        raise
+    return absent
 
 
 def _raise_if_permanent(failure: OSError, address: Address) -> None:

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable
 from multiprocessing.popen_spawn_posix import _DupFd
 from typing import Any, Generic, TypeVar
 
+from shmd_client import children
 from shmd_client.connection.discovery import find_namespace
 from shmd_client.distributed.parcel import Carriers, Packer
 from shmd_client.distributed.spawned import Raised, Setup
@@ -122,10 +123,9 @@ class _Rank(Generic[T]):
             # The rank inherits the mask, so Ctrl-C cannot hit it before it has a handler.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
             try:
-                self.process = subprocess.Popen(
+                self.process = children.start(
                     [sys.executable, *flags, "-c", _BOOT, path, str(job.fileno())],
                     env={**environment, "RANK": str(self.number), "LOCAL_RANK": str(self.number)},
-                    stdin=subprocess.DEVNULL,
                     pass_fds=inheritance.descriptors,
                 )
             finally:

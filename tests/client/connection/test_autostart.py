@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import socket
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -41,6 +42,64 @@ def test_racers_whose_turn_never_comes_still_end_up_with_one_daemon(no_daemon, r
         ranks = [rank(no_daemon, env=no_daemon.variables) for _ in range(3)]
         assert len({racer.result() for racer in [each.start(race) for each in ranks]}) == 1
     assert no_daemon.log().count(" serving ") == 1
+
+
+def test_a_start_that_outlasts_its_turn_lets_only_one_more_client_launch(no_daemon, rank):
+    def wait_behind_two(me):
+        """The clock stands still in the second turn, and reaches the third at the tenth look."""
+        times = iter([0, *[1.5 * autostart._TURN_SECONDS] * 9, 2.5 * autostart._TURN_SECONDS])
+        autostart.time = mock.Mock(monotonic=times.__next__)
+        autostart._launch = launch = mock.Mock()
+        address = me.client._link.address
+        with socket.socket(socket.AF_UNIX) as first, socket.socket(socket.AF_UNIX) as second:
+            assert autostart._take(first, address)
+            assert autostart._take(second, address, 1)
+            autostart.start_daemon(address)
+        return launch.call_count, list(times)
+
+    assert rank(no_daemon, env=no_daemon.variables).run(wait_behind_two) == (1, [])
+
+
+def test_a_slow_start_does_not_use_up_the_patience_for_the_daemon(no_daemon, rank):
+    def start_slowly(me):
+        launch, late = autostart._launch, [0]
+
+        def launch_late(address):
+            late[0] += 50
+            launch(address)
+
+        def attempt(deadline):
+            me.left = deadline - link.time.monotonic()
+            return me.client._link._greet(time.monotonic() + link.PATIENCE)
+
+        autostart._launch = launch_late
+        link.time = mock.Mock(monotonic=lambda: time.monotonic() + late[0], sleep=time.sleep)
+        me.client._link._retry(attempt, link.PATIENCE)
+        return late[0], me.left
+
+    late, left = rank(no_daemon, env=no_daemon.variables).run(start_slowly)
+    assert late == 50
+    assert left > 0
+
+
+@pytest.mark.parametrize("free", range(5))
+def test_a_client_too_short_of_descriptors_to_start_one_says_so(no_daemon, rank, free):
+    def exhaust(me):
+        client, spare = me.client, []
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        with contextlib.suppress(OSError):
+            while True:
+                spare.append(os.dup(0))
+        for _ in range(free):
+            os.close(spare.pop())
+        try:
+            client.list()
+        finally:
+            for descriptor in spare:
+                os.close(descriptor)
+
+    with pytest.raises(shmd.ShmdError, match=r"ulimit -n|Too many open files"):
+        rank(no_daemon, env=no_daemon.variables).run(exhaust)
 
 
 def test_a_child_forked_during_a_start_does_not_keep_the_turn(no_daemon, rank):

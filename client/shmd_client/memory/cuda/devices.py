@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from shmd_client import children
 from shmd_client.memory.cuda import torch_side
 from shmd_protos.cuda import Driver, Gpu, is_gpu_pool, visibility
 from shmd_protos.errors import DeviceUnavailable
@@ -115,14 +116,6 @@ def _ask_a_child(*settings: str | None) -> list[str]:
     """Only the driver knows the numbering, and starting it here would spoil later forks."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     try:
-        return subprocess.run(
-            [sys.executable, "-c", _ASK],
-            env=environment,
-            cwd="/",
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=_ASK_SECONDS,
-        ).stdout.split()
+        return children.run([sys.executable, "-c", _ASK], environment, _ASK_SECONDS).stdout.split()
     except (OSError, subprocess.TimeoutExpired):
         return []
