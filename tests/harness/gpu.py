@@ -122,6 +122,8 @@ def _stand_in_env(_stand_in_libraries):
         "LD_LIBRARY_PATH": _stand_in_libraries,
         "PYTHONPATH": os.pathsep.join(search_path),
         "CUDA_VISIBLE_DEVICES": "0,1,2,3",
+        # A CUDA build of torch also loads the stand-in, finds it incomplete, and uses no GPU.
+        "PYTHONWARNINGS": "ignore:CUDA initialization:UserWarning",
     }
     shutil.rmtree(folder)
 
