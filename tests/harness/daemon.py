@@ -40,7 +40,16 @@ class Daemon:
         served = self.log().count(" serving ")
         with open(self.root / "log", "a") as log:
             self.process = subprocess.Popen(self.command, env=self._own_env, stderr=log)
-        wait_for(lambda: self.log().count(" serving ") > served or self.process.poll() is not None)
+
+        def settled():
+            return self.log().count(" serving ") > served or self.process.poll() is not None
+
+        try:
+            wait_for(settled, "the daemon serves")
+        except BaseException:
+            print(self.log())
+            self.stop()
+            raise
         assert self.process.poll() is None, self.log()
 
     def stop(self):
