@@ -1,6 +1,7 @@
 """Pickling for another process without moving ordinary tensors to /dev/shm, as torch would."""
 
 import copyreg
+import functools
 import io
 import pickle
 from collections.abc import Container, Sequence
@@ -63,6 +64,28 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
 
 
 def reduce_to_storages(tensor: torch.Tensor) -> Any:
+    rebuild, args, *rest = reduce_like_torch(tensor)
+    if rebuild is torch_private.rebuild_sparse:
+        rebuild, args = _reduce_sparse(args, tensor.requires_grad)
+    elif rebuild is torch_private.rebuild_subclass and args[0] is torch_private.rebuild_sparse:
+        _, kind, inner_args, state = args
+        inner, inner_args = _reduce_sparse(inner_args, tensor.requires_grad)
+        args = inner, kind, inner_args, state
+    return rebuild, args, *rest
+
+
+def _reduce_sparse(args: tuple[torch.layout, tuple[Any, ...]], requires_grad: bool) -> Any:
+    """torch's rebuilder adds each result to a global list, which would hold its memory for good."""
+    layout, parts = args
+    parts = tuple(part.detach() if isinstance(part, torch.Tensor) else part for part in parts)
+    options: dict[str, Any] = {"check_invariants": False, "requires_grad": requires_grad}
+    if layout == torch.sparse_coo:
+        options["is_coalesced"] = parts[3]
+        return functools.partial(torch.sparse_coo_tensor, **options), parts[:3]
+    return functools.partial(torch.sparse_compressed_tensor, layout=layout, **options), parts
+
+
+def reduce_like_torch(tensor: torch.Tensor) -> Any:
     """torch's own reduction, in a form that loads whatever the dtype."""
     return _with_typed_storage(tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
 

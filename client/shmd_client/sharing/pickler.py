@@ -97,7 +97,7 @@ class ArrayPickler(pickle.Pickler):
         if type(tensor) is torch.Tensor and not vars(tensor) and _is_dense(tensor):
             torch_private.warn_if_has_hooks(tensor)
             return self.reduce_dense(tensor)
-        reduced = storages.reduce_to_storages(tensor)
+        reduced = storages.reduce_like_torch(tensor)
         if reduced[0] is torch_private.rebuild_sparse:
             return unpickler.sparse, (*reduced[1], tensor.requires_grad)
         if reduced[0] is torch_private.rebuild_subclass:

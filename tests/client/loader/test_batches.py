@@ -4,6 +4,7 @@ import copyreg
 import gc
 import pickle
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -64,6 +65,16 @@ def test_every_kind_of_tensor(send, make, rows):
     got = send(sent)
     assert (type(got), got.requires_grad) == (type(sent), sent.requires_grad)
     torch.testing.assert_close(got, sent, rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_tensor_ends_with_its_last_reference(send, layout):
+    got = send(torch.rand(400, 1500).to_sparse(layout=layout).requires_grad_())
+    assert got.requires_grad and got.is_leaf
+    reference = weakref.ref(got)
+    del got
+    assert reference() is None
 
 
 def test_a_nested_tensor(send):

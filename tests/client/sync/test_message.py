@@ -37,12 +37,16 @@ TENSORS = {
     "with a gradient": lambda: grid().requires_grad_(),
     "parameter": lambda: torch.nn.Parameter(grid(), requires_grad=False),
     "sparse": lambda: grid().to_sparse(),
+    "sparse with a gradient": lambda: grid().to_sparse().requires_grad_(),
+    "sparse parameter": lambda: torch.nn.Parameter(grid().to_sparse()),
+    "uncoalesced": lambda: torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (3,)),
+    "compressed": lambda: grid().to_sparse_csr(dense_dim=2).requires_grad_(),
     "subclass": lambda: grid().as_subclass(Tagged),
     "in /dev/shm": lambda: grid().share_memory_(),
 }
 
 
-@pytest.mark.filterwarnings("ignore:Sparse invariant")
+@pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("padding", [0, 5 << 20])
 @pytest.mark.parametrize("name", TENSORS)
 def test_an_ordinary_tensor_arrives_as_it_was(client, name, padding):
@@ -52,6 +56,23 @@ def test_an_ordinary_tensor_arrives_as_it_was(client, name, padding):
     torch.testing.assert_close(got, sent, rtol=0, atol=0, check_stride=name == "channels last")
     assert (type(got), got.requires_grad) == (type(sent), sent.requires_grad)
     assert again is got and len(padded) == padding
+    assert got.is_leaf
+    del got, again
+    wait_for(lambda: all(info.kind != "message" for info in client.list()), "its memory is freed")
+
+
+@pytest.mark.parametrize("note", [None, "an attribute"])
+def test_a_sparse_tensor_shares_its_values_and_then_lets_go(client, note):
+    queue, values = client.queue("q"), client.acquire("t", 2)
+    sent = torch.sparse_coo_tensor([[0, 3]], values, (4,), check_invariants=False)
+    if note:
+        sent.note = note
+    queue.put(sent)
+    got = queue.get()
+    values += 1
+    assert (got.to_dense().tolist(), getattr(got, "note", None)) == ([1, 0, 0, 1], note)
+    del values, sent, got
+    wait_for(lambda: not client.list("t"))
 
 
 @pytest.mark.parametrize("elements", [4, 1 << 21])
