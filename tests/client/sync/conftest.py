@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import uuid
 
 import pytest
@@ -18,6 +19,8 @@ def _clean_daemon():
 def client(_clean_daemon):
     """In a namespace of its own, on a daemon where no other test has left anything."""
     client = _clean_daemon.client(namespace=uuid.uuid4().hex, timeout=30)
+    if client.list():
+        gc.collect()  # an exception that an earlier test caught refers to that test's frame
     yield client
     for segment in client.list():
         if segment.name and not segment.removed:
