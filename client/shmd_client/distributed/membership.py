@@ -88,7 +88,8 @@ class Membership:
     def leave(self, patience: float, mail_patience: float) -> None:
         """Give pending collectives and messages so many seconds, and then let go of everything."""
         parts, self._parts = self._parts, None
-        if parts is None or self._pid != _pid:
+        # Not `_pid`: a forked child may collect the group before that has been updated.
+        if parts is None or self._pid != os.getpid():
             return
         node, transport, courier = parts
         node.closing = time.monotonic() + patience

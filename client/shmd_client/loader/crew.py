@@ -33,6 +33,7 @@ _crews: "weakref.WeakSet[Crew]" = weakref.WeakSet()
 class Crew:
     def __init__(self, context: Any) -> None:
         self._context = context
+        self._pid = os.getpid()
         # Batches in transit end with this segment, so it does not matter who dies holding them.
         spec = pb.Spec(kind="loader", pool="cpu", nbytes=0)
         self._carrier: Mapping | None = segments.allocate(link_to(*find_daemon(None)), spec)
@@ -48,7 +49,8 @@ class Crew:
 
     @property
     def closed(self) -> bool:
-        return self._carrier is None
+        # A forked child may collect the iterator before `_after_fork_in_child` has run.
+        return self._carrier is None or self._pid != os.getpid()
 
     def Event(self) -> "_Done":
         return self._done

@@ -279,3 +279,21 @@ except RuntimeError as error:
     assert (lines[0], lines[-1]) == ("[20, 20, 20]", "torch's failed")
     # In the error, or with torch 2.6 from the worker, which dies of SIGBUS.
     assert any("shared memory" in line for line in lines)
+
+
+DROPPED_IN_A_FORK_HOOK = """
+import os
+held = []
+os.register_at_fork(after_in_child=held.clear)  # runs before shmd's hooks
+import shmd
+held.append(iter(shmd.DataLoader(range(40), 2, num_workers=1)))
+next(held[0])
+if (child := os.fork()) == 0:
+    os._exit(0)
+os.waitpid(child, 0)
+print(len(list(held[0])))
+"""
+
+
+def test_an_iterator_that_a_child_drops_during_the_fork_goes_on_in_the_parent(daemon):
+    assert run([sys.executable, "-c", DROPPED_IN_A_FORK_HOOK], daemon.env).split() == ["19"]

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import shmd
+from shmd_client.distributed import membership
 from tests.harness.group import World
 from tests.harness.waiting import wait_for, wait_until_asleep
 
@@ -273,11 +274,14 @@ def test_a_forked_child_is_refused_and_does_no_harm(world):
         if (child := os.fork()) == 0:
             try:
                 refused = "forked child" in str(error_from(me, total)[0])
+                # As when it collects the group before its fork hooks have run.
+                membership._pid = os.getppid()
                 dist.group.WORLD._membership.leave(0, 0)
                 os._exit(0 if refused else 1)
             finally:
                 os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
+        assert not dist.group.WORLD._membership._open()[0].roster.is_gone(me.rank)
         return total(me)
 
     assert world("aa").run(run) == [2, 2]
