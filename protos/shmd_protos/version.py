@@ -1,3 +1,3 @@
 """The release that both sides report."""
 
-__version__ = "0.2.1"
+__version__ = "0.3.0"
