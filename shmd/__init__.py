@@ -28,25 +28,25 @@ _LAZY = {
     "Lock": "shmd_client.sync.lock",
     "PoolInfo": "shmd_client.connection.listing",
     "Queue": "shmd_client.sync.queue",
-    "RankFailed": "shmd_client.distributed.spawn",
+    "RankFailed": "shmd_client.spawn.parent",
     "Records": "shmd_client.sharing.records",
     "SegmentInfo": "shmd_client.connection.listing",
     "StaleWarning": "shmd_client.sharing.staleness",
     "private_bytes": "shmd_client.sharing.private",
-    "spawn": "shmd_client.distributed.spawn",
+    "spawn": "shmd_client.spawn.parent",
 }
 
 if TYPE_CHECKING:
     from shmd_client.client import Client as Client
     from shmd_client.connection.listing import PoolInfo as PoolInfo
     from shmd_client.connection.listing import SegmentInfo as SegmentInfo
-    from shmd_client.distributed.spawn import RankFailed as RankFailed
-    from shmd_client.distributed.spawn import spawn as spawn
     from shmd_client.loader.dataloader import DataLoader as DataLoader
     from shmd_client.sharing.channel import Channel as Channel
     from shmd_client.sharing.private import private_bytes as private_bytes
     from shmd_client.sharing.records import Records as Records
     from shmd_client.sharing.staleness import StaleWarning as StaleWarning
+    from shmd_client.spawn.parent import RankFailed as RankFailed
+    from shmd_client.spawn.parent import spawn as spawn
     from shmd_client.sync.barrier import Barrier as Barrier
     from shmd_client.sync.counter import Counter as Counter
     from shmd_client.sync.event import Event as Event

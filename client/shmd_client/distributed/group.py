@@ -13,11 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shmd_client import torch_private
-from shmd_client.distributed import callers, plans
+from shmd_client.distributed import keepalive
+from shmd_client.distributed.collectives import plans
+from shmd_client.distributed.collectives.runner import FINISHED
+from shmd_client.distributed.fallback import attach_others
 from shmd_client.distributed.membership import EXIT_SECONDS, Membership
-from shmd_client.distributed.others import attach_others
-from shmd_client.distributed.remote import RemoteReceive, RemoteSend
-from shmd_client.distributed.runner import FINISHED
+from shmd_client.distributed.p2p.gloo import RemoteReceive, RemoteSend
 from shmd_client.distributed.views import Foreign, view_of
 from shmd_protos.errors import InvalidRequest
 
@@ -51,7 +52,7 @@ def _routed(method: Callable[..., Any]) -> Any:
         known = name if hasattr(dist.ProcessGroup, name) else _FORMER_NAMES[name]
         return getattr(dist.ProcessGroup, known)(group, *args, **keywords)
 
-    return callers.callable_from_cpp(route)
+    return keepalive.callable_from_cpp(route)
 
 
 def _only(items: Any, options: Any = None) -> Any:
@@ -83,8 +84,8 @@ class Group(dist.ProcessGroup):
     def allreduce(self, tensors: Tensors, opts: Any = None) -> dist.Work:
         tensor = _only(tensors, opts)
         work = self._run("all_reduce", plans.reduce(tensor, _op(opts)), tensors, opts)
-        if work is not FINISHED and tensor.numel() == 1 and callers.is_for_join():
-            return callers.durable(work)
+        if work is not FINISHED and tensor.numel() == 1 and keepalive.is_for_join():
+            return keepalive.durable(work)
         return work
 
     @_routed

@@ -12,10 +12,10 @@ import torch
 from shmd_client.connection.discovery import find_daemon
 from shmd_client.connection.link import link_to
 from shmd_client.distributed import calls, rendezvous
-from shmd_client.distributed.cluster import Cluster
-from shmd_client.distributed.courier import Courier
-from shmd_client.distributed.node import Node
-from shmd_client.distributed.runner import Runner
+from shmd_client.distributed.collectives.local import Node
+from shmd_client.distributed.collectives.runner import Runner
+from shmd_client.distributed.internode.cluster import Cluster
+from shmd_client.distributed.p2p.progress import Courier
 from shmd_client.distributed.views import View
 from shmd_client.distributed.work import Work, seconds
 from shmd_protos.errors import InvalidRequest

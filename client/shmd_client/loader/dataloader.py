@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch.utils.data
 
 from shmd_client import torch_private
-from shmd_client.loader.crew import Crew
+from shmd_client.loader.workers import Crew
 
 T_co = TypeVar("T_co", covariant=True)
 

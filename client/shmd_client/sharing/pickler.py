@@ -11,7 +11,7 @@ import numpy.typing as npt
 import torch
 
 from shmd_client import torch_private
-from shmd_client.pickling import culprit, storages
+from shmd_client.pickling import storages, unpicklable
 from shmd_client.sharing import spans, unpickler
 from shmd_client.sharing.spans import Span
 from shmd_client.sync.handle import Handle
@@ -55,7 +55,7 @@ class ArrayPickler(pickle.Pickler):
         except (MemoryError, ShmdError):
             raise
         except Exception as error:
-            raise culprit.explain(obj, what, self._trail, error) from error
+            raise unpicklable.explain(obj, what, self._trail, error) from error
         return self.spans
 
     def reducer_override(self, obj: Any) -> Any:

@@ -21,7 +21,7 @@ from shmd_client.memory import arguments, segments
 from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.mapping import Mapping, containing
 from shmd_client.memory.storage import tensor_over
-from shmd_client.pickling import culprit, storages
+from shmd_client.pickling import storages, unpicklable
 from shmd_client.pickling.reducers import carried_by, mapping_of
 from shmd_protos.errors import ShmdError
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -74,7 +74,7 @@ class Encoder(pickle.Pickler):
             raise
         except Exception as error:
             what = f'an item for queue "{carrier.segment.name}"'
-            raise culprit.explain(item, what, self._trail, error) from error
+            raise unpicklable.explain(item, what, self._trail, error) from error
         finally:
             self._carrier = None
             self._chunks.clear()

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from shmd_client.connection.discovery import find_daemon
 from shmd_client.connection.link import link_to
 from shmd_client.distributed import rendezvous
-from shmd_client.distributed.mailbox import Mailbox, Message
-from shmd_client.distributed.roster import Roster
+from shmd_client.distributed.liveness import Roster
+from shmd_client.distributed.p2p.queues import Mailbox, Message
 
 SIZE = 40
 

@@ -7,11 +7,11 @@ import pickle
 import pytest
 import torch
 
-from shmd_client.distributed import parcel
 from shmd_client.loader import batches
 from shmd_client.loader.arena import Arena
-from shmd_client.loader.snapshot import Snapshot
+from shmd_client.loader.dataset_transfer import Snapshot
 from shmd_client.memory import segments
+from shmd_client.spawn import payload
 from shmd_protos.v1 import shmd_pb2 as pb
 
 
@@ -35,7 +35,7 @@ def as_dataset(client, value):
 
 
 def as_argument(client, value):
-    packer = parcel.Packer(file := io.BytesIO(), {})
+    packer = payload.Packer(file := io.BytesIO(), {})
     packer.dump(value)
     return pickle.loads(file.getvalue())
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import shmd
-from shmd_client.distributed.parcel import Packer
 from shmd_client.memory.cuda import torch_side
+from shmd_client.spawn.payload import Packer
 from tests.harness import stand_in
 from tests.harness.gpu import contexts, device_of, in_forked_child
 from tests.harness.programs import run

@@ -11,8 +11,8 @@ from collections import deque
 
 from shmd_client import native
 from shmd_client.distributed import calls
-from shmd_client.distributed.matching import Matching, Offer
-from shmd_client.distributed.roster import Roster
+from shmd_client.distributed.liveness import Roster
+from shmd_client.distributed.p2p.matching import Matching, Offer
 from shmd_client.distributed.views import View
 from shmd_client.distributed.work import PendingWork
 from shmd_protos.errors import Mismatch, PeerDied

@@ -19,9 +19,9 @@ from typing import Any, Generic, TypeVar
 
 from shmd_client import children
 from shmd_client.connection.discovery import find_namespace
-from shmd_client.distributed.parcel import Carriers, Packer
-from shmd_client.distributed.spawned import Raised, Setup
 from shmd_client.pickling import storages
+from shmd_client.spawn.child import Raised, Setup
+from shmd_client.spawn.payload import Carriers, Packer
 from shmd_protos import memfd
 from shmd_protos.errors import InvalidRequest, PeerDied, ShmdError
 
@@ -30,7 +30,7 @@ T = TypeVar("T")
 # Not multiprocessing's spawn, which runs the caller's main module again and so needs it in a file.
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from shmd_client.distributed.spawned import main; main(int(sys.argv[2]))"
+    "from shmd_client.spawn.child import main; main(int(sys.argv[2]))"
 )
 # A rank's failure can make its peers fail before it has reported its own.
 _REPORT_SECONDS, _CAUSE_SECONDS = 0.05, 2.0

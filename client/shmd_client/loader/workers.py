@@ -18,9 +18,9 @@ from typing import Any
 
 from shmd_client.connection.discovery import find_daemon
 from shmd_client.connection.link import link_to
-from shmd_client.loader import batches, worker
-from shmd_client.loader.snapshot import Snapshot
-from shmd_client.loader.wire import Wire
+from shmd_client.loader import batches, worker_main
+from shmd_client.loader.dataset_transfer import Snapshot
+from shmd_client.loader.framing import Wire
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -65,12 +65,12 @@ class Crew:
     def Process(self, target: Callable[..., None], args: tuple[Any, ...]) -> "_Worker":
         assert self._carrier and self._snapshot
         (tasks,) = (value for value in args if isinstance(value, _Tasks))
-        roles = {id(tasks): worker.Role.TASKS, id(self._results): worker.Role.RESULTS}
-        roles[id(self._done)] = worker.Role.DONE
+        roles = {id(tasks): worker_main.Role.TASKS, id(self._results): worker_main.Role.RESULTS}
+        roles[id(self._done)] = worker_main.Role.DONE
         # The carrier goes in the snapshot too, so that its own ticket ends with it.
         call = (self._carrier, target, [roles.get(id(value), value) for value in args])
         process = self._context.Process(
-            target=worker.main,
+            target=worker_main.main,
             args=(tasks.far_end, self._done.far_end, self._snapshot.wrap(call)),
             daemon=True,
         )

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
-from shmd_client.distributed.node import Node
+from shmd_client.distributed.collectives.local import Node
 from shmd_client.distributed.rendezvous import Member
 
 _NOTE_BYTES = 1024

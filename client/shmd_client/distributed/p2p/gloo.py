@@ -19,7 +19,7 @@ from torch import Tensor
 
 from shmd_client import torch_private
 from shmd_client.distributed import calls
-from shmd_client.distributed.leaders import INSTANT, NO_TIMEOUT, blank
+from shmd_client.distributed.internode.leaders import INSTANT, NO_TIMEOUT, blank
 from shmd_client.distributed.rendezvous import Member
 from shmd_client.distributed.work import PendingWork, Work
 from shmd_protos.errors import InvalidRequest, Mismatch, PeerDied, Timeout

@@ -15,8 +15,8 @@ from shmd_client.connection import link as links
 from shmd_client.loader import batches
 from shmd_client.loader.arena import Arena
 from shmd_client.loader.collation import collate_into
-from shmd_client.loader.snapshot import Wrapped
-from shmd_client.loader.wire import Wire
+from shmd_client.loader.dataset_transfer import Wrapped
+from shmd_client.loader.framing import Wire
 from shmd_client.memory.mapping import Mapping
 
 # How long a worker that is stuck in the dataset's code outlives the main process.

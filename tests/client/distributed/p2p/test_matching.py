@@ -9,8 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shmd_client.distributed.mailbox import Mailbox, Message
-from shmd_client.distributed.matching import Matching, Offer
+from shmd_client.distributed.p2p.matching import Matching, Offer
+from shmd_client.distributed.p2p.queues import Mailbox, Message
 from shmd_client.distributed.views import view_of
 from shmd_client.distributed.work import PendingWork
 from tests.harness.steps import lines_run

@@ -17,8 +17,8 @@ from torch import Tensor
 from shmd_client import native
 from shmd_client.distributed import calls
 from shmd_client.distributed.calls import Reduction
-from shmd_client.distributed.leaders import Leaders, blank
-from shmd_client.distributed.node import Node, Views
+from shmd_client.distributed.collectives.local import Node, Views
+from shmd_client.distributed.internode.leaders import Leaders, blank
 from shmd_client.distributed.rendezvous import Member
 from shmd_client.distributed.views import EMPTY, View, view_of
 from shmd_protos.errors import Mismatch

@@ -20,8 +20,8 @@ import torch
 import torch.distributed as dist
 
 from shmd_client import torch_private
-from shmd_client.distributed.parcel import Carriers, Packer
 from shmd_client.distributed.register import register
+from shmd_client.spawn.payload import Carriers, Packer
 
 _PR_SET_PDEATHSIG = 1
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from shmd_client.distributed import calls
-from shmd_client.distributed.mailbox import Mailbox, Message
+from shmd_client.distributed.p2p.queues import Mailbox, Message
 from shmd_client.distributed.views import View
 from shmd_client.distributed.work import PendingWork
 from shmd_client.transport.locking import if_free

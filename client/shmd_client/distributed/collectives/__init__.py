@@ -1,0 +1,1 @@
+"""Operations that every rank of a group takes part in."""

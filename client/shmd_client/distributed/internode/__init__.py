@@ -1,0 +1,1 @@
+"""Collectives in a group that spans nodes."""

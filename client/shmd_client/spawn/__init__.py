@@ -1,0 +1,1 @@
+"""`shmd.spawn`: a function run in several new processes."""
