@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import shmd
-from tests.compatibility import RELEASES, samples, surface
+from tests.compatibility import RELEASES, sampling, surface
 from tests.harness.programs import ROOT
 
 
@@ -26,7 +26,7 @@ def record(releases, retake):
     own.mkdir(parents=True, exist_ok=True)
     # Samples differ from run to run, and a new one would hide a change that broke the old.
     if retake or not (own / "samples.json").exists():
-        (own / "samples.json").write_text(json.dumps(samples.take(), indent=1) + "\n")
+        (own / "samples.json").write_text(json.dumps(sampling.take(), indent=1) + "\n")
     _buf("build", "--exclude-source-info", "--output", own / "protos.binpb").check_returncode()
     (own / "surface.txt").write_text("\n".join(lines) + "\n")
     return []

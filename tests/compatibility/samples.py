@@ -1,25 +1,18 @@
 """One of everything that outlives a release: how each is made, and what it must still hold.
 
 Every later release runs these checks on what this one made. Add samples; never change one.
+Earlier releases import this module too, so of shmd it imports only the public package.
 """
 
 import concurrent.futures
-import contextlib
-import json
 import os
 import pickle
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import shmd
-from shmd.daemon.config import Source
-from shmd.daemon.launch import Launch
-from tests.compatibility import store
-from tests.harness.daemon import Daemon
 
 GPU = "GPU-00000000-0000-0000-0000-000000000000"
 CONFIG = f"""\
@@ -48,7 +41,6 @@ connections = 1003
 waiters = 1004
 tickets = 1005
 """
-LAUNCH = Launch(Source("shmd.toml", CONFIG, "/srv/shmd", "off", "1g", 60.0), "/srv/shmd", 3, 4, 5)
 KEPT = {"keep": "forever"}
 
 
@@ -217,30 +209,3 @@ SAMPLES = {
     kind.__name__.lower(): kind
     for kind in (Tensor, Object, Records, Channel, Counter, Event, Lock, Barrier, Queue)
 }
-
-
-def take():
-    """What a daemon that has one of each leaves with systemd when it is stopped."""
-    with contextlib.ExitStack() as stack:
-        notify = Path(stack.enter_context(tempfile.TemporaryDirectory()), "notify")
-        held = stack.enter_context(store.listening(notify))
-        daemon = stack.enter_context(Daemon(config=CONFIG, env={"NOTIFY_SOCKET": str(notify)}))
-        client = daemon.client()
-        for name, kind in SAMPLES.items():
-            kind.make(client, f"/{name}")
-
-        def stop(tensor):
-            daemon.stop()
-            raise InterruptedError
-
-        # In the middle of an init, so that there is a claim among the records.
-        with contextlib.suppress(InterruptedError):
-            client.acquire("/unfinished", 1, init=stop)
-        return {
-            "names": list(SAMPLES),
-            "uid": os.geteuid(),
-            "address": daemon.address,
-            "launch": json.loads(LAUNCH.environment()["SHMD_LAUNCH"]),
-            "config": CONFIG,
-            "store": {name: store.dump(descriptor) for name, descriptor in held.items()},
-        }

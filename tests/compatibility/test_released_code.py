@@ -1,0 +1,186 @@
+"""Earlier releases' own code: as clients of today's daemon, and as daemons upgraded to it."""
+
+import contextlib
+import gc
+import json
+import pickle
+from multiprocessing.reduction import ForkingPickler
+
+import numpy as np
+import pytest
+import torch
+
+import shmd
+from tests.compatibility import RELEASES, samples
+from tests.harness.programs import ROOT
+from tests.harness.release import COMMITS, ReleasedRank, check_out, importing_from
+from tests.harness.waiting import wait_for
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
+
+
+@pytest.fixture(scope="module", params=COMMITS)
+def version(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def tree(version, tmp_path_factory):
+    return check_out(version, tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture
+def old_rank(version, tree):
+    with contextlib.ExitStack() as stack:
+
+        def start(daemon):
+            rank = stack.enter_context(contextlib.closing(ReleasedRank(tree, daemon.address)))
+            assert rank.run(lambda me: shmd.__version__) == version
+            return rank
+
+        yield start
+
+
+def sample_names(version):
+    return json.loads((RELEASES / version / "samples.json").read_text())["names"]
+
+
+def make_samples(me, names):
+    for name in names:
+        samples.SAMPLES[name].make(me.client, f"/{name}")
+
+
+def weights(value):
+    return {"tensor": torch.full((3,), value), "array": np.full(3, value), "text": "plain"}
+
+
+def value_of(found):
+    assert found["text"] == "plain"
+    (value,) = {*found["tensor"].tolist(), *found["array"].tolist()}
+    return value
+
+
+def hold_everything(me):
+    """One segment of each kind, with no `keep`: only its holders keep it."""
+    client = me.client
+    me.tensor = client.acquire("tensor", 2, init=lambda tensor: tensor.fill_(1))
+    me.object = client.load("object", samples.giving(weights(2.0)), readonly=False)
+    me.records = client.records("records", samples.giving([weights(3.0)]))
+    me.channel, me.queue = client.channel("channel"), client.queue("queue")
+    me.lock, me.event = client.lock("lock"), client.event("event")
+    me.counter, me.barrier = client.counter("counter"), client.barrier("barrier", 2)
+
+
+def assert_work_together(daemon, one, other):
+    """`one` writes, sends and creates, and `other` must see it. Both hold everything."""
+    mark = float(one.pid)
+
+    def write(me):
+        me.tensor[0] = me.object["tensor"][:] = me.object["array"][:] = mark
+        me.shared = me.client.share(weights(0.0))
+        me.channel.publish(weights(mark))
+        for item in (weights(mark), bytes(5 << 20), me.shared):
+            me.queue.put(item)
+        me.built = me.client.load(f"object {mark}", samples.giving(weights(mark)))
+        me.listed = me.client.records(f"records {mark}", samples.giving([weights(mark)]))
+        me.event.clear()
+        me.lock.acquire()
+        return me.counter.add(), bytes(ForkingPickler.dumps(me.tensor))
+
+    def read(me, count, sent):
+        assert me.tensor.tolist() == pickle.loads(sent).tolist() == [mark, 1]
+        assert value_of(me.object) == value_of(me.channel.latest(timeout=0)[1]) == mark
+        assert value_of(me.records[0]) == 3
+        assert value_of(me.queue.get_nowait()) == mark
+        assert me.queue.get_nowait() == bytes(5 << 20)
+        shared = me.queue.get_nowait()
+        shared["tensor"][:] = shared["array"][:] = mark
+        assert value_of(me.client.load(f"object {mark}", samples.giving(None))) == mark
+        assert value_of(me.client.records(f"records {mark}", samples.giving([]))[0]) == mark
+        assert me.counter.add() == count + 1
+        assert not me.lock.acquire(0)
+        with pytest.raises(shmd.Mismatch):
+            me.client.acquire("tensor", 3)
+
+    def wait(me):
+        awaited = me.client.attach(f"awaited {mark}", timeout=20).item()
+        with me.lock:
+            return awaited, me.event.wait(20), me.barrier.wait(20)
+
+    def wake(me):
+        me.awaited = me.client.acquire(f"awaited {mark}", 1)
+        me.lock.release()
+        me.event.set()
+        return value_of(me.shared), me.barrier.wait(20)
+
+    other.run(read, *one.run(write))
+    other.start(wait)
+    daemon.wait_for_waiters(1)
+    written_back, place = one.run(wake)
+    assert written_back == mark
+    assert other.result() == (0, True, 1 - place)
+
+
+def assert_all_ends_well(daemon, version, old, new):
+    assert_work_together(daemon, old, new)
+    assert_work_together(daemon, new, old)
+    old.run(lambda me: me.lock.acquire())
+    old.kill()
+    with pytest.raises(shmd.PeerDied):
+        new.run(lambda me: me.lock.acquire(20))
+    for name in sample_names(version):
+        new.run(lambda me, name: samples.SAMPLES[name].check(me.client, f"/{name}"), name)
+        new.run(lambda me, name: me.client.remove(f"/{name}"), name)
+    new.exit()
+    daemon.wait_until_empty()
+
+
+def test_an_older_client_works_beside_a_new_one(start_daemon, rank, old_rank, version):
+    daemon = start_daemon(config="[limits]\nsegments = 100")
+    old, new = old_rank(daemon), rank(daemon)
+    old.run(make_samples, sample_names(version))
+    new.run(hold_everything)
+    old.run(hold_everything)
+
+    def pass_a_limit(me):
+        with pytest.raises(shmd.InvalidRequest, match="allows one user 100"):
+            [me.client.acquire(str(number), 1) for number in range(100)]
+
+    old.run(pass_a_limit)
+    old.run(lambda me: gc.collect())
+    assert_all_ends_well(daemon, version, old, new)
+
+
+def test_a_running_daemon_is_upgraded_by_sighup(
+    start_daemon, rank, old_rank, version, tree, tmp_path
+):
+    installed, go = tmp_path / "installed", tmp_path / "go"
+    installed.symlink_to(tree)
+    daemon = start_daemon(env=importing_from(installed), prefix=["env", "-C", str(tmp_path)])
+    assert daemon.status().version == version
+    old = old_rank(daemon)
+    old.run(make_samples, sample_names(version))
+    old.run(hold_everything)
+    sent = old.run(lambda me: bytes(ForkingPickler.dumps(me.client.share(torch.ones(1)))))
+
+    def fill(me):
+        me.slow = me.client.acquire("slow", 1, init=lambda t: (wait_for(go.exists), t.fill_(5)))
+
+    old.start(fill)
+    new = rank(daemon)
+    new.run(lambda me: wait_for(lambda: me.client.list("slow")))
+    new.run(hold_everything)
+    new.start(lambda me: me.client.attach("slow").item())
+    daemon.wait_for_waiters(1)
+
+    installed.unlink()
+    installed.symlink_to(ROOT)
+    daemon.replace_server("reload")
+
+    assert daemon.status().version == shmd.__version__
+    go.touch()
+    assert (old.result(), new.result()) == (None, 5)
+    assert new.run(lambda me: pickle.loads(sent).item()) == 1
+    # The keeper is still the old one, and must keep what today's server sends it.
+    daemon.replace_server("kill")
+    assert_all_ends_well(daemon, version, old, new)
