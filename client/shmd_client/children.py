@@ -4,7 +4,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shmd_client.transport.sockets import no_fork
+from shmd_client.process import no_fork
 from shmd_protos import memfd
 
 

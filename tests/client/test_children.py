@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from shmd_client import children
-from shmd_client.transport.sockets import no_fork
+from shmd_client.process import no_fork
 from tests.harness.waiting import is_running
 
 

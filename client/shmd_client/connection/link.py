@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import math
-import multiprocessing.util
 import os
 import threading
 import time
@@ -12,6 +11,7 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
+from shmd_client import process
 from shmd_client.connection.abandoned import Abandoned
 from shmd_client.connection.autostart import nobody_listens, start_daemon
 from shmd_client.connection.presence import Presence
@@ -65,7 +65,6 @@ class Link:
         # As in Presence. A forked child keeps it, to tell whether what it inherited is current.
         self.world: int | None = None
         self._reset()
-        multiprocessing.util.register_after_fork(self, _after_process_start)
 
     def _reset(self) -> None:
         self._presence: Presence | None = None
@@ -207,7 +206,6 @@ class Link:
                 return self._presence
         hello = wire.DescriptorRequest(hello=wire.Hello())
         presence = self._presence = connection.exchange(hello, Presence.take, deadline)
-        _arrange_goodbye(self)
         former, self.world = self.world, presence.world
         if former not in (None, presence.world):
             for callback in on_new_world:
@@ -339,21 +337,10 @@ def _no_answer(address: Address, failure: OSError) -> str:
     return f"no daemon answers at {address} ({failure.strerror or failure}). {remedy}"
 
 
-def _arrange_goodbye(link: Link) -> None:
-    # Not atexit, which a multiprocessing child skips; these finalizers run at any clean exit. The
-    # low priority puts this one after queues have flushed.
-    multiprocessing.util.Finalize(None, link._goodbye, exitpriority=-1000)
-
-
-def _after_process_start(link: Link) -> None:
-    """A child drops its finalizers after it has unpickled its arguments, which may say hello."""
-    if link._presence:
-        _arrange_goodbye(link)
-
-
-def _after_fork_in_child() -> None:
+def _reset_all() -> None:
     for link in _links.values():
         link._reset()
 
 
-os.register_at_fork(after_in_child=_after_fork_in_child)
+process.register(process.AfterFork.RESET_LINKS, _reset_all)
+process.register(process.AtExit.SAY_GOODBYE, say_goodbye)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from shmd_client import process
 from shmd_client.connection.discovery import find_daemon
 from shmd_client.connection.link import link_to
 from shmd_client.distributed import calls, rendezvous
@@ -24,8 +25,6 @@ Transport = Node | Cluster
 
 # How long a process that is exiting gives to calls that it never waited for.
 EXIT_SECONDS = 2.0
-
-_pid = os.getpid()
 
 
 class Membership:
@@ -43,7 +42,7 @@ class Membership:
         self._parts = (node, transport, Courier(node.mailbox))
         self.spans_nodes = transport is not node
         self._runner = Runner(self._interrupted)
-        self._pid = _pid
+        self._pid = process.pid
 
     def settle(self, request: Any) -> None:
         """The last step of joining. The second barrier keeps the store up until all are done."""
@@ -88,7 +87,7 @@ class Membership:
     def leave(self, patience: float, mail_patience: float) -> None:
         """Give pending collectives and messages so many seconds, and then let go of everything."""
         parts, self._parts = self._parts, None
-        # Not `_pid`: a forked child may collect the group before that has been updated.
+        # Not `process.pid`: a forked child may collect the group before that has been updated.
         if parts is None or self._pid != os.getpid():
             return
         node, transport, courier = parts
@@ -104,18 +103,10 @@ class Membership:
             parts[0].fail(error)
 
     def _open(self) -> tuple[Node, Transport, Courier]:
-        if self._pid != _pid:
+        if self._pid != process.pid:
             raise InvalidRequest(
                 f"this process group belongs to pid {self._pid}, and a forked child cannot use it"
             )
         if self._parts is None:
             raise InvalidRequest("this process group has been destroyed")
         return self._parts
-
-
-def _after_fork_in_child() -> None:
-    global _pid
-    _pid = os.getpid()
-
-
-os.register_at_fork(after_in_child=_after_fork_in_child)

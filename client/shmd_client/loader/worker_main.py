@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from shmd_client import torch_private
+from shmd_client import process, torch_private
 from shmd_client.connection import link as links
 from shmd_client.loader import batches
 from shmd_client.loader.arena import Arena
@@ -37,7 +37,7 @@ def main(
     call: Wrapped[tuple[Mapping, Callable[..., None], list[Any]]],
 ) -> None:
     end.set_inheritable(False)
-    os.register_at_fork(after_in_child=end.close)
+    process.close_in_children(end)
     threading.Thread(target=_watch, args=(done,), name="shmd-watch", daemon=True).start()
     carrier, loop, args = call.value
     arena = Arena(carrier.link)

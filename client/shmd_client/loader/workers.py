@@ -5,13 +5,11 @@ are built on semaphores, which are files in /dev/shm; a Crew's are built on sock
 """
 
 import contextlib
-import multiprocessing.util
 import os
 import queue
 import select
 import socket
 import time
-import weakref
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -23,11 +21,12 @@ from shmd_client.loader.dataset_transfer import Snapshot
 from shmd_client.loader.framing import Wire
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
+from shmd_client.process import AfterFork, AtExit, register
 from shmd_protos.v1 import shmd_pb2 as pb
 
 _EXIT_SECONDS = 2.0
 
-_crews: "weakref.WeakSet[Crew]" = weakref.WeakSet()
+_open: set["Crew"] = set()
 
 
 class Crew:
@@ -43,13 +42,11 @@ class Crew:
         self._results = _Results(self._done, self._pack)
         self._handed_out_results = False
         self._workers: list[_Worker] = []
-        # Runs before multiprocessing terminates its children, which would count as their crash.
-        self._at_exit = multiprocessing.util.Finalize(None, self.stop, exitpriority=10)
-        _crews.add(self)
+        _open.add(self)
 
     @property
     def closed(self) -> bool:
-        # A forked child may collect the iterator before `_after_fork_in_child` has run.
+        # A forked child may collect the iterator before shmd's fork hook has run.
         return self._carrier is None or self._pid != os.getpid()
 
     def Event(self) -> "_Done":
@@ -86,7 +83,7 @@ class Crew:
                 member.join(max(deadline - time.monotonic(), 0))
 
     def close(self) -> None:
-        self._at_exit.cancel()
+        _open.discard(self)
         for wire in self._results.wires:
             wire.hang_up()
         self._done.far_end.close()
@@ -209,10 +206,15 @@ def _obituary(process: BaseProcess) -> str:
     return f"DataLoader worker (pid {process.pid}) exited unexpectedly {how}"
 
 
-def _after_fork_in_child() -> None:
-    # Its copies would keep batches in transit, and hide the parent's death from the workers.
-    for crew in list(_crews):
-        crew._let_go()
+def _stop_all() -> None:
+    for crew in list(_open):
+        crew.stop()
 
 
-os.register_at_fork(after_in_child=_after_fork_in_child)
+def _drop_all() -> None:
+    while _open:
+        _open.pop()._let_go()
+
+
+register(AtExit.STOP_LOADERS, _stop_all)
+register(AfterFork.DROP_LOADERS, _drop_all)

@@ -12,7 +12,7 @@ from shmd_client.connection import link as links
 from shmd_client.connection.link import Link
 from shmd_client.memory.arguments import parse_dtype
 from shmd_client.memory.storage import tensor_over
-from shmd_client.transport.sockets import no_fork
+from shmd_client.process import no_fork
 from shmd_protos.errors import InvalidRequest
 from shmd_protos.v1 import shmd_pb2 as pb
 

@@ -13,8 +13,9 @@ from shmd_client.connection.link import Link, ignore_reply, new_id
 from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.cuda.mapping import CudaMapping
 from shmd_client.memory.mapping import Mapping, mapped, register
+from shmd_client.process import no_fork
 from shmd_client.transport.rpc import Reminder
-from shmd_client.transport.sockets import Descriptor, no_fork
+from shmd_client.transport.sockets import Descriptor
 from shmd_protos.errors import DaemonUnavailable, InvalidRequest
 from shmd_protos.units import format_duration
 from shmd_protos.v1 import descriptors_pb2 as wire

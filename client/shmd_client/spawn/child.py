@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from shmd_client import torch_private
+from shmd_client import process, torch_private
 from shmd_client.distributed.register import register
 from shmd_client.spawn.payload import Carriers, Packer
 
@@ -97,8 +97,7 @@ def _settle_in(setup: Setup) -> Connection:
     os.set_inheritable(setup.store, False)
     os.set_inheritable(setup.connection, False)
     connection = Connection(setup.connection)
-    # A forked child's copy would hide this process's death from the caller.
-    os.register_at_fork(after_in_child=connection.close)
+    process.close_in_children(connection)
     return connection
 
 

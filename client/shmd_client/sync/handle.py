@@ -1,16 +1,15 @@
 """A named object that this process holds until `close()` or exit."""
 
-import os
 import time
 import weakref
 from typing import Any, ClassVar, TypeVar
 
+from shmd_client import process
 from shmd_client.connection import link as links
 from shmd_client.connection.link import Link
 from shmd_client.memory import arguments, segments
 from shmd_client.memory.mapping import Mapping
 from shmd_client.pickling.reducers import reduce_mapping
-from shmd_client.transport.sockets import no_fork
 from shmd_protos.errors import InvalidRequest, Mismatch, NotFound
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -39,7 +38,7 @@ class Handle:
         self.timeout = timeout
         self._mapping: Mapping | None = mapping
         self._trusted_until = 0.0
-        with no_fork:
+        with process.no_fork:
             _handles.add(self)
             # An unpickled handle may be of a name since removed, and must not displace the new one.
             _held.setdefault((mapping.link, self.name), mapping)
@@ -73,7 +72,7 @@ class Handle:
 
     def close(self) -> None:
         """Let go. The object lives on while another handle, process or `keep` holds it."""
-        with no_fork:
+        with process.no_fork:
             mapping, self._mapping = self._mapping, None
             if mapping and _held.get((mapping.link, self.name)) is mapping:
                 del _held[mapping.link, self.name]
@@ -125,10 +124,10 @@ def _rebuild(kind: type[H], reduced: tuple[Any, ...], timeout: float) -> H:
 
 
 def _distrust_all() -> None:
-    with no_fork:
+    with process.no_fork:
         for handle in _handles:
             handle._trusted_until = 0.0
 
 
 links.on_new_world.append(lambda link: _distrust_all())
-os.register_at_fork(after_in_child=_distrust_all)
+process.register(process.AfterFork.DISTRUST_HANDLES, _distrust_all)

@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from shmd_client import native
 from shmd_client.memory.cpu import CpuMapping
-from shmd_client.transport.sockets import no_fork
+from shmd_client.process import no_fork
 
 # The slots start at `members` in barrier.c, and each one's signature follows the last of them.
 _SLOTS = 128

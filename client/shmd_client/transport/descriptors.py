@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from shmd_client import native
-from shmd_client.transport.sockets import Socket, no_fork
+from shmd_client.process import no_fork
+from shmd_client.transport.sockets import Socket
 from shmd_protos import errors
 from shmd_protos.address import DESCRIPTOR_SOCKET, Address
 from shmd_protos.framing import parse_reply, send_packet

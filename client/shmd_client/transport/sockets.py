@@ -1,23 +1,14 @@
 """Sockets and descriptors that a forked child does not inherit."""
 
 import math
-import os
 import select
 import socket
-import threading
 import time
-import weakref
 
-from shmd_client import native
+from shmd_client import native, process
 from shmd_protos.address import Address, peer_of
 
-# Held while this process has a descriptor that a child must not get: a socket not yet tracked, or a
-# lease not yet mapped. fork() waits for it, so never block while holding it.
-no_fork = threading.RLock()
-
 _FIRST_SLICE_MS = 10
-
-_open: "weakref.WeakSet[socket.socket | Descriptor]" = weakref.WeakSet()
 
 
 class Silence(Exception):
@@ -25,9 +16,9 @@ class Silence(Exception):
 
 
 def uninherited_socket(kind: socket.SocketKind) -> socket.socket:
-    with no_fork:
+    with process.no_fork:
         made = socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
-        _open.add(made)
+        process.close_in_children(made)
     return made
 
 
@@ -73,16 +64,4 @@ class Descriptor(native.core.Descriptor):
     """A duplicate, for a descriptor that must stay open for longer than `no_fork` may be held."""
 
     def __init__(self, original: int) -> None:
-        _open.add(self)
-
-
-def _after_fork_in_child() -> None:
-    # A child's copy would keep the connection open, with any leases queued in it.
-    for inherited in list(_open):
-        inherited.close()
-    no_fork.release()
-
-
-os.register_at_fork(
-    before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=_after_fork_in_child
-)
+        process.close_in_children(self)

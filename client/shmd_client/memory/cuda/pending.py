@@ -7,8 +7,6 @@ watched, and a release that falls within one is put off until its end.
 
 import functools
 import logging
-import multiprocessing.util
-import os
 import threading
 import time
 import weakref
@@ -17,6 +15,7 @@ from typing import Any
 
 import torch
 
+from shmd_client import process
 from shmd_client.memory.cuda import devices
 from shmd_client.transport.locking import if_free
 from shmd_protos.errors import DeviceUnavailable, InvalidRequest, ShmdError, Timeout
@@ -80,9 +79,7 @@ def watch() -> None:
     # Newer releases have this second way to capture, which does not go through the first.
     if graph := getattr(torch.accelerator, "Graph", None):
         _watch_captures(graph)
-    _finish_at_exit()
-    # A multiprocessing child drops its finalizers after it has unpickled its arguments.
-    multiprocessing.util.register_after_fork(_finish_at_exit, lambda arrange: arrange())
+    process.register(process.AtExit.FINISH_GPU_WORK, _finish_at_exit)
 
 
 def _watch_captures(graph: Any) -> None:
@@ -156,21 +153,15 @@ def _attempt(step: Callable[[], None]) -> None:
 
 
 def _finish_at_exit() -> None:
-    """The end of a process cuts its kernels short, and others may go on to read what they write."""
-
-    def last_wait() -> None:
-        if devices.is_usable() and not _captures:
-            _attempt(finish)
-
-    # After queues have flushed, and before the goodbye.
-    multiprocessing.util.Finalize(None, last_wait, exitpriority=-900)
+    if devices.is_usable() and not _captures:
+        _attempt(finish)
 
 
-def _after_fork_in_child() -> None:
+def _forget_all() -> None:
     global _gate
     _gate = threading.RLock()
     _captures.clear()
     _releases.clear()
 
 
-os.register_at_fork(after_in_child=_after_fork_in_child)
+process.register(process.AfterFork.FORGET_GPU_WORK, _forget_all)
