@@ -58,7 +58,7 @@ class Arena:
             self._fresh.clear()
 
     def storage(self, nbytes: int) -> torch.UntypedStorage:
-        """Not cleared. A small one is ordinary memory, since it will travel by value."""
+        """Its bytes are not cleared. A small one is ordinary memory, as it travels by value."""
         if nbytes <= SMALL:
             return torch.UntypedStorage(nbytes, device="cpu")
         mapping, offset = self.take(nbytes)

@@ -18,7 +18,7 @@ from shmd_protos.v1 import shmd_pb2 as pb
 T = TypeVar("T")
 
 
-class Snapshot:
+class DatasetTransfer:
     """torch would move every tensor to /dev/shm. Workers map this copy-on-write, as after fork."""
 
     def __init__(self, carrier: Mapping) -> None:
@@ -71,11 +71,11 @@ class Wrapped(Generic[T]):
     """A forked worker inherits the value. Only for any other is it pickled, and so copied."""
 
     value: T
-    snapshot: Snapshot | None = None
+    transfer: DatasetTransfer | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        assert self.snapshot
-        return _unpack, self.snapshot.pack(self.value)
+        assert self.transfer
+        return _unpack, self.transfer.pack(self.value)
 
 
 class _Pickler(pickle.Pickler):

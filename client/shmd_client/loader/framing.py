@@ -11,8 +11,17 @@ _BUFFER = 4 << 20
 _AT_ONCE = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
 
 
-class Wire:
-    """What a peer that has gone was sent is dropped: its reader is who reports the death."""
+class Unbuffered:
+    """A base for the stand-ins for torch's queues, which have no feeder thread to close or join."""
+
+    def close(self) -> None:
+        pass
+
+    cancel_join_thread = close
+
+
+class FramedSocket:
+    """Sending to a peer that has gone does nothing. It is `read` that reports the loss."""
 
     def __init__(self, end: socket.socket) -> None:
         self._socket = end
@@ -70,7 +79,7 @@ class Wire:
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-        # So that it cannot write to whatever gets the descriptor's number next.
+        # Or the thread could write to whichever file gets the descriptor's number next.
         if self._writer and self._writer is not threading.current_thread():
             self._writer.join(1)
 

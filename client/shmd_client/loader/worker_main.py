@@ -1,5 +1,6 @@
 """A worker process: torch's loop, given sockets for queues and pool memory to collate into."""
 
+import ctypes
 import enum
 import os
 import queue
@@ -7,20 +8,24 @@ import select
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from shmd_client import process, torch_private
+import torch
+
+from shmd_client import native, process, torch_private
 from shmd_client.connection import link as links
 from shmd_client.loader import batches
 from shmd_client.loader.arena import Arena
-from shmd_client.loader.collation import collate_into
 from shmd_client.loader.dataset_transfer import Wrapped
-from shmd_client.loader.framing import Wire
+from shmd_client.loader.framing import FramedSocket, Unbuffered
 from shmd_client.memory.mapping import Mapping
+from shmd_client.memory.storage import tensor_over
 
 # How long a worker that is stuck in the dataset's code outlives the main process.
 _ORPHAN_SECONDS = 2.0
+# A batch of this size does not stay in a core's cache, so writing around the cache is faster.
+_STREAM_FROM = 4 << 20
 
 
 class Role(enum.Enum):
@@ -41,33 +46,33 @@ def main(
     threading.Thread(target=_watch, args=(done,), name="shmd-watch", daemon=True).start()
     carrier, loop, args = call.value
     arena = Arena(carrier.link)
-    collate_into(arena)
-    ends = _Ends(Wire(end), done, batches.Packer(carrier, arena))
+    _collate_into(arena)
+    ends = _Ends(FramedSocket(end), done, batches.Packer(carrier, arena))
     loop(*(ends if isinstance(value, Role) else value for value in args))
 
 
-class _Ends:
+class _Ends(Unbuffered):
     """Both of the worker's queues, and the event that tells it to stop."""
 
-    def __init__(self, wire: Wire, done: socket.socket, packer: batches.Packer) -> None:
-        self._wire, self._packer = wire, packer
+    def __init__(self, framed: FramedSocket, done: socket.socket, packer: batches.Packer) -> None:
+        self._socket, self._packer = framed, packer
         self._done, self._either = select.poll(), select.poll()
         self._done.register(done, select.POLLIN)
         self._either.register(done, select.POLLIN)
-        self._either.register(wire, select.POLLIN)
+        self._either.register(framed, select.POLLIN)
 
     def is_set(self) -> bool:
         return bool(self._done.poll(0))
 
     def get(self, timeout: float) -> Any:
-        while not self._wire.received:
+        while not self._socket.received:
             if not self._either.poll(1000 * timeout):
                 raise queue.Empty
             if self.is_set():
                 return None
-            if not self._wire.read():
+            if not self._socket.read():
                 raise SystemExit(0)
-        _, task = batches.unpack(self._wire.received.popleft())
+        _, task = batches.unpack(self._socket.received.popleft())
         if isinstance(task, torch_private.ExceptionWrapper):
             task.reraise()
         return task
@@ -81,22 +86,62 @@ class _Ends:
         except Exception:
             failure = torch_private.ExceptionWrapper(where="while a DataLoader worker sent a batch")
             message = self._packer.pack(key, failure)
-        self._wire.send(message)
-
-    def close(self) -> None:
-        pass
-
-    def cancel_join_thread(self) -> None:
-        pass
+        self._socket.send(message)
 
 
 def _watch(done: socket.socket) -> None:
+    """Ends this worker once the main process has gone, even if the dataset's code is stuck."""
     poll = select.poll()
     poll.register(done, select.POLLIN)
     poll.poll()
-    # A worker that is slow to finish its batch gets SIGTERM next, and that is no crash.
+    # Told to stop. torch sends SIGTERM to a worker that is slow to, and that is no crash.
     links.say_goodbye()
     poll.modify(done, select.POLLHUP)
     poll.poll()
     time.sleep(_ORPHAN_SECONDS)
     os._exit(0)
+
+
+def _collate_into(arena: Arena) -> None:
+    """Makes `default_collate`, and code modelled on it, write into the arena, process-wide."""
+    thread = threading.local()
+
+    def new_shared(nbytes: int) -> torch.UntypedStorage:
+        storage = arena.storage(nbytes)
+        # torch's own shared memory starts as zeros, and a collate_fn that pads may count on it.
+        if nbytes and not getattr(thread, "overwrites", False):
+            ctypes.memset(storage.data_ptr(), 0, nbytes)
+        return storage
+
+    def stack(samples: Sequence[torch.Tensor], **options: Any) -> Any:
+        first = samples[0]
+        if _can_stream(samples):
+            storage = arena.storage(len(samples) * first.nbytes)
+            start, nbytes = storage.data_ptr(), first.nbytes
+            for row, sample in enumerate(samples):
+                native.core.copy_past_cache(start + row * nbytes, sample.data_ptr(), nbytes)
+            return tensor_over(storage, first.dtype, (len(samples), *first.shape))
+        thread.overwrites = type(first) is torch.Tensor
+        try:
+            return torch_private.collate_tensor_fn(samples, **options)
+        finally:
+            thread.overwrites = False
+
+    torch_private.replace_new_shared(new_shared)
+    # A function that the user has registered for tensors stays.
+    if torch_private.default_collate_fn_map[torch.Tensor] is torch_private.collate_tensor_fn:
+        torch_private.default_collate_fn_map[torch.Tensor] = stack
+
+
+def _can_stream(samples: Sequence[torch.Tensor]) -> bool:
+    first = samples[0]
+    if not batches.is_plain(first) or first.nbytes < max(16 << 10, _STREAM_FROM / len(samples)):
+        return False
+    dtype, shape = first.dtype, first.shape
+    return all(
+        batches.is_plain(sample)
+        and sample.dtype == dtype
+        and sample.shape == shape
+        and sample.is_contiguous()
+        for sample in samples
+    )

@@ -1,7 +1,7 @@
 """One iterator's workers, as the main process sees them.
 
 torch takes its queues, its event and its processes from a multiprocessing context. The usual ones
-are built on semaphores, which are files in /dev/shm; a Crew's are built on sockets.
+are built on semaphores, which are files in /dev/shm. `Workers` is one built on sockets.
 """
 
 import contextlib
@@ -17,8 +17,8 @@ from typing import Any
 from shmd_client.connection.discovery import find_daemon
 from shmd_client.connection.link import link_to
 from shmd_client.loader import batches, worker_main
-from shmd_client.loader.dataset_transfer import Snapshot
-from shmd_client.loader.framing import Wire
+from shmd_client.loader.dataset_transfer import DatasetTransfer
+from shmd_client.loader.framing import FramedSocket, Unbuffered
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
 from shmd_client.process import AfterFork, AtExit, register
@@ -26,18 +26,18 @@ from shmd_protos.v1 import shmd_pb2 as pb
 
 _EXIT_SECONDS = 2.0
 
-_open: set["Crew"] = set()
+_open: set["Workers"] = set()
 
 
-class Crew:
+class Workers:
     def __init__(self, context: Any) -> None:
         self._context = context
         self._pid = os.getpid()
-        # Batches in transit end with this segment, so it does not matter who dies holding them.
+        # The tickets of batches in transit end with this segment, so no death can leak a batch.
         spec = pb.Spec(kind="loader", pool="cpu", nbytes=0)
         self._carrier: Mapping | None = segments.allocate(link_to(*find_daemon(None)), spec)
         self._packer: batches.Packer | None = batches.Packer(self._carrier)
-        self._snapshot: Snapshot | None = Snapshot(self._carrier)
+        self._transfer: DatasetTransfer | None = DatasetTransfer(self._carrier)
         self._done = _Done()
         self._results = _Results(self._done, self._pack)
         self._handed_out_results = False
@@ -60,15 +60,15 @@ class Crew:
         return self._results
 
     def Process(self, target: Callable[..., None], args: tuple[Any, ...]) -> "_Worker":
-        assert self._carrier and self._snapshot
+        assert self._carrier and self._transfer
         (tasks,) = (value for value in args if isinstance(value, _Tasks))
         roles = {id(tasks): worker_main.Role.TASKS, id(self._results): worker_main.Role.RESULTS}
         roles[id(self._done)] = worker_main.Role.DONE
-        # The carrier goes in the snapshot too, so that its own ticket ends with it.
+        # The carrier is wrapped too, so that its own ticket is tied to it like the rest.
         call = (self._carrier, target, [roles.get(id(value), value) for value in args])
         process = self._context.Process(
             target=worker_main.main,
-            args=(tasks.far_end, self._done.far_end, self._snapshot.wrap(call)),
+            args=(tasks.far_end, self._done.far_end, self._transfer.wrap(call)),
             daemon=True,
         )
         self._workers.append(_Worker(process, tasks))
@@ -78,14 +78,14 @@ class Crew:
     def stop(self) -> None:
         self._done.set()
         deadline = time.monotonic() + _EXIT_SECONDS
-        for member in self._workers:
-            if member.pid is not None:
-                member.join(max(deadline - time.monotonic(), 0))
+        for worker in self._workers:
+            if worker.pid is not None:
+                worker.join(max(deadline - time.monotonic(), 0))
 
     def close(self) -> None:
         _open.discard(self)
-        for wire in self._results.wires:
-            wire.hang_up()
+        for framed in self._results.sockets:
+            framed.hang_up()
         self._done.far_end.close()
         self._let_go()
 
@@ -94,14 +94,14 @@ class Crew:
         return self._packer.pack(None, message)
 
     def _let_go(self) -> None:
-        self._carrier = self._packer = self._snapshot = None
+        self._carrier = self._packer = self._transfer = None
         self._workers.clear()
         self._results.forget()
         self._done.near_end.close()
 
 
 class _Done:
-    """Workers see a byte when it is set, and the end of the stream when this process is gone."""
+    """torch's stop event. Workers see a byte when it is set, and EOF when this process is gone."""
 
     def __init__(self) -> None:
         self.near_end, self.far_end = socket.socketpair()
@@ -116,49 +116,39 @@ class _Done:
         return self._set
 
 
-class _Queue:
-    """The Crew closes the sockets, once the workers have gone."""
-
-    def close(self) -> None:
-        pass
-
-    def cancel_join_thread(self) -> None:
-        pass
-
-
-class _Tasks(_Queue):
+class _Tasks(Unbuffered):
     def __init__(self, pack: Callable[[Any], bytes]) -> None:
         near_end, self.far_end = socket.socketpair()
-        self.wire = Wire(near_end)
+        self.framed = FramedSocket(near_end)
         self.retired = False
         self._pack = pack
 
     def put(self, task: Any) -> None:
         self.retired |= task is None
-        self.wire.send(self._pack(task))
+        self.framed.send(self._pack(task))
 
 
-class _Results(_Queue):
+class _Results(Unbuffered):
     def __init__(self, done: _Done, pack: Callable[[Any], bytes]) -> None:
         self._done = done
         self._poll = select.poll()
         self._sources: dict[int, tuple[_Tasks, BaseProcess | None]] = {}
-        self.wires: list[Wire] = []
-        # How torch wakes the thread that pins memory.
+        self.sockets: list[FramedSocket] = []
+        # torch wakes the thread that pins memory by putting a result itself. This carries it.
         alarm = _Tasks(pack)
-        self._alarm = Wire(alarm.far_end)
-        self.wires.append(self._alarm)
+        self._alarm = FramedSocket(alarm.far_end)
+        self.sockets.append(self._alarm)
         self._pack = pack
         self.listen(alarm, None)
 
     def listen(self, tasks: _Tasks, process: BaseProcess | None) -> None:
-        self.wires.append(tasks.wire)
-        self._sources[tasks.wire.fileno()] = tasks, process
-        self._poll.register(tasks.wire, select.POLLIN)
+        self.sockets.append(tasks.framed)
+        self._sources[tasks.framed.fileno()] = tasks, process
+        self._poll.register(tasks.framed, select.POLLIN)
 
     def forget(self) -> None:
-        for wire in self.wires:
-            wire.close()
+        for framed in self.sockets:
+            framed.close()
         self._sources.clear()
 
     def put(self, result: tuple[None, None]) -> None:
@@ -167,21 +157,21 @@ class _Results(_Queue):
     def get(self, timeout: float) -> tuple[Any, Any]:
         deadline = time.monotonic() + timeout
         while True:
-            for wire in self.wires:
-                if wire.received:
-                    return batches.unpack(wire.received.popleft())
+            for framed in self.sockets:
+                if framed.received:
+                    return batches.unpack(framed.received.popleft())
             left = deadline - time.monotonic()
             # In slices: a signal that lands on another thread does not interrupt poll.
             events = self._poll.poll(1000 * min(max(left, 0), 0.2))
             for descriptor, _ in events:
                 tasks, process = self._sources[descriptor]
-                if not tasks.wire.read():
+                if not tasks.framed.read():
                     self._poll.unregister(descriptor)
                     if process and not tasks.retired and not self._done.is_set():
                         # torch looks for dead workers when `get` raises, and must find this one.
                         process.join(_EXIT_SECONDS)
-                        raise RuntimeError(_obituary(process))
-            if left <= 0 and not any(wire.received for wire in self.wires):
+                        raise RuntimeError(_describe_exit(process))
+            if left <= 0 and not any(framed.received for framed in self.sockets):
                 raise queue.Empty
 
 
@@ -200,15 +190,15 @@ class _Worker:
         return getattr(self._process, name)
 
 
-def _obituary(process: BaseProcess) -> str:
+def _describe_exit(process: BaseProcess) -> str:
     code = process.exitcode
     how = f"with exit code {code}" if code is None or code >= 0 else f"on signal {-code}"
     return f"DataLoader worker (pid {process.pid}) exited unexpectedly {how}"
 
 
 def _stop_all() -> None:
-    for crew in list(_open):
-        crew.stop()
+    for workers in list(_open):
+        workers.stop()
 
 
 def _drop_all() -> None:

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from typing_extensions import Self
+from typing_extensions import Self, Unpack
 
 _T = TypeVar("_T")
 
@@ -14,12 +14,12 @@ def replace(address: int, old: int, new: int, /) -> bool: ...
 def add(address: int, amount: int, /) -> int:
     """Signed. Raises OverflowError instead of wrapping."""
 
-def ring(bell: int, /) -> None: ...
+def notify(wakeup: int, /) -> None: ...
 def unlock(
-    word: int, bell: int, key: int, pid: int, then: Callable[[bool], _T], /, *ignored: object
+    word: int, wakeup: int, key: int, pid: int, then: Callable[[bool], _T], /, *ignored: object
 ) -> _T: ...
 def wait_while(
-    address: int, value: int, bell: int, timeout: float, check: Callable[[], object], /
+    address: int, value: int, wakeup: int, timeout: float, check: Callable[[], object], /
 ) -> bool:
     """Whether the word changed in time."""
 
@@ -35,49 +35,21 @@ def barrier_wait(
 ) -> int:
     """The caller's index, -1 after a timeout, or -2 if the barrier is broken."""
 
-def queue_put(
-    address: int,
-    maxsize: int,
-    key: int,
-    probe: int,
-    ring: int,
-    data: int,
-    capacity: int,
-    timeout: float,
-    check: Callable[[], object],
-    parts: list[Any],
-    /,
-) -> tuple[int, int] | None:
-    """None with `parts` emptied, or why not and the current ring."""
+# The queue's address and maxsize; the caller's presence key and probe; the id, address and capacity
+# of the ring that the caller takes to be current; the timeout; and `check`.
+_QueueCall = tuple[int, int, int, int, int, int, int, float, Callable[[], object]]
+
+def queue_put(*call: Unpack[tuple[Unpack[_QueueCall], list[Any]]]) -> tuple[int, int] | None:
+    """Takes the parts last. Empties that list, or returns a status and the current ring's id."""
 
 def queue_get(
-    address: int,
-    maxsize: int,
-    key: int,
-    probe: int,
-    ring: int,
-    data: int,
-    capacity: int,
-    timeout: float,
-    check: Callable[[], object],
-    allocate: Callable[[int], object],
-    /,
+    *call: Unpack[tuple[Unpack[_QueueCall], Callable[[int], object]]],
 ) -> tuple[int, int] | list[Any]:
-    """The parts, or why not and the current ring."""
+    """Takes an allocator last. Returns the parts, or a status and the current ring's id."""
 
-def queue_extend(
-    address: int,
-    maxsize: int,
-    key: int,
-    probe: int,
-    ring: int,
-    data: int,
-    capacity: int,
-    timeout: float,
-    check: Callable[[], object],
-    next_ring: int,
-    /,
-) -> bool: ...
+def queue_extend(*call: Unpack[tuple[Unpack[_QueueCall], int]]) -> bool:
+    """Takes the next ring's id last. False if another putter has extended the queue first."""
+
 def queue_length(address: int, /) -> int: ...
 
 class Region:
@@ -112,7 +84,7 @@ _View = tuple[int, int, int, bytes | None, object] | None
 _Reduction = tuple[int, int, float]
 _Watch = Callable[[float], None]
 # None, or each rank's signature and the bytes that it gives and expects, if they disagree.
-_Claims = list[tuple[int, int, int]] | None
+_Summaries = list[tuple[int, int, int]] | None
 
 def copy_view(target: _View, source: _View, /) -> None: ...
 def combine_rows(rows: _View, count: int, element: int, op: int, divisor: int, /) -> None: ...
@@ -125,10 +97,10 @@ class Team:
     def footprint(size: int, capacity: int, /) -> int: ...
     def reduce(
         self, signature: int, watch: _Watch, how: _Reduction, tensor: _View, root: int, /
-    ) -> _Claims: ...
+    ) -> _Summaries: ...
     def reduce_scatter(
         self, signature: int, watch: _Watch, how: _Reduction, inputs: list[_View], output: _View, /
-    ) -> _Claims: ...
+    ) -> _Summaries: ...
     def exchange(
         self,
         signature: int,
@@ -137,6 +109,6 @@ class Team:
         outputs: list[_View],
         alike: bool,
         /,
-    ) -> _Claims: ...
+    ) -> _Summaries: ...
     def all_arrived(self) -> bool: ...
     def is_late(self, rank: int, /) -> bool: ...

@@ -2,7 +2,9 @@
  * sync/roster.py decides when a death breaks it. */
 #include "wait.h"
 
-/* The state, from its lowest bit: arrivals (19 bits), broken (1), restarts (20), passes (24). */
+/* The state, from its lowest bit: arrivals (19 bits), broken (1), restarts (20), passes (24). A
+ * round passes when its last party arrives. It restarts when a waiter other than the latest
+ * withdraws, and the rest then arrive again. */
 #define BROKEN (UINT64_C(1) << 19)
 #define RESTART (UINT64_C(1) << 20)
 #define PASS (UINT64_C(1) << 40)
@@ -15,14 +17,15 @@ enum { WAIT_TIMED_OUT = -1, WAIT_BROKEN = -2, WAIT_RAISED = -3, WAIT_AGAIN = -4 
 
 struct barrier {
     _Atomic uint64_t state;
-    shmd_bell bell;
+    shmd_wakeup wakeup;
     /* The process whose end broke it. Only sync/barrier.py uses these. */
-    uint64_t culprit, signature;
+    uint64_t dead_key, dead_label;
     /* How often a waiter has looked for deaths on behalf of all. */
     _Atomic uint64_t patrols;
-    /* For the latest counts of restarts, the first state with that count that was about to pass. */
+    /* For each of the latest restart counts, the first state with it that was about to pass. It is
+     * how `has_passed` tells which round a restart belonged to. */
     _Atomic uint64_t first_to_pass[REMEMBERED];
-    alignas(SHMD_LINE) _Atomic uint64_t members[];
+    alignas(SHMD_LINE) _Atomic uint64_t roster[];
 };
 
 struct arrival {
@@ -32,9 +35,9 @@ struct arrival {
     PyObject *inspect;
     /* Called between the slices of a wait, which it ends by raising. */
     PyObject *check;
-    /* Just before this arrival, so its count of arrivals is this caller's index. */
+    /* The state just before this arrival, whose count of arrivals is this caller's index. */
     uint64_t state;
-    /* As this caller last saw them. */
+    /* The barrier's `patrols` when this caller last looked. */
     uint64_t patrols;
 };
 
@@ -47,8 +50,8 @@ static bool is_over(void *context)
 static bool anyone_died(const struct arrival *me)
 {
     for (uint64_t slot = 0; slot < me->slots; slot++) {
-        uint64_t member = atomic_load_explicit(&me->barrier->members[slot], memory_order_relaxed);
-        if (member && !shmd_is_alive((int)me->probe, member % (UINT64_C(1) << KEY_BITS)))
+        uint64_t entry = atomic_load_explicit(&me->barrier->roster[slot], memory_order_relaxed);
+        if (entry && !shmd_is_alive((int)me->probe, entry % (UINT64_C(1) << KEY_BITS)))
             return true;
     }
     return false;
@@ -78,7 +81,8 @@ static uint64_t restarts_between(uint64_t earlier, uint64_t later)
     return ((later & RESTARTS) - (earlier & RESTARTS)) & RESTARTS;
 }
 
-/* Before the pass, and true even if that then fails: this round has had that many restarts. */
+/* Called before the exchange that passes the round. The entry is true even if that exchange fails:
+ * it says only that this round has had that many restarts. */
 static void remember(const struct arrival *me)
 {
     _Atomic uint64_t *entry =
@@ -110,7 +114,7 @@ static uint64_t withdraw(const struct arrival *me)
         uint64_t restarted = (seen & -PASS) | ((seen + RESTART) & RESTARTS);
         uint64_t next = seen == me->state + 1 ? me->state : restarted;
         if (atomic_compare_exchange_weak(&me->barrier->state, &seen, next)) {
-            shmd_ring(&me->barrier->bell);
+            shmd_notify(&me->barrier->wakeup);
             break;
         }
     }
@@ -120,14 +124,15 @@ static uint64_t withdraw(const struct arrival *me)
 static long arrive(struct arrival *me, double timeout)
 {
     struct barrier *barrier = me->barrier;
-    /* Adding nothing, where a load would fetch the line once to read and again to write. */
+    /* Not a load, which would fetch the cache line once to read and again to write. */
     me->state = atomic_fetch_add(&barrier->state, 0);
     me->patrols = atomic_load_explicit(&barrier->patrols, memory_order_relaxed);
     bool last, inspected = false;
     do {
         last = (me->state & ARRIVALS) + 1 == me->parties;
-        /* One that was killed in its sleep has arrived, but should not let the others pass. */
-        if (last && !inspected && atomic_load_explicit(&barrier->bell, memory_order_relaxed) & 1) {
+        /* A party that was killed in its sleep is counted, but should not let the others pass. */
+        if (last && !inspected &&
+            atomic_load_explicit(&barrier->wakeup, memory_order_relaxed) & 1) {
             inspected = true;
             if (inspect(me) < 0)
                 return WAIT_RAISED;
@@ -139,10 +144,10 @@ static long arrive(struct arrival *me, double timeout)
     } while (!atomic_compare_exchange_weak(&barrier->state, &me->state,
                                            last ? (me->state & ~ARRIVALS) + PASS : me->state + 1));
     if (last) {
-        shmd_ring(&barrier->bell);
+        shmd_notify(&barrier->wakeup);
         return (long)(me->state & ARRIVALS);
     }
-    int outcome = shmd_await(&barrier->bell, is_over, patrol, me, timeout);
+    int outcome = shmd_await(&barrier->wakeup, is_over, patrol, me, timeout);
     uint64_t seen = withdraw(me);
     if (outcome == SHMD_RAISED)
         return WAIT_RAISED;
@@ -151,8 +156,7 @@ static long arrive(struct arrival *me, double timeout)
     return seen & BROKEN ? WAIT_BROKEN : outcome == SHMD_TIMED_OUT ? WAIT_TIMED_OUT : WAIT_AGAIN;
 }
 
-static PyObject *barrier_wait(PyObject *Py_UNUSED(module), PyObject *const *arguments,
-                              Py_ssize_t count)
+SHMD_FUNCTION(barrier_wait)
 {
     uint64_t given[4];
     double timeout;
@@ -167,14 +171,3 @@ static PyObject *barrier_wait(PyObject *Py_UNUSED(module), PyObject *const *argu
         timeout = deadline - shmd_now();
     return result == WAIT_RAISED ? NULL : PyLong_FromLong(result);
 }
-
-static int add_barrier(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"barrier_wait", SHMD_FASTCALL(barrier_wait), NULL},
-        {NULL, NULL, 0, NULL},
-    };
-    return PyModule_AddFunctions(module, functions);
-}
-
-SHMD_PART(add_barrier)

@@ -5,7 +5,7 @@
 
 static char *data_of(const struct shmd_team *team, int rank, uint64_t round)
 {
-    return (char *)shmd_claim_of(team, rank, round) + SHMD_LINE;
+    return (char *)shmd_summary_of(team, rank, round) + SHMD_LINE;
 }
 
 /* One rank's share of a buffer. */
@@ -40,20 +40,20 @@ static bool meet(struct shmd_team *team)
     uint64_t everyone = ++team->round * (uint64_t)team->size;
     atomic_store_explicit(&rounds->reached[team->rank].round, team->round, memory_order_relaxed);
     if (atomic_fetch_add(&rounds->arrivals, 1) + 1 == everyone) {
-        shmd_ring(&rounds->bell);
+        shmd_notify(&rounds->wakeup);
         return true;
     }
     double began = shmd_now();
     for (bool first = true;; first = false) {
-        if (shmd_wait_slice(&rounds->bell, shmd_all_arrived, team, SHMD_SLICE_SECONDS, first))
+        if (shmd_wait_slice(&rounds->wakeup, shmd_all_arrived, team, SHMD_SLICE_SECONDS, first))
             return true;
         if (!keep_waiting(team, began))
             return false;
     }
 }
 
-/* The sender adds this to its balance and the receiver subtracts it. So ranks check every pair's
- * size by sharing one word each. */
+/* A hash of one transfer. The sender adds it to its balance and the receiver subtracts it, so the
+ * balances sum to 0 if every pair agrees on its size. That checks all pairs with a word a rank. */
 static uint64_t transfer(int from, int to, size_t nbytes)
 {
     uint64_t mixed = ((uint64_t)from << 32 | (uint64_t)to) * 0x9e3779b97f4a7c15 + nbytes;
@@ -64,30 +64,30 @@ static uint64_t transfer(int from, int to, size_t nbytes)
 
 static void declare(struct shmd_team *team, int peer, size_t gives, size_t expects)
 {
-    struct shmd_claim *claim = &team->claim;
-    claim->balance += transfer(team->rank, peer, gives) - transfer(peer, team->rank, expects);
-    claim->gives += gives;
-    claim->expects += expects;
-    if (gives > claim->longest)
-        claim->longest = gives;
+    struct shmd_summary *summary = &team->summary;
+    summary->balance += transfer(team->rank, peer, gives) - transfer(peer, team->rank, expects);
+    summary->gives += gives;
+    summary->expects += expects;
+    if (gives > summary->longest)
+        summary->longest = gives;
 }
 
-/* `meet`, which in a call's first round also compares the claims. */
+/* `meet`, which in a call's first round also compares the summaries. */
 static enum shmd_outcome advance(struct shmd_team *team, bool first)
 {
     if (first)
-        *shmd_claim_of(team, team->rank, team->round + 1) = team->claim;
+        *shmd_summary_of(team, team->rank, team->round + 1) = team->summary;
     if (!meet(team))
         return SHMD_INTERRUPTED;
     uint64_t balance = 0;
     for (int rank = 0; first && rank < team->size; rank++) {
-        const struct shmd_claim *theirs = shmd_claim_of(team, rank, team->round);
-        if (theirs->signature != team->claim.signature)
+        const struct shmd_summary *theirs = shmd_summary_of(team, rank, team->round);
+        if (theirs->signature != team->summary.signature)
             return SHMD_DISAGREED;
         balance += theirs->balance;
         team->factors[rank] = theirs->factor;
-        if (theirs->longest > team->claim.longest)
-            team->claim.longest = theirs->longest;
+        if (theirs->longest > team->summary.longest)
+            team->summary.longest = theirs->longest;
     }
     return balance ? SHMD_DISAGREED : SHMD_DONE;
 }
@@ -168,8 +168,8 @@ enum shmd_outcome shmd_reduce(struct shmd_team *team, int root)
     size_t nbytes = team->inputs->nbytes;
     int me = team->rank;
     /* If each rank's size is its neighbour's, all are equal. */
-    team->claim.balance = transfer(me, 0, nbytes) - transfer((me + 1) % team->size, 0, nbytes);
-    team->claim.gives = team->claim.expects = nbytes;
+    team->summary.balance = transfer(me, 0, nbytes) - transfer((me + 1) % team->size, 0, nbytes);
+    team->summary.gives = team->summary.expects = nbytes;
     bool wanted = root < 0 || root == me;
     bool small = nbytes * (size_t)team->size <= ONE_ROUND_BYTES && nbytes <= team->capacity / 2;
     return small ? reduce_at_once(team, wanted) : reduce_in_shares(team, wanted);
@@ -182,7 +182,7 @@ enum shmd_outcome shmd_reduce_scatter(struct shmd_team *team)
     size_t share = share_of(team), offset = (size_t)me * share;
     for (int rank = 0; rank < team->size; rank++)
         declare(team, rank, team->inputs[rank].nbytes, output->nbytes);
-    for (size_t at = 0; at == 0 || at < team->claim.longest; at += share) {
+    for (size_t at = 0; at == 0 || at < team->summary.longest; at += share) {
         char *mine = data_of(team, me, team->round + 1);
         for (int rank = 0; rank < team->size; rank++)
             if (rank != me)
@@ -213,7 +213,7 @@ enum shmd_outcome shmd_exchange(struct shmd_team *team, bool alike)
         if (team->inputs[rank].nbytes)
             common = &team->inputs[rank];
     }
-    for (size_t at = 0; at == 0 || at < team->claim.longest; at += piece) {
+    for (size_t at = 0; at == 0 || at < team->summary.longest; at += piece) {
         char *mine = data_of(team, me, team->round + 1);
         if (alike)
             shmd_pack(common, at, piece, mine);

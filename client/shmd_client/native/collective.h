@@ -4,9 +4,9 @@
  * others'. A slot has three buffers, used in turn: one is written in round r, combined in place
  * after it, read after round r + 1, and free once everyone has reached round r + 2.
  *
- * The first round of a call also carries each rank's claim of what the call is. Everyone sees all
- * the claims and reaches the same verdict before any tensor changes, so a disagreement leaves the
- * ranks in step.
+ * The first round of a call also carries each rank's summary of the call. Everyone sees all
+ * the summaries and reaches the same verdict before any tensor changes, so a disagreement leaves
+ * the ranks in step.
  */
 #ifndef SHMD_COLLECTIVE_H
 #define SHMD_COLLECTIVE_H
@@ -17,18 +17,18 @@
 
 #define SHMD_BUFFERS 3
 
-struct shmd_claim {
-    uint64_t signature; /* must be equal */
-    uint64_t balance;   /* must sum to 0: see `transfer` */
-    uint64_t longest;   /* of its views; the greatest sets the number of rounds */
+struct shmd_summary {
+    uint64_t signature; /* must be equal in all ranks */
+    uint64_t balance;   /* must sum to 0 over the ranks: see collective.c */
+    uint64_t longest;   /* in bytes; the greatest of all ranks' sets the number of rounds */
     uint64_t gives, expects; /* bytes, for the error message */
     double factor;
 };
 
-/* The start of the shared memory. Each rank's buffers follow it: a claim, and then data. */
+/* The start of the shared memory. Each rank's buffers follow it: a summary, and then data. */
 struct shmd_rounds {
     alignas(SHMD_LINE) _Atomic uint64_t arrivals;
-    shmd_bell bell;
+    shmd_wakeup wakeup;
     struct {
         alignas(SHMD_LINE) _Atomic uint64_t round; /* only to say who is late */
     } reached[];
@@ -42,7 +42,7 @@ struct shmd_team {
     uint64_t round;
 
     /* The rest describes the call in progress. The arrays have an entry for each rank. */
-    struct shmd_claim claim;
+    struct shmd_summary summary;
     struct shmd_view *inputs, *outputs;
     const char **sources;
     double *factors;
@@ -55,11 +55,11 @@ struct shmd_team {
 
 enum shmd_outcome { SHMD_DONE, SHMD_DISAGREED, SHMD_INTERRUPTED };
 
-static inline struct shmd_claim *shmd_claim_of(const struct shmd_team *team, int rank,
+static inline struct shmd_summary *shmd_summary_of(const struct shmd_team *team, int rank,
                                                uint64_t round)
 {
     size_t index = (size_t)rank * SHMD_BUFFERS + round % SHMD_BUFFERS;
-    return (struct shmd_claim *)(team->buffers + index * (SHMD_LINE + team->capacity));
+    return (struct shmd_summary *)(team->buffers + index * (SHMD_LINE + team->capacity));
 }
 
 bool shmd_all_arrived(void *team);

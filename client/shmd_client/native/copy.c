@@ -27,7 +27,7 @@ static void stream(char *to, const char *from, size_t length)
         done = length;
     memcpy(to, from, done);
     /* Intel's prefetcher follows one stream a page, so reading several pages at once is faster.
-     * On AMD's Zen 5 it takes half as long again as going straight through. */
+     * On AMD's processors it is slower than going straight through. */
     if (__builtin_cpu_is("intel"))
         for (; length - done >= BLOCK; done += BLOCK)
             for (size_t line = done; line < done + PAGE; line += LINE)
@@ -43,26 +43,14 @@ static void stream(char *to, const char *from, size_t length)
 #define stream memcpy
 #endif
 
-static PyObject *copy_past_cache(PyObject *module, PyObject *arguments)
+/* As memcpy, on addresses, without the GIL. */
+SHMD_FUNCTION(copy_past_cache)
 {
-    (void)module;
-    unsigned long long to, from, length;
-    if (!PyArg_ParseTuple(arguments, "KKK", &to, &from, &length))
+    uint64_t given[3];
+    if (!shmd_argument_count(count, 3) || !shmd_integers(arguments, 3, given))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
-    stream((char *)(uintptr_t)to, (const char *)(uintptr_t)from, length);
+    stream((char *)given[0], (const char *)given[1], given[2]);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
-
-static PyMethodDef functions[] = {
-    {"copy_past_cache", copy_past_cache, METH_VARARGS, "As memcpy, on addresses, without the GIL."},
-    {NULL, NULL, 0, NULL},
-};
-
-static int add_copy(PyObject *module)
-{
-    return PyModule_AddFunctions(module, functions);
-}
-
-SHMD_PART(add_copy)

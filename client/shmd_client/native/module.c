@@ -1,4 +1,4 @@
-/* The module itself. Its contents come from the other files, through SHMD_PART. */
+/* The module itself. The other files add to it through SHMD_FUNCTION and SHMD_PART. */
 #include "module.h"
 
 static struct shmd_part *parts;

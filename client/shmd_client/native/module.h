@@ -31,8 +31,8 @@ struct shmd_part {
 
 void shmd_register(struct shmd_part *part);
 
-/* Has `int add_to(PyObject *module)` called when the module is imported, to add a file's functions
- * or types. It returns 0, or -1 with an exception. */
+/* Has `int add_to(PyObject *module)` called when the module is imported, to add a file's types or
+ * constants. It returns 0, or -1 with an exception. */
 #define SHMD_PART(add_to)                                                                          \
     __attribute__((constructor)) static void register_##add_to(void)                               \
     {                                                                                              \
@@ -42,6 +42,17 @@ void shmd_register(struct shmd_part *part);
 
 /* For a METH_FASTCALL function in a PyMethodDef. */
 #define SHMD_FASTCALL(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
+
+/* Begins the definition of a function of the module, whose body has `count` `arguments`. */
+#define SHMD_FUNCTION(name)                                                                        \
+    static PyObject *name(PyObject *, PyObject *const *, Py_ssize_t);                              \
+    static int add_##name(PyObject *module)                                                        \
+    {                                                                                              \
+        static PyMethodDef functions[] = {{#name, SHMD_FASTCALL(name), NULL}, {0}};                \
+        return PyModule_AddFunctions(module, functions);                                           \
+    }                                                                                              \
+    SHMD_PART(add_##name)                                                                          \
+    static PyObject *name(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
 
 /* Raises TypeError and returns false unless `given` is `expected`. */
 bool shmd_argument_count(Py_ssize_t given, Py_ssize_t expected);

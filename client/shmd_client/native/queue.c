@@ -1,4 +1,4 @@
-/* A queue of records in a chain of byte rings.
+/* A queue of messages in a chain of byte rings.
  *
  * Putters take turns under one lock and getters under another. Each operation does its work where
  * nobody looks yet and then commits with a single store. So whoever finds a lock's owner dead just
@@ -16,22 +16,22 @@ enum { DONE, TIMED_OUT, OTHER_RING, NO_ROOM, RAISED = -1 };
 struct cursor {
     /* The ring's segment. 0 is the first ring, which is in the queue's own. */
     uint64_t ring;
-    /* In bytes since the queue was made: where this ring began, and the next record. */
+    /* In bytes since the queue was made: where this ring began, and the next message. */
     uint64_t start, position;
 };
 
 struct side {
     /* The presence key of the process whose turn it is. */
     alignas(SHMD_LINE) _Atomic uint64_t owner;
-    shmd_bell turn_over;
+    shmd_wakeup turn_over;
     struct cursor cursors[2];
-    /* The other side's position when last looked at. Each look takes that line from its core. */
+    /* The other side's position when last looked at. A look takes its cache line from its core. */
     uint64_t seen;
-    /* The commit: twice the items so far, plus the index of the current cursor. */
+    /* Twice the items so far, plus the index of the current cursor. Storing it is the commit. */
     alignas(SHMD_LINE) _Atomic uint64_t step;
     /* Stored after the commit, so it may lag the cursor's but never leads. */
     _Atomic uint64_t position;
-    shmd_bell stepped;
+    shmd_wakeup stepped;
 };
 
 struct queue {
@@ -39,11 +39,11 @@ struct queue {
 };
 
 /* Followed by each part's length and bytes. With no parts, by the id of the next ring instead. */
-struct record {
+struct message {
     uint32_t parts, size;
 };
 
-#define JUMP_SIZE (sizeof(struct record) + sizeof(uint64_t))
+#define JUMP_SIZE (sizeof(struct message) + sizeof(uint64_t))
 
 /* The first arguments of every function below. */
 struct call {
@@ -71,7 +71,7 @@ static bool parse(struct call *call, PyObject *const *arguments, Py_ssize_t coun
 
 static uint64_t length(struct queue *queue)
 {
-    /* In this order, so that it is never negative. */
+    /* The getters' count first, so that the difference is never negative. */
     uint64_t got = atomic_load_explicit(&queue->get.step, memory_order_acquire) / 2;
     return atomic_load_explicit(&queue->put.step, memory_order_acquire) / 2 - got;
 }
@@ -83,7 +83,7 @@ static bool can_proceed(void *context)
         return length(call->queue) > 0;
     if (!call->maxsize)
         return true;
-    /* In this order, so that a queue that has not been full never seems so. */
+    /* The putters' count first, so that a queue that has not been full never seems so. */
     uint64_t put = atomic_load_explicit(&call->queue->put.step, memory_order_acquire) / 2;
     uint64_t got = atomic_load_explicit(&call->queue->get.step, memory_order_acquire) / 2;
     return got >= put || put - got < call->maxsize;
@@ -100,14 +100,14 @@ static int check(void *context)
     uint64_t owner = atomic_load(&call->side->owner);
     if (owner && !shmd_is_alive((int)call->probe, owner) &&
         atomic_compare_exchange_strong(&call->side->owner, &owner, 0))
-        shmd_ring(&call->side->turn_over);
+        shmd_notify(&call->side->turn_over);
     return shmd_discard(PyObject_CallNoArgs(call->check));
 }
 
 static void end_turn(struct call *call)
 {
     atomic_store_explicit(&call->side->owner, 0, memory_order_release);
-    shmd_ring(&call->side->turn_over);
+    shmd_notify(&call->side->turn_over);
 }
 
 /* Waits until this side can proceed and it is our turn. Only after DONE is the lock held. */
@@ -150,7 +150,7 @@ static void commit(struct call *call, uint64_t items)
     atomic_store_explicit(&call->side->step, step, memory_order_release);
     atomic_store_explicit(&call->side->position, call->cursor.position, memory_order_release);
     end_turn(call);
-    shmd_ring_one(&call->side->stepped);
+    shmd_notify_one(&call->side->stepped);
 }
 
 /* Copies into the ring or out of it, and moves the call's own cursor. */
@@ -201,10 +201,10 @@ struct span {
 };
 
 /* Moves the parts' bytes and commits. Ends the turn before it waits to have the GIL back. */
-static void finish(struct call *call, const struct span *spans, struct record record)
+static void finish(struct call *call, const struct span *spans, struct message message)
 {
-    PyThreadState *thread = record.size > LONG_COPY ? PyEval_SaveThread() : NULL;
-    for (uint32_t part = 0; part < record.parts; part++)
+    PyThreadState *thread = message.size > LONG_COPY ? PyEval_SaveThread() : NULL;
+    for (uint32_t part = 0; part < message.parts; part++)
         transfer(call, spans[part].address, spans[part].size);
     commit(call, 1);
     if (thread)
@@ -217,9 +217,9 @@ static bool fits(const struct call *call, uint64_t size)
     return call->cursor.position - read + size + JUMP_SIZE <= call->capacity;
 }
 
-static int write_record(struct call *call, struct span *spans, PyObject *parts, uint32_t count)
+static int write_message(struct call *call, struct span *spans, PyObject *parts, uint32_t count)
 {
-    uint64_t size = sizeof(struct record);
+    uint64_t size = sizeof(struct message);
     for (uint32_t part = 0; part < count; part++) {
         struct span *span = &spans[part];
         if (!locate(PyList_GetItem(parts, part), !part, &span->address, &span->size))
@@ -235,20 +235,20 @@ static int write_record(struct call *call, struct span *spans, PyObject *parts, 
         end_turn(call);
         return NO_ROOM;
     }
-    struct record record = {count, (uint32_t)size};
-    transfer(call, &record, sizeof record);
+    struct message message = {count, (uint32_t)size};
+    transfer(call, &message, sizeof message);
     for (uint32_t part = 0; part < count; part++)
         transfer(call, &spans[part].size, sizeof spans[part].size);
-    finish(call, spans, record);
+    finish(call, spans, message);
     return PyList_SetSlice(parts, 0, count, NULL) < 0 ? RAISED : DONE;
 }
 
 /* Returns the parts, or NULL. Either way the turn is over. */
-static PyObject *read_record(struct call *call, struct record record, PyObject *allocate)
+static PyObject *read_message(struct call *call, struct message message, PyObject *allocate)
 {
-    struct span *spans = PyMem_Calloc(record.parts, sizeof *spans);
+    struct span *spans = PyMem_Calloc(message.parts, sizeof *spans);
     PyObject *parts = spans ? PyList_New(0) : PyErr_NoMemory();
-    for (uint32_t index = 0; parts && index < record.parts; index++) {
+    for (uint32_t index = 0; parts && index < message.parts; index++) {
         uint64_t size;
         transfer(call, &size, sizeof size);
         PyObject *part = index ? PyObject_CallFunction(allocate, "n", (Py_ssize_t)size)
@@ -259,7 +259,7 @@ static PyObject *read_record(struct call *call, struct record record, PyObject *
         Py_XDECREF(part);
     }
     if (parts)
-        finish(call, spans, record);
+        finish(call, spans, message);
     else
         end_turn(call);
     PyMem_Free(spans);
@@ -271,8 +271,7 @@ static PyObject *report(const struct call *call, int status)
     return status == RAISED ? NULL : Py_BuildValue("ik", status, (unsigned long)call->cursor.ring);
 }
 
-static PyObject *queue_put(PyObject *Py_UNUSED(module), PyObject *const *arguments,
-                           Py_ssize_t count)
+SHMD_FUNCTION(queue_put)
 {
     struct call call;
     Py_ssize_t parts;
@@ -281,13 +280,12 @@ static PyObject *queue_put(PyObject *Py_UNUSED(module), PyObject *const *argumen
     struct span *spans = PyMem_Calloc((size_t)parts, sizeof *spans);
     if (!spans)
         return PyErr_NoMemory();
-    int status = write_record(&call, spans, arguments[9], (uint32_t)parts);
+    int status = write_message(&call, spans, arguments[9], (uint32_t)parts);
     PyMem_Free(spans);
     return status == DONE ? Py_NewRef(Py_None) : report(&call, status);
 }
 
-static PyObject *queue_get(PyObject *Py_UNUSED(module), PyObject *const *arguments,
-                           Py_ssize_t count)
+SHMD_FUNCTION(queue_get)
 {
     struct call call;
     if (!parse(&call, arguments, count))
@@ -295,18 +293,17 @@ static PyObject *queue_get(PyObject *Py_UNUSED(module), PyObject *const *argumen
     int status = take_turn(&call, &call.queue->get, &call.queue->put);
     if (status != DONE)
         return report(&call, status);
-    struct record record;
-    transfer(&call, &record, sizeof record);
-    if (record.parts)
-        return read_record(&call, record, arguments[9]);
+    struct message message;
+    transfer(&call, &message, sizeof message);
+    if (message.parts)
+        return read_message(&call, message, arguments[9]);
     uint64_t next;
     transfer(&call, &next, sizeof next);
     jump(&call, next);
     return report(&call, OTHER_RING);
 }
 
-static PyObject *queue_extend(PyObject *Py_UNUSED(module), PyObject *const *arguments,
-                              Py_ssize_t count)
+SHMD_FUNCTION(queue_extend)
 {
     struct call call;
     uint64_t next;
@@ -315,15 +312,14 @@ static PyObject *queue_extend(PyObject *Py_UNUSED(module), PyObject *const *argu
     call.maxsize = 0;
     int status = take_turn(&call, &call.queue->put, &call.queue->get);
     if (status == DONE) {
-        transfer(&call, &(struct record){0, JUMP_SIZE}, sizeof(struct record));
+        transfer(&call, &(struct message){0, JUMP_SIZE}, sizeof(struct message));
         transfer(&call, &next, sizeof next);
         jump(&call, next);
     }
     return status == RAISED ? NULL : PyBool_FromLong(status == DONE);
 }
 
-static PyObject *queue_length(PyObject *Py_UNUSED(module), PyObject *const *arguments,
-                              Py_ssize_t count)
+SHMD_FUNCTION(queue_length)
 {
     uint64_t address;
     if (!shmd_argument_count(count, 1) || !shmd_integers(arguments, 1, &address))
@@ -336,17 +332,3 @@ static PyObject *queue_length(PyObject *Py_UNUSED(module), PyObject *const *argu
     } while (atomic_load(&queue->get.step) != before);
     return PyLong_FromUnsignedLong(items);
 }
-
-static int add_queue(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"queue_put", SHMD_FASTCALL(queue_put), NULL},
-        {"queue_get", SHMD_FASTCALL(queue_get), NULL},
-        {"queue_extend", SHMD_FASTCALL(queue_extend), NULL},
-        {"queue_length", SHMD_FASTCALL(queue_length), NULL},
-        {NULL, NULL, 0, NULL},
-    };
-    return PyModule_AddFunctions(module, functions);
-}
-
-SHMD_PART(add_queue)

@@ -81,7 +81,7 @@ static bool parse_views(const struct shmd_team *team, PyObject *list, struct shm
 /* Every collective's arguments begin with the signature and the watch. */
 static bool parse_call(struct shmd_team *team, PyObject *const *args)
 {
-    team->claim = (struct shmd_claim){.signature = PyLong_AsUnsignedLongLong(args[0])};
+    team->summary = (struct shmd_summary){.signature = PyLong_AsUnsignedLongLong(args[0])};
     team->watch = args[1];
     return !PyErr_Occurred();
 }
@@ -89,7 +89,7 @@ static bool parse_call(struct shmd_team *team, PyObject *const *args)
 static bool parse_reduction(struct shmd_team *team, PyObject *reduction)
 {
     int element, op;
-    if (!PyArg_ParseTuple(reduction, "iid", &element, &op, &team->claim.factor))
+    if (!PyArg_ParseTuple(reduction, "iid", &element, &op, &team->summary.factor))
         return false;
     if (!shmd_can_combine(element, op)) {
         PyErr_Format(PyExc_ValueError, "no operation %d on element %d", op, element);
@@ -100,21 +100,21 @@ static bool parse_reduction(struct shmd_team *team, PyObject *reduction)
     return true;
 }
 
-/* None, or if the ranks disagreed, what each claimed. */
+/* None, or if the ranks disagreed, what each called. */
 static PyObject *conclude(struct shmd_team *team, enum shmd_outcome outcome)
 {
     PyEval_RestoreThread(team->thread);
     if (outcome != SHMD_DISAGREED)
         return outcome == SHMD_DONE ? Py_NewRef(Py_None) : NULL;
-    PyObject *claims = PyList_New(team->size);
-    for (int rank = 0; claims && rank < team->size; rank++) {
-        const struct shmd_claim *claim = shmd_claim_of(team, rank, team->round);
-        unsigned long long words[] = {claim->signature, claim->gives, claim->expects};
+    PyObject *summaries = PyList_New(team->size);
+    for (int rank = 0; summaries && rank < team->size; rank++) {
+        const struct shmd_summary *summary = shmd_summary_of(team, rank, team->round);
+        unsigned long long words[] = {summary->signature, summary->gives, summary->expects};
         PyObject *item = Py_BuildValue("KKK", words[0], words[1], words[2]);
-        if (!item || PyList_SetItem(claims, rank, item) < 0)
-            Py_CLEAR(claims);
+        if (!item || PyList_SetItem(summaries, rank, item) < 0)
+            Py_CLEAR(summaries);
     }
-    return claims;
+    return summaries;
 }
 
 static PyObject *reduce(PyObject *self, PyObject *const *args, Py_ssize_t count)

@@ -87,11 +87,11 @@ void shmd_unpack(const struct shmd_view *view, size_t at, size_t most, const cha
         memmove(shmd_bytes_at(view, at), flat, nbytes);
 }
 
-static PyObject *copy_view(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+SHMD_FUNCTION(copy_view)
 {
     struct shmd_view to, from;
-    if (!shmd_argument_count(count, 2) || !shmd_parse_view(args[0], &to) ||
-        !shmd_parse_view(args[1], &from))
+    if (!shmd_argument_count(count, 2) || !shmd_parse_view(arguments[0], &to) ||
+        !shmd_parse_view(arguments[1], &from))
         return NULL;
     if (to.layout && from.layout)
         return PyErr_Format(PyExc_ValueError, "one of the two views must be contiguous");
@@ -108,27 +108,28 @@ static PyObject *copy_view(PyObject *Py_UNUSED(module), PyObject *const *args, P
     Py_RETURN_NONE;
 }
 
-static PyObject *combine_rows(PyObject *Py_UNUSED(module), PyObject *args)
+SHMD_FUNCTION(combine_rows)
 {
-    PyObject *object;
     struct shmd_view rows;
-    int count, element, op, divisor;
-    if (!PyArg_ParseTuple(args, "Oiiii", &object, &count, &element, &op, &divisor) ||
-        !shmd_parse_view(object, &rows))
+    uint64_t given[4];
+    if (!shmd_argument_count(count, 5) || !shmd_parse_view(arguments[0], &rows) ||
+        !shmd_integers(arguments + 1, 4, given))
         return NULL;
-    if (rows.layout || count < 1 || divisor < 1 || op == SHMD_PREMUL_SUM ||
+    int height = (int)given[0], element = (int)given[1], op = (int)given[2];
+    int divisor = (int)given[3];
+    if (rows.layout || height < 1 || divisor < 1 || op == SHMD_PREMUL_SUM ||
         !shmd_can_combine(element, op))
         return PyErr_Format(PyExc_ValueError, "cannot combine these rows");
     if (!rows.nbytes)
         Py_RETURN_NONE;
-    const char **sources = PyMem_Malloc((size_t)count * sizeof *sources);
+    const char **sources = PyMem_Malloc((size_t)height * sizeof *sources);
     if (!sources)
         return PyErr_NoMemory();
     struct shmd_combination job = {
-        .op = op, .count = count, .sources = sources, .divisor = divisor,
-        .nbytes = rows.nbytes / (size_t)count, .target = shmd_bytes_at(&rows, 0),
+        .op = op, .count = height, .sources = sources, .divisor = divisor,
+        .nbytes = rows.nbytes / (size_t)height, .target = shmd_bytes_at(&rows, 0),
     };
-    for (int row = 0; row < count; row++)
+    for (int row = 0; row < height; row++)
         sources[row] = job.target + (size_t)row * job.nbytes;
     Py_BEGIN_ALLOW_THREADS
     shmd_instruction_sets()->by_element[element](&job);
@@ -136,14 +137,3 @@ static PyObject *combine_rows(PyObject *Py_UNUSED(module), PyObject *args)
     PyMem_Free(sources);
     Py_RETURN_NONE;
 }
-
-static int add_views(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"copy_view", SHMD_FASTCALL(copy_view), NULL},
-        {"combine_rows", combine_rows, METH_VARARGS, NULL},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
-}
-SHMD_PART(add_views)

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <poll.h>
 #include <sched.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -10,8 +11,9 @@
 
 #define SPIN_SECONDS 2e-6
 #define YIELD_SECONDS 200e-6
-/* A yield that takes this long ran another process, and one that takes this long a busy one. */
+/* A yield that takes longer than this let another process run. */
 #define SWITCH_SECONDS 1.5e-6
+/* And if longer than this, that process was a busy one, which kept the core for its time slice. */
 #define HOG_SECONDS 1e-3
 #define MAX_RESPITE_SECONDS 0.25
 
@@ -31,20 +33,20 @@ static inline void relax(void)
 #endif
 }
 
-void shmd_wake(shmd_bell *bell)
+void shmd_wake(shmd_wakeup *wakeup)
 {
     /* Adding 1 clears the bit and changes the word, so a waiter about to sleep does not. */
-    uint32_t seen = atomic_load(bell);
-    if (seen & 1 && atomic_compare_exchange_strong(bell, &seen, seen + 1))
-        syscall(SYS_futex, bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    uint32_t seen = atomic_load(wakeup);
+    if (seen & 1 && atomic_compare_exchange_strong(wakeup, &seen, seen + 1))
+        syscall(SYS_futex, wakeup, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
-void shmd_wake_one(shmd_bell *bell)
+void shmd_wake_one(shmd_wakeup *wakeup)
 {
-    /* Adding 2 leaves the bit set for those that stay asleep, until a ring finds none. */
-    atomic_fetch_add(bell, 2);
-    if (syscall(SYS_futex, bell, FUTEX_WAKE, 1, NULL, NULL, 0) < 1)
-        shmd_wake(bell);
+    /* Adding 2 leaves the bit set for those that stay asleep, until a wake-up finds none. */
+    atomic_fetch_add(wakeup, 2);
+    if (syscall(SYS_futex, wakeup, FUTEX_WAKE, 1, NULL, NULL, 0) < 1)
+        shmd_wake(wakeup);
 }
 
 /* What this thread's last yields showed of who else wants its core. */
@@ -96,14 +98,15 @@ bool shmd_stay_awake(shmd_ready *ready, void *context, double began)
     return false;
 }
 
-bool shmd_wait_slice(shmd_bell *bell, shmd_ready *ready, void *context, double seconds, bool spin)
+bool shmd_wait_slice(shmd_wakeup *wakeup, shmd_ready *ready, void *context, double seconds,
+                     bool spin)
 {
     double began = shmd_now();
     double end = began + (seconds < SHMD_SLICE_SECONDS ? seconds : SHMD_SLICE_SECONDS);
     if (spin && shmd_stay_awake(ready, context, began))
         return true;
     for (;;) {
-        uint32_t armed = atomic_fetch_or(bell, 1) | 1;
+        uint32_t armed = atomic_fetch_or(wakeup, 1) | 1;
         atomic_thread_fence(memory_order_seq_cst);
         if (ready(context))
             return true;
@@ -111,15 +114,16 @@ bool shmd_wait_slice(shmd_bell *bell, shmd_ready *ready, void *context, double s
         if (left <= 0)
             return false;
         struct timespec limit = {.tv_nsec = (long)(left * 1e9)};
-        if (syscall(SYS_futex, bell, FUTEX_WAIT, armed, &limit, NULL, 0) < 0 && errno == EINTR)
+        if (syscall(SYS_futex, wakeup, FUTEX_WAIT, armed, &limit, NULL, 0) < 0 && errno == EINTR)
             return false;
-        /* Before arming again, which would cost the next ringer a system call. */
+        /* Look before setting the bit again, which would cost the next notifier a system call. */
         if (ready(context))
             return true;
     }
 }
 
-int shmd_await(shmd_bell *bell, shmd_ready *ready, shmd_check *check, void *context, double timeout)
+int shmd_await(shmd_wakeup *wakeup, shmd_ready *ready, shmd_check *check, void *context,
+               double timeout)
 {
     if (ready(context))
         return SHMD_READY;
@@ -128,7 +132,7 @@ int shmd_await(shmd_bell *bell, shmd_ready *ready, shmd_check *check, void *cont
         bool done = false;
         if (timeout > 0) {
             Py_BEGIN_ALLOW_THREADS
-            done = shmd_wait_slice(bell, ready, context, timeout, first);
+            done = shmd_wait_slice(wakeup, ready, context, timeout, first);
             Py_END_ALLOW_THREADS
         }
         if (done)
@@ -139,6 +143,25 @@ int shmd_await(shmd_bell *bell, shmd_ready *ready, shmd_check *check, void *cont
         if ((timeout = deadline - shmd_now()) <= 0)
             return SHMD_TIMED_OUT;
     }
+}
+
+static bool has_input(void *socket)
+{
+    return poll(socket, 1, 0) > 0;
+}
+
+/* Waits for a socket's reply that should come sooner than a sleeping core would wake. */
+SHMD_FUNCTION(input_comes_soon)
+{
+    uint64_t number;
+    if (!shmd_argument_count(count, 1) || !shmd_integers(arguments, 1, &number))
+        return NULL;
+    struct pollfd socket = {.fd = (int)number, .events = POLLIN};
+    bool came;
+    Py_BEGIN_ALLOW_THREADS
+    came = shmd_stay_awake(has_input, &socket, shmd_now());
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(came);
 }
 
 bool shmd_is_alive(int probe, uint64_t key)

@@ -5,7 +5,7 @@
 
 typedef _Atomic uint64_t word;
 
-static PyObject *load(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+SHMD_FUNCTION(load)
 {
     uint64_t address;
     if (!shmd_argument_count(count, 1) || !shmd_integers(arguments, 1, &address))
@@ -13,7 +13,7 @@ static PyObject *load(PyObject *Py_UNUSED(module), PyObject *const *arguments, P
     return PyLong_FromUnsignedLongLong(atomic_load((word *)address));
 }
 
-static PyObject *store(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+SHMD_FUNCTION(store)
 {
     uint64_t given[2];
     if (!shmd_argument_count(count, 2) || !shmd_integers(arguments, 2, given))
@@ -22,7 +22,7 @@ static PyObject *store(PyObject *Py_UNUSED(module), PyObject *const *arguments, 
     Py_RETURN_NONE;
 }
 
-static PyObject *replace(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+SHMD_FUNCTION(replace)
 {
     uint64_t given[3];
     if (!shmd_argument_count(count, 3) || !shmd_integers(arguments, 3, given))
@@ -30,7 +30,7 @@ static PyObject *replace(PyObject *Py_UNUSED(module), PyObject *const *arguments
     return PyBool_FromLong(atomic_compare_exchange_strong((word *)given[0], &given[1], given[2]));
 }
 
-static PyObject *add(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+SHMD_FUNCTION(add)
 {
     uint64_t address;
     if (!shmd_argument_count(count, 2) || !shmd_integers(arguments, 1, &address))
@@ -47,18 +47,19 @@ static PyObject *add(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py
     return PyLong_FromLongLong(sum);
 }
 
-static PyObject *ring(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+SHMD_FUNCTION(notify)
 {
     uint64_t address;
     if (!shmd_argument_count(count, 1) || !shmd_integers(arguments, 1, &address))
         return NULL;
-    shmd_ring((shmd_bell *)address);
+    shmd_notify((shmd_wakeup *)address);
     Py_RETURN_NONE;
 }
 
-/* Takes a lock's word, its bell, the owner's key and pid, and a function to tell whether it let go,
- * whose result it returns. Further arguments are ignored, so that this can be an __exit__. */
-static PyObject *unlock(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+/* Takes a lock's word, its wake-up word, the owner's key and pid, and a function. Calls that with
+ * whether the lock was released, and returns its result. Further arguments are ignored, so that
+ * this can be an __exit__. */
+SHMD_FUNCTION(unlock)
 {
     uint64_t given[4];
     if ((count < 5 && !shmd_argument_count(count, 5)) || !shmd_integers(arguments, 4, given))
@@ -66,7 +67,7 @@ static PyObject *unlock(PyObject *Py_UNUSED(module), PyObject *const *arguments,
     bool released = given[3] == (uint64_t)getpid() &&
                     atomic_compare_exchange_strong((word *)given[0], &given[2], 0);
     if (released)
-        shmd_ring_one((shmd_bell *)given[1]);
+        shmd_notify_one((shmd_wakeup *)given[1]);
     return PyObject_CallFunctionObjArgs(arguments[4], released ? Py_True : Py_False, NULL);
 }
 
@@ -87,8 +88,7 @@ static int call_check(void *context)
     return shmd_discard(PyObject_CallNoArgs(((struct watch *)context)->check));
 }
 
-static PyObject *wait_while(PyObject *Py_UNUSED(module), PyObject *const *arguments,
-                            Py_ssize_t count)
+SHMD_FUNCTION(wait_while)
 {
     uint64_t given[3];
     double timeout;
@@ -96,23 +96,6 @@ static PyObject *wait_while(PyObject *Py_UNUSED(module), PyObject *const *argume
         !shmd_seconds(arguments[3], &timeout))
         return NULL;
     struct watch watch = {(word *)given[0], given[1], arguments[4]};
-    int outcome = shmd_await((shmd_bell *)given[2], has_changed, call_check, &watch, timeout);
+    int outcome = shmd_await((shmd_wakeup *)given[2], has_changed, call_check, &watch, timeout);
     return outcome == SHMD_RAISED ? NULL : PyBool_FromLong(outcome == SHMD_READY);
 }
-
-static int add_words(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"load", SHMD_FASTCALL(load), NULL},
-        {"store", SHMD_FASTCALL(store), NULL},
-        {"replace", SHMD_FASTCALL(replace), NULL},
-        {"add", SHMD_FASTCALL(add), NULL},
-        {"ring", SHMD_FASTCALL(ring), NULL},
-        {"unlock", SHMD_FASTCALL(unlock), NULL},
-        {"wait_while", SHMD_FASTCALL(wait_while), NULL},
-        {NULL, NULL, 0, NULL},
-    };
-    return PyModule_AddFunctions(module, functions);
-}
-
-SHMD_PART(add_words)

@@ -18,7 +18,7 @@ from shmd_client.pickling import storages
 from shmd_client.pickling.reducers import carried_by
 from shmd_protos.v1 import shmd_pb2 as pb
 
-# One for each daemon that a parcel refers to. Its tickets end when the sender lets go of these.
+# One for each daemon that a payload refers to. Its tickets end when the sender lets go of these.
 Carriers = dict[Link, Mapping]
 
 

@@ -8,20 +8,19 @@ from shmd_client import native
 from shmd_client.connection.link import Link, new_id
 from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.mapping import Mapping
-from shmd_client.sync import roster
 from shmd_client.sync.handle import held
 from shmd_client.sync.primitive import Primitive, describe, parse_count
-from shmd_client.sync.roster import Role, Roster
+from shmd_client.sync.roster import Role, Roster, end_of_slots, slots_for
 from shmd_protos.errors import InvalidRequest, PeerDied, Timeout
 from shmd_protos.v1 import shmd_pb2 as pb
 
 MAX_PARTIES = 65536
 
-# As in barrier.c, whose state is the first word.
-_BROKEN, _PASS, _BELL = 1 << 19, 1 << 40, 8
+# Two bits of barrier.c's state, which is the first word, and the offset of its wake-up word.
+_BROKEN, _PASS, _WAKEUP = 1 << 19, 1 << 40, 8
 _TIMED_OUT = -1
-# Who broke it.
-_CULPRIT, _SIGNATURE = 16, 24
+# The offsets of the key and the label of the process whose end broke it.
+_DEAD_KEY, _DEAD_LABEL = 16, 24
 
 
 class BarrierTimeout(Timeout, threading.BrokenBarrierError):
@@ -35,7 +34,7 @@ class Barrier(Primitive):
     def __init__(self, mapping: Mapping, timeout: float) -> None:
         super().__init__(mapping, timeout)
         self.parties = int(self.parameter("parties"))
-        self._slots = roster.slots_for(self.parties)
+        self._slots = slots_for(self.parties)
         # The keys of the process that made this handle, and of the last to wait through it.
         self._opener, self._party = self._presence.key, 0
         self._opener_pid = os.getpid()
@@ -44,7 +43,7 @@ class Barrier(Primitive):
     @classmethod
     def spec_for(cls, parties: int) -> pb.Spec:
         parties = parse_count(parties, "parties", 1, MAX_PARTIES)
-        return cls.spec(roster.end_of_slots(parties), parties=parties)
+        return cls.spec(end_of_slots(parties), parties=parties)
 
     @classmethod
     def open(cls, link: Link, request: pb.AcquireRequest, timeout: float) -> "Barrier":
@@ -96,9 +95,9 @@ class Barrier(Primitive):
     def close(self) -> None:
         """A process that has waited still counts as a party, so that its end is noticed."""
         if (mapping := self._mapping) and self._opener_pid == os.getpid():
-            members = Roster(cast(CpuMapping, mapping), self.parties, self._presence.is_alive)
-            me = members.find(self._opener)
-            members.forget([me] if me and me.role != Role.WAITED else [])
+            roster = Roster(cast(CpuMapping, mapping), self.parties, self._presence.is_alive)
+            if (me := roster.find(self._opener)) and me.role != Role.WAITED:
+                roster.forget(me)
         super().close()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -113,10 +112,10 @@ class Barrier(Primitive):
         return Roster(cast(CpuMapping, self.mapping), self.parties, self._presence.is_alive)
 
     def _join(self, role: Role) -> bool:
-        members = self._roster()
-        if not members.find(self._presence.key) and not self._state() % _BROKEN:
-            members.forget_earlier_users()
-        return members.join(self._presence.key, self._signature, role)
+        roster = self._roster()
+        if not roster.find(self._presence.key) and not self._state() % _BROKEN:
+            roster.forget_earlier_users()
+        return roster.join(self._presence.key, self._label, role)
 
     def _become_party(self) -> None:
         if self._opener != self._presence.key:  # inherited through fork
@@ -135,25 +134,25 @@ class Barrier(Primitive):
         mapping = self.mapping
         if during & _BROKEN or not (missed := self._roster().missed()):
             return
-        # Read after the census: a process may arrive, which ends the round, and then exit.
+        # Read again after looking for deaths: a process may arrive, end the round and exit.
         while (state := native.core.load(mapping.address)) ^ during < _PASS and not state & _BROKEN:
-            native.core.store(mapping.address + _SIGNATURE, missed.signature)
-            native.core.store(mapping.address + _CULPRIT, missed.key)
+            native.core.store(mapping.address + _DEAD_LABEL, missed.label)
+            native.core.store(mapping.address + _DEAD_KEY, missed.key)
             if native.core.replace(mapping.address, state, state | _BROKEN):
-                native.core.ring(mapping.address + _BELL)
+                native.core.notify(mapping.address + _WAKEUP)
 
     def _fail(self, timed_out: bool, seconds: float) -> NoReturn:
-        mapping, members = self.mapping, self._roster()
+        mapping, roster = self.mapping, self._roster()
         if timed_out:
-            names = [describe(member.key, member.signature) for member in members.members()]
+            names = [describe(entry.key, entry.label) for entry in roster.entries()]
             raise BarrierTimeout(
                 self._waited(seconds, f"{self.parties} parties")
                 + f". It is open in {', '.join(names[:16])}{' and more' * (len(names) > 16)}."
             )
-        me = members.find(self._presence.key)
-        members.forget([me] if me else [])  # it has heard, so its next open gets a new barrier
-        key, signature = (native.core.load(mapping.address + at) for at in (_CULPRIT, _SIGNATURE))
+        if me := roster.find(self._presence.key):
+            roster.forget(me)  # it has heard, so its next open gets a new barrier
+        key, label = (native.core.load(mapping.address + at) for at in (_DEAD_KEY, _DEAD_LABEL))
         raise PeerDied(
-            f"{describe(key, signature)} has ended, and {self} cannot have its {self.parties} "
+            f"{describe(key, label)} has ended, and {self} cannot have its {self.parties} "
             "parties without it. Open the barrier again to get a new one."
         )

@@ -5,7 +5,7 @@ from shmd_client.sync.primitive import Primitive
 from shmd_protos.errors import Timeout
 
 # The first word counts changes, and is odd while the event is set.
-_BELL = 8
+_WAKEUP = 8
 
 
 class Event(Primitive):
@@ -25,11 +25,11 @@ class Event(Primitive):
         return bool(native.core.load(mapping.address) & 1)
 
     def wait(self, timeout: float | None = None) -> bool:
-        """False if `timeout` runs out. The client's timeout raises: nobody checks the result."""
+        """False if `timeout` runs out. A caller that gives none expects True, and gets Timeout."""
         mapping, seconds = self.mapping, self._seconds(timeout)
         word = mapping.address
         state = native.core.load(word)
-        if state & 1 or native.core.wait_while(word, state, word + _BELL, seconds, self._check):
+        if state & 1 or native.core.wait_while(word, state, word + _WAKEUP, seconds, self._check):
             return True
         if timeout is None:
             raise Timeout(self._waited(seconds, "a process to set it"))
@@ -37,9 +37,9 @@ class Event(Primitive):
 
     def _change_from(self, parity: int) -> None:
         mapping = self.mapping
-        # Even where nothing changes: a waiter that finds it set must see what we wrote before.
+        # Store even if nothing changes, so that a waiter that finds it set sees our earlier writes.
         while True:
             state = native.core.load(mapping.address)
             if native.core.replace(mapping.address, state, state + (state & 1 == parity)):
                 break
-        native.core.ring(mapping.address + _BELL)
+        native.core.notify(mapping.address + _WAKEUP)

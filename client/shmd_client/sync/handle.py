@@ -18,7 +18,8 @@ H = TypeVar("H", bound="Handle")
 # How long a handle in use goes without looking for a replaced daemon.
 _TRUST_SECONDS = 0.25
 
-# So that `client.counter("n").add()` counts, though nobody keeps the handle.
+# Holds each object until `close()`. Otherwise `client.counter("n").add()`, which keeps no handle,
+# would free the counter at once.
 _held: dict[tuple[Link, str], Mapping] = {}
 _handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 
@@ -30,7 +31,7 @@ class Handle:
     """
 
     KIND: ClassVar[str]
-    # The version of what the segment holds. Processes that differ in it get Mismatch.
+    # Numbers the arrangement of the segment's bytes. Processes that differ in it get Mismatch.
     LAYOUT: ClassVar[int]
 
     def __init__(self, mapping: Mapping, timeout: float) -> None:
@@ -118,7 +119,7 @@ def _rebuild(kind: type[H], reduced: tuple[Any, ...], timeout: float) -> H:
     if (theirs := _parameters(mapping)["layout"]) != str(kind.LAYOUT):
         raise Mismatch(
             f'{kind.KIND} "{mapping.segment.name}" has layout {theirs}, and this process knows '
-            f"layout {kind.LAYOUT}. Use one version of shmd in both processes."
+            f"layout {kind.LAYOUT}. Use one release of shmd in both processes."
         )
     return kind(mapping, timeout)
 

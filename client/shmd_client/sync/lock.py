@@ -11,10 +11,10 @@ from shmd_client.memory.mapping import Mapping
 from shmd_client.sync.primitive import Primitive, describe
 from shmd_protos.errors import InvalidRequest, PeerDied, Timeout
 
-# The first word is the owner's presence key, or 0.
-_BELL, _SIGNATURE = 8, 16
+# Offsets. The first word is the owner's presence key, or 0.
+_WAKEUP, _LABEL = 8, 16
 
-# The owner that a caller last tried to replace, and then whether it did.
+# [the owner that `acquire` last tried to replace, whether it did], for undoing it after Ctrl-C.
 _Attempt = list[int]
 
 
@@ -27,9 +27,11 @@ class _OwnerDied(Exception):
 
 
 class _Exit:
-    """An `__exit__` that is made before the block, and runs no Python until it has let go.
+    """An `__exit__` that runs no Python until it has released the lock.
 
-    A method would get a Ctrl-C that came during the block's last statement, before its first line.
+    Python delivers a Ctrl-C from the block's last statement before the first line of an ordinary
+    method, which would leave the lock held. `with` looks `__exit__` up before it enters the block,
+    so this returns a native call that is ready to run.
     """
 
     def __get__(self, lock: "Lock | None", kind: object = None) -> Callable[..., None]:
@@ -38,7 +40,7 @@ class _Exit:
         mapping = lock.mapping
         word, then = mapping.address, functools.partial(lock._after_exit, mapping)
         return functools.partial(
-            native.core.unlock, word, word + _BELL, lock._presence.key, os.getpid(), then
+            native.core.unlock, word, word + _WAKEUP, lock._presence.key, os.getpid(), then
         )
 
 
@@ -52,7 +54,7 @@ class Lock(Primitive):
     def acquire(
         self, timeout: float | None = None, recover: bool = False, *, blocking: bool = True
     ) -> bool:
-        """False if `timeout` runs out. The client's timeout raises: nobody checks the result.
+        """False if `timeout` runs out. A caller that gives none expects True, and gets Timeout.
 
         If the owner has died this raises PeerDied, or with `recover` takes the lock over.
         """
@@ -63,13 +65,13 @@ class Lock(Primitive):
             if self._take(mapping.address, 0, attempt) or not (
                 owner := self._contend(mapping, seconds if blocking else 0.0, recover, attempt)
             ):
-                native.core.store(mapping.address + _SIGNATURE, self._signature)
+                native.core.store(mapping.address + _LABEL, self._label)
                 return True
         except BaseException:
             if attempt[1:] == [True]:
                 # A dead owner gets it back, so that the next caller is warned too.
                 native.core.store(mapping.address, attempt[0])
-                native.core.ring(mapping.address + _BELL)
+                native.core.notify(mapping.address + _WAKEUP)
             raise
         if blocking and timeout is None:
             mine = " (this process: it is not reentrant)" if owner == self._presence.key else ""
@@ -79,7 +81,7 @@ class Lock(Primitive):
     def release(self) -> None:
         mapping = self.mapping
         word = mapping.address
-        if not native.core.unlock(word, word + _BELL, self._presence.key, os.getpid(), bool):
+        if not native.core.unlock(word, word + _WAKEUP, self._presence.key, os.getpid(), bool):
             owner = native.core.load(word)
             whom = self._who(mapping, owner) if owner else "nobody"
             raise NotOwned(f"{self} is held by {whom}, so this process cannot release it")
@@ -119,7 +121,7 @@ class Lock(Primitive):
                 continue
             left = deadline - time.monotonic()
             try:
-                if not native.core.wait_while(word, owner, word + _BELL, left, check):
+                if not native.core.wait_while(word, owner, word + _WAKEUP, left, check):
                     return owner
             except _OwnerDied:
                 if recover and self._take(word, owner, attempt):
@@ -133,4 +135,4 @@ class Lock(Primitive):
         return 0
 
     def _who(self, mapping: Mapping, key: int) -> str:
-        return describe(key, native.core.load(mapping.address + _SIGNATURE))
+        return describe(key, native.core.load(mapping.address + _LABEL))

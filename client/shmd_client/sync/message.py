@@ -1,6 +1,6 @@
-"""Turns an object into a queue's record, and back.
+"""Turns an object into a queue's message, and back.
 
-A record is a pickle and the bytes of the ordinary tensors in it. One too large for a ring moves to
+A message is a pickle and the bytes of the ordinary tensors in it. One too large for a ring moves to
 a segment of its own, and a ticket for that travels instead.
 """
 
@@ -27,7 +27,7 @@ from shmd_protos.errors import ShmdError
 from shmd_protos.v1 import shmd_pb2 as pb
 
 # Around here, a second copy starts to cost more than a new segment.
-MAX_RECORD = 4 << 20
+MAX_MESSAGE = 4 << 20
 
 _ALIGNMENT = 64
 _SMALL_PICKLE = 4096
@@ -51,11 +51,11 @@ class Encoder(pickle.Pickler):
         # A large pickle leaves a large memo, which every later one would have to clear.
         self.reusable = True
         self._trail: collections.deque[object] = collections.deque(maxlen=8)
-        # Of the record being sent. Its sender empties this once they are the queue's.
+        # Of the message being sent. Its sender empties this once they are the queue's.
         self.tickets: list[tuple[Link, str]] = []
 
     def encode(self, item: object, carrier: Mapping) -> list[Any]:
-        """The record's parts. If it is then not sent, call `abandon`."""
+        """The message's parts. If it is then not sent, call `abandon`."""
         self._carrier = carrier
         try:
             self.dump(item)
@@ -63,7 +63,7 @@ class Encoder(pickle.Pickler):
             self.reusable = len(parts[0]) < _SMALL_PICKLE
             if self._storages or not self.reusable:
                 parts += self._storages
-                if size_of(parts) > MAX_RECORD:
+                if size_of(parts) > MAX_MESSAGE:
                     spilled = _spill(carrier.link, parts)
                     self._chunks.clear()
                     self.clear_memo()

@@ -19,13 +19,13 @@ _RANK_BITS = 32
 
 class Primitive(Handle):
     def _revalidate(self, mapping: Mapping) -> None:
-        # First, since it may say hello to a new daemon.
+        # Before the check for a replaced daemon, since this may be what connects to the new one.
         self._presence = mapping.link.presence
-        self._signature = _sign(self._presence.key)
+        self._label = _label_of(self._presence.key)
         super()._revalidate(mapping)
 
     def _check(self) -> Mapping:
-        """Called between the slices of a wait."""
+        """Called between the slices of a wait, to end it if the handle is closed or stale."""
         return self.mapping
 
     def _waited(self, seconds: float, what: str) -> str:
@@ -39,14 +39,15 @@ def parse_count(value: Any, what: str, least: int, most: int) -> int:
     raise InvalidRequest(f"{what} is an int from {least} to {most:,}, not {reprlib.repr(value)}")
 
 
-def describe(key: int, signature: int) -> str:
-    """Names a process. A signature is written after its key, and so may be an earlier one's."""
-    pid, rank = divmod(signature, 1 << _RANK_BITS)
+def describe(key: int, label: int) -> str:
+    """Names a process. The label is stored after the key, so it may still be another's."""
+    pid, rank = divmod(label, 1 << _RANK_BITS)
     known = rank and pid == locks.pid_of(key)
     return f"pid {locks.pid_of(key)}" + (f" (rank {rank - 1})" if known else "")
 
 
-def _sign(key: int) -> int:
+def _label_of(key: int) -> int:
+    """This process's pid and rank in one word, which it stores for others' error messages."""
     rank = os.environ.get("RANK", "")
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         rank = str(torch.distributed.get_rank())

@@ -1,6 +1,6 @@
 """A first-in, first-out queue for any number of processes.
 
-Items are records in a ring (queue.c). When a ring is full a putter chains a new one, which the
+Items are messages in a ring (queue.c). When a ring is full a putter chains a new one, which the
 queue holds by a ticket until a getter that leaves it ends that ticket.
 """
 
@@ -24,7 +24,7 @@ from shmd_protos.v1 import shmd_pb2 as pb
 # Before the first ring comes queue.c's state, and before each later one its ticket.
 _HEADER = 4096
 _FIRST_RING = 64 << 10
-_MAX_RING = 4 * message.MAX_RECORD
+_MAX_RING = 4 * message.MAX_MESSAGE
 
 _TIMED_OUT, _OTHER_RING, _NO_ROOM = range(1, 4)
 
@@ -82,7 +82,7 @@ class Queue(Primitive):
             parts = encoder.encode(item, mapping)
             self._send(mapping, parts, seconds)
         except BaseException:
-            # The commit empties the list: Ctrl-C may land just after it.
+            # An empty list means that the item is in the queue, and Ctrl-C came just afterwards.
             if parts != []:
                 encoder.abandon()
             raise
@@ -105,7 +105,7 @@ class Queue(Primitive):
             status, current = result
             if status == _TIMED_OUT:
                 raise Empty(self._waited(seconds, "an item") if seconds else f"{self} is empty")
-            # Even if another getter left this ring first: that one may have been killed just then.
+            # End the old ring's ticket. Every getter tries, as the first to leave may have died.
             if ring.mapping:
                 segments.redeem(mapping.link, ring.id, _ticket_of(ring.mapping), readonly=False)
             self._head = _find_ring(mapping, current, ring)
@@ -171,7 +171,8 @@ def _find_ring(home: Mapping, ring_id: int, known: _Ring) -> _Ring:
     try:
         return _ring_in(segments.redeem(home.link, ring_id, "", readonly=False))
     except NotFound:
-        # The queue may have moved on again since it named this ring, but then names it no more.
+        # The ring may have been drained and freed since the queue gave its id, so ask again. If the
+        # queue gives the same id twice, the ring is really lost.
         if known.missing == ring_id:
             raise
         return known._replace(missing=ring_id)

@@ -14,26 +14,26 @@ from shmd_client import native
 from shmd_client.memory.cpu import CpuMapping
 from shmd_client.process import no_fork
 
-# The slots start at `members` in barrier.c, and each one's signature follows the last of them.
+# The slots start at `roster` in barrier.c, and an array of their labels follows them.
 _SLOTS = 128
 _KEY_BITS = 62
 _SPARE_SLOTS = 240
 
 
 class Role(enum.IntEnum):
-    """A process only moves down this list."""
+    """A process's role only ever increases."""
 
     OPENED = 0
-    # It has handed the barrier on, so others may be all the parties.
+    # It has passed the barrier to another process, and may never wait on it itself.
     LENT = 1
     WAITED = 2
 
 
-class Member(NamedTuple):
+class Entry(NamedTuple):
     slot: int
     key: int
     role: Role
-    signature: int
+    label: int
 
 
 def slots_for(parties: int) -> int:
@@ -50,68 +50,68 @@ class Roster:
         self._keys = mapping.bytes()[_SLOTS:].view(np.uint64)[: slots_for(parties)]
         self._address = mapping.address + _SLOTS
 
-    def members(self) -> list[Member]:
-        return list(self._members_where(self._keys != 0))
+    def entries(self) -> list[Entry]:
+        return list(self._entries_where(self._keys != 0))
 
-    def find(self, key: int) -> Member | None:
-        candidates = self._members_where(self._keys & np.uint64((1 << _KEY_BITS) - 1) == key)
-        return next((member for member in candidates if member.key == key), None)
+    def find(self, key: int) -> Entry | None:
+        candidates = self._entries_where(self._keys & np.uint64((1 << _KEY_BITS) - 1) == key)
+        return next((entry for entry in candidates if entry.key == key), None)
 
-    def join(self, key: int, signature: int, role: Role) -> bool:
+    def join(self, key: int, label: int, role: Role) -> bool:
         """False if there is no room."""
         with no_fork:
-            if not (member := self.promote(key, role)):
+            if not (entry := self.promote(key, role)):
                 for slot in np.flatnonzero(self._keys == 0).tolist():
                     if native.core.replace(self._address + 8 * slot, 0, _word(key, role)):
-                        member = Member(slot, key, role, signature)
+                        entry = Entry(slot, key, role, label)
                         break
                 else:
                     return False
-            native.core.store(self._signature(member.slot), signature)
+            native.core.store(self._label(entry.slot), label)
             return True
 
-    def promote(self, key: int, role: Role) -> Member | None:
-        while (member := self.find(key)) and member.role < role:
-            self._replace(member, _word(key, role))
-        return member
+    def promote(self, key: int, role: Role) -> Entry | None:
+        while (entry := self.find(key)) and entry.role < role:
+            self._replace(entry, _word(key, role))
+        return entry
 
-    def forget(self, members: list[Member]) -> None:
-        for member in members:
-            self._replace(member, 0)
+    def forget(self, *entries: Entry) -> None:
+        for entry in entries:
+            self._replace(entry, 0)
 
     def forget_earlier_users(self) -> None:
-        """For a newcomer to an idle barrier: a set of parties that has all gone is not missed."""
+        """Called by a newcomer to an idle barrier, which must not break for an earlier job."""
         living, dead = self._census()
-        if all(member.role == Role.LENT for member in living):
-            self.forget([member for member in dead if member.role == Role.WAITED or not living])
+        if all(entry.role == Role.LENT for entry in living):
+            self.forget(*[entry for entry in dead if entry.role == Role.WAITED or not living])
 
-    def missed(self) -> Member | None:
+    def missed(self) -> Entry | None:
         """A process that has ended, if those that remain are too few without it."""
         living, dead = self._census()
-        if sum(member.role == Role.WAITED for member in living) >= self._parties:
-            self.forget(dead)
+        if sum(entry.role == Role.WAITED for entry in living) >= self._parties:
+            self.forget(*dead)
             return None
-        enough = sum(member.role != Role.LENT for member in living) >= self._parties
-        needed = [member for member in dead if member.role == Role.WAITED or not enough]
-        return max(needed, key=lambda member: member.role, default=None)
+        enough = sum(entry.role != Role.LENT for entry in living) >= self._parties
+        needed = [entry for entry in dead if entry.role == Role.WAITED or not enough]
+        return max(needed, key=lambda entry: entry.role, default=None)
 
-    def _members_where(self, chosen: npt.NDArray[np.bool_]) -> Iterator[Member]:
+    def _entries_where(self, chosen: npt.NDArray[np.bool_]) -> Iterator[Entry]:
         for slot in np.flatnonzero(chosen).tolist():
             role, key = divmod(native.core.load(self._address + 8 * slot), 1 << _KEY_BITS)
             if key:
-                yield Member(slot, key, Role(role), native.core.load(self._signature(slot)))
+                yield Entry(slot, key, Role(role), native.core.load(self._label(slot)))
 
-    def _census(self) -> tuple[list[Member], list[Member]]:
-        living: list[Member] = []
-        dead: list[Member] = []
-        for member in self.members():
-            (living if self._is_alive(member.key) else dead).append(member)
+    def _census(self) -> tuple[list[Entry], list[Entry]]:
+        living: list[Entry] = []
+        dead: list[Entry] = []
+        for entry in self.entries():
+            (living if self._is_alive(entry.key) else dead).append(entry)
         return living, dead
 
-    def _replace(self, member: Member, word: int) -> None:
-        native.core.replace(self._address + 8 * member.slot, _word(member.key, member.role), word)
+    def _replace(self, entry: Entry, word: int) -> None:
+        native.core.replace(self._address + 8 * entry.slot, _word(entry.key, entry.role), word)
 
-    def _signature(self, slot: int) -> int:
+    def _label(self, slot: int) -> int:
         return self._address + 8 * (len(self._keys) + slot)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from shmd_client.loader import batches
 from shmd_client.loader.arena import Arena
-from shmd_client.loader.dataset_transfer import Snapshot
+from shmd_client.loader.dataset_transfer import DatasetTransfer
 from shmd_client.memory import segments
 from shmd_client.spawn import payload
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -30,8 +30,8 @@ def as_batch(client, value):
 
 
 def as_dataset(client, value):
-    snapshot = Snapshot(carrier(client))
-    return pickle.loads(pickle.dumps(snapshot.wrap(value))).value
+    transfer = DatasetTransfer(carrier(client))
+    return pickle.loads(pickle.dumps(transfer.wrap(value))).value
 
 
 def as_argument(client, value):

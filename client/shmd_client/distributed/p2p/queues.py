@@ -19,7 +19,7 @@ from shmd_protos.errors import Mismatch, PeerDied
 
 _CHUNK, _CHUNKS = 128 << 10, 4
 # A rank's box starts with these words, then has an offer for each sender, and then the chunks.
-_NEWS, _BELL, _WRITTEN, _OFFERS = 0, 8, 128, 384
+_NEWS, _WAKEUP, _WRITTEN, _OFFERS = 0, 8, 128, 384
 _READ, _GRANT, _EXPECTED, _EXPECTED_SIGNATURE = range(256, 288, 8)
 _POSTED, _TAKEN, _TAG, _NBYTES, _SIGNATURE = range(0, 40, 8)
 _OFFER = 128
@@ -75,7 +75,7 @@ class Mailbox:
 
     def await_news(self, seen: int, timeout: float) -> None:
         box = self._boxes[self._index]
-        native.core.wait_while(box + _NEWS, seen, box + _BELL, timeout, lambda: None)
+        native.core.wait_while(box + _NEWS, seen, box + _WAKEUP, timeout, lambda: None)
 
     def step(self) -> None:
         """Do what can be done now. If that leaves more to do, there is news."""
@@ -168,7 +168,7 @@ class Mailbox:
 
     def _tell(self, index: int) -> None:
         native.core.add(self._boxes[index] + _NEWS, 1)
-        native.core.ring(self._boxes[index] + _BELL)
+        native.core.notify(self._boxes[index] + _WAKEUP)
 
     def _chunk(self, box: int, number: int) -> View:
         return View(box + _OFFERS + self._size * _OFFER, number % _CHUNKS * _CHUNK, _CHUNK)

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import shmd
-from shmd_client.distributed import membership
+from shmd_client import process
 from tests.harness.group import World
 from tests.harness.waiting import wait_for, wait_until_asleep
 
@@ -275,7 +275,7 @@ def test_a_forked_child_is_refused_and_does_no_harm(world):
             try:
                 refused = "forked child" in str(error_from(me, total)[0])
                 # As when it collects the group before its fork hooks have run.
-                membership._pid = os.getppid()
+                process.pid = os.getppid()
                 dist.group.WORLD._membership.leave(0, 0)
                 os._exit(0 if refused else 1)
             finally:
