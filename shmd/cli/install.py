@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 
 from shmd.daemon import config
-from shmd.daemon.faults import CannotStart
+from shmd.daemon.errors import CannotStart
 from shmd_client.connection import listing
 from shmd_client.connection.link import link_to
 from shmd_protos.address import DESCRIPTOR_SOCKET, SYSTEM_FOLDER, Address
@@ -29,7 +29,7 @@ _SHIPPED_PYTHON = "/opt/shmd/bin/python"
 _HIDDEN_FOLDERS = ("/tmp", "/var/tmp")
 _NOBODY = 65534
 _TRIAL = (
-    "import sys, shmd.cli.main, shmd.daemon.server; "
+    "import sys, shmd.cli.main, shmd.daemon.server.startup; "
     "print(sys.executable, sys.base_prefix, shmd.__file__, sep='\\n')"
 )
 _BETTER_PLACE = (

@@ -7,7 +7,7 @@ import sys
 import typer
 
 from shmd.cli import doctor, install, ls, rm, serve, status, top
-from shmd.daemon.faults import CannotStart
+from shmd.daemon.errors import CannotStart
 from shmd_protos.errors import ShmdError
 
 app = typer.Typer(

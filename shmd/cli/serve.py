@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from shmd.daemon import keeper, trial
 from shmd.daemon.config import Source, resolve
-from shmd.daemon.detach import detach
 from shmd.daemon.election import AddressTaken
-from shmd.daemon.faults import CannotStart
+from shmd.daemon.errors import CannotStart
+from shmd.daemon.keeper import config_check, supervisor
+from shmd.daemon.keeper.detach import detach
 from shmd.daemon.quantities import parse_duration
 
 
@@ -43,17 +43,17 @@ def serve(
     source = Source(path, socket_dir=socket_dir, metrics=metrics, capacity=capacity)
     if check:
         source = source.reread()
-        trial.check(source, resolve(source).address)
+        config_check.check(source, resolve(source).address)
         print("The settings are valid.")
         return
     if not on_demand:
-        keeper.serve(source)
+        supervisor.serve(source)
         return
     try:
         idle_exit = parse_duration(os.environ.get("SHMD_IDLE_EXIT") or 60)
     except ValueError as error:
         raise CannotStart(f"SHMD_IDLE_EXIT: {error}") from error
     try:
-        keeper.serve(dataclasses.replace(source, metrics="off", idle_exit=idle_exit), detach)
+        supervisor.serve(dataclasses.replace(source, metrics="off", idle_exit=idle_exit), detach)
     except AddressTaken:
         return  # another client was quicker

@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from shmd.daemon.faults import CannotStart
-from shmd.daemon.quantities import Size, normal, parse_duration, parse_endpoint, parse_size
+from shmd.daemon.errors import CannotStart
+from shmd.daemon.quantities import Size, normal, parse_duration, parse_host_port, parse_size
 from shmd_protos.address import SYSTEM_FOLDER, Address
 
 if sys.version_info >= (3, 11):
@@ -96,11 +96,11 @@ def resolve(source: Source) -> Settings:
         }
     limits = file.table("limits", _LIMIT_KEYS)
     address = file.get("socket_dir", _address)
-    metrics = file.get("metrics", parse_endpoint) if "metrics" in file.values else DEFAULT_METRICS
+    metrics = file.get("metrics", parse_host_port) if "metrics" in file.values else DEFAULT_METRICS
     if source.capacity is not None:
         pools.setdefault("cpu", {})["capacity"] = _read("--capacity", source.capacity, parse_size)
     if source.metrics is not None:
-        metrics = _read("--metrics", source.metrics, parse_endpoint)
+        metrics = _read("--metrics", source.metrics, parse_host_port)
     if source.socket_dir is not None:
         address = _read("--socket-dir", source.socket_dir, _address)
     return Settings(

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from shmd.daemon.faults import CannotStart
+from shmd.daemon.errors import CannotStart
 from shmd_protos.address import DESCRIPTOR_SOCKET, GRPC_SOCKET, Address
 
 # A server outlives its killed keeper by a moment, and holds the lock until it has gone.

@@ -1,4 +1,4 @@
-"""Sizes, durations and endpoints as people type them. A bad one raises ValueError."""
+"""Sizes, durations and TCP addresses as people type them. A bad one raises ValueError."""
 
 import math
 import re
@@ -65,7 +65,7 @@ def parse_duration(value: object) -> float:
     raise ValueError(f'{value!r} is not a duration such as "90s", "10m", "1h 30m" or "forever"')
 
 
-def parse_endpoint(value: object) -> tuple[str, int] | None:
+def parse_host_port(value: object) -> tuple[str, int] | None:
     """A host and a port, or None for "off". An empty host means every interface."""
     if value is False or normal(value) == "off":
         return None

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from shmd.daemon.config import Source
-from shmd.daemon.launch import Launch
+from shmd.daemon.persistence.launch import Launch
 from tests.compatibility import store
 from tests.compatibility.samples import CONFIG, SAMPLES
 from tests.harness.daemon import Daemon

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from shmd.daemon import config
-from shmd.daemon.launch import Launch
+from shmd.daemon.persistence.launch import Launch
 from shmd.daemon.quantities import Size
 from shmd_client.connection import link
 from shmd_protos.address import Address

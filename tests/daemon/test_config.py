@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shmd.daemon import config
-from shmd.daemon.faults import CannotStart
-from shmd.daemon.quantities import parse_duration, parse_endpoint, parse_size
+from shmd.daemon.errors import CannotStart
+from shmd.daemon.quantities import parse_duration, parse_host_port, parse_size
 from shmd.daemon.registry.state import Limits
 from tests.harness.programs import ROOT
 
@@ -54,10 +54,10 @@ def test_durations_read_as_people_type_them(texts, seconds):
 
 
 def test_endpoints_read_as_people_type_them():
-    assert parse_endpoint("node7:80") == ("node7", 80)
-    assert parse_endpoint("[::1]:80") == ("::1", 80)
-    assert parse_endpoint(":80") == parse_endpoint("*:80") == ("0.0.0.0", 80)
-    assert parse_endpoint("OFF") is parse_endpoint(False) is None
+    assert parse_host_port("node7:80") == ("node7", 80)
+    assert parse_host_port("[::1]:80") == ("::1", 80)
+    assert parse_host_port(":80") == parse_host_port("*:80") == ("0.0.0.0", 80)
+    assert parse_host_port("OFF") is parse_host_port(False) is None
 
 
 @pytest.mark.parametrize(
@@ -65,8 +65,8 @@ def test_endpoints_read_as_people_type_them():
     [
         (parse_size, ["", "1,5g", "1,024", "-1g", "101%", 64, 0.5, "9999999p", "1 gig", True, []]),
         (parse_duration, ["", "-1s", "10x", "1h 30", "1,5h", "1 month", math.nan, True]),
-        (parse_endpoint, ["", 9847, "host", "host:65536", "http://host:80", True]),
-        (parse_endpoint, ["127.0.0..1:80", ".host:80", "a" * 64 + ":80", "a\0:80", "my host:80"]),
+        (parse_host_port, ["", 9847, "host", "host:65536", "http://host:80", True]),
+        (parse_host_port, ["127.0.0..1:80", ".host:80", "a" * 64 + ":80", "a\0:80", "my host:80"]),
     ],
 )
 def test_what_is_ambiguous_or_wrong_is_refused_by_value(parse, values):

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shmd.daemon import config
-from shmd.daemon.faults import CannotStart
-from shmd.daemon.quantities import parse_duration, parse_endpoint, parse_size
+from shmd.daemon.errors import CannotStart
+from shmd.daemon.quantities import parse_duration, parse_host_port, parse_size
 from shmd_protos.units import format_duration, format_size
 from tests.harness.caps import capped
 
@@ -27,7 +27,7 @@ def test_a_quantity_is_in_range_or_refused_by_value(value):
     in_range = {
         parse_size: lambda size: 0 <= size.nbytes < 2**62 and 0 <= size.share <= 1,
         parse_duration: lambda seconds: 0 <= seconds <= math.inf,
-        parse_endpoint: lambda endpoint: endpoint[0] and 0 <= endpoint[1] < 65536,
+        parse_host_port: lambda endpoint: endpoint[0] and 0 <= endpoint[1] < 65536,
     }
     for parse, check in in_range.items():
         try:
@@ -44,7 +44,7 @@ def test_what_shmd_prints_reads_back_nearly_the_same(nbytes, seconds):
     assert parse_duration(format_duration(seconds)) == pytest.approx(seconds, rel=0.25)
 
 
-@pytest.mark.parametrize("parse", [parse_size, parse_duration, parse_endpoint])
+@pytest.mark.parametrize("parse", [parse_size, parse_duration, parse_host_port])
 @pytest.mark.parametrize("piece", ["9", "1s", "1 ", "\ufdfa"])
 def test_a_long_quantity_is_refused_quickly(parse, piece):
     with capped(), pytest.raises(ValueError, match=r"is not a|is neither"):

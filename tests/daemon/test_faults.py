@@ -11,7 +11,7 @@ import urllib.parse
 import pytest
 
 import shmd
-from shmd.daemon import handover
+from shmd.daemon.persistence import handover
 from shmd_protos import memfd
 from tests.chaos.census import descriptors
 from tests.harness.waiting import wait_for
@@ -19,7 +19,7 @@ from tests.harness.waiting import wait_for
 ONCE = """
 import errno, os
 if "SHMD_LAUNCH" in os.environ:
-    from shmd.daemon import handover
+    from shmd.daemon.persistence import handover
     from shmd.daemon.registry.registry import Registry
     original = {target}
 

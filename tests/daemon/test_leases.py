@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from shmd.daemon import leases
 from shmd.daemon.backends.cpu import sealed_memfd
-from shmd.daemon.faults import CannotStart
+from shmd.daemon.errors import CannotStart
+from shmd.daemon.server import leases
 from shmd_protos import locks
 from shmd_protos.framing import close_all
 from tests.harness.waiting import wait_for

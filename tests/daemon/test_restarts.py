@@ -119,8 +119,8 @@ def test_calls_in_flight_carry_on_through_kills_at_random_instants(daemon, rank,
 DIES_IN_REDEEM = """
 import fcntl, os, sys
 if "-c" in sys.orig_argv and os.path.exists({flag!r}):
-    from shmd.daemon import descriptors
-    send = descriptors._Connection.send_lease
+    from shmd.daemon.server.api import descriptor_socket
+    send = descriptor_socket._Connection.send_lease
 
     def die(self, segment, sent):
         if fcntl.fcntl(sent[0], fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
@@ -130,7 +130,7 @@ if "-c" in sys.orig_argv and os.path.exists({flag!r}):
         os.unlink({flag!r})
         os._exit(1)
 
-    descriptors._Connection.send_lease = die
+    descriptor_socket._Connection.send_lease = die
 """
 
 

@@ -148,8 +148,8 @@ def test_the_watchdog_replaces_a_hung_server_and_a_hung_keeper(unit, rank):
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=["reload", "crash"])
 def test_a_keeper_killed_between_two_servers_loses_nothing(unit, job, ending):
-    # SIGTERM is how a reload ends the old server. The new one never gets as far as the records.
-    before_import(unit, "shmd.daemon.server", "os.write(2, b'stuck'), time.sleep(60)")
+    # SIGTERM is how a reload ends the old server. The new one never gets as far as the journal.
+    before_import(unit, "shmd.daemon.server.startup", "os.write(2, b'stuck'), time.sleep(60)")
     unit.kill_server(ending)
     wait_for(lambda: "stuck" in unit.log())
     mend(unit)
@@ -173,7 +173,7 @@ def test_an_upgrade_that_cannot_start_discards_nothing(unit, job):
     assert unit.systemctl("restart", "shmd", check=False).returncode
     # More than systemd's default start limit allows.
     wait_for(lambda: int(unit.show("NRestarts")) > 5, timeout=60)
-    before_import(unit, "shmd.daemon.server", "os._exit(3)")
+    before_import(unit, "shmd.daemon.server.startup", "os._exit(3)")
     wait_for(lambda: "keeps failing" in unit.show("StatusText"), timeout=60)
     unit.replaced_by(lambda: (mend(unit), unit.systemctl("restart", "shmd")))
     job.check()

@@ -9,7 +9,7 @@ from pathlib import Path
 from shmd.cli.checks import Finding, failure, judged, warning
 from shmd.cli.checks.gpus import gpus
 from shmd.cli.install import CONFIG_FILE, check_config_file
-from shmd.daemon.faults import CannotStart
+from shmd.daemon.errors import CannotStart
 from shmd_client.connection import listing
 from shmd_client.connection.discovery import find_daemon, find_namespace
 from shmd_client.connection.link import link_to

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shmd.cli.checks import Finding, failure, judged, warning
-from shmd.daemon import leases
-from shmd.daemon.faults import CannotStart
+from shmd.daemon.errors import CannotStart
+from shmd.daemon.server import leases
 from shmd_client import libc, native
 from shmd_client.memory.backing import HUGE_PAGE
 from shmd_protos import headroom, memfd

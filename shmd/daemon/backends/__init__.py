@@ -16,5 +16,5 @@ class Backend(Protocol):
         """Descriptors that keep `size` new bytes alive. Closing them all frees the memory.
 
         The first is a memfd, whose mappings are the leases. Holders get copies of the others.
-        This must be quick: what is slow to make comes later, through `Node.add_descriptor`.
+        This must be quick: what is slow to make comes later, through `Runtime.add_descriptor`.
         """

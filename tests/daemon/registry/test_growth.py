@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from shmd.daemon.registry import listing, records
+from shmd.daemon.registry import listing, saving
 from shmd.daemon.registry.pools import Pool
 from shmd.daemon.registry.registry import ORPHAN_TICKET_SECONDS, Registry
 from shmd.daemon.registry.state import Client, Limits
@@ -52,8 +52,8 @@ def create_list_restore_and_free(books, count):
     holder = books.hello(1)
     segments = [books.hold(holder, str(number)) for number in range(count)]
     assert sum(map(len, books.pages())) == count
-    stored = [records_pb2.Record.FromString(records.encode(t)) for t in (holder, *segments)]
-    records.restore(Books().registry, stored, lambda segment: {1}, 0.0)
+    stored = [records_pb2.Record.FromString(saving.encode(t)) for t in (holder, *segments)]
+    saving.restore(Books().registry, stored, lambda segment: {1}, 0.0)
     books.registry.end_client(holder, 0.0)
     for segment in segments:
         books.registry.drop_lease(segment, 1, 0.0)

@@ -8,7 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from shmd.daemon.registry import records
+from shmd.daemon.registry import saving
 from shmd.daemon.registry.pools import Pool
 from shmd.daemon.registry.registry import Registry
 from shmd.daemon.registry.state import Client, Effects, Limits
@@ -303,15 +303,15 @@ class Histories(RuleBasedStateMachine):
         def leases_on(segment):
             return {key for key, number in self.model.leases if number == segment.id}
 
-        records.restore(self.registry, stored, leases_on, self.model.now)
+        saving.restore(self.registry, stored, leases_on, self.model.now)
 
     @invariant()
     def agrees_with_the_model(self):
         model, registry = self.model, self.registry
         for thing, exists in registry.effects.changed.items():
-            self.stored.pop(records.key_of(thing), None)
+            self.stored.pop(saving.key_of(thing), None)
             if exists:
-                self.stored[records.key_of(thing)] = records.encode(thing)
+                self.stored[saving.key_of(thing)] = saving.encode(thing)
         registry.effects = Effects()
         model.collect()
         pool, users = registry.pools["cpu"], registry.users.values()

@@ -15,10 +15,10 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from shmd.daemon.metrics import Metrics
-from shmd.daemon.node import Node
 from shmd.daemon.registry.registry import check_limit
 from shmd.daemon.registry.state import Segment
+from shmd.daemon.server.runtime import Runtime
+from shmd.daemon.server.telemetry.metrics import Metrics
 from shmd_protos.address import peer_of
 from shmd_protos.errors import InvalidRequest, PermissionDenied, ShmdError, UnknownToken
 from shmd_protos.framing import MAX_REQUEST_BYTES, close_all, send_packet
@@ -54,11 +54,11 @@ class _Connection:
 
 class DescriptorSocket:
     def __init__(
-        self, listener: socket.socket, node: Node, metrics: Metrics, private: bool
+        self, listener: socket.socket, runtime: Runtime, metrics: Metrics, private: bool
     ) -> None:
         self._listener = listener
-        self._node = node
-        self._registry = node.registry
+        self._runtime = runtime
+        self._registry = runtime.registry
         self._private = private
         self._connections: Counter[int] = Counter()
         self._calls: dict[str, Callable[[_Connection, Any], None]] = {
@@ -135,11 +135,11 @@ class DescriptorSocket:
 
     def _hello(self, connection: _Connection, hello: wire.Hello) -> None:
         descriptors: list[int] = []
-        with self._node.transaction():
+        with self._runtime.transaction():
             if not hello.token:
-                client, descriptors = self._node.admit(connection.pid, connection.uid)
+                client, descriptors = self._runtime.admit(connection.pid, connection.uid)
                 log.debug("pid %d (uid %d) said hello", connection.pid, connection.uid)
-            elif (client := self._node.client_for(hello.token)).user.uid != connection.uid:
+            elif (client := self._runtime.client_for(hello.token)).user.uid != connection.uid:
                 raise UnknownToken("that token is another user's")
         connection.token = client.token
         welcome = wire.Welcome(token=client.token, presence=client.key, pid=client.pid)
@@ -150,7 +150,7 @@ class DescriptorSocket:
 
     def _redeem(self, connection: _Connection, redeem: wire.Redeem) -> None:
         # Here and in _lend no answer depends on who has just let go, so there is no catching up.
-        client = self._node.client_for(connection.token)
+        client = self._runtime.client_for(connection.token)
         segment = self._registry.segment_of(client, redeem.segment)
         ticket = client.user.tickets.get(redeem.ticket)
         if ticket and ticket.segment is not segment:
@@ -159,34 +159,36 @@ class DescriptorSocket:
             segment.cache_for = None
         if not redeem.mapped:
             if ticket:
-                self._node.mark_redeeming(ticket)
+                self._runtime.mark_redeeming(ticket)
             try:
-                connection.send_lease(segment, self._node.lease(client, segment, redeem.readonly))
+                connection.send_lease(
+                    segment, self._runtime.lease(client, segment, redeem.readonly)
+                )
             except ConnectionError:
                 log.debug("pid %d died or was interrupted while redeeming", connection.pid)
         self._registry.end_ticket(client, redeem.ticket, time.monotonic())
-        self._node.commit()
+        self._runtime.commit()
         if redeem.mapped:
             connection.reply(wire.DescriptorReply(segment=segment.message()))
 
     def _open(self, connection: _Connection, request: wire.Open) -> None:
-        with self._node.transaction():
-            client = self._node.client_for(connection.token)
+        with self._runtime.transaction():
+            client = self._runtime.client_for(connection.token)
             try:
                 found = self._registry.find(client, request.acquire)
             except ShmdError:
                 found = None  # Acquire will say the same, and count it
             if isinstance(found, Segment):
-                self._node.ledger.acquires["attached"] += 1
+                self._runtime.events.acquires["attached"] += 1
                 if request.acquire.keep:
-                    self._node.commit()
-                connection.send_lease(found, self._node.lease(client, found, request.readonly))
+                    self._runtime.commit()
+                connection.send_lease(found, self._runtime.lease(client, found, request.readonly))
             else:
                 connection.reply(_DONE)
 
     def _reuse(self, connection: _Connection, reuse: wire.Reuse) -> None:
-        with self._node.transaction() as now:
-            client = self._node.client_for(connection.token)
+        with self._runtime.transaction() as now:
+            client = self._runtime.client_for(connection.token)
             if not self._registry.has_cached(client, reuse.spec):
                 connection.reply(_DONE)
                 return
@@ -194,30 +196,30 @@ class DescriptorSocket:
             request = pb.AllocateRequest(request_id=ticket, spec=reuse.spec, recycle=True)
             segment = self._registry.allocate(client, request, now).segment
             assert segment
-            self._node.ledger.acquires["allocated"] += 1
+            self._runtime.events.acquires["allocated"] += 1
             try:
-                descriptors = self._node.lease(client, segment, readonly=False)
+                descriptors = self._runtime.lease(client, segment, readonly=False)
             finally:
                 # The keeper gets no ticket: should the lease not arrive, nothing is to keep it.
                 self._registry.end_ticket(client, ticket, now)
         connection.send_lease(segment, descriptors)
 
     def _lend(self, connection: _Connection, lend: wire.Lend) -> None:
-        client = self._node.client_for(connection.token)
+        client = self._runtime.client_for(connection.token)
         self._registry.lend(client, lend.segment, lend.ticket, lend.parent)
-        self._node.commit()
+        self._runtime.commit()
         connection.reply(_DONE)
 
     def _trim(self, connection: _Connection, trim: wire.Trim) -> None:
-        with self._node.transaction():
-            self._node.client_for(connection.token)
+        with self._runtime.transaction():
+            self._runtime.client_for(connection.token)
             for entry in list(self._registry.pools["cpu"].cache):
                 self._registry.discard(entry)
         connection.reply(_DONE)
 
     def _goodbye(self, connection: _Connection, goodbye: wire.Goodbye) -> None:
-        with self._node.transaction():
-            self._registry.say_goodbye(self._node.client_for(connection.token))
+        with self._runtime.transaction():
+            self._registry.say_goodbye(self._runtime.client_for(connection.token))
         connection.reply(_DONE)
 
 

@@ -9,18 +9,26 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from shmd.daemon import config, crowding, handover, leases, logs, parking, service, systemd
+from shmd.daemon import config, logs
 from shmd.daemon.backends import Backend
 from shmd.daemon.backends.cpu import CpuBackend
-from shmd.daemon.descriptors import DescriptorSocket
-from shmd.daemon.faults import CannotStart
-from shmd.daemon.gpus import Gpus
-from shmd.daemon.journal import Journal
-from shmd.daemon.launch import EXIT_CANNOT_START, EXIT_IDLE, Launch, raise_descriptor_limit
-from shmd.daemon.metrics import Metrics
-from shmd.daemon.node import Node
+from shmd.daemon.errors import CannotStart
+from shmd.daemon.persistence import fd_store, handover, systemd
+from shmd.daemon.persistence.journal import Journal
+from shmd.daemon.persistence.launch import (
+    EXIT_CANNOT_START,
+    EXIT_IDLE,
+    Launch,
+    raise_descriptor_limit,
+)
 from shmd.daemon.registry.pools import Pool
 from shmd.daemon.registry.state import Limits
+from shmd.daemon.server import leases
+from shmd.daemon.server.api import connection_limit, grpc_service
+from shmd.daemon.server.api.descriptor_socket import DescriptorSocket
+from shmd.daemon.server.gpus import Gpus
+from shmd.daemon.server.runtime import Runtime
+from shmd.daemon.server.telemetry.metrics import Metrics
 from shmd_protos.address import Address
 from shmd_protos.units import format_size
 from shmd_protos.version import __version__
@@ -54,39 +62,40 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     backends: list[Backend] = [CpuBackend()]
     channel = socket.socket(fileno=launch.channel)
     pools = [_pool(backend, settings.pool(backend.name)) for backend in backends]
-    node = Node(backends, pools, _limits(settings), Journal(channel))
-    node.restore()
-    gpus = Gpus(node, lambda gpu: _pool(gpu, settings.pool(gpu.name)), settings, launch.restarts)
-    metrics = Metrics(node, gpus, launch.restarts)
-    exposed = _expose(metrics, settings, strict=not launch.restarts and not node.registry.users)
+    runtime = Runtime(backends, pools, _limits(settings), Journal(channel))
+    runtime.restore()
+    gpus = Gpus(runtime, lambda gpu: _pool(gpu, settings.pool(gpu.name)), settings, launch.restarts)
+    metrics = Metrics(runtime, gpus, launch.restarts)
+    exposed = _expose(metrics, settings, strict=not launch.restarts and not runtime.registry.users)
     address = Address(launch.address)
-    server = await service.start(node, gpus, metrics, address)
+    server = await grpc_service.start(runtime, gpus, metrics, address)
     listener = socket.socket(fileno=launch.listener)
-    descriptors = DescriptorSocket(listener, node, metrics, address.abstract)
+    descriptors = DescriptorSocket(listener, runtime, metrics, address.abstract)
 
     def stop() -> None:
         if _is_closed(channel):
             log.error("the keeper has gone; stopping")
-        _exit(0 if parking.park(node.everything()) else 1)
+        _exit(0 if fd_store.save(runtime.everything()) else 1)
 
     loop.add_signal_handler(signal.SIGTERM, stop)
     loop.add_reader(channel, stop)
     if launch.source.idle_exit is not None:
-        node.on_change = _idle_timer(node, launch.source.idle_exit)
-        node.on_change()
+        runtime.on_change = _idle_timer(runtime, launch.source.idle_exit)
+        runtime.on_change()
     # Before saying so: the keeper gives up on a first server that ends without a beat.
     _beat(channel)
     described = ", ".join(f"{pool.name} {format_size(pool.capacity)}" for pool in pools)
     log.info(
         "shmd %s (pid %d) serving %s: %s; %d segments; metrics %s",
-        *(__version__, os.getpid(), address, described, len(node.registry.segments), exposed),
+        *(__version__, os.getpid(), address, described, len(runtime.registry.segments), exposed),
     )
-    # After the beat, which tells the keeper that it must park should we die.
-    parking.release()
+    # After the beat, which tells the keeper that it must save the state with systemd should we die.
+    fd_store.release()
     await asyncio.gather(
         server.wait_for_termination(),
-        crowding.watch(
-            node.registry.limits.connections, lambda: node.registry.descriptors + len(descriptors)
+        connection_limit.watch(
+            runtime.registry.limits.connections,
+            lambda: runtime.registry.descriptors + len(descriptors),
         ),
     )
 
@@ -126,14 +135,14 @@ def _expose(metrics: Metrics, settings: config.Settings, strict: bool) -> str:
         return "off"
 
 
-def _idle_timer(node: Node, seconds: float) -> Callable[[], None]:
+def _idle_timer(runtime: Runtime, seconds: float) -> Callable[[], None]:
     timer: asyncio.TimerHandle | None = None
 
     def reset() -> None:
         nonlocal timer
         if timer:
             timer.cancel()
-        idle = not node.registry.clients and not node.registry.segments
+        idle = not runtime.registry.clients and not runtime.registry.segments
         timer = asyncio.get_running_loop().call_later(seconds, _exit, EXIT_IDLE) if idle else None
 
     return reset

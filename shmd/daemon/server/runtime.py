@@ -14,31 +14,31 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from shmd.daemon import leases
 from shmd.daemon.backends import Backend
 from shmd.daemon.backends.cpu import sealed_memfd
-from shmd.daemon.closing import close_segment, close_soon
-from shmd.daemon.journal import Journal
-from shmd.daemon.ledger import Ledger
-from shmd.daemon.registry import records
+from shmd.daemon.persistence.closing import close_segment, close_soon
+from shmd.daemon.persistence.journal import Journal
+from shmd.daemon.registry import saving
 from shmd.daemon.registry.pools import Pool
 from shmd.daemon.registry.registry import Registry, check_limit
 from shmd.daemon.registry.state import Client, Durable, Effects, Limits, Segment, Ticket, User
-from shmd.daemon.waiters import Waiters
+from shmd.daemon.server import leases
+from shmd.daemon.server.telemetry.events import Events
+from shmd.daemon.server.waiters import Waiters
 from shmd_protos import locks
 from shmd_protos.errors import InvalidRequest, ShmdError, UnknownToken
 
 _RETRY_SECONDS = 30.0
 
 
-class Node:
+class Runtime:
     def __init__(
         self, backends: Sequence[Backend], pools: Sequence[Pool], limits: Limits, journal: Journal
     ) -> None:
         self.backends = {backend.name: backend for backend in backends}
         self.registry = Registry(pools, limits, lambda: secrets.randbits(63) + 1, self._provide)
         self.waiters = Waiters(self.registry)
-        self.ledger = Ledger()
+        self.events = Events()
         # Called after every change, for whoever must know that the daemon is not idle.
         self.on_change: Callable[[], None] = lambda: None
         # When each pool last freed memory, which a device may take a moment to get back.
@@ -66,7 +66,7 @@ class Node:
             self._watcher.add(segment, self._file_of(segment))
             return locks.locked_keys(self._file_of(segment))
 
-        records.restore(self.registry, (record for record, _ in stored), watch, time.monotonic())
+        saving.restore(self.registry, (record for record, _ in stored), watch, time.monotonic())
         for segment in list(self.registry.segments.values()):
             mark = os.lseek(self._file_of(segment), 0, os.SEEK_CUR) if segment.tickets else 0
             for ticket in [t for t in segment.tickets if t.client and _mark_of(t) == mark]:
@@ -81,7 +81,7 @@ class Node:
             things += [*user.clients, *user.claims.values(), *user.tickets.values()]
         for client in registry.clients.values():
             things += client.receipts.values()
-        return ((records.key_of(t), records.encode(t), self._descriptors_of(t)) for t in things)
+        return ((saving.key_of(t), saving.encode(t), self._descriptors_of(t)) for t in things)
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[float]:
@@ -186,7 +186,7 @@ class Node:
             if isinstance(subject, User):
                 page = self._presence[subject]
                 for client in [c for c in subject.clients if not locks.is_locked(page, c.key)]:
-                    self.ledger.client_ended(client)
+                    self.events.client_ended(client)
                     self.registry.end_client(client, now)
                     self.waiters.dismiss(client)
             elif subject.leases:
@@ -214,10 +214,10 @@ class Node:
     def _carry_out(self, effects: Effects) -> None:
         self._journal.write(effects.changed, self._descriptors_of)
         for segment in effects.created:
-            self.ledger.created(segment)
+            self.events.created(segment)
         for freed in effects.freed:
             self._watcher.remove(freed.segment)
-            self.ledger.freed(freed)
+            self.events.freed(freed)
             if not self.awaits_memory(freed.segment):
                 self.last_freed[freed.segment.spec.pool] = time.monotonic()
         for segment_id in effects.discarded:

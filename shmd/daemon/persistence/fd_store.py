@@ -1,10 +1,10 @@
-"""Leaves the records and descriptors with systemd whenever no server runs.
+"""Leaves the entries and descriptors in systemd's descriptor store while no server runs.
 
-So there are always two copies, or systemd's: a server that is told to stop parks before it exits,
-the keeper parks for one that died, and the next server releases the copy once it has its own.
+So there are always two copies, or systemd's: a server that is told to stop saves before it exits,
+the keeper saves for one that died, and the next server releases the copy once it has its own.
 
 Storing descriptors one by one takes systemd quadratic time, so it gets a single socket. Queued in
-that are a memfd with the records, then further sockets whose queues hold the descriptors: one queue
+that are a memfd with the entries, then further sockets whose queues hold the descriptors: one queue
 is too small for a full daemon under the default net.core.wmem_max.
 """
 
@@ -15,84 +15,84 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from google.protobuf.message import DecodeError
 
-from shmd.daemon import handover, systemd
-from shmd.daemon.faults import CannotStart
+from shmd.daemon.errors import CannotStart
+from shmd.daemon.persistence import handover, systemd
 from shmd_protos import memfd
 from shmd_protos.framing import MAX_DESCRIPTORS, receive_packet, send_packet
-from shmd_protos.v1 import records_pb2 as records
+from shmd_protos.v1 import records_pb2 as saved
 
 log = logging.getLogger(__name__)
 
 # The numbers are the layouts' versions.
-_RECORDS, _SETTINGS = "shmd-parked-1", "shmd-settings-1"
+_ENTRIES, _SETTINGS = "shmd-parked-1", "shmd-settings-1"
 _PER_QUEUE = 64 * MAX_DESCRIPTORS
 _SO_PEEK_OFF = 42
 _NOT_DISCARDED = "Nothing is discarded until `systemctl stop shmd`."
 
 
-def park(changes: Iterable[handover.Change]) -> bool:
+def save(changes: Iterable[handover.Change]) -> bool:
     """Returns False if systemd supervises us and has not got the copy."""
     if not systemd.supervising():
         return True
-    batch = records.Batch()
+    batch = saved.Batch()
     descriptors: list[int] = []
-    for key, record, attached in changes:
-        batch.changes.add(key=key, record=record, descriptors=len(attached))
+    for key, entry, attached in changes:
+        batch.changes.add(key=key, record=entry, descriptors=len(attached))
         descriptors += attached
     try:
         # First, since queued descriptors count against our limit and two copies may not fit.
-        systemd.forget(_RECORDS)
+        systemd.forget(_ENTRIES)
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(_file(batch.SerializeToString()))
             queues = [stack.enter_context(_queue(part)) for part in _parts(descriptors, _PER_QUEUE)]
-            systemd.store(_RECORDS, stack.enter_context(_queue([file, *queues], keep_open=True)))
+            systemd.store(_ENTRIES, stack.enter_context(_queue([file, *queues], keep_open=True)))
     except OSError as error:
-        log.error("cannot leave %d records with systemd: %s", len(batch.changes), error)
+        log.error("cannot leave %d entries with systemd: %s", len(batch.changes), error)
         return False
-    log.info("left %d records with systemd", len(batch.changes))
+    log.info("left %d entries with systemd", len(batch.changes))
     return True
 
 
-def unpark() -> handover.Holdings:
-    """Read what was parked and leave it there, so that a failed start loses nothing."""
+def load() -> handover.Holdings:
+    """Read what was saved and leave it there, so that a failed start loses nothing."""
     holdings, stored = handover.Holdings(), systemd.stored()
     for name in stored:
-        if name.startswith("shmd-parked-") and name != _RECORDS:
+        if name.startswith("shmd-parked-") and name != _ENTRIES:
             raise CannotStart(
-                f"systemd holds records as {name}, and this release reads {_RECORDS}: install the "
+                f"systemd holds entries as {name}, and this release reads {_ENTRIES}: install the "
                 f"release that left them. {_NOT_DISCARDED}"
             )
-    if _RECORDS not in stored:
+    if _ENTRIES not in stored:
         return holdings
     try:
-        file, *queues = _peek_all(stored[_RECORDS])
-        batch = records.Batch.FromString(_read(file))
+        file, *queues = _peek_all(stored[_ENTRIES])
+        batch = saved.Batch.FromString(_read(file))
         descriptors = iter([descriptor for queue in queues for descriptor in _peek_all(queue)])
         for change in batch.changes:
             attached = [next(descriptors) for _ in range(change.descriptors)]
             holdings.entries[change.key] = change.record, attached
     except OSError as error:
         raise CannotStart(
-            f"cannot take the records back from systemd: {error.strerror}. If LimitNOFILE was "
+            f"cannot take the entries back from systemd: {error.strerror}. If LimitNOFILE was "
             f"lowered, raise it again. {_NOT_DISCARDED}"
         ) from error
     except (DecodeError, StopIteration, ValueError) as error:
         raise CannotStart(
-            f"the records that systemd holds are damaged. {_NOT_DISCARDED}"
+            f"the entries that systemd holds are damaged. {_NOT_DISCARDED}"
         ) from error
-    log.info("took %d records back from systemd", len(batch.changes))
+    log.info("took %d entries back from systemd", len(batch.changes))
     return holdings
 
 
 def release() -> None:
-    """Drop the parked copy. It pins every segment in it, and is about to go out of date."""
+    """Drop systemd's copy. It pins every segment in it, and is about to go out of date."""
     try:
-        systemd.forget(_RECORDS)
+        systemd.forget(_ENTRIES)
     except OSError as error:
         log.warning("cannot reach systemd: %s", error)
 
 
-def park_settings(text: str) -> None:
+def save_settings(text: str) -> None:
     """Leave the text of the configuration in use, for a next keeper that finds the file bad."""
     try:
         with _file(text.encode()) as file:
@@ -101,7 +101,7 @@ def park_settings(text: str) -> None:
         log.warning("cannot reach systemd: %s", error)
 
 
-def unpark_settings() -> str | None:
+def load_settings() -> str | None:
     file = systemd.stored().get(_SETTINGS)
     return None if file is None else _read(file).decode()
 
@@ -112,7 +112,7 @@ def _parts(items: Sequence[int], size: int) -> Iterator[Sequence[int]]:
 
 @contextlib.contextmanager
 def _file(data: bytes) -> Iterator[int]:
-    with open(memfd.create("shmd-records"), "wb") as file:
+    with open(memfd.create("shmd-entries"), "wb") as file:
         file.write(data)
         file.flush()
         yield file.fileno()

@@ -13,11 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from shmd.daemon.backends import Backend, cuda, nvml
 from shmd.daemon.config import Settings
-from shmd.daemon.node import Node
 from shmd.daemon.registry import explain
 from shmd.daemon.registry.eviction import could_make_room, evict
 from shmd.daemon.registry.pools import Pool
 from shmd.daemon.registry.state import Segment, User
+from shmd.daemon.server.runtime import Runtime
 from shmd_protos.cuda import is_gpu_pool
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
 from shmd_protos.units import format_size
@@ -36,7 +36,7 @@ _FREEING_SECONDS = 2.0
 
 class Gpus:
     def __init__(
-        self, node: Node, pool_for: Callable[[Backend], Pool], settings: Settings, restarts: int
+        self, node: Runtime, pool_for: Callable[[Backend], Pool], settings: Settings, restarts: int
     ) -> None:
         self.problems = [_STARTING]
         self._node = node

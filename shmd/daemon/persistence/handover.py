@@ -1,30 +1,30 @@
-"""Carries records and their descriptors between the server and the keeper."""
+"""Carries entries and their descriptors between the server and the keeper."""
 
 import socket
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from shmd.daemon.closing import close_segment
+from shmd.daemon.persistence.closing import close_segment
 from shmd_protos.framing import MAX_DESCRIPTORS, close_all, receive_packet, send_packet
-from shmd_protos.v1 import records_pb2 as records
+from shmd_protos.v1 import records_pb2 as saved
 
 _PACKET_BYTES = 64 << 10
 
-# A key, its record (empty to delete it), and its descriptors (none to keep those it has).
+# A key, its entry (empty to delete it), and its descriptors (none to keep those it has).
 Change = tuple[bytes, bytes, Sequence[int]]
 
 
 def send(channel: socket.socket, changes: Iterable[Change]) -> None:
     """Send one transaction. Once this returns the kernel has it, whatever becomes of the sender."""
-    batch, size = records.Batch(), 0
+    batch, size = saved.Batch(), 0
     attached: list[int] = []
-    for key, record, descriptors in changes:
-        cost = len(key) + len(record) + 16
+    for key, entry, descriptors in changes:
+        cost = len(key) + len(entry) + 16
         if size + cost > _PACKET_BYTES or len(attached) + len(descriptors) > MAX_DESCRIPTORS:
             batch.more = True
             send_packet(channel, batch.SerializeToString(), attached)
-            batch, size, attached = records.Batch(), 0, []
-        batch.changes.add(key=key, record=record, descriptors=len(descriptors))
+            batch, size, attached = saved.Batch(), 0, []
+        batch.changes.add(key=key, record=entry, descriptors=len(descriptors))
         size += cost
         attached += descriptors
     if not size:
@@ -33,12 +33,12 @@ def send(channel: socket.socket, changes: Iterable[Change]) -> None:
 
 
 def send_alive(channel: socket.socket) -> None:
-    send_packet(channel, records.Batch(alive=True).SerializeToString())
+    send_packet(channel, saved.Batch(alive=True).SerializeToString())
 
 
 @dataclass
 class Holdings:
-    """The records received so far. It owns their descriptors."""
+    """The entries received so far. It owns their descriptors."""
 
     entries: dict[bytes, tuple[bytes, Sequence[int]]] = field(default_factory=dict)
     _unfinished: list[Change] = field(default_factory=list)
@@ -46,7 +46,7 @@ class Holdings:
     def changes(self) -> Iterable[Change]:
         return ((key, *entry) for key, entry in self.entries.items())
 
-    def receive(self, channel: socket.socket, flags: int = 0) -> records.Batch | None:
+    def receive(self, channel: socket.socket, flags: int = 0) -> saved.Batch | None:
         """Take in one packet. None means that the sender has gone."""
         try:
             data, attached = receive_packet(channel, 2 * _PACKET_BYTES, flags)
@@ -58,7 +58,7 @@ class Holdings:
                 close_all(descriptors)
             self._unfinished.clear()
             return None
-        batch = records.Batch.FromString(data)
+        batch = saved.Batch.FromString(data)
         for change in batch.changes:
             self._unfinished.append((change.key, change.record, attached[: change.descriptors]))
             del attached[: change.descriptors]
@@ -68,11 +68,11 @@ class Holdings:
             self._unfinished.clear()
         return batch
 
-    def _apply(self, key: bytes, record: bytes, descriptors: Sequence[int]) -> None:
+    def _apply(self, key: bytes, entry: bytes, descriptors: Sequence[int]) -> None:
         _, earlier = self.entries.get(key, (b"", ()))
-        if record:
-            self.entries[key] = record, descriptors or earlier
+        if entry:
+            self.entries[key] = entry, descriptors or earlier
         else:
             self.entries.pop(key, None)
-        if descriptors or not record:
+        if descriptors or not entry:
             close_segment(earlier)

@@ -24,7 +24,7 @@ _RESULTS = {
 }
 
 
-class Ledger:
+class Events:
     def __init__(self) -> None:
         # Zeros, so that a rate over the first event of a kind is not missed.
         outcomes = ("created", "attached", "allocated", "refused", "cancelled", *_RESULTS.values())

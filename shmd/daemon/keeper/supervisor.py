@@ -1,4 +1,4 @@
-"""Holds a copy of every record and descriptor, and starts a new server when one ends."""
+"""Holds a copy of every entry and descriptor, and starts a new server when one ends."""
 
 import contextlib
 import dataclasses
@@ -12,10 +12,12 @@ import threading
 import time
 from collections.abc import Callable
 
-from shmd.daemon import config, handover, logs, parking, systemd
+from shmd.daemon import config, logs
 from shmd.daemon.election import Seat, elected
-from shmd.daemon.faults import CannotStart
-from shmd.daemon.launch import (
+from shmd.daemon.errors import CannotStart
+from shmd.daemon.keeper.config_check import LOOK_SECONDS, ConfigCheck
+from shmd.daemon.persistence import fd_store, handover, systemd
+from shmd.daemon.persistence.launch import (
     EXIT_CANNOT_START,
     EXIT_IDLE,
     SERVER_COMMAND,
@@ -23,7 +25,6 @@ from shmd.daemon.launch import (
     describe_exit,
     raise_descriptor_limit,
 )
-from shmd.daemon.trial import LOOK_SECONDS, Trial
 from shmd_protos.address import Address
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ _MAX_PAUSE = 5.0
 # A daemon that a client started has no operator to mend it, and it blocks the address at which the
 # next client would start one that works. Long enough for a `pip install` to finish.
 _GIVE_UP_SECONDS = 60.0
-# Waking for every record would take a core from the very call that the server is answering.
+# Waking for every entry would take a core from the very call that the server is answering.
 _GATHER_SECONDS = 0.005
 
 
@@ -53,20 +54,20 @@ def serve(source: config.Source, on_elected: Callable[[], None] = lambda: None) 
     # Both are inherited from any client that starts us. Ignoring SIGCHLD would hide exit statuses.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    holdings = parking.unpark()
+    holdings = fd_store.load()
     with elected(settings.address) as seat:
         on_elected()
-        parking.park_settings(source.text)
+        fd_store.save_settings(source.text)
         keeper = _Keeper(source, settings.address, seat, holdings, refusal)
         try:
             keeper.run()
         finally:
-            keeper.end_trial()
+            keeper.end_check()
 
 
 def _first_source(source: config.Source) -> tuple[config.Source, str]:
     """At a restart, a bad file must not cut off running jobs. Also returns what was wrong."""
-    earlier = parking.unpark_settings()
+    earlier = fd_store.load_settings()
     try:
         current = source.reread()
         config.resolve(current)
@@ -93,14 +94,14 @@ class _Keeper:
         # Why the file is not the one in use, for `systemctl status`.
         self._refusal = refusal
         # Whether systemd lacks a current copy of the holdings.
-        self._unparked = False
+        self._unsaved = False
         self._watchdog = systemd.watchdog_seconds() or math.inf
         self._next_ping = 0.0
         self._restarts = 0
         # How many servers got as far as serving.
         self._served = 0
         self._stopping = self._reload_wanted = False
-        self._trial: Trial | None = None
+        self._check: ConfigCheck | None = None
         self._wakeups, self._wakeup_writer = socket.socketpair()
         self._wakeup_writer.setblocking(False)
         signal.set_wakeup_fd(self._wakeup_writer.fileno())
@@ -113,10 +114,10 @@ class _Keeper:
         while not self._stopping:
             began, served = time.monotonic(), self._served
             status = self._run_server()
-            # A server that exits with 0 has parked.
-            self._unparked = bool(status) and self._unparked
-            if self._unparked:
-                self._unparked = not parking.park(self._holdings.changes())
+            # A server that exits with 0 has left its own copy with systemd.
+            self._unsaved = bool(status) and self._unsaved
+            if self._unsaved:
+                self._unsaved = not fd_store.save(self._holdings.changes())
             if self._stopping or status == EXIT_IDLE:
                 break
             if status and not self._served and not self._holdings.entries:
@@ -138,10 +139,10 @@ class _Keeper:
         systemd.notify("STOPPING=1")
         log.info("stopped; holders keep their memory")
 
-    def end_trial(self) -> None:
-        if self._trial:
-            self._trial.close()
-            self._trial = None
+    def end_check(self) -> None:
+        if self._check:
+            self._check.close()
+            self._check = None
 
     def _give_up_if_unattended(self, failing_for: float) -> None:
         idle_exit = self._source.idle_exit
@@ -154,13 +155,13 @@ class _Keeper:
     def _report_loop(self, status: int, pause: float) -> None:
         report = (
             f"the server keeps failing ({describe_exit(status)}); all "
-            f"{len(self._holdings.entries)} records are kept, next try in {pause:.1f} s"
+            f"{len(self._holdings.entries)} entries are kept, next try in {pause:.1f} s"
         )
         log.error("%s", report)
         # Ready, because systemd refuses to reload a unit that is not, and a reload is the remedy.
         systemd.notify("READY=1", f"STATUS={report}")
         self._wait(None, pause)
-        while not (self._stopping or self._reload()) and self._trial:
+        while not (self._stopping or self._reload()) and self._check:
             self._wait(None, LOOK_SECONDS)
 
     def _run_server(self) -> int:
@@ -198,18 +199,18 @@ class _Keeper:
         except ConnectionError:
             pass  # it is ending, and its own exit status says why
         except OSError as error:
-            log.error("cannot hand the records to the server: %s", error)
+            log.error("cannot hand the entries to the server: %s", error)
             server.kill()
 
     def _follow(self, server: "subprocess.Popen[bytes]", channel: socket.socket) -> None:
-        """Take in the server's records until it has gone and the last of them is read."""
+        """Take in the server's entries until it has gone and the last of them is read."""
         kill_at = time.monotonic() + max(self._watchdog, _START_SECONDS)
         serving = told_to_stop = False
         while True:
             self._wait(channel, kill_at - time.monotonic())
             with contextlib.suppress(BlockingIOError):
                 while batch := self._holdings.receive(channel):
-                    self._unparked = True
+                    self._unsaved = True
                     self._ping()
                     if batch.alive and not told_to_stop:
                         kill_at = time.monotonic() + self._watchdog
@@ -238,24 +239,24 @@ class _Keeper:
             self._next_ping = time.monotonic() + self._watchdog / 8
 
     def _reload(self) -> bool:
-        """Takes any reload a step on. True once the file is adopted, after a trial has passed."""
+        """Takes any reload a step on. True once the file is adopted, after its check has passed."""
         try:
-            if self._reload_wanted and not self._trial:
+            if self._reload_wanted and not self._check:
                 self._reload_wanted = False
                 systemd.notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
-                self._trial = Trial(self._source.reread(), self._address)
-            if not (self._trial and self._trial.has_passed()):
+                self._check = ConfigCheck(self._source.reread(), self._address)
+            if not (self._check and self._check.has_passed()):
                 return False
         except CannotStart as error:
-            self.end_trial()
+            self.end_check()
             self._refusal = f"reload refused, nothing changed: {error}"
             log.error("%s", self._refusal)
             self._report_ready()
             return False
         log.info("reloading")
-        self._source, self._refusal = self._trial.source, ""
-        self.end_trial()
-        parking.park_settings(self._source.text)
+        self._source, self._refusal = self._check.source, ""
+        self.end_check()
+        fd_store.save_settings(self._source.text)
         # The file may name things that only the code now installed knows.
         with contextlib.suppress(CannotStart):
             logs.set_up(config.resolve(self._source).log_level)
@@ -264,7 +265,7 @@ class _Keeper:
     def _wait(self, channel: socket.socket | None, seconds: float) -> None:
         """Until the channel has input, a signal arrives, the time is up or other work is due."""
         self._ping()
-        reloading = self._trial or self._reload_wanted
+        reloading = self._check or self._reload_wanted
         seconds = min(seconds, LOOK_SECONDS if reloading else self._watchdog / 4)
         ready = select.poll()
         for source in filter(None, (channel, self._wakeups)):

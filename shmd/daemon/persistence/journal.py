@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 from google.protobuf.message import DecodeError
 
-from shmd.daemon import handover
-from shmd.daemon.faults import CannotStart
-from shmd.daemon.registry.records import FORMAT, encode, key_of
+from shmd.daemon.errors import CannotStart
+from shmd.daemon.persistence import handover
+from shmd.daemon.registry.saving import FORMAT, encode, key_of
 from shmd.daemon.registry.state import Durable, User
-from shmd_protos.v1 import records_pb2 as records
+from shmd_protos.v1 import records_pb2 as saved
 
-Stored = tuple[records.Record, Sequence[int]]
+Stored = tuple[saved.Record, Sequence[int]]
 
 
 class Journal:
@@ -30,7 +30,7 @@ class Journal:
         return [(_decode(key, data), attached) for key, data, attached in holdings.changes()]
 
     def resend_descriptors(self, thing: Durable) -> None:
-        """With its next record, which makes the keeper replace those that it has."""
+        """With its next entry, which makes the keeper replace those that it has."""
         self._written.discard(key_of(thing))
 
     def write(
@@ -54,18 +54,18 @@ class Journal:
         except ConnectionError:
             pass  # with the keeper gone the server is about to stop, and has the whole state itself
         except OSError as error:
-            # This ends the server. Later records would refer to those that the keeper never got.
-            raise RuntimeError(f"cannot hand records to the keeper: {error}") from error
+            # This ends the server. Later entries would refer to those that the keeper never got.
+            raise RuntimeError(f"cannot hand entries to the keeper: {error}") from error
 
 
-def _decode(key: bytes, data: bytes) -> records.Record:
+def _decode(key: bytes, data: bytes) -> saved.Record:
     try:
-        record = records.Record.FromString(data)
+        entry = saved.Record.FromString(data)
     except DecodeError:
-        raise CannotStart(f"the record {key!r} is damaged") from None
-    if record.format != FORMAT or not record.WhichOneof("body"):
+        raise CannotStart(f"the entry {key!r} is damaged") from None
+    if entry.format != FORMAT or not entry.WhichOneof("body"):
         raise CannotStart(
-            f"the record {key!r} has format {record.format}, and this release reads format "
+            f"the entry {key!r} has format {entry.format}, and this release reads format "
             f"{FORMAT}: install the release that wrote it"
         )
-    return record
+    return entry

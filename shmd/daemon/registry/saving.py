@@ -1,4 +1,4 @@
-"""The registry as records, and back."""
+"""The registry as journal entries, which the keeper holds, and back."""
 
 from collections.abc import Callable, Iterable
 from typing import cast
@@ -15,7 +15,7 @@ from shmd.daemon.registry.state import (
     Ticket,
     User,
 )
-from shmd_protos.v1 import records_pb2 as records
+from shmd_protos.v1 import records_pb2 as saved
 
 FORMAT = 1
 
@@ -37,59 +37,59 @@ def key_of(thing: Durable | User) -> bytes:
 
 
 def encode(thing: Durable | User) -> bytes:
-    record = records.Record(format=FORMAT)
+    entry = saved.Record(format=FORMAT)
     match thing:
         case User():
-            record.uid = thing.uid
-            record.presence.SetInParent()
+            entry.uid = thing.uid
+            entry.presence.SetInParent()
         case Client():
-            record.uid = thing.user.uid
-            record.client.key, record.client.token = thing.key, thing.token
-            record.client.said_goodbye = thing.said_goodbye
+            entry.uid = thing.user.uid
+            entry.client.key, entry.client.token = thing.key, thing.token
+            entry.client.said_goodbye = thing.said_goodbye
         case Segment():
-            record.uid = thing.user.uid
-            segment = record.segment
+            entry.uid = thing.user.uid
+            segment = entry.segment
             segment.segment.CopyFrom(thing.message())
             segment.variant, segment.keep = thing.variant, thing.keep
             segment.parent, segment.unnamed = _id(thing.parent), thing.unnamed or ""
             if thing.idle_since is not None:
                 segment.idle_since = thing.idle_since
         case Claim():
-            claim = record.claim
+            claim = entry.claim
             claim.id, claim.client, claim.keep = thing.id, thing.client.key, thing.keep
             claim.name, claim.variant, claim.segment = thing.name, thing.variant, _id(thing.segment)
             claim.spec.CopyFrom(thing.spec)
         case Ticket():
-            ticket = record.ticket
+            ticket = entry.ticket
             ticket.id, ticket.segment, ticket.lent = thing.id, thing.segment.id, thing.lent
             ticket.client = thing.client.key if thing.client else 0
             ticket.parent = _id(thing.parent)
             if thing.expires is not None:
                 ticket.expires = thing.expires
         case Receipt():
-            receipt = record.receipt
+            receipt = entry.receipt
             receipt.id, receipt.client, receipt.result = thing.id, thing.client.key, thing.result
-    return record.SerializeToString()
+    return entry.SerializeToString()
 
 
 def restore(
     registry: Registry,
-    stored: Iterable[records.Record],
+    stored: Iterable[saved.Record],
     leases_on: Callable[[Segment], set[int]],
     now: float,
 ) -> None:
     """Fill an empty registry. Whatever lost its last holder meanwhile is freed."""
-    by_kind: dict[str | None, list[records.Record]] = {}
-    for record in stored:
-        by_kind.setdefault(record.WhichOneof("body"), []).append(record)
+    by_kind: dict[str | None, list[saved.Record]] = {}
+    for entry in stored:
+        by_kind.setdefault(entry.WhichOneof("body"), []).append(entry)
     clients, segments = registry.clients, registry.segments
-    for record in by_kind.get("client", ()):
-        client, user = record.client, registry.user(record.uid)
+    for entry in by_kind.get("client", ()):
+        client, user = entry.client, registry.user(entry.uid)
         registry.add_client(Client(client.key, client.token, user, client.said_goodbye))
     # A parent has generation 0, so it comes before its generations, and they come oldest first.
-    for record in sorted(by_kind.get("segment", ()), key=lambda r: r.segment.segment.generation):
-        _restore_segment(registry, record)
-    for claim in (record.claim for record in by_kind.get("claim", ())):
+    for entry in sorted(by_kind.get("segment", ()), key=lambda r: r.segment.segment.generation):
+        _restore_segment(registry, entry)
+    for claim in (entry.claim for entry in by_kind.get("claim", ())):
         owner, filled = clients[claim.client], segments.get(claim.segment)
         registry.add_claim(
             Claim(claim.id, owner, claim.name, claim.variant, claim.spec, claim.keep, filled)
@@ -97,13 +97,13 @@ def restore(
     idle = [segment for segment in segments.values() if segment.idle_since is not None]
     for segment in sorted(idle, key=lambda segment: segment.idle_since or 0.0):
         registry.pools[segment.spec.pool].idle[segment] = None
-    for ticket in (record.ticket for record in by_kind.get("ticket", ())):
+    for ticket in (entry.ticket for entry in by_kind.get("ticket", ())):
         expires = ticket.expires if ticket.HasField("expires") else None
         sender, parent = clients.get(ticket.client), segments.get(ticket.parent)
         registry.add_ticket(
             Ticket(ticket.id, segments[ticket.segment], sender, parent, expires, ticket.lent)
         )
-    for receipt in (record.receipt for record in by_kind.get("receipt", ())):
+    for receipt in (entry.receipt for entry in by_kind.get("receipt", ())):
         registry.add_receipt(Receipt(receipt.id, clients[receipt.client], receipt.result))
     registry.effects.changed.clear()
     for segment in segments.values():
@@ -112,11 +112,11 @@ def restore(
     registry.settle(list(segments.values()), now, "released")
 
 
-def _restore_segment(registry: Registry, record: records.Record) -> None:
-    stored, message = record.segment, record.segment.segment
+def _restore_segment(registry: Registry, entry: saved.Record) -> None:
+    stored, message = entry.segment, entry.segment.segment
     segment = Segment(
         message.id,
-        registry.user(record.uid),
+        registry.user(entry.uid),
         message.spec,
         message.size,
         message.creator_pid,

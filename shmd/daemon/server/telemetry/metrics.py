@@ -1,4 +1,4 @@
-"""The Prometheus endpoint. Gauges are read from the live state at each scrape."""
+"""What Prometheus scrapes. Gauges are read from the live state at each scrape."""
 
 import asyncio
 import functools
@@ -11,10 +11,10 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from shmd.daemon import endpoint
-from shmd.daemon.gpus import Gpus
-from shmd.daemon.node import Node
 from shmd.daemon.registry.state import Reason
+from shmd.daemon.server.gpus import Gpus
+from shmd.daemon.server.runtime import Runtime
+from shmd.daemon.server.telemetry import http_server
 from shmd_protos.names import user_name
 from shmd_protos.version import __version__
 
@@ -23,9 +23,9 @@ _STATES = ("filling", "held", "kept")
 
 
 class Metrics(Collector):
-    def __init__(self, node: Node, gpus: Gpus, restarts: int) -> None:
+    def __init__(self, runtime: Runtime, gpus: Gpus, restarts: int) -> None:
         self._gpus = gpus
-        self._node = node
+        self._runtime = runtime
         self._restarts = restarts
         self._loop = asyncio.get_running_loop()
         prometheus_client.disable_created_metrics()
@@ -44,7 +44,7 @@ class Metrics(Collector):
         return self._durations.labels(method).observe
 
     def listen(self, host: str, port: int) -> int:
-        return endpoint.listen(host, port, self._registry)
+        return http_server.listen(host, port, self._registry)
 
     def collect(self) -> Iterable[Metric]:
         """Runs on an HTTP thread, where looking up user names may take its time."""
@@ -58,7 +58,7 @@ class Metrics(Collector):
         usage = (await self._gpus.usage()).items()
         gpu_used = {pool: gpu.used for pool, gpu in usage if gpu.used is not None}
         contexts = {pool: len(gpu.contexts) for pool, gpu in usage if gpu.contexts is not None}
-        node, registry, now = self._node, self._node.registry, time.monotonic()
+        runtime, registry, now = self._runtime, self._runtime.registry, time.monotonic()
         pools = registry.pools
         states = {(pool, state): 0 for pool in pools for state in _STATES}
         saved, kept, longest = (dict.fromkeys(pools, 0.0) for _ in range(3))
@@ -73,7 +73,7 @@ class Metrics(Collector):
                 kept[pool] += segment.size
                 if not segment.parent:
                     longest[pool] = max(longest[pool], now - segment.idle_since)
-        freed = {(p, r): node.ledger.freed_bytes[p, r] for p in pools for r in get_args(Reason)}
+        freed = {(p, r): runtime.events.freed_bytes[p, r] for p in pools for r in get_args(Reason)}
 
         def of_pools(figure: str) -> dict[str, float]:
             return {name: getattr(pool, figure) for name, pool in pools.items()}
@@ -88,13 +88,13 @@ class Metrics(Collector):
             gauge("segments", "Segments by state.", "pool state", states),
             gauge("leases", "Pairs of a holder and a segment.", "", {(): leases}),
             gauge("clients", "Live client processes.", "", {(): len(registry.clients)}),
-            gauge("waiters", "Calls waiting for a name.", "", {(): len(node.waiters)}),
+            gauge("waiters", "Calls waiting for a name.", "", {(): len(runtime.waiters)}),
             gauge("gpu_memory_used_bytes", "All memory in use on a GPU.", "pool", gpu_used),
             gauge("gpu_contexts", "Processes with a context on a GPU.", "pool", contexts),
             gauge("build_info", "The running release.", "version", {__version__: 1}),
-            _counter("acquires", "Requests for a segment.", "result", node.ledger.acquires),
+            _counter("acquires", "Requests for a segment.", "result", runtime.events.acquires),
             _counter("freed_bytes", "Memory freed, by cause.", "pool reason", freed),
-            _counter("client_crashes", "Ends without goodbye.", "", {(): node.ledger.crashes}),
+            _counter("client_crashes", "Ends without goodbye.", "", {(): runtime.events.crashes}),
             _counter(
                 "server_restarts", "Servers replaced by the keeper.", "", {(): self._restarts}
             ),

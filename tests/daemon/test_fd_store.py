@@ -6,8 +6,8 @@ import socket
 
 import pytest
 
-from shmd.daemon import parking, systemd
-from shmd.daemon.faults import CannotStart
+from shmd.daemon.errors import CannotStart
+from shmd.daemon.persistence import fd_store, systemd
 from shmd_protos import memfd
 from shmd_protos.framing import close_all, send_packet
 from tests.harness.needs import need
@@ -30,9 +30,9 @@ def test_more_descriptors_than_one_queue_takes_come_back_in_order_and_twice(stor
     resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
     files = [memfd.create("test") for _ in range(7)]
     try:
-        assert parking.park((b"%d" % i, b"record", [files[i % 7]]) for i in range(count))
+        assert fd_store.save((b"%d" % i, b"record", [files[i % 7]]) for i in range(count))
         for _ in range(2):
-            changes = list(parking.unpark().changes())
+            changes = list(fd_store.load().changes())
             found = [(key, os.fstat(file).st_ino) for key, _, (file,) in changes]
             close_all(file for _, _, (file,) in changes)
             assert found == [(b"%d" % i, os.fstat(files[i % 7]).st_ino) for i in range(count)]
@@ -45,20 +45,20 @@ def test_another_releases_layout_is_refused_rather_than_ignored(monkeypatch):
     monkeypatch.setenv("LISTEN_PID", str(os.getpid()))
     monkeypatch.setenv("LISTEN_FDNAMES", "shmd-parked-2")
     with pytest.raises(CannotStart, match="install the release that left them"):
-        parking.unpark()
+        fd_store.load()
 
 
-def test_damaged_records_are_refused_rather_than_ignored(store):
+def test_damaged_entries_are_refused_rather_than_ignored(store):
     reader, writer = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with writer, open(memfd.create("test"), "wb", buffering=0) as file:
         file.write(b"\xff" * 9)
         send_packet(writer, b".", [file.fileno()])
     store["shmd-parked-1"] = reader.detach()
     with pytest.raises(CannotStart, match="damaged"):
-        parking.unpark()
+        fd_store.load()
 
 
-def test_parking_reports_a_systemd_that_has_gone(monkeypatch, tmp_path, caplog):
+def test_saving_reports_a_systemd_that_has_gone(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("NOTIFY_SOCKET", str(tmp_path / "gone"))
-    assert not parking.park([(b"key", b"record", [])])
-    assert "cannot leave 1 records with systemd" in caplog.text
+    assert not fd_store.save([(b"key", b"record", [])])
+    assert "cannot leave 1 entries with systemd" in caplog.text

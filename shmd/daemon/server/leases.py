@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Hashable
 from typing import Generic, TypeVar
 
 from shmd.daemon.backends.cpu import sealed_memfd
-from shmd.daemon.faults import CannotStart
+from shmd.daemon.errors import CannotStart
 from shmd_protos import locks
 from shmd_protos.errors import InvalidRequest
 

@@ -14,12 +14,12 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from shmd.daemon.election import creating_with
-from shmd.daemon.faults import CannotStart
-from shmd.daemon.gpus import Gpus
-from shmd.daemon.metrics import Metrics
-from shmd.daemon.node import Node
+from shmd.daemon.errors import CannotStart
 from shmd.daemon.registry.listing import list_page
 from shmd.daemon.registry.state import Grant
+from shmd.daemon.server.gpus import Gpus
+from shmd.daemon.server.runtime import Runtime
+from shmd.daemon.server.telemetry.metrics import Metrics
 from shmd_protos.address import GRPC_SOCKET, Address
 from shmd_protos.errors import InvalidRequest, OutOfMemory, ShmdError
 from shmd_protos.framing import MAX_REQUEST_BYTES, TOKEN_HEADER
@@ -42,69 +42,69 @@ _OPTIONS = [
 
 
 class Service:
-    def __init__(self, node: Node, gpus: Gpus) -> None:
+    def __init__(self, runtime: Runtime, gpus: Gpus) -> None:
         self._gpus = gpus
-        self._node = node
-        self._registry = node.registry
+        self._runtime = runtime
+        self._registry = runtime.registry
 
     async def acquire(self, token: str, request: pb.AcquireRequest) -> pb.Grant:
-        node, result = self._node, "cancelled"
+        runtime, result = self._runtime, "cancelled"
         try:
             if request.create:
                 await self._gpus.require(request.spec.pool, request.wait)
                 await self._check_gpu(token, request.name, request.variant, request)
-            with node.transaction() as now:
-                client = node.client_for(token)
+            with runtime.transaction() as now:
+                client = runtime.client_for(token)
                 grant = self._registry.acquire(client, request, now)
-                pending = grant or node.waiters.add(client, request, now)
+                pending = grant or runtime.waiters.add(client, request, now)
             grant = pending if isinstance(pending, Grant) else await pending
             await self._back(token, grant, request.request_id)
             result = "created" if grant.claimed else "attached"
             return _message(grant, request.request_id)
         except ShmdError as error:
-            result = node.ledger.result_of(error)
+            result = runtime.events.result_of(error)
             raise
         finally:
-            node.ledger.acquires[result] += 1
+            runtime.events.acquires[result] += 1
 
     async def allocate(self, token: str, request: pb.AllocateRequest) -> pb.Grant:
         try:
             await self._gpus.require(request.spec.pool)
             await self._check_gpu(token, "", "", request)
-            with self._node.transaction() as now:
-                grant = self._registry.allocate(self._node.client_for(token), request, now)
+            with self._runtime.transaction() as now:
+                grant = self._registry.allocate(self._runtime.client_for(token), request, now)
             await self._back(token, grant, request.request_id)
         except ShmdError as error:
-            self._node.ledger.acquires[self._node.ledger.result_of(error)] += 1
+            self._runtime.events.acquires[self._runtime.events.result_of(error)] += 1
             raise
-        self._node.ledger.acquires["allocated"] += 1
+        self._runtime.events.acquires["allocated"] += 1
         return _message(grant, request.request_id)
 
     async def publish(self, token: str, request: pb.PublishRequest) -> pb.PublishReply:
-        with self._node.transaction() as now:
-            generation = self._registry.publish(self._node.client_for(token), request, now)
+        with self._runtime.transaction() as now:
+            generation = self._registry.publish(self._runtime.client_for(token), request, now)
         return pb.PublishReply(generation=generation)
 
     async def remove(self, token: str, request: pb.RemoveRequest) -> pb.RemoveReply:
-        with self._node.transaction() as now:
-            client = self._node.client_for(token)
+        with self._runtime.transaction() as now:
+            client = self._runtime.client_for(token)
             removed = self._registry.remove(client, request, now)
         if removed and request.name and not request.HasField("above"):
             log.info('"%s" removed by pid %d (uid %d)', request.name, client.pid, client.user.uid)
         return pb.RemoveReply(removed=removed)
 
     async def list(self, token: str, request: pb.ListRequest) -> pb.ListReply:
-        with self._node.transaction() as now:
-            user = self._node.client_for(token).user
+        with self._runtime.transaction() as now:
+            user = self._runtime.client_for(token).user
             reply = list_page([user] if user.uid else self._registry.users.values(), request, now)
             for entry in reply.entries:
                 if entry.segment.id:
-                    entry.inode = self._node.inode_of(entry.segment.id)
+                    entry.inode = self._runtime.inode_of(entry.segment.id)
         return reply
 
     async def status(self, token: str, request: pb.StatusRequest) -> pb.StatusReply:
         usage = await self._gpus.usage()
-        with self._node.transaction():
+        with self._runtime.transaction():
             reply = pb.StatusReply(
                 version=__version__,
                 pid=os.getpid(),
@@ -119,7 +119,7 @@ class Service:
                     for pool in self._registry.pools.values()
                 ],
                 clients=len(self._registry.clients),
-                waiters=len(self._node.waiters),
+                waiters=len(self._runtime.waiters),
                 segments=len(self._registry.segments),
                 gpu_problems=self._gpus.problems,
             )
@@ -134,7 +134,7 @@ class Service:
     ) -> None:
         if request.spec.pool == "cpu":
             return
-        user = self._node.client_for(token).user
+        user = self._runtime.client_for(token).user
 
         def is_new() -> bool:
             return not (request.request_id in user.tickets or variant in user.names.get(name, ()))
@@ -143,7 +143,7 @@ class Service:
 
     async def _back(self, token: str, grant: Grant, request_id: str) -> None:
         """If a GPU cannot supply the memory, the request is given up, so that its name is free."""
-        if grant.segment and self._node.awaits_memory(grant.segment):
+        if grant.segment and self._runtime.awaits_memory(grant.segment):
             try:
                 await self._gpus.back(grant.segment)
             except ShmdError:
@@ -151,8 +151,10 @@ class Service:
                 raise
 
 
-async def start(node: Node, gpus: Gpus, metrics: Metrics, address: Address) -> grpc.aio.Server:
-    service = Service(node, gpus)
+async def start(
+    runtime: Runtime, gpus: Gpus, metrics: Metrics, address: Address
+) -> grpc.aio.Server:
+    service = Service(runtime, gpus)
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
         method.name: grpc.unary_unary_rpc_method_handler(
             functools.partial(

@@ -1,4 +1,4 @@
-"""A server that only loads: it shows whether the code now installed accepts some settings."""
+"""Starts a server that only loads, to learn whether the installed code accepts some settings."""
 
 import contextlib
 import os
@@ -6,8 +6,8 @@ import subprocess
 import time
 
 from shmd.daemon.config import Source
-from shmd.daemon.faults import CannotStart
-from shmd.daemon.launch import SERVER_COMMAND, Launch, describe_exit
+from shmd.daemon.errors import CannotStart
+from shmd.daemon.persistence.launch import SERVER_COMMAND, Launch, describe_exit
 from shmd_protos import memfd
 from shmd_protos.address import Address
 
@@ -15,7 +15,7 @@ LOOK_SECONDS = 0.01
 _LOAD_SECONDS = 20.0
 
 
-class Trial:
+class ConfigCheck:
     """It runs beside its caller. A keeper that waited for it would stall the real server."""
 
     def __init__(self, source: Source, address: Address) -> None:
@@ -23,7 +23,7 @@ class Trial:
         self._deadline = time.monotonic() + _LOAD_SECONDS
         with contextlib.ExitStack() as on_failure:
             try:
-                self._output = memfd.create("shmd-trial")
+                self._output = memfd.create("shmd-config-check")
                 on_failure.callback(os.close, self._output)
                 self._process = subprocess.Popen(
                     SERVER_COMMAND,
@@ -39,12 +39,12 @@ class Trial:
         """False while it runs. Raises CannotStart once it has failed."""
         status = self._process.poll()
         if status is None and time.monotonic() > self._deadline:
-            raise CannotStart(f"a trial server did not load in {_LOAD_SECONDS:.0f} s")
+            raise CannotStart(f"the check did not finish in {_LOAD_SECONDS:.0f} s")
         if status:
             output = os.pread(self._output, os.fstat(self._output).st_size, 0)
             reason = output.decode(errors="replace").strip().rpartition("\n")[2]
             raise CannotStart(
-                reason.removeprefix("shmd: ") or f"a trial server ended ({describe_exit(status)})"
+                reason.removeprefix("shmd: ") or f"the check ended ({describe_exit(status)})"
             )
         return status == 0
 
@@ -57,7 +57,7 @@ class Trial:
 
 
 def check(source: Source, address: Address) -> None:
-    """Raises CannotStart unless a trial passes."""
-    with contextlib.closing(Trial(source, address)) as trial:
-        while not trial.has_passed():
+    """Raises CannotStart unless the code now installed accepts the settings."""
+    with contextlib.closing(ConfigCheck(source, address)) as running:
+        while not running.has_passed():
             time.sleep(LOOK_SECONDS)

@@ -1,0 +1,1 @@
+"""What the server, the keeper and systemd hand each other, so that state outlives a process."""

@@ -1,0 +1,1 @@
+"""The two sockets. They carry requests to `operations`, and decide nothing themselves."""
