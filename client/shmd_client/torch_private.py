@@ -41,6 +41,7 @@ NAMES = {
     f"{_COLLATE}.default_collate_fn_map": _LOADER,
     f"{_COLLATE}.collate_tensor_fn": _LOADER,
     "torch.UntypedStorage._new_shared": _LOADER,
+    "torch._C.Future.value": _BACKEND,
     "torch._C._autograd._profiler_enabled": _BACKEND,
     "torch._C._current_graph_task_id": _BACKEND,
     "torch.autograd.Variable._execution_engine.queue_callback": _BACKEND,
@@ -78,6 +79,7 @@ _ALIASES = {
     "ExceptionWrapper": "torch._utils.ExceptionWrapper",
     "default_collate_fn_map": f"{_COLLATE}.default_collate_fn_map",
     "collate_tensor_fn": f"{_COLLATE}.collate_tensor_fn",
+    "value_of_future": "torch._C.Future.value",
     "is_profiling": "torch._C._autograd._profiler_enabled",
 }
 

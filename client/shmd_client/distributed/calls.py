@@ -1,4 +1,4 @@
-"""What a collective is, in the one word that its ranks compare."""
+"""Describes a call in one 64-bit signature, which ranks compare to see that they agree."""
 
 import functools
 import zlib
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shmd_client.distributed.rendezvous import Member
 from shmd_protos.errors import InvalidRequest, Mismatch
 
 # A signature's fields, from the lowest bits: operation 4, reduction 4, dtype 16, root + 1 20, and
@@ -34,7 +35,7 @@ _UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 ELEMENTS = (*_FLOATS, *_SIGNED, *_UNSIGNED)
 
 _OPERATION_CODES = {name: code for code, name in enumerate(OPERATIONS)}
-# From the name, so that it means the same under every version of torch.
+# From the name, so that it means the same under every release of torch.
 _DTYPE_CODES = {
     dtype: zlib.crc32(str(dtype).encode()) & 0xFFFF
     for dtype in vars(torch).values()
@@ -43,7 +44,7 @@ _DTYPE_CODES = {
 
 
 class Reduction(NamedTuple):
-    """As the kernels take it."""
+    """A reduction as native/combine.h takes it. `element` is an index into ELEMENTS."""
 
     element: int
     op: int
@@ -77,7 +78,7 @@ def parse_reduction(dtype: torch.dtype, given: Any) -> tuple[int, Reduction]:
         asked = _OPS[op] if 0 <= op < len(_OPS) else given
         raise InvalidRequest(f"cannot use ReduceOp.{asked} on {dtype}: it has {allowed or 'none'}")
     if op == PREMUL_SUM:
-        # Older versions of torch give the factor only to pickle.
+        # Older releases of torch give the factor only to pickle.
         factor = given.factor if hasattr(given, "factor") else given.__getstate__()[1]
         reduction = reduction._replace(factor=float(factor))
     return op, reduction
@@ -115,11 +116,11 @@ def _describe(word: int, gives: int, expects: int) -> str:
     return f"{operation_of(word)}({', '.join(details)})"
 
 
-def disagreement(ranks: Iterable[int], claims: Iterable[Sequence[int]]) -> Mismatch:
-    """Each claim is a signature, and the bytes that the rank gives and expects."""
+def disagreement(ranks: Iterable[int], summaries: Iterable[Sequence[int]]) -> Mismatch:
+    """Each summary is a signature, and the bytes that the rank gives and expects."""
     by_call: dict[str, list[str]] = {}
-    for rank, claim in zip(ranks, claims, strict=True):
-        by_call.setdefault(_describe(*claim), []).append(str(rank))
+    for rank, summary in zip(ranks, summaries, strict=True):
+        by_call.setdefault(_describe(*summary), []).append(str(rank))
     lines = [f"rank {', '.join(who)}: {call}" for call, who in by_call.items()]
     if len(lines) == 1:
         lines.append("What one gives another is not the size that the other expects.")
@@ -127,12 +128,12 @@ def disagreement(ranks: Iterable[int], claims: Iterable[Sequence[int]]) -> Misma
 
 
 def compare_message(
-    sender: int, given: Sequence[int], receiver: int, expected: Sequence[int]
+    sender: Member, given: Sequence[int], receiver: Member, expected: Sequence[int]
 ) -> Mismatch | None:
     """Each side's tensor is described by its bytes and its signature."""
     if tuple(given) == tuple(expected):
         return None
     return Mismatch(
-        f"rank {sender} sends {given[0]:,} bytes of {dtype_of(given[1])}, "
-        f"and rank {receiver} expects {expected[0]:,} of {dtype_of(expected[1])}"
+        f"rank {sender.rank} sends {given[0]:,} bytes of {dtype_of(given[1])}, "
+        f"and rank {receiver.rank} expects {expected[0]:,} of {dtype_of(expected[1])}"
     )

@@ -15,7 +15,7 @@ from shmd_client.distributed.rendezvous import Member
 _TYPES = dist.ProcessGroup.BackendType
 
 
-def attach_others(
+def attach_fallbacks(
     groups: Sequence[dist.ProcessGroup], request: Any, options: Any, members: Sequence[Member]
 ) -> None:
     """Register the same backends in each of `groups`, for torch's dispatcher to find."""

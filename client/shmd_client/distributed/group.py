@@ -15,10 +15,9 @@ from torch import Tensor
 from shmd_client import torch_private
 from shmd_client.distributed import keepalive
 from shmd_client.distributed.collectives import plans
-from shmd_client.distributed.collectives.runner import FINISHED
-from shmd_client.distributed.fallback import attach_others
+from shmd_client.distributed.fallback import attach_fallbacks
 from shmd_client.distributed.membership import EXIT_SECONDS, Membership
-from shmd_client.distributed.p2p.gloo import RemoteReceive, RemoteSend
+from shmd_client.distributed.p2p.gloo import GlooMessage, GlooReceive, GlooSend
 from shmd_client.distributed.views import Foreign, view_of
 from shmd_protos.errors import InvalidRequest
 
@@ -28,14 +27,15 @@ _NOT_OPTIONS = {dist.ReduceOp, dist.ReduceOp.RedOpType, datetime.timedelta, int}
 
 
 class _ShortForm(Exception):
-    """One of the overloads that torch's own binding turns into the full form."""
+    """A call such as `allreduce(tensor, op)`, which torch's binding turns into the full form."""
 
 
 def _routed(method: Callable[..., Any]) -> Any:
-    """Passes on what is not for us, and shows the call to the profiler."""
+    """Sends what shmd does not handle to the fallback backends, and shows calls to the profiler."""
     name, accepted = method.__name__, set(inspect.signature(method).parameters)
 
-    # torch calls no override from a frame that has the override's name, so this one must not.
+    # It must not have the method's name. For a short form torch's binding calls the override again,
+    # and pybind11 skips an override when the calling frame is named after it.
     @functools.wraps(method)
     def route(self: "Group", *args: Any, **keywords: Any) -> Any:
         try:
@@ -46,7 +46,7 @@ def _routed(method: Callable[..., Any]) -> Any:
                     return method(self, *args, **keywords)
             return method(self, *args, **keywords)
         except Foreign:
-            group = self._others
+            group = self._fallback
         except _ShortForm:
             group = self
         known = name if hasattr(dist.ProcessGroup, name) else _FORMER_NAMES[name]
@@ -75,18 +75,16 @@ class Group(dist.ProcessGroup):
         self._membership = membership = Membership(request)
         self._run = membership.run
         weakref.finalize(self, membership.leave, EXIT_SECONDS, EXIT_SECONDS)
-        # C++ reaches the backends through this group, and Python through one with no overrides.
-        self._others = dist.ProcessGroup(request.store, self._index, self._size)
-        attach_others([self, self._others], request, options, membership.members)
+        # C++ reaches the fallback backends through this group, and Python through a second one,
+        # which has no overrides to lead it back here.
+        self._fallback = dist.ProcessGroup(request.store, self._index, self._size)
+        attach_fallbacks([self, self._fallback], request, options, membership.members)
         membership.settle(request)
 
     @_routed
     def allreduce(self, tensors: Tensors, opts: Any = None) -> dist.Work:
-        tensor = _only(tensors, opts)
-        work = self._run("all_reduce", plans.reduce(tensor, _op(opts)), tensors, opts)
-        if work is not FINISHED and tensor.numel() == 1 and keepalive.is_for_join():
-            return keepalive.durable(work)
-        return work
+        plan = plans.reduce(_only(tensors, opts), _op(opts))
+        return self._run("all_reduce", plan, tensors, opts)
 
     @_routed
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
@@ -218,7 +216,7 @@ class Group(dist.ProcessGroup):
 
     def setGroupName(self, name: str) -> None:
         self._name = name
-        torch_private.name_group(self._others, name)
+        torch_private.name_group(self._fallback, name)
 
     def getGroupDesc(self) -> str:
         return self._description
@@ -231,20 +229,20 @@ class Group(dist.ProcessGroup):
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         self._membership.set_timeout(timeout)
-        self._tell_others("set_timeout", timeout)
+        self._tell_fallback("set_timeout", timeout)
 
     def shutdown(self) -> None:
         self._membership.leave(math.inf, EXIT_SECONDS)
-        self._tell_others("shutdown")
+        self._tell_fallback("shutdown")
 
     def abort(self) -> None:
         self._membership.leave(0, 0)
-        self._tell_others("abort")
+        self._tell_fallback("abort")
 
-    def _tell_others(self, method: str, *args: Any) -> None:
+    def _tell_fallback(self, method: str, *args: Any) -> None:
         """Older releases of torch lack these."""
-        if hasattr(self._others, method):
-            getattr(self._others, method)(*args)
+        if hasattr(self._fallback, method):
+            getattr(self._fallback, method)(*args)
 
     def _root(self, options: Any) -> int:
         return self._checked(0 if options is None else options.rootRank)
@@ -259,13 +257,15 @@ class Group(dist.ProcessGroup):
         view = view_of(tensor, operation == "recv")
         if peer is not None:
             self._checked(peer)
-        if self._membership.spans_nodes:
-            # Even to a neighbour: a receive from any rank cannot wait on two transports.
-            members = self._membership.members
-            if operation == "send" and peer is not None:
-                return RemoteSend(self._others, members, tensor, peer, tag)
-            return RemoteReceive(self._others, members, tensor, peer, tag, self._membership.timeout)
-        return self._membership.post(operation, tensor, view, peer, tag)
+        membership = self._membership
+        if not membership.spans_nodes:
+            return membership.post(operation, tensor, view, peer, tag)
+        # Even for a peer on this node: a receive from any rank cannot wait on two transports.
+        members, timeout = membership.members, membership.timeout
+        message = GlooMessage(self._fallback, members, tensor, peer, tag, timeout)
+        if operation == "send" and peer is not None:
+            return GlooSend(message, peer)
+        return GlooReceive(message)
 
 
 torch_private.shut_down_when_destroyed(Group)

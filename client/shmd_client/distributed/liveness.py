@@ -12,7 +12,7 @@ _ENTRY = 1024
 _PRESENT, _FAILED, _LEFT = range(3)
 
 
-class Roster:
+class Liveness:
     def __init__(
         self, members: Sequence[Member], index: int, address: int, presence: Presence
     ) -> None:
@@ -20,7 +20,7 @@ class Roster:
         self._index = index
         self._entries = range(address, address + len(members) * _ENTRY, _ENTRY)
         self._presence = presence
-        # How often a rank has looked for deaths for all, and whether any has failed or left.
+        # The addresses of two words: a count of patrols, and whether any rank has failed or left.
         self._patrols, self._alarm = self._entries.stop, self._entries.stop + 8
         self._patrols_seen = 0
 
@@ -49,9 +49,9 @@ class Roster:
         return self.is_gone(index) and native.core.load(self._entries[index]) != _LEFT
 
     def patrol(self) -> str | None:
-        """`absence`, unless another rank has looked since this one last called, and all are well.
+        """Returns `absence()`, or None if another rank has just looked and found all well.
 
-        If every waiter asked the kernel about every rank, waiting would cost their square.
+        If every waiter asked the kernel about every rank, the cost would grow as ranks squared.
         """
         my_turn = native.core.replace(self._patrols, self._patrols_seen, self._patrols_seen + 1)
         self._patrols_seen = native.core.load(self._patrols)

@@ -13,15 +13,15 @@ from shmd_client import process
 from shmd_client.connection.discovery import find_daemon
 from shmd_client.connection.link import link_to
 from shmd_client.distributed import calls, rendezvous
-from shmd_client.distributed.collectives.local import Node
+from shmd_client.distributed.collectives.local import LocalGroup
 from shmd_client.distributed.collectives.runner import Runner
 from shmd_client.distributed.internode.cluster import Cluster
-from shmd_client.distributed.p2p.progress import Courier
+from shmd_client.distributed.p2p.progress import Progress
 from shmd_client.distributed.views import View
 from shmd_client.distributed.work import Work, seconds
 from shmd_protos.errors import InvalidRequest
 
-Transport = Node | Cluster
+Transport = LocalGroup | Cluster
 
 # How long a process that is exiting gives to calls that it never waited for.
 EXIT_SECONDS = 2.0
@@ -36,11 +36,11 @@ class Membership:
         self.members = rendezvous.meet(link, request.store, index, ranks, timeout)
         me = self.members[index]
         near = [member for member in self.members if member.node == me.node]
-        node = Node(link, near, near.index(me), timeout)
-        transport = node if len(near) == size else Cluster(node, self.members, index, request)
-        self._parts: tuple[Node, Transport, Courier] | None
-        self._parts = (node, transport, Courier(node.mailbox))
-        self.spans_nodes = transport is not node
+        local = LocalGroup(link, near, near.index(me), timeout)
+        transport = local if len(near) == size else Cluster(local, self.members, index, request)
+        self._parts: tuple[LocalGroup, Transport, Progress] | None
+        self._parts = (local, transport, Progress(local.queues))
+        self.spans_nodes = transport is not local
         self._runner = Runner(self._interrupted)
         self._pid = process.pid
 
@@ -62,13 +62,13 @@ class Membership:
         results: list[torch.Tensor],
         options: Any,
     ) -> Work:
-        node, transport, _ = self._open()
+        local, transport, _ = self._open()
 
         def job() -> None:
-            node.operation, node.options = operation, options
+            local.operation, local.options = operation, options
             collective(transport)
 
-        # Older versions of torch do not say, and the default is to return at once.
+        # Older releases of torch do not say, and the default is to return at once.
         return self._runner.run(operation, job, results, getattr(options, "asyncOp", True))
 
     @property
@@ -81,20 +81,20 @@ class Membership:
     def post(
         self, operation: str, tensor: torch.Tensor, view: View, peer: int | None, tag: int
     ) -> Work:
-        node, _, courier = self._open()
-        return courier.post(operation, tensor, view, peer, tag, node.timeout)
+        local, _, progress = self._open()
+        return progress.post(operation, tensor, view, peer, tag, local.timeout)
 
-    def leave(self, patience: float, mail_patience: float) -> None:
+    def leave(self, patience: float, message_patience: float) -> None:
         """Give pending collectives and messages so many seconds, and then let go of everything."""
         parts, self._parts = self._parts, None
         # Not `process.pid`: a forked child may collect the group before that has been updated.
         if parts is None or self._pid != os.getpid():
             return
-        node, transport, courier = parts
-        node.closing = time.monotonic() + patience
+        local, transport, progress = parts
+        local.closing = time.monotonic() + patience
         self._runner.close()
-        courier.close(time.monotonic() + mail_patience)
-        node.roster.leave()
+        progress.close(time.monotonic() + message_patience)
+        local.liveness.leave()
         if isinstance(transport, Cluster):
             transport.close()
 
@@ -102,7 +102,7 @@ class Membership:
         if parts := self._parts:
             parts[0].fail(error)
 
-    def _open(self) -> tuple[Node, Transport, Courier]:
+    def _open(self) -> tuple[LocalGroup, Transport, Progress]:
         if self._pid != process.pid:
             raise InvalidRequest(
                 f"this process group belongs to pid {self._pid}, and a forked child cannot use it"

@@ -23,12 +23,14 @@ class Member:
     # In the default group, as users know it.
     rank: int
     pid: int
+    # Its presence key.
     key: int
     # Equal for the ranks of one daemon.
     node: str
     # Equal for ranks that can reach each other on loopback, if they are on one node. 0 for none.
     network: int
     host: str
+    # New for each group. The first member's names the group's segment and keys in the store.
     nonce: str
 
     def __str__(self) -> str:
@@ -36,7 +38,7 @@ class Member:
 
 
 def shared_segment(link: Link, name: str, nbytes: int, timeout: float) -> Mapping:
-    """Its note is a token that its creator made up."""
+    """Gets or creates it. Its note is a random token, which its creator chose."""
     spec = pb.Spec(kind="group", pool="cpu", nbytes=nbytes, note=new_id().encode())
     request = pb.AcquireRequest(
         name=f"/torch.distributed/{name}", spec=spec, create=True, wait_filling=timeout
@@ -63,11 +65,11 @@ def meet(
     members = []
     entries = store.multi_get([_key(other) for other in range(len(ranks))])
     for rank, entry in zip(ranks, entries, strict=True):
-        version, fields = json.loads(entry)
-        if version != FORMAT:
+        their_format, fields = json.loads(entry)
+        if their_format != FORMAT:
             raise Mismatch(
-                f"rank {rank} has a shmd with group format {version}, and rank {me.rank} one with "
-                f"format {FORMAT}. Install the same version for every rank."
+                f"rank {rank} has a shmd with group format {their_format}, and rank {me.rank} one "
+                f"with format {FORMAT}. Install the same release for every rank."
             )
         members.append(Member(**fields))
     return members

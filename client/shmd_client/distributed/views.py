@@ -3,8 +3,9 @@
 import array
 import itertools
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from shmd_protos.errors import InvalidRequest
@@ -35,6 +36,17 @@ class View(NamedTuple):
 
 
 EMPTY = View(0, 0, 0)
+
+
+def blank(nbytes: int) -> torch.Tensor:
+    if not nbytes:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    # glibc is poor at reusing freed blocks for torch's aligned requests, and the heap would grow.
+    return torch.from_numpy(np.empty(nbytes, np.uint8))
+
+
+def numbers(values: Any) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.int64, device="cpu")
 
 
 def view_of(tensor: torch.Tensor, written: bool = False) -> View:

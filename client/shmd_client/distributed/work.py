@@ -1,5 +1,6 @@
 """What an operation returns."""
 
+import copy
 import datetime
 import math
 import threading
@@ -8,8 +9,9 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 
+from shmd_client import torch_private
 from shmd_client.transport.locking import if_free
-from shmd_protos.errors import Timeout
+from shmd_protos.errors import ShmdError, Timeout
 from shmd_protos.units import format_duration
 
 Future: TypeAlias = "torch.futures.Future[Any]"
@@ -22,7 +24,7 @@ def seconds(timeout: datetime.timedelta | None, default: float) -> float:
 
 
 class Work(dist.Work):
-    """As it stands, one that has succeeded."""
+    """An operation that has already succeeded, and the base of those that take time."""
 
     _done = True
     _error: BaseException | None = None
@@ -59,43 +61,63 @@ class Work(dist.Work):
         return future
 
 
+# What a blocking call returns. Its caller only waits on it, and NCCL returns nothing at all.
+FINISHED = Work([])
+
+
 class PendingWork(Work):
-    def __init__(self, operation: str, tensors: list[torch.Tensor]) -> None:
+    """`timeout` is for a wait that is given none."""
+
+    def __init__(
+        self, operation: str, tensors: list[torch.Tensor], timeout: float = math.inf
+    ) -> None:
         super().__init__(tensors)
-        self.operation = operation
+        self.operation, self._timeout = operation, timeout
         self._done = False
         self._triggers: list[Future] = []
         self._finishing = threading.Lock()
+        # Held until it finishes.
         self._gate = threading.Lock()
         self._gate.acquire()
 
     def get_future(self) -> Future:
         trigger: Future = torch.futures.Future()
-        # Not Future.set_exception: C++ takes the exception for the result, and DDP crashes. Only a
-        # callback that raises gives a future a real error.
-        future = trigger.then(_unwrap)
+        # Not the trigger itself: after `set_exception`, C++ takes the exception for its result, and
+        # DDP crashes. Only a callback that raises gives a future a real error. This callback is
+        # native, since a future would swallow a Ctrl-C that came in one written in Python.
+        future = trigger.then(torch_private.value_of_future)
         with self._finishing:
             if not self._done:
                 self._triggers.append(trigger)
                 return future
-        trigger.set_result(self._error or self._tensors)
+        self._set(trigger)
         return future
 
     def finish(self, error: BaseException | None = None) -> None:
+        error = error and detached(error)
         with self._finishing:
             if self._done:
                 return
             self._error, self._done = error, True
             self._gate.release()
         for trigger in self._triggers:
-            trigger.set_result(error or self._tensors)
+            self._set(trigger)
+        self._triggers.clear()
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         if not self._done:
-            self._advance(seconds(timeout, math.inf))
+            self._advance(seconds(timeout, self._timeout))
         if self._error:
-            raise self._error
+            raise detached(self._error)
         return True
+
+    def _set(self, trigger: Future) -> None:
+        if not self._error:
+            trigger.set_result(self._tensors)
+        elif isinstance(error := detached(self._error), Exception):
+            trigger.set_exception(error)
+        else:
+            trigger.set_exception(RuntimeError(repr(error)))
 
     def _advance(self, timeout: float) -> None:
         """Return once this has finished, or raise."""
@@ -110,8 +132,9 @@ class PendingWork(Work):
         return self._done
 
 
-def _unwrap(trigger: Future) -> Any:
-    outcome = trigger.value()
-    if isinstance(outcome, BaseException):
-        raise outcome
-    return outcome
+def detached(error: BaseException) -> BaseException:
+    """A copy to keep or raise again. The original's traceback would keep its caller's tensors.
+
+    An unexpected error stays as it is, since its traceback is what explains it.
+    """
+    return copy.copy(error) if isinstance(error, ShmdError | KeyboardInterrupt) else error

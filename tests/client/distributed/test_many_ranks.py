@@ -11,45 +11,45 @@ import torch.distributed as dist
 from shmd_client.connection.discovery import find_daemon
 from shmd_client.connection.link import link_to
 from shmd_client.distributed import rendezvous
-from shmd_client.distributed.liveness import Roster
-from shmd_client.distributed.p2p.queues import Mailbox, Message
+from shmd_client.distributed.liveness import Liveness
+from shmd_client.distributed.p2p.queues import Message, Queues
 
 SIZE = 40
 
 
 @pytest.fixture
 def group():
-    """Every rank's roster, over a kernel that records whom it is asked about."""
-    memory = ctypes.create_string_buffer(Roster.footprint(SIZE))
+    """Every rank's liveness, over a kernel that records whom it is asked about."""
+    memory = ctypes.create_string_buffer(Liveness.footprint(SIZE))
     members = [rendezvous.Member(rank, rank, rank, "node", 0, "host", "") for rank in range(SIZE)]
     asked, dead = [], set()
     presence = types.SimpleNamespace(is_alive=lambda key: asked.append(key) or key not in dead)
-    rosters = [Roster(members, rank, ctypes.addressof(memory), presence) for rank in range(SIZE)]
-    return types.SimpleNamespace(rosters=rosters, asked=asked, dead=dead, memory=memory)
+    ranks = [Liveness(members, rank, ctypes.addressof(memory), presence) for rank in range(SIZE)]
+    return types.SimpleNamespace(ranks=ranks, asked=asked, dead=dead, memory=memory)
 
 
 def test_one_waiter_looks_for_deaths_for_all(group):
     for _ in range(3):
-        assert not any(roster.patrol() for roster in group.rosters)
+        assert not any(liveness.patrol() for liveness in group.ranks)
     assert len(group.asked) == 3 * SIZE
 
 
 def test_another_takes_over_from_the_one_that_looked_and_tells_the_rest(group):
-    first, second, *rest = group.rosters
+    first, second, *rest = group.ranks
     first.patrol()
     group.dead.add(0)
     reason = second.patrol() or second.patrol()
     assert "rank 0" in reason
     second.fail(reason)
-    assert {roster.patrol() for roster in rest} == {reason}
+    assert {liveness.patrol() for liveness in rest} == {reason}
 
 
 def test_a_receive_asks_only_about_its_sender(group):
-    memory = ctypes.create_string_buffer(Mailbox.footprint(SIZE))
-    mailbox = Mailbox(group.rosters[0], 0, ctypes.addressof(memory), memory)
-    mailbox.add(Message(types.SimpleNamespace(operation="recv"), None, 0, 7, 0))
-    mailbox.step()
-    mailbox.drop_the_absent()
+    memory = ctypes.create_string_buffer(Queues.footprint(SIZE))
+    queues = Queues(group.ranks[0], 0, ctypes.addressof(memory), memory)
+    queues.add(Message(types.SimpleNamespace(operation="recv"), None, 0, 7, 0))
+    queues.step()
+    queues.fail_absent_peers()
     assert group.asked == [7]
 
 

@@ -9,11 +9,11 @@ from shmd_client import native
 from shmd_client.connection.link import Link
 from shmd_client.distributed import calls
 from shmd_client.distributed.calls import Reduction
-from shmd_client.distributed.liveness import Roster
-from shmd_client.distributed.p2p.queues import Mailbox
+from shmd_client.distributed.liveness import Liveness
+from shmd_client.distributed.p2p.queues import Queues
 from shmd_client.distributed.rendezvous import Member, shared_segment
 from shmd_client.distributed.views import View
-from shmd_client.distributed.work import seconds
+from shmd_client.distributed.work import detached, seconds
 from shmd_protos.errors import InvalidRequest, PeerDied, ShmdError, Timeout
 from shmd_protos.units import format_duration
 
@@ -21,26 +21,26 @@ Views = Sequence[View | None]
 
 
 def _capacity(size: int) -> int:
-    """Of one buffer. Small ones stay in a core's cache, and large ones need fewer rounds."""
+    """A buffer's bytes. Small ones stay in a core's cache, and large ones need fewer rounds."""
     return max(min(size * (64 << 10), 1 << 20), size * 4096)
 
 
-class Node:
+class LocalGroup:
     """One thread at a time may call the collectives. Roots and list indices count its members."""
 
     def __init__(self, link: Link, members: Sequence[Member], index: int, timeout: float) -> None:
         size = len(members)
         capacity = _capacity(size)
-        mail_at = Roster.footprint(size)
-        team_at = mail_at + Mailbox.footprint(size)
+        queues_at = Liveness.footprint(size)
+        team_at = queues_at + Queues.footprint(size)
         nbytes = team_at + native.core.Team.footprint(size, capacity)
         memory = shared_segment(link, members[0].nonce, nbytes, timeout)
         self.index, self.size = index, size
-        self.roster = Roster(members, index, memory.address, link.presence)
-        self.mailbox = Mailbox(self.roster, index, memory.address + mail_at, memory)
+        self.liveness = Liveness(members, index, memory.address, link.presence)
+        self.queues = Queues(self.liveness, index, memory.address + queues_at, memory)
         # The longest wait without progress, unless a call's options give another.
         self.timeout = timeout
-        # Of the call in progress.
+        # The name and the options of the call in progress.
         self.operation = "init_process_group"
         self.options: Any = None
         # A time.monotonic() after which nothing waits any more.
@@ -62,19 +62,20 @@ class Node:
     def fail(self, error: BaseException) -> None:
         """The ranks are out of step for good. Tell the others, and refuse further collectives."""
         if self.failure is None:
-            # Without the traceback, which would keep the caller's tensors.
-            self.failure = type(error)(str(error)) if isinstance(error, ShmdError) else None
+            self.failure = detached(error) if isinstance(error, ShmdError) else None
             self.failure = self.failure or InvalidRequest(f"it was interrupted by {error!r}")
-            self.roster.fail(self.reason(error))
+            self.liveness.fail(self.reason(error))
 
     def reason(self, error: BaseException) -> str:
         """What to tell other ranks of an error here."""
         if isinstance(error, PeerDied):
-            return str(error).partition(" cannot finish: ")[2] or str(error)
-        return f"{self.roster.members[self.index]} gave up with {error!r}"
+            return getattr(error, "reason", str(error))
+        return f"{self.liveness.members[self.index]} gave up with {error!r}"
 
     def died(self, reason: str) -> PeerDied:
-        return PeerDied(f"{self.operation} cannot finish: {reason}")
+        error = PeerDied(f"{self.operation} cannot finish: {reason}")
+        vars(error)["reason"] = reason
+        return error
 
     def check(self) -> None:
         if isinstance(self.failure, PeerDied):
@@ -97,16 +98,16 @@ class Node:
         if self.failure:
             self.check()
         try:
-            claims = collective(signature, self._watch, first, second, third)
+            summaries = collective(signature, self._watch, first, second, third)
         except BaseException as error:
             self.fail(error)
             raise
-        if claims:
-            raise calls.disagreement((member.rank for member in self.roster.members), claims)
+        if summaries:
+            raise calls.disagreement((member.rank for member in self.liveness.members), summaries)
 
     def _watch(self, waited: float) -> None:
-        reason = self.roster.patrol()
-        # Afterwards, since a rank may do its part and then exit.
+        reason = self.liveness.patrol()
+        # Checked after the deaths, since a rank may do its part and then exit.
         if self._team.all_arrived():
             return
         self.check()
@@ -115,4 +116,4 @@ class Node:
         self.check_time(waited, self._late)
 
     def _late(self) -> list[Member]:
-        return [m for index, m in enumerate(self.roster.members) if self._team.is_late(index)]
+        return [m for index, m in enumerate(self.liveness.members) if self._team.is_late(index)]

@@ -9,17 +9,14 @@ from collections.abc import Callable
 import torch
 
 from shmd_client import torch_private
-from shmd_client.distributed.work import PendingWork, Work
+from shmd_client.distributed.work import FINISHED, PendingWork, Work
 from shmd_client.transport.locking import if_free
 
 Job = Callable[[], object]
 
-# A blocking call's caller only waits on this. NCCL gives it nothing at all.
-FINISHED = Work([])
-
 
 class Runner:
-    """A call runs in its own thread when it can. A background thread, made at need, runs others."""
+    """A call runs in its caller's thread when it can, and otherwise in a background thread."""
 
     def __init__(self, interrupted: Callable[[BaseException], None]) -> None:
         self._interrupted = interrupted
@@ -32,8 +29,8 @@ class Runner:
 
     def run(self, operation: str, job: Job, tensors: list[torch.Tensor], later: bool) -> Work:
         if self._finisher and self._finishing_here():
-            # From a future's callback, as in DDP's hooks. On a rank where that future was complete
-            # already, this call came before all later ones, so here too it must.
+            # Called from a future's callback, as in DDP's hooks. In a rank where that future was
+            # complete already, this call ran ahead of the queue. All ranks must keep one order.
             job()
             return Work(tensors)
         if not later and not self._queue and not self._turn.locked():
@@ -65,7 +62,8 @@ class Runner:
                 self._run_next()
 
         try:
-            # Never block for the turn: its holder may go on to calls that need our next one.
+            # Never block for the turn. Its holder may go on to a later call, in which the other
+            # ranks are waiting for something that this thread has yet to do.
             if_free(self._turn, run)
             if not work.is_completed():
                 work.sleep(math.inf)
@@ -107,7 +105,7 @@ class Runner:
             else:
                 self._finish(work, None)
         except BaseException as error:
-            # The job may not have begun, and the next one must not be taken for it.
+            # The job may not have begun, and the other ranks would take the next one for it.
             self._interrupted(error)
             self._finish(work, error)
             raise

@@ -17,24 +17,27 @@ from torch import Tensor
 from shmd_client import native
 from shmd_client.distributed import calls
 from shmd_client.distributed.calls import Reduction
-from shmd_client.distributed.collectives.local import Node, Views
-from shmd_client.distributed.internode.leaders import Leaders, blank
+from shmd_client.distributed.collectives.local import LocalGroup, Views
+from shmd_client.distributed.internode.leaders import Leaders
 from shmd_client.distributed.rendezvous import Member
-from shmd_client.distributed.views import EMPTY, View, view_of
+from shmd_client.distributed.views import EMPTY, View, blank, numbers, view_of
 from shmd_protos.errors import Mismatch
 
 _STAGE = 4 << 20
 # Up to here, sending everything to every leader beats a second round trip.
 _SMALL = 256 << 10
 _WATCH_SECONDS = 0.1
+# The signature of a step within a node. The ranks have agreed on the call by then.
 _INTERNAL = calls.BARRIER
 
 
 class Cluster:
-    """Has Node's collectives, with roots and list indices that count the whole group."""
+    """Has LocalGroup's collectives, with roots and list indices that count the whole group."""
 
-    def __init__(self, node: Node, members: Sequence[Member], index: int, request: Any) -> None:
-        self._node, self._members, self._index, self._size = node, members, index, len(members)
+    def __init__(
+        self, local: LocalGroup, members: Sequence[Member], index: int, request: Any
+    ) -> None:
+        self._local, self._members, self._index, self._size = local, members, index, len(members)
         by_node: dict[str, list[int]] = {}
         for other, member in enumerate(members):
             by_node.setdefault(member.node, []).append(other)
@@ -43,12 +46,13 @@ class Cluster:
         self._order = list(itertools.chain(*self._nodes))
         self._weights = [(_weight(index, i), _weight(i, index)) for i in range(self._size)]
         self._leaders: Leaders | None = None
-        # True unless the other nodes have all begun a call that this one has not finished.
+        # False from when this node has begun a call until it finishes it. Another node may
+        # finish first and hang up, and that must not fail the call here.
         self._between_calls = True
         self._closed = threading.Event()
-        if node.index == 0:
+        if local.index == 0:
             heads = [members[ranks[0]] for ranks in self._nodes]
-            self._leaders = Leaders(node, heads, self._nodes.index(self._near), request)
+            self._leaders = Leaders(local, heads, self._nodes.index(self._near), request)
             self._watcher = threading.Thread(target=self._watch, name="shmd-leader", daemon=True)
             self._watcher.start()
 
@@ -56,7 +60,7 @@ class Cluster:
         if self._leaders:
             self._closed.set()
             self._watcher.join()
-            self._leaders.close(self._node.roster.absence() or "")
+            self._leaders.close(self._local.liveness.absence() or "")
 
     def reduce(self, signature: int, reduction: Reduction, tensor: View, root: int) -> None:
         sizes = [tensor.nbytes] * self._size
@@ -97,19 +101,20 @@ class Cluster:
         expects: list[int],
         totals: tuple[int, int] | None = None,
     ) -> Iterator[list[int]]:
-        """Has all ranks agree on the call, as native/collective.h does. Yields longest inputs."""
+        """Checks that all ranks agree, as native/collective.h does. Yields each one's longest."""
         pairs = zip(self._weights, gives, expects, strict=True)
         balance = sum(out * given - back * expected for (out, back), given, expected in pairs)
-        claim = [signature, *(totals or (sum(gives), sum(expects))), balance % 2**63, max(gives)]
+        summary = [signature, *(totals or (sum(gives), sum(expects))), balance % 2**63, max(gives)]
         try:
-            mine = view_of(_numbers(claim))
+            mine = view_of(numbers(summary))
             table = self._all_gather(mine, [mine.nbytes] * self._size).view(torch.int64)
             rows = table.view(self._size, -1).tolist()
-            claims = [row for _, row in sorted(zip(self._order, rows, strict=True))]
-            if any(row[0] != signature for row in claims) or sum(c[3] for c in claims) % 2**63:
+            summaries = [row for _, row in sorted(zip(self._order, rows, strict=True))]
+            unbalanced = sum(row[3] for row in summaries) % 2**63
+            if unbalanced or any(row[0] != signature for row in summaries):
                 ranks = [member.rank for member in self._members]
-                raise calls.disagreement(ranks, [row[:3] for row in claims])
-            yield [row[4] for row in claims]
+                raise calls.disagreement(ranks, [row[:3] for row in summaries])
+            yield [row[4] for row in summaries]
         except Mismatch:
             raise
         except BaseException as error:
@@ -119,7 +124,7 @@ class Cluster:
             self._between_calls = True
 
     def _all_gather(self, given: View, sizes: list[int]) -> Tensor:
-        """Everyone's bytes, node by node."""
+        """Returns every rank's bytes, ordered by node."""
         whole, leaders = blank(sum(sizes)), self._leaders
         per_node = [sum(sizes[rank] for rank in ranks) for ranks in self._nodes]
         own = whole.split(per_node)[leaders.index] if leaders else None
@@ -131,22 +136,24 @@ class Cluster:
         return whole
 
     def _spread(self, source: View, targets: list[View], lengths: list[int]) -> None:
+        """An exchange in which a rank sends the same bytes to all: they cross to a node once."""
         crowd = max(sum(bool(lengths[rank]) for rank in ranks) for ranks in self._nodes)
         step = _step(crowd * len(self._nodes))
         for at in range(0, max(lengths), step):
-            sizes = [_clip(length, at, step) for length in lengths]
+            sizes = [max(0, min(step, length - at)) for length in lengths]
             whole = view_of(self._all_gather(source.part(at, step), sizes))
             parts = whole.split(sizes[rank] for rank in self._order)
             for rank, part in zip(self._order, parts, strict=True):
                 native.core.copy_view(targets[rank].part(at, step), part)
 
     def _route(self, sources: list[View], targets: list[View], longest: int) -> None:
+        """Any other exchange. `near` ranks are on this node, and `far` ones are not."""
         near, order = self._near, self._order
         far = [rank for rank in order if rank not in near]
-        self._node.exchange(
+        self._local.exchange(
             _INTERNAL, [sources[r] for r in near], [targets[r] for r in near], False
         )
-        mine = view_of(_numbers([_sizes([views[r] for r in far]) for views in (sources, targets)]))
+        mine = view_of(numbers([_sizes([views[r] for r in far]) for views in (sources, targets)]))
         table = self._to_leader(mine, [mine.nbytes] * len(near)).view(torch.int64)
         # For the leader: by near rank, then giving or expecting, then far rank.
         lengths = table.view(-1, 2, len(far))
@@ -161,7 +168,7 @@ class Cluster:
                 shares = relayed.split(expects.sum(1).tolist())
             windows = [targets[rank].part(at, step) for rank in far]
             incoming = view_of(blank(sum(_sizes(windows))))
-            self._node.exchange(_INTERNAL, shares, self._leader_only(incoming), False)
+            self._local.exchange(_INTERNAL, shares, self._leader_only(incoming), False)
             for window, part in zip(windows, incoming.split(_sizes(windows)), strict=True):
                 native.core.copy_view(window, part)
 
@@ -181,7 +188,7 @@ class Cluster:
         return _packed([view for column in zip(*rows, strict=True) for view in column])
 
     def _all_reduce(self, reduction: Reduction, sources: Sequence[View], target: View) -> None:
-        """Of the sources laid end to end. They are read before the target is written."""
+        """Reduces the sources, laid end to end. They are read before the target is written."""
         dtype = calls.ELEMENTS[reduction.element]
         wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
         op = calls.SUM if reduction.op in (calls.AVG, calls.PREMUL_SUM) else reduction.op
@@ -192,7 +199,7 @@ class Cluster:
         else:
             given = sources[0]
         if not self._leaders:
-            self._node.reduce(_INTERNAL, partial, given, 0)
+            self._local.reduce(_INTERNAL, partial, given, 0)
             self._from_leader(target)
             return
         last = calls.AVG if reduction.op == calls.AVG else op
@@ -209,7 +216,7 @@ class Cluster:
         rows = blank(given.nbytes * (nodes if at_once else 1))
         own = rows.view(nodes, -1)[leaders.index] if at_once else rows
         native.core.copy_view(view_of(own), given)
-        self._node.reduce(_INTERNAL, partial, view_of(own), 0)
+        self._local.reduce(_INTERNAL, partial, view_of(own), 0)
         if at_once:
             leaders.all_gather(rows, [len(own)] * nodes)
         else:
@@ -226,27 +233,27 @@ class Cluster:
         return whole
 
     def _to_leader(self, given: View, sizes: list[int], into: Tensor | None = None) -> Tensor:
-        """Empty except in the leader."""
+        """Gathers the node's bytes in its leader. The result is empty in the other ranks."""
         whole = blank(sum(sizes) if self._leaders else 0) if into is None else into
         targets = view_of(whole).split(sizes if self._leaders else [0] * len(self._near))
-        self._node.exchange(_INTERNAL, self._leader_only(given), targets, True)
+        self._local.exchange(_INTERNAL, self._leader_only(given), targets, True)
         return whole
 
     def _from_leader(self, view: View) -> None:
-        """Copies the leader's to the others'."""
+        """Copies the leader's `view` into that of each other rank of the node."""
         nothing = [None] * len(self._near)
         if self._leaders:
-            self._node.exchange(_INTERNAL, [None, *[view] * len(nothing[1:])], nothing, True)
+            self._local.exchange(_INTERNAL, [None, *[view] * len(nothing[1:])], nothing, True)
         else:
-            self._node.exchange(_INTERNAL, nothing, self._leader_only(view), True)
+            self._local.exchange(_INTERNAL, nothing, self._leader_only(view), True)
 
     def _leader_only(self, view: View) -> Views:
         return [view, *[None] * (len(self._near) - 1)]
 
     def _fail(self, error: BaseException) -> None:
-        self._node.fail(error)
+        self._local.fail(error)
         if self._leaders:
-            self._leaders.hang_up(self._node.reason(error))
+            self._leaders.hang_up(self._local.reason(error))
 
     def _watch(self) -> None:
         """Passes on a death even while the leader itself is not in a call."""
@@ -254,11 +261,11 @@ class Cluster:
         while not self._closed.wait(_WATCH_SECONDS):
             # Every call ends within the node, so a rank that has finished its last one and gone
             # leaves its leader with nothing more to do over gloo.
-            if reason := self._node.roster.absence():
+            if reason := self._local.liveness.absence():
                 self._leaders.hang_up(reason)
                 return
             if (reason := self._leaders.note()) and self._between_calls:
-                self._fail(self._node.died(reason))
+                self._fail(self._local.died(reason))
                 return
 
 
@@ -267,20 +274,12 @@ def _weight(sender: int, receiver: int) -> int:
     return int.from_bytes(digest, "little") | 1
 
 
-def _numbers(values: Any) -> Tensor:
-    return torch.tensor(values, dtype=torch.int64, device="cpu")
-
-
 def _sizes(views: Views) -> list[int]:
     return [view.nbytes if view else 0 for view in views]
 
 
-def _clip(length: int, at: int, most: int) -> int:
-    return max(0, min(most, length - at))
-
-
 def _step(pieces: int) -> int:
-    """How much of each piece fits the stage."""
+    """How many bytes of each piece fit a staging buffer together."""
     return max(_STAGE // pieces // 128 * 128, 128)
 
 

@@ -7,33 +7,28 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
-from shmd_client.distributed.collectives.local import Node
+from shmd_client.distributed.collectives.local import LocalGroup
 from shmd_client.distributed.rendezvous import Member
+from shmd_client.distributed.views import blank
 
 _NOTE_BYTES = 1024
 _NOTE_TAG, _UNUSED_TAG = 1, 2
 _SLICE = datetime.timedelta(milliseconds=100)
 INSTANT = datetime.timedelta(milliseconds=1)
-# Waits are timed here, where they can change from call to call.
+# For gloo, which closes its connections when it times out. shmd times these waits itself.
 NO_TIMEOUT = datetime.timedelta(days=3650)
 
 
-def blank(nbytes: int) -> Tensor:
-    if not nbytes:
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
-    # glibc is poor at reusing freed blocks for torch's aligned requests, and the heap would grow.
-    return torch.from_numpy(np.empty(nbytes, np.uint8))
-
-
 class Leaders:
-    def __init__(self, node: Node, members: Sequence[Member], index: int, request: Any) -> None:
-        self._node, self._members, self.index, self.size = node, members, index, len(members)
+    def __init__(
+        self, local: LocalGroup, members: Sequence[Member], index: int, request: Any
+    ) -> None:
+        self._local, self._members, self.index, self.size = local, members, index, len(members)
         store = PrefixStore(f"{members[0].nonce}/leaders", request.store)
         backend: Any = dist.ProcessGroupGloo
         self._gloo = backend(store, index, self.size, request.timeout)
@@ -43,8 +38,8 @@ class Leaders:
         self._notes = blank(self.size * _NOTE_BYTES).zero_().view(self.size, -1)
         self._listening = [self._gloo.recv([self._notes[i]], i, _NOTE_TAG) for i in self._others]
         self._hung_up = False
-        # A leader that is killed sends none, so each also listens for the next one's connection.
-        self._silence: str | None = None
+        # A leader that is killed sends none, so each also watches its connection to the next.
+        self._loss: str | None = None
         self._listener = threading.Thread(target=self._listen, name="shmd-listener", daemon=True)
         self._listener.start()
 
@@ -78,7 +73,7 @@ class Leaders:
         for row in self._notes.numpy():
             if row[-1]:
                 return bytes(row[:-1]).rstrip(b"\0").decode(errors="replace")
-        return self._silence
+        return self._loss
 
     def hang_up(self, reason: str) -> None:
         """Fails whatever any leader is waiting for from this one, or this one from them."""
@@ -104,7 +99,7 @@ class Leaders:
         try:
             self._listening[position].wait(NO_TIMEOUT)
         except RuntimeError:
-            self._silence = self._lost(self._others[position])
+            self._loss = self._lost(self._others[position])
 
     def _lost(self, other: int) -> str:
         return f"{self._members[other]} has died or exited, or cannot be reached"
@@ -117,14 +112,14 @@ class Leaders:
                 work.wait(_SLICE)
                 return
             except RuntimeError as error:
-                self._node.check()
+                self._local.check()
                 if finished:
-                    raise self._node.died(self._cause(error)) from error
+                    raise self._local.died(self._cause(error)) from error
             waited = time.monotonic() - began
-            self._node.check_time(waited, lambda: [self._members[i] for i in self._others])
+            self._local.check_time(waited, lambda: [self._members[i] for i in self._others])
 
     def _cause(self, error: RuntimeError) -> str:
-        if reason := self._node.roster.absence() or self.note():
+        if reason := self._local.liveness.absence() or self.note():
             return reason
         for other in self._others:
             try:

@@ -1,4 +1,4 @@
-"""Pairs offers with receives: the oldest offer that any receive fits, and the oldest that fits."""
+"""Pairs the oldest offer that some receive accepts with the oldest receive that accepts it."""
 
 import heapq
 import itertools
@@ -18,14 +18,14 @@ class Offer(NamedTuple):
 
 
 class Matching(Generic[R]):
-    """No step takes longer for there being many of either waiting."""
+    """No step searches the waiting offers or receives, so thousands may be pending."""
 
     def __init__(self) -> None:
         self._clock = itertools.count()
-        # By tag and then sender, each with its time. None is any sender. Nothing here is empty.
+        # In order of arrival, for each tag and sender. A sender of None is any. Empty ones go.
         self._offers: dict[int, dict[int, deque[tuple[int, Offer]]]] = {}
         self._receives: dict[tuple[int, int | None], deque[tuple[int, R]]] = {}
-        # A heap that has every first offer of a sender and tag that a receive fits, among others.
+        # A heap of offers that may have a receive. `take` skips those that turn out not to.
         self._candidates: list[tuple[int, Offer]] = []
 
     @property

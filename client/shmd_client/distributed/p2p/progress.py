@@ -1,4 +1,4 @@
-"""Keeps a mailbox moving: in a thread that waits for a message, or else in the background."""
+"""Drives the message queues: from a thread that is waiting, or else from the progress thread."""
 
 import math
 import threading
@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from shmd_client.distributed import calls
-from shmd_client.distributed.p2p.queues import Mailbox, Message
+from shmd_client.distributed.p2p.queues import Message, Queues
 from shmd_client.distributed.views import View
 from shmd_client.distributed.work import PendingWork
 from shmd_client.transport.locking import if_free
@@ -20,9 +20,9 @@ _LOOK_SECONDS = 0.05
 _HEAD_START = 0.001
 
 
-class Courier:
-    def __init__(self, mailbox: Mailbox) -> None:
-        self._mailbox = mailbox
+class Progress:
+    def __init__(self, queues: Queues) -> None:
+        self._queues = queues
         self._driving = threading.Lock()
         self._wanted = threading.Event()
         self._thread: threading.Thread | None = None
@@ -42,7 +42,7 @@ class Courier:
     ) -> PendingWork:
         work = _Delivery(self, operation, tensor, timeout)
         message = Message(work, view, calls.signature("send", tensor.dtype), peer, tag % 2**64)
-        self._mailbox.add(message)
+        self._queues.add(message)
         if not self._wanted.is_set():
             self._start()
             self._wanted.set()
@@ -64,66 +64,66 @@ class Courier:
             if not work.is_completed():
                 raise Timeout(
                     f"{work.operation} reached its timeout of {format_duration(timeout)} waiting "
-                    f"for {self._mailbox.peer_of(work)}"
+                    f"for {self._queues.peer_of(work)}"
                 )
         except BaseException as error:
-            # Or a receive that its caller has given up would swallow the next message.
-            self._mailbox.give_up(work, error)
+            # Otherwise a receive that its caller has given up would swallow the next message.
+            self._queues.give_up(work, error)
             raise
 
     def _drive(self, enough: Callable[[], bool], deadline: float) -> None:
-        mailbox = self._mailbox
+        queues = self._queues
         while True:
-            seen = mailbox.news()
+            seen = queues.news()
             if self._broken:
-                mailbox.fail_all(InvalidRequest("an interrupted send or recv has broken the group"))
+                queues.fail_all(InvalidRequest("an interrupted send or recv has broken the group"))
             else:
                 self._step()
             if enough():
                 return
             now = time.monotonic()
             if now >= self._closing:
-                mailbox.fail_all(InvalidRequest("the group was closed before this finished"))
+                queues.fail_all(InvalidRequest("the group was closed before this finished"))
             elif now >= deadline:
                 return
             elif now >= self._looked + _LOOK_SECONDS:
                 self._looked = now
-                mailbox.drop_the_absent()
+                queues.fail_absent_peers()
             else:
-                mailbox.await_news(seen, min(_LOOK_SECONDS, deadline - now))
+                queues.await_news(seen, min(_LOOK_SECONDS, deadline - now))
 
     def _step(self) -> None:
         try:
-            self._mailbox.step()
+            self._queues.step()
         except BaseException:
             # Ctrl-C between two stores. Carrying on could deliver the wrong bytes.
             self._broken = True
-            self._mailbox.roster.leave()
+            self._queues.liveness.leave()
             raise
 
     def _start(self) -> None:
         with self._starting:
             if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="shmd-mail", daemon=True)
+                self._thread = threading.Thread(target=self._serve, name="shmd-p2p", daemon=True)
                 self._thread.start()
 
     def _serve(self) -> None:
-        while self._closing == math.inf or self._mailbox.busy:
+        while self._closing == math.inf or self._queues.busy:
             if self._closing == math.inf:
                 self._wanted.wait()
             time.sleep(_HEAD_START)
             self._wanted.clear()
             with self._driving:
-                if self._mailbox.busy:
-                    self._drive(lambda: not self._mailbox.busy, math.inf)
+                if self._queues.busy:
+                    self._drive(lambda: not self._queues.busy, math.inf)
 
 
 class _Delivery(PendingWork):
     def __init__(
-        self, courier: Courier, operation: str, tensor: torch.Tensor, timeout: float
+        self, progress: Progress, operation: str, tensor: torch.Tensor, timeout: float
     ) -> None:
-        super().__init__(operation, [tensor])
-        self._courier, self._timeout = courier, timeout
+        super().__init__(operation, [tensor], timeout)
+        self._progress = progress
 
     def _advance(self, timeout: float) -> None:
-        self._courier.deliver(self, self._timeout if timeout == math.inf else timeout)
+        self._progress.deliver(self, timeout)

@@ -11,11 +11,11 @@ from collections import deque
 
 from shmd_client import native
 from shmd_client.distributed import calls
-from shmd_client.distributed.liveness import Roster
+from shmd_client.distributed.liveness import Liveness
 from shmd_client.distributed.p2p.matching import Matching, Offer
 from shmd_client.distributed.views import View
 from shmd_client.distributed.work import PendingWork
-from shmd_protos.errors import Mismatch, PeerDied
+from shmd_protos.errors import PeerDied
 
 _CHUNK, _CHUNKS = 128 << 10, 4
 # A rank's box starts with these words, then has an offer for each sender, and then the chunks.
@@ -34,21 +34,21 @@ class Message:
     peer: int | None
     tag: int
     moved: int = 0
-    # What its receiver will call it by, in a send that has been offered.
+    # Once a send is offered: the number that its receiver stores when it grants it the inbox.
     grant: int = 0
 
 
-class Mailbox:
+class Queues:
     """One thread at a time may use it, except where a method says otherwise."""
 
-    def __init__(self, roster: Roster, index: int, address: int, memory: object) -> None:
-        self.roster, self._index, self._memory = roster, index, memory
-        self._size = size = len(roster.members)
+    def __init__(self, liveness: Liveness, index: int, address: int, memory: object) -> None:
+        self.liveness, self._index, self._memory = liveness, index, memory
+        self._size = size = len(liveness.members)
         self._boxes = range(address, address + self.footprint(size), self.footprint(size) // size)
-        # Messages wait in the first for the next step, and are in the second until they finish.
+        # A message is in `_added` until the next step, and then in `_pending` until it finishes.
         self._added: deque[Message] = deque()
         self._pending: dict[Message, None] = {}
-        # By receiver, and once offered also by grant.
+        # Sends not yet offered, by receiver. Then offered ones, by receiver and grant.
         self._sends: dict[int, deque[Message]] = {}
         self._offered: dict[int, dict[int, Message]] = {}
         self._matching = Matching[Message]()
@@ -82,7 +82,7 @@ class Mailbox:
         self._admit()
         while self._given_up:
             work, error = self._given_up.pop()
-            self._admit()  # it may have come since
+            self._admit()  # its message may have been added since
             for message in [m for m in self._pending if m.work is work]:
                 if self._withdraw(message):
                     self._finish(message, error)
@@ -96,12 +96,12 @@ class Mailbox:
             self._take_offers()
             self._grant()
 
-    def drop_the_absent(self) -> None:
+    def fail_absent_peers(self) -> None:
         """Fail every message that needs a rank that has gone."""
         others = set(range(self._size)) - {self._index}
         needed = {message.peer for message in self._pending} | self._matching.senders()
         suspects = others if None in needed else others & needed
-        gone = {index for index in suspects if self.roster.is_gone(index)}
+        gone = {index for index in suspects if self.liveness.is_gone(index)}
         if not gone:
             return
         # A rank may do its part and then exit. Its last chunks are in the inbox.
@@ -109,10 +109,10 @@ class Mailbox:
             self._read(*self._arriving)
         self._matching.forget(gone)
         # One that has left in good order does not stop the others from sending.
-        hopeless = gone == others or any(self.roster.has_died(index) for index in gone)
+        hopeless = gone == others or any(self.liveness.has_died(index) for index in gone)
         for message in list(self._pending):
             if message.peer in gone or (message.peer is None and hopeless):
-                reason = self.roster.absence(gone if message.peer is None else [message.peer])
+                reason = self.liveness.absence(gone if message.peer is None else [message.peer])
                 self._end(message, PeerDied(f"{message.work.operation} cannot finish: {reason}"))
 
     def give_up(self, work: PendingWork, error: BaseException) -> None:
@@ -124,7 +124,7 @@ class Mailbox:
         """Any thread may call this."""
         messages = [*self._added, *self._pending]
         peers = [m.peer for m in messages if m.work is work and m.peer is not None]
-        return str(self.roster.members[peers[0]]) if peers else "any rank"
+        return str(self.liveness.members[peers[0]]) if peers else "any rank"
 
     def fail_all(self, error: BaseException) -> None:
         self._admit()
@@ -143,7 +143,7 @@ class Mailbox:
                 self._matching.add_receive(message, message.tag, message.peer)
 
     def _withdraw(self, message: Message) -> bool:
-        """False if a peer knows of it."""
+        """Takes a message back. False if that is too late, because its peer knows of it."""
         peer = message.peer
         if peer is None or message.work.operation != "send":
             return self._matching.withdraw(message, message.tag, peer)
@@ -219,7 +219,8 @@ class Mailbox:
         if message is None:
             return
         expected = (load(box + _EXPECTED), load(box + _EXPECTED_SIGNATURE))
-        error = self._compare(self._index, (message.view.nbytes, message.signature), peer, expected)
+        given, members = (message.view.nbytes, message.signature), self.liveness.members
+        error = calls.compare_message(members[self._index], given, members[peer], expected)
         # An empty or refused message is one chunk with nothing in it.
         while (written := load(box + _WRITTEN)) - load(box + _READ) < _CHUNKS:
             if not error:
@@ -236,7 +237,8 @@ class Mailbox:
     def _read(self, message: Message, offer: Offer) -> None:
         load, box = self._load, self._boxes[self._index]
         given, expected = (offer.nbytes, offer.signature), (message.view.nbytes, message.signature)
-        error = self._compare(offer.sender, given, self._index, expected)
+        members = self.liveness.members
+        error = calls.compare_message(members[offer.sender], given, members[self._index], expected)
         while (read := load(box + _READ)) < load(box + _WRITTEN):
             if not error:
                 part = message.view.part(message.moved, _CHUNK)
@@ -248,9 +250,3 @@ class Mailbox:
                 self._finish(message, error)
                 return
             self._tell(offer.sender)
-
-    def _compare(
-        self, sender: int, given: tuple[int, int], receiver: int, expected: tuple[int, int]
-    ) -> Mismatch | None:
-        members = self.roster.members
-        return calls.compare_message(members[sender].rank, given, members[receiver].rank, expected)

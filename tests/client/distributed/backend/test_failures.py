@@ -1,5 +1,6 @@
 import contextlib
 import datetime
+import gc
 import inspect
 import os
 import random
@@ -8,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from pathlib import Path
 
 import pytest
@@ -107,6 +109,40 @@ def test_a_death_ends_a_receive_from_another_node(world):
         group[0].result()
 
 
+@pytest.mark.parametrize("operation", ["isend", "irecv"])
+def test_a_message_between_nodes_tells_a_timeout_from_a_death(world, operation):
+    def post(me):
+        me.work = getattr(dist, operation)(torch.ones(1), 1)
+
+    slow, dead = world("ab"), world("ab")
+    with pytest.raises(shmd.InvalidRequest, match="its own peer"):
+        slow[0].run(lambda me: dist.group.WORLD.send([torch.ones(1)], 0, 0))
+    slow[0].run(post)
+    with pytest.raises(shmd.Timeout, match=r"waiting for rank 1 \(pid"):
+        slow[0].run(lambda me: me.work.wait(datetime.timedelta(seconds=0.1005)))
+    dead[0].run(post)
+    dead[1].kill()
+    with pytest.raises(shmd.PeerDied, match=r"rank 1 \(pid .* has gone"):
+        dead[0].run(lambda me: me.work.wait())
+
+
+def test_a_work_raises_shmds_error_however_it_was_asked_for_and_keeps_no_tensor(world):
+    def fail(tensor):
+        look_up = getattr
+        work = look_up(dist.group.WORLD, "allreduce")([tensor])
+        with pytest.raises(shmd.Mismatch):
+            work.wait()
+        assert isinstance(work.exception(), shmd.Mismatch)
+
+    def run(me):
+        tensor = torch.ones(1 + me.rank)
+        fail(tensor)
+        tensor = weakref.ref(tensor)
+        wait_for(lambda: (gc.collect(), tensor())[1] is None)
+
+    world("aa").run(run)
+
+
 def test_a_future_carries_the_failure(world):
     group = world("aa")
     group[1].kill()
@@ -158,7 +194,7 @@ def test_a_timeout_names_the_late_rank_and_fails_it_too(world, layout):
 
 def total_in_the_background(me):
     work = dist.all_reduce(torch.ones(1), async_op=True)
-    wait_for(lambda: not work.jobs)
+    wait_for(lambda: not work.wait.__self__.jobs)  # torch 2.6 gets a proxy
     work.wait()
 
 
@@ -281,7 +317,7 @@ def test_a_forked_child_is_refused_and_does_no_harm(world):
             finally:
                 os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
-        assert not dist.group.WORLD._membership._open()[0].roster.is_gone(me.rank)
+        assert not dist.group.WORLD._membership._open()[0].liveness.is_gone(me.rank)
         return total(me)
 
     assert world("aa").run(run) == [2, 2]

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shmd_client.distributed.p2p.matching import Matching, Offer
-from shmd_client.distributed.p2p.queues import Mailbox, Message
+from shmd_client.distributed.p2p.queues import Message, Queues
 from shmd_client.distributed.views import view_of
 from shmd_client.distributed.work import PendingWork
 from tests.harness.steps import lines_run
@@ -51,9 +51,9 @@ def test_it_pairs_as_a_search_of_all_pairs_would(steps):
 @pytest.mark.parametrize("order", [iter, reversed])
 def test_ten_times_the_pending_messages_take_ten_times_the_steps(order):
     def cost(count):
-        memory = ctypes.create_string_buffer(Mailbox.footprint(2))
-        roster = types.SimpleNamespace(members=[types.SimpleNamespace(rank=r) for r in (0, 1)])
-        boxes = [Mailbox(roster, rank, ctypes.addressof(memory), memory) for rank in (0, 1)]
+        memory = ctypes.create_string_buffer(Queues.footprint(2))
+        liveness = types.SimpleNamespace(members=[types.SimpleNamespace(rank=r) for r in (0, 1)])
+        boxes = [Queues(liveness, rank, ctypes.addressof(memory), memory) for rank in (0, 1)]
         sent, got = torch.arange(count), torch.full([count], -1)
         for out, back in zip(range(count), order(range(count)), strict=True):
             boxes[0].add(Message(PendingWork("send", []), view_of(sent[out]), 0, 1, out))
