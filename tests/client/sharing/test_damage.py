@@ -3,13 +3,13 @@
 The pickles are left whole: they are Python's to parse, and trusted as any pickle must be.
 """
 
-import contextlib
 import pickle
+import struct
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 import shmd
@@ -72,9 +72,22 @@ def test_an_object(stored, segment, changes, shared):
 
 
 @given(changes=damage(HEADER // 8), length=st.none() | st.integers(0, 100))
+@example(changes=[], length=None)
+@example(changes=[(0, 0)], length=None)
+@example(changes=[(1, 2)], length=None)
+@example(changes=[(2, 2)], length=None)
 def test_the_header_of_records(records, changes, length):
-    with capped(), contextlib.suppress(shmd.InvalidRequest, shmd.Mismatch):
-        assert list(shmd.Records("r", damaged(records.clone(), changes)[:length])) == list("abc")
+    block = damaged(records.clone(), changes)[:length]
+    if block.equal(records):
+        assert list(shmd.Records("r", block)) == list("abc")
+        return
+    before, after = (each[:HEADER].numpy().tobytes() for each in (records, block))
+    if after[:16] == before[:16] and len(after) == HEADER:
+        # A count and an index that were both changed may happen to describe other records.
+        count, index = struct.unpack("<QQ", after[16:])
+        assume(index < HEADER or index + 8 * count != len(block))
+    with capped(), pytest.raises((shmd.InvalidRequest, shmd.Mismatch)):
+        shmd.Records("r", block)
 
 
 @given(item=st.integers(0, 2), start=st.sampled_from(EDGES[3:]))

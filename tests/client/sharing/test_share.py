@@ -19,8 +19,10 @@ def test_the_copy_is_shared_and_the_original_untouched(daemon):
     original = {"w": torch.ones(1000), "a": np.ones(10)}
     shared = daemon.client().share(original)
     shared["w"] += 1
-    assert original["w"].eq(1).all()
-    assert shared["w"].is_shared()
+    shared["a"] += 1
+    assert original["w"].eq(1).all() and (original["a"] == 1).all()
+    assert shared["w"].eq(2).all() and (shared["a"] == 2).all()
+    assert shared["w"].is_shared() and shmd.private_bytes(shared) == 0
     (info,) = daemon.client().list()
     assert (info.name, info.kind) == ("", "object")
     again = daemon.client().share(shared)
@@ -40,29 +42,35 @@ def test_an_object_with_no_arrays_needs_no_segment(daemon):
 @pytest.mark.parametrize("readonly", [False, True])
 def test_a_child_gets_tensors_and_arrays_by_reference(client, readonly):
     shared = client.share((torch.nn.Linear(2, 2), np.zeros((3, 4))[::-1]), readonly=readonly)
-    code = "model.bias.data.fill_(7); array[0] = 7; assert private.sum() == 3"
+    # A read-only object hides the child's writes, as a copy would, so the child looks for itself.
+    code = (
+        "import shmd; assert shmd.private_bytes([model, array]) == 0\n"
+        "model.bias.data.fill_(7); array[0] = 7; assert private.sum() == 3"
+    )
     names = {"model": shared[0], "array": shared[1], "private": np.ones(3)}
     child = context.Process(target=exec, args=(code, names))
     child.start()
     child.join(30)
     assert child.exitcode == 0
-    assert shared[0].bias.eq(7).all() == (not readonly)
+    assert shared[0].bias.eq(7).tolist() == [not readonly] * 2
     assert shared[1][:, 0].tolist() == [0 if readonly else 7, 0, 0]
 
 
-def test_sharing_needs_only_the_object_and_its_copy(rank):
+# One at a time: a temporary copy of the first would fit in the room that the second then takes.
+@pytest.mark.parametrize("kind", ["tensor", "array"])
+def test_sharing_needs_only_the_object_and_its_copy(rank, kind):
     def peak(me):
         def high_water():
             with open("/proc/self/status") as status:
                 return int(status.read().split("VmHWM:")[1].split()[0]) << 10
 
         me.client.share(torch.ones(20 * MIB, dtype=torch.uint8))
-        obj = [torch.ones(4096, 4096).t(), np.ones(8 * MIB)[::-1]]
+        obj = torch.ones(4096, 4096).t() if kind == "tensor" else np.ones(8 * MIB)[::-1]
         before = high_water()
         me.shared = me.client.share(obj)
         return high_water() - before
 
-    assert 120 * MIB < rank().run(peak) < 136 * MIB
+    assert 56 * MIB < rank().run(peak) < 72 * MIB
 
 
 def test_ctrl_c_while_copying_leaves_nothing_even_if_the_traceback_is_kept(daemon, monkeypatch):

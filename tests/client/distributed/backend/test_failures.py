@@ -60,7 +60,7 @@ def assert_all_learn_of_the_death(group, victim, call, absent=()):
     for rank in survivors:
         error, when = rank.result()
         assert isinstance(error, shmd.PeerDied), error
-        assert f"rank {victim} (pid {group[victim].pid} " in str(error)
+        assert f"cannot finish: rank {victim} (pid {group[victim].pid} " in str(error)
         assert when - killed < 1
     return survivors
 
@@ -81,7 +81,9 @@ def test_a_death_in_the_middle_of_a_collective_reaches_every_node(world, layout,
     for rank in group.ranks[:victim] + group.ranks[victim + 1 :]:
         rank.result()
     for rank in assert_all_learn_of_the_death(group, victim, reduce_for_ever):
-        with pytest.raises(shmd.PeerDied, match=f"rank {victim}"):
+        with pytest.raises(
+            shmd.PeerDied, match=rf"finish: rank {victim} \(pid "
+        ):
             rank.run(total)
         rank.run(lambda me: dist.destroy_process_group())
 
@@ -150,14 +152,23 @@ def test_a_future_carries_the_failure(world):
         group[0].run(lambda me: dist.all_reduce(torch.ones(1), async_op=True).get_future().wait())
 
 
-def test_a_rank_may_exit_as_soon_as_its_part_is_done(world):
+def test_a_rank_may_exit_as_soon_as_its_part_is_done(world, tmp_path):
+    def stall_between_slices(me):
+        """So that the peer both arrives and dies after this rank last looked for it."""
+        liveness = dist.group.WORLD._membership._open()[0].liveness
+
+        def patrol():
+            (tmp_path / "stalled").touch()
+            return wait_for(liveness.absence)
+
+        liveness.patrol = patrol
+        return total(me)
+
     group = world("aa")
-    group[0].start(total)
-    wait_until_asleep(group[0])
-    group[0].signal(signal.SIGSTOP)
+    group[0].start(stall_between_slices)
+    wait_for((tmp_path / "stalled").exists)
     assert group[1].run(total) == 2
     group[1].kill()
-    group[0].signal(signal.SIGCONT)
     assert group[0].result() == 2
 
 
@@ -183,7 +194,8 @@ def test_a_timeout_names_the_late_rank_and_fails_it_too(world, layout):
     group = world(layout)
     group[1].start(error_from, lambda me: dist.barrier())
     wait_until_asleep(group[1])
-    with pytest.raises(shmd.Timeout, match=r"barrier .* waiting for rank 2 \(pid"):
+    only_the_late_one = r"barrier .* of 0\.5 s waiting for rank 2 \(pid [^,]*$"
+    with pytest.raises(shmd.Timeout, match=only_the_late_one):
         group[0].run(impatient_barrier)
     assert isinstance(group[1].result()[0], shmd.PeerDied)
     with pytest.raises(shmd.PeerDied, match=r"rank 0 .* gave up with Timeout"):
