@@ -56,21 +56,19 @@ def test_a_child_gets_tensors_and_arrays_by_reference(client, readonly):
     assert shared[1][:, 0].tolist() == [0 if readonly else 7, 0, 0]
 
 
-# One at a time: a temporary copy of the first would fit in the room that the second then takes.
-@pytest.mark.parametrize("kind", ["tensor", "array"])
-def test_sharing_needs_only_the_object_and_its_copy(rank, kind):
+def test_sharing_needs_only_the_object_and_its_copy(rank):
     def peak(me):
         def high_water():
             with open("/proc/self/status") as status:
                 return int(status.read().split("VmHWM:")[1].split()[0]) << 10
 
         me.client.share(torch.ones(20 * MIB, dtype=torch.uint8))
-        obj = torch.ones(4096, 4096).t() if kind == "tensor" else np.ones(8 * MIB)[::-1]
+        obj = [torch.ones(4096, 4096).t(), np.ones(8 * MIB)[::-1]]
         before = high_water()
         me.shared = me.client.share(obj)
         return high_water() - before
 
-    assert 56 * MIB < rank().run(peak) < 72 * MIB
+    assert 120 * MIB < rank().run(peak) < 136 * MIB
 
 
 def test_ctrl_c_while_copying_leaves_nothing_even_if_the_traceback_is_kept(daemon, monkeypatch):

@@ -81,9 +81,7 @@ def test_a_death_in_the_middle_of_a_collective_reaches_every_node(world, layout,
     for rank in group.ranks[:victim] + group.ranks[victim + 1 :]:
         rank.result()
     for rank in assert_all_learn_of_the_death(group, victim, reduce_for_ever):
-        with pytest.raises(
-            shmd.PeerDied, match=rf"finish: rank {victim} \(pid "
-        ):
+        with pytest.raises(shmd.PeerDied, match=rf"finish: rank {victim} \(pid "):
             rank.run(total)
         rank.run(lambda me: dist.destroy_process_group())
 
