@@ -1,9 +1,10 @@
 PYTHON ?= python3
+CUDA_TORCH := 2.14.1
 BIN := .venv/bin
 USER_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: setup native demo test test-gpu test-pytorch sanitize lint bench chaos soak protos snapshot
+.PHONY: setup native demo test test-cuda test-gpu test-pytorch sanitize lint bench chaos soak protos snapshot
 
 setup: .venv/ready
 	@$(BIN)/python hatch_build.py
@@ -18,6 +19,14 @@ native:
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable .
 	touch $@
 
+# The same packages, but for torch, whose CUDA build takes 5.5 GB.
+.venv-cuda/ready: pyproject.toml requirements-dev.txt Makefile
+	test -x .venv-cuda/bin/python || $(PYTHON) -m venv .venv-cuda
+	sed 's/^torch==.*/torch==$(CUDA_TORCH)/' requirements-dev.txt > .venv-cuda/requirements.txt
+	.venv-cuda/bin/python -m pip install --quiet -r .venv-cuda/requirements.txt
+	.venv-cuda/bin/python -m pip install --quiet --no-build-isolation --editable .
+	touch $@
+
 .venv/bench-ready: .venv/ready requirements-bench.txt
 	$(BIN)/python -m pip install --quiet -r requirements-bench.txt
 	touch $@
@@ -27,7 +36,11 @@ demo: setup
 
 # Tests spend much of their time waiting, so it takes three at once to keep two cores busy.
 test: setup
-	$(BIN)/python -m pytest --numprocesses=3 --dist=loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=3 --dist=loadfile -m "not cuda" $(ARGS)
+
+# The GPU tests with no GPU: a CUDA build of torch, on stand-ins for NVIDIA's libraries.
+test-cuda: setup .venv-cuda/ready
+	.venv-cuda/bin/python -m tests.harness.stand_in -m pytest --numprocesses=2 -m cuda $(ARGS)
 
 # With whichever Python has a CUDA build of torch, which .venv may not.
 test-gpu:

@@ -85,8 +85,9 @@ def test_doctor_finds_what_was_made_wrong(start_daemon, rank, doctor):
         assert expected in report
 
 
-def test_doctor_lists_each_gpus_contexts_within_80_columns(stand_in_gpus, doctor, terminal):
-    gpus = stand_in_gpus
+@pytest.mark.cuda
+@pytest.mark.stand_in
+def test_doctor_lists_each_gpus_contexts_within_80_columns(gpus, doctor, terminal):
     frugal = gpus.rank().hold("a", 4, device="cuda:0")
     wasteful = gpus.rank().hold("b", 4, device="cuda:1")
 

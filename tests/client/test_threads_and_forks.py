@@ -48,7 +48,7 @@ def test_children_forked_amid_calls_use_the_parents_client(daemon, rank):
                 if not (child := os.fork()):
                     signal.alarm(20)
                     try:
-                        me.client.attach("counts")[number] = len(me.client.pools())
+                        me.client.attach("counts")[number] = me.client.pools()[0].name == "cpu"
                     finally:
                         os._exit(0)
                 os.waitpid(child, 0)

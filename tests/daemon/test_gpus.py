@@ -91,10 +91,6 @@ def test_a_gpu_that_others_have_filled_evicts_timed_tensors_and_then_gives_figur
 
 @pytest.mark.stand_in
 class TestWithTheStandIn:
-    @pytest.fixture
-    def gpus(self, stand_in_gpus):
-        return stand_in_gpus
-
     def test_each_gpu_has_a_pool_with_its_own_settings(self, gpus):
         second = "GPU-b0000000-0000-0000-0000-00000000000b"
         absent = second.replace("b", "c")
@@ -213,7 +209,7 @@ class TestWithTheStandIn:
 
     def test_with_no_driver_the_daemon_says_so_and_never_imports_the_bindings(self, gpus, tmp_path):
         (tmp_path / "libcuda.so.1").write_text("not a library")
-        daemon = gpus.start_daemon(env={"LD_LIBRARY_PATH": str(tmp_path)})
+        daemon = gpus.start_daemon(env={"LD_LIBRARY_PATH": str(tmp_path), "LD_PRELOAD": ""})
         with pytest.raises(shmd.DeviceUnavailable, match="the daemon finds no NVIDIA driver"):
             gpus.rank().hold("x", 1, device="cuda:0")
         assert "cuda/bindings" not in Path(f"/proc/{daemon.server_pid}/maps").read_text()

@@ -28,9 +28,8 @@ UNSTEADY = ("shmd_rpc_duration_seconds", "shmd_longest_kept_seconds")
 
 
 @pytest.fixture
-def busy(stand_in_gpus):
+def busy(gpus):
     """A daemon that has seen a little of everything."""
-    gpus = stand_in_gpus
     daemon = gpus.start_daemon("--capacity", "8MiB")
     for _ in range(3):
         gpus.rank().hold("secret-shared", 1 << 20, "uint8")
@@ -60,6 +59,8 @@ def steady_form(scrape):
     return re.sub(r"(GPU-\w)[\w-]+", r"\1", "\n".join(lines) + "\n")
 
 
+@pytest.mark.cuda
+@pytest.mark.stand_in
 def test_a_scrape_is_the_golden_one(busy, tmp_path):
     scrape = busy.scrape()
     assert "secret" not in scrape
@@ -126,6 +127,8 @@ def prometheus(folder, target):
             process.kill()
 
 
+@pytest.mark.cuda
+@pytest.mark.stand_in
 def test_every_panel_and_alert_finds_data_in_a_real_prometheus(busy, rank, tmp_path):
     target, caller = urllib.parse.urlsplit(busy.metrics_url).netloc, rank(busy)
 

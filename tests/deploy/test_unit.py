@@ -91,9 +91,11 @@ def test_no_single_kill_or_restart_loses_anything(unit, job):
     assert "Traceback" not in unit.log()
 
 
-def test_gpu_segments_survive_a_killed_keeper_and_a_restart(unit, stand_in_gpus):
-    gpus = stand_in_gpus
-    unit.override(*(f"Environment={key}={value}" for key, value in gpus.env.items()), "UMask=0")
+@pytest.mark.cuda
+@pytest.mark.stand_in
+def test_gpu_segments_survive_a_killed_keeper_and_a_restart(unit, gpus):
+    env = {**gpus.env, "LD_LIBRARY_PATH": os.environ["LD_LIBRARY_PATH"]}
+    unit.override(*(f"Environment={key}={value}" for key, value in env.items()), "UMask=0")
     unit.systemctl("start", "shmd")
     gpus.daemon = unit
     gpus.rank().hold("x", 2, device="cuda:1", init=lambda t: t.fill_(3), keep="forever").exit()

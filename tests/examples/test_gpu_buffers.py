@@ -20,8 +20,7 @@ def test_every_worker_fills_every_buffer_and_no_process_has_two_contexts(gpus):
     output = run(COMMAND, gpus.program_env)
     assert output.splitlines()[: len(devices)] == filled(devices)
     contexts = re.findall(r"(cuda:\d+): pid \d+", output)
-    # The parent's, and with real GPUs one for each worker. The stand-in's kernels need none.
-    assert sorted(contexts) == sorted(["cuda:0", *(devices if gpus.is_real else [])])
+    assert sorted(contexts) == sorted(["cuda:0", *devices])  # the parent's, and each worker's
     gpus.daemon.wait_until_empty()
 
 

@@ -1,4 +1,4 @@
-"""GPUs for tests: real ones where torch can use them, else the stand-in's two.
+"""GPUs for tests: the stand-in's two where the tests were started on it, else real ones.
 
 Only ranks and programs touch CUDA, never the test's own process, which must stay able to fork.
 """
@@ -6,11 +6,8 @@ Only ranks and programs touch CUDA, never the test's own process, which must sta
 import contextlib
 import functools
 import multiprocessing
-import os
-import shutil
 import subprocess
 import sys
-import tempfile
 import warnings
 from pathlib import Path
 
@@ -18,17 +15,17 @@ import pytest
 import torch
 
 from shmd.daemon.backends.cuda import CudaBackend
-from shmd_client.memory.cuda import devices, torch_side
+from shmd_client.memory.cuda import devices
 from shmd_protos.cuda import is_gpu_pool
 from tests.harness import stand_in
-from tests.harness.needs import need_program
+from tests.harness.needs import need
 from tests.harness.waiting import wait_for
 
 
 @functools.cache
 def real_gpus():
-    """How many GPUs torch can use here."""
-    if torch.version.cuda is None:
+    """How many real GPUs torch can use here."""
+    if torch.version.cuda is None or stand_in.is_in_use():
         return 0
     ask = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
     return int(subprocess.check_output([sys.executable, "-c", ask], timeout=120))
@@ -39,7 +36,7 @@ class Gpus:
 
     def __init__(self, env, start_daemon, start_rank):
         self.env = env
-        self.is_real = "STAND_IN_FOLDER" not in env
+        self.is_real = not stand_in.is_in_use()
         self._start_daemon, self._start_rank = start_daemon, start_rank
 
     def start_daemon(self, *flags, env=None, **options):
@@ -52,10 +49,7 @@ class Gpus:
         return self.start_daemon()
 
     def rank(self, **env):
-        rank = self._start_rank(self.daemon, env={**self.env, **env})
-        if not self.is_real:
-            rank.run(lambda me: stand_in.install(torch_side))
-        return rank
+        return self._start_rank(self.daemon, env={**self.env, **env})
 
     @property
     def program_env(self):
@@ -102,43 +96,18 @@ class Gpus:
             marker.with_suffix(".stalled").unlink(missing_ok=True)
 
 
-@pytest.fixture(scope="session")
-def _stand_in_libraries():
-    need_program("cc")
-    with tempfile.TemporaryDirectory(prefix="shmd-stand-in-") as folder:
-        os.chmod(folder, 0o755)
-        stand_in.build(Path(folder))
-        yield folder
-
-
 @pytest.fixture
-def _stand_in_env(_stand_in_libraries):
-    folder = tempfile.mkdtemp(prefix="shmd-gpus-")
-    os.chmod(folder, 0o777)
-    search_path = [str(stand_in.SOURCES / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    yield {
-        "STAND_IN_FOLDER": folder,
-        "STAND_IN_LIBRARIES": _stand_in_libraries,
-        "LD_LIBRARY_PATH": _stand_in_libraries,
-        "PYTHONPATH": os.pathsep.join(search_path),
-        "CUDA_VISIBLE_DEVICES": "0,1,2,3",
-        # A CUDA build of torch also loads the stand-in, finds it incomplete, and uses no GPU.
-        "PYTHONWARNINGS": "ignore:CUDA initialization:UserWarning",
-    }
-    shutil.rmtree(folder)
-
-
-@pytest.fixture
-def stand_in_gpus(_stand_in_env, start_daemon, rank):
-    """For what a real GPU cannot be made to do. Settings go in `env` before anything starts."""
-    return Gpus(_stand_in_env, start_daemon, rank)
-
-
-@pytest.fixture
-def gpus(request):
-    if not real_gpus():
-        return request.getfixturevalue("stand_in_gpus")
-    return Gpus({}, request.getfixturevalue("start_daemon"), request.getfixturevalue("rank"))
+def gpus(request, start_daemon, rank):
+    """On the stand-in, its settings go in `env` before anything starts."""
+    assert request.node.get_closest_marker("cuda"), "mark this test `cuda`"
+    if stand_in.is_in_use():
+        with stand_in.folder_for_all("gpus") as folder:
+            env = {"STAND_IN_FOLDER": folder, "CUDA_VISIBLE_DEVICES": "0,1,2,3"}
+            yield Gpus(env, start_daemon, rank)
+    elif real_gpus() and not request.node.get_closest_marker("stand_in"):
+        yield Gpus({}, start_daemon, rank)
+    else:
+        need(False, "a GPU, or `make test-cuda`")
 
 
 # The rest runs in ranks.
@@ -148,24 +117,10 @@ def contexts():
     return [gpu.ordinal for gpu in devices.with_contexts(devices.driver().gpus)]
 
 
-def device_of(tensor):
-    """`str(tensor.device)`, or what that would be with a real GPU."""
-    ordinal = torch_side.ordinal_of(tensor.untyped_storage())
-    return "cpu" if ordinal is None else f"cuda:{ordinal}"
-
-
 def occupy(nbytes):
     """Take memory on cuda:0 outside shmd, as torch's own tensors do, until the process ends."""
     driver = devices.driver()
     return CudaBackend(driver, driver.gpus[0]).export(nbytes)
-
-
-def is_pinned(tensor):
-    if not stand_in.is_in_use():
-        return tensor.is_pinned()
-    driver = devices.driver()
-    with devices.context_on_one_of(driver.gpus):
-        return not int(driver.api.cuMemHostGetFlags(tensor.data_ptr())[0])
 
 
 def in_forked_child(function):
@@ -182,27 +137,14 @@ def in_forked_child(function):
 @contextlib.contextmanager
 def capturing():
     """A CUDA graph is being captured within. Leaving fails if anything has ruined it."""
-    graph = torch.cuda.CUDAGraph()
-    if stand_in.is_in_use():
-        graph.capture_begin()
+    scratch = torch.zeros(4, device="cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        scratch.add_(1)
         yield
-        graph.capture_end()
-    else:
-        scratch = torch.zeros(4, device="cuda")
-        with torch.cuda.graph(graph):
-            scratch.add_(1)
-            yield
 
 
 def fill_slowly(tensor, value):
     """Launch work that sets every byte, and that is still pending when this returns."""
-    if stand_in.is_in_use():
-        ordinal = torch.device(device_of(tensor)).index
-        with devices.context_on_one_of([devices.by_ordinal(ordinal)]):
-            stream = 0x100  # any but the default one
-            arguments = tensor.data_ptr(), value, tensor.nbytes, stream
-            devices.driver().call("cuMemsetD8Async", *arguments)
-        return
     device = tensor.device if tensor.is_cuda else torch.device("cuda")
     source = torch.full((tensor.nbytes,), value, dtype=torch.uint8, device=device)
     torch.cuda.synchronize(device)

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import shmd
-from tests.harness.gpu import device_of
 from tests.harness.rank import context
 from tests.harness.waiting import wait_for
 
@@ -32,7 +31,7 @@ def values(me):
 def test_ranks_share_zeroed_memory_that_outlives_a_killed_creator(node):
     creator = node.rank().hold("x", (2, 3), device=node.device)
     other = node.rank().hold("x", (2, 3), device=node.device)
-    assert other.run(lambda me: (type(me.tensor), device_of(me.tensor))) == (
+    assert other.run(lambda me: (type(me.tensor), str(me.tensor.device))) == (
         torch.Tensor,
         node.device,
     )
@@ -49,7 +48,7 @@ def test_shapes_dtypes_views_and_copies(node):
         for shape, dtype in zip(((), (2, 0, 3), (3, 1, 5), (1 << 18,)), dtypes, strict=True):
             tensor = me.client.acquire("x", shape, dtype, device)
             again = me.client.attach("x")
-            assert (again.shape, again.dtype, device_of(again)) == (shape, dtype, device)
+            assert (again.shape, again.dtype, str(again.device)) == (shape, dtype, device)
             assert again.data_ptr() == tensor.data_ptr()
             assert again.stride() == torch.empty(shape).stride()
             assert not again.reshape(-1).view(torch.uint8).any()
@@ -139,8 +138,7 @@ def test_a_reader_cannot_change_what_others_see(node):
     if device == "cpu":
         assert reader.result() == [9, 9]
     else:
-        # An illegal address on a GPU, and a segmentation fault under the stand-in.
-        with pytest.raises((RuntimeError, EOFError)):
+        with pytest.raises(RuntimeError, match="illegal memory access"):
             reader.result()
     assert writer.run(values) == [4, 4]
 
@@ -160,7 +158,7 @@ def test_a_tensor_is_sent_on_by_reference_after_its_producer_has_gone(node):
     def consume(me, data):
         whole, part = pickler.loads(data)
         assert whole.data_ptr() == me.client.attach("x").data_ptr() == part.data_ptr() - 16
-        return whole.sum().item(), type(part), part.stride(), device_of(part)
+        return whole.sum().item(), type(part), part.stride(), str(part.device)
 
     result = node.device
     for step in (produce, relay, consume):

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import shmd
-from tests.harness.gpu import device_of, fill_slowly
+from tests.harness.gpu import fill_slowly
 from tests.harness.waiting import wait_for
 
 pytestmark = pytest.mark.cuda
@@ -22,7 +22,7 @@ def test_load_puts_one_copy_on_each_device_asked_for(gpus):
         model = me.client.load("m", build, device=device)
         me.models = [*getattr(me, "models", []), model]
         assert model[1].weight is model[0].weight
-        assert {device_of(p) for p in model.parameters()} == {device}
+        assert {str(p.device) for p in model.parameters()} == {device}
         assert model.table.tolist() == [0, 1, 2, 3, 4]
         return model(torch.tensor([3], device=model[0].weight.device)).tolist()
 
@@ -41,7 +41,7 @@ def test_load_takes_what_was_built_on_another_gpu(gpus):
     def load(me):
         built = me.client.acquire("built", 3, device="cuda:0", init=lambda t: t.fill_(2))
         loaded = me.client.load("x", lambda: [built, built.clone()], device="cuda:1")
-        return [(device_of(tensor), tensor.tolist()) for tensor in loaded]
+        return [(str(tensor.device), tensor.tolist()) for tensor in loaded]
 
     gpus.need(2)
     assert gpus.rank().run(load) == [("cuda:1", [2] * 3)] * 2

@@ -140,6 +140,7 @@ def test_an_interrupted_put_leaves_the_tickets_of_the_one_before(client, monkeyp
     assert queue.get().tolist() == [7] * 4
 
 
+@pytest.mark.cuda
 def test_put_finishes_gpu_work_first(gpus):
     def produce(me):
         me.tensor = me.client.acquire("t", 64, torch.uint8, "cuda:0")
@@ -148,14 +149,14 @@ def test_put_finishes_gpu_work_first(gpus):
 
     def consume(me):
         tensor = me.client.queue("q").get()
-        return gpu.device_of(tensor), tensor.unique().tolist()
+        return str(tensor.device), tensor.unique().tolist()
 
     consumer = gpus.rank().start(consume)
     gpus.rank().run(produce)
     assert consumer.result() == ("cuda:0", [9])
 
 
-@pytest.mark.skipif(not gpu.real_gpus(), reason="needs a GPU")
+@pytest.mark.cuda
 def test_an_ordinary_gpu_tensor_outlives_its_producer(gpus):
     consumer, producer = gpus.rank(), gpus.rank()
     consumer.run(lambda me: me.client.queue("q").qsize())

@@ -1,9 +1,10 @@
 """Which GPU a tensor is on and is reached through, and what that costs in contexts."""
 
+import functools
 import io
+import itertools
 import os
 import pickle
-import pickletools
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
@@ -15,7 +16,7 @@ import shmd
 from shmd_client.memory.cuda import torch_side
 from shmd_client.spawn.payload import Packer
 from tests.harness import stand_in
-from tests.harness.gpu import contexts, device_of, in_forked_child
+from tests.harness.gpu import contexts, in_forked_child
 from tests.harness.programs import run
 from tests.harness.waiting import wait_for
 
@@ -33,7 +34,7 @@ def test_a_gpu_is_the_same_whatever_each_process_calls_it(gpus):
         assert me.client.acquire("x", 2, device=1).tolist() == [4, 4]
         with pytest.raises(shmd.Mismatch, match=f"on {second}.*on {first}"):
             me.client.acquire("x", 2, device="cuda")
-        return device_of(me.client.attach("x")), me.client.list()[0].device
+        return str(me.client.attach("x").device), me.client.list()[0].device
 
     assert gpus.rank(CUDA_VISIBLE_DEVICES=f"{first},{second}").run(look) == ("cuda:1", "cuda:1")
     listed = creator.run(lambda me: {pool.name: pool.device for pool in me.client.pools()})
@@ -74,12 +75,12 @@ def test_a_worker_reaches_a_peers_memory_with_a_context_only_on_its_own_gpu(gpus
         created = me.client.acquire("y", 4, device="cuda:0")
         assert me.client.attach("y", device="cuda:1").tolist() == [0] * len(created)
         assert me.client.attach("x").data_ptr() == theirs.data_ptr()
-        return device_of(theirs), contexts(), bytes(ForkingPickler.dumps(theirs))
+        return str(theirs.device), contexts(), bytes(ForkingPickler.dumps(theirs))
 
     device, touched, sent = gpus.rank().run(work)
     assert (device, touched) == ("cuda:1", [1])
     assert owner.run(lambda me: me.tensor.tolist()) == [6] * 4
-    assert owner.run(lambda me: device_of(ForkingPickler.loads(sent))) == "cuda:1"
+    assert owner.run(lambda me: str(ForkingPickler.loads(sent).device)) == "cuda:1"
 
 
 def test_a_tensor_takes_copies_from_another_gpus_own_memory(gpus):
@@ -104,14 +105,11 @@ def test_unpickling_creates_no_context(gpus):
 
     def receive(me, data):
         things = pickle.loads(data)
-        return [(device_of(t), t.stride(), t.is_conj()) for t in things], contexts()
+        return [(str(t.device), t.stride(), t.is_conj()) for t in things], contexts()
 
     views = [("cuda:0", (3, 1), False), ("cuda:0", (1, 3), True), ("cuda:0", (1,), False)]
     for data in gpus.rank().run(send):
         assert gpus.rank().run(receive, data) == (views, [])
-        # torch's functions would make one, which the stand-in cannot show.
-        named = [str(argument) for _, argument, _ in pickletools.genops(data)]
-        assert not any("_rebuild_tensor_v" in name for name in named)
 
 
 def test_threads_that_attach_at_once_get_one_mapping(gpus):
@@ -174,31 +172,19 @@ def test_a_daemon_that_a_client_starts_sees_every_gpu(gpus, no_daemon):
     assert used == names[-1] and set(seen) >= set(names) and seen.count(used) == 1
 
 
-def test_torch_takes_a_storage_for_the_gpu_that_it_is_told():
-    class Owner:
-        pass
+def test_a_view_may_end_where_its_storage_does_and_no_later(gpus):
+    inside = [((4, 4), (1, 4), 0), ((), (), 15), ((0, 99), (99, 1), 16)]
+    outside = [((17,), (1,), 0), ((16,), (1,), 1), ((2, 2), (15, 1), 0), ((), (), 16)]
 
-    storage = torch_side.storage_at(1 << 40, 64, 3, Owner())
-    assert (storage.device, torch_side.ordinal_of(storage)) == (torch.device("cuda:3"), 3)
-    assert (storage.data_ptr(), storage.nbytes(), storage.resizable()) == (1 << 40, 64, False)
+    def view(me):
+        over = functools.partial(torch_side.tensor_over, me.tensor.untyped_storage(), torch.float32)
+        for view in (*outside, ((2,), (-1,), 0)):
+            with pytest.raises(ValueError, match="not within a storage of 64 bytes"):
+                over(*view)
+        assert not me.tensor.untyped_storage().resizable()
+        return [(t.shape, t.stride(), t.storage_offset()) for t in itertools.starmap(over, inside)]
 
-
-@pytest.mark.parametrize(
-    "view",
-    [((17,), (1,), 0), ((16,), (1,), 1), ((2, 2), (15, 1), 0), ((), (), 16), ((2,), (-1,), 0)],
-)
-def test_a_view_that_leaves_its_storage_is_refused(view):
-    storage = torch_side.storage_at(1 << 40, 64, 0, owner=None)
-    with pytest.raises(ValueError, match="not within a storage of 64 bytes"):
-        torch_side.tensor_over(storage, torch.float32, *view)
-
-
-@pytest.mark.parametrize("view", [((4, 4), (1, 4), 0), ((), (), 15), ((0, 99), (99, 1), 16)])
-def test_a_view_may_end_where_its_storage_does(view, monkeypatch):
-    monkeypatch.setattr(torch_side.torch_private, "cuda_tensor_over", lambda view, storage: view)
-    storage = torch_side.storage_at(1 << 40, 64, 0, owner=None)
-    given = torch_side.tensor_over(storage, torch.float32, *view)
-    assert (given["size"], given["stride"], given["storage_offset"]) == view
+    assert gpus.rank().hold("x", 16, device="cuda:0").run(view) == inside
 
 
 def test_a_cpu_build_of_torch_is_named(daemon, rank):
@@ -218,7 +204,6 @@ def test_a_process_without_a_driver_is_told_so(daemon, rank):
         def no_such_library(name):
             raise OSError(f"{name}: cannot open shared object file")
 
-        torch_side.has_cuda = lambda: True
         sys.modules["shmd_protos.cuda"].ctypes = type("ctypes", (), {"CDLL": no_such_library})
         me.client.acquire("x", 1, device="cuda")
 
@@ -228,43 +213,45 @@ def test_a_process_without_a_driver_is_told_so(daemon, rank):
 
 @pytest.mark.stand_in
 @pytest.mark.parametrize("fault", [{"STAND_IN_NO_PEERS": "1"}, {"STAND_IN_REFUSES_ACCESS": "1"}])
-def test_without_peer_access_only_the_home_gpu_reaches_it(stand_in_gpus, fault):
+def test_without_peer_access_only_the_home_gpu_reaches_it(gpus, fault):
     def attempt(me):
         held = me.client.acquire("x", 1, device="cuda:0")
         with pytest.raises(shmd.DeviceUnavailable, match="cuda:1 has no peer access"):
             me.client.attach("x", device="cuda:1")
         return held.item()
 
-    assert stand_in_gpus.rank(**fault).run(attempt) == 0
+    assert gpus.rank(**fault).run(attempt) == 0
 
 
 @pytest.mark.stand_in
-def test_a_mapping_that_fails_halfway_leaves_nothing(stand_in_gpus):
+def test_a_mapping_that_fails_halfway_leaves_nothing(gpus):
     def attempt(me):
         with pytest.raises(shmd.OutOfMemory, match="cuMemSetAccess failed in this") as me.error:
             me.client.acquire("x", 1, device="cuda:0")
         return stand_in.library().stand_in_outstanding()
 
-    assert stand_in_gpus.rank(STAND_IN_REFUSES_ACCESS="0").run(attempt) == 0
-    stand_in_gpus.daemon.wait_until_empty()
-    wait_for(lambda: stand_in_gpus.pool().device_used == 0)
+    assert gpus.rank(STAND_IN_REFUSES_ACCESS="0").run(attempt) == 0
+    gpus.daemon.wait_until_empty()
+    wait_for(lambda: gpus.pool().device_used == 0)
+
+
+def test_plain_cuda_is_torchs_current_device(gpus):
+    gpus.need(2)
+    rank = gpus.rank()
+    rank.run(lambda me: torch.cuda.set_device(1))
+    rank.hold("x", 1, device="cuda")
+    assert rank.run(lambda me: (str(me.tensor.device), contexts())) == ("cuda:1", [1])
 
 
 @pytest.mark.stand_in
-def test_plain_cuda_is_torchs_current_device(stand_in_gpus):
-    rank = stand_in_gpus.rank(STAND_IN_CURRENT_DEVICE="1").hold("x", 1, device="cuda")
-    assert rank.run(lambda me: device_of(me.tensor)) == "cuda:1"
-
-
-@pytest.mark.stand_in
-def test_a_slow_driver_holds_up_neither_other_threads_nor_a_fork(stand_in_gpus):
-    stand_in_gpus.rank().hold("x", 1, device="cuda:0")
-    rank = stand_in_gpus.rank()
+def test_a_slow_driver_holds_up_neither_other_threads_nor_a_fork(gpus):
+    gpus.rank().hold("x", 1, device="cuda:0")
+    rank = gpus.rank()
 
     def begin(me):
         me.attached = ThreadPoolExecutor(1).submit(me.client.attach, "x")
 
-    with stand_in_gpus.stalling("cuMemImportFromShareableHandle") as reached:
+    with gpus.stalling("cuMemImportFromShareableHandle") as reached:
         rank.run(begin)
         reached()
         assert rank.run(lambda me: me.client.acquire("cpu", 1).item()) == 0

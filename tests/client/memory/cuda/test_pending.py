@@ -138,18 +138,20 @@ def test_what_would_ruin_a_capture_is_refused_within_it_and_waits_beside_it(gpus
     assert gpus.rank().hold(*BYTES).run(capture)
 
 
-@pytest.mark.stand_in
-@pytest.mark.skipif(not hasattr(torch.accelerator, "Graph"), reason="needs a newer torch")
-def test_an_accelerator_graph_is_watched_too(stand_in_gpus):
+def test_an_accelerator_graph_is_watched_too(gpus):
     def capture(me):
+        # Not every torch has one for CUDA. Like theirs, this captures past torch.cuda.CUDAGraph.
+        torch.accelerator.Graph = type("Graph", (torch._C._CUDAGraph,), {})
+        me.tensor = me.client.acquire(*BYTES)
         graph = torch.accelerator.Graph()
-        graph.capture_begin()
-        del me.tensor
-        during = len(me.client.list())
-        graph.capture_end()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin(pool=None, capture_error_mode="global")
+            del me.tensor
+            during = len(me.client.list())
+            graph.capture_end()
         return during, len(me.client.list())
 
-    assert stand_in_gpus.rank().hold(*BYTES).run(capture) == (1, 0)
+    assert gpus.rank().run(capture) == (1, 0)
 
 
 def test_a_forked_child_cannot_use_it_but_can_drop_it_and_send_it_on(gpus):
@@ -187,7 +189,7 @@ def test_a_release_that_ctrl_c_interrupts_is_only_put_off(gpus):
 
 
 @pytest.mark.stand_in
-def test_a_gpu_that_has_faulted_does_not_end_the_wait_for_another(stand_in_gpus):
+def test_a_gpu_that_has_faulted_does_not_end_the_wait_for_another(gpus):
     def let_go(me):
         fill_slowly(me.client.attach("x", device="cuda:1"), 7)
         driver = devices.driver()
@@ -202,12 +204,12 @@ def test_a_gpu_that_has_faulted_does_not_end_the_wait_for_another(stand_in_gpus)
         driver.call = fail_once
         del me.tensor
 
-    stand_in_gpus.rank().hold(*BYTES, keep=60).run(let_go)
-    assert stand_in_gpus.rank().run(read) == [7] * 4
+    gpus.rank().hold(*BYTES, keep=60).run(let_go)
+    assert gpus.rank().run(read) == [7] * 4
 
 
 @pytest.mark.stand_in
-def test_nothing_stays_with_the_driver(stand_in_gpus):
+def test_nothing_stays_with_the_driver(gpus):
     def churn(me):
         outstanding = stand_in.library().stand_in_outstanding
         held = [me.client.acquire(*BYTES, readonly=True), me.client.acquire("y", 4, pin=True)]
@@ -215,7 +217,7 @@ def test_nothing_stays_with_the_driver(stand_in_gpus):
         held.clear()
         return during, outstanding()
 
-    assert stand_in_gpus.rank().run(churn) == (2, 0)
+    assert gpus.rank().run(churn) == (3, 0)  # a reservation, its mapping and a pinned range
 
 
 def test_ctrl_c_at_any_instant_of_a_release_leaves_other_threads_able_to_wait(gpus):

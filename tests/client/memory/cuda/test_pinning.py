@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import shmd
-from tests.harness.gpu import fill_slowly, in_forked_child, is_pinned
+from tests.harness.gpu import fill_slowly, in_forked_child
 
 pytestmark = pytest.mark.cuda
 
@@ -11,11 +11,11 @@ pytestmark = pytest.mark.cuda
 def test_a_mapping_is_pinned_whole_and_once(gpus, size):
     def pin(me):
         plain = me.client.attach("x")
-        assert not size or not is_pinned(plain)
+        assert not size or not plain.is_pinned()
         me.tensor = me.client.attach("x", pin=True)
         assert me.client.acquire("x", size, torch.uint8, pin=True).data_ptr() == plain.data_ptr()
         whole = torch.empty(0, dtype=torch.uint8).set_(plain.untyped_storage())
-        return is_pinned(whole), is_pinned(whole[-1:])
+        return whole.is_pinned(), whole[-1:].is_pinned()
 
     owner = gpus.rank().hold("x", size, torch.uint8)
     other = gpus.rank()
@@ -42,7 +42,7 @@ def test_a_forked_child_shares_a_pinned_tensor_and_can_drop_it(gpus):
             me.tensor.numpy()[:] = 3
             del me.tensor
 
-        return in_forked_child(child), me.tensor.tolist(), is_pinned(me.tensor)
+        return in_forked_child(child), me.tensor.tolist(), me.tensor.is_pinned()
 
     assert gpus.rank().hold("x", 2, pin=True).run(fork) == (0, [3, 3], True)
 

@@ -1,4 +1,4 @@
-"""On PYTHONPATH, installs the stand-in in any new interpreter that imports the client."""
+"""On PYTHONPATH, gives torch the stand-in's kernels as soon as a program has imported it."""
 
 import importlib.machinery
 import runpy
@@ -9,16 +9,15 @@ from pathlib import Path
 class _Finder:
     @staticmethod
     def find_spec(name, path, target=None):
-        if name != "shmd_client.memory.cuda.torch_side":
-            return None
-        spec = importlib.machinery.PathFinder.find_spec(name, path)
-        execute = spec.loader.exec_module
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == "torch" else None
+        if spec:
+            execute = spec.loader.exec_module
 
-        def execute_and_install(module):
-            execute(module)
-            runpy.run_path(str(Path(__file__).parents[1] / "__init__.py"))["install"](module)
+            def execute_and_install(module):
+                execute(module)
+                runpy.run_path(str(Path(__file__).parents[1] / "kernels.py"))["install"]()
 
-        spec.loader.exec_module = execute_and_install
+            spec.loader.exec_module = execute_and_install
         return spec
 
 
