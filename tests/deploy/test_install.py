@@ -1,13 +1,14 @@
 """`shmd install` from the wheel alone, on a throwaway node whose init is a real systemd."""
 
 import json
+import re
 import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
 
-from tests.deploy.systemd import REPOSITORY, booted, run, scratch_folder
+from tests.deploy.systemd import REPOSITORY, SHIPPED, booted, run, scratch_folder
 from tests.harness.waiting import wait_for
 
 NAMESPACES = ("--pid", "--fork", "--net", "--ipc", "--uts")
@@ -101,3 +102,14 @@ def test_install_upgrade_and_uninstall(node, rank):
     node(f"{SHMD} install; systemctl stop shmd; shmd uninstall")
     assert present(node, f"{FILES} /etc/shmd") == []
     assert "not installed" in node(f"{SHMD} uninstall", check=False).stderr
+
+
+def test_the_units_privileged_step_may_make_the_drivers_device_nodes(node):
+    """The class `misc`, whose major number is 10, takes the place of NVIDIA's."""
+    policy = "".join(re.findall(r"(?m)^Device.*\n", (SHIPPED / "shmd.service").read_text()))
+    node(
+        "cat > /etc/systemd/system/mknod@.service <<'END'\n[Service]\nType=oneshot\n"
+        f"{policy.replace('nvidia', 'misc')}ExecStart=+mknod /tmp/node-%i c %i 99\nEND"
+    )
+    assert node("systemctl start mknod@4", check=False).returncode
+    node("systemctl start mknod@10")

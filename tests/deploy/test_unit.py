@@ -77,6 +77,11 @@ def test_the_units_exposure_is_under_4():
     assert float(re.search(r"exposure level for shmd.service: ([\d.]+)", report)[1]) < 4.0
 
 
+def test_the_unit_follows_the_fabric_manager_without_needing_one(unit):
+    assert "nvidia-fabricmanager.service" in unit.show("After").split()
+    assert "fabricmanager" not in unit.show("Wants") + unit.show("Requires")
+
+
 def test_no_single_kill_or_restart_loses_anything(unit, job):
     keeper = unit.show("MainPID")
     unit.replaced_by(unit.kill_server)
