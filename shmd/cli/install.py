@@ -37,6 +37,11 @@ _BETTER_PLACE = (
     "`/usr/bin/python3 -m venv /opt/shmd`, `/opt/shmd/bin/pip install` it, then "
     "`/opt/shmd/bin/shmd install`. Nothing was changed."
 )
+_STALE = (
+    "systemd keeps the earlier unit until the next boot, because reloading it can take GPUs from "
+    "running containers. When none uses a GPU, run `systemctl daemon-reload` and "
+    "`systemctl restart shmd`."
+)
 
 
 def install() -> None:
@@ -54,13 +59,19 @@ def install() -> None:
         _write(CONFIG_FILE, _shipped("shmd.toml"))
     _write(_USERS_FILE, _shipped("shmd.sysusers"))
     _run("systemd-sysusers", str(_USERS_FILE))
-    _write(_UNIT_FILE, unit)
+    # systemd judges by the file's time whether its copy is stale.
+    if not _UNIT_FILE.exists() or _UNIT_FILE.read_bytes() != unit.encode():
+        _write(_UNIT_FILE, unit)
     _link_command()
-    _run("systemctl", "enable", "shmd")
+    # With --root, systemctl makes the links itself and does not reload systemd.
+    _run("systemctl", "--root=/", "enable", "shmd")
     if not _systemd_runs():
         print("systemd is not running here, so shmd will start at the next boot.")
         return
-    _run("systemctl", "daemon-reload")
+    if not _reload_if_safe() and _property("NeedDaemonReload") == "yes":
+        if f"path={sys.executable} ;" not in _property("ExecStart"):
+            raise CannotStart(f"shmd was not restarted, as it would run another Python. {_STALE}")
+        print(_STALE)
     _run("systemctl", "restart", "shmd", hint=" It keeps trying; see `journalctl -u shmd`.")
     print(f"shmd is running. Its settings are in {CONFIG_FILE}; `shmd doctor` checks the node.")
 
@@ -77,7 +88,9 @@ def uninstall(
         raise InvalidRequest(f"shmd is not installed here: there is no {_UNIT_FILE}")
     if not force:
         _check_unused()
-    _run("systemctl", "disable", *["--now"] * _systemd_runs(), "shmd")
+    _run("systemctl", "--root=/", "disable", "shmd")
+    if _systemd_runs():
+        _run("systemctl", "stop", "shmd")
     _remove(_UNIT_FILE)
     _remove(_USERS_FILE)
     if _COMMAND_LINK.is_symlink() and _COMMAND_LINK.readlink() == _command():
@@ -89,7 +102,7 @@ def uninstall(
     # While this exists, clients wait for the node's daemon rather than start their own.
     shutil.rmtree(SYSTEM_FOLDER, ignore_errors=True)
     if _systemd_runs():
-        _run("systemctl", "daemon-reload")
+        _reload_if_safe()
     print("shmd is removed." + f" {CONFIG_FILE} was edited, so it stays." * CONFIG_FILE.exists())
 
 
@@ -144,7 +157,7 @@ def _check_unused() -> None:
         segments = listing.status(link_to(Address(SYSTEM_FOLDER))).segments
     except DaemonUnavailable:
         # While it restarts, or hangs, its segments still exist.
-        if _service_state() in ("inactive", "failed"):
+        if not _systemd_runs() or _property("ActiveState") in ("inactive", "failed"):
             return
         problem = "the daemon does not answer, and may still have segments"
     else:
@@ -157,10 +170,16 @@ def _check_unused() -> None:
     )
 
 
-def _service_state() -> str:
-    if not _systemd_runs():
-        return "inactive"
-    return _run("systemctl", "show", "--property=ActiveState", "--value", "shmd").strip()
+def _property(name: str) -> str:
+    return _run("systemctl", "show", f"--property={name}", "--value", "shmd").strip()
+
+
+def _reload_if_safe() -> bool:
+    """A reload resets containers' device rules, and so drops those that NVIDIA's hook added."""
+    if Path("/proc/driver/nvidia").exists():
+        return False
+    _run("systemctl", "daemon-reload")
+    return True
 
 
 def _shipped(name: str) -> str:

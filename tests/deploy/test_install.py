@@ -113,3 +113,40 @@ def test_the_units_privileged_step_may_make_the_drivers_device_nodes(node):
     )
     assert node("systemctl start mknod@4", check=False).returncode
     node("systemctl start mknod@10")
+
+
+@pytest.fixture
+def gpu_node(node):
+    """NVIDIA's driver seems loaded. The test fails if systemd has reloaded its units."""
+    bystander = "/etc/systemd/system/bystander.service"
+    node(
+        "mount -t tmpfs driver /proc/driver; mkdir /proc/driver/nvidia\n"
+        f"printf '[Service]\\nExecStart=sleep infinity\\n' > {bystander}\n"
+        f"systemctl start bystander; echo Nice=1 >> {bystander}"
+    )
+    yield node
+    nice = node("systemctl show --value --property=Nice bystander").stdout
+    node(f"umount /proc/driver; systemctl stop bystander; rm {bystander}")
+    assert nice == "0\n"
+
+
+def test_on_a_node_with_gpus_systemd_is_never_reloaded(gpu_node):
+    node, main_pid = gpu_node, "systemctl show --value --property=MainPID shmd"
+    for _ in range(2):
+        assert "daemon-reload" not in node(f"{SHMD} install").stdout
+    assert node("systemctl is-enabled shmd; systemctl is-active shmd").stdout == "enabled\nactive\n"
+
+    before = node(main_pid).stdout
+    node("echo '# An earlier release.' >> /etc/systemd/system/shmd.service")
+    for _ in range(2):
+        assert "run `systemctl daemon-reload" in node("shmd install").stdout
+    assert node(main_pid).stdout not in (before, "0\n")
+
+    before = node(main_pid).stdout
+    moved = node("cp -a /opt/shmd /opt/moved; /opt/moved/bin/python -m shmd install", check=False)
+    assert (moved.returncode, "another Python" in moved.stderr) == (1, True)
+    assert node(main_pid).stdout == before
+
+    node("shmd uninstall")
+    assert present(node, f"{FILES} /etc/systemd/system/*/shmd*") == []
+    assert node("systemctl is-active shmd", check=False).stdout == "inactive\n"
