@@ -9,7 +9,12 @@ from typing import Any
 
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
 
+NOT_READY = "CUDA_ERROR_SYSTEM_NOT_READY"
 _HINTS = {
+    NOT_READY: (
+        " On a node with NVSwitches, CUDA waits for the fabric manager: see"
+        " `systemctl status nvidia-fabricmanager`."
+    ),
     "CUDA_ERROR_NOT_INITIALIZED": (
         " CUDA does not survive fork: if a parent used it, start processes with spawn."
     ),

@@ -3,6 +3,8 @@
 import contextlib
 import mmap
 import os
+import subprocess
+import sys
 
 from shmd.daemon.backends.cpu import sealed_memfd
 from shmd_protos.cuda import Driver, Gpu
@@ -12,6 +14,11 @@ _FEATURES = {
     "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED": "virtual memory management",
     "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED": "exporting memory as a descriptor",
 }
+_REDISCOVER = (
+    "import sys; sys.path[:] = filter(None, sys.path); import shmd.daemon.backends.cuda as c; "
+    "found, problems = c.discover(); print(*problems, sep='\\n'); sys.exit(not found)"
+)
+_REDISCOVER_SECONDS = 120.0
 
 
 class CudaBackend:
@@ -69,6 +76,20 @@ def discover() -> tuple[list[CudaBackend], list[str]]:
         except (DeviceUnavailable, OutOfMemory) as error:
             problems.append(f"the daemon cannot use {gpu.pool} ({gpu.device}): {error}")
     return backends, problems
+
+
+def rediscover() -> list[str]:
+    """Why a new process finds no GPU to use, or nothing if it finds one."""
+    command = [sys.executable, "-c", _REDISCOVER]
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=_REDISCOVER_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        reason = getattr(error, "strerror", "the driver does not answer")
+        raise DeviceUnavailable(reason) from error
+    problems = done.stdout.decode(errors="replace").splitlines()
+    if done.returncode and not problems:
+        raise DeviceUnavailable(f"exit status {done.returncode}")
+    return problems if done.returncode else []
 
 
 def _probed(backend: CudaBackend) -> CudaBackend:

@@ -7,6 +7,7 @@ created it is answered only when the keeper has that too.
 import asyncio
 import contextlib
 import logging
+import signal
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,7 @@ from shmd.daemon.registry.eviction import could_make_room, evict
 from shmd.daemon.registry.pools import Pool
 from shmd.daemon.registry.state import Segment, User
 from shmd.daemon.server.runtime import Runtime
-from shmd_protos.cuda import is_gpu_pool
+from shmd_protos.cuda import NOT_READY, is_gpu_pool
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
 from shmd_protos.units import format_size
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -32,6 +33,7 @@ _DRIVER_SECONDS = 6.0
 _FIGURES_SECONDS = 0.4
 # Freed memory returns when the last descriptor closes: the keeper's, or a dying holder's.
 _FREEING_SECONDS = 2.0
+_MAX_RETRY_SECONDS = 60.0
 
 
 class Gpus:
@@ -46,6 +48,8 @@ class Gpus:
         self._monitor = ThreadPoolExecutor(1, "nvml")
         self._measuring: asyncio.Future[dict[str, nvml.Usage]] | None = None
         self._backing: dict[Segment, asyncio.Task[None]] = {}
+        self._retrying: asyncio.Task[None] | None = None
+        self._retry_pause = 1.0
         self._expected_by = time.monotonic() + (_FIGURES_SECONDS if restarts else _DRIVER_SECONDS)
         self._loop = asyncio.get_running_loop()
         self._discovery = self._loop.create_task(self._discover(pool_for, settings))
@@ -57,7 +61,9 @@ class Gpus:
         """Returns once segments can be made in `pool`, if that is a GPU's."""
         if not is_gpu_pool(pool) or pool in self._backends:
             return
-        await asyncio.wait([self._discovery], timeout=_DRIVER_SECONDS + min(max(0, wait), 600))
+        # The caller's CUDA works, or it could not name a GPU. Perhaps ours would now.
+        search = self._retry() if self._discovery.done() and not self._backends else self._discovery
+        await asyncio.wait([search], timeout=_DRIVER_SECONDS + min(max(0, wait), 600))
         if pool not in self._backends:
             reasons = [line for line in self.problems if pool in line or not self._backends]
             others = f"the daemon sees only {', '.join(self._backends)}"
@@ -126,6 +132,38 @@ class Gpus:
             log.log(logging.WARNING if backends else logging.INFO, "%s", problem)
         if backends:
             self._monitor.submit(nvml.measure, ())  # starts NVML before anyone is waiting for it
+        else:
+            self._retry_later()
+
+    def _retry_later(self) -> None:
+        """Only for a fault that is known to pass, so that a node with no GPU does no work."""
+
+        def retry() -> None:
+            self._retry().add_done_callback(lambda _: self._retry_later())
+
+        if NOT_READY in "".join(self.problems):
+            self._loop.call_later(self._retry_pause, retry)
+            self._retry_pause = min(2 * self._retry_pause, _MAX_RETRY_SECONDS)
+
+    def _retry(self) -> asyncio.Task[None]:
+        if self._retrying is None or self._retrying.done():
+            self._retrying = self._loop.create_task(self._restart_if_gpus_work())
+        return self._retrying
+
+    async def _restart_if_gpus_work(self) -> None:
+        """A failed cuInit may fail for the life of its process, so new processes do the trying."""
+        try:
+            problems = await self._loop.run_in_executor(self._monitor, cuda.rediscover)
+        except DeviceUnavailable as error:
+            log.debug("cannot look for GPUs again: %s", error)
+            return
+        if problems:
+            self.problems = problems
+            return
+        log.info("the NVIDIA driver works now; making way for a server that can use it")
+        signal.raise_signal(signal.SIGTERM)
+        # Calls that wait for this must stay unanswered, to carry on with the next server.
+        await asyncio.Event().wait()
 
     async def _back(self, segment: Segment) -> None:
         name = segment.spec.pool

@@ -1,0 +1,63 @@
+"""Which GPUs the daemon finds, when, and what it asks of their driver."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import shmd
+from tests.harness.waiting import wait_for
+
+pytestmark = [pytest.mark.cuda, pytest.mark.stand_in]
+
+
+@pytest.fixture
+def gpus(stand_in_gpus):
+    return stand_in_gpus
+
+
+def marker(gpus, name):
+    return Path(gpus.env["STAND_IN_FOLDER"], name)
+
+
+def warnings_of_doctor(daemon):
+    findings = json.loads(daemon.run("doctor", "--json").stdout)
+    ours = [f for f in findings if (f["subject"], f["level"]) == ("gpu", "warn")]
+    return "\n".join("{text} -> {remedy}".format(**finding) for finding in ours)
+
+
+def test_a_daemon_that_starts_before_the_fabric_manager_says_so_and_gets_its_gpus(gpus):
+    fault = marker(gpus, "no-fabric-manager")
+    # This rank's CUDA has started, so its error is the daemon's.
+    rank = gpus.rank().hold("cpu", 1, init=lambda t: t.fill_(7), pin=True)
+    fault.touch()
+    gpus.daemon.replace_server()
+    with pytest.raises(shmd.DeviceUnavailable, match=r"in the daemon.*nvidia-fabricmanager"):
+        rank.hold("x", 1, device="cuda:0")
+    with pytest.raises(shmd.DeviceUnavailable, match=r"in this process.*nvidia-fabricmanager"):
+        gpus.rank().hold("x", 1, device="cuda:0")
+    assert "keeps trying" in warnings_of_doctor(gpus.daemon)
+
+    server = gpus.daemon.server_pid
+    fault.unlink()
+    wait_for(lambda: gpus.daemon.server_pid != server, "a new server, with nobody asking")
+    assert len(gpus.pools()) == 2
+    assert not warnings_of_doctor(gpus.daemon)
+    assert gpus.daemon.client().attach("cpu", timeout=0).item() == 7
+    rank.hold("x", 1, device="cuda:0")
+
+
+def test_a_driver_that_comes_late_is_looked_for_only_when_a_gpu_is_asked_for(gpus, tmp_path):
+    library = tmp_path / "libcuda.so.1"
+    library.write_text("not a library")
+    daemon = gpus.start_daemon(env={"LD_LIBRARY_PATH": str(tmp_path)})
+    rank, server = gpus.rank(), daemon.server_pid
+    for _ in range(2):
+        with pytest.raises(shmd.DeviceUnavailable, match="the daemon finds no NVIDIA driver"):
+            rank.hold("x", 1, device="cuda:0")
+    assert daemon.log().count("finds no NVIDIA driver") == 1
+    library.unlink()
+    library.symlink_to(Path(gpus.env["STAND_IN_LIBRARIES"], library.name))
+    assert not gpus.pools()
+    assert daemon.server_pid == server
+    rank.hold("x", 1, device="cuda:0")
