@@ -61,3 +61,21 @@ def test_a_driver_that_comes_late_is_looked_for_only_when_a_gpu_is_asked_for(gpu
     assert not gpus.pools()
     assert daemon.server_pid == server
     rank.hold("x", 1, device="cuda:0")
+
+
+def test_a_gpu_that_nobody_uses_gets_no_allocation(gpus):
+    with gpus.stalling("cuMemCreate"):
+        stalled = marker(gpus, "cuMemCreate.stalled")
+        wait_for(lambda: len(gpus.daemon.status().pools) == 3 or stalled.exists())
+        assert not stalled.exists()
+
+
+def test_a_gpu_that_cannot_export_is_explained_at_each_use_and_by_doctor(gpus):
+    daemon = gpus.start_daemon(env={"STAND_IN_CANNOT_EXPORT": "0"})
+    rank = gpus.rank()
+    for _ in range(2):
+        with pytest.raises(shmd.DeviceUnavailable, match=r"cannot use GPU-a.*_NOT_SUPPORTED"):
+            rank.hold("x", 1, device="cuda:0")
+    assert (gpus.pool().used, gpus.pool().device_used) == (0, 0)
+    rank.hold("x", 1, device="cuda:1")
+    assert warnings_of_doctor(daemon).count("cannot use GPU-a") == 1

@@ -186,7 +186,7 @@ class TestWithTheStandIn:
             ({"CUDA_VISIBLE_DEVICES": ""}, "the daemon sees no GPU", 0),
             ({"CUDA_VISIBLE_DEVICES": "1"}, "the daemon sees only GPU-b", 1),
             ({"STAND_IN_LACKS_ATTRIBUTE": "103"}, "not support exporting memory", 0),
-            ({"STAND_IN_CANNOT_EXPORT": "0"}, "cannot use GPU-a.*CUDA_ERROR_NOT_SUPPORTED", 1),
+            ({"STAND_IN_CANNOT_EXPORT": "0"}, "cannot use GPU-a.*CUDA_ERROR_NOT_SUPPORTED", 2),
         ],
     )
     def test_a_gpu_that_the_daemon_lacks_is_explained(self, gpus, fault, reason, pools):

@@ -1,6 +1,5 @@
 """GPU memory: virtual-memory allocations, exported as descriptors. None of it needs a context."""
 
-import contextlib
 import mmap
 import os
 import subprocess
@@ -63,8 +62,12 @@ class CudaBackend:
         return int(exported)
 
 
+def cannot_use(pool: str, device: str, error: Exception) -> str:
+    return f"the daemon cannot use {pool} ({device}): {error}"
+
+
 def discover() -> tuple[list[CudaBackend], list[str]]:
-    """A backend for each GPU that works, and why each of the others does not."""
+    """A backend for each GPU that has the features, and why each of the others has none."""
     try:
         driver = Driver("the daemon")
     except (DeviceUnavailable, OutOfMemory) as error:
@@ -72,9 +75,9 @@ def discover() -> tuple[list[CudaBackend], list[str]]:
     backends, problems = [], []
     for gpu in driver.gpus:
         try:
-            backends.append(_probed(CudaBackend(driver, gpu)))
+            backends.append(CudaBackend(driver, gpu))
         except (DeviceUnavailable, OutOfMemory) as error:
-            problems.append(f"the daemon cannot use {gpu.pool} ({gpu.device}): {error}")
+            problems.append(cannot_use(gpu.pool, gpu.device, error))
     return backends, problems
 
 
@@ -90,11 +93,3 @@ def rediscover() -> list[str]:
     if done.returncode and not problems:
         raise DeviceUnavailable(f"exit status {done.returncode}")
     return problems if done.returncode else []
-
-
-def _probed(backend: CudaBackend) -> CudaBackend:
-    """Some virtual GPUs claim the features and then fail to export."""
-    # One that is merely full keeps its pool.
-    with contextlib.suppress(OutOfMemory):
-        os.close(backend.export(backend.granularity))
-    return backend

@@ -192,16 +192,25 @@ class Gpus:
         began, pause = time.monotonic(), 0.002
         while node.awaits_memory(segment):
             with contextlib.suppress(OutOfMemory):
-                descriptor = await self._loop.run_in_executor(
-                    self._threads[name], self._backends[name].export, segment.size
-                )
-                node.add_descriptor(segment, descriptor)
+                node.add_descriptor(segment, await self._allocate(name, segment.size))
                 return True
             if not self._may_be_freeing(name, began):
                 return False
             await asyncio.sleep(pause)
             pause = min(2 * pause, 0.1)
         return True
+
+    async def _allocate(self, pool: str, size: int) -> int:
+        """Some virtual GPUs claim the features and then fail here, which Status then tells."""
+        backend = self._backends[pool]
+        try:
+            try:
+                return await self._loop.run_in_executor(self._threads[pool], backend.export, size)
+            finally:
+                self.problems = [line for line in self.problems if pool not in line]
+        except DeviceUnavailable as error:
+            self.problems.append(cuda.cannot_use(pool, backend.device, error))
+            raise DeviceUnavailable(self.problems[-1]) from error
 
     def _may_be_freeing(self, pool: str, began: float) -> bool:
         """Whether a wait that `began` then should go on, for memory that is yet to return."""
