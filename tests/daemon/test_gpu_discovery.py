@@ -79,3 +79,20 @@ def test_a_gpu_that_cannot_export_is_explained_at_each_use_and_by_doctor(gpus):
     assert (gpus.pool().used, gpus.pool().device_used) == (0, 0)
     rank.hold("x", 1, device="cuda:1")
     assert warnings_of_doctor(daemon).count("cannot use GPU-a") == 1
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {},
+        {"STAND_IN_LACKS_ATTRIBUTE": "110"},
+        {"STAND_IN_UNKNOWN_ATTRIBUTE": "110"},
+        {"STAND_IN_REFUSES_RDMA": "1"},
+    ],
+    ids=["supported", "unsupported", "query refused", "allocation refused"],
+)
+def test_memory_is_rdma_capable_wherever_the_driver_allows(gpus, fault):
+    daemon = gpus.start_daemon(env=fault)
+    gpus.rank().hold("x", 1, device="cuda:0").hold("y", 1, device="cuda:0")
+    assert marker(gpus, "rdma-capable").exists() == (not fault)
+    assert daemon.log().count("RDMA") == ("STAND_IN_REFUSES_RDMA" in fault)

@@ -1,13 +1,18 @@
 """GPU memory: virtual-memory allocations, exported as descriptors. None of it needs a context."""
 
+import contextlib
+import logging
 import mmap
 import os
 import subprocess
 import sys
+from typing import Any
 
 from shmd.daemon.backends.cpu import sealed_memfd
 from shmd_protos.cuda import Driver, Gpu
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
+
+log = logging.getLogger(__name__)
 
 _FEATURES = {
     "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED": "virtual memory management",
@@ -27,20 +32,17 @@ class CudaBackend:
 
     def __init__(self, driver: Driver, gpu: Gpu) -> None:
         self.name, self.device = gpu.pool, gpu.device
-        self._driver = driver
-        api = driver.api
+        self._driver, self._gpu = driver, gpu
         for feature, words in _FEATURES.items():
-            attribute = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{feature}")
-            if not driver.call("cuDeviceGetAttribute", attribute, gpu.handle):
+            if not self._has(feature):
                 raise DeviceUnavailable(f"it does not support {words}")
-        self._properties = api.CUmemAllocationProp()
-        self._properties.type = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        self._properties.requestedHandleTypes = driver.descriptor_type
-        driver.locate(self._properties.location, gpu)
-        minimum = api.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        self.granularity: int = driver.call(
-            "cuMemGetAllocationGranularity", self._properties, minimum
-        )
+        self.granularity = self._granularity(rdma=False)
+        # Network cards can register only memory that was made for it.
+        self._rdma = False
+        with contextlib.suppress(DeviceUnavailable):
+            if self._has("GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED"):
+                self.granularity = max(self.granularity, self._granularity(rdma=True))
+                self._rdma = True
         self.total: int = driver.call("cuDeviceTotalMem", gpu.handle)
 
     def create(self, size: int) -> tuple[int, ...]:
@@ -49,8 +51,19 @@ class CudaBackend:
 
     def export(self, size: int) -> int:
         """A descriptor that is the only reference to `size` new bytes."""
+        try:
+            return self._export(size, self._rdma)
+        except DeviceUnavailable as error:
+            if not self._rdma:
+                raise
+            descriptor = self._export(size, rdma=False)
+            self._rdma = False
+            log.warning("%s gives only memory that RDMA cannot use: %s", self.name, error)
+            return descriptor
+
+    def _export(self, size: int, rdma: bool) -> int:
         driver = self._driver
-        handle = driver.call("cuMemCreate", size, self._properties, 0)
+        handle = driver.call("cuMemCreate", size, self._properties(rdma), 0)
         try:
             exported = driver.call(
                 "cuMemExportToShareableHandle", handle, driver.descriptor_type, 0
@@ -60,6 +73,23 @@ class CudaBackend:
             driver.call("cuMemRelease", handle)
         os.set_inheritable(int(exported), False)
         return int(exported)
+
+    def _has(self, feature: str) -> bool:
+        attribute = getattr(self._driver.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{feature}")
+        return bool(self._driver.call("cuDeviceGetAttribute", attribute, self._gpu.handle))
+
+    def _granularity(self, rdma: bool) -> int:
+        least = self._driver.api.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        size = self._driver.call("cuMemGetAllocationGranularity", self._properties(rdma), least)
+        return int(size)
+
+    def _properties(self, rdma: bool) -> Any:
+        properties = self._driver.api.CUmemAllocationProp()
+        properties.type = self._driver.api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.requestedHandleTypes = self._driver.descriptor_type
+        properties.allocFlags.gpuDirectRDMACapable = int(rdma)
+        self._driver.locate(properties.location, self._gpu)
+        return properties
 
 
 def cannot_use(pool: str, device: str, error: Exception) -> str:
