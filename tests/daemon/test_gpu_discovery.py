@@ -96,3 +96,21 @@ def test_memory_is_rdma_capable_wherever_the_driver_allows(gpus, fault):
     gpus.rank().hold("x", 1, device="cuda:0").hold("y", 1, device="cuda:0")
     assert marker(gpus, "rdma-capable").exists() == (not fault)
     assert daemon.log().count("RDMA") == ("STAND_IN_REFUSES_RDMA" in fault)
+
+
+@pytest.mark.parametrize("allowed", [0, 1, 2])
+def test_a_daemon_confined_to_one_slurm_tasks_gpus_tells_the_other_tasks(gpus, no_daemon, allowed):
+    gpus.daemon = no_daemon
+
+    def task(number, **env):
+        place = {"SLURM_STEP_ID": "4", "SLURM_PROCID": number, "CUDA_VISIBLE_DEVICES": number}
+        return gpus.rank(**no_daemon.variables, **place, **env)
+
+    # Like a device cgroup, this setting hides GPUs from a process and from all that it starts.
+    task("0", STAND_IN_GPUS=str(allowed)).hold("starts the daemon", 1)
+    if allowed == 2:
+        task("1").hold("x", 1, device="cuda:0")
+        return
+    way_out = r"task 0 of Slurm step \w+\.4.*--gres-flags=allow-task-sharing"
+    with pytest.raises(shmd.DeviceUnavailable, match=way_out):
+        task("1").hold("x", 1, device="cuda:0")

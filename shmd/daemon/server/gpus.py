@@ -7,6 +7,7 @@ created it is answered only when the keeper has that too.
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 import time
 from collections.abc import Callable
@@ -66,8 +67,9 @@ class Gpus:
         await asyncio.wait([search], timeout=_DRIVER_SECONDS + min(max(0, wait), 600))
         if pool not in self._backends:
             reasons = [line for line in self.problems if pool in line or not self._backends]
-            others = f"the daemon sees only {', '.join(self._backends)}"
-            raise DeviceUnavailable(f"no pool for {pool}: {'; '.join(reasons) or others}")
+            reason = "; ".join(reasons) or f"the daemon sees only {', '.join(self._backends)}"
+            hint = _slurm_hint() if reason.startswith("the daemon sees") else ""
+            raise DeviceUnavailable(f"no pool for {pool}: {reason}{hint}")
 
     async def refuse_if_hopeless(
         self, user: User, name: str, spec: pb.Spec, is_new: Callable[[], bool]
@@ -215,3 +217,16 @@ class Gpus:
     def _may_be_freeing(self, pool: str, began: float) -> bool:
         """Whether a wait that `began` then should go on, for memory that is yet to return."""
         return time.monotonic() <= min(began, self._node.last_freed[pool]) + _FREEING_SECONDS
+
+
+def _slurm_hint() -> str:
+    """A daemon that a task started is in that task's device cgroup, and cannot leave it."""
+    job, step, task = (os.environ.get(f"SLURM_{key}") for key in ("JOB_ID", "STEP_ID", "PROCID"))
+    if not step:
+        return ""
+    return (
+        f". It was started by task {task} of Slurm step {job}.{step}, and Slurm lets it use only "
+        "that task's GPUs. Give srun --gres-flags=allow-task-sharing (Slurm 23.11 or later), or "
+        "--gpus-per-node in place of --gpus-per-task and --gpu-bind, or have the node's "
+        "administrator run `shmd install`."
+    )
