@@ -1,6 +1,7 @@
 """Which GPUs the daemon finds, when, and what it asks of their driver."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -9,11 +10,6 @@ import shmd
 from tests.harness.waiting import wait_for
 
 pytestmark = [pytest.mark.cuda, pytest.mark.stand_in]
-
-
-@pytest.fixture
-def gpus(stand_in_gpus):
-    return stand_in_gpus
 
 
 def marker(gpus, name):
@@ -50,14 +46,14 @@ def test_a_daemon_that_starts_before_the_fabric_manager_says_so_and_gets_its_gpu
 def test_a_driver_that_comes_late_is_looked_for_only_when_a_gpu_is_asked_for(gpus, tmp_path):
     library = tmp_path / "libcuda.so.1"
     library.write_text("not a library")
-    daemon = gpus.start_daemon(env={"LD_LIBRARY_PATH": str(tmp_path)})
+    daemon = gpus.start_daemon(env={"LD_LIBRARY_PATH": str(tmp_path), "LD_PRELOAD": ""})
     rank, server = gpus.rank(), daemon.server_pid
     for _ in range(2):
         with pytest.raises(shmd.DeviceUnavailable, match="the daemon finds no NVIDIA driver"):
             rank.hold("x", 1, device="cuda:0")
     assert daemon.log().count("finds no NVIDIA driver") == 1
     library.unlink()
-    library.symlink_to(Path(gpus.env["STAND_IN_LIBRARIES"], library.name))
+    library.symlink_to(os.environ["LD_PRELOAD"])
     assert not gpus.pools()
     assert daemon.server_pid == server
     rank.hold("x", 1, device="cuda:0")

@@ -46,6 +46,12 @@ int cuInit(unsigned flags) {
   if (started_in) return started_in == getpid() ? SUCCESS : NOT_INITIALIZED;
   REQUIRE(getenv("STAND_IN_FOLDER"), NO_DEVICE);
   stall("cuInit");
+  // While the folder has this file, and then for the life of a process that has met it.
+  static int not_ready;
+  int folder = open_folder();
+  not_ready |= !faccessat(folder, "no-fabric-manager", F_OK, 0);
+  close(folder);
+  REQUIRE(!not_ready, SYSTEM_NOT_READY);
   const char *wanted = getenv("CUDA_VISIBLE_DEVICES");
   char *list = strdup(wanted ? wanted : "0,1,2,3,4,5,6,7"), *rest = list, name[41];
   devices = 0;
@@ -86,8 +92,9 @@ int cuDeviceGetUuid(unsigned char uuid[16], int device) {
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
   ENTER; DEVICE(device);
-  // Virtual memory, descriptors, and pinning for reading only.
-  REQUIRE(attribute == 102 || attribute == 103 || attribute == 113, INVALID_VALUE);
+  // Virtual memory, descriptors, RDMA, and pinning for reading only.
+  int known = attribute == 102 || attribute == 103 || attribute == 110 || attribute == 113;
+  REQUIRE(known && setting("STAND_IN_UNKNOWN_ATTRIBUTE", 0) != attribute, INVALID_VALUE);
   return *value = setting("STAND_IN_LACKS_ATTRIBUTE", 0) != attribute, SUCCESS;
 }
 

@@ -61,6 +61,12 @@ int cuMemCreate(struct slot **handle, size_t size, const struct properties *p, l
   ENTER;
   REQUIRE(!check_properties(p), check_properties(p));
   REQUIRE(size && !(size % GRANULE) && !flags, INVALID_VALUE);
+  if (p->rdma) {
+    REQUIRE(!setting("STAND_IN_REFUSES_RDMA", 0), INVALID_DEVICE);
+    int folder = open_folder();
+    close(openat(folder, "rdma-capable", O_CREAT | O_WRONLY, 0666));
+    close(folder);
+  }
   int gpu = visible[p->location.id], file = take("memory", gpu, size);
   REQUIRE(file >= 0, OUT_OF_MEMORY);
   char *bytes = mmap(NULL, size, PROT_WRITE, MAP_SHARED, file, 0);
