@@ -42,6 +42,8 @@ def main() -> None:
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
     gpus = torch.cuda.device_count()
     device = f"cuda:{int(os.environ['LOCAL_RANK']) % gpus}" if gpus else "cpu"
+    if gpus:
+        torch.cuda.set_device(device)
 
     # Full names, so that a relaunched job finds them; keep, so that they outlive every rank.
     client = shmd.Client()

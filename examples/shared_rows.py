@@ -14,9 +14,9 @@ def main() -> None:
     gpus = [pool.device for pool in client.pools() if pool.device.startswith("cuda")]
     device = gpus[rank % len(gpus)] if gpus else "cpu"
 
+    result = client.acquire(f"result/{rank}", 5, device=device)
     # Whichever rank asks first creates it, and nobody has to unlink it.
     rows = client.acquire("shared_tensor", (world_size, 5), pin=bool(gpus))
-    result = client.acquire(f"result/{rank}", 5, device=device)
     if rank == 0:
         result += 5  # on the GPU, if there is one
     rows[rank].copy_(result)

@@ -6,11 +6,11 @@ import re
 import sys
 
 import pytest
-from jupyter_client import KernelManager
-from jupyter_client.kernelspec import KernelSpecManager
 
 from tests.harness.programs import EXAMPLES, without_gloo_greetings
 from tests.harness.waiting import is_running, wait_for
+
+jupyter = pytest.importorskip("jupyter_client")
 
 pytestmark = pytest.mark.timeout(240)
 
@@ -21,9 +21,9 @@ class Notebook:
         command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         spec = {"argv": command, "display_name": "python", "language": "python"}
         (folder / "python" / "kernel.json").write_text(json.dumps(spec))
-        self.kernel = KernelManager(
+        self.kernel = jupyter.KernelManager(
             kernel_name="python",
-            kernel_spec_manager=KernelSpecManager(kernel_dirs=[str(folder)]),
+            kernel_spec_manager=jupyter.kernelspec.KernelSpecManager(kernel_dirs=[str(folder)]),
             transport="ipc",
             ip=str(folder / "ipc"),
             connection_file=str(folder / "connection.json"),
@@ -61,8 +61,13 @@ class Notebook:
 
 
 @pytest.fixture
-def notebook(daemon, tmp_path_factory):
-    notebook = Notebook(tmp_path_factory.mktemp("k"), daemon.env)
+def daemon(node):
+    return node.daemon
+
+
+@pytest.fixture
+def notebook(node, tmp_path_factory):
+    notebook = Notebook(tmp_path_factory.mktemp("k"), node.env)
     try:
         notebook.client.wait_for_ready(60)
         # The example starts a rank for each core.
@@ -73,7 +78,7 @@ def notebook(daemon, tmp_path_factory):
         notebook.close()
 
 
-def test_it_trains_to_the_weights_of_one_process(daemon, notebook):
+def test_it_trains_to_the_weights_of_one_process(node, daemon, notebook):
     for cell in (EXAMPLES / "notebook_ddp.py").read_text().split("\n# %%\n")[1:]:
         assert notebook.run(cell) is None
     report = r"loss (\S+) -> (\S+); \d+ ranks reached the same weights as one process\n"
@@ -83,6 +88,7 @@ def test_it_trains_to_the_weights_of_one_process(daemon, notebook):
     notebook.close()
     daemon.wait_until_empty()
     assert daemon.metric("shmd_client_crashes_total") == 0
+    node.check_contexts([0], [0], [1])
 
 
 FAILING = """
@@ -100,6 +106,7 @@ def work(rank, how):
 """
 
 
+@pytest.mark.parametrize("node", ["cpu"], indirect=True)
 def test_a_traceback_a_signal_and_an_interrupt_all_reach_the_notebook(daemon, notebook):
     assert notebook.run(FAILING) is None
 

@@ -17,7 +17,7 @@ MODEL = "distilbert/distilgpt2"
 
 
 def private_logits():
-    import transformers
+    transformers = pytest.importorskip("transformers")
 
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
     tokens = transformers.AutoTokenizer.from_pretrained(MODEL)("Shared memory", return_tensors="pt")
@@ -26,7 +26,8 @@ def private_logits():
 
 
 @pytest.mark.timeout(600)  # the first run downloads the model
-def test_four_workers_serve_one_copy_with_a_private_models_logits(daemon, tmp_path):
+def test_four_workers_serve_one_copy_with_a_private_models_logits(node, tmp_path):
+    pytest.importorskip("gunicorn")
     try:
         expected, size = private_logits()
     except OSError as error:
@@ -49,15 +50,16 @@ def test_four_workers_serve_one_copy_with_a_private_models_logits(daemon, tmp_pa
         command = [sys.executable, "-m", "gunicorn", "--workers=4", "--timeout=300"]
         command += [f"--bind=fd://{listener.fileno()}", "--log-level=warning"]
         command += ["--no-control-socket", f"--chdir={EXAMPLES}", "serve_model:app"]
-        env = {**daemon.env, "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        env = {**node.env, "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         server = subprocess.Popen(command, env=env, pass_fds=[listener.fileno()], stderr=log)
     try:
         # Requests would take the cores from the workers that are still starting.
-        wait_for(lambda: daemon.metric("shmd_clients") == 4 or time.sleep(0.2), timeout=200)
+        wait_for(lambda: node.daemon.metric("shmd_clients") == 4 or time.sleep(0.2), timeout=200)
         wait_for(all_have_answered, timeout=100)
-        (copy,) = daemon.client().list()
+        (copy,) = node.daemon.client().list()
+        assert (copy.device == "cpu") == (node.env["CUDA_VISIBLE_DEVICES"] == "")
         assert copy.holders == sorted(replies)
-        assert size < daemon.used() < 1.01 * size
+        assert size < node.daemon.used() < 1.01 * size
     finally:
         server.terminate()
         server.wait(60)
@@ -66,4 +68,5 @@ def test_four_workers_serve_one_copy_with_a_private_models_logits(daemon, tmp_pa
         torch.testing.assert_close(torch.tensor(reply["logits"]), expected, rtol=1e-5, atol=1e-4)
         assert reply["private_bytes"] == 0
     assert (tmp_path / "log").read_text() == ""
-    daemon.wait_until_empty()
+    node.daemon.wait_until_empty()
+    node.check_contexts([0], [0], [0], [0])

@@ -23,9 +23,11 @@ def test_from_and_back_to_gpus(gpus):
     wait_for(freed, "a GPU was used")
 
 
-def test_the_demo_runs_it_with_no_daemon_and_shows_a_killed_ranks_memory_come_back(no_daemon):
-    output = run([sys.executable, EXAMPLES / "demo.py"], no_daemon.env)
+def test_the_demo_runs_it_with_no_daemon_and_shows_a_killed_ranks_memory_come_back(node, no_daemon):
+    env = {name: value for name, value in node.env.items() if name != "SHMD_ADDRESS"}
+    output = run([sys.executable, EXAMPLES / "demo.py"], env | no_daemon.variables)
     assert ROWS in output
     assert "holds 256 MiB" in output
     assert "the daemon has freed it" in output
     assert no_daemon.log().count(" serving ") == 1
+    node.check_contexts([0], [1])

@@ -16,7 +16,7 @@ import torch
 
 from shmd.daemon.backends.cuda import CudaBackend
 from shmd_client.memory.cuda import devices
-from shmd_protos.cuda import is_gpu_pool
+from shmd_protos.cuda import Driver, is_gpu_pool
 from tests.harness import stand_in
 from tests.harness.needs import need
 from tests.harness.waiting import wait_for
@@ -114,7 +114,10 @@ def gpus(request, start_daemon, rank):
 
 
 def contexts():
-    return [gpu.ordinal for gpu in devices.with_contexts(devices.driver().gpus)]
+    """Asks the driver, and leaves torch and shmd as they are."""
+    driver = Driver("a test")
+    states = [driver.call("cuDevicePrimaryCtxGetState", gpu.handle) for gpu in driver.gpus]
+    return [ordinal for ordinal, (_, active) in enumerate(states) if active]
 
 
 def occupy(nbytes):

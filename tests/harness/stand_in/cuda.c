@@ -108,11 +108,20 @@ int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
   return *flags = 0, *active = contexts[device].users > 0, SUCCESS;
 }
 
+// For tests of whole programs, whose processes have ended by the time that the test looks.
+static void log_context(int gpu) {
+  int folder = open_folder();
+  int log = openat(folder, "contexts.log", O_CREAT | O_WRONLY | O_APPEND | O_CLOEXEC, 0666);
+  dprintf(log, "%d %d\n", getpid(), gpu);
+  close(log), close(folder);
+}
+
 int cuDevicePrimaryCtxRetain(void **retained, int device) {
   ENTER; DEVICE(device);
   struct context *context = *retained = &contexts[device];
   if (!context->users) context->file = take("context", visible[device], CONTEXT_BYTES);
   REQUIRE(context->file >= 0, OUT_OF_MEMORY);
+  if (!context->users) log_context(visible[device]);
   return context->users++, SUCCESS;
 }
 

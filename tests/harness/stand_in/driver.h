@@ -102,6 +102,8 @@ int cuMemUnmap(char *start, size_t size);
 int cuMemHostRegister(char *start, size_t size, unsigned flags);
 int cuMemHostUnregister(char *start);
 int cuGetProcAddress_v2(const char *name, void **function, int version, long flags, int *found);
+// With NULL it only makes the context.
+int cudaFree(char *start);
 int stand_in_read(struct mark *stream, const char *address, size_t size, char *bytes);
 int stand_in_write(struct mark *stream, char *address, size_t size, const char *bytes,
                    const char *before);

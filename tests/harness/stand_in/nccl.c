@@ -56,7 +56,7 @@ int ncclGetUniqueId(struct unique_id *id) {
 }
 
 int ncclCommInitRankConfig(struct communicator **made, int size, struct unique_id id, int rank) {
-  REQUIRE(current() >= 0, UNHANDLED_CUDA_ERROR);
+  REQUIRE(!cudaFree(NULL), UNHANDLED_CUDA_ERROR);
   struct communicator *group = *made = malloc(sizeof *group);
   *group = (struct communicator){id.value, rank, size};
   int *gpus = (int *)exchange(group, &visible[current()], sizeof(int)), sharing = 0;

@@ -23,6 +23,9 @@ int nvmlInitWithFlags(unsigned flags) {
   return started ? SUCCESS : DRIVER_NOT_LOADED;
 }
 
+int nvmlInit(void) { return nvmlInitWithFlags(0); }
+int nvmlDeviceGetCount_v2(unsigned *count) { return *count = gpu_count(), SUCCESS; }
+
 int nvmlDeviceGetHandleByUUID(const char *uuid, long *handle) {
   if (!started) return UNINITIALIZED;
   stall("nvmlDeviceGetHandleByUUID");
@@ -49,3 +52,11 @@ int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *count,
     owners[i].memory = -1;
   return SUCCESS;
 }
+
+// torch insists on these when a GPU is full, to say in its error who else is using it.
+int nvmlInit_v2(void) { return nvmlInit(); }
+int nvmlDeviceGetHandleByPciBusId_v2(const char *bus, long *handle) { return *handle = 1, SUCCESS; }
+int nvmlDeviceGetComputeRunningProcesses(long handle, unsigned *count) { return *count = 0; }
+int nvmlDeviceGetNvLinkRemoteDeviceType() { return NOT_FOUND; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return NOT_FOUND; }
+int nvmlSystemGetCudaDriverVersion_v2(int *version) { return *version = 13000, SUCCESS; }

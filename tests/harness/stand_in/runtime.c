@@ -211,6 +211,7 @@ int cudaEventCreateWithFlags(void **event) { return cudaEventCreate(event); }
 int cudaEventDestroy(void *event) { STARTED; return drop_mark(event), SUCCESS; }
 int cudaEventQuery(void *event) { STARTED; return poll_mark(event); }
 int cudaEventSynchronize(void *event) { STARTED; return finish(event), SUCCESS; }
+int cudaEventElapsedTime(float *milliseconds) { return *milliseconds = 1, SUCCESS; }
 
 int cudaEventRecord(void *event, void *stream) {
   WITH_CONTEXT;
