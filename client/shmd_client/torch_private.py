@@ -29,10 +29,12 @@ NAMES = {
     "torch._utils._rebuild_tensor_v2": _SHARING,
     "torch._utils._rebuild_tensor_v3": _SHARING,
     "torch._utils._rebuild_sparse_tensor": _SHARING,
+    "torch._utils._rebuild_nested_tensor": _SHARING,
     "torch.multiprocessing.reductions.StorageWeakRef": _SHARING,
     "torch.utils.hooks.warn_if_has_hooks": "passing a tensor",
     "torch._C._construct_storage_from_data_pointer": _GPUS,
     "torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata": _GPUS,
+    "torch.cuda._lazy_call": "shmd.spawn",
     "torch.utils.data.DataLoader._get_iterator": _LOADER,
     "torch.utils.data.DataLoader.check_worker_number_rationality": _LOADER,
     _ITERATOR: _LOADER,
@@ -50,6 +52,8 @@ NAMES = {
     "torch.distributed.BroadcastOptions": _BACKEND,
     "torch.distributed.ProcessGroupGloo.create_device": _BACKEND,
     f"{_GROUP}.BackendType": _BACKEND,
+    f"{_GROUP}._get_backend": _BACKEND,
+    "torch.distributed.distributed_c10d._world.pg_map": _BACKEND,
     f"{_GROUP}._register_backend": _BACKEND,
     f"{_GROUP}._set_default_backend": _BACKEND,
     f"{_GROUP}._set_group_name": _BACKEND,
@@ -61,6 +65,8 @@ NAMES = {
 }
 # Of a TypedStorage: an attribute and an argument, which its class does not show.
 TYPED_STORAGE_NAMES = ("_untyped_storage", "_internal")
+# An attribute that every Module has, and its class does not show.
+MODULE_NAMES = ("_non_persistent_buffers_set",)
 # Methods of ProcessGroup that the backend overrides where torch has no public name for them.
 FORMER_NAMES = ("_allgather_base", "_reduce_scatter_base")
 # Used only with torch 2.6.
@@ -72,6 +78,8 @@ _ALIASES = {
     "rebuild_subclass": "torch._tensor._rebuild_from_type_v2",
     "rebuild_dense": "torch._utils._rebuild_tensor_v2",
     "rebuild_dense_with_dtype": "torch._utils._rebuild_tensor_v3",
+    "rebuild_nested": "torch._utils._rebuild_nested_tensor",
+    "when_cuda_starts": "torch.cuda._lazy_call",
     "rebuild_sparse": "torch._utils._rebuild_sparse_tensor",
     "StorageWeakRef": "torch.multiprocessing.reductions.StorageWeakRef",
     "warn_if_has_hooks": "torch.utils.hooks.warn_if_has_hooks",
@@ -179,6 +187,11 @@ def register_backend(group: Any, device: torch.device, kind: Any, backend: Any) 
     """The last one registered is the group's default."""
     find(f"{_GROUP}._register_backend")(group, device, kind, backend)
     find(f"{_GROUP}._set_default_backend")(group, kind)
+
+
+def is_being_made(group: Any) -> bool:
+    """Whether init_process_group or new_group has yet to return it."""
+    return group not in find("torch.distributed.distributed_c10d._world.pg_map")
 
 
 def name_group(group: Any, name: str) -> None:

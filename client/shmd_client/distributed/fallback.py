@@ -24,7 +24,8 @@ def attach_fallbacks(
     backends = {}
     if gloo := _gloo(PrefixStore("gloo", store), rank, request.timeout, members):
         backends["cpu"] = backends["cuda"] = (_TYPES.GLOO, gloo)
-    if dist.is_nccl_available() and torch.cuda.device_count():
+    # Not device_count(), which NVML answers even where CUDA cannot start.
+    if dist.is_nccl_available() and torch.cuda.is_available():
         # It makes no communicator and no context until its first call.
         options = options or dist.ProcessGroupNCCL.Options()
         torch_private.set_timeout(options, request.timeout)

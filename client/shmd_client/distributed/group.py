@@ -80,6 +80,15 @@ class Group(dist.ProcessGroup):
         self._fallback = dist.ProcessGroup(request.store, self._index, self._size)
         attach_fallbacks([self, self._fallback], request, options, membership.members)
         membership.settle(request)
+        # The device_id that it was made with, or else the default group's. Not bound_device_id:
+        # given that, torch makes subgroups by splitting NCCL's communicator, behind our back.
+        self._gpu: torch.device | None = getattr(dist.group.WORLD, "_gpu", None)
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """torch tells a group that is written in Python its device_id only by asking for this."""
+        if device.type == "cuda" and torch_private.is_being_made(self):
+            self._gpu = device
+        return super()._get_backend(device)
 
     @_routed
     def allreduce(self, tensors: Tensors, opts: Any = None) -> dist.Work:
@@ -188,6 +197,8 @@ class Group(dist.ProcessGroup):
             raise _ShortForm
         if opts is not None and opts.device is not None and opts.device.type == "cuda":
             raise Foreign
+        if self._gpu is not None:
+            torch.cuda.synchronize(self._gpu)
         return self._run("barrier", self._membership.barrier, [], opts)
 
     @_routed

@@ -10,6 +10,7 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import time
 import traceback
 from dataclasses import dataclass
@@ -58,8 +59,7 @@ def main(job: int) -> None:
         classes: list[type] = []
         carriers: Carriers = {}
         try:
-            if torch.cuda.is_available():
-                torch.cuda.set_device(setup.rank % torch.cuda.device_count())
+            _choose_gpu_at_first_use(setup.rank)
             unpickler = pickle.Unpickler(file)
             function, args = unpickler.load()
             classes, sources = unpickler.load()
@@ -99,6 +99,21 @@ def _settle_in(setup: Setup) -> Connection:
     connection = Connection(setup.connection)
     process.close_in_children(connection)
     return connection
+
+
+def _choose_gpu_at_first_use(rank: int) -> None:
+    """Choosing a GPU makes a context there, which would cost a rank on the CPU hundreds of MiB."""
+
+    def choose(unused: object = None) -> int:
+        if threading.current_thread() is threading.main_thread():
+            torch.cuda.set_device(rank % torch.cuda.device_count())
+        else:
+            # The choice is per thread. The main one makes it before it runs any more Python.
+            ctypes.pythonapi.Py_AddPendingCall(in_main_thread, None)
+        return 0
+
+    in_main_thread = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(choose)
+    torch_private.when_cuda_starts(choose)
 
 
 def _join_group(setup: Setup) -> None:

@@ -230,7 +230,7 @@ def test_nccl_is_registered_for_cuda_where_there_is_a_gpu(world):
 
         nccl.Options = type("Options", (), {})
         dist.ProcessGroupNCCL, dist.is_nccl_available = nccl, lambda: True
-        torch.cuda.device_count = lambda: 1
+        torch.cuda.is_available = lambda: True
         group = dist.new_group(backend="cpu:shmd,cuda:nccl")
         for each in (group, group._fallback):
             assert each._get_backend(torch.device("cuda")) is made[0]
