@@ -85,7 +85,8 @@ class _Pickler(pickle.Pickler):
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     """A dataset on a GPU goes by CUDA's own sharing, as with torch's loader."""
-    return (storages.registered(torch.Tensor) if tensor.is_cuda else storages.reduce_tensor)(tensor)
+    reduce = storages.registered(torch.Tensor) if tensor.is_cuda else storages.reduce_to_storages
+    return reduce(tensor)
 
 
 def _unpack(body: bytes, places: bytes) -> Wrapped[Any]:

@@ -1,15 +1,13 @@
-"""Teaches multiprocessing's pickler about segments. Importing this module installs it."""
+"""Pickles what is in a segment as a reference to it. Stored pickles name the rebuilders here."""
 
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import torch
-import torch.multiprocessing  # installs torch's own reducers, which ours wrap
 
 from shmd_client import torch_private
 from shmd_client.connection.link import Link
@@ -17,7 +15,7 @@ from shmd_client.memory import segments
 from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.cuda.mapping import CudaMapping
 from shmd_client.memory.mapping import Mapping, containing
-from shmd_client.memory.storage import SharedStorage, tensor_over
+from shmd_client.memory.storage import tensor_over
 
 Reducer = Callable[[Any], Any]
 
@@ -64,7 +62,7 @@ def _rebuild_mapping(link: Link, segment_id: int, ticket: str, readonly: bool) -
     return segments.redeem(link, segment_id, ticket, readonly)
 
 
-def _reduce_storage(storage: torch.UntypedStorage) -> Any:
+def reduce_storage(storage: torch.UntypedStorage) -> Any:
     address = storage.data_ptr()
     mapping = containing(address)
     if mapping is None or not storage.nbytes():
@@ -79,22 +77,22 @@ def _rebuild_storage(
     return mapping.storage(offset, nbytes, through)
 
 
-def _wrap_storage_reducer(theirs: Reducer) -> Reducer:
-    return lambda s: _reduce_storage(s) if containing(s.data_ptr()) else theirs(s)
+def send_by_value(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """Marks it as this process's own: one that it is sent to gets a copy."""
+    vars(storage)["sent_by_value"] = True
+    return storage
 
 
-def _wrap_tensor_reducer(theirs: Reducer) -> Reducer:
-    def reduce(tensor: torch.Tensor) -> Any:
-        # torch has the error for a tensor in the middle of a graph.
-        if not tensor.is_leaf or mapping_of(tensor) is None:
-            return theirs(tensor)
-        torch_private.warn_if_has_hooks(tensor)
-        view = (tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
-        flags = (tensor.is_conj(), tensor.is_neg(), tensor.requires_grad)
-        parameter = isinstance(tensor, torch.nn.Parameter)
-        return _rebuild_tensor, (tensor.untyped_storage(), view, *flags, parameter)
+def is_sent_by_value(storage: torch.UntypedStorage) -> bool:
+    return "sent_by_value" in vars(storage)
 
-    return reduce
+
+def reduce_view(tensor: torch.Tensor, parameter: bool = False) -> Any:
+    """Unlike torch's rebuilders, this one gives the receiver no context on the tensor's GPU."""
+    torch_private.warn_if_has_hooks(tensor)
+    view = (tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+    flags = (tensor.is_conj(), tensor.is_neg(), tensor.requires_grad)
+    return _rebuild_tensor, (tensor.untyped_storage(), view, *flags, parameter)
 
 
 def _rebuild_tensor(
@@ -115,7 +113,7 @@ def _rebuild_tensor(
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def _reduce_array(array: npt.NDArray[Any]) -> Any:
+def reduce_array(array: npt.NDArray[Any]) -> Any:
     address = array.__array_interface__["data"][0]
     mapping = containing(address) if array.nbytes and not array.dtype.hasobject else None
     if not isinstance(mapping, CpuMapping):
@@ -135,19 +133,3 @@ def _rebuild_array(
     array: npt.NDArray[Any] = np.ndarray(shape, dtype, mapping.bytes(), offset, strides)
     array.flags.writeable = writeable
     return array
-
-
-def _install() -> None:
-    theirs: dict[type, Reducer] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-    for kind in (torch.Tensor, torch.nn.Parameter):
-        ForkingPickler.register(kind, _wrap_tensor_reducer(theirs[kind]))
-    ForkingPickler.register(
-        torch.UntypedStorage, _wrap_storage_reducer(theirs[torch.UntypedStorage])
-    )
-    ForkingPickler.register(np.ndarray, _reduce_array)
-    ForkingPickler.register(SharedStorage, _reduce_storage)
-    ForkingPickler.register(CpuMapping, reduce_mapping)
-    ForkingPickler.register(CudaMapping, reduce_mapping)
-
-
-_install()

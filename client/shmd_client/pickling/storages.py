@@ -4,7 +4,7 @@ import copyreg
 import functools
 import io
 import pickle
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch
 from shmd_client import torch_private
 from shmd_client.memory.cuda.mapping import CudaMapping
 from shmd_client.memory.mapping import containing
-from shmd_client.pickling.reducers import Reducer, mapping_of
+from shmd_client.pickling.reducers import Reducer, mapping_of, reduce_view
 
 
 def registered(kind: type) -> Reducer:
@@ -46,7 +46,7 @@ def reducers_with(ordinary: Reducer) -> dict[type, Reducer]:
     extra: dict[type, Reducer] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
     table = {**copyreg.dispatch_table, **extra, torch.UntypedStorage: reduce_storage}
     del table[torch.nn.Parameter]
-    return {**table, torch.Tensor: reduce_tensor}
+    return {**table, torch.Tensor: reduce_to_storages}
 
 
 def reduce_subclass(value: Any, reducers: Container[type]) -> Any:
@@ -56,25 +56,29 @@ def reduce_subclass(value: Any, reducers: Container[type]) -> Any:
     return NotImplemented
 
 
-def reduce_tensor(tensor: torch.Tensor) -> Any:
-    # torch's way to rebuild a tensor would give the receiver a context on its GPU.
-    if isinstance(mapping_of(tensor), CudaMapping) and not vars(tensor):
-        return registered(torch.Tensor)(tensor.detach().requires_grad_(tensor.requires_grad))
-    return reduce_to_storages(tensor)
-
-
 def reduce_to_storages(tensor: torch.Tensor) -> Any:
-    rebuild, args, *rest = reduce_like_torch(tensor)
-    if rebuild is torch_private.rebuild_sparse:
-        rebuild, args = _reduce_sparse(args, tensor.requires_grad)
-    elif rebuild is torch_private.rebuild_subclass and args[0] is torch_private.rebuild_sparse:
-        _, kind, inner_args, state = args
-        inner, inner_args = _reduce_sparse(inner_args, tensor.requires_grad)
-        args = inner, kind, inner_args, state
-    return rebuild, args, *rest
+    def improve(rebuild: Any, args: tuple[Any, ...]) -> Any:
+        if rebuild is torch_private.rebuild_sparse:
+            return _reduce_sparse(args, tensor.requires_grad)
+        dense = rebuild in (torch_private.rebuild_dense, torch_private.rebuild_dense_with_dtype)
+        if dense and isinstance(mapping_of(tensor), CudaMapping):
+            return reduce_view(tensor)
+        return rebuild, args
+
+    return rewrite(reduce_like_torch(tensor), improve)
 
 
-def _reduce_sparse(args: tuple[torch.layout, tuple[Any, ...]], requires_grad: bool) -> Any:
+def rewrite(reduced: Any, change: Callable[[Any, tuple[Any, ...]], Any]) -> Any:
+    """Changes the call that makes a tensor, which a subclass or attributes wrap in another."""
+    rebuild, args, *rest = reduced
+    if rebuild is not torch_private.rebuild_subclass:
+        return *change(rebuild, args), *rest
+    inner, kind, inner_args, state = args
+    inner, inner_args = change(inner, inner_args)
+    return rebuild, (inner, kind, inner_args, state), *rest
+
+
+def _reduce_sparse(args: tuple[Any, ...], requires_grad: bool) -> Any:
     """torch's rebuilder adds each result to a global list, which would hold its memory for good."""
     layout, parts = args
     parts = tuple(part.detach() if isinstance(part, torch.Tensor) else part for part in parts)
@@ -87,18 +91,14 @@ def _reduce_sparse(args: tuple[torch.layout, tuple[Any, ...]], requires_grad: bo
 
 def reduce_like_torch(tensor: torch.Tensor) -> Any:
     """torch's own reduction, in a form that loads whatever the dtype."""
-    return _with_typed_storage(tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
+    return rewrite(tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL), _with_typed_storage)
 
 
-def _with_typed_storage(reduced: Any) -> Any:
+def _with_typed_storage(rebuild: Any, args: tuple[Any, ...]) -> Any:
     """For newer dtypes, such as uint16, torch pickles an untyped storage and needs a typed one."""
-    rebuild, args, *rest = reduced
-    if rebuild is torch_private.rebuild_subclass:
-        inner, kind, inner_args, state = args
-        args = inner, kind, _with_typed_storage((inner, inner_args))[1], state
-    elif args and isinstance(args[0], torch.UntypedStorage) and rebuild.__module__[:6] == "torch.":
+    if args and isinstance(args[0], torch.UntypedStorage) and rebuild.__module__[:6] == "torch.":
         args = torch_private.typed(args[0], torch.uint8), *args[1:]
-    return rebuild, args, *rest
+    return rebuild, args
 
 
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
