@@ -2,8 +2,10 @@ import os
 import subprocess
 import sys
 
+import cloudpickle
 import pytest
 
+from benchmarks.suites import gpu as suite
 from tests.harness.programs import ROOT
 
 
@@ -18,3 +20,16 @@ def test_with_no_gpu_it_fails_rather_than_skips(command, complaint):
     )
     assert (result.returncode, result.stdout) == (1, "")
     assert complaint in result.stderr
+
+
+@pytest.mark.cuda
+@pytest.mark.stand_in
+def test_the_gpu_benchmarks_run_to_their_end(gpus, monkeypatch):
+    """At a small size, and for their code alone: the stand-in's speed means nothing."""
+    for name, value in {"LARGE": 8 << 20, "MEDIUM": 1 << 20, "SIDE": 16, "ROUNDS": 2}.items():
+        monkeypatch.setattr(suite, name, value)
+    cloudpickle.register_pickle_by_value(suite)
+    rows = {row.work: row for measure in suite.MEASURES for row in measure(gpus)}
+    assert rows["Copy a pinned load of 16 x 16 MiB to a GPU"].target == ">= 95%"
+    assert rows["Pinning a copy-on-write mapping"].result == "copies its pages"
+    assert len(rows) == 11

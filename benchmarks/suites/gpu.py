@@ -25,7 +25,7 @@ from tests.harness.waiting import wait_for
 
 GPU = "cuda:0"
 LARGE, MEDIUM = 1 << 30, 256 << 20
-ROUNDS = 21
+SIDE, ROUNDS = 8192, 21
 
 
 def rows() -> Iterator[Row]:
@@ -38,7 +38,7 @@ def rows() -> Iterator[Row]:
             lambda on, env: stack.enter_context(contextlib.closing(Rank(on.address, env))),
         )
         pool = gpus.pool().name
-        for measure in (charging, attach, copies, kernels, private_pinning, restart):
+        for measure in MEASURES:
             yield from measure(gpus)
         gpus.daemon.wait_until_empty()
         with_daemon = settled_usage(pool)
@@ -83,15 +83,36 @@ def copies(gpus: Gpus) -> Iterator[Row]:
 
     times = run_once(gpus, measure)
     for way, ours, theirs in (("to", *times[:2]), ("from", *times[2:])):
-        rates = [f"{MEDIUM / seconds / 1e9:.1f} GB/s" for seconds in (ours, theirs)]
-        work, share = f"Copy 256 MiB, pinned, {way} a GPU", theirs / ours
-        result = f"{share:.0%} of the rate"
-        yield Row(work, rates[0], f"torch pinned {rates[1]}", result, ">= 95%", share >= 0.95)
+        yield beside_pinned(f"Copy 256 MiB, pinned, {way} a GPU", ours, theirs)
+
+
+def offloaded(gpus: Gpus) -> Iterator[Row]:
+    def build():
+        return [torch.ones(MEDIUM // 16, dtype=torch.uint8) for _ in range(16)]
+
+    def measure(me):
+        shared = me.client.load("offloaded", build, pin=True)
+        plain, remote = [t.pin_memory() for t in build()], [t.to(GPU) for t in build()]
+
+        def upload(weights):
+            for target, source in zip(remote, weights, strict=True):
+                target.copy_(source, non_blocking=True)
+
+        return synchronised(lambda: upload(shared), lambda: upload(plain))
+
+    yield beside_pinned("Copy a pinned load of 16 x 16 MiB to a GPU", *run_once(gpus, measure))
+
+
+def beside_pinned(work: str, ours: float, theirs: float) -> Row:
+    rates = [f"{MEDIUM / seconds / 1e9:.1f} GB/s" for seconds in (ours, theirs)]
+    share = theirs / ours
+    result = f"{share:.0%} of the rate"
+    return Row(work, rates[0], f"torch pinned {rates[1]}", result, ">= 95%", share >= 0.95)
 
 
 def kernels(gpus: Gpus) -> Iterator[Row]:
     def measure(me):
-        shape = (3, 8192, 8192)
+        shape = (3, SIDE, SIDE)
         shared = me.client.acquire("operands", shape, torch.float16, GPU).normal_()
         both = (shared, shared.clone())
         adds = synchronised(*(lambda t=t: torch.add(t[0], t[1], out=t[2]) for t in both), calls=20)
@@ -146,6 +167,9 @@ def private_pinning(gpus: Gpus) -> Iterator[Row]:
         return "copies its pages" if copied else "keeps its pages shared"
 
     yield finding("Pinning a copy-on-write mapping", run_once(gpus, attempt))
+
+
+MEASURES = (charging, attach, copies, offloaded, kernels, private_pinning, restart)
 
 
 def daemon_cost(running: nvml.Usage, stopped: nvml.Usage) -> Row:

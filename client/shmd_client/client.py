@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-import shmd_client.pickling.reducers  # noqa: F401
+import shmd_client.pickling.pools  # noqa: F401
 from shmd_client.connection import listing
 from shmd_client.connection.discovery import find_daemon, find_namespace
 from shmd_client.connection.link import link_to, new_id
@@ -139,12 +139,18 @@ class Client:
         readonly: bool = True,
         keep: float | str | None = None,
         timeout: float | None = None,
+        pin: bool = False,
     ) -> T:
-        """Run `build()` in one process of the node. All callers get the one copy that it makes."""
+        """Run `build()` in one process of the node. All callers get the one copy that it makes.
+
+        `pin` page-locks this process's view of a copy on the CPU, for fast copies to a GPU.
+        """
         spec = pb.Spec(kind=objects.KIND, pool=arguments.pool_of(device))
+        if pin:
+            pinning.check(False, spec.pool)
         request = self._request(name, spec, timeout, create=True, keep=keep)
         request.variant = building.variant_of(version, spec.pool)
-        return cast(T, objects.load(self._link, request, build, bool(readonly)))
+        return cast(T, objects.load(self._link, request, build, bool(readonly), bool(pin)))
 
     def records(
         self,

@@ -8,6 +8,7 @@ _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.mprotect.argtypes = _libc.madvise.argtypes
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 PROT_NONE = 0
@@ -23,6 +24,12 @@ def mmap(size: int, protection: int, flags: int, descriptor: int) -> int:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
     return mapped
+
+
+def mprotect(address: int, size: int, protection: int) -> None:
+    if _libc.mprotect(address, size, protection):
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
 
 
 def trim_heap() -> None:

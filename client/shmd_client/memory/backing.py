@@ -31,16 +31,17 @@ def back(link: Link, descriptor: int, address: int, size: int, name: str, start:
     `address` is a shared, writable mapping of the file from its beginning.
     """
     global _unchecked
+    what = f'"{name}"' if name else "A new segment"
     # Reading the cgroup's files costs more than backing a small tensor; the margin covers those.
     _unchecked += size - start
     if _unchecked >= _CHECK_EVERY:
-        check_headroom(link, size - start, size, name)
+        check_headroom(link, size - start, size, what)
         _unchecked = 0
 
     def work(offset: int) -> None:
         # Other processes in the cgroup may be doing the same.
         if offset > start and not (offset - start) % _RECHECK_EVERY:
-            check_headroom(link, size - offset, size, name)
+            check_headroom(link, size - offset, size, what)
         try:
             _back_chunk(descriptor, address, offset, min(_CHUNK, size - offset))
         except OSError as error:
@@ -61,14 +62,13 @@ def _back_chunk(descriptor: int, address: int, offset: int, length: int) -> None
     os.posix_fallocate(descriptor, offset, length)
 
 
-def check_headroom(link: Link, needed: int, size: int, name: str) -> None:
+def check_headroom(link: Link, needed: int, size: int, what: str) -> None:
     """Past a cgroup's limit the kernel kills a process instead of failing the allocation."""
     deadline = time.monotonic() + _FREEING_SECONDS
     while short := [level for level in headroom.measure() if level.free < needed + _MARGIN]:
         level = short[0]
         # What this process has just let go of may take the daemon a moment to free.
         if size > level.limit or time.monotonic() > deadline:
-            what = f'"{name}"' if name else "A new segment"
             raise OutOfMemory(
                 f"{what} needs {format_size(size)}, and {level.where} has "
                 f"{format_size(level.free)} of {format_size(level.limit)} free, less "

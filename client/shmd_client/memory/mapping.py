@@ -21,6 +21,8 @@ class Mapping(abc.ABC):
     """Lives as long as any storage over it, and lets go of the segment when it is collected."""
 
     address: int
+    # Whether a write faults. Where a read-only mapping is not protected, it goes to private pages.
+    protected = False
 
     def __init__(self, link: Link, segment: pb.Segment, readonly: bool) -> None:
         self.link = link
@@ -77,7 +79,8 @@ _refs: "list[weakref.ref[Mapping]]" = []
 def register(mapping: Mapping) -> None:
     global _sweep_at
     with no_fork:
-        _by_id[mapping.segment.id, mapping.readonly] = weakref.ref(mapping)
+        if mapping.reusable:
+            _by_id[mapping.segment.id, mapping.readonly] = weakref.ref(mapping)
         first = bisect.bisect_left(_starts, mapping.address)
         last = bisect.bisect_left(_starts, mapping.address + mapping.segment.size, first)
         _starts[first:last], _refs[first:last] = [mapping.address], [weakref.ref(mapping)]
@@ -91,8 +94,7 @@ def register(mapping: Mapping) -> None:
 
 def mapped(segment_id: int, readonly: bool) -> Mapping | None:
     ref = _by_id.get((segment_id, readonly))
-    mapping = ref() if ref else None
-    return mapping if mapping and mapping.reusable else None
+    return ref() if ref else None
 
 
 def containing(address: int) -> Mapping | None:

@@ -7,7 +7,7 @@ import torch
 
 from shmd_client import native
 from shmd_client.memory import threads
-from shmd_client.memory.cuda import pending
+from shmd_client.memory.cuda import devices, pending
 from shmd_client.memory.cuda.mapping import CudaMapping
 from shmd_client.memory.mapping import containing
 from shmd_client.memory.storage import tensor_over
@@ -30,18 +30,14 @@ def copy_in(
     """Put each region at its offset. All GPU work, the caller's too, is over when this returns."""
     finish_gpu_work(span for _, region in placed for span in region.spans)
     base = target.data_ptr()
-    on_host = not isinstance(containing(base), CudaMapping)
+    on_host = target.device == CPU
     plain: list[_Move] = []
     for move in _moves(placed):
         offset, span, address, length = move
         if on_host and span.device == CPU:
             plain.append(move)
         else:
-            into = tensor_over(target, torch.uint8, (length,), (1,), offset)
-            source = _bytes_at(span, address, length)
-            # Between GPUs with no peer access, torch can copy only memory that it allocated.
-            apart = into.is_cuda and source.device != into.device
-            into.copy_(source.cpu() if apart else source)
+            _copy_by_gpu(target, offset, _bytes_at(span, address, length))
             report(length)
 
     total = sum(move[3] for move in plain)
@@ -57,6 +53,19 @@ def copy_in(
     threads.for_each(copy, plain, worth=total // _BYTES_PER_THREAD)
     if not on_host:
         pending.finish()
+
+
+def _copy_by_gpu(target: torch.UntypedStorage, offset: int, source: torch.Tensor) -> None:
+    mapping = containing(target.data_ptr())
+    if isinstance(mapping, CudaMapping) and source.is_cuda:
+        gpu = devices.by_ordinal(source.device.index)
+        if gpu in mapping.gpus:
+            # Seen through the source's GPU, even a peer's memory takes one plain copy.
+            target = mapping.storage(target.data_ptr() - mapping.address, target.nbytes(), gpu.pool)
+        else:
+            # Between GPUs with no peer access, torch can copy only memory that it allocated.
+            source = torch.empty_like(source, device=CPU, pin_memory=True).copy_(source)
+    tensor_over(target, torch.uint8, (len(source),), (1,), offset).copy_(source)
 
 
 def finish_gpu_work(sources: Iterable[Span]) -> None:

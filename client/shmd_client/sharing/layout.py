@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
+from shmd_client.memory.cuda.pinning import PIECE
+from shmd_client.sharing import buffers as own_buffers
 from shmd_client.sharing import spans
 from shmd_client.sharing.copying import Report, copy_in
 from shmd_client.sharing.pickler import Parts
 from shmd_client.sharing.spans import Region, Span
-from shmd_client.sharing.unpickler import Memory, Place, host_bytes, put_together
-from shmd_protos.errors import InvalidRequest, Mismatch, ShmdError
+from shmd_client.sharing.unpickler import Memory, Place, PrivateMemory, host_bytes, put_together
+from shmd_protos.errors import InvalidRequest, Mismatch, OutOfMemory, ShmdError
 
 FORMAT = 1
 
@@ -37,6 +40,8 @@ class Arrangement:
         for region in spans.regions_of(members):
             widest = max(region.spans, key=lambda span: span.itemsize)
             offset = self.size + -self.size % _ALIGNMENT[on_cpu]
+            if len(region) <= PIECE < offset % PIECE + len(region):
+                offset += -offset % PIECE  # or it could not be copied from once it is pinned
             offset += (region.start - widest.start) % widest.itemsize
             self.placed.append((offset, region))
             for span in region.spans:
@@ -46,6 +51,13 @@ class Arrangement:
 
     def write(self, memory: Memory, report: Report = lambda length: None) -> None:
         copy_in(memory.storage(0, self.size), self.placed, report)
+
+    def move_to_host(self) -> None:
+        """Copies the arrays to this process's own memory, and lets go of the originals."""
+        staged = np.zeros(self.size, np.uint8)
+        self.write(PrivateMemory(torch.from_numpy(staged)))
+        span = spans.of_array(staged)
+        self.placed, self.rows = [(0, Region([span], span.start, span.stop))], {}
 
 
 def arrange(parts: Parts, on_cpu: bool = True) -> Arrangement:
@@ -84,9 +96,14 @@ def rebuild(
     handles: Sequence[object] = (),
 ) -> Any:
     try:
-        return put_together(structure, places, buffers, handles)
+        obj, everything = put_together(structure, places, buffers, handles)
+        if any(place[0].protected for place in places):
+            own_buffers.make_private(everything())
+        return obj
     except (MemoryError, ShmdError):
         raise
+    except torch.OutOfMemoryError as error:
+        raise OutOfMemory(f"{what} needs GPU memory for this process's own part: {error}") from None
     except Exception as error:
         raise InvalidRequest(
             f"{what} cannot be unpickled in this process ({type(error).__name__}: {error}). Every "

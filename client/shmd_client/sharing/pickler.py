@@ -131,6 +131,41 @@ class LocalPickler(ArrayPickler):
         return unpickler.handle, (len(self.handles) - 1,)
 
 
+class GpuPickler(ArrayPickler):
+    """For an object whose arrays all go to a GPU, but for those that torch needs on the CPU."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if _only_works_on_cpu(obj):
+            return pickle.loads, (pickle.dumps(obj, PROTOCOL),)
+        if isinstance(obj, torch.nn.utils.rnn.PackedSequence):
+            return type(obj), (obj.data, _OnCpu(obj.batch_sizes), *obj[2:])
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, torch.Tensor) and obj.is_nested:
+            return storages.rewrite(reduced, _with_shapes_on_cpu)
+        return reduced
+
+
+def _with_shapes_on_cpu(rebuild: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    nested = rebuild is torch_private.rebuild_nested
+    return rebuild, (args[0], *map(_OnCpu, args[1:])) if nested else args
+
+
+@dataclass
+class _OnCpu:
+    tensor: torch.Tensor
+
+    def __reduce__(self) -> Any:
+        return torch.Tensor.cpu, (self.tensor,)
+
+
+def _only_works_on_cpu(obj: object) -> bool:
+    """Objects that hand their state to C++, which reads it without asking where it is."""
+    if isinstance(obj, torch.nn.Module) and next(obj.parameters(), None) is None:
+        # A quantised layer, which unpacks its weights for pickling and packs them again.
+        return any(isinstance(value, torch.ScriptObject) for value in vars(obj).values())
+    return isinstance(obj, (torch.Generator, torch.ScriptObject))
+
+
 def view_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     """What `unpickler.view` needs besides a storage."""
     flags = (tensor.is_conj(), tensor.is_neg(), tensor.requires_grad)

@@ -171,6 +171,4 @@ class _Spool:
                 f'records, and pool "cpu" has a capacity of {format_size(pool.capacity)}. Store '
                 "less, or raise the pool's capacity."
             )
-        backing.check_headroom(
-            self._link, 2 * _BLOCK, self.size + 2 * _BLOCK, self._what.strip('"')
-        )
+        backing.check_headroom(self._link, 2 * _BLOCK, self.size + 2 * _BLOCK, self._what)

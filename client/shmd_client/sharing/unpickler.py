@@ -3,7 +3,7 @@
 import copy
 import io
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -20,10 +20,14 @@ T = TypeVar("T")
 class Memory(Protocol):
     """A mapping, or private memory that stands in for one."""
 
+    protected: bool
+
     def storage(self, offset: int, nbytes: int) -> torch.UntypedStorage: ...
 
 
 class PrivateMemory:
+    protected = False
+
     def __init__(self, data: torch.Tensor) -> None:
         self._storage = data.untyped_storage()
 
@@ -45,19 +49,24 @@ Place = tuple[Memory, int, int, int, int]
 
 def put_together(
     structure: bytes, places: Sequence[Place], buffers: int, handles: Sequence[object]
-) -> Any:
+) -> tuple[Any, Callable[[], Iterable[Any]]]:
+    """The object, and a function that lists every object within it."""
     arrays = _Arrays(places, handles)
     out_of_band = map(arrays.buffer, range(len(places) - buffers, len(places)))
     loader = _Unpickler(io.BytesIO(structure), buffers=out_of_band)
     loader.arrays = arrays
-    return loader.load()
+    return loader.load(), lambda: loader.memo.copy().values()
 
 
 def host_bytes(memory: Memory, offset: int, nbytes: int) -> npt.NDArray[np.uint8]:
     """The memory itself if it is the CPU's, and a copy if it is a GPU's."""
     if not nbytes:
         return np.empty(0, np.uint8)
-    return tensor_over(memory.storage(offset, nbytes), torch.uint8, (nbytes,)).cpu().numpy()
+    data = tensor_over(memory.storage(offset, nbytes), torch.uint8, (nbytes,))
+    array = data.cpu().numpy()
+    if memory.protected and data.is_cpu:
+        array.flags.writeable = False
+    return array
 
 
 class _Arrays:
@@ -108,7 +117,7 @@ class _Arrays:
             self._bytes[memory, start] = host_bytes(memory, start, size)
         region = self._bytes[memory, start]
         result: npt.NDArray[Any] = np.ndarray(shape, dtype, region, own - start + first, strides)
-        result.flags.writeable = writeable
+        result.flags.writeable = writeable and region.flags.writeable
         return result
 
 

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 import shmd
-from tests.harness.gpu import fill_slowly
+from tests.harness import stand_in
+from tests.harness.gpu import contexts, fill_slowly
 from tests.harness.waiting import wait_for
 
 pytestmark = pytest.mark.cuda
@@ -76,3 +77,63 @@ def test_pending_gpu_work_is_finished_before_the_copy(gpus, way):
         return set(result.tolist())
 
     assert gpus.rank().run(copy) == {7}
+
+
+@pytest.mark.stand_in
+@pytest.mark.parametrize("no_peers", ["0", "1"])
+def test_a_copy_between_gpus_avoids_pageable_memory(gpus, no_peers):
+    def load(me):
+        loaded = me.client.load("x", lambda: torch.ones(3 << 20, device="cuda:0"), device="cuda:1")
+        return loaded.sum().item(), stand_in.library().stand_in_pageable_bytes()
+
+    total, pageable = gpus.rank(STAND_IN_NO_PEERS=no_peers).run(load)
+    assert (total, pageable < 4096) == (3 << 20, True)  # the pickle is in ordinary memory
+
+
+def test_what_torch_needs_on_the_cpu_stays_there(gpus):
+    def build():
+        torch.manual_seed(0)
+        rows = [torch.ones(3), torch.ones(2)]
+        layers = torch.nn.ModuleList([torch.nn.Linear(4, 4), torch.nn.LSTM(4, 4)])
+        return {
+            "generators": [torch.Generator(device).manual_seed(7) for device in ("cpu", "cuda")],
+            "packed": torch.nn.utils.rnn.pack_sequence(rows),
+            "nested": torch.nested.nested_tensor(rows),
+            "jagged": torch.nested.nested_tensor(rows, layout=torch.jagged),
+            "dynamic": torch.ao.quantization.quantize_dynamic(layers),
+            "static": torch.ao.nn.quantized.Conv2d(1, 1, 1),
+        }
+
+    def load(me):
+        loaded, plain = me.client.load("x", build, device="cuda:0"), build()
+        for ours, theirs in zip(loaded["generators"], plain["generators"], strict=True):
+            assert (ours.device, ours.get_state().tolist()) == (
+                theirs.device,
+                theirs.get_state().tolist(),
+            )
+        assert loaded["packed"].data.is_cuda
+        assert loaded["packed"].batch_sizes.numpy().tolist() == [2, 2, 1]
+        for kind in ("nested", "jagged"):
+            rows = [(row.is_cuda, row.tolist()) for row in loaded[kind].unbind()]
+            assert rows == [(True, [1] * 3), (True, [1] * 2)]
+        for ours, theirs in zip(loaded["dynamic"], plain["dynamic"], strict=True):
+            torch.testing.assert_close(ours(torch.ones(1, 1, 4)), theirs(torch.ones(1, 1, 4)))
+        assert loaded["static"].weight().shape == (1, 1, 1, 1)
+        me.loaded = loaded
+        return contexts()
+
+    assert [rank.run(load) for rank in (gpus.rank(), gpus.rank())] == [[0], [0]]
+
+
+def test_copying_from_a_gpu_makes_no_context_on_another(gpus):
+    def copy(me):
+        source = torch.empty(1000, device="cuda:1")
+        me.client.channel("c").publish(source)
+        me.client.queue("q").put(source)
+        me.client.share(source)
+        me.client.load("x", lambda: source, device="cuda:1")
+        me.client.load("x", lambda: source, pin=True)
+        return contexts()
+
+    gpus.need(2)
+    assert gpus.rank().run(copy) == [1]

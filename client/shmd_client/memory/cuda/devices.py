@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from shmd_client import children
-from shmd_client.memory.cuda import torch_side
 from shmd_protos.cuda import Driver, Gpu, is_gpu_pool, visibility
 from shmd_protos.errors import DeviceUnavailable
 
@@ -27,7 +26,7 @@ def driver() -> Driver:
     """Initialises CUDA, after which this process's forked children cannot use it."""
     global _started
     if _started is None:
-        if not torch_side.has_cuda():
+        if torch.version.cuda is None:
             raise DeviceUnavailable(
                 f"this process has torch {torch.__version__}, a build without CUDA, and so cannot "
                 "use a GPU. Install a CUDA build."
@@ -36,7 +35,7 @@ def driver() -> Driver:
         with _starting.setdefault(os.getpid(), threading.RLock()):
             started = Driver("this process")
         try:
-            torch_side.start()
+            torch.cuda.init()
         except RuntimeError as error:
             raise DeviceUnavailable(f"torch cannot start CUDA in this process: {error}") from error
         _started = os.getpid(), started
@@ -56,7 +55,7 @@ def is_usable() -> bool:
 def by_ordinal(ordinal: int | None) -> Gpu:
     """None is torch's current device."""
     gpus = driver().gpus
-    ordinal = torch_side.current_ordinal() if ordinal is None else ordinal
+    ordinal = torch.cuda.current_device() if ordinal is None else ordinal
     if not 0 <= ordinal < len(gpus):
         seen = ", ".join(gpu.device for gpu in gpus)
         raise DeviceUnavailable(f"this process has no cuda:{ordinal}, only {seen}{visibility()}")
@@ -100,7 +99,7 @@ def context_on_one_of(gpus: Sequence[Gpu]) -> Iterator[None]:
 
 def local_name(pool: str) -> str:
     """A GPU as this process would write it for torch; its UUID if this process cannot use it."""
-    if not is_gpu_pool(pool) or not torch_side.has_cuda():
+    if not is_gpu_pool(pool) or torch.version.cuda is None:
         return pool
     if _started:
         pools = [gpu.pool for gpu in _started[1].gpus]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import mmap
+import warnings
 import weakref
 
 import torch
@@ -10,12 +11,16 @@ import torch
 from shmd_client import native
 from shmd_client.connection.link import Link
 from shmd_client.memory.cuda import devices, pending, torch_side
-from shmd_client.memory.mapping import Mapping
+from shmd_client.memory.mapping import Mapping, containing
 from shmd_client.memory.marking import as_shared
 from shmd_client.transport.sockets import Descriptor
 from shmd_protos.cuda import Gpu, visibility
 from shmd_protos.errors import DeviceUnavailable, NotFound, OutOfMemory, ShmdError
 from shmd_protos.v1 import shmd_pb2 as pb
+
+# Addresses that stay unmapped after each segment, so that a kernel that overruns it faults rather
+# than writes to whatever is mapped next. The driver reserves in multiples of this.
+_GUARD = 2 << 20
 
 
 class CudaMapping(Mapping):
@@ -36,7 +41,10 @@ class CudaMapping(Mapping):
             raise OutOfMemory(f"cannot map {self._title}: {error.strerror}") from error
         self._exported = Descriptor(descriptors[-1])
         # The GPU that has the memory, then the others that can reach it.
-        self._gpus: list[Gpu] = []
+        self.gpus: list[Gpu] = []
+        # Peers that the driver would not give access, and why.
+        self._refusals: dict[Gpu, str] = {}
+        self.protected = readonly
 
     def open(self) -> None:
         try:
@@ -47,20 +55,30 @@ class CudaMapping(Mapping):
                     f"see{visibility()}. To reach it, even through another GPU, make it visible."
                 )
             pending.watch()
-            size = self.segment.size
-            self.address, self._gpus = _map(self._exported.number, size, home, self.readonly)
+            torch_side.allow_record_stream(_is_mapped)
+            size, gpus = self.segment.size, [home, *devices.peers_of(home.ordinal)]
+            self.address, self._refusals = _map(self._exported.number, size, gpus, self.readonly)
+            self.gpus = [gpu for gpu in gpus if gpu not in self._refusals]
             # Not at exit, when the driver may have gone, and the kernel is about to do the same.
             weakref.finalize(self, _release, self.address, size, self._lease).atexit = False
         finally:
             # Also after a failure, whose traceback may keep this object for long.
             del self._lease
             self._exported.close()
+        for gpu, reason in self._refusals.items():
+            warnings.warn(
+                f"the driver refuses {gpu.device} access to shmd's memory on {home.device}: "
+                f"{reason} A kernel on {gpu.device} that touches it will fault, and so may a copy "
+                "between the two. Copy a clone.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def prepare(self, descriptor: int) -> None:
         call = devices.driver().call
 
         def zero() -> None:
-            with devices.context_on_one_of(self._gpus):
+            with devices.context_on_one_of(self.gpus):
                 call("cuMemsetD8", self.address, 0, self.segment.size)
                 call("cuStreamSynchronize", 0)
 
@@ -77,51 +95,63 @@ class CudaMapping(Mapping):
 
     def reached_through(self, storage: torch.UntypedStorage) -> str:
         """The pool name of the GPU that torch takes a storage over this mapping to be on."""
-        ordinal = torch_side.ordinal_of(storage)
-        return next((gpu for gpu in self._gpus if gpu.ordinal == ordinal), self._gpus[0]).pool
+        ordinal = storage.device.index
+        return next((gpu for gpu in self.gpus if gpu.ordinal == ordinal), self.gpus[0]).pool
 
     def _gpu(self, through: str | None) -> Gpu:
-        home = self._gpus[0]
+        home = self.gpus[0]
         gpu = devices.by_pool(through or home.pool) or home
-        if gpu not in self._gpus:
+        if gpu not in self.gpus:
+            why = f" ({self._refusals[gpu]})" if gpu in self._refusals else ""
             raise DeviceUnavailable(
-                f"{self._title} is on {home.device}, and {gpu.device} has no peer access to that. "
-                f"Reach it through {' or '.join(gpu.device for gpu in self._gpus)}."
+                f"{self._title} is on {home.device}, and {gpu.device} has no peer access to that"
+                f"{why}. "
+                f"Reach it through {' or '.join(gpu.device for gpu in self.gpus)}."
             )
         return gpu
 
 
-def _map(descriptor: int, size: int, home: Gpu, readonly: bool) -> tuple[int, list[Gpu]]:
+def _is_mapped(address: int) -> bool:
+    return containing(address) is not None
+
+
+def _map(descriptor: int, size: int, gpus: list[Gpu], readonly: bool) -> tuple[int, dict[Gpu, str]]:
+    """The address, and the peers that were refused access. The first GPU has the memory."""
     driver = devices.driver()
-    call = driver.call
+    call, refusals = driver.call, {}
     handle = call("cuMemImportFromShareableHandle", descriptor, driver.descriptor_type)
     try:
         with contextlib.ExitStack() as undo:
-            address = int(call("cuMemAddressReserve", size, 0, 0, 0))
-            undo.callback(call, "cuMemAddressFree", address, size)
+            address = int(call("cuMemAddressReserve", size + _GUARD, 0, 0, 0))
+            undo.callback(call, "cuMemAddressFree", address, size + _GUARD)
             call("cuMemMap", address, size, 0, handle, 0)
             undo.callback(call, "cuMemUnmap", address, size)
-            gpus = [home]
-            _grant(address, size, home, readonly)
             # Every peer, not only one that is asked for: torch copies between GPUs with kernels
             # on either, and its own peer access does not cover memory that it did not allocate.
-            for peer in devices.peers_of(home.ordinal):
-                with contextlib.suppress(ShmdError):
-                    _grant(address, size, peer, readonly)
-                    gpus.append(peer)
+            try:
+                _grant(address, size, gpus, readonly)
+            except ShmdError:
+                # The driver does not say which GPU it refused, and the rest are still of use.
+                _grant(address, size, gpus[:1], readonly)
+                for peer in gpus[1:]:
+                    try:
+                        _grant(address, size, [peer], readonly)
+                    except ShmdError as error:
+                        refusals[peer] = str(error)
             undo.pop_all()
     finally:
         call("cuMemRelease", handle)  # the mapping keeps the memory
-    return address, gpus
+    return address, refusals
 
 
-def _grant(address: int, size: int, gpu: Gpu, readonly: bool) -> None:
+def _grant(address: int, size: int, gpus: list[Gpu], readonly: bool) -> None:
     driver = devices.driver()
-    access = driver.api.CUmemAccessDesc()
-    driver.locate(access.location, gpu)
-    right = "READ" if readonly else "READWRITE"
-    access.flags = getattr(driver.api.CUmemAccess_flags, f"CU_MEM_ACCESS_FLAGS_PROT_{right}")
-    driver.call("cuMemSetAccess", address, size, [access], 1)
+    right = "CU_MEM_ACCESS_FLAGS_PROT_READ" if readonly else "CU_MEM_ACCESS_FLAGS_PROT_READWRITE"
+    grants = [driver.api.CUmemAccessDesc() for _ in gpus]
+    for grant, gpu in zip(grants, gpus, strict=True):
+        driver.locate(grant.location, gpu)
+        grant.flags = getattr(driver.api.CUmemAccess_flags, right)
+    driver.call("cuMemSetAccess", address, size, grants, len(grants))
 
 
 def _release(address: int, size: int, lease: native.core.Region) -> None:
@@ -137,4 +167,4 @@ def _unmap(address: int, size: int, lease: native.core.Region) -> None:
     except ShmdError:
         lease.detach()  # the memory is still ours, and the lease stays to say so
         raise
-    call("cuMemAddressFree", address, size)
+    call("cuMemAddressFree", address, size + _GUARD)

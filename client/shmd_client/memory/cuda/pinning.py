@@ -1,5 +1,6 @@
 """Page-locks a CPU segment's mapping, so that a GPU can copy to and from it by itself."""
 
+import contextlib
 import functools
 import mmap
 import os
@@ -8,12 +9,17 @@ from shmd_client import libc
 from shmd_client.connection.link import ignore_reply
 from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.cuda import devices, pending
-from shmd_client.memory.mapping import Mapping
-from shmd_protos.errors import InvalidRequest, OutOfMemory
+from shmd_client.memory.mapping import Mapping, register
+from shmd_protos.cuda import Gpu
+from shmd_protos.errors import InvalidRequest, OutOfMemory, ShmdError
 from shmd_protos.units import format_size
 from shmd_protos.v1 import descriptors_pb2 as wire
 
+# The driver refuses 512 GiB in one call. A copy may not span two calls' ranges, so they are large.
+PIECE = 511 << 30
+
 _PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE: pinned for every context, not only the current one
+_READ_ONLY = 8  # CU_MEMHOSTREGISTER_READ_ONLY: no GPU may write to it
 
 
 def check(readonly: bool, pool: str) -> None:
@@ -29,41 +35,89 @@ def pin(mapping: Mapping) -> None:
     """Lasts as long as the mapping. Creates a context if this process has none."""
     check(mapping.readonly, mapping.segment.spec.pool)
     assert isinstance(mapping, CpuMapping)
-    if mapping.pinned:
-        return
-    address, size = mapping.address, mapping.segment.size
-    redeem = wire.Redeem(segment=mapping.segment.id, mapped=True, pin=True)
-    if not mapping.forgotten:
-        mapping.link.exchange(wire.DescriptorRequest(redeem=redeem), ignore_reply)
+    if not mapping.pinned:
+        if not mapping.forgotten:
+            mapping.link.exchange(_request(mapping, mapped=True), ignore_reply)
+        _lock_pages(mapping)
+
+
+def protected_view(of: Mapping) -> Mapping:
+    """Another mapping of the same pages, pinned, in which a write faults.
+
+    An ordinary read-only mapping is copy-on-write, and Linux copies all of that to pin it.
+    """
+
+    def map_shared(reply: wire.DescriptorReply, descriptors: list[int]) -> CpuMapping:
+        return CpuMapping(of.link, of.segment, False, descriptors[0])
+
+    mapping = of.link.exchange(_request(of, mapped=False), map_shared)
+    mapping.readonly = mapping.protected = True
+    mapping.reusable = False
+    _lock_pages(mapping)
+    libc.mprotect(mapping.address, mapping.segment.size, mmap.PROT_READ)
+    register(mapping)
+    return mapping
+
+
+def _request(mapping: Mapping, mapped: bool) -> wire.DescriptorRequest:
+    """Tells the daemon not to reuse these pages: a GPU may hold them after the lease has ended."""
+    redeem = wire.Redeem(segment=mapping.segment.id, mapped=mapped, pin=True)
+    return wire.DescriptorRequest(redeem=redeem)
+
+
+def _lock_pages(mapping: CpuMapping) -> None:
     pending.watch()
+    try:
+        pending.between_captures(functools.partial(_register_once, mapping))
+    finally:
+        # The driver may keep pinned ranges out of forked children, which should hold what we hold.
+        libc.madvise(mapping.address, mapping.segment.size, mmap.MADV_DOFORK)
+
+
+def _register_once(mapping: CpuMapping) -> None:
+    if mapping.pinned:
+        return  # by another thread: only one at a time gets here
+    gpus, size = [devices.by_ordinal(None), *devices.driver().gpus], mapping.segment.size
+    flags = _PORTABLE | (_READ_ONLY if mapping.protected and all(map(_can_protect, gpus)) else 0)
+    with devices.context_on_one_of(gpus):
+        try:
+            starts = register_range(mapping.address, size, flags)
+        except OutOfMemory as error:
+            raise OutOfMemory(f"cannot page-lock {format_size(size)}: {error}") from None
+        mapping.unmap_with(functools.partial(_release, os.getpid(), starts))
+
+
+def register_range(address: int, size: int, flags: int = _PORTABLE) -> range:
+    """All of it or none. Returns where each piece starts."""
+    call, starts = devices.driver().call, range(address, address + size, PIECE)
+    with contextlib.ExitStack() as undo:
+        for start in starts:
+            call("cuMemHostRegister", start, min(PIECE, address + size - start), flags)
+            undo.callback(call, "cuMemHostUnregister", start)
+        undo.pop_all()
+    return starts
+
+
+def _can_protect(gpu: Gpu) -> bool:
     driver = devices.driver()
-    gpus = [devices.by_ordinal(None), *driver.gpus]
-
-    def register() -> None:
-        if mapping.pinned:
-            return  # by another thread: only one at a time gets here
-        with devices.context_on_one_of(gpus):
-            try:
-                driver.call("cuMemHostRegister", address, size, _PORTABLE)
-            except OutOfMemory as error:
-                raise OutOfMemory(f"cannot page-lock {format_size(size)}: {error}") from None
-            mapping.unmap_with(functools.partial(_release, os.getpid()))
-
-    pending.between_captures(register)
-    # The driver may keep pinned ranges out of forked children, which should hold what we hold.
-    libc.madvise(address, size, mmap.MADV_DOFORK)
+    feature = driver.api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED
+    try:
+        return bool(driver.call("cuDeviceGetAttribute", feature, gpu.handle))
+    except ShmdError:
+        return False
 
 
-def _release(pinned_by: int, address: int, length: int) -> None:
+def _release(pinned_by: int, starts: range, address: int, length: int) -> None:
     if os.getpid() == pinned_by:
-        pending.release(functools.partial(_unpin, address, length))
+        pending.release(functools.partial(_unpin, starts, address, length))
     else:
         libc.munmap(address, length)
 
 
-def _unpin(address: int, length: int) -> None:
+def _unpin(starts: range, address: int, length: int) -> None:
     driver = devices.driver()
     # If this fails the range stays mapped: the driver would take its next user for pinned.
     with devices.context_on_one_of(driver.gpus):
-        driver.call("cuMemHostUnregister", address)
+        for start in starts:
+            driver.call("cuMemHostUnregister", start)
     libc.munmap(address, length)

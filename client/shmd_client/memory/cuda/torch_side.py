@@ -1,31 +1,16 @@
-"""What needs a CUDA build of torch, and so a real GPU. None of it creates a context."""
+"""Makes torch take memory that it did not allocate for a GPU's. None of it creates a context."""
+
+import functools
+from collections.abc import Callable
 
 import torch
 
 from shmd_client import torch_private
 
 
-def has_cuda() -> bool:
-    return torch.version.cuda is not None
-
-
-def start() -> None:
-    torch.cuda.init()
-
-
-def current_ordinal() -> int:
-    return torch.cuda.current_device()
-
-
 def storage_at(address: int, nbytes: int, ordinal: int, owner: object) -> torch.UntypedStorage:
     """Torch takes it to be on that GPU, wherever the memory is. It keeps `owner` alive."""
-    return owned_storage(address, nbytes, torch.device("cuda", ordinal), owner)
-
-
-def owned_storage(
-    address: int, nbytes: int, device: torch.device, owner: object
-) -> torch.UntypedStorage:
-    parent = torch_private.storage_at(address, device, nbytes)
+    parent = torch_private.storage_at(address, torch.device("cuda", ordinal), nbytes)
     parent.owner = owner
     # A slice holds its parent from C++. The parent itself, once caught in a reference cycle, could
     # have its attributes collected while tensors still use it.
@@ -33,8 +18,22 @@ def owned_storage(
     return storage
 
 
-def ordinal_of(storage: torch.UntypedStorage) -> int | None:
-    return storage.device.index
+@functools.cache
+def allow_record_stream(is_ours: Callable[[int], bool]) -> None:
+    """torch's default allocator ignores memory that is not its own, and the other one asserts.
+
+    There is nothing to record: shmd waits for every stream before it unmaps.
+    """
+    if torch.cuda.get_allocator_backend() != "cudaMallocAsync":
+        return
+    theirs = torch.Tensor.record_stream
+
+    @functools.wraps(theirs)
+    def record_stream(tensor: torch.Tensor, s: torch.Stream) -> None:
+        if not (tensor.layout == torch.strided and is_ours(tensor.untyped_storage().data_ptr())):
+            theirs(tensor, s)
+
+    torch.Tensor.record_stream = record_stream  # type: ignore[method-assign, assignment]
 
 
 def tensor_over(

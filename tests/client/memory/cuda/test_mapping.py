@@ -212,15 +212,65 @@ def test_a_process_without_a_driver_is_told_so(daemon, rank):
 
 
 @pytest.mark.stand_in
-@pytest.mark.parametrize("fault", [{"STAND_IN_NO_PEERS": "1"}, {"STAND_IN_REFUSES_ACCESS": "1"}])
-def test_without_peer_access_only_the_home_gpu_reaches_it(gpus, fault):
+def test_without_peer_access_only_the_home_gpu_reaches_it(gpus):
     def attempt(me):
         held = me.client.acquire("x", 1, device="cuda:0")
         with pytest.raises(shmd.DeviceUnavailable, match="cuda:1 has no peer access"):
             me.client.attach("x", device="cuda:1")
         return held.item()
 
-    assert gpus.rank(**fault).run(attempt) == 0
+    assert gpus.rank(STAND_IN_NO_PEERS="1").run(attempt) == 0
+
+
+@pytest.mark.stand_in
+def test_a_peer_that_the_driver_refuses_is_reported_and_the_others_work(gpus):
+    def attempt(me):
+        reason = "cuMemSetAccess failed in this process with CUDA_ERROR_OUT_OF_MEMORY"
+        with pytest.warns(RuntimeWarning, match=f"refuses cuda:1 access.*{reason}"):
+            held = me.client.acquire("x", 1, device="cuda:0")
+        with pytest.raises(shmd.DeviceUnavailable, match=f"cuda:1 has no peer access.*{reason}"):
+            me.client.attach("x", device="cuda:1")
+        return held.item(), me.client.attach("x", device="cuda:2").item()
+
+    gpus.env["STAND_IN_GPUS"] = "3"
+    assert gpus.rank(STAND_IN_REFUSES_ACCESS="1").run(attempt) == (0, 0)
+
+
+@pytest.mark.stand_in
+def test_all_gpus_are_granted_access_in_one_call(gpus):
+    gpus.env["STAND_IN_GPUS"] = "4"
+    rank = gpus.rank().hold("x", 1, device="cuda:0")
+    assert rank.run(lambda me: stand_in.library().stand_in_grant_calls()) == 1
+    assert rank.run(lambda me: me.client.attach("x", device="cuda:3").item()) == 0
+
+
+def test_a_kernel_that_overruns_a_tensor_faults_and_spares_its_neighbours(gpus):
+    def overrun(me):
+        held = [me.client.attach(name) for name in "abc"]
+        end = min(tensor.data_ptr() + tensor.nbytes for tensor in held)
+        beyond = torch_side.storage_at(end, 4, 0, owner=None)
+        with pytest.raises(RuntimeError, match="illegal memory access"):
+            torch_side.tensor_over(beyond, torch.uint8, (4,), (1,), 0).fill_(9)
+            torch.cuda.synchronize()
+
+    owner = gpus.rank()
+    for name in "abc":
+        owner.hold(name, 2 << 20, torch.uint8, "cuda:0", keep=60)
+    gpus.rank().run(overrun)
+    assert not owner.run(lambda me: any(me.client.attach(name).any() for name in "abc"))
+
+
+@pytest.mark.parametrize("allocator", ["native", "cudaMallocAsync"])
+def test_record_stream_works_with_either_of_torchs_allocators(gpus, allocator):
+    script = """
+import shmd, torch
+shared = shmd.Client().acquire("x", 4, device="cuda")
+for tensor in (shared, shared[1:], torch.nn.Parameter(shared), shared.clone()):
+    tensor.record_stream(torch.cuda.Stream())
+print(torch.cuda.get_allocator_backend())
+"""
+    env = {**gpus.program_env, "PYTORCH_CUDA_ALLOC_CONF": f"backend:{allocator}"}
+    assert run([sys.executable, "-c", script], env) == f"{allocator}\n"
 
 
 @pytest.mark.stand_in
