@@ -18,7 +18,9 @@ from shmd_client.distributed.collectives import plans
 from shmd_client.distributed.fallback import attach_fallbacks
 from shmd_client.distributed.membership import EXIT_SECONDS, Membership
 from shmd_client.distributed.p2p.gloo import GlooMessage, GlooReceive, GlooSend
+from shmd_client.distributed.p2p.queues import Message
 from shmd_client.distributed.views import Foreign, view_of
+from shmd_client.distributed.work import seconds
 from shmd_protos.errors import InvalidRequest
 
 Tensors = list[Tensor]
@@ -239,7 +241,7 @@ class Group(dist.ProcessGroup):
         return self._store
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
-        self._membership.set_timeout(timeout)
+        self._membership.parts()[0].timeout = seconds(timeout, math.inf)
         self._tell_fallback("set_timeout", timeout)
 
     def shutdown(self) -> None:
@@ -265,15 +267,15 @@ class Group(dist.ProcessGroup):
 
     def _post(self, operation: str, tensors: Tensors, peer: int | None, tag: int) -> dist.Work:
         tensor = _only(tensors)
-        view = view_of(tensor, operation == "recv")
         if peer is not None:
             self._checked(peer)
-        membership = self._membership
-        if not membership.spans_nodes:
-            return membership.post(operation, tensor, view, peer, tag)
+        local, transport, progress = self._membership.parts()
+        if transport is local:
+            return progress.post(Message(operation, tensor, peer, tag, local.timeout))
         # Even for a peer on this node: a receive from any rank cannot wait on two transports.
-        members, timeout = membership.members, membership.timeout
-        message = GlooMessage(self._fallback, members, tensor, peer, tag, timeout)
+        view_of(tensor, operation == "recv")  # which refuses what a Message would
+        members = self._membership.members
+        message = GlooMessage(self._fallback, members, tensor, peer, tag, local.timeout)
         if operation == "send" and peer is not None:
             return GlooSend(message, peer)
         return GlooReceive(message)

@@ -1,6 +1,5 @@
 """A process's part in a group, from joining to leaving: its segment, connections and threads."""
 
-import datetime
 import math
 import os
 import time
@@ -16,8 +15,7 @@ from shmd_client.distributed import calls, rendezvous
 from shmd_client.distributed.collectives.local import LocalGroup
 from shmd_client.distributed.collectives.runner import Runner
 from shmd_client.distributed.internode.cluster import Cluster
-from shmd_client.distributed.p2p.progress import Progress
-from shmd_client.distributed.views import View
+from shmd_client.distributed.p2p.progress import ProgressThread
 from shmd_client.distributed.work import Work, seconds
 from shmd_protos.errors import InvalidRequest
 
@@ -38,15 +36,14 @@ class Membership:
         near = [member for member in self.members if member.node == me.node]
         local = LocalGroup(link, near, near.index(me), timeout)
         transport = local if len(near) == size else Cluster(local, self.members, index, request)
-        self._parts: tuple[LocalGroup, Transport, Progress] | None
-        self._parts = (local, transport, Progress(local.queues))
-        self.spans_nodes = transport is not local
+        self._parts: tuple[LocalGroup, Transport, ProgressThread] | None
+        self._parts = (local, transport, ProgressThread(local.queues))
         self._runner = Runner(self._interrupted)
         self._pid = process.pid
 
     def settle(self, request: Any) -> None:
         """The last step of joining. The second barrier keeps the store up until all are done."""
-        transport = self._open()[1]
+        transport = self.parts()[1]
         self.barrier(transport)
         rendezvous.forget(request.store, request.group_rank)
         self.barrier(transport)
@@ -62,7 +59,7 @@ class Membership:
         results: list[torch.Tensor],
         options: Any,
     ) -> Work:
-        local, transport, _ = self._open()
+        local, transport, _ = self.parts()
 
         def job() -> None:
             local.operation, local.options = operation, options
@@ -70,19 +67,6 @@ class Membership:
 
         # Older releases of torch do not say, and the default is to return at once.
         return self._runner.run(operation, job, results, getattr(options, "asyncOp", True))
-
-    @property
-    def timeout(self) -> float:
-        return self._open()[0].timeout
-
-    def set_timeout(self, timeout: datetime.timedelta) -> None:
-        self._open()[0].timeout = seconds(timeout, math.inf)
-
-    def post(
-        self, operation: str, tensor: torch.Tensor, view: View, peer: int | None, tag: int
-    ) -> Work:
-        local, _, progress = self._open()
-        return progress.post(operation, tensor, view, peer, tag, local.timeout)
 
     def leave(self, patience: float, message_patience: float) -> None:
         """Give pending collectives and messages so many seconds, and then let go of everything."""
@@ -102,7 +86,8 @@ class Membership:
         if parts := self._parts:
             parts[0].fail(error)
 
-    def _open(self) -> tuple[LocalGroup, Transport, Progress]:
+    def parts(self) -> tuple[LocalGroup, Transport, ProgressThread]:
+        """Raises if this process may no longer use them."""
         if self._pid != process.pid:
             raise InvalidRequest(
                 f"this process group belongs to pid {self._pid}, and a forked child cannot use it"

@@ -1,7 +1,6 @@
 """A worker process: torch's loop, given sockets for queues and pool memory to collate into."""
 
 import ctypes
-import enum
 import os
 import queue
 import select
@@ -28,19 +27,12 @@ _ORPHAN_SECONDS = 2.0
 _STREAM_FROM = 4 << 20
 
 
-class Role(enum.Enum):
-    """Marks the arguments of torch's loop that the worker supplies."""
-
-    TASKS = enum.auto()
-    RESULTS = enum.auto()
-    DONE = enum.auto()
-
-
 def main(
     end: socket.socket,
     done: socket.socket,
     call: Wrapped[tuple[Mapping, Callable[..., None], list[Any]]],
 ) -> None:
+    """In the arguments of torch's loop, `...` stands for each of its queues and for its event."""
     end.set_inheritable(False)
     process.close_in_children(end)
     threading.Thread(target=_watch, args=(done,), name="shmd-watch", daemon=True).start()
@@ -48,7 +40,7 @@ def main(
     arena = Arena(carrier.link)
     _collate_into(arena)
     ends = _Ends(FramedSocket(end), done, batches.Packer(carrier, arena))
-    loop(*(ends if isinstance(value, Role) else value for value in args))
+    loop(*(ends if value is ... else value for value in args))
 
 
 class _Ends(Unbuffered):

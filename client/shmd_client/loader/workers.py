@@ -62,10 +62,9 @@ class Workers:
     def Process(self, target: Callable[..., None], args: tuple[Any, ...]) -> "_Worker":
         assert self._carrier and self._transfer
         (tasks,) = (value for value in args if isinstance(value, _Tasks))
-        roles = {id(tasks): worker_main.Role.TASKS, id(self._results): worker_main.Role.RESULTS}
-        roles[id(self._done)] = worker_main.Role.DONE
+        arguments = [... if isinstance(value, Unbuffered | _Done) else value for value in args]
         # The carrier is wrapped too, so that its own ticket is tied to it like the rest.
-        call = (self._carrier, target, [roles.get(id(value), value) for value in args])
+        call = (self._carrier, target, arguments)
         process = self._context.Process(
             target=worker_main.main,
             args=(tasks.far_end, self._done.far_end, self._transfer.wrap(call)),

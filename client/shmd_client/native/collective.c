@@ -24,11 +24,8 @@ bool shmd_all_arrived(void *context)
 static bool keep_waiting(struct shmd_team *team, double began)
 {
     PyEval_RestoreThread(team->thread);
-    PyObject *result = NULL;
-    if (PyErr_CheckSignals() == 0)
-        result = PyObject_CallFunction(team->watch, "d", shmd_now() - began);
-    bool fine = result != NULL;
-    Py_XDECREF(result);
+    bool fine = PyErr_CheckSignals() == 0 &&
+                shmd_discard(PyObject_CallFunction(team->watch, "d", shmd_now() - began)) == 0;
     team->thread = PyEval_SaveThread();
     return fine;
 }

@@ -53,9 +53,8 @@ static char *map_aligned(int descriptor, size_t length, int flags)
     return start;
 }
 
-static PyObject *region_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
+static PyObject *region_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
-    (void)keywords;
     int descriptor, flags;
     Py_ssize_t length;
     if (!PyArg_ParseTuple(args, "ini", &descriptor, &length, &flags))
@@ -85,9 +84,8 @@ static void region_dealloc(Region *self)
     free_object((PyObject *)self);
 }
 
-static PyObject *region_detach(Region *self, PyObject *unused)
+static PyObject *region_detach(Region *self, PyObject *Py_UNUSED(args))
 {
-    (void)unused;
     self->length = 0;
     Py_RETURN_NONE;
 }
@@ -99,7 +97,8 @@ static PyType_Spec region_spec = {
     .slots = (PyType_Slot[]){
         {Py_tp_new, region_new},
         {Py_tp_dealloc, region_dealloc},
-        {Py_tp_methods, (PyMethodDef[]){{"detach", (PyCFunction)region_detach, METH_NOARGS, NULL}, {0}}},
+        {Py_tp_methods,
+         (PyMethodDef[]){{"detach", (PyCFunction)region_detach, METH_NOARGS, NULL}, {0}}},
         {Py_tp_members,
          (PyMemberDef[]){{"address", T_ULONGLONG, offsetof(Region, address), READONLY, NULL}, {0}}},
         {0, NULL},
@@ -111,9 +110,8 @@ typedef struct {
     int number;
 } Descriptor;
 
-static PyObject *descriptor_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
+static PyObject *descriptor_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
-    (void)keywords;
     int original;
     if (!PyArg_ParseTuple(args, "i", &original))
         return NULL;
@@ -132,9 +130,8 @@ static void descriptor_drop(Descriptor *self)
     self->number = -1;
 }
 
-static PyObject *descriptor_close(Descriptor *self, PyObject *unused)
+static PyObject *descriptor_close(Descriptor *self, PyObject *Py_UNUSED(args))
 {
-    (void)unused;
     descriptor_drop(self);
     Py_RETURN_NONE;
 }
@@ -180,9 +177,8 @@ static bool hand_over(struct msghdr *message, PyObject *list)
     return whole;
 }
 
-static PyObject *receive(PyObject *module, PyObject *args)
+static PyObject *receive(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    (void)module;
     int socket;
     PyObject *list;
     if (!PyArg_ParseTuple(args, "iO!", &socket, &PyList_Type, &list))
@@ -212,9 +208,8 @@ static PyObject *receive(PyObject *module, PyObject *args)
     return PyBytes_FromStringAndSize(data, size);
 }
 
-static PyObject *close_all(PyObject *module, PyObject *list)
+static PyObject *close_all(PyObject *Py_UNUSED(module), PyObject *list)
 {
-    (void)module;
     Py_ssize_t count = PyList_Size(list);
     for (Py_ssize_t index = 0; index < count; index++)
         close((int)PyLong_AsLong(PyList_GetItem(list, index)));

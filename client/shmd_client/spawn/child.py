@@ -52,10 +52,10 @@ class Raised:
 
 
 def main(job: int) -> None:
-    """`job` is a file of pickles: the Setup, the call, and what the Packer noted of the call."""
+    """`job` is a file of pickles: the Setup, the call, and the classes and source that it needs."""
     with open(job, "rb") as file:
         setup: Setup = pickle.load(file)
-        connection = _settle_in(setup)
+        connection = _prepare_process(setup)
         classes: list[type] = []
         carriers: Carriers = {}
         try:
@@ -80,7 +80,7 @@ def main(job: int) -> None:
         dist.destroy_process_group()
 
 
-def _settle_in(setup: Setup) -> Connection:
+def _prepare_process(setup: Setup) -> Connection:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != setup.caller:
         os._exit(1)

@@ -32,7 +32,8 @@ _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from shmd_client.spawn.child import main; main(int(sys.argv[2]))"
 )
-# A rank's failure can make its peers fail before it has reported its own.
+# How long to wait for more reports after a failure. It is longer if that rank only lost a peer,
+# because the peer that caused it may not have reported yet.
 _REPORT_SECONDS, _CAUSE_SECONDS = 0.05, 2.0
 _STOP_SECONDS = 5.0
 
@@ -96,7 +97,7 @@ class _Rank(Generic[T]):
         self.failed = False
         self.raised: Raised | None = None
         self.exception: BaseException | None = None
-        self._results: list[T] = []
+        self.results: list[T] = []
         self._classes: list[type] = []
 
     def start(
@@ -145,7 +146,7 @@ class _Rank(Generic[T]):
                 with contextlib.suppress(Exception):
                     self.exception = storages.load(self.raised.exception, self._classes)
             else:
-                self._results.append(storages.load(result, self._classes))
+                self.results.append(storages.load(result, self._classes))
             # Closing is not enough: a process forked from this one may have the socket too.
             with contextlib.suppress(OSError):
                 self.connection.send_bytes(b"")
@@ -164,22 +165,7 @@ class _Rank(Generic[T]):
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return self._results.pop()
-
-    def wait(self, deadline: float) -> None:
-        if self.process:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(max(deadline - time.monotonic(), 0))
-
-    def signal(self, number: int) -> None:
-        if self.process and self.process.poll() is None:
-            self.process.send_signal(number)
-
-    def reap(self) -> None:
-        self.connection.close()
-        self._results.clear()
-        if self.process:
-            self.process.wait()
+        return self.results.pop()
 
 
 def _check(fn: object, args: object, nprocs: object, backend: object) -> None:
@@ -216,13 +202,14 @@ def _pack_call(packer: Packer, call: object, inheritance: Any) -> None:
 
 
 def _listen(ranks: list[_Rank[T]]) -> None:
-    """Until all have reported, or a moment after one has failed."""
+    """Takes reports until all have come, or until a moment after a rank has failed."""
     waiting: dict[Any, _Rank[T]] = {rank.connection: rank for rank in ranks}
     deadline = float("inf")
     while waiting and time.monotonic() < deadline:
         for connection in multiprocessing.connection.wait(waiting, 0.1):
             waiting.pop(connection).receive()
-        # The socket alone could miss a death, if another thread forked while the rank started.
+        # A process that another thread forked while the rank started has the rank's socket too, so
+        # a death need not close it.
         for connection, rank in list(waiting.items()):
             if rank.process and rank.process.poll() is not None and not connection.poll():
                 waiting.pop(connection).failed = True
@@ -233,18 +220,24 @@ def _listen(ranks: list[_Rank[T]]) -> None:
 
 
 def _stop(ranks: list[_Rank[T]]) -> None:
+    started = {rank: rank.process for rank in ranks if rank.process}
     try:
-        for rank in ranks:
+        # One that has reported is exiting already. Popen sends nothing to one that has ended.
+        for rank, process in started.items():
             if not rank.connection.closed:
-                rank.signal(signal.SIGTERM)
+                process.terminate()
         deadline = time.monotonic() + _STOP_SECONDS
-        for rank in ranks:
-            rank.wait(deadline)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            for process in started.values():
+                process.wait(max(deadline - time.monotonic(), 0))
     finally:
+        for process in started.values():
+            process.kill()
         for rank in ranks:
-            rank.signal(signal.SIGKILL)
-        for rank in ranks:
-            rank.reap()
+            rank.connection.close()
+            rank.results.clear()
+        for process in started.values():
+            process.wait()
 
 
 def _blame(ranks: list[_Rank[T]]) -> RankFailed:

@@ -6,6 +6,7 @@ import types
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from shmd_client.connection.discovery import find_daemon
@@ -47,7 +48,7 @@ def test_another_takes_over_from_the_one_that_looked_and_tells_the_rest(group):
 def test_a_receive_asks_only_about_its_sender(group):
     memory = ctypes.create_string_buffer(Queues.footprint(SIZE))
     queues = Queues(group.ranks[0], 0, ctypes.addressof(memory), memory)
-    queues.add(Message(types.SimpleNamespace(operation="recv"), None, 0, 7, 0))
+    queues.add(Message("recv", torch.ones(1), 7, 0, 30))
     queues.step()
     queues.fail_absent_peers()
     assert group.asked == [7]

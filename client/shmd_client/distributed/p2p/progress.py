@@ -5,22 +5,18 @@ import threading
 import time
 from collections.abc import Callable
 
-import torch
-
-from shmd_client.distributed import calls
 from shmd_client.distributed.p2p.queues import Message, Queues
-from shmd_client.distributed.views import View
-from shmd_client.distributed.work import PendingWork
 from shmd_client.transport.locking import if_free
 from shmd_protos.errors import InvalidRequest, Timeout
 from shmd_protos.units import format_duration
 
+# How often to look for peers that have gone.
 _LOOK_SECONDS = 0.05
 # Most messages are waited for at once. The background thread leaves them that long to their caller.
 _HEAD_START = 0.001
 
 
-class Progress:
+class ProgressThread:
     def __init__(self, queues: Queues) -> None:
         self._queues = queues
         self._driving = threading.Lock()
@@ -31,22 +27,17 @@ class Progress:
         self._looked = 0.0
         self._broken = False
 
-    def post(
-        self,
-        operation: str,
-        tensor: torch.Tensor,
-        view: View,
-        peer: int | None,
-        tag: int,
-        timeout: float,
-    ) -> PendingWork:
-        work = _Delivery(self, operation, tensor, timeout)
-        message = Message(work, view, calls.signature("send", tensor.dtype), peer, tag % 2**64)
+    def post(self, message: Message) -> Message:
+        message.deliver = self._deliver
         self._queues.add(message)
         if not self._wanted.is_set():
-            self._start()
+            with self._starting:
+                if self._thread is None:
+                    thread = threading.Thread(target=self._serve, name="shmd-p2p", daemon=True)
+                    thread.start()
+                    self._thread = thread
             self._wanted.set()
-        return work
+        return message
 
     def close(self, deadline: float) -> None:
         """Messages that have not finished by then fail."""
@@ -55,20 +46,21 @@ class Progress:
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join()
 
-    def deliver(self, work: PendingWork, timeout: float) -> None:
+    def _deliver(self, message: Message, timeout: float) -> None:
         deadline = time.monotonic() + timeout
         try:
             # Never block for the lock: its holder may be waiting for some other message.
-            if not if_free(self._driving, lambda: self._drive(work.is_completed, deadline)):
-                work.sleep(timeout)
-            if not work.is_completed():
+            if not if_free(self._driving, lambda: self._drive(message.is_completed, deadline)):
+                message.sleep(timeout)
+            if not message.is_completed():
+                members, peer = self._queues.liveness.members, message.peer
                 raise Timeout(
-                    f"{work.operation} reached its timeout of {format_duration(timeout)} waiting "
-                    f"for {self._queues.peer_of(work)}"
+                    f"{message.operation} reached its timeout of {format_duration(timeout)} "
+                    f"waiting for {'any rank' if peer is None else members[peer]}"
                 )
         except BaseException as error:
             # Otherwise a receive that its caller has given up would swallow the next message.
-            self._queues.give_up(work, error)
+            self._queues.give_up(message, error)
             raise
 
     def _drive(self, enough: Callable[[], bool], deadline: float) -> None:
@@ -101,12 +93,6 @@ class Progress:
             self._queues.liveness.leave()
             raise
 
-    def _start(self) -> None:
-        with self._starting:
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="shmd-p2p", daemon=True)
-                self._thread.start()
-
     def _serve(self) -> None:
         while self._closing == math.inf or self._queues.busy:
             if self._closing == math.inf:
@@ -116,14 +102,3 @@ class Progress:
             with self._driving:
                 if self._queues.busy:
                     self._drive(lambda: not self._queues.busy, math.inf)
-
-
-class _Delivery(PendingWork):
-    def __init__(
-        self, progress: Progress, operation: str, tensor: torch.Tensor, timeout: float
-    ) -> None:
-        super().__init__(operation, [tensor], timeout)
-        self._progress = progress
-
-    def _advance(self, timeout: float) -> None:
-        self._progress.deliver(self, timeout)

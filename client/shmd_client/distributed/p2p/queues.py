@@ -6,14 +6,16 @@ message through that inbox. So memory does not grow with messages, and hardly wi
 Every word but the count of news has one writer.
 """
 
-import dataclasses
 from collections import deque
+from collections.abc import Callable
+
+import torch
 
 from shmd_client import native
 from shmd_client.distributed import calls
 from shmd_client.distributed.liveness import Liveness
 from shmd_client.distributed.p2p.matching import Matching, Offer
-from shmd_client.distributed.views import View
+from shmd_client.distributed.views import View, view_of
 from shmd_client.distributed.work import PendingWork
 from shmd_protos.errors import PeerDied
 
@@ -25,17 +27,26 @@ _POSTED, _TAKEN, _TAG, _NBYTES, _SIGNATURE = range(0, 40, 8)
 _OFFER = 128
 
 
-@dataclasses.dataclass(eq=False)
-class Message:
-    work: PendingWork
-    view: View
-    signature: int
-    # None in a receive from any rank.
-    peer: int | None
-    tag: int
-    moved: int = 0
+class Message(PendingWork):
+    """A send or a receive. `peer` is None in a receive from any rank."""
+
+    # The bytes so far.
+    moved = 0
     # Once a send is offered: the number that its receiver stores when it grants it the inbox.
-    grant: int = 0
+    grant = 0
+    # Set by the progress thread's `post`, since a thread that waits moves the messages itself.
+    deliver: Callable[["Message", float], None]
+
+    def __init__(
+        self, operation: str, tensor: torch.Tensor, peer: int | None, tag: int, timeout: float
+    ) -> None:
+        super().__init__(operation, [tensor], timeout)
+        self.view = view_of(tensor, operation == "recv")
+        self.signature = calls.signature("send", tensor.dtype)
+        self.peer, self.tag = peer, tag % 2**64
+
+    def _advance(self, timeout: float) -> None:
+        self.deliver(self, timeout)
 
 
 class Queues:
@@ -52,7 +63,7 @@ class Queues:
         self._sends: dict[int, deque[Message]] = {}
         self._offered: dict[int, dict[int, Message]] = {}
         self._matching = Matching[Message]()
-        self._given_up: list[tuple[PendingWork, BaseException]] = []
+        self._given_up: list[tuple[Message, BaseException]] = []
         self._arriving: tuple[Message, Offer] | None = None
         self._load, self._store = native.core.load, native.core.store
 
@@ -81,11 +92,10 @@ class Queues:
         """Do what can be done now. If that leaves more to do, there is news."""
         self._admit()
         while self._given_up:
-            work, error = self._given_up.pop()
-            self._admit()  # its message may have been added since
-            for message in [m for m in self._pending if m.work is work]:
-                if self._withdraw(message):
-                    self._finish(message, error)
+            message, error = self._given_up.pop()
+            self._admit()  # it may have been added since
+            if self._withdraw(message):
+                self._finish(message, error)
         for peer in list(self._sends):
             self._offer(peer)
         for peer in list(self._offered):
@@ -113,18 +123,12 @@ class Queues:
         for message in list(self._pending):
             if message.peer in gone or (message.peer is None and hopeless):
                 reason = self.liveness.absence(gone if message.peer is None else [message.peer])
-                self._end(message, PeerDied(f"{message.work.operation} cannot finish: {reason}"))
+                self._end(message, PeerDied(f"{message.operation} cannot finish: {reason}"))
 
-    def give_up(self, work: PendingWork, error: BaseException) -> None:
+    def give_up(self, message: Message, error: BaseException) -> None:
         """Any thread may call this. The message fails at the next step, if no peer knows of it."""
-        self._given_up.append((work, error))
+        self._given_up.append((message, error))
         self._tell(self._index)
-
-    def peer_of(self, work: PendingWork) -> str:
-        """Any thread may call this."""
-        messages = [*self._added, *self._pending]
-        peers = [m.peer for m in messages if m.work is work and m.peer is not None]
-        return str(self.liveness.members[peers[0]]) if peers else "any rank"
 
     def fail_all(self, error: BaseException) -> None:
         self._admit()
@@ -136,7 +140,7 @@ class Queues:
             message = self._added[0]
             self._pending[message] = None
             self._added.popleft()
-            if message.work.operation == "send":
+            if message.operation == "send":
                 assert message.peer is not None
                 self._sends.setdefault(message.peer, deque()).append(message)
             else:
@@ -145,7 +149,7 @@ class Queues:
     def _withdraw(self, message: Message) -> bool:
         """Takes a message back. False if that is too late, because its peer knows of it."""
         peer = message.peer
-        if peer is None or message.work.operation != "send":
+        if peer is None or message.operation != "send":
             return self._matching.withdraw(message, message.tag, peer)
         if message.grant or message not in self._sends.get(peer, ()):
             return False
@@ -164,7 +168,7 @@ class Queues:
 
     def _finish(self, message: Message, error: BaseException | None) -> None:
         del self._pending[message]
-        message.work.finish(error)
+        message.finish(error)
 
     def _tell(self, index: int) -> None:
         native.core.add(self._boxes[index] + _NEWS, 1)
@@ -203,7 +207,7 @@ class Queues:
     def _grant(self) -> None:
         if pair := self._matching.take():
             message, offer = self._arriving = pair
-            message.peer = message.work.source = offer.sender
+            message.peer = message.source = offer.sender
             box = self._boxes[self._index]
             self._store(box + _EXPECTED, message.view.nbytes)
             self._store(box + _EXPECTED_SIGNATURE, message.signature)

@@ -153,7 +153,7 @@ def test_a_future_carries_the_failure(world):
 def test_a_rank_may_exit_as_soon_as_its_part_is_done(world, tmp_path):
     def stall_between_slices(me):
         """So that the peer both arrives and dies after this rank last looked for it."""
-        liveness = dist.group.WORLD._membership._open()[0].liveness
+        liveness = dist.group.WORLD._membership.parts()[0].liveness
 
         def patrol():
             (tmp_path / "stalled").touch()
@@ -327,7 +327,7 @@ def test_a_forked_child_is_refused_and_does_no_harm(world):
             finally:
                 os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
-        assert not dist.group.WORLD._membership._open()[0].liveness.is_gone(me.rank)
+        assert not dist.group.WORLD._membership.parts()[0].liveness.is_gone(me.rank)
         return total(me)
 
     assert world("aa").run(run) == [2, 2]

@@ -11,8 +11,6 @@ from hypothesis import strategies as st
 
 from shmd_client.distributed.p2p.matching import Matching, Offer
 from shmd_client.distributed.p2p.queues import Message, Queues
-from shmd_client.distributed.views import view_of
-from shmd_client.distributed.work import PendingWork
 from tests.harness.steps import lines_run
 
 ACTIONS = ["offer"] * 3 + ["receive", "receive any"] * 2 + ["take"] * 2 + ["withdraw", "forget"]
@@ -56,8 +54,8 @@ def test_ten_times_the_pending_messages_take_ten_times_the_steps(order):
         boxes = [Queues(liveness, rank, ctypes.addressof(memory), memory) for rank in (0, 1)]
         sent, got = torch.arange(count), torch.full([count], -1)
         for out, back in zip(range(count), order(range(count)), strict=True):
-            boxes[0].add(Message(PendingWork("send", []), view_of(sent[out]), 0, 1, out))
-            boxes[1].add(Message(PendingWork("recv", []), view_of(got[back]), 0, 0, back))
+            boxes[0].add(Message("send", sent[out], 1, out, 30))
+            boxes[1].add(Message("recv", got[back], 0, back, 30))
 
         def deliver():
             for box in boxes * 4 * count:
