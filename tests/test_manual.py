@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 
 from tests.harness.environment import borrowing_environment
 from tests.harness.needs import need_program
-from tests.harness.programs import ROOT, run
+from tests.harness.programs import ROOT, run, torchrun
 
 README = ROOT / "README.md"
 GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
@@ -60,6 +60,15 @@ def test_a_program_prints_what_its_page_shows_and_leaves_nothing(
     script.write_text(program)
     env = {**os.environ, "SHMD_ADDRESS": module_daemon.address}
     assert run([sys.executable, script], env, timeout=60, cwd=tmp_path) == shown
+    module_daemon.wait_until_empty()
+
+
+@pytest.mark.parametrize("name", ["coordination", "dataloader", "distributed", "spawn"])
+def test_the_program_that_opens_a_reference_page_runs(module_daemon, tmp_path, name):
+    opening = next(block for block in tokens(ROOT / f"docs/{name}.md") if block.info == "python")
+    (script := tmp_path / "program.py").write_text(opening.content)
+    command = torchrun(script) if name == "distributed" else [sys.executable, script]
+    assert run(command, {**os.environ, "SHMD_ADDRESS": module_daemon.address}, cwd=tmp_path)
     module_daemon.wait_until_empty()
 
 
