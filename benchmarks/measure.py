@@ -47,8 +47,9 @@ def faster(work: str, ours: float, peer: str, theirs: float, at_least: float | N
     return Row(work, duration(ours), against, result, target, met, (peer, ratio))
 
 
-def within(work: str, ours: float, peer: str, theirs: float, at_most: float) -> Row:
+def within(work: str, ours: float, peer: str, theirs: float, at_most: float | None) -> Row:
     """How many times the peer's time."""
     ratio = ours / theirs
-    result, target = f"{ratio:.2f}x the time", f"<= {at_most:g}x"
-    return Row(work, duration(ours), f"{peer} {duration(theirs)}", result, target, ratio <= at_most)
+    target, met = ("", None) if at_most is None else (f"<= {at_most:g}x", ratio <= at_most)
+    result = f"{ratio:.2f}x the time"
+    return Row(work, duration(ours), f"{peer} {duration(theirs)}", result, target, met)

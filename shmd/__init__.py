@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from shmd_protos.errors import DaemonUnavailable as DaemonUnavailable
 from shmd_protos.errors import DeviceUnavailable as DeviceUnavailable
 from shmd_protos.errors import InvalidRequest as InvalidRequest
+from shmd_protos.errors import LimitReached as LimitReached
 from shmd_protos.errors import Mismatch as Mismatch
 from shmd_protos.errors import NotFound as NotFound
 from shmd_protos.errors import OutOfMemory as OutOfMemory

@@ -20,7 +20,7 @@ IDLE_SECONDS = 15
 NO_RECORDS = """
 import sys
 if "-c" in sys.orig_argv:
-    from shmd.daemon.journal import Journal
+    from shmd.daemon.persistence.journal import Journal
     Journal.write = lambda *_: None
 """
 

@@ -1,16 +1,30 @@
 """The errors that shmd raises, and the gRPC status code that carries each."""
 
+from typing import TypeVar
+
+from shmd_protos.units import format_size
+
 
 class ShmdError(Exception):
     """The base of every error that shmd raises."""
 
     code = 13  # INTERNAL
+    # The two halves of the message, for an error that was made by `with_remedy`.
+    problem = remedy = ""
 
 
 class InvalidRequest(ShmdError, ValueError):
-    """A bad name, shape, dtype or option, or a request past a limit."""
+    """A bad name, shape, dtype or option."""
 
     code = 3  # INVALID_ARGUMENT
+
+
+class LimitReached(InvalidRequest):
+    """The request is sound, but would pass a limit. It shares its base's status code."""
+
+    # A key of the daemon's configuration, such as "segments" or "max_keep", or "descriptors".
+    limit = ""
+    allowed: float | None = None
 
 
 class Timeout(ShmdError, TimeoutError):
@@ -41,6 +55,11 @@ class OutOfMemory(ShmdError, MemoryError):
     """The pool, quota, cgroup or GPU is full."""
 
     code = 8  # RESOURCE_EXHAUSTED
+    # In bytes, where known.
+    needed: int | None = None
+    free: int | None = None
+    # The part of the message that says what is too full, and what to do about it.
+    shortage = ""
 
 
 class DeviceUnavailable(ShmdError, RuntimeError):
@@ -71,5 +90,29 @@ _BY_CODE = {error.code: error for error in ShmdError.__subclasses__()}
 _BY_CODE[UnknownToken.code] = UnknownToken
 
 
-def from_status(code: int, message: str) -> ShmdError:
-    return _BY_CODE.get(code, ShmdError)(message)
+E = TypeVar("E", bound=ShmdError)
+
+
+def with_fields(error: E, **fields: object) -> E:
+    vars(error).update(fields)
+    return error
+
+
+def with_remedy(kind: type[E], problem: str, remedy: str) -> E:
+    return with_fields(kind(f"{problem}. {remedy}"), problem=problem, remedy=remedy)
+
+
+def limit_reached(limit: str, allowed: float | None, message: str) -> LimitReached:
+    return with_fields(LimitReached(message), limit=limit, allowed=allowed)
+
+
+def out_of_memory(subject: str, needed: int, free: int | None, shortage: str) -> OutOfMemory:
+    """`subject` is what needs the memory, and may be empty if that has no name."""
+    error = OutOfMemory(f"{subject or 'A new segment'} needs {format_size(needed)}, and {shortage}")
+    # Rounding a request up to whole pages can take it past what the wire carries.
+    return with_fields(error, needed=min(needed, 2**64 - 1), free=free, shortage=shortage)
+
+
+def from_status(code: int, message: str, **fields: object) -> ShmdError:
+    kind = LimitReached if "limit" in fields else _BY_CODE.get(code, ShmdError)
+    return with_fields(kind(message), **fields)

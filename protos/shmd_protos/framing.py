@@ -10,11 +10,12 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from shmd_protos.errors import ShmdError
+from shmd_protos.errors import InvalidRequest, ShmdError
+from shmd_protos.v1 import shmd_pb2 as pb
 
 M = TypeVar("M", bound=Message)
 
-TOKEN_HEADER = "shmd-token"
+TOKEN_HEADER, ERROR_TRAILER = "shmd-token", "shmd-error-bin"
 MAX_REQUEST_BYTES = 32 << 10
 MAX_REPLY_BYTES = 64 << 20
 MAX_DESCRIPTORS = 253  # the kernel's SCM_MAX_FD
@@ -27,7 +28,7 @@ _CLOEXEC, _CTRUNC, _TRUNC = map(int, (socket.MSG_CMSG_CLOEXEC, socket.MSG_CTRUNC
 
 
 def frame(message: bytes) -> bytes:
-    """The body of a unary gRPC request."""
+    """The body of a gRPC request."""
     return _GRPC_PREFIX.pack(0, len(message)) + message
 
 
@@ -36,6 +37,24 @@ def unframe(body: bytes) -> bytes:
     if body[: _GRPC_PREFIX.size] != _GRPC_PREFIX.pack(0, max(len(body) - _GRPC_PREFIX.size, 0)):
         raise ShmdError(f"the daemon's reply of {len(body)} bytes is not one gRPC message")
     return body[_GRPC_PREFIX.size :]
+
+
+def check_length(request: bytes) -> None:
+    if len(request) > MAX_REQUEST_BYTES:
+        raise InvalidRequest(f"a request has at most {MAX_REQUEST_BYTES:,} bytes")
+
+
+def parse_request(kind: type[M], data: bytes) -> M:
+    check_length(data)
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidRequest(f"the message is not a valid {kind.__name__}") from None
+
+
+def fields_of(error: ShmdError) -> pb.ErrorFields:
+    names = pb.ErrorFields.DESCRIPTOR.fields_by_name
+    return pb.ErrorFields(**{name: value for name, value in vars(error).items() if name in names})
 
 
 def parse_reply(kind: type[M], data: bytes) -> M:

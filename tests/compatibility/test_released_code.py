@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import json
 import pickle
 from multiprocessing.reduction import ForkingPickler
@@ -17,6 +18,7 @@ from tests.harness.release import COMMITS, ReleasedRank, check_out, importing_fr
 from tests.harness.waiting import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
+MARKS = itertools.count(10)
 
 
 @pytest.fixture(scope="module", params=COMMITS)
@@ -73,7 +75,7 @@ def hold_everything(me):
 
 def assert_work_together(daemon, one, other):
     """`one` writes, sends and creates, and `other` must see it. Both hold everything."""
-    mark = float(one.pid)
+    mark = float(next(MARKS))
 
     def write(me):
         me.tensor[0] = me.object["tensor"][:] = me.object["array"][:] = mark
@@ -166,10 +168,12 @@ def test_a_running_daemon_is_upgraded_by_sighup(
     def fill(me):
         me.slow = me.client.acquire("slow", 1, init=lambda t: (wait_for(go.exists), t.fill_(5)))
 
-    old.start(fill)
     new = rank(daemon)
-    new.run(lambda me: wait_for(lambda: me.client.list("slow")))
     new.run(hold_everything)
+    assert_work_together(daemon, new, old)
+    assert_work_together(daemon, old, new)
+    old.start(fill)
+    new.run(lambda me: wait_for(lambda: me.client.list("slow")))
     new.start(lambda me: me.client.attach("slow").item())
     daemon.wait_for_waiters(1)
 

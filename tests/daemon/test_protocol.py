@@ -64,6 +64,55 @@ def test_a_stock_stub_creates_a_tensor_that_a_client_attaches(module_daemon, cha
         assert stub.Remove(pb.RemoveRequest(request_id="4", name="/x"), **options).removed
 
 
+def submit(channel, *submissions):
+    shmd_pb2_grpc.ShmdStub(channel).Submit(iter(submissions), timeout=20)
+
+
+def test_a_submission_is_answered_with_its_lease_on_the_descriptor_socket(module_daemon, channel):
+    with Caller(module_daemon.address) as caller:
+        request = pb.AcquireRequest(request_id="1", name="/y", spec=SPEC, create=True)
+        submit(channel, pb.Submission(reply_to=caller.reply_to, acquire=request, readonly=True))
+        reply = caller.receive()
+        assert reply.claimed
+        os.pwrite(caller.descriptors[-1], b"\5\6", 0)
+        publish = pb.PublishRequest(request_id="2", segment=reply.segment.id, claim="1")
+        assert caller.call(publish=publish).HasField("published")
+        assert module_daemon.client().attach("/y", timeout=0).tolist() == [5, 6]
+        assert [info.tickets for info in module_daemon.client().list("/y")] == [0]
+
+
+def test_a_refused_submission_leaves_its_stream_open(module_daemon, channel):
+    absent = pb.AcquireRequest(request_id="1", name="/z")
+    zeros = pb.AcquireRequest(request_id="2", name="/z", spec=SPEC, create=True, zeros=True)
+    with Caller(module_daemon.address) as caller:
+
+        def one_at_a_time():
+            for request in (absent, zeros):
+                yield pb.Submission(reply_to=caller.reply_to, acquire=request)
+                replies.append(caller.receive())
+
+        replies = []
+        shmd_pb2_grpc.ShmdStub(channel).Submit(one_at_a_time(), timeout=20)
+        assert [(r.code, r.claimed) for r in replies] == [(shmd.NotFound.code, False), (0, False)]
+        assert module_daemon.client().attach("/z", timeout=0).tolist() == [0, 0]
+
+
+def test_a_submission_needs_an_open_connection_and_a_valid_message(channel):
+    call = channel.stream_unary("/shmd.v1.Shmd/Submit")
+    unknown = pb.Submission(reply_to="nobody").SerializeToString()
+    assert code_of(call, iter([unknown])) == "UNAUTHENTICATED"
+    assert code_of(call, iter([b"\xff\xff"])) == "INVALID_ARGUMENT"
+
+
+def test_a_stock_stub_finds_an_errors_fields_in_the_trailers(channel, caller):
+    request = pb.AllocateRequest(request_id="vast", spec=SPEC)
+    request.spec.nbytes = 1 << 60
+    with pytest.raises(grpc.RpcError) as caught:
+        shmd_pb2_grpc.ShmdStub(channel).Allocate(request, metadata=caller.metadata, timeout=20)
+    fields = pb.ErrorFields.FromString(dict(caught.value.trailing_metadata())["shmd-error-bin"])
+    assert 0 < fields.free < fields.needed == 1 << 60
+
+
 def test_only_status_and_health_need_no_token(channel):
     codes = {m: code_of(channel.unary_unary(f"/shmd.v1.Shmd/{m}"), b"") for m in METHODS}
     assert codes == dict.fromkeys(METHODS, "UNAUTHENTICATED") | {"Status": "OK"}
@@ -182,7 +231,12 @@ def messages(descriptor):
 @settings(max_examples=400)
 @given(st.data())
 def test_no_request_harms_the_server(channel, caller, data):
-    name = data.draw(st.sampled_from([*METHODS[:-1], "Descriptor"]))
+    name = data.draw(st.sampled_from([*METHODS[:-1], "Descriptor", "Submit"]))
+    if name == "Submit":
+        fields = data.draw(messages(pb.Submission.DESCRIPTOR)) | {"reply_to": caller.reply_to}
+        submit(channel, pb.Submission(**fields))
+        assert caller.receive().code != shmd.ShmdError.code
+        return
     kind = getattr(wire if name == "Descriptor" else pb, f"{name}Request")
     body = kind(**data.draw(messages(kind.DESCRIPTOR))).SerializeToString()
     if name != "Descriptor":

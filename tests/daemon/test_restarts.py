@@ -119,18 +119,20 @@ def test_calls_in_flight_carry_on_through_kills_at_random_instants(daemon, rank,
 DIES_IN_REDEEM = """
 import fcntl, os, sys
 if "-c" in sys.orig_argv and os.path.exists({flag!r}):
-    from shmd.daemon.server.api import descriptor_socket
-    send = descriptor_socket._Connection.send_lease
+    from shmd.daemon.server.api.descriptor_socket import Connection
+    from shmd.daemon.server.operations import Answer
+    send = Connection.send
 
-    def die(self, segment, sent):
-        if fcntl.fcntl(sent[0], fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
-            return send(self, segment, sent)
+    def die(self, answer):
+        sent = answer.reply.segment.id and answer.descriptors
+        if not sent or fcntl.fcntl(sent[0], fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
+            return send(self, answer)
         if {after_reply}:
-            send(self, segment, sent)
+            send(self, Answer(answer.reply, sent))
         os.unlink({flag!r})
         os._exit(1)
 
-    descriptor_socket._Connection.send_lease = die
+    Connection.send = die
 """
 
 
@@ -161,3 +163,23 @@ def test_a_server_that_dies_in_redeem_neither_loses_nor_leaks_the_segment(
     assert not flag.exists()
     assert len(left) == after_reply
     assert all(0 < seconds <= 30 for seconds in left)
+
+
+@pytest.mark.parametrize("after_reply", [False, True])
+def test_a_waiter_gets_what_a_departed_creator_made_though_the_server_dies_answering(
+    start_daemon, rank, tmp_path, after_reply
+):
+    flag = tmp_path / "armed"
+    flag.touch()
+    patch = DIES_IN_REDEEM.format(flag=str(flag), after_reply=after_reply)
+    (tmp_path / "sitecustomize.py").write_text(patch)
+    daemon = start_daemon(env={"PYTHONPATH": str(tmp_path)})
+    waiter = rank(daemon).start(lambda me: me.client.attach("x", readonly=True).item())
+    daemon.wait_for_waiters(1)
+    waiter.signal(signal.SIGSTOP)
+    creator = rank(daemon)
+    creator.run(lambda me: me.client.acquire("x", 1, init=lambda t: t.fill_(9)).item())
+    creator.exit()
+    wait_for(lambda: not flag.exists())
+    waiter.signal(signal.SIGCONT)
+    assert waiter.result() == 9

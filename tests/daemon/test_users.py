@@ -145,9 +145,10 @@ def many_callers(me):
 )
 def test_a_user_past_a_limit_is_refused_and_others_are_not(start_daemon, rank, limit, exceed):
     daemon = start_daemon(config=f"[limits]\n{limit} = 4")
-    kind, message = rank(daemon, uid=ALICE).run(refusal, exceed)
-    assert kind is shmd.InvalidRequest
-    assert "allows one user 4" in message
+    with pytest.raises(shmd.InvalidRequest, match="allows one user 4") as caught:
+        rank(daemon, uid=ALICE).run(exceed)
+    assert type(caught.value) is shmd.LimitReached
+    assert (caught.value.limit, caught.value.allowed) == (limit, 4)
     assert rank(daemon, uid=BOB).run(lambda me: me.client.acquire("x", 1).item()) == 0
 
 

@@ -15,7 +15,8 @@ class Caller:
         self.socket.connect(f"{address}/descriptors.sock")
         self.descriptors = []
         if hello:
-            self.token = self.call(hello=wire.Hello()).welcome.token
+            welcome = self.call(hello=wire.Hello()).welcome
+            self.token, self.reply_to = welcome.token, welcome.reply_to
             self.metadata = [("shmd-token", self.token)]
 
     def send(self, **call):

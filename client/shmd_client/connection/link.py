@@ -39,7 +39,7 @@ _MAX_IDLE = 4
 
 _links: dict[Address, "Link"] = {}
 # Called with a link whose daemon has turned out to be a new one that knows nothing of the old.
-on_new_world: list[Callable[["Link"], None]] = []
+on_new_daemon: list[Callable[["Link"], None]] = []
 
 
 def new_id() -> str:
@@ -62,15 +62,18 @@ class Link:
     def __init__(self, address: Address) -> None:
         self.address = address
         self.may_start = False
-        # As in Presence. A forked child keeps it, to tell whether what it inherited is current.
-        self.world: int | None = None
+        # Changes when the daemon restarts with its names lost. A forked child compares it with the
+        # daemon's to learn whether the handles that it inherited are stale.
+        self.daemon_id: int | None = None
+        # Whether the last name that this process was prepared to create was indeed absent.
+        self.expects_absent = False
         self._reset()
 
     def _reset(self) -> None:
         self._presence: Presence | None = None
         self._hello_lock = threading.RLock()
         self._idle_grpc: list[GrpcConnection] = []
-        self._idle_descriptor: list[tuple[DescriptorConnection, Presence]] = []
+        self._idle_descriptor: list[DescriptorConnection] = []
         self._abandoned = Abandoned()
         self._silent_until = 0.0
 
@@ -80,43 +83,52 @@ class Link:
     @property
     def presence(self) -> Presence:
         """Says hello if this process has not yet."""
-        return self._presence or self._retry(self._greet, PATIENCE)
+        while not (presence := self._presence):
+            self._retry(self._greet, PATIENCE)
+        return presence
 
     def call(self, method: str, request: Message, reply: type[M], patience: float = PATIENCE) -> M:
         """A gRPC call that the daemon answers at once."""
         body = request.SerializeToString()
         return parse_reply(reply, self._retry(lambda by: self._call(method, body, by), patience))
 
-    def acquire(self, request: pb.AcquireRequest, reminder: Reminder | None = None) -> pb.Grant:
-        """The one call that waits. After a restart it waits for the rest of its time."""
+    def submit(self, submission: pb.Submission, use: Use[T], reminder: Reminder | None = None) -> T:
+        """Acquire or Allocate, and Redeem. After a restart it waits for the rest of its time."""
+        request = submission.acquire
         began, waits = time.monotonic(), (request.wait, request.wait_filling)
-        remaining = pb.AcquireRequest()
-        remaining.CopyFrom(request)
 
-        def attempt(deadline: float) -> bytes:
-            if not self._idle_grpc:
-                self._greet(deadline)  # it waits for a restart, which must count as time spent
-            spent = time.monotonic() - began
-            # Never down to 0, which would turn a Timeout into a NotFound.
-            left = [wait and max(wait - spent, 1e-3) for wait in waits]
-            remaining.wait, remaining.wait_filling = left
-            body = remaining.SerializeToString()
-            return self._call("Acquire", body, deadline + max(left), reminder)
+        def attempt(deadline: float) -> T:
+            # This waits for a restart, which must count as time spent.
+            answers = self._descriptor_connection(deadline)
+            try:
+                if any(waits):
+                    spent = time.monotonic() - began
+                    # Never down to 0, which would turn a Timeout into a NotFound.
+                    left = [wait and max(wait - spent, 1e-3) for wait in waits]
+                    request.wait, request.wait_filling = left
+                    deadline += max(left)
+                return self._submit(submission, answers, use, deadline, reminder)
+            finally:
+                _put_back(self._idle_descriptor, answers)
 
-        return parse_reply(pb.Grant, self._retry(attempt, PATIENCE, began + request.wait))
+        return self._retry(attempt, PATIENCE, began + request.wait)
+
+    def publish(self, request: pb.PublishRequest) -> int:
+        """Returns the generation."""
+        if not self._retry(self._greet, PATIENCE).reply_to:  # a daemon before 0.3.0
+            return self.call("Publish", request, pb.PublishReply).generation
+        call = wire.DescriptorRequest(publish=request)
+        return self.exchange(call, lambda reply, _: reply.published.generation)
 
     def exchange(
         self, request: wire.DescriptorRequest, use: Use[T], patience: float = PATIENCE
     ) -> T:
         def attempt(deadline: float) -> T:
-            connection, presence = self._descriptor_connection(deadline)
+            connection = self._descriptor_connection(deadline)
             try:
-                result = connection.exchange(request, use, deadline)
-            except BaseException:
-                connection.close()
-                raise
-            _put_back(self._idle_descriptor, (connection, presence), connection)
-            return result
+                return connection.exchange(request, use, deadline)
+            finally:
+                _put_back(self._idle_descriptor, connection)
 
         return self._retry(attempt, patience)
 
@@ -133,12 +145,12 @@ class Link:
         self._abandoned.pursue(self._try_flushing)
 
     def notice_replacement(self) -> None:
-        """Bring `world` up to date if a daemon answers. No call while the server is the same."""
-        if entry := _take(self._idle_descriptor):
-            if not entry[0].has_input():
-                _put_back(self._idle_descriptor, entry, entry[0])
+        """Update `daemon_id` if a daemon answers. It makes no call while the server is the same."""
+        if connection := _take(self._idle_descriptor):
+            if not connection.has_input():
+                _put_back(self._idle_descriptor, connection)
                 return
-            entry[0].close()
+            connection.close()
             self.close_idle()
         if (now := time.monotonic()) > self._silent_until:
             try:
@@ -149,10 +161,8 @@ class Link:
                 pass
 
     def close_idle(self) -> None:
-        while connection := _take(self._idle_grpc):
+        while connection := _take(self._idle_grpc) or _take(self._idle_descriptor):
             connection.close()
-        while entry := _take(self._idle_descriptor):
-            entry[0].close()
 
     def _flush_abandoned(self, deadline: float) -> None:
         def tell(request_id: str) -> None:
@@ -167,50 +177,81 @@ class Link:
     def _call(
         self, method: str, body: bytes, deadline: float, reminder: Reminder | None = None
     ) -> bytes:
-        connection, presence = _take(self._idle_grpc), self._presence
-        if connection is None or presence is None:
+        if not (self._idle_grpc and self._presence):
             # The descriptor socket first: it is the one that elects, and that outlives a restart.
-            presence = self._greet(min(deadline, time.monotonic() + PATIENCE))
-            connection = connection or self._trusted(GrpcConnection(self.address))
+            self._greet(min(deadline, time.monotonic() + PATIENCE))
+        token = self.presence.token
+        connection = _take(self._idle_grpc) or self._trusted(GrpcConnection(self.address))
         try:
-            result = connection.call(method, body, presence.token, deadline, reminder)
-        except BaseException:
+            return connection.call(method, body, token, deadline, reminder)
+        finally:
+            _put_back(self._idle_grpc, connection)
+
+    def _submit(
+        self,
+        submission: pb.Submission,
+        answers: DescriptorConnection,
+        use: Use[T],
+        deadline: float,
+        reminder: Reminder | None,
+    ) -> T:
+        submission.reply_to = answers.welcome.reply_to
+        if submission.reply_to:
+            connection = _take(self._idle_grpc) or self._trusted(GrpcConnection(self.address))
+            try:
+                connection.submit(submission.SerializeToString(), answers, deadline, reminder)
+            finally:
+                _put_back(self._idle_grpc, connection)
+            return answers.receive(use)
+        # A daemon before 0.3.0 takes two calls for it.
+        method = "Allocate" if submission.HasField("allocate") else "Acquire"
+        body = getattr(submission, method.lower()).SerializeToString()
+        grant = parse_reply(pb.Grant, self._call(method, body, deadline, reminder))
+        reply = wire.DescriptorReply(segment=grant.segment, claimed=grant.claimed)
+        if not grant.ticket:
+            return use(reply, [])
+        readonly = submission.readonly and not grant.claimed
+        redeem = wire.Redeem(segment=grant.segment.id, ticket=grant.ticket, readonly=readonly)
+        request = wire.DescriptorRequest(redeem=redeem)
+        return answers.exchange(
+            request, lambda _, fds: use(reply, fds), time.monotonic() + PATIENCE
+        )
+
+    def _greet(self, deadline: float) -> wire.Welcome:
+        connection = self._descriptor_connection(deadline)
+        _put_back(self._idle_descriptor, connection)
+        return connection.welcome
+
+    def _descriptor_connection(self, deadline: float) -> DescriptorConnection:
+        while connection := _take(self._idle_descriptor):
+            if self._presence and connection.welcome.token == self._presence.token:
+                return connection
             connection.close()
-            raise
-        _put_back(self._idle_grpc, connection, connection)
-        return result
-
-    def _greet(self, deadline: float) -> Presence:
-        entry = self._descriptor_connection(deadline)
-        _put_back(self._idle_descriptor, entry, entry[0])
-        return entry[1]
-
-    def _descriptor_connection(self, deadline: float) -> tuple[DescriptorConnection, Presence]:
-        while entry := _take(self._idle_descriptor):
-            if entry[1] is self._presence:
-                return entry
-            entry[0].close()
         connection = self._trusted(DescriptorConnection(self.address))
         try:
             with self._hello_lock:
-                return connection, self._hello(connection, deadline)
+                connection.welcome = self._hello(connection, deadline)
         except BaseException:
             connection.close()
             raise
+        return connection
 
-    def _hello(self, connection: DescriptorConnection, deadline: float) -> Presence:
+    def _hello(self, connection: DescriptorConnection, deadline: float) -> wire.Welcome:
         if self._presence:
             with contextlib.suppress(errors.UnknownToken):
                 again = wire.DescriptorRequest(hello=wire.Hello(token=self._presence.token))
-                connection.exchange(again, ignore_reply, deadline)
-                return self._presence
-        hello = wire.DescriptorRequest(hello=wire.Hello())
-        presence = self._presence = connection.exchange(hello, Presence.take, deadline)
-        former, self.world = self.world, presence.world
-        if former not in (None, presence.world):
-            for callback in on_new_world:
+                return connection.exchange(again, lambda reply, _: reply.welcome, deadline)
+        welcome, presence = connection.exchange(
+            wire.DescriptorRequest(hello=wire.Hello()),
+            lambda reply, descriptors: (reply.welcome, Presence.take(reply, descriptors)),
+            deadline,
+        )
+        self._presence = presence
+        former, self.daemon_id = self.daemon_id, presence.daemon_id
+        if former not in (None, presence.daemon_id):
+            for callback in on_new_daemon:
                 callback(self)
-        return presence
+        return welcome
 
     def _trusted(self, connection: S) -> S:
         """Any user can bind an abstract name, and would then be handed our tensors."""
@@ -218,9 +259,10 @@ class Link:
         # Root may look into another user's daemon, by giving its address.
         if foreign and (os.geteuid() or self.address == Address.of_this_user()):
             connection.close()
-            raise errors.PermissionDenied(
-                f"{self.address} is held by uid {connection.peer_uid}, not by you. Run `shmd serve "
-                "--socket-dir DIR` and set SHMD_ADDRESS=DIR."
+            raise errors.with_remedy(
+                errors.PermissionDenied,
+                f"{self.address} is held by uid {connection.peer_uid}, not by you",
+                "Run `shmd serve --socket-dir DIR` and set SHMD_ADDRESS=DIR.",
             )
         return connection
 
@@ -236,9 +278,10 @@ class Link:
                     self._flush_abandoned(deadline)
                 return attempt(deadline)
             except Silence:
-                raise errors.DaemonUnavailable(
-                    f"the daemon at {self.address} takes connections but does not answer. It may "
-                    "be stopped, or failing to start: see its log."
+                raise errors.with_remedy(
+                    errors.DaemonUnavailable,
+                    f"the daemon at {self.address} takes connections but does not answer",
+                    "It may be stopped, or failing to start: see its log.",
                 ) from None
             except TimeoutError:
                 raise  # the daemon's, or from the caller's alarm: our sockets have no timeouts
@@ -257,9 +300,9 @@ class Link:
                 if now - tried > lasted:
                     deadline, pause = now + patience, 0.0
             if now > deadline or (
-                self.world is None and not self.may_start and now > began + _FIRST_PATIENCE
+                self.daemon_id is None and not self.may_start and now > began + _FIRST_PATIENCE
             ):
-                raise errors.DaemonUnavailable(_no_answer(self.address, failure)) from failure
+                raise _no_answer(self.address, failure) from failure
             if self.may_start and patience > _BRIEF and _start_if_absent(self.address):
                 # Not the daemon's fault: with many ranks starting at once, this takes a while.
                 # Only the first start counts in full, in case the daemon keeps dying.
@@ -293,9 +336,9 @@ def _take(idle: list[T]) -> T | None:
         return None
 
 
-def _put_back(idle: list[T], entry: T, connection: Socket) -> None:
-    if len(idle) < _MAX_IDLE:
-        idle.append(entry)
+def _put_back(idle: list[S], connection: S) -> None:
+    if not connection.busy and len(idle) < _MAX_IDLE:
+        idle.append(connection)
     else:
         connection.close()
 
@@ -312,19 +355,21 @@ def _start_if_absent(address: Address) -> bool:
 
 def _raise_if_permanent(failure: OSError, address: Address) -> None:
     if failure.errno in (errno.EMFILE, errno.ENFILE):
-        raise errors.InvalidRequest(
+        raise errors.limit_reached(
+            "descriptors",
+            None,
             "this process has no file descriptor to spare, and shmd needs a few while it makes a "
-            "call. Close some files, or raise `ulimit -n`."
+            "call. Close some files, or raise `ulimit -n`.",
         ) from failure
     if failure.errno == errno.EACCES:
         raise errors.PermissionDenied(
             f"this user may not open the sockets in {address}"
         ) from failure
     if failure.errno in (errno.ENOTDIR, errno.EPROTOTYPE, errno.ENAMETOOLONG):
-        raise errors.DaemonUnavailable(_no_answer(address, failure)) from failure
+        raise _no_answer(address, failure) from failure
 
 
-def _no_answer(address: Address, failure: OSError) -> str:
+def _no_answer(address: Address, failure: OSError) -> errors.DaemonUnavailable:
     if address.location == SYSTEM_FOLDER:
         remedy = (
             "Start it with `systemctl start shmd` or `shmd serve`. If shmd is not meant to be "
@@ -334,7 +379,8 @@ def _no_answer(address: Address, failure: OSError) -> str:
         remedy = "A Client starts one unless SHMD_AUTOSTART=0; or run `shmd serve`."
     else:
         remedy = f"Start one with `shmd serve --socket-dir {address}`."
-    return f"no daemon answers at {address} ({failure.strerror or failure}). {remedy}"
+    problem = f"no daemon answers at {address} ({failure.strerror or failure})"
+    return errors.with_remedy(errors.DaemonUnavailable, problem, remedy)
 
 
 def _reset_all() -> None:

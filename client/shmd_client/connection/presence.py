@@ -15,7 +15,7 @@ class Presence:
     # Names this process to its peers, across PID namespaces. Never 0.
     key: int
     # Differs between daemons, and stays the same while one keeps its state through restarts.
-    world: int
+    daemon_id: int
     # A descriptor of the presence page that is no lease, to ask about others' leases with.
     probe: int
 

@@ -9,7 +9,7 @@ from shmd_client import libc
 from shmd_client.connection.link import Link, ignore_reply
 from shmd_client.memory import threads
 from shmd_protos import headroom
-from shmd_protos.errors import OutOfMemory, ShmdError
+from shmd_protos.errors import OutOfMemory, ShmdError, out_of_memory
 from shmd_protos.units import format_size
 from shmd_protos.v1 import descriptors_pb2 as wire
 
@@ -69,12 +69,12 @@ def check_headroom(link: Link, needed: int, size: int, what: str) -> None:
         level = short[0]
         # What this process has just let go of may take the daemon a moment to free.
         if size > level.limit or time.monotonic() > deadline:
-            raise OutOfMemory(
-                f"{what} needs {format_size(size)}, and {level.where} has "
-                f"{format_size(level.free)} of {format_size(level.limit)} free, less "
-                f"{format_size(_MARGIN)} for the process itself. Pages are charged to the job that "
-                "creates them: free some, or raise its memory limit."
+            shortage = (
+                f"{level.where} has {format_size(level.free)} of {format_size(level.limit)} free, "
+                f"less {format_size(_MARGIN)} for the process itself. Pages are charged to the job "
+                "that creates them: free some, or raise its memory limit."
             )
+            raise out_of_memory(what, size, level.free, shortage)
         # Cached pages are still charged to their job. An older daemon refuses the call.
         with contextlib.suppress(ShmdError):
             link.exchange(wire.DescriptorRequest(trim=wire.Trim()), ignore_reply)

@@ -28,7 +28,7 @@ class Mapping(abc.ABC):
         self.link = link
         self.segment = segment
         self.readonly = readonly
-        self.world = link.world
+        self.daemon_id = link.daemon_id
         # Whether a later request may be given this mapping, private writes and all. Not a channel's
         # version: an optimizer steps in place on the state that it loads.
         self.reusable = not (readonly and segment.generation)
@@ -64,7 +64,7 @@ class Mapping(abc.ABC):
     @property
     def forgotten(self) -> bool:
         """Whether the link has found its daemon replaced by one that knows nothing of this."""
-        return self.world != self.link.world
+        return self.daemon_id != self.link.daemon_id
 
 
 # A collected mapping's entries stay until they are replaced or swept. A callback that removed them
@@ -118,4 +118,4 @@ def _warn_of_forgotten(link: Link) -> None:
         )
 
 
-links.on_new_world.append(_warn_of_forgotten)
+links.on_new_daemon.append(_warn_of_forgotten)

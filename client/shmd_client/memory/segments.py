@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from shmd_client.connection import listing
 from shmd_client.connection.link import Link, ignore_reply, new_id
@@ -16,7 +17,7 @@ from shmd_client.memory.mapping import Mapping, mapped, register
 from shmd_client.process import no_fork
 from shmd_client.transport.rpc import Reminder
 from shmd_client.transport.sockets import Descriptor
-from shmd_protos.errors import DaemonUnavailable, InvalidRequest
+from shmd_protos.errors import DaemonUnavailable, InvalidRequest, LimitReached
 from shmd_protos.units import format_duration
 from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -25,10 +26,21 @@ log = logging.getLogger("shmd")
 
 REMINDER_SECONDS = 60.0
 
+# Up to this size, a name with nothing to fill in is published before its creator has backed it,
+# which saves a call. Whoever touches a page first pays for it, and so little cannot matter.
+_SMALL_BYTES = 64 << 10
+
 Prepare = Callable[[Mapping, int], None]
 
 # What each thread is filling, to catch an `init` that would wait for itself.
 _filling: set[tuple[int, int, Link, str, str]] = set()
+
+
+class _Received(NamedTuple):
+    mapping: Mapping | None
+    claimed: bool
+    # The segment's file, if it is up to this process to prepare the memory.
+    unbacked: Descriptor | None
 
 
 def obtain(
@@ -44,23 +56,38 @@ def obtain(
     With `spec.nbytes` set, `init` gets the new memory. Without, `build` returns a segment from
     `allocate`. If either raises, the name is free again.
     """
-    ready = wire.DescriptorRequest(open=wire.Open(acquire=request, readonly=readonly))
-    if mapping := link.exchange(ready, functools.partial(_map_if_any, link, readonly)):
-        return _opened(mapping)
+    # Either socket gets a name that is ready, but Open is the quicker, and a wasted trip if it is
+    # absent. A process that has just had to create one name will likely have to create the next.
+    creating = request.create and request.spec.pool == "cpu"
+    if not (skips_open := creating and link.expects_absent):
+        ready = wire.DescriptorRequest(open=wire.Open(acquire=request, readonly=readonly))
+        if mapping := link.exchange(ready, functools.partial(_map_if_any, link, readonly)):
+            return _opened(mapping)
     me = (os.getpid(), threading.get_ident(), link, request.name, request.variant)
     if me in _filling:
         raise InvalidRequest(
             f'"{request.name}" is asked for by its own init, which would never end'
         )
-    request.request_id = claim = new_id()
+    submission = pb.Submission(acquire=request, readonly=readonly)
+    submission.acquire.request_id = claim = new_id()
+    # With a `keep`, the name would outlast a failure to map it.
+    submission.acquire.zeros = zeros = (
+        creating
+        and not (init or build or readonly or request.keep)
+        and request.spec.nbytes <= _SMALL_BYTES
+    )
     with _abandoned_on_failure(link, claim):
-        remind = functools.partial(_log_wait, link, request.name, time.monotonic())
-        grant = link.acquire(request, Reminder(REMINDER_SECONDS, remind))
-        if not grant.claimed:
-            return redeem(link, grant.segment.id, grant.ticket, readonly)
+        remind = functools.partial(_remind, link, request.name, time.monotonic())
+        reminder = Reminder(1.0 if skips_open else REMINDER_SECONDS, REMINDER_SECONDS, remind)
+        receive = functools.partial(_receive, link, readonly, zeros)
+        received = link.submit(submission, receive, reminder)
+        if creating:
+            link.expects_absent = received.claimed or received.unbacked is not None
+        if not received.claimed:
+            return _prepared(received)
         try:
             _filling.add(me)
-            filled = build() if build else _map_new(link, grant)
+            filled = build() if build else _prepared(received)
             if init:
                 init(filled)
             filled.finish()
@@ -68,8 +95,7 @@ def obtain(
             _filling.discard(me)
         # Before publishing, so that nobody can see the name and then see it vanish.
         mapping = redeem(link, filled.segment.id, "", readonly) if readonly else filled
-        publish = pb.PublishRequest(request_id=new_id(), segment=filled.segment.id, claim=claim)
-        link.call("Publish", publish, pb.PublishReply)
+        link.publish(pb.PublishRequest(request_id=new_id(), segment=filled.segment.id, claim=claim))
         mapping.segment.name = request.name
         return mapping
 
@@ -81,13 +107,14 @@ def allocate(
 
     `prepare` gets the mapping and its descriptor, and takes the place of `Mapping.prepare`.
     """
+    receive = functools.partial(_receive, link, False, True)
     if recycle:
-        reuse = wire.DescriptorRequest(reuse=wire.Reuse(spec=spec))
-        if mapping := _map_and_prepare(link, reuse, True, prepare):
-            return mapping
+        received = link.exchange(wire.DescriptorRequest(reuse=wire.Reuse(spec=spec)), receive)
+        if received.mapping:
+            return _prepared(received, prepare)
     request = pb.AllocateRequest(request_id=new_id(), spec=spec, recycle=recycle)
     with _abandoned_on_failure(link, request.request_id):
-        return _map_new(link, link.call("Allocate", request, pb.Grant), prepare)
+        return _prepared(link.submit(pb.Submission(allocate=request), receive), prepare)
 
 
 def redeem(link: Link, segment_id: int, ticket: str, readonly: bool) -> Mapping:
@@ -145,29 +172,27 @@ def _map_if_any(
     return _map(link, readonly, reply, descriptors) if descriptors else None
 
 
-def _map_new(link: Link, grant: pb.Grant, prepare: Prepare | None = None) -> Mapping:
-    call = wire.Redeem(segment=grant.segment.id, ticket=grant.ticket)
-    mapping = _map_and_prepare(link, wire.DescriptorRequest(redeem=call), grant.recycled, prepare)
-    assert mapping
-    return mapping
+def _receive(
+    link: Link, readonly: bool, new: bool, reply: wire.DescriptorReply, descriptors: list[int]
+) -> _Received:
+    """Runs under `no_fork`. `new` says that the memory may be new even without a claim."""
+    mapping = _map_if_any(link, readonly and not reply.claimed, reply, descriptors)
+    # Cached pages are backed already, unless that failed or was interrupted for their last segment.
+    unbacked = (
+        mapping
+        and (new or reply.claimed)
+        and os.fstat(descriptors[0]).st_blocks * 512 < reply.segment.size
+    )
+    return _Received(mapping, reply.claimed, Descriptor(descriptors[0]) if unbacked else None)
 
 
-def _map_and_prepare(
-    link: Link, request: wire.DescriptorRequest, recycled: bool, prepare: Prepare | None
-) -> Mapping | None:
-    def use(
-        reply: wire.DescriptorReply, descriptors: list[int]
-    ) -> tuple[Mapping, Descriptor] | None:
-        mapping = _map_if_any(link, False, reply, descriptors)
-        return (mapping, Descriptor(descriptors[0])) if mapping else None
-
-    if not (received := link.exchange(request, use)):
-        return None
-    with contextlib.closing(received[1]) as descriptor:
-        mapping = _opened(received[0])
-        # Cached pages may be those of a segment whose backing failed or was interrupted.
-        if not recycled or os.fstat(descriptor.number).st_blocks * 512 < mapping.segment.size:
-            (prepare or type(mapping).prepare)(mapping, descriptor.number)
+def _prepared(received: _Received, prepare: Prepare | None = None) -> Mapping:
+    assert received.mapping
+    if received.unbacked is None:
+        return _opened(received.mapping)
+    with contextlib.closing(received.unbacked) as descriptor:
+        mapping = _opened(received.mapping)
+        (prepare or type(mapping).prepare)(mapping, descriptor.number)
     return mapping
 
 
@@ -184,10 +209,14 @@ def _abandoned_on_failure(link: Link, request_id: str) -> Iterator[None]:
         raise
 
 
-def _log_wait(link: Link, name: str, since: float) -> None:
-    entries = listing.entries(link, name)
-    creators = [
-        e.segment.creator_pid for e in entries if e.segment.name == name and e.state == "filling"
-    ]
-    whom = f"pid {creators[0]} to fill it" if creators else "another process to publish it"
-    log.warning('"%s": waited %s for %s', name, format_duration(time.monotonic() - since), whom)
+def _remind(link: Link, name: str, since: float) -> None:
+    waited = time.monotonic() - since
+    with contextlib.suppress(LimitReached):  # each of these calls takes another connection
+        if waited < REMINDER_SECONDS:
+            # The daemon has answered nothing yet, so it may be stopped. This raises if it is.
+            link.exchange(wire.DescriptorRequest(open=wire.Open()), ignore_reply)
+            return
+        filling = (e.segment for e in listing.entries(link, name) if e.state == "filling")
+        creators = [segment.creator_pid for segment in filling if segment.name == name]
+        whom = f"pid {creators[0]} to fill it" if creators else "another process to publish it"
+        log.warning('"%s": waited %s for %s', name, format_duration(waited), whom)

@@ -15,7 +15,7 @@ from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
 from shmd_client.sharing import staleness
 from shmd_client.sharing.progress import Progress
-from shmd_protos.errors import InvalidRequest, OutOfMemory
+from shmd_protos.errors import InvalidRequest, OutOfMemory, out_of_memory
 from shmd_protos.names import check_text
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -75,8 +75,10 @@ def allocate(
     try:
         return segments.allocate(link, spec, recycle=recycle, prepare=prepare)
     except OutOfMemory as error:
+        if error.needed is None:
+            raise
         # It has no name yet, so neither the daemon nor the check of the cgroup could give one.
-        raise OutOfMemory(str(error).replace("A new segment", what, 1)) from None
+        raise out_of_memory(what, error.needed, error.free, error.shortage) from None
 
 
 def releasing_on_failure(function: Callable[P, T]) -> Callable[P, T]:

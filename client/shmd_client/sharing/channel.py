@@ -62,7 +62,7 @@ class Channel(Handle):
             history=self.history,
         )
         with self._explained():
-            return parent.link.call("Publish", request, pb.PublishReply).generation
+            return parent.link.publish(request)
 
     def latest(self, after: int = 0, timeout: float | None = None) -> tuple[int, Any]:
         """The newest version and its object, once there is one above `after`."""

@@ -130,5 +130,5 @@ def _distrust_all() -> None:
             handle._trusted_until = 0.0
 
 
-links.on_new_world.append(lambda link: _distrust_all())
+links.on_new_daemon.append(lambda link: _distrust_all())
 process.register(process.AfterFork.DISTRUST_HANDLES, _distrust_all)

@@ -22,16 +22,23 @@ _EVEN_IF_CLOSED = contextlib.suppress(BrokenPipeError)
 
 
 class DescriptorConnection(Socket):
-    replies_at_once = True
-
     def __init__(self, address: Address) -> None:
         super().__init__(address, DESCRIPTOR_SOCKET, socket.SOCK_SEQPACKET)
+        # What the daemon said to this connection's Hello.
+        self.welcome = wire.Welcome()
 
     def exchange(self, request: wire.DescriptorRequest, use: Use[T], deadline: float) -> T:
+        self.busy = True
         # A daemon that turns a connection away says why before it closes, so read in any case.
         with _EVEN_IF_CLOSED:
             send_packet(self.raw, request.SerializeToString())
+        # The reply usually comes sooner than a sleeping core would wake.
+        native.core.input_comes_soon(self.raw.fileno())
         self.wait_for_input(deadline)
+        return self.receive(use)
+
+    def receive(self, use: Use[T]) -> T:
+        """For a reply that has arrived."""
         descriptors: list[int] = []
         with no_fork:
             try:
@@ -39,8 +46,10 @@ class DescriptorConnection(Socket):
                 if not data:
                     raise ConnectionResetError("the daemon closed the connection")
                 reply = parse_reply(wire.DescriptorReply, data)
+                self.busy = False
                 if reply.code:
-                    raise errors.from_status(reply.code, reply.message)
+                    fields = {field.name: value for field, value in reply.error.ListFields()}
+                    raise errors.from_status(reply.code, reply.message, **fields)
                 return use(reply, descriptors)
             finally:
                 native.core.close_all(descriptors)

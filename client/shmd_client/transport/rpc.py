@@ -1,6 +1,7 @@
-"""Unary gRPC calls over HTTP/2, one at a time, with no threads. grpcio is not safe across fork."""
+"""gRPC calls over HTTP/2, one at a time, with no threads. grpcio is not safe across fork."""
 
 import contextlib
+import select
 import socket
 import time
 import urllib.parse
@@ -16,7 +17,7 @@ from h2.settings import SettingCodes
 from shmd_client.transport.sockets import Silence, Socket
 from shmd_protos import errors
 from shmd_protos.address import GRPC_SOCKET, Address
-from shmd_protos.framing import MAX_REPLY_BYTES, MAX_REQUEST_BYTES, TOKEN_HEADER, frame, unframe
+from shmd_protos.framing import MAX_REPLY_BYTES, TOKEN_HEADER, check_length, frame, unframe
 
 _CONFIG = h2.config.H2Configuration(
     validate_outbound_headers=False,
@@ -33,7 +34,8 @@ _CANCELLED, _UNAVAILABLE = 1, 14
 class Reminder:
     """Something to do at intervals while a call is waiting."""
 
-    seconds: float
+    first: float
+    then_every: float
     action: Callable[[], None]
 
 
@@ -52,36 +54,47 @@ class GrpcConnection(Socket):
         self._h2.initiate_connection()
         self._h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: _WINDOW})
         self._h2.increment_flow_control_window(_WINDOW - _FIRST_WINDOW)
+        # The Submit call, which stays open from its first submission on.
+        self._submissions: _Reply | None = None
 
     def call(
         self, method: str, body: bytes, token: str, deadline: float, reminder: Reminder | None
     ) -> bytes:
-        """After anything but a result, the connection must be closed."""
-        if len(body) > MAX_REQUEST_BYTES:
-            raise errors.InvalidRequest(
-                f"a request has at most {MAX_REQUEST_BYTES:,} bytes, not {len(body):,}"
-            )
+        check_length(body)
+        self.busy = True
         try:
-            reply = self._send(method, frame(body), token, deadline)
-            remind_at = time.monotonic() + reminder.seconds if reminder else deadline
-            while not reply.ended:
-                try:
-                    self._receive(reply, min(deadline, remind_at))
-                except Silence:
-                    if not reminder or remind_at >= deadline:
-                        raise
-                    reminder.action()
-                    remind_at = time.monotonic() + reminder.seconds
+            reply = self._start(method, token)
+            self._send(reply, frame(body), deadline, last=True)
+            self._wait(reply, lambda: False, deadline, reminder)
         except h2.exceptions.H2Error as error:
             # Such as running out of stream ids. A new connection starts afresh.
             raise ConnectionResetError(f"HTTP/2: {error!r}") from error
-        # SETTINGS that came with the reply need an acknowledgement now, not at the next call: a
-        # server ends the connection if it gets none in time.
-        with contextlib.suppress(ConnectionError):
-            self._flush()
+        self.busy = False
         return _result(reply)
 
-    def _send(self, method: str, data: bytes, token: str, deadline: float) -> _Reply:
+    def submit(
+        self, body: bytes, answered_on: Socket, deadline: float, reminder: Reminder | None
+    ) -> None:
+        """Sends a Submission, and returns once `answered_on` has input."""
+        check_length(body)
+        self.busy = answered_on.busy = True
+        self._poll.register(answered_on.raw, select.POLLIN)
+        try:
+            reply = self._submissions = self._submissions or self._start("Submit", "")
+            self._send(reply, frame(body), deadline, last=False)
+            self._wait(reply, answered_on.has_input, deadline, reminder)
+            if reply.ended:
+                _result(reply)
+                raise ConnectionResetError("the daemon ended the stream")
+            self.busy = False
+        except (ConnectionResetError, BrokenPipeError, h2.exceptions.H2Error) as error:
+            # A server may answer and then die, and that lease may be all that keeps its segment.
+            if not answered_on.has_input():
+                raise ConnectionResetError(str(error) or repr(error)) from error
+        finally:
+            self._poll.unregister(answered_on.raw)
+
+    def _start(self, method: str, token: str) -> _Reply:
         reply = _Reply(self._h2.get_next_available_stream_id())
         # No grpc-timeout: a wait's length is in its request, so the daemon can explain its end.
         # With none that varies, every header costs one byte from a connection's second call on.
@@ -95,15 +108,37 @@ class GrpcConnection(Socket):
             (TOKEN_HEADER, token),
         ]
         self._h2.send_headers(reply.stream, headers)
+        return reply
+
+    def _send(self, reply: _Reply, data: bytes, deadline: float, last: bool) -> None:
         while data and not reply.ended:
             window = self._h2.local_flow_control_window(reply.stream)
             room = min(window, self._h2.max_outbound_frame_size)
             if room > 0:
-                self._h2.send_data(reply.stream, data[:room], end_stream=room >= len(data))
+                self._h2.send_data(reply.stream, data[:room], end_stream=last and room >= len(data))
                 data = data[room:]
             else:
                 self._receive(reply, deadline)
-        return reply
+
+    def _wait(
+        self, reply: _Reply, done: Callable[[], bool], deadline: float, reminder: Reminder | None
+    ) -> None:
+        """Until the call has ended, or `done()`."""
+        remind_at = time.monotonic() + reminder.first if reminder else deadline
+        while not reply.ended:
+            try:
+                self._receive(reply, min(deadline, remind_at))
+                if done():
+                    break
+            except Silence:
+                if not reminder or remind_at >= deadline:
+                    raise
+                reminder.action()
+                remind_at = time.monotonic() + reminder.then_every
+        # SETTINGS that came with the reply need an acknowledgement now, not at the next call: a
+        # server ends the connection if it gets none in time.
+        with contextlib.suppress(ConnectionError):
+            self._flush()
 
     def _flush(self) -> None:
         # One request is far smaller than the socket's buffer, so this does not block.
@@ -113,7 +148,10 @@ class GrpcConnection(Socket):
     def _receive(self, reply: _Reply, deadline: float) -> None:
         self._flush()
         self.wait_for_input(deadline)
-        data = self.raw.recv(1 << 16)
+        try:
+            data = self.raw.recv(1 << 16)
+        except BlockingIOError:
+            return  # the input is on the socket that `submit` is watching
         if not data:
             raise ConnectionResetError("the daemon closed the connection")
         for event in self._h2.receive_data(data):

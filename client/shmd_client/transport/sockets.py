@@ -23,9 +23,6 @@ def uninherited_socket(kind: socket.SocketKind) -> socket.socket:
 
 
 class Socket:
-    # Whether a reply usually takes so little time that it pays to stay awake for it.
-    replies_at_once = False
-
     def __init__(self, address: Address, leaf: str, kind: socket.SocketKind) -> None:
         self.raw = uninherited_socket(kind)
         try:
@@ -35,6 +32,9 @@ class Socket:
         except BaseException:
             self.raw.close()
             raise
+        # From before a request is sent until its reply has been read. If the call ends in between,
+        # the connection must be closed, or the next call would get this one's reply.
+        self.busy = False
         self._poll = select.poll()
         self._poll.register(self.raw, select.POLLIN)
 
@@ -43,8 +43,6 @@ class Socket:
         return bool(self._poll.poll(0))
 
     def wait_for_input(self, deadline: float) -> None:
-        if self.replies_at_once and native.core.input_comes_soon(self.raw.fileno()):
-            return
         if self._poll.poll(_FIRST_SLICE_MS):
             return
         # In slices, because a signal that lands on another thread, or just before the call, does

@@ -40,7 +40,7 @@ class Segment(_message.Message):
     def __init__(self, id: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., size: _Optional[int] = ..., name: _Optional[str] = ..., generation: _Optional[int] = ..., creator_pid: _Optional[int] = ...) -> None: ...
 
 class AcquireRequest(_message.Message):
-    __slots__ = ("request_id", "name", "variant", "spec", "create", "keep", "wait", "wait_filling", "after", "generation", "parent")
+    __slots__ = ("request_id", "name", "variant", "spec", "create", "keep", "wait", "wait_filling", "after", "generation", "parent", "zeros")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     VARIANT_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,7 @@ class AcquireRequest(_message.Message):
     AFTER_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
+    ZEROS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     name: str
     variant: str
@@ -63,7 +64,8 @@ class AcquireRequest(_message.Message):
     after: int
     generation: int
     parent: int
-    def __init__(self, request_id: _Optional[str] = ..., name: _Optional[str] = ..., variant: _Optional[str] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., create: bool = ..., keep: _Optional[float] = ..., wait: _Optional[float] = ..., wait_filling: _Optional[float] = ..., after: _Optional[int] = ..., generation: _Optional[int] = ..., parent: _Optional[int] = ...) -> None: ...
+    zeros: bool
+    def __init__(self, request_id: _Optional[str] = ..., name: _Optional[str] = ..., variant: _Optional[str] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., create: bool = ..., keep: _Optional[float] = ..., wait: _Optional[float] = ..., wait_filling: _Optional[float] = ..., after: _Optional[int] = ..., generation: _Optional[int] = ..., parent: _Optional[int] = ..., zeros: bool = ...) -> None: ...
 
 class Grant(_message.Message):
     __slots__ = ("segment", "ticket", "claimed", "recycled")
@@ -86,6 +88,22 @@ class AllocateRequest(_message.Message):
     spec: Spec
     recycle: bool
     def __init__(self, request_id: _Optional[str] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., recycle: bool = ...) -> None: ...
+
+class Submission(_message.Message):
+    __slots__ = ("reply_to", "acquire", "allocate", "readonly")
+    REPLY_TO_FIELD_NUMBER: _ClassVar[int]
+    ACQUIRE_FIELD_NUMBER: _ClassVar[int]
+    ALLOCATE_FIELD_NUMBER: _ClassVar[int]
+    READONLY_FIELD_NUMBER: _ClassVar[int]
+    reply_to: str
+    acquire: AcquireRequest
+    allocate: AllocateRequest
+    readonly: bool
+    def __init__(self, reply_to: _Optional[str] = ..., acquire: _Optional[_Union[AcquireRequest, _Mapping]] = ..., allocate: _Optional[_Union[AllocateRequest, _Mapping]] = ..., readonly: bool = ...) -> None: ...
+
+class SubmitReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class PublishRequest(_message.Message):
     __slots__ = ("request_id", "segment", "claim", "parent", "generation", "history")
@@ -222,3 +240,17 @@ class GpuContext(_message.Message):
     pid: int
     memory: int
     def __init__(self, pid: _Optional[int] = ..., memory: _Optional[int] = ...) -> None: ...
+
+class ErrorFields(_message.Message):
+    __slots__ = ("limit", "allowed", "needed", "free", "shortage")
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_FIELD_NUMBER: _ClassVar[int]
+    NEEDED_FIELD_NUMBER: _ClassVar[int]
+    FREE_FIELD_NUMBER: _ClassVar[int]
+    SHORTAGE_FIELD_NUMBER: _ClassVar[int]
+    limit: str
+    allowed: float
+    needed: int
+    free: int
+    shortage: str
+    def __init__(self, limit: _Optional[str] = ..., allowed: _Optional[float] = ..., needed: _Optional[int] = ..., free: _Optional[int] = ..., shortage: _Optional[str] = ...) -> None: ...

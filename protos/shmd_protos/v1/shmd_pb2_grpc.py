@@ -6,8 +6,8 @@ from shmd_protos.v1 import shmd_pb2 as shmd__protos_dot_v1_dot_shmd__pb2
 
 
 class ShmdStub(object):
-    """Owns a node's shared memory. Every method but Status needs the metadata entry `shmd-token`, which
-    comes from a Hello on the descriptor socket (descriptors.proto).
+    """Owns a node's shared memory. Every method but Status and Submit needs the metadata entry
+    `shmd-token`, which comes from a Hello on the descriptor socket (descriptors.proto).
 
     A `request_id` is chosen by the caller and never reused. Sending a request again is harmless.
     """
@@ -48,11 +48,16 @@ class ShmdStub(object):
                 request_serializer=shmd__protos_dot_v1_dot_shmd__pb2.StatusRequest.SerializeToString,
                 response_deserializer=shmd__protos_dot_v1_dot_shmd__pb2.StatusReply.FromString,
                 )
+        self.Submit = channel.stream_unary(
+                '/shmd.v1.Shmd/Submit',
+                request_serializer=shmd__protos_dot_v1_dot_shmd__pb2.Submission.SerializeToString,
+                response_deserializer=shmd__protos_dot_v1_dot_shmd__pb2.SubmitReply.FromString,
+                )
 
 
 class ShmdServicer(object):
-    """Owns a node's shared memory. Every method but Status needs the metadata entry `shmd-token`, which
-    comes from a Hello on the descriptor socket (descriptors.proto).
+    """Owns a node's shared memory. Every method but Status and Submit needs the metadata entry
+    `shmd-token`, which comes from a Hello on the descriptor socket (descriptors.proto).
 
     A `request_id` is chosen by the caller and never reused. Sending a request again is harmless.
     """
@@ -98,6 +103,14 @@ class ShmdServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Submit(self, request_iterator, context):
+        """Acquire and Allocate with their Redeem, on a stream that stays open. Submissions run in turn,
+        and each is answered on the descriptor socket, where its lease has to travel in any case.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShmdServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -131,6 +144,11 @@ def add_ShmdServicer_to_server(servicer, server):
                     request_deserializer=shmd__protos_dot_v1_dot_shmd__pb2.StatusRequest.FromString,
                     response_serializer=shmd__protos_dot_v1_dot_shmd__pb2.StatusReply.SerializeToString,
             ),
+            'Submit': grpc.stream_unary_rpc_method_handler(
+                    servicer.Submit,
+                    request_deserializer=shmd__protos_dot_v1_dot_shmd__pb2.Submission.FromString,
+                    response_serializer=shmd__protos_dot_v1_dot_shmd__pb2.SubmitReply.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'shmd.v1.Shmd', rpc_method_handlers)
@@ -139,8 +157,8 @@ def add_ShmdServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Shmd(object):
-    """Owns a node's shared memory. Every method but Status needs the metadata entry `shmd-token`, which
-    comes from a Hello on the descriptor socket (descriptors.proto).
+    """Owns a node's shared memory. Every method but Status and Submit needs the metadata entry
+    `shmd-token`, which comes from a Hello on the descriptor socket (descriptors.proto).
 
     A `request_id` is chosen by the caller and never reused. Sending a request again is harmless.
     """
@@ -244,5 +262,22 @@ class Shmd(object):
         return grpc.experimental.unary_unary(request, target, '/shmd.v1.Shmd/Status',
             shmd__protos_dot_v1_dot_shmd__pb2.StatusRequest.SerializeToString,
             shmd__protos_dot_v1_dot_shmd__pb2.StatusReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Submit(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(request_iterator, target, '/shmd.v1.Shmd/Submit',
+            shmd__protos_dot_v1_dot_shmd__pb2.Submission.SerializeToString,
+            shmd__protos_dot_v1_dot_shmd__pb2.SubmitReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -41,8 +41,8 @@ def findings(given: str | None) -> Iterator[Finding]:
     try:
         status = listing.status(link)
     except ShmdError as error:
-        text, _, remedy = str(error).partition(". ")
-        yield failure("daemon", text, remedy or "Ask the node's operator for access to it.")
+        remedy = error.remedy or "Ask the node's operator for access to it."
+        yield failure("daemon", error.problem or str(error), remedy)
         return
     yield Finding("daemon", f"pid {status.pid} answers at {address} ({_origin(given, address)})")
     yield Finding("namespace", f"relative names are under /{find_namespace(None)}/")

@@ -40,3 +40,5 @@ def check_acquire(request: pb.AcquireRequest) -> None:
         check_spec(request.spec)
         if request.WhichOneof("which"):
             raise InvalidRequest("a generation is published, not created by Acquire")
+        if request.zeros and not (request.spec.pool == "cpu" and request.spec.HasField("nbytes")):
+            raise InvalidRequest("`zeros` needs the cpu pool and a size")

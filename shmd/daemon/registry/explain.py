@@ -6,6 +6,7 @@ import math
 
 from shmd.daemon.registry.pools import Pool
 from shmd.daemon.registry.state import Claim, Segment, User
+from shmd_protos import errors
 from shmd_protos.errors import Mismatch, OutOfMemory
 from shmd_protos.locks import pid_of
 from shmd_protos.units import format_duration, format_size
@@ -51,16 +52,15 @@ def out_of_memory(pool: Pool, user: User, name: str, size: int, now: float) -> O
     else:
         where, limit, used = f'pool "{pool.name}"', pool.capacity, pool.used
         setting = "capacity"
-    what = f'"{name}"' if name else "A new segment"
-    message = (
-        f"{what} needs {format_size(size)}, and {where} has "
-        f"{format_size(max(limit - used, 0))} of {format_size(limit)} free. "
-    )
+    free = max(limit - used, 0)
+    message = f"{where} has {format_size(free)} of {format_size(limit)} free. "
     if largest := _largest(pool, user, now):
         message += f"Your largest: {largest}. Free one with `shmd rm`, or raise"
     else:
         message += "None of it is yours. Raise"
-    return OutOfMemory(f"{message} the pool's {setting}.")
+    return errors.out_of_memory(
+        name and f'"{name}"', size, free, f"{message} the pool's {setting}."
+    )
 
 
 def gpu_full(
@@ -74,17 +74,16 @@ def gpu_full(
     booked: Segment | None = None,
 ) -> OutOfMemory:
     """`booked` is the segment in question, if it is on the pool's books already."""
-    what = f'"{name}"' if name else "A new segment"
     left = "less than that" if free is None else format_size(free)
     used = pool.used - (size if booked else 0)
     largest = _largest(pool, user, now, booked)
-    return OutOfMemory(
-        f"{what} needs {format_size(size)}, and {pool.name} has {left} of "
-        f"{format_size(total)} free. Its pool uses {format_size(used)}; the "
-        "rest is in processes' contexts and own tensors. "
+    shortage = (
+        f"{pool.name} has {left} of {format_size(total)} free. Its pool uses {format_size(used)}; "
+        "the rest is in processes' contexts and own tensors. "
         + (f"Your largest: {largest}. " if largest else "")
         + "`shmd doctor` lists the processes, and torch.cuda.empty_cache() frees torch's reserve."
     )
+    return errors.out_of_memory(name and f'"{name}"', size, free, shortage)
 
 
 def _largest(pool: Pool, user: User, now: float, but: Segment | None = None) -> str:

@@ -13,6 +13,7 @@ from shmd.daemon.registry.state import (
     Limits,
     Reason,
     Receipt,
+    Result,
     Segment,
     Ticket,
     User,
@@ -118,22 +119,28 @@ class Registry(Lifetimes):
 
     def acquire(self, client: Client, request: pb.AcquireRequest, now: float) -> Grant | None:
         """None means that the caller must wait."""
-        if repeated := self._earlier_grant(client, request.request_id):
+        if repeated := self._earlier_grant(client, request.request_id, "attached"):
             return repeated
         found = self.find(client, request)
         if isinstance(found, Segment):
             self.add_ticket(Ticket(request.request_id, found, client))
-            return Grant(found)
+            return Grant(found, "attached")
         if found or not request.create:
             return None
         user, spec = client.user, _copy(request.spec)
         self._check_keep(spec.pool, request.keep)
-        check_limit(len(user.claims), self.limits.waiters, "names being filled")
+        if request.zeros:
+            segment = self._create(client, request.request_id, spec, request.name, now, False)
+            segment.name, segment.variant = request.name, request.variant
+            segment.keep = request.keep
+            self.bind(user, segment)
+            return Grant(segment, "created")
+        check_limit("waiters", self.limits.waiters, len(user.claims), "names being filled")
         claim = Claim(request.request_id, client, request.name, request.variant, spec, request.keep)
         if spec.HasField("nbytes"):
             claim.segment = self._create(client, claim.id, spec, claim.name, now, recycle=False)
         self.add_claim(claim)
-        return Grant(claim.segment, claimed=True)
+        return Grant(claim.segment, "created", claimed=True)
 
     def add_claim(self, claim: Claim) -> None:
         claim.client.user.claims[claim.id] = claim
@@ -144,9 +151,11 @@ class Registry(Lifetimes):
 
     def allocate(self, client: Client, request: pb.AllocateRequest, now: float) -> Grant:
         checks.check_spec(request.spec)
-        return self._earlier_grant(client, request.request_id) or Grant(
-            self._create(client, request.request_id, _copy(request.spec), "", now, request.recycle)
-        )
+        if repeated := self._earlier_grant(client, request.request_id, "allocated"):
+            return repeated
+        spec = _copy(request.spec)
+        segment = self._create(client, request.request_id, spec, "", now, request.recycle)
+        return Grant(segment, "allocated")
 
     def has_cached(self, client: Client, spec: pb.Spec) -> bool:
         pool = self.pools.get(spec.pool)
@@ -199,7 +208,7 @@ class Registry(Lifetimes):
         checks.check_id(ticket_id)
         if ticket_id in client.user.tickets:
             return
-        check_limit(len(client.user.tickets), self.limits.tickets, "unredeemed tickets")
+        check_limit("tickets", self.limits.tickets, len(client.user.tickets), "unredeemed tickets")
         segment = self.segment_of(client, segment_id)
         parent = self.segment_of(client, parent_id) if parent_id else None
         self.add_ticket(Ticket(ticket_id, segment, None if parent else client, parent, lent=True))
@@ -234,7 +243,7 @@ class Registry(Lifetimes):
         if len(receipts) > _MAX_RECEIPTS:
             self.effects.changed[receipts.pop(next(iter(receipts)))] = False
 
-    def _earlier_grant(self, client: Client, request_id: str) -> Grant | None:
+    def _earlier_grant(self, client: Client, request_id: str, result: Result) -> Grant | None:
         checks.check_id(request_id)
         if request_id in client.receipts:
             raise errors.InvalidRequest(f"request {request_id} has been finished or given up")
@@ -242,10 +251,10 @@ class Registry(Lifetimes):
         if claim and claim.client is not client:
             raise errors.InvalidRequest(f"request id {request_id} is in use by another process")
         if claim:
-            return Grant(claim.segment, claimed=True)
+            return Grant(claim.segment, "created", claimed=True)
         if ticket := client.user.tickets.get(request_id):
-            return Grant(ticket.segment)
-        check_limit(len(client.user.tickets), self.limits.tickets, "unredeemed tickets")
+            return Grant(ticket.segment, result)
+        check_limit("tickets", self.limits.tickets, len(client.user.tickets), "unredeemed tickets")
         return None
 
     def _create(
@@ -255,10 +264,13 @@ class Registry(Lifetimes):
         size = pool.round_up(spec.nbytes)
         exported = sum(p.exported_by[user.uid] for p in self.pools.values())
         counted = "segments, counting a GPU's twice" if exported else "segments"
-        check_limit(len(user.segments) + exported, self.limits.segments, counted, _MORE_SEGMENTS)
+        count = len(user.segments) + exported
+        check_limit("segments", self.limits.segments, count, counted, _MORE_SEGMENTS)
         if self.descriptors >= self.limits.all_segments:
-            raise errors.InvalidRequest(
-                f"the daemon has {len(self.segments):,} segments, all that it can{_MORE_SEGMENTS}"
+            raise errors.limit_reached(
+                "descriptors",
+                self.limits.all_segments,
+                f"the daemon has {len(self.segments):,} segments, all that it can{_MORE_SEGMENTS}",
             )
         cached = pool.cached_for(client, size) if recycle else None
         if cached and max(pool.over_capacity(size), pool.over_quota(user.uid, size)) <= 0:
@@ -346,17 +358,18 @@ class Registry(Lifetimes):
     def _check_keep(self, pool_name: str, keep: float) -> None:
         pool = self._pool(pool_name)
         if keep > pool.max_keep:
-            raise errors.InvalidRequest(
+            raise errors.limit_reached(
+                "max_keep",
+                pool.max_keep,
                 f'pool "{pool.name}" allows a keep of at most {format_duration(pool.max_keep)}, '
-                f"not {format_duration(keep)}"
+                f"not {format_duration(keep)}",
             )
 
 
-def check_limit(count: int, limit: int, what: str, remedy: str = "") -> None:
-    if count >= limit:
-        raise errors.InvalidRequest(
-            f"you have {count:,} {what}, and the daemon allows one user {limit:,}{remedy}"
-        )
+def check_limit(limit: str, allowed: int, count: int, what: str, remedy: str = "") -> None:
+    if count >= allowed:
+        message = f"you have {count:,} {what}, and the daemon allows one user {allowed:,}{remedy}"
+        raise errors.limit_reached(limit, allowed, message)
 
 
 def _agree(existing: pb.Spec, asked: pb.Spec) -> bool:

@@ -10,6 +10,7 @@ from shmd_protos.locks import pid_of
 from shmd_protos.v1 import shmd_pb2 as pb
 
 Reason = Literal["released", "crash", "expired", "evicted", "removed"]
+Result = Literal["created", "attached", "allocated"]
 
 
 @dataclass(frozen=True)
@@ -153,13 +154,15 @@ class Receipt:
     result: int
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Grant:
+    # None for a claim without memory.
     segment: Segment | None
+    result: Result
     claimed: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Freed:
     segment: Segment
     reason: Reason
@@ -172,7 +175,7 @@ Durable = Client | Segment | Claim | Ticket | Receipt
 
 @dataclass
 class Effects:
-    """What the registry's decisions ask of the world outside it."""
+    """What the registry's decisions ask of the server."""
 
     created: list[Segment] = field(default_factory=list)
     freed: list[Freed] = field(default_factory=list)

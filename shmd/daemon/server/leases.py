@@ -13,7 +13,6 @@ from typing import Generic, TypeVar
 from shmd.daemon.backends.cpu import sealed_memfd
 from shmd.daemon.errors import CannotStart
 from shmd_protos import locks
-from shmd_protos.errors import InvalidRequest
 
 log = logging.getLogger(__name__)
 Subject = TypeVar("Subject", bound=Hashable)
@@ -34,14 +33,12 @@ def reopen(descriptor: int, readonly: bool) -> int:
 
 def new_lease(descriptor: int, key: int, readonly: bool) -> int:
     """A descriptor whose lock lasts until its last copy is closed and its last mapping gone."""
-    lease = None
+    lease = reopen(descriptor, readonly)
     try:
-        lease = reopen(descriptor, readonly)
         locks.lock(lease, key)
-    except OSError as error:
-        if lease is not None:
-            os.close(lease)
-        raise InvalidRequest(f"the daemon cannot make a lease: {error}") from error
+    except OSError:
+        os.close(lease)
+        raise
     return lease
 
 
@@ -59,7 +56,7 @@ def check_kernel() -> None:
         _libc.munmap(ctypes.c_void_p(address), length)
         afterwards = locks.is_locked(owner, 1)
         os.close(owner)
-    except (OSError, InvalidRequest) as error:
+    except OSError as error:
         raise CannotStart(
             f"shmd needs memfds, /proc/self/fd and open-file-description locks: {error}"
         ) from error

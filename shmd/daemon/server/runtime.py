@@ -26,7 +26,7 @@ from shmd.daemon.server import leases
 from shmd.daemon.server.telemetry.events import Events
 from shmd.daemon.server.waiters import Waiters
 from shmd_protos import locks
-from shmd_protos.errors import InvalidRequest, ShmdError, UnknownToken
+from shmd_protos.errors import ShmdError, UnknownToken, limit_reached
 
 _RETRY_SECONDS = 30.0
 
@@ -108,7 +108,7 @@ class Runtime:
     def admit(self, pid: int, uid: int) -> tuple[Client, list[int]]:
         """A new client, with its presence lease and a descriptor for asking about its peers."""
         user = self.registry.user(uid)
-        check_limit(len(user.clients), self.registry.limits.clients, "client processes")
+        check_limit("clients", self.registry.limits.clients, len(user.clients), "client processes")
         client = Client(locks.new_key(pid), secrets.token_hex(16), user)
         with _descriptor_limit(), contextlib.ExitStack() as undo:
             if user not in self._presence:
@@ -125,7 +125,10 @@ class Runtime:
     def lease(self, client: Client, segment: Segment, readonly: bool) -> list[int]:
         """Descriptors to send. The first is the lease, which the caller closes."""
         file, *others = self._memory[segment.id]
-        lease = leases.new_lease(file, client.key, readonly)
+        try:
+            lease = leases.new_lease(file, client.key, readonly)
+        except OSError as error:
+            raise _no_descriptor(error) from error
         self.registry.add_lease(segment, client.key)
         return [lease, *others]
 
@@ -239,4 +242,8 @@ def _descriptor_limit() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InvalidRequest(f"the daemon cannot make another descriptor: {error}") from error
+        raise _no_descriptor(error) from error
+
+
+def _no_descriptor(error: OSError) -> ShmdError:
+    return limit_reached("descriptors", None, f"the daemon cannot make another descriptor: {error}")

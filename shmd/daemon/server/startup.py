@@ -27,6 +27,7 @@ from shmd.daemon.server import leases
 from shmd.daemon.server.api import connection_limit, grpc_service
 from shmd.daemon.server.api.descriptor_socket import DescriptorSocket
 from shmd.daemon.server.gpus import Gpus
+from shmd.daemon.server.operations import Operations
 from shmd.daemon.server.runtime import Runtime
 from shmd.daemon.server.telemetry.metrics import Metrics
 from shmd_protos.address import Address
@@ -68,9 +69,13 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     metrics = Metrics(runtime, gpus, launch.restarts)
     exposed = _expose(metrics, settings, strict=not launch.restarts and not runtime.registry.users)
     address = Address(launch.address)
-    server = await grpc_service.start(runtime, gpus, metrics, address)
+    operations, limit = Operations(runtime, gpus), runtime.registry.limits.connections
+    owner = os.geteuid() if address.abstract else None
     listener = socket.socket(fileno=launch.listener)
-    descriptors = DescriptorSocket(listener, runtime, metrics, address.abstract)
+    descriptors = DescriptorSocket(listener, operations, metrics, limit, owner)
+    server = await grpc_service.start(operations, descriptors.connections, metrics, address)
+    # Only now, because a client takes an answer to Hello to mean that gRPC is up too.
+    descriptors.listen()
 
     def stop() -> None:
         if _is_closed(channel):
@@ -94,8 +99,7 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     await asyncio.gather(
         server.wait_for_termination(),
         connection_limit.watch(
-            runtime.registry.limits.connections,
-            lambda: runtime.registry.descriptors + len(descriptors),
+            limit, lambda: runtime.registry.descriptors + len(descriptors.connections)
         ),
     )
 

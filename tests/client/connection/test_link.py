@@ -11,24 +11,36 @@ import pytest
 
 import shmd
 from shmd_client.connection import link
+from shmd_client.transport.descriptors import DescriptorConnection
 from shmd_client.transport.rpc import GrpcConnection
 from shmd_protos.v1 import shmd_pb2 as pb
 from tests.harness.programs import run
 from tests.harness.waiting import is_running, wait_for
 
 
-@pytest.mark.parametrize("method", ["Acquire", "Publish", "Remove"])
-def test_a_lost_reply_is_harmless(daemon, monkeypatch, method):
-    call, lost = GrpcConnection.call, []
+@pytest.mark.parametrize("which", ["claimed", "published", "Remove"])
+def test_a_lost_reply_is_harmless(daemon, monkeypatch, which):
+    call, receive, lost = GrpcConnection.call, DescriptorConnection.receive, []
 
-    def lose_first_reply(self, name, *args):
-        reply = call(self, name, *args)
-        if name == method and not lost:
-            lost.append(reply)
+    def lose_once(wanted):
+        if wanted and not lost:
+            lost.append(which)
             raise ConnectionResetError
+
+    def lossy_call(self, name, *args):
+        reply = call(self, name, *args)
+        lose_once(name == which)
         return reply
 
-    monkeypatch.setattr(GrpcConnection, "call", lose_first_reply)
+    def lossy_receive(self, use):
+        def lossy_use(reply, descriptors):
+            lose_once(which in [field.name for field, _ in reply.ListFields()])
+            return use(reply, descriptors)
+
+        return receive(self, lossy_use)
+
+    monkeypatch.setattr(GrpcConnection, "call", lossy_call)
+    monkeypatch.setattr(DescriptorConnection, "receive", lossy_receive)
     client = daemon.client()
     assert client.acquire("x", 1, init=lambda t: t.add_(1), keep="forever").item() == 1
     client.remove("x")
@@ -42,7 +54,8 @@ def test_a_claim_that_could_not_be_published_is_given_up_with_no_further_call(da
             os.kill(keeper, signal.SIGSTOP)
             os.kill(server, signal.SIGKILL)
             wait_for(lambda: not is_running(server))
-            link.Link.call.__defaults__ = (0.2,)
+            link.Link.exchange.__defaults__ = (0.2,)
+            link.PATIENCE = 0.2
 
         me.client.acquire("x", 1, init=outage)
 
@@ -63,9 +76,10 @@ def test_a_wait_that_every_server_breaks_off_still_ends(client, monkeypatch):
     attempts = []
     client.pools()
     monkeypatch.setattr(link, "PATIENCE", 1.5)
-    monkeypatch.setattr(link.Link, "_call", break_off)
+    monkeypatch.setattr(link.Link, "_submit", break_off)
+    request = pb.AcquireRequest(name="/x", wait=0.1, wait_filling=math.inf)
     with pytest.raises(shmd.DaemonUnavailable):
-        client._link.acquire(pb.AcquireRequest(name="/x", wait=0.1, wait_filling=math.inf))
+        client._link.submit(pb.Submission(acquire=request), link.ignore_reply)
 
 
 def test_at_the_descriptor_limit_a_dropped_descriptor_is_an_error(daemon, rank):
@@ -76,7 +90,7 @@ def test_at_the_descriptor_limit_a_dropped_descriptor_is_an_error(daemon, rank):
         with pytest.raises(OSError, match="Too many"):
             while True:
                 spare.append(os.dup(0))
-        with pytest.raises(shmd.InvalidRequest, match="ulimit -n"):
+        with pytest.raises(shmd.LimitReached, match="ulimit -n"):
             me.client.attach("x")
         for descriptor in spare:
             os.close(descriptor)

@@ -63,7 +63,7 @@ def test_a_model_that_is_there_takes_one_call(client, monkeypatch):
 
     client.load("x", build, keep=30)
     calls = []
-    for name in ("call", "acquire", "exchange"):
+    for name in ("call", "submit", "exchange"):
         real = getattr(Link, name)
         monkeypatch.setattr(Link, name, lambda *a, real=real: calls.append(a) or real(*a))
     assert len(client.load("x", build)) == 100

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shmd
+from shmd_client import native
 from shmd_client.transport.descriptors import DescriptorConnection
 from shmd_client.transport.rpc import GrpcConnection
 from shmd_protos.address import DESCRIPTOR_SOCKET, GRPC_SOCKET, Address
@@ -129,6 +130,8 @@ def test_any_packet_on_the_descriptor_socket(packet):
 
 @pytest.mark.parametrize("use", [lambda c: c.pools(), lambda c: c.acquire("x", 1)])
 def test_a_message_that_is_not_protobuf_is_a_shmd_error(client, monkeypatch, use):
+    client.pools()
     monkeypatch.setattr(GrpcConnection, "call", lambda *_: b"\xff")
+    monkeypatch.setattr(native.core, "receive", lambda *_: b"\xff")
     with pytest.raises(shmd.ShmdError, match=r"reply is not a valid \w+"):
         use(client)

@@ -75,6 +75,11 @@ class Events:
             _log(freed.segment, f"freed ({reason}){who}")
 
 
+def log_refusal(error: errors.ShmdError) -> None:
+    full = isinstance(error, errors.OutOfMemory)
+    log.log(logging.WARNING if full else logging.DEBUG, "%s", error)
+
+
 def _log(segment: Segment, event: str) -> None:
     # Batches and versions come by the hundred a second.
     level = logging.INFO if segment.name and not segment.generation else logging.DEBUG

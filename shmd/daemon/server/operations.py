@@ -1,0 +1,281 @@
+"""Everything that a client can ask of the daemon, whichever socket the request came by."""
+
+import functools
+import logging
+import os
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from shmd.daemon.registry.listing import list_page
+from shmd.daemon.registry.state import Client, Grant, Segment
+from shmd.daemon.server.gpus import Gpus
+from shmd.daemon.server.runtime import Runtime
+from shmd_protos.errors import InvalidRequest, ShmdError, UnknownToken
+from shmd_protos.framing import close_all
+from shmd_protos.v1 import descriptors_pb2 as wire
+from shmd_protos.v1 import shmd_pb2 as pb
+from shmd_protos.version import __version__
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Caller:
+    token: str = ""
+    # Only the descriptor socket knows the rest.
+    pid: int = -1
+    uid: int = -1
+    reply_to: str = ""
+
+
+@dataclass(slots=True)
+class Answer:
+    """A reply for the descriptor socket."""
+
+    reply: wire.DescriptorReply
+    descriptors: Sequence[int] = ()
+    # Must be called once the reply has been sent, or could not be.
+    afterwards: Callable[[], object] | None = None
+
+
+# Not an empty message, which would read as the end of the connection.
+_DONE = Answer(wire.DescriptorReply(message="ok"))
+
+
+class Operations:
+    """Each public method is the call of that name in shmd.proto or descriptors.proto."""
+
+    def __init__(self, runtime: Runtime, gpus: Gpus) -> None:
+        self._runtime = runtime
+        self._registry = runtime.registry
+        self._gpus = gpus
+
+    def hello(self, caller: Caller, request: wire.Hello) -> Answer:
+        descriptors: list[int] = []
+        with self._runtime.transaction():
+            if not request.token:
+                client, descriptors = self._runtime.admit(caller.pid, caller.uid)
+                log.debug("pid %d (uid %d) said hello", caller.pid, caller.uid)
+            elif (client := self._runtime.client_for(request.token)).user.uid != caller.uid:
+                raise UnknownToken("that token is another user's")
+        caller.token = client.token
+        welcome = wire.Welcome(
+            token=client.token, presence=client.key, pid=client.pid, reply_to=caller.reply_to
+        )
+        reply = wire.DescriptorReply(welcome=welcome)
+        return Answer(reply, descriptors, functools.partial(close_all, descriptors))
+
+    def goodbye(self, caller: Caller, request: wire.Goodbye) -> Answer:
+        with self._runtime.transaction():
+            self._registry.say_goodbye(self._runtime.client_for(caller.token))
+        return _DONE
+
+    async def acquire(self, caller: Caller, request: pb.AcquireRequest) -> pb.Grant:
+        return await self._grant(caller, request, _with_ticket)
+
+    async def allocate(self, caller: Caller, request: pb.AllocateRequest) -> pb.Grant:
+        return await self._grant(caller, request, _with_ticket)
+
+    async def submit(self, caller: Caller, submission: pb.Submission) -> Answer:
+        request = submission.allocate if submission.HasField("allocate") else submission.acquire
+        finish = functools.partial(self._with_lease, readonly=submission.readonly)
+        return await self._grant(caller, request, finish)
+
+    def open(self, caller: Caller, request: wire.Open) -> Answer:
+        with self._runtime.transaction():
+            client = self._runtime.client_for(caller.token)
+            try:
+                found = self._registry.find(client, request.acquire)
+            except ShmdError:
+                return _DONE  # Acquire will say the same, and count it
+            if not isinstance(found, Segment):
+                return _DONE
+            self._runtime.events.acquires["attached"] += 1
+            return self._with_lease(client, Grant(found, "attached"), "", request.readonly)
+
+    def reuse(self, caller: Caller, request: wire.Reuse) -> Answer:
+        with self._runtime.transaction() as now:
+            client = self._runtime.client_for(caller.token)
+            if not self._registry.has_cached(client, request.spec):
+                return _DONE
+            ticket = secrets.token_hex(12)
+            allocate = pb.AllocateRequest(request_id=ticket, spec=request.spec, recycle=True)
+            grant = self._registry.allocate(client, allocate, now)
+            self._runtime.events.acquires[grant.result] += 1
+            return self._with_lease(client, grant, ticket)
+
+    def redeem(self, caller: Caller, request: wire.Redeem) -> Answer:
+        # Here and in `lend` no answer depends on who has just let go, so neither pays for the
+        # catching up with which a transaction begins.
+        client = self._runtime.client_for(caller.token)
+        segment = self._registry.segment_of(client, request.segment)
+        ticket = client.user.tickets.get(request.ticket)
+        if ticket and ticket.segment is not segment:
+            raise InvalidRequest("that ticket is for another segment")
+        if request.pin:
+            segment.cache_for = None
+        if request.mapped:
+            self._registry.end_ticket(client, request.ticket, time.monotonic())
+            answer = Answer(wire.DescriptorReply(segment=segment.message()))
+        else:
+            grant = Grant(segment, "attached")
+            answer = self._with_lease(client, grant, request.ticket, request.readonly)
+        self._runtime.commit()
+        return answer
+
+    def lend(self, caller: Caller, request: wire.Lend) -> Answer:
+        client = self._runtime.client_for(caller.token)
+        self._registry.lend(client, request.segment, request.ticket, request.parent)
+        self._runtime.commit()
+        return _DONE
+
+    def publish(self, caller: Caller, request: pb.PublishRequest) -> pb.PublishReply:
+        with self._runtime.transaction() as now:
+            client = self._runtime.client_for(caller.token)
+            return pb.PublishReply(generation=self._registry.publish(client, request, now))
+
+    def remove(self, caller: Caller, request: pb.RemoveRequest) -> pb.RemoveReply:
+        with self._runtime.transaction() as now:
+            client = self._runtime.client_for(caller.token)
+            removed = self._registry.remove(client, request, now)
+        if removed and request.name and not request.HasField("above"):
+            log.info('"%s" removed by pid %d (uid %d)', request.name, client.pid, client.user.uid)
+        return pb.RemoveReply(removed=removed)
+
+    def trim(self, caller: Caller, request: wire.Trim) -> Answer:
+        with self._runtime.transaction():
+            self._runtime.client_for(caller.token)
+            for entry in list(self._registry.pools["cpu"].cache):
+                self._registry.discard(entry)
+        return _DONE
+
+    def list(self, caller: Caller, request: pb.ListRequest) -> pb.ListReply:
+        with self._runtime.transaction() as now:
+            user = self._runtime.client_for(caller.token).user
+            reply = list_page([user] if user.uid else self._registry.users.values(), request, now)
+            for entry in reply.entries:
+                if entry.segment.id:
+                    entry.inode = self._runtime.inode_of(entry.segment.id)
+        return reply
+
+    async def status(self, caller: Caller, request: pb.StatusRequest) -> pb.StatusReply:
+        usage = await self._gpus.usage()
+        with self._runtime.transaction():
+            reply = pb.StatusReply(
+                version=__version__,
+                pid=os.getpid(),
+                clients=len(self._registry.clients),
+                waiters=len(self._runtime.waiters),
+                segments=len(self._registry.segments),
+                gpu_problems=self._gpus.problems,
+            )
+            for pool in self._registry.pools.values():
+                shown = reply.pools.add(name=pool.name, device=pool.device)
+                shown.capacity, shown.used, shown.cached = pool.capacity, pool.used, pool.cached
+                if gpu := usage.get(pool.name):
+                    contexts = [pb.GpuContext(pid=p, memory=size) for p, size in gpu.contexts or ()]
+                    shown.MergeFrom(pb.Pool(device_used=gpu.used, contexts=contexts))
+        return reply
+
+    async def _grant(
+        self,
+        caller: Caller,
+        request: pb.AcquireRequest | pb.AllocateRequest,
+        finish: Callable[[Client, Grant, str], T],
+    ) -> T:
+        """Acquire or Allocate. `finish` makes the reply, within a transaction."""
+        runtime, result = self._runtime, "cancelled"
+        try:
+            if request.spec.pool != "cpu":
+                await self._check_gpu(caller, request)
+            with runtime.transaction() as now:
+                client = runtime.client_for(caller.token)
+                if isinstance(request, pb.AllocateRequest):
+                    grant = self._registry.allocate(client, request, now)
+                elif ready := self._registry.acquire(client, request, now):
+                    grant = ready
+                else:
+                    grant, waiting = None, runtime.waiters.add(client, request, now)
+                if grant and not (grant.segment and runtime.awaits_memory(grant.segment)):
+                    result = grant.result
+                    return finish(client, grant, request.request_id)
+            grant = grant or await waiting
+            if grant.segment and runtime.awaits_memory(grant.segment):
+                try:
+                    await self._gpus.back(grant.segment)
+                except ShmdError:
+                    # So that the name is free again.
+                    self.remove(caller, pb.RemoveRequest(abandon=request.request_id))
+                    raise
+            with runtime.transaction():
+                result = grant.result
+                return finish(runtime.client_for(caller.token), grant, request.request_id)
+        except ShmdError as error:
+            result = runtime.events.result_of(error)
+            raise
+        finally:
+            runtime.events.acquires[result] += 1
+
+    async def _check_gpu(
+        self, caller: Caller, request: pb.AcquireRequest | pb.AllocateRequest
+    ) -> None:
+        name, variant, wait = "", "", 0.0
+        if isinstance(request, pb.AcquireRequest):
+            if not request.create:
+                return
+            name, variant, wait = request.name, request.variant, request.wait
+        await self._gpus.require(request.spec.pool, wait)
+        user = self._runtime.client_for(caller.token).user
+
+        def is_new() -> bool:
+            return not (request.request_id in user.tickets or variant in user.names.get(name, ()))
+
+        await self._gpus.refuse_if_hopeless(user, name, request.spec, is_new)
+
+    def _with_lease(
+        self, client: Client, grant: Grant, ticket_id: str, readonly: bool = False
+    ) -> Answer:
+        """Trades the ticket, if there is one, for a lease. The caller commits."""
+        if grant.segment is None:
+            return Answer(wire.DescriptorReply(claimed=True))
+        runtime, registry = self._runtime, self._registry
+        # It may have ended during a wait, if the request was given up.
+        segment = registry.segment_of(client, grant.segment.id)
+        ticket = client.user.tickets.get(ticket_id)
+        try:
+            descriptors = runtime.lease(client, segment, readonly and not grant.claimed)
+        finally:
+            # The keeper need never hear of a ticket that was made in this transaction. Should the
+            # lease not arrive, the request can start afresh.
+            if ticket in registry.effects.changed:
+                registry.end_ticket(client, ticket_id, time.monotonic())
+                ticket = None
+        # An older ticket may be all that keeps someone's data, and a lease that is still in this
+        # process would die with it. So that one ends only after the reply.
+        if ticket:
+            runtime.mark_redeeming(ticket)
+
+        def afterwards() -> None:
+            os.close(descriptors[0])
+            if ticket:
+                registry.end_ticket(client, ticket_id, time.monotonic())
+                runtime.commit()
+
+        reply = wire.DescriptorReply(segment=segment.message(), claimed=grant.claimed)
+        return Answer(reply, descriptors, afterwards)
+
+
+def _with_ticket(client: Client, grant: Grant, ticket_id: str) -> pb.Grant:
+    if grant.segment is None:
+        return pb.Grant(claimed=True)
+    return pb.Grant(
+        segment=grant.segment.message(),
+        ticket=ticket_id,
+        claimed=grant.claimed,
+        recycled=grant.segment.recycled,
+    )
