@@ -83,7 +83,7 @@ def test_the_readmes_commands_work_in_a_fresh_checkout(tmp_path, no_daemon):
     packages = borrowing_environment(own)
     env = {name: value for name, value in no_daemon.env.items() if not name.startswith("MAKE")}
     # `make test` gets one file, or it would come back here. pip takes the last setting as inverted.
-    env |= {"ARGS": "tests/protos", "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}
+    env |= {"ARGS": "tests/system", "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}
     script = f'pip() {{ {own}/bin/python -m pip "$@"; }}\n{commands}'
     options = {"env": env, "cwd": checkout, "capture_output": True, "text": True, "timeout": 550}
     done = subprocess.run(["bash", "-ec", script], **options)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shmd_client.process import no_fork
-from shmd_protos import memfd
+from shmd_system import memfd
 
 
 def start(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":

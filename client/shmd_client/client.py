@@ -27,9 +27,8 @@ from shmd_client.sync.counter import Counter
 from shmd_client.sync.event import Event
 from shmd_client.sync.lock import Lock
 from shmd_client.sync.queue import Queue
-from shmd_protos.cuda import is_gpu_pool
 from shmd_protos.errors import InvalidRequest, Mismatch
-from shmd_protos.names import full_name
+from shmd_protos.names import full_name, is_gpu_pool
 from shmd_protos.v1 import shmd_pb2 as pb
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ from shmd_protos.v1 import shmd_pb2 as pb
 
 M = TypeVar("M", bound=Message)
 
-TOKEN_HEADER, ERROR_TRAILER = "shmd-token", "shmd-error-bin"
+TOKEN_HEADER = "shmd-token"
 MAX_REQUEST_BYTES = 32 << 10
 MAX_REPLY_BYTES = 64 << 20
 MAX_DESCRIPTORS = 253  # the kernel's SCM_MAX_FD

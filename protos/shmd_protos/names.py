@@ -1,4 +1,4 @@
-"""What a segment's name may be, and what its user is called."""
+"""The names of segments, pools and users."""
 
 import functools
 import pwd
@@ -31,6 +31,10 @@ def full_name(name: str, namespace: str) -> str:
         # As long as a namespace can make it, so that whatever is listed can be given back.
         return check_text(name, "a full name", MAX_FULL_NAME_BYTES)
     return f"/{namespace}/{check_text(name, 'a name', MAX_NAME_BYTES)}"
+
+
+def is_gpu_pool(name: str) -> bool:
+    return name.startswith(("GPU-", "MIG-"))
 
 
 @functools.lru_cache(maxsize=4096)

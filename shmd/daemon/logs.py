@@ -24,4 +24,6 @@ def set_up(level: str) -> None:
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("shmd").setLevel(level.upper())
+    # No line shows any of these, and finding the caller's source line is a third of its cost.
+    logging._srcfile = None
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False

@@ -6,8 +6,8 @@ import resource
 import pytest
 
 from shmd_client.memory.cuda import devices
-from shmd_protos import headroom
 from shmd_protos.units import format_size
+from shmd_system import headroom
 
 PR_SET_THP_DISABLE = 41
 

@@ -8,8 +8,8 @@ import pytest
 
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.persistence import fd_store, systemd
-from shmd_protos import memfd
 from shmd_protos.framing import close_all, send_packet
+from shmd_system import memfd
 from tests.harness.needs import need
 
 

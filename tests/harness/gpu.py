@@ -16,7 +16,8 @@ import torch
 
 from shmd.daemon.backends.cuda import CudaBackend
 from shmd_client.memory.cuda import devices
-from shmd_protos.cuda import Driver, is_gpu_pool
+from shmd_protos.names import is_gpu_pool
+from shmd_system.cuda_driver import Driver
 from tests.harness import stand_in
 from tests.harness.needs import need
 from tests.harness.waiting import wait_for

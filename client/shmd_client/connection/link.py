@@ -12,7 +12,6 @@ from typing import TypeVar
 from google.protobuf.message import Message
 
 from shmd_client import process
-from shmd_client.connection.abandoned import Abandoned
 from shmd_client.connection.autostart import nobody_listens, start_daemon
 from shmd_client.connection.presence import Presence
 from shmd_client.transport.descriptors import DescriptorConnection, Use
@@ -74,7 +73,9 @@ class Link:
         self._hello_lock = threading.RLock()
         self._idle_grpc: list[GrpcConnection] = []
         self._idle_descriptor: list[DescriptorConnection] = []
-        self._abandoned = Abandoned()
+        # The ids of requests that this process has given up, of which the daemon has yet to hear.
+        self._abandoned: list[str] = []
+        self._pursuing = threading.Lock()
         self._silent_until = 0.0
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -132,17 +133,17 @@ class Link:
 
         return self._retry(attempt, patience)
 
-    def abandon(self, request_id: str) -> None:
+    def abandon(self, request_id: str, *, at_once: bool = True) -> None:
         """Give up what a request got or may yet get. If the daemon is silent, do so later."""
-        self._abandoned.request_ids.append(request_id)
+        self._abandoned.append(request_id)
         try:
-            self._try_flushing()
+            if at_once:
+                self._try_flushing()
         finally:
-            self._abandoned.pursue(self._try_flushing)
-
-    def abandon_later(self, request_id: str) -> None:
-        self._abandoned.request_ids.append(request_id)
-        self._abandoned.pursue(self._try_flushing)
+            if self._abandoned:
+                # No thread starts at exit, which gives everything up anyway.
+                with contextlib.suppress(RuntimeError):
+                    threading.Thread(target=self._pursue, name="shmd-abandon", daemon=True).start()
 
     def notice_replacement(self) -> None:
         """Update `daemon_id` if a daemon answers. It makes no call while the server is the same."""
@@ -164,11 +165,21 @@ class Link:
         while connection := _take(self._idle_grpc) or _take(self._idle_descriptor):
             connection.close()
 
-    def _flush_abandoned(self, deadline: float) -> None:
-        def tell(request_id: str) -> None:
-            self._call("Remove", pb.RemoveRequest(abandon=request_id).SerializeToString(), deadline)
+    def _pursue(self) -> None:
+        """This process may make no further call, while others wait for a name that it claimed."""
+        while self._abandoned and self._pursuing.acquire(blocking=False):
+            try:
+                time.sleep(_BRIEF)
+                self._try_flushing()
+            finally:
+                self._pursuing.release()
 
-        self._abandoned.report(tell)
+    def _flush_abandoned(self, deadline: float) -> None:
+        # Each stays listed until it is done, so that no thread's next call can overtake it.
+        for request_id in list(self._abandoned):
+            self._call("Remove", pb.RemoveRequest(abandon=request_id).SerializeToString(), deadline)
+            with contextlib.suppress(ValueError):
+                self._abandoned.remove(request_id)
 
     def _try_flushing(self) -> None:
         with contextlib.suppress(errors.ShmdError):
@@ -274,7 +285,7 @@ class Link:
         while True:
             tried = time.monotonic()
             try:
-                if self._abandoned.request_ids and attempt != self._flush_abandoned:
+                if self._abandoned and attempt != self._flush_abandoned:
                     self._flush_abandoned(deadline)
                 return attempt(deadline)
             except Silence:
@@ -311,18 +322,13 @@ class Link:
             time.sleep(pause)
             pause = min(2 * pause + 0.002, 0.05)
 
-    def _goodbye(self) -> None:
-        if self._presence:
-            with contextlib.suppress(errors.ShmdError):
-                goodbye = wire.DescriptorRequest(goodbye=wire.Goodbye())
-                self.exchange(goodbye, ignore_reply, _BRIEF)
-            self.close_idle()
-
 
 def say_goodbye() -> None:
     """Tell every daemon that this process's end, however it comes, is no crash."""
-    for link in list(_links.values()):
-        link._goodbye()
+    for link in [link for link in _links.copy().values() if link._presence]:
+        with contextlib.suppress(errors.ShmdError):
+            link.exchange(wire.DescriptorRequest(goodbye=wire.Goodbye()), ignore_reply, _BRIEF)
+        link.close_idle()
 
 
 def ignore_reply(reply: wire.DescriptorReply, descriptors: list[int]) -> None:

@@ -8,10 +8,10 @@ import time
 from shmd_client import libc
 from shmd_client.connection.link import Link, ignore_reply
 from shmd_client.memory import threads
-from shmd_protos import headroom
 from shmd_protos.errors import OutOfMemory, ShmdError, out_of_memory
 from shmd_protos.units import format_size
 from shmd_protos.v1 import descriptors_pb2 as wire
+from shmd_system import headroom
 
 HUGE_PAGE = 2 << 20
 

@@ -201,11 +201,8 @@ def _abandoned_on_failure(link: Link, request_id: str) -> Iterator[None]:
     """Whatever interrupts the block, Ctrl-C included, leave no claim or ticket behind."""
     try:
         yield
-    except DaemonUnavailable:
-        link.abandon_later(request_id)
-        raise
-    except BaseException:
-        link.abandon(request_id)
+    except BaseException as error:
+        link.abandon(request_id, at_once=not isinstance(error, DaemonUnavailable))
         raise
 
 

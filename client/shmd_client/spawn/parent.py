@@ -22,8 +22,8 @@ from shmd_client.connection.discovery import find_namespace
 from shmd_client.pickling import storages
 from shmd_client.spawn.child import Raised, Setup
 from shmd_client.spawn.payload import Carriers, Packer
-from shmd_protos import memfd
 from shmd_protos.errors import InvalidRequest, PeerDied, ShmdError
+from shmd_system import memfd
 
 T = TypeVar("T")
 

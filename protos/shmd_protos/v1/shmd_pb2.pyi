@@ -198,7 +198,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("version", "pid", "pools", "clients", "waiters", "segments", "gpu_problems")
+    __slots__ = ("version", "pid", "pools", "clients", "waiters", "segments", "gpu_problems", "cuda_status")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     POOLS_FIELD_NUMBER: _ClassVar[int]
@@ -206,6 +206,7 @@ class StatusReply(_message.Message):
     WAITERS_FIELD_NUMBER: _ClassVar[int]
     SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     GPU_PROBLEMS_FIELD_NUMBER: _ClassVar[int]
+    CUDA_STATUS_FIELD_NUMBER: _ClassVar[int]
     version: str
     pid: int
     pools: _containers.RepeatedCompositeFieldContainer[Pool]
@@ -213,7 +214,8 @@ class StatusReply(_message.Message):
     waiters: int
     segments: int
     gpu_problems: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[Pool, _Mapping]]] = ..., clients: _Optional[int] = ..., waiters: _Optional[int] = ..., segments: _Optional[int] = ..., gpu_problems: _Optional[_Iterable[str]] = ...) -> None: ...
+    cuda_status: str
+    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[Pool, _Mapping]]] = ..., clients: _Optional[int] = ..., waiters: _Optional[int] = ..., segments: _Optional[int] = ..., gpu_problems: _Optional[_Iterable[str]] = ..., cuda_status: _Optional[str] = ...) -> None: ...
 
 class Pool(_message.Message):
     __slots__ = ("name", "device", "capacity", "used", "cached", "device_used", "contexts")

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shmd.cli.checks import Finding, judged, warning
-from shmd_protos.cuda import NOT_READY
 from shmd_protos.names import user_name
 from shmd_protos.units import format_size
 from shmd_protos.v1 import shmd_pb2 as pb
+from shmd_system.cuda_driver import NOT_READY
 
 
 def gpus(status: pb.StatusReply, same_pids: bool) -> Iterator[Finding]:
     pools = [pool for pool in status.pools if pool.name != "cpu"]
     for problem in status.gpu_problems:
-        if NOT_READY in problem:
+        if status.cuda_status == NOT_READY:
             yield warning("gpu", problem, "Start the fabric manager. The daemon keeps trying.")
             continue
         yield judged(

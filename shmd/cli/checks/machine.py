@@ -14,8 +14,8 @@ from shmd.daemon.errors import CannotStart
 from shmd.daemon.server import leases
 from shmd_client import libc, native
 from shmd_client.memory.backing import HUGE_PAGE
-from shmd_protos import headroom, memfd
 from shmd_protos.units import format_size
+from shmd_system import headroom, memfd
 
 _LITTLE_MEMORY = 256 << 20
 # The setting, the least that is enough, and what depends on it.

@@ -1,16 +1,17 @@
 """GPU memory: virtual-memory allocations, exported as descriptors. None of it needs a context."""
 
 import contextlib
+import json
 import logging
 import mmap
 import os
 import subprocess
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from shmd.daemon.backends.cpu import sealed_memfd
-from shmd_protos.cuda import Driver, Gpu
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
+from shmd_system.cuda_driver import Driver, Gpu
 
 log = logging.getLogger(__name__)
 
@@ -20,9 +21,16 @@ _FEATURES = {
 }
 _REDISCOVER = (
     "import sys; sys.path[:] = filter(None, sys.path); import shmd.daemon.backends.cuda as c; "
-    "found, problems = c.discover(); print(*problems, sep='\\n'); sys.exit(not found)"
+    "import json; found, problems = c.discover(); print(json.dumps(None if found else problems))"
 )
 _REDISCOVER_SECONDS = 120.0
+
+
+class Problems(NamedTuple):
+    # Why each GPU has no pool. The key is empty for what concerns them all.
+    by_pool: dict[str, str]
+    # The name of the driver's error, if CUDA did not start.
+    status: str = ""
 
 
 class CudaBackend:
@@ -96,30 +104,27 @@ def cannot_use(pool: str, device: str, error: Exception) -> str:
     return f"the daemon cannot use {pool} ({device}): {error}"
 
 
-def discover() -> tuple[list[CudaBackend], list[str]]:
+def discover() -> tuple[list[CudaBackend], Problems]:
     """A backend for each GPU that has the features, and why each of the others has none."""
     try:
         driver = Driver("the daemon")
     except (DeviceUnavailable, OutOfMemory) as error:
-        return [], [str(error)]
-    backends, problems = [], []
+        return [], Problems({"": str(error)}, getattr(error, "status", ""))
+    backends, problems = [], Problems({})
     for gpu in driver.gpus:
         try:
             backends.append(CudaBackend(driver, gpu))
         except (DeviceUnavailable, OutOfMemory) as error:
-            problems.append(cannot_use(gpu.pool, gpu.device, error))
+            problems.by_pool[gpu.pool] = cannot_use(gpu.pool, gpu.device, error)
     return backends, problems
 
 
-def rediscover() -> list[str]:
-    """Why a new process finds no GPU to use, or nothing if it finds one."""
+def rediscover() -> Problems | None:
+    """Why a new process finds no GPU to use, or None if it finds one."""
     command = [sys.executable, "-c", _REDISCOVER]
     try:
-        done = subprocess.run(command, capture_output=True, timeout=_REDISCOVER_SECONDS)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        reason = getattr(error, "strerror", "the driver does not answer")
-        raise DeviceUnavailable(reason) from error
-    problems = done.stdout.decode(errors="replace").splitlines()
-    if done.returncode and not problems:
-        raise DeviceUnavailable(f"exit status {done.returncode}")
-    return problems if done.returncode else []
+        done = subprocess.run(command, capture_output=True, timeout=_REDISCOVER_SECONDS, check=True)
+        problems = json.loads(done.stdout.rstrip().rpartition(b"\n")[2])
+    except (OSError, subprocess.SubprocessError, ValueError) as error:
+        raise DeviceUnavailable(str(error)) from error
+    return Problems(*problems) if problems else None

@@ -8,8 +8,8 @@ import time
 from shmd.daemon.config import Source
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.persistence.launch import SERVER_COMMAND, Launch, describe_exit
-from shmd_protos import memfd
 from shmd_protos.address import Address
+from shmd_system import memfd
 
 LOOK_SECONDS = 0.01
 _LOAD_SECONDS = 20.0

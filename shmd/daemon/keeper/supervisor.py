@@ -23,7 +23,7 @@ from shmd.daemon.persistence.launch import (
     SERVER_COMMAND,
     Launch,
     describe_exit,
-    raise_descriptor_limit,
+    raise_file_limit,
 )
 from shmd_protos.address import Address
 
@@ -50,7 +50,7 @@ def serve(source: config.Source, on_elected: Callable[[], None] = lambda: None) 
     logs.set_up(settings.log_level)
     if refusal:
         log.error("%s", refusal)
-    raise_descriptor_limit()
+    raise_file_limit()
     # Both are inherited from any client that starts us. Ignoring SIGCHLD would hide exit statuses.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())

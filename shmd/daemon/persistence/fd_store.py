@@ -17,9 +17,9 @@ from google.protobuf.message import DecodeError
 
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.persistence import handover, systemd
-from shmd_protos import memfd
 from shmd_protos.framing import MAX_DESCRIPTORS, receive_packet, send_packet
 from shmd_protos.v1 import records_pb2 as saved
+from shmd_system import memfd
 
 log = logging.getLogger(__name__)
 

@@ -1,14 +1,19 @@
-"""Carries entries and their descriptors between the server and the keeper."""
+"""Carries journal entries between the server and the keeper, and owns their descriptors."""
 
+import os
 import socket
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from shmd.daemon.persistence.closing import close_segment
 from shmd_protos.framing import MAX_DESCRIPTORS, close_all, receive_packet, send_packet
 from shmd_protos.v1 import records_pb2 as saved
 
 _PACKET_BYTES = 64 << 10
+# Freeing small pages takes about 0.1 ms a MiB, in whichever thread closes the last descriptor. That
+# may be the server's or the keeper's, and the server waits for a keeper that falls behind.
+_SLOW_TO_FREE = 8 << 20
+_closer = ThreadPoolExecutor(1, "closer")
 
 # A key, its entry (empty to delete it), and its descriptors (none to keep those it has).
 Change = tuple[bytes, bytes, Sequence[int]]
@@ -76,3 +81,15 @@ class Holdings:
             self.entries.pop(key, None)
         if descriptors or not entry:
             close_segment(earlier)
+
+
+def close_soon(descriptors: Sequence[int]) -> None:
+    _closer.submit(close_all, descriptors)
+
+
+def close_segment(descriptors: Sequence[int]) -> None:
+    """A second descriptor is a GPU's, which the driver may take any time to close."""
+    if len(descriptors) > 1 or any(os.fstat(d).st_size >= _SLOW_TO_FREE for d in descriptors):
+        close_soon(descriptors)
+    else:
+        close_all(descriptors)

@@ -47,7 +47,7 @@ def describe_exit(status: int) -> str:
     return signal.strsignal(-status) or "signal" if status < 0 else f"exit status {status}"
 
 
-def raise_descriptor_limit() -> int:
+def raise_file_limit() -> int:
     """Every segment costs a descriptor. Returns the new limit."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     # Only a privileged process may raise the hard limit, but a shell's `ulimit -n` lowers it.

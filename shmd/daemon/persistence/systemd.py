@@ -1,11 +1,12 @@
 """The service manager's notification socket and descriptor store (sd_notify, sd_listen_fds)."""
 
-import array
 import logging
 import os
 import select
 import socket
 from collections.abc import Sequence
+
+from shmd_protos.framing import send_packet
 
 log = logging.getLogger(__name__)
 
@@ -74,8 +75,7 @@ def _send(assignments: Sequence[str], descriptors: Sequence[int] = ()) -> None:
     path = os.environ["NOTIFY_SOCKET"]
     lines = (line.replace("\n", " ")[:_MAX_ASSIGNMENT] for line in assignments)
     message = "\n".join(lines).encode(errors="replace")
-    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.settimeout(_PATIENCE_SECONDS)
         manager.connect("\0" + path[1:] if path.startswith("@") else path)
-        manager.sendmsg([message], rights if descriptors else [])
+        send_packet(manager, message, descriptors)

@@ -1,15 +1,49 @@
 """What keeps a segment alive, and what happens when nothing does."""
 
+import heapq
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 
 from shmd.daemon.registry.pools import Cached, Pool
 from shmd.daemon.registry.state import Claim, Effects, Freed, Reason, Segment, Ticket, User
-from shmd.daemon.registry.timers import Timers
 
 CACHE_SECONDS = 5.0
 MAX_CACHED = 1024
 _MAX_ENDINGS = 1024
+
+Timed = Segment | Ticket | Cached
+
+
+class Timers:
+    """Deadlines, each for one thing."""
+
+    def __init__(self) -> None:
+        self._current: dict[Timed, tuple[float, int, Timed]] = {}
+        self._heap: list[tuple[float, int, Timed]] = []
+        self._order = itertools.count()
+
+    def set(self, key: Timed, deadline: float) -> None:
+        self._current[key] = entry = (deadline, next(self._order), key)
+        heapq.heappush(self._heap, entry)
+        # Replaced entries stay in the heap, where a long timer that is set often would pile up.
+        if len(self._heap) > 2 * len(self._current) + 64:
+            self._heap = sorted(self._current.values())
+
+    def cancel(self, key: Timed) -> None:
+        self._current.pop(key, None)
+
+    def earliest(self) -> float:
+        while self._heap and self._current.get(self._heap[0][2]) is not self._heap[0]:
+            heapq.heappop(self._heap)
+        return self._heap[0][0] if self._heap else math.inf
+
+    def pop_due(self, now: float) -> Timed | None:
+        if self.earliest() > now:
+            return None
+        key = heapq.heappop(self._heap)[2]
+        del self._current[key]
+        return key
 
 
 class Lifetimes:
@@ -18,7 +52,7 @@ class Lifetimes:
     def __init__(self, pools: Iterable[Pool]) -> None:
         self.pools = {pool.name: pool for pool in pools}
         self.segments: dict[int, Segment] = {}
-        self.timers: Timers[Segment | Ticket | Cached] = Timers()
+        self.timers = Timers()
         self.effects = Effects()
 
     def add_segment(self, segment: Segment) -> None:

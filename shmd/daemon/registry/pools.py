@@ -20,9 +20,10 @@ class Cached:
 @dataclass(eq=False)
 class Pool:
     name: str
-    device: str
-    capacity: int
-    granularity: int
+    # The defaults are for restored segments whose device has not come back: nothing more fits.
+    device: str = "unavailable"
+    capacity: int = 0
+    granularity: int = 1
     quota: int | None = None
     max_keep: float = math.inf
     used: int = 0

@@ -1,8 +1,9 @@
 """What each request and each departure does to the state."""
 
+import itertools
 from collections.abc import Callable, Iterable
 
-from shmd.daemon.registry import checks, explain, generations
+from shmd.daemon.registry import checks, explain
 from shmd.daemon.registry.eviction import make_room
 from shmd.daemon.registry.lifetimes import Lifetimes
 from shmd.daemon.registry.pools import Pool
@@ -25,6 +26,7 @@ from shmd_protos.v1 import shmd_pb2 as pb
 
 ORPHAN_TICKET_SECONDS = 600.0
 _MAX_RECEIPTS = 256
+_MAX_GENERATION = 2**63 - 1
 _MORE_SEGMENTS = (
     ". Each costs it a descriptor: free some, or start it with a higher `ulimit -Hn` (LimitNOFILE)."
 )
@@ -193,7 +195,7 @@ class Registry(Lifetimes):
             raise errors.NotFound(explain.missing(user, request.name, now))
         if request.HasField("above"):
             parents = [entry for entry in entries if isinstance(entry, Segment)]
-            entries = [later for p in parents for later in generations.above(p, request.above)]
+            entries = [later for p in parents for later in _generations_above(p, request.above)]
         loose = []
         for entry in entries:
             if isinstance(entry, Claim):
@@ -267,11 +269,8 @@ class Registry(Lifetimes):
         count = len(user.segments) + exported
         check_limit("segments", self.limits.segments, count, counted, _MORE_SEGMENTS)
         if self.descriptors >= self.limits.all_segments:
-            raise errors.limit_reached(
-                "descriptors",
-                self.limits.all_segments,
-                f"the daemon has {len(self.segments):,} segments, all that it can{_MORE_SEGMENTS}",
-            )
+            message = f"the daemon has {len(self.segments):,} segments, all that it can"
+            raise errors.limit_reached("descriptors", None, message + _MORE_SEGMENTS)
         cached = pool.cached_for(client, size) if recycle else None
         if cached and max(pool.over_capacity(size), pool.over_quota(user.uid, size)) <= 0:
             self.uncache(cached)
@@ -312,7 +311,7 @@ class Registry(Lifetimes):
         if segment.name or parent.parent or parent.claim or not parent.name:
             raise errors.InvalidRequest("a generation is an unnamed segment under a published one")
         generation = request.generation or next(reversed(parent.generations), 0) + 1
-        replaced = generations.replaced_by(parent, generation)
+        replaced = _replaced_by(parent, generation)
         for old in replaced:
             self.unname(old, now, "released")
         segment.name, segment.parent, segment.generation = parent.name, parent, generation
@@ -370,6 +369,30 @@ def check_limit(limit: str, allowed: int, count: int, what: str, remedy: str = "
     if count >= allowed:
         message = f"you have {count:,} {what}, and the daemon allows one user {allowed:,}{remedy}"
         raise errors.limit_reached(limit, allowed, message)
+
+
+def _generations_above(parent: Segment, number: int) -> list[Segment]:
+    newest_first = reversed(parent.generations.values())
+    return list(itertools.takewhile(lambda later: later.generation > number, newest_first))
+
+
+def _replaced_by(parent: Segment, number: int) -> list[Segment]:
+    """The generations that must go for `number` to be the newest. Raises if they may not.
+
+    A restarted trainer repeats the steps that only some of its ranks had saved. Going back over
+    a live publisher's work, or past the whole history, is a mistake that would lose data.
+    """
+    if number > _MAX_GENERATION:
+        raise errors.InvalidRequest(f"a version is below 2**63, not {number}")
+    replaced = _generations_above(parent, number - 1)
+    if replaced:
+        live = {client.pid for client in parent.user.clients}
+        if number < next(iter(parent.generations)) or any(s.creator_pid in live for s in replaced):
+            raise errors.InvalidRequest(
+                f'"{parent.name}" is at version {replaced[0].generation}, so the next must be '
+                f"above that, not {number}. To go back, drop the later ones with rewind()."
+            )
+    return replaced
 
 
 def _agree(existing: pb.Spec, asked: pb.Spec) -> bool:

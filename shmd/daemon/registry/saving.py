@@ -129,8 +129,7 @@ def _restore_segment(registry: Registry, entry: saved.Record) -> None:
         generation=message.generation,
     )
     if segment.spec.pool not in registry.pools:
-        # Its device did not come back. What is there stays, and nothing more fits.
-        registry.pools[segment.spec.pool] = Pool(segment.spec.pool, "unavailable", 0, 1)
+        registry.pools[segment.spec.pool] = Pool(segment.spec.pool)
     registry.add_segment(segment)
     if segment.parent:
         segment.parent.generations[segment.generation] = segment

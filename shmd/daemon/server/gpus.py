@@ -13,17 +13,17 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from shmd.daemon.backends import Backend, cuda, nvml
+from shmd.daemon.backends import cuda, nvml
 from shmd.daemon.config import Settings
 from shmd.daemon.registry import explain
 from shmd.daemon.registry.eviction import could_make_room, evict
-from shmd.daemon.registry.pools import Pool
 from shmd.daemon.registry.state import Segment, User
 from shmd.daemon.server.runtime import Runtime
-from shmd_protos.cuda import NOT_READY, is_gpu_pool
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
+from shmd_protos.names import is_gpu_pool
 from shmd_protos.units import format_size
 from shmd_protos.v1 import shmd_pb2 as pb
+from shmd_system.cuda_driver import NO_DEVICE, NOT_READY
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +38,9 @@ _MAX_RETRY_SECONDS = 60.0
 
 
 class Gpus:
-    def __init__(
-        self, node: Runtime, pool_for: Callable[[Backend], Pool], settings: Settings, restarts: int
-    ) -> None:
-        self.problems = [_STARTING]
-        self._node = node
+    def __init__(self, runtime: Runtime, settings: Settings, restarts: int) -> None:
+        self.problems = cuda.Problems({"": _STARTING})
+        self._runtime = runtime
         self._backends: dict[str, cuda.CudaBackend] = {}
         # A thread for each GPU, so that one that hangs holds up no other.
         self._threads: dict[str, ThreadPoolExecutor] = {}
@@ -53,9 +51,9 @@ class Gpus:
         self._retry_pause = 1.0
         self._expected_by = time.monotonic() + (_FIGURES_SECONDS if restarts else _DRIVER_SECONDS)
         self._loop = asyncio.get_running_loop()
-        self._discovery = self._loop.create_task(self._discover(pool_for, settings))
+        self._discovery = self._loop.create_task(self._discover(settings))
         # Restored pools serve their segments before their GPUs are found, within the same rules.
-        for name, pool in node.registry.pools.items():
+        for name, pool in runtime.registry.pools.items():
             pool.max_keep = settings.pool(name).max_keep
 
     async def require(self, pool: str, wait: float = 0.0) -> None:
@@ -66,9 +64,10 @@ class Gpus:
         search = self._retry() if self._discovery.done() and not self._backends else self._discovery
         await asyncio.wait([search], timeout=_DRIVER_SECONDS + min(max(0, wait), 600))
         if pool not in self._backends:
-            reasons = [line for line in self.problems if pool in line or not self._backends]
+            lines = self.problems.by_pool
+            reasons = [line for name, line in lines.items() if name == pool or not self._backends]
             reason = "; ".join(reasons) or f"the daemon sees only {', '.join(self._backends)}"
-            hint = _slurm_hint() if reason.startswith("the daemon sees") else ""
+            hint = _slurm_hint() if not reasons or self.problems.status == NO_DEVICE else ""
             raise DeviceUnavailable(f"no pool for {pool}: {reason}{hint}")
 
     async def refuse_if_hopeless(
@@ -77,7 +76,7 @@ class Gpus:
         """Booking evicts what a full pool must lose. That is in vain if the GPU stays too full."""
         if spec.pool not in self._backends or not spec.HasField("nbytes"):
             return
-        pool, began = self._node.registry.pools[spec.pool], time.monotonic()
+        pool, began = self._runtime.registry.pools[spec.pool], time.monotonic()
         size = pool.round_up(spec.nbytes)
 
         def would_evict() -> bool:
@@ -86,7 +85,7 @@ class Gpus:
 
         while would_evict():
             free = (await self.usage(_FREEING_SECONDS)).get(pool.name, nvml.Usage()).free
-            with self._node.transaction() as now:
+            with self._runtime.transaction() as now:
                 if free is None or could_make_room(pool, user, size, size - free, now):
                     return
                 if not self._may_be_freeing(pool.name, began) and would_evict():
@@ -116,21 +115,22 @@ class Gpus:
         await asyncio.wait([measuring], timeout=patience)
         return measuring.result() if measuring.done() else {}
 
-    async def _discover(self, pool_for: Callable[[Backend], Pool], settings: Settings) -> None:
+    async def _discover(self, settings: Settings) -> None:
         try:
             backends, self.problems = await self._loop.run_in_executor(self._monitor, cuda.discover)
         except Exception as error:  # whatever the bindings do, the CPU pool must go on
-            backends, self.problems = [], [f"the daemon cannot use cuda-bindings: {error!r}"]
+            problem = f"the daemon cannot use cuda-bindings: {error!r}"
+            backends, self.problems = [], cuda.Problems({"": problem})
         for backend in backends:
-            pool = pool_for(backend)
-            self._node.add_pool(backend, pool)
+            pool = self._runtime.add_pool(backend, settings.pool(backend.name))
             self._backends[pool.name] = backend
             self._threads[pool.name] = ThreadPoolExecutor(1, pool.device)
             log.info("pool %s (%s): %s", pool.name, pool.device, format_size(pool.capacity))
         for name in filter(is_gpu_pool, settings.pools):
-            if backends and name not in self._backends and name not in "".join(self.problems):
-                self.problems.append(f"the configuration names {name}, which the daemon cannot see")
-        for problem in self.problems:
+            if backends and name not in self._backends:
+                problem = f"the configuration names {name}, which the daemon cannot see"
+                self.problems.by_pool.setdefault(name, problem)
+        for problem in self.problems.by_pool.values():
             log.log(logging.WARNING if backends else logging.INFO, "%s", problem)
         if backends:
             self._monitor.submit(nvml.measure, ())  # starts NVML before anyone is waiting for it
@@ -143,7 +143,7 @@ class Gpus:
         def retry() -> None:
             self._retry().add_done_callback(lambda _: self._retry_later())
 
-        if NOT_READY in "".join(self.problems):
+        if self.problems.status == NOT_READY:
             self._loop.call_later(self._retry_pause, retry)
             self._retry_pause = min(2 * self._retry_pause, _MAX_RETRY_SECONDS)
 
@@ -169,17 +169,17 @@ class Gpus:
 
     async def _back(self, segment: Segment) -> None:
         name = segment.spec.pool
-        pool = self._node.registry.pools[name]
+        pool = self._runtime.registry.pools[name]
         if await self._export(segment):
             return
         # Others use the GPU too, so it can be full while its pool is not.
         usage = (await self.usage(_FREEING_SECONDS)).get(name, nvml.Usage())
         # What seems to be missing, then all of it: the driver cannot hand out every free byte.
         for short in sorted({segment.size - (usage.free or 0), segment.size}):
-            with self._node.transaction() as now:
-                if not self._node.awaits_memory(segment):
+            with self._runtime.transaction() as now:
+                if not self._runtime.awaits_memory(segment):
                     return
-                if not evict(self._node.registry, pool, segment.user, short, now):
+                if not evict(self._runtime.registry, pool, segment.user, short, now):
                     break
             if await self._export(segment):
                 return
@@ -190,11 +190,11 @@ class Gpus:
 
     async def _export(self, segment: Segment) -> bool:
         """False if the GPU is full, and stays so once what was freed has had time to return."""
-        name, node = segment.spec.pool, self._node
+        name, runtime = segment.spec.pool, self._runtime
         began, pause = time.monotonic(), 0.002
-        while node.awaits_memory(segment):
+        while runtime.awaits_memory(segment):
             with contextlib.suppress(OutOfMemory):
-                node.add_descriptor(segment, await self._allocate(name, segment.size))
+                runtime.add_descriptor(segment, await self._allocate(name, segment.size))
                 return True
             if not self._may_be_freeing(name, began):
                 return False
@@ -204,19 +204,17 @@ class Gpus:
 
     async def _allocate(self, pool: str, size: int) -> int:
         """Some virtual GPUs claim the features and then fail here, which Status then tells."""
-        backend = self._backends[pool]
+        backend, problems = self._backends[pool], self.problems.by_pool
+        problems.pop(pool, None)
         try:
-            try:
-                return await self._loop.run_in_executor(self._threads[pool], backend.export, size)
-            finally:
-                self.problems = [line for line in self.problems if pool not in line]
+            return await self._loop.run_in_executor(self._threads[pool], backend.export, size)
         except DeviceUnavailable as error:
-            self.problems.append(cuda.cannot_use(pool, backend.device, error))
-            raise DeviceUnavailable(self.problems[-1]) from error
+            problems[pool] = cuda.cannot_use(pool, backend.device, error)
+            raise DeviceUnavailable(problems[pool]) from error
 
     def _may_be_freeing(self, pool: str, began: float) -> bool:
         """Whether a wait that `began` then should go on, for memory that is yet to return."""
-        return time.monotonic() <= min(began, self._node.last_freed[pool]) + _FREEING_SECONDS
+        return time.monotonic() <= min(began, self._runtime.last_freed[pool]) + _FREEING_SECONDS
 
 
 def _slurm_hint() -> str:
@@ -227,6 +225,6 @@ def _slurm_hint() -> str:
     return (
         f". It was started by task {task} of Slurm step {job}.{step}, and Slurm lets it use only "
         "that task's GPUs. Give srun --gres-flags=allow-task-sharing (Slurm 23.11 or later), or "
-        "--gpus-per-node in place of --gpus-per-task and --gpu-bind, or have the node's "
+        "--gpus-per-runtime in place of --gpus-per-task and --gpu-bind, or have the node's "
         "administrator run `shmd install`."
     )

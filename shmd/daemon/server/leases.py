@@ -109,10 +109,16 @@ class Watcher(Generic[Subject]):
 
     def catch_up(self) -> None:
         """See every release that a caller made before its request."""
+        while self._poll.poll(0):
+            # Events on a file carry no name, so all have one size.
+            for watch, mask, _, _ in _EVENT.iter_unpack(os.read(self._inotify, 1 << 16)):
+                if mask & _IN_Q_OVERFLOW:
+                    self._recent.update(self._watches)
+                elif watch in self._subjects:
+                    self._recent.add(self._subjects[watch])
         if self._recent:
+            self._schedule(self._look_again, _SECOND_LOOK)
             self._look(list(self._recent))
-        if self._poll.poll(0):
-            self._read()
 
     def _listen(self) -> None:
         self._loop.add_reader(self._inotify, self._on_event)
@@ -122,21 +128,7 @@ class Watcher(Generic[Subject]):
         # busy client does not wake the daemon for each.
         self._loop.remove_reader(self._inotify)
         self._loop.call_later(_GATHER_SECONDS, self._listen)
-        self._read()
-
-    def _read(self) -> None:
-        suspects: set[Subject] = set()
-        while self._poll.poll(0):
-            # Events on a file carry no name, so all have one size.
-            for watch, mask, _, _ in _EVENT.iter_unpack(os.read(self._inotify, 1 << 16)):
-                if mask & _IN_Q_OVERFLOW:
-                    suspects.update(self._watches)
-                elif watch in self._subjects:
-                    suspects.add(self._subjects[watch])
-        if suspects:
-            self._recent |= suspects
-            self._schedule(self._look_again, _SECOND_LOOK)
-            self._look(suspects)
+        self.catch_up()
 
     def _look_again(self) -> None:
         suspects, self._recent = self._recent, set()
@@ -148,10 +140,8 @@ class Watcher(Generic[Subject]):
     def _close_batch(self) -> None:
         # Each batch waits its whole second, however late in the batch a suspect joined.
         batch, self._older = self._older, set()
-        self._look(list(batch))
-        self._loop.call_later(
-            _LAST_LOOK, lambda: self._look([s for s in batch if s in self._watches])
-        )
+        self._look(batch)
+        self._loop.call_later(_LAST_LOOK, lambda: self._look(batch & self._watches.keys()))
 
     def _sweep(self) -> None:
         self._look(list(self._unwatched))

@@ -22,6 +22,7 @@ from shmd_protos.version import __version__
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Wanted = pb.AcquireRequest | pb.AllocateRequest
 
 
 @dataclass(slots=True)
@@ -75,11 +76,10 @@ class Operations:
             self._registry.say_goodbye(self._runtime.client_for(caller.token))
         return _DONE
 
-    async def acquire(self, caller: Caller, request: pb.AcquireRequest) -> pb.Grant:
+    async def acquire(self, caller: Caller, request: Wanted) -> pb.Grant:
         return await self._grant(caller, request, _with_ticket)
 
-    async def allocate(self, caller: Caller, request: pb.AllocateRequest) -> pb.Grant:
-        return await self._grant(caller, request, _with_ticket)
+    allocate = acquire
 
     async def submit(self, caller: Caller, submission: pb.Submission) -> Answer:
         request = submission.allocate if submission.HasField("allocate") else submission.acquire
@@ -172,7 +172,8 @@ class Operations:
                 clients=len(self._registry.clients),
                 waiters=len(self._runtime.waiters),
                 segments=len(self._registry.segments),
-                gpu_problems=self._gpus.problems,
+                gpu_problems=self._gpus.problems.by_pool.values(),
+                cuda_status=self._gpus.problems.status,
             )
             for pool in self._registry.pools.values():
                 shown = reply.pools.add(name=pool.name, device=pool.device)
@@ -183,13 +184,11 @@ class Operations:
         return reply
 
     async def _grant(
-        self,
-        caller: Caller,
-        request: pb.AcquireRequest | pb.AllocateRequest,
-        finish: Callable[[Client, Grant, str], T],
+        self, caller: Caller, request: Wanted, finish: Callable[[Client, Grant, str], T]
     ) -> T:
         """Acquire or Allocate. `finish` makes the reply, within a transaction."""
         runtime, result = self._runtime, "cancelled"
+        grant: Grant | None
         try:
             if request.spec.pool != "cpu":
                 await self._check_gpu(caller, request)
@@ -197,10 +196,8 @@ class Operations:
                 client = runtime.client_for(caller.token)
                 if isinstance(request, pb.AllocateRequest):
                     grant = self._registry.allocate(client, request, now)
-                elif ready := self._registry.acquire(client, request, now):
-                    grant = ready
-                else:
-                    grant, waiting = None, runtime.waiters.add(client, request, now)
+                elif not (grant := self._registry.acquire(client, request, now)):
+                    waiting = runtime.waiters.add(client, request, now)
                 if grant and not (grant.segment and runtime.awaits_memory(grant.segment)):
                     result = grant.result
                     return finish(client, grant, request.request_id)
@@ -221,9 +218,7 @@ class Operations:
         finally:
             runtime.events.acquires[result] += 1
 
-    async def _check_gpu(
-        self, caller: Caller, request: pb.AcquireRequest | pb.AllocateRequest
-    ) -> None:
+    async def _check_gpu(self, caller: Caller, request: Wanted) -> None:
         name, variant, wait = "", "", 0.0
         if isinstance(request, pb.AcquireRequest):
             if not request.create:
@@ -273,9 +268,5 @@ class Operations:
 def _with_ticket(client: Client, grant: Grant, ticket_id: str) -> pb.Grant:
     if grant.segment is None:
         return pb.Grant(claimed=True)
-    return pb.Grant(
-        segment=grant.segment.message(),
-        ticket=ticket_id,
-        claimed=grant.claimed,
-        recycled=grant.segment.recycled,
-    )
+    segment, recycled = grant.segment.message(), grant.segment.recycled
+    return pb.Grant(segment=segment, ticket=ticket_id, claimed=grant.claimed, recycled=recycled)

@@ -16,8 +16,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from shmd.daemon.backends import Backend
 from shmd.daemon.backends.cpu import sealed_memfd
-from shmd.daemon.persistence.closing import close_segment, close_soon
+from shmd.daemon.config import PoolSettings
+from shmd.daemon.persistence.handover import close_segment, close_soon
 from shmd.daemon.persistence.journal import Journal
+from shmd.daemon.quantities import Size
 from shmd.daemon.registry import saving
 from shmd.daemon.registry.pools import Pool
 from shmd.daemon.registry.registry import Registry, check_limit
@@ -32,11 +34,9 @@ _RETRY_SECONDS = 30.0
 
 
 class Runtime:
-    def __init__(
-        self, backends: Sequence[Backend], pools: Sequence[Pool], limits: Limits, journal: Journal
-    ) -> None:
-        self.backends = {backend.name: backend for backend in backends}
-        self.registry = Registry(pools, limits, lambda: secrets.randbits(63) + 1, self._provide)
+    def __init__(self, limits: Limits, journal: Journal) -> None:
+        self.backends: dict[str, Backend] = {}
+        self.registry = Registry([], limits, lambda: secrets.randbits(63) + 1, self._provide)
         self.waiters = Waiters(self.registry)
         self.events = Events()
         # Called after every change, for whoever must know that the daemon is not idle.
@@ -54,19 +54,19 @@ class Runtime:
     def restore(self) -> None:
         """Take over from the previous server, with the holders as the kernel now has them."""
         stored = self._journal.read()
-        for record, descriptors in stored:
-            if record.HasField("presence"):
-                user = self.registry.user(record.uid)
+        for entry, descriptors in stored:
+            if entry.HasField("presence"):
+                user = self.registry.user(entry.uid)
                 self._presence[user] = descriptors[0]
                 self._watcher.add(user, descriptors[0])
-            elif record.HasField("segment"):
-                self._memory[record.segment.segment.id] = descriptors
+            elif entry.HasField("segment"):
+                self._memory[entry.segment.segment.id] = descriptors
 
         def watch(segment: Segment) -> set[int]:
             self._watcher.add(segment, self._file_of(segment))
             return locks.locked_keys(self._file_of(segment))
 
-        saving.restore(self.registry, (record for record, _ in stored), watch, time.monotonic())
+        saving.restore(self.registry, (entry for entry, _ in stored), watch, time.monotonic())
         for segment in list(self.registry.segments.values()):
             mark = os.lseek(self._file_of(segment), 0, os.SEEK_CUR) if segment.tickets else 0
             for ticket in [t for t in segment.tickets if t.client and _mark_of(t) == mark]:
@@ -125,10 +125,8 @@ class Runtime:
     def lease(self, client: Client, segment: Segment, readonly: bool) -> list[int]:
         """Descriptors to send. The first is the lease, which the caller closes."""
         file, *others = self._memory[segment.id]
-        try:
+        with _descriptor_limit():
             lease = leases.new_lease(file, client.key, readonly)
-        except OSError as error:
-            raise _no_descriptor(error) from error
         self.registry.add_lease(segment, client.key)
         return [lease, *others]
 
@@ -138,16 +136,19 @@ class Runtime:
         It cannot end the ticket: if our reply was not sent, the lease died with us. Nor can it keep
         it: if the reply was sent, nobody will come for it. So it gives the caller time to retry.
         """
-        # The keeper's descriptor shares this offset, which is far cheaper to set than a record.
+        # The keeper's descriptor shares this offset, which costs far less than a journal entry.
         os.lseek(self._file_of(ticket.segment), _mark_of(ticket), os.SEEK_SET)
 
-    def add_pool(self, backend: Backend, pool: Pool) -> None:
-        """For a device that is found late. Restored segments may be on its books already."""
-        self.backends[pool.name] = backend
-        books = self.registry.pools.pop(pool.name, pool)
-        for setting in ("device", "capacity", "granularity", "quota", "max_keep"):
-            setattr(books, setting, getattr(pool, setting))
-        self.registry.pools[pool.name] = books
+    def add_pool(self, backend: Backend, settings: PoolSettings) -> Pool:
+        """A GPU is found late, so restored segments may be on its pool's books already."""
+        name, pools = backend.name, self.registry.pools
+        self.backends[name] = backend
+        pool = pools[name] = pools.pop(name, Pool(name))
+        pool.device, pool.granularity = backend.device, backend.granularity
+        pool.capacity = (settings.capacity or Size(share=backend.default_share)).of(backend.total)
+        pool.quota = settings.quota.of(pool.capacity) if settings.quota else None
+        pool.max_keep = settings.max_keep
+        return pool
 
     def awaits_memory(self, segment: Segment) -> bool:
         """Whether it is a GPU's, still exists, and has only its lease page so far."""
@@ -212,7 +213,7 @@ class Runtime:
         if deadline < (self._alarm.when() if self._alarm else math.inf):
             if self._alarm:
                 self._alarm.cancel()
-            self._alarm = self._loop.call_at(deadline, self._ring)
+            self._alarm = self._loop.call_at(deadline, self._expire)
 
     def _carry_out(self, effects: Effects) -> None:
         self._journal.write(effects.changed, self._descriptors_of)
@@ -227,7 +228,7 @@ class Runtime:
             close_segment(self._memory.pop(segment_id))
         self.on_change()
 
-    def _ring(self) -> None:
+    def _expire(self) -> None:
         self._alarm = None
         with self.transaction() as now:
             self.registry.expire(now)
@@ -242,8 +243,5 @@ def _descriptor_limit() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise _no_descriptor(error) from error
-
-
-def _no_descriptor(error: OSError) -> ShmdError:
-    return limit_reached("descriptors", None, f"the daemon cannot make another descriptor: {error}")
+        message = f"the daemon cannot make another descriptor: {error}"
+        raise limit_reached("descriptors", None, message) from error

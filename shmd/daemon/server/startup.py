@@ -10,18 +10,11 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from shmd.daemon import config, logs
-from shmd.daemon.backends import Backend
 from shmd.daemon.backends.cpu import CpuBackend
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.persistence import fd_store, handover, systemd
 from shmd.daemon.persistence.journal import Journal
-from shmd.daemon.persistence.launch import (
-    EXIT_CANNOT_START,
-    EXIT_IDLE,
-    Launch,
-    raise_descriptor_limit,
-)
-from shmd.daemon.registry.pools import Pool
+from shmd.daemon.persistence.launch import EXIT_CANNOT_START, EXIT_IDLE, Launch, raise_file_limit
 from shmd.daemon.registry.state import Limits
 from shmd.daemon.server import leases
 from shmd.daemon.server.api import connection_limit, grpc_service
@@ -29,6 +22,7 @@ from shmd.daemon.server.api.descriptor_socket import DescriptorSocket
 from shmd.daemon.server.gpus import Gpus
 from shmd.daemon.server.operations import Operations
 from shmd.daemon.server.runtime import Runtime
+from shmd.daemon.server.telemetry import http_server
 from shmd.daemon.server.telemetry.metrics import Metrics
 from shmd_protos.address import Address
 from shmd_protos.units import format_size
@@ -60,12 +54,11 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     loop = asyncio.get_running_loop()
     loop.set_exception_handler(_crash)
     leases.check_kernel()
-    backends: list[Backend] = [CpuBackend()]
     channel = socket.socket(fileno=launch.channel)
-    pools = [_pool(backend, settings.pool(backend.name)) for backend in backends]
-    runtime = Runtime(backends, pools, _limits(settings), Journal(channel))
+    runtime = Runtime(_limits(settings), Journal(channel))
+    cpu = runtime.add_pool(CpuBackend(), settings.pool("cpu"))
     runtime.restore()
-    gpus = Gpus(runtime, lambda gpu: _pool(gpu, settings.pool(gpu.name)), settings, launch.restarts)
+    gpus = Gpus(runtime, settings, launch.restarts)
     metrics = Metrics(runtime, gpus, launch.restarts)
     exposed = _expose(metrics, settings, strict=not launch.restarts and not runtime.registry.users)
     address = Address(launch.address)
@@ -87,35 +80,22 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     if launch.source.idle_exit is not None:
         runtime.on_change = _idle_timer(runtime, launch.source.idle_exit)
         runtime.on_change()
-    # Before saying so: the keeper gives up on a first server that ends without a beat.
-    _beat(channel)
-    described = ", ".join(f"{pool.name} {format_size(pool.capacity)}" for pool in pools)
+    # Before saying so: the keeper gives up on a first server that ends without a heartbeat.
+    _heartbeat(channel)
     log.info(
-        "shmd %s (pid %d) serving %s: %s; %d segments; metrics %s",
-        *(__version__, os.getpid(), address, described, len(runtime.registry.segments), exposed),
+        "shmd %s (pid %d) serving %s: cpu %s; %d segments; metrics %s",
+        *(__version__, os.getpid(), address, format_size(cpu.capacity)),
+        *(len(runtime.registry.segments), exposed),
     )
-    # After the beat, which tells the keeper that it must save the state with systemd should we die.
+    # Only now that the keeper has heard from us, and so knows to save a copy should we die.
     fd_store.release()
-    await asyncio.gather(
-        server.wait_for_termination(),
-        connection_limit.watch(
-            limit, lambda: runtime.registry.descriptors + len(descriptors.connections)
-        ),
-    )
-
-
-def _pool(backend: Backend, settings: config.PoolSettings) -> Pool:
-    default = int(backend.total * backend.default_share)
-    capacity = settings.capacity.of(backend.total) if settings.capacity else default
-    quota = settings.quota.of(capacity) if settings.quota else None
-    return Pool(
-        backend.name, backend.device, capacity, backend.granularity, quota, settings.max_keep
-    )
+    watching = connection_limit.watch(runtime.registry, descriptors.connections)
+    await asyncio.gather(server.wait_for_termination(), watching)
 
 
 def _limits(settings: config.Settings) -> Limits:
     """Divide the descriptors between segments and connections, and let no user have them all."""
-    descriptors = raise_descriptor_limit()
+    descriptors = raise_file_limit()
     segments = descriptors * 3 // 4
     defaults = {
         "segments": min(Limits.segments, segments * 3 // 4),
@@ -129,7 +109,7 @@ def _expose(metrics: Metrics, settings: config.Settings, strict: bool) -> str:
         return "off"
     host, port = settings.metrics
     try:
-        return f"on {host}:{metrics.listen(host, port)}"
+        return f"on {host}:{http_server.listen(host, port, metrics.registry)}"
     except OSError as error:
         problem = f"cannot serve metrics on {host}:{port}: {error.strerror}"
         # Running jobs matter more than their metrics, and so does a port that nobody asked for.
@@ -152,11 +132,11 @@ def _idle_timer(runtime: Runtime, seconds: float) -> Callable[[], None]:
     return reset
 
 
-def _beat(channel: socket.socket) -> None:
+def _heartbeat(channel: socket.socket) -> None:
     if not _is_closed(channel):
         handover.send_alive(channel)
     if watchdog := systemd.watchdog_seconds():
-        asyncio.get_running_loop().call_later(watchdog / 8, _beat, channel)
+        asyncio.get_running_loop().call_later(watchdog / 8, _heartbeat, channel)
 
 
 def _is_closed(channel: socket.socket) -> bool:

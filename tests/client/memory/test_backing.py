@@ -12,8 +12,8 @@ import torch
 import shmd
 from shmd_client import libc
 from shmd_client.memory import backing, segments
-from shmd_protos import headroom
 from shmd_protos.v1 import shmd_pb2 as pb
+from shmd_system import headroom
 from tests.harness.needs import need
 
 MIB = 1 << 20

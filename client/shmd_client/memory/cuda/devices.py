@@ -11,11 +11,12 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from shmd_client import children
-from shmd_protos.cuda import Driver, Gpu, is_gpu_pool, visibility
 from shmd_protos.errors import DeviceUnavailable
+from shmd_protos.names import is_gpu_pool
+from shmd_system.cuda_driver import Driver, Gpu, visibility
 
 _ASK_SECONDS = 30.0
-_ASK = "from shmd_protos.cuda import Driver; print(*(gpu.pool for gpu in Driver('').gpus))"
+_ASK = "from shmd_system.cuda_driver import Driver; print(*(gpu.pool for gpu in Driver('').gpus))"
 
 _started: tuple[int, Driver] | None = None
 # By pid, so that a forked child never waits for a thread of its parent.

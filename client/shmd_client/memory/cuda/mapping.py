@@ -14,9 +14,9 @@ from shmd_client.memory.cuda import devices, pending, torch_side
 from shmd_client.memory.mapping import Mapping, containing
 from shmd_client.memory.marking import as_shared
 from shmd_client.transport.sockets import Descriptor
-from shmd_protos.cuda import Gpu, visibility
 from shmd_protos.errors import DeviceUnavailable, NotFound, OutOfMemory, ShmdError
 from shmd_protos.v1 import shmd_pb2 as pb
+from shmd_system.cuda_driver import Gpu, visibility
 
 # Addresses that stay unmapped after each segment, so that a kernel that overruns it faults rather
 # than writes to whatever is mapped next. The driver reserves in multiples of this.

@@ -10,10 +10,10 @@ from shmd_client.connection.link import ignore_reply
 from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.cuda import devices, pending
 from shmd_client.memory.mapping import Mapping, register
-from shmd_protos.cuda import Gpu
 from shmd_protos.errors import InvalidRequest, OutOfMemory, ShmdError
 from shmd_protos.units import format_size
 from shmd_protos.v1 import descriptors_pb2 as wire
+from shmd_system.cuda_driver import Gpu
 
 # The driver refuses 512 GiB in one call. A copy may not span two calls' ranges, so they are large.
 PIECE = 511 << 30

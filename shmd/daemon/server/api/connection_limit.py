@@ -10,8 +10,9 @@ import logging
 import os
 import socket
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Sized
 
+from shmd.daemon.registry.registry import Registry
 from shmd_protos.address import GRPC_SOCKET, peer_of
 
 log = logging.getLogger(__name__)
@@ -20,21 +21,21 @@ _INTERVAL = 1.0
 _DESCRIPTORS = "/proc/self/fd"
 
 
-async def watch(limit: int, accounted_for: Callable[[], int]) -> None:
-    """`accounted_for` is at most the number of descriptors that are not gRPC connections."""
-    pause, counted = _INTERVAL, 0
+async def watch(registry: Registry, other_connections: Sized) -> None:
+    limit, pause, counted = registry.limits.connections, _INTERVAL, 0
     while True:
         await asyncio.sleep(pause)
         with contextlib.suppress(OSError):
             # Before Linux 6.2 the folder's size is 0, and counting is too dear to do as often.
             size = os.stat(_DESCRIPTORS).st_size
             pause = _INTERVAL if size else 5 * _INTERVAL
-            others = (size or len(os.listdir(_DESCRIPTORS))) - accounted_for()
+            known = registry.descriptors + len(other_connections)
+            others = (size or len(os.listdir(_DESCRIPTORS))) - known
             if others > limit and others != counted:
-                counted = others - await asyncio.to_thread(_thin_out, limit)
+                counted = others - await asyncio.to_thread(_close_excess, limit)
 
 
-def _thin_out(limit: int) -> int:
+def _close_excess(limit: int) -> int:
     """Returns how many connections it ended."""
     counts: Counter[int] = Counter()
     for number in os.listdir(_DESCRIPTORS):

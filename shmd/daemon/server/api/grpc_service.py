@@ -1,11 +1,11 @@
 """The gRPC service."""
 
 import asyncio
-import contextlib
 import inspect
 import os
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any
 
 import grpc
@@ -21,13 +21,7 @@ from shmd.daemon.server.telemetry.events import log_refusal
 from shmd.daemon.server.telemetry.metrics import Metrics
 from shmd_protos.address import GRPC_SOCKET, Address
 from shmd_protos.errors import ShmdError, UnknownToken
-from shmd_protos.framing import (
-    ERROR_TRAILER,
-    MAX_REQUEST_BYTES,
-    TOKEN_HEADER,
-    fields_of,
-    parse_request,
-)
+from shmd_protos.framing import MAX_REQUEST_BYTES, TOKEN_HEADER, fields_of, parse_request
 from shmd_protos.v1 import shmd_pb2 as pb
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Shmd"]
@@ -49,10 +43,35 @@ async def start(
     metrics: Metrics,
     address: Address,
 ) -> grpc.aio.Server:
-    handlers = {
-        method.name: _submit(operations, connections, metrics)
+    timers = {m.name: metrics.timer(m.name) for m in _SERVICE.methods if not m.client_streaming}
+
+    async def call(method: MethodDescriptor, body: bytes, token: str) -> bytes:
+        began = time.perf_counter()
+        try:
+            request = parse_request(getattr(pb, method.input_type.name), body)
+            reply = getattr(operations, method.name.lower())(Caller(token), request)
+            return bytes((await reply if inspect.iscoroutine(reply) else reply).SerializeToString())
+        finally:
+            timers[method.name](time.perf_counter() - began)
+
+    async def submit(method: MethodDescriptor, bodies: AsyncIterator[bytes], token: str) -> bytes:
+        async for body in bodies:
+            began, submission = time.perf_counter(), parse_request(pb.Submission, body)
+            if not (connection := connections.get(submission.reply_to)):
+                raise UnknownToken("reply_to must come from Hello, on a connection that is open")
+            try:
+                connection.send(await operations.submit(connection.caller, submission))
+            except ShmdError as error:
+                connection.refuse(error)
+            finally:
+                name = "Allocate" if submission.HasField("allocate") else "Acquire"
+                timers[name](time.perf_counter() - began)
+        return b""
+
+    handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+        method.name: grpc.stream_unary_rpc_method_handler(partial(_handle, submit, method))
         if method.client_streaming
-        else _unary(operations, method, metrics)
+        else grpc.unary_unary_rpc_method_handler(partial(_handle, call, method))
         for method in _SERVICE.methods
     }
     server = grpc.aio.server(options=_OPTIONS)
@@ -79,78 +98,30 @@ async def start(
     return server
 
 
-def _unary(
-    operations: Operations, method: MethodDescriptor, metrics: Metrics
-) -> "grpc.RpcMethodHandler[Any, Any]":
-    operation, observe = getattr(operations, method.name.lower()), metrics.timer(method.name)
-    request_type = getattr(pb, method.input_type.name)
-
-    async def handle(body: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> Any:
-        began = time.perf_counter()
-        caller = Caller(str(dict(context.invocation_metadata() or ()).get(TOKEN_HEADER, "")))
-        try:
-            with _errors_as_status(context, method.name):
-                reply = operation(caller, parse_request(request_type, body))
-                return (await reply if inspect.iscoroutine(reply) else reply).SerializeToString()
-            return b""
-        finally:
-            observe(time.perf_counter() - began)
-            del context
-
-    return grpc.unary_unary_rpc_method_handler(handle)
-
-
-def _submit(
-    operations: Operations, connections: Mapping[str, Connection], metrics: Metrics
-) -> "grpc.RpcMethodHandler[Any, Any]":
-    acquire_took, allocate_took = metrics.timer("Acquire"), metrics.timer("Allocate")
-
-    async def answer(submission: pb.Submission) -> None:
-        began = time.perf_counter()
-        if not (connection := connections.get(submission.reply_to)):
-            raise UnknownToken("reply_to must come from Hello, on a connection that is still open")
-        try:
-            connection.send(await operations.submit(connection.caller, submission))
-        except ShmdError as error:
-            connection.refuse(error)
-        finally:
-            observe = allocate_took if submission.HasField("allocate") else acquire_took
-            observe(time.perf_counter() - began)
-
-    async def handle(
-        bodies: AsyncIterator[bytes], context: "grpc.aio.ServicerContext[bytes, bytes]"
-    ) -> bytes:
-        try:
-            with _errors_as_status(context, "Submit"):
-                async for body in bodies:
-                    await answer(parse_request(pb.Submission, body))
-            return b""
-        finally:
-            del bodies, context
-
-    return grpc.stream_unary_rpc_method_handler(handle)
-
-
-@contextlib.contextmanager
-def _errors_as_status(
-    context: "grpc.aio.ServicerContext[bytes, bytes]", method: str
-) -> Iterator[None]:
+async def _handle(
+    serve: Callable[[MethodDescriptor, Any, str], Awaitable[bytes]],
+    method: MethodDescriptor,
+    received: object,
+    context: "grpc.aio.ServicerContext[bytes, bytes]",
+) -> bytes:
+    token = dict(context.invocation_metadata() or ()).get(TOKEN_HEADER, "")
     try:
-        yield
+        return await serve(method, received, str(token))
     except ShmdError as error:
         log_refusal(error)
         context.set_code(_CODES[error.code])
         context.set_details(_shorten(str(error)))
         fields = fields_of(error)
         fields.ClearField("shortage")  # the trailers have no room for the text twice
-        context.set_trailing_metadata(((ERROR_TRAILER, fields.SerializeToString()),))
+        context.set_trailing_metadata((("shmd-error-bin", fields.SerializeToString()),))
+        return b""
     except Exception as bug:
-        report = {"message": f"{method} failed", "exception": bug, "handle": method}
+        report = {"message": f"{method.name} failed", "exception": bug, "handle": method}
         asyncio.get_running_loop().call_exception_handler(report)
         raise
     finally:
-        # Here and in the handlers: an error's traceback may keep the frame in a cycle, and older
-        # grpcio keeps an ended connection open for as long as a call's context exists.
+        # An error's traceback may keep this frame in a cycle, and older grpcio keeps an ended
+        # connection open for as long as a call's context exists.
         del context
 
 

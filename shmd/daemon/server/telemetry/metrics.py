@@ -14,7 +14,6 @@ from prometheus_client.registry import Collector
 from shmd.daemon.registry.state import Reason
 from shmd.daemon.server.gpus import Gpus
 from shmd.daemon.server.runtime import Runtime
-from shmd.daemon.server.telemetry import http_server
 from shmd_protos.names import user_name
 from shmd_protos.version import __version__
 
@@ -29,22 +28,19 @@ class Metrics(Collector):
         self._restarts = restarts
         self._loop = asyncio.get_running_loop()
         prometheus_client.disable_created_metrics()
-        self._registry = prometheus_client.CollectorRegistry()
-        self._registry.register(self)
-        prometheus_client.ProcessCollector(registry=self._registry)
+        self.registry = prometheus_client.CollectorRegistry()
+        self.registry.register(self)
+        prometheus_client.ProcessCollector(registry=self.registry)
         self._durations = prometheus_client.Histogram(
             "shmd_rpc_duration_seconds",
             "Time to answer a call. Acquire's includes waiting for the name.",
             ["method"],
             buckets=_BUCKETS,
-            registry=self._registry,
+            registry=self.registry,
         )
 
     def timer(self, method: str) -> Callable[[float], None]:
         return self._durations.labels(method).observe
-
-    def listen(self, host: str, port: int) -> int:
-        return http_server.listen(host, port, self._registry)
 
     def collect(self) -> Iterable[Metric]:
         """Runs on an HTTP thread, where looking up user names may take its time."""

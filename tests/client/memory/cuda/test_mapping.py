@@ -204,7 +204,9 @@ def test_a_process_without_a_driver_is_told_so(daemon, rank):
         def no_such_library(name):
             raise OSError(f"{name}: cannot open shared object file")
 
-        sys.modules["shmd_protos.cuda"].ctypes = type("ctypes", (), {"CDLL": no_such_library})
+        sys.modules["shmd_system.cuda_driver"].ctypes = type(
+            "ctypes", (), {"CDLL": no_such_library}
+        )
         me.client.acquire("x", 1, device="cuda")
 
     with pytest.raises(shmd.DeviceUnavailable, match="this process finds no NVIDIA driver"):

@@ -7,9 +7,9 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
-from shmd_protos.errors import DeviceUnavailable, OutOfMemory
+from shmd_protos.errors import DeviceUnavailable, OutOfMemory, with_fields
 
-NOT_READY = "CUDA_ERROR_SYSTEM_NOT_READY"
+NO_DEVICE, NOT_READY = "CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_SYSTEM_NOT_READY"
 _HINTS = {
     NOT_READY: (
         " On a node with NVSwitches, CUDA waits for the fabric manager: see"
@@ -21,10 +21,6 @@ _HINTS = {
     "CUDA_ERROR_STUB_LIBRARY": " The libcuda.so.1 on the library path is the toolkit's stub.",
     "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": " libcuda.so.1 and the kernel module differ in version.",
 }
-
-
-def is_gpu_pool(name: str) -> bool:
-    return name.startswith(("GPU-", "MIG-"))
 
 
 @dataclass(frozen=True)
@@ -61,18 +57,21 @@ class Driver:
         self.gpus = [self._identify(ordinal) for ordinal in range(self.call("cuDeviceGetCount"))]
 
     def call(self, function: str, *arguments: object) -> Any:
-        """Returns what the function writes to its output parameters: one value, or a list."""
+        """Returns what the function writes to its output parameters: one value, or a list.
+
+        An error that the driver returned has its name as `status`.
+        """
         try:
             status, *results = getattr(self.api, function)(*arguments)
         except RuntimeError as error:
             raise DeviceUnavailable(f"{self.side} has a driver that is too old: {error}") from None
         if not int(status):
             return results[0] if len(results) == 1 else results
-        if status.name == "CUDA_ERROR_NO_DEVICE":
-            raise DeviceUnavailable(f"{self.side} sees no GPU{visibility()}")
+        message = f"{function} failed in {self.side} with {status.name}."
+        if status.name == NO_DEVICE:
+            message = f"{self.side} sees no GPU{visibility()}"
         kind = OutOfMemory if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceUnavailable
-        hint = _HINTS.get(status.name, "")
-        raise kind(f"{function} failed in {self.side} with {status.name}.{hint}")
+        raise with_fields(kind(message + _HINTS.get(status.name, "")), status=status.name)
 
     @property
     def descriptor_type(self) -> Any:
