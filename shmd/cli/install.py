@@ -28,7 +28,7 @@ _SHIPPED_PYTHON = "/opt/shmd/bin/python"
 # PrivateTmp= gives the service empty ones.
 _HIDDEN_FOLDERS = ("/tmp", "/var/tmp")
 _NOBODY = 65534
-_TRIAL = (
+_LOAD_DAEMON = (
     "import sys, shmd.cli.main, shmd.daemon.server.startup; "
     "print(sys.executable, sys.base_prefix, shmd.__file__, sep='\\n')"
 )
@@ -125,8 +125,8 @@ def _check_interpreter() -> None:
     except KeyError:
         uid = gid = _NOBODY
     try:
-        trial = subprocess.run(
-            [sys.executable, "-c", _TRIAL],
+        loaded = subprocess.run(
+            [sys.executable, "-c", _LOAD_DAEMON],
             user=uid,
             group=gid,
             extra_groups=[],
@@ -136,7 +136,7 @@ def _check_interpreter() -> None:
             text=True,
             timeout=120,
         )
-        problem = trial.returncode and (trial.stderr.strip().rpartition("\n")[2] or "it crashed")
+        problem = loaded.returncode and (loaded.stderr.strip().rpartition("\n")[2] or "it crashed")
     except (OSError, subprocess.TimeoutExpired) as error:
         problem = getattr(error, "strerror", None) or "it did not load in two minutes"
     if problem:
@@ -144,7 +144,7 @@ def _check_interpreter() -> None:
             f"the service's user cannot run shmd with {os.path.realpath(sys.executable)} "
             f"({problem}). {_BETTER_PLACE}"
         )
-    for path in map(Path, trial.stdout.splitlines()):
+    for path in map(Path, loaded.stdout.splitlines()):
         for folder in _HIDDEN_FOLDERS:
             if path.is_relative_to(folder) or path.resolve().is_relative_to(folder):
                 raise CannotStart(f"the service cannot see {path} in {folder}. {_BETTER_PLACE}")

@@ -95,16 +95,17 @@ def resolve(source: Source) -> Settings:
             for key in table.values
         }
     limits = file.table("limits", _LIMIT_KEYS)
-    address = file.get("socket_dir", _address)
+    address = file.get("socket_dir", Address.parse)
     metrics = file.get("metrics", parse_host_port) if "metrics" in file.values else DEFAULT_METRICS
     if source.capacity is not None:
         pools.setdefault("cpu", {})["capacity"] = _read("--capacity", source.capacity, parse_size)
     if source.metrics is not None:
         metrics = _read("--metrics", source.metrics, parse_host_port)
     if source.socket_dir is not None:
-        address = _read("--socket-dir", source.socket_dir, _address)
+        address = _read("--socket-dir", source.socket_dir, Address.parse)
+    usual = os.environ.get("SHMD_ADDRESS") or SYSTEM_FOLDER
     return Settings(
-        address or _read("SHMD_ADDRESS", os.environ.get("SHMD_ADDRESS") or SYSTEM_FOLDER, _address),
+        address or _read("SHMD_ADDRESS", usual, Address.parse),
         metrics,
         file.get("log_level", _log_level) or "info",
         pools,
@@ -188,10 +189,6 @@ def _read(where: str, value: object, parse: Callable[[Any], T]) -> T:
 def _version(value: object) -> None:
     if str(value) != str(FORMAT):
         raise ValueError(f"this release reads version {FORMAT}, not {value!r}")
-
-
-def _address(value: Any) -> Address:
-    return Address.parse(value)
 
 
 def _log_level(value: object) -> str:

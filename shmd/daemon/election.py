@@ -1,4 +1,4 @@
-"""Makes sure that one daemon has an address."""
+"""Makes sure that only one daemon listens at an address."""
 
 import contextlib
 import errno
@@ -22,7 +22,7 @@ class AddressTaken(CannotStart):
 
 
 @dataclass(frozen=True)
-class Seat:
+class Listening:
     """The listening descriptor socket, and the folder's lock if the address is a folder."""
 
     listener: socket.socket
@@ -34,7 +34,7 @@ class Seat:
 
 
 @contextlib.contextmanager
-def elected(address: Address) -> Iterator[Seat]:
+def elected(address: Address) -> Iterator[Listening]:
     with contextlib.ExitStack() as stack:
         try:
             lock = None if address.abstract else _lock_folder(address, stack)
@@ -48,7 +48,7 @@ def elected(address: Address) -> Iterator[Seat]:
             raise CannotStart(
                 f"cannot listen in {address}: {error.strerror}. Choose a folder with --socket-dir."
             ) from error
-        yield Seat(listener, lock)
+        yield Listening(listener, lock)
 
 
 @contextlib.contextmanager

@@ -79,8 +79,8 @@ def test_killed_with_a_descriptor_in_flight(daemon, rank, tmp_path, with_child):
         me.client.pools()
         arrived = Socket.wait_for_input
 
-        def stall(connection, deadline):
-            arrived(connection, deadline)
+        def stall(connection, deadline, **options):
+            arrived(connection, deadline, **options)
             child = with_child and os.fork()
             if child or not with_child:
                 (tmp_path / str(int(child))).touch()

@@ -88,10 +88,10 @@ class Link:
             self._retry(self._greet, PATIENCE)
         return presence
 
-    def call(self, method: str, request: Message, reply: type[M], patience: float = PATIENCE) -> M:
+    def call(self, method: str, request: Message, reply: type[M]) -> M:
         """A gRPC call that the daemon answers at once."""
         body = request.SerializeToString()
-        return parse_reply(reply, self._retry(lambda by: self._call(method, body, by), patience))
+        return parse_reply(reply, self._retry(lambda by: self._call(method, body, by), PATIENCE))
 
     def submit(self, submission: pb.Submission, use: Use[T], reminder: Reminder | None = None) -> T:
         """Acquire or Allocate, and Redeem. After a restart it waits for the rest of its time."""

@@ -60,8 +60,11 @@ def obtain(
     # absent. A process that has just had to create one name will likely have to create the next.
     creating = request.create and request.spec.pool == "cpu"
     if not (skips_open := creating and link.expects_absent):
-        ready = wire.DescriptorRequest(open=wire.Open(acquire=request, readonly=readonly))
-        if mapping := link.exchange(ready, functools.partial(_map_if_any, link, readonly)):
+        # Filled in place, here and below: keywords and nested messages cost several times as much.
+        ready = wire.DescriptorRequest()
+        ready.open.acquire.CopyFrom(request)
+        ready.open.readonly = readonly
+        if mapping := link.exchange(ready, functools.partial(_map, link, readonly)):
             return _opened(mapping)
     me = (os.getpid(), threading.get_ident(), link, request.name, request.variant)
     if me in _filling:
@@ -120,7 +123,6 @@ def allocate(
 def redeem(link: Link, segment_id: int, ticket: str, readonly: bool) -> Mapping:
     """End the ticket and hold its segment. With no ticket, something else must be keeping it."""
     mapping = mapped(segment_id, readonly)
-    # Filled in place: keywords and a nested message cost several times as much.
     request = wire.DescriptorRequest()
     call = request.redeem
     call.segment, call.ticket = segment_id, ticket
@@ -144,8 +146,10 @@ def lend(mapping: Mapping, parent: int = 0) -> str:
 
 def _map(
     link: Link, readonly: bool, reply: wire.DescriptorReply, descriptors: list[int]
-) -> Mapping:
-    """Runs under `no_fork`. What is slow is left to `_opened`."""
+) -> Mapping | None:
+    """Runs under `no_fork`, so what is slow is left to `_opened`."""
+    if not descriptors:
+        return None
     mapping = mapped(reply.segment.id, readonly)
     if mapping is None and reply.segment.spec.pool != "cpu":
         return CudaMapping(link, reply.segment, readonly, descriptors)
@@ -155,7 +159,8 @@ def _map(
     return mapping
 
 
-def _opened(mapping: Mapping) -> Mapping:
+def _opened(mapping: Mapping | None) -> Mapping:
+    assert mapping
     if mapping.address or not isinstance(mapping, CudaMapping):
         return mapping
     mapping.open()
@@ -166,17 +171,11 @@ def _opened(mapping: Mapping) -> Mapping:
     return mapping
 
 
-def _map_if_any(
-    link: Link, readonly: bool, reply: wire.DescriptorReply, descriptors: list[int]
-) -> Mapping | None:
-    return _map(link, readonly, reply, descriptors) if descriptors else None
-
-
 def _receive(
     link: Link, readonly: bool, new: bool, reply: wire.DescriptorReply, descriptors: list[int]
 ) -> _Received:
     """Runs under `no_fork`. `new` says that the memory may be new even without a claim."""
-    mapping = _map_if_any(link, readonly and not reply.claimed, reply, descriptors)
+    mapping = _map(link, readonly and not reply.claimed, reply, descriptors)
     # Cached pages are backed already, unless that failed or was interrupted for their last segment.
     unbacked = (
         mapping
@@ -187,7 +186,6 @@ def _receive(
 
 
 def _prepared(received: _Received, prepare: Prepare | None = None) -> Mapping:
-    assert received.mapping
     if received.unbacked is None:
         return _opened(received.mapping)
     with contextlib.closing(received.unbacked) as descriptor:

@@ -32,9 +32,7 @@ class DescriptorConnection(Socket):
         # A daemon that turns a connection away says why before it closes, so read in any case.
         with _EVEN_IF_CLOSED:
             send_packet(self.raw, request.SerializeToString())
-        # The reply usually comes sooner than a sleeping core would wake.
-        native.core.input_comes_soon(self.raw.fileno())
-        self.wait_for_input(deadline)
+        self.wait_for_input(deadline, stay_awake=True)
         return self.receive(use)
 
     def receive(self, use: Use[T]) -> T:

@@ -34,6 +34,7 @@ _CANCELLED, _UNAVAILABLE = 1, 14
 class Reminder:
     """Something to do at intervals while a call is waiting."""
 
+    # In seconds.
     first: float
     then_every: float
     action: Callable[[], None]

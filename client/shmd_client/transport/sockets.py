@@ -42,7 +42,10 @@ class Socket:
         """Or has been closed by the other side."""
         return bool(self._poll.poll(0))
 
-    def wait_for_input(self, deadline: float) -> None:
+    def wait_for_input(self, deadline: float, stay_awake: bool = False) -> None:
+        """`stay_awake` is for input that usually comes sooner than a sleeping core would wake."""
+        if stay_awake and native.core.input_comes_soon(self.raw.fileno()):
+            return
         if self._poll.poll(_FIRST_SLICE_MS):
             return
         # In slices, because a signal that lands on another thread, or just before the call, does

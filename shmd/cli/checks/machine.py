@@ -59,7 +59,7 @@ def _kernel() -> Finding:
 
 def _huge_pages() -> Finding:
     if mmap.PAGESIZE > 4096:
-        # The trial would prove nothing: it is smaller than one of this kernel's huge pages.
+        # The probe would prove nothing: it is smaller than one of this kernel's huge pages.
         return Finding("huge pages", f"not sought, since pages are {format_size(mmap.PAGESIZE)}")
     try:
         if _collapses():

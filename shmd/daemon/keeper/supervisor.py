@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 
 from shmd.daemon import config, logs
-from shmd.daemon.election import Seat, elected
+from shmd.daemon.election import Listening, elected
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.keeper.config_check import LOOK_SECONDS, ConfigCheck
 from shmd.daemon.persistence import fd_store, handover, systemd
@@ -30,7 +30,7 @@ from shmd_protos.address import Address
 log = logging.getLogger(__name__)
 
 _STOP_SECONDS = 5.0
-# Under a watchdog. Long, as killing a server that is slow to start would only make it start again.
+# How long a server may take to start under a watchdog. Killing a slow one would not speed it up.
 _START_SECONDS = 300.0
 # A server that lasts less than this long counts towards a crash loop.
 _STABLE_SECONDS = 1.0
@@ -55,10 +55,10 @@ def serve(source: config.Source, on_elected: Callable[[], None] = lambda: None) 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     holdings = fd_store.load()
-    with elected(settings.address) as seat:
+    with elected(settings.address) as listening:
         on_elected()
         fd_store.save_settings(source.text)
-        keeper = _Keeper(source, settings.address, seat, holdings, refusal)
+        keeper = _Keeper(source, settings.address, listening, holdings, refusal)
         try:
             keeper.run()
         finally:
@@ -83,13 +83,13 @@ class _Keeper:
         self,
         source: config.Source,
         address: Address,
-        seat: Seat,
+        listening: Listening,
         holdings: handover.Holdings,
         refusal: str,
     ) -> None:
         self._source = source
         self._address = address
-        self._seat = seat
+        self._listening = listening
         self._holdings = holdings
         # Why the file is not the one in use, for `systemctl status`.
         self._refusal = refusal
@@ -133,7 +133,7 @@ class _Keeper:
             if status == EXIT_CANNOT_START or failed_starts > _LOOP_AFTER:
                 self._report_loop(status, min(0.05 * 2 ** min(failed_starts, 10), _MAX_PAUSE))
             elif crashes > _LOOP_AFTER:
-                self._report_loop(status, 0)  # each serves clients for as long as it lasts
+                self._report_loop(status, 0)  # no pause, as each answers clients until it dies
             elif status:
                 log.warning("the server ended (%s); starting another", describe_exit(status))
         systemd.notify("STOPPING=1")
@@ -170,9 +170,9 @@ class _Keeper:
         with channel:
             with far_end:
                 far_end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
-                listener, address = self._seat.listener.fileno(), str(self._address)
+                listener, address = self._listening.listener.fileno(), str(self._address)
                 launch = Launch(self._source, address, listener, far_end.fileno(), self._restarts)
-                inherited = [*self._seat.descriptors, far_end.fileno()]
+                inherited = [*self._listening.descriptors, far_end.fileno()]
                 try:
                     server = subprocess.Popen(
                         SERVER_COMMAND, env=launch.environment(), pass_fds=inherited

@@ -73,8 +73,7 @@ def _claim_entry(claim: Claim) -> pb.Entry:
 
 def _segment_entry(segment: Segment, now: float) -> pb.Entry:
     left = segment.deadline() - now
-    return pb.Entry(
-        segment=segment.message(),
+    entry = pb.Entry(
         variant=segment.variant,
         uid=segment.user.uid,
         state=segment.state,
@@ -85,3 +84,5 @@ def _segment_entry(segment: Segment, now: float) -> pb.Entry:
         parent=segment.parent.id if segment.parent else 0,
         removed=bool(segment.unnamed),
     )
+    segment.describe(entry.segment)
+    return entry

@@ -49,7 +49,7 @@ def encode(thing: Durable | User) -> bytes:
         case Segment():
             entry.uid = thing.user.uid
             segment = entry.segment
-            segment.segment.CopyFrom(thing.message())
+            thing.describe(segment.segment)
             segment.variant, segment.keep = thing.variant, thing.keep
             segment.parent, segment.unnamed = _id(thing.parent), thing.unnamed or ""
             if thing.idle_since is not None:

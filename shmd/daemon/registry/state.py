@@ -100,15 +100,11 @@ class Segment:
             timers.append(self.idle_since + self.keep)
         return max(timers, default=-math.inf)
 
-    def message(self) -> pb.Segment:
-        return pb.Segment(
-            id=self.id,
-            spec=self.spec,
-            size=self.size,
-            name=self.name,
-            generation=self.generation,
-            creator_pid=self.creator_pid,
-        )
+    def describe(self, message: pb.Segment) -> None:
+        """Fills it in place, which is several times cheaper than making one to be copied."""
+        message.id, message.size, message.name = self.id, self.size, self.name
+        message.generation, message.creator_pid = self.generation, self.creator_pid
+        message.spec.CopyFrom(self.spec)
 
 
 @dataclass(eq=False, slots=True)

@@ -203,7 +203,7 @@ class Gpus:
         return True
 
     async def _allocate(self, pool: str, size: int) -> int:
-        """Some virtual GPUs claim the features and then fail here, which Status then tells."""
+        """Some virtual GPUs report the features and then fail here, which Status then tells."""
         backend, problems = self._backends[pool], self.problems.by_pool
         problems.pop(pool, None)
         try:

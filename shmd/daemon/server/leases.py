@@ -149,10 +149,10 @@ class Watcher(Generic[Subject]):
             self._schedule(self._sweep, _SWEEP_SECONDS)
 
     def _schedule(self, step: Callable[[], None], delay: float) -> None:
-        def run() -> None:
-            self._scheduled.remove(step)
-            step()
-
         if step not in self._scheduled:
             self._scheduled.add(step)
-            self._loop.call_later(delay, run)
+            self._loop.call_later(delay, self._run, step)
+
+    def _run(self, step: Callable[[], None]) -> None:
+        self._scheduled.remove(step)
+        step()

@@ -121,7 +121,8 @@ class Operations:
             segment.cache_for = None
         if request.mapped:
             self._registry.end_ticket(client, request.ticket, time.monotonic())
-            answer = Answer(wire.DescriptorReply(segment=segment.message()))
+            answer = Answer(wire.DescriptorReply())
+            segment.describe(answer.reply.segment)
         else:
             grant = Grant(segment, "attached")
             answer = self._with_lease(client, grant, request.ticket, request.readonly)
@@ -261,12 +262,15 @@ class Operations:
                 registry.end_ticket(client, ticket_id, time.monotonic())
                 runtime.commit()
 
-        reply = wire.DescriptorReply(segment=segment.message(), claimed=grant.claimed)
+        reply = wire.DescriptorReply()
+        reply.claimed = grant.claimed
+        segment.describe(reply.segment)
         return Answer(reply, descriptors, afterwards)
 
 
 def _with_ticket(client: Client, grant: Grant, ticket_id: str) -> pb.Grant:
-    if grant.segment is None:
-        return pb.Grant(claimed=True)
-    segment, recycled = grant.segment.message(), grant.segment.recycled
-    return pb.Grant(segment=segment, ticket=ticket_id, claimed=grant.claimed, recycled=recycled)
+    reply = pb.Grant(claimed=grant.claimed)
+    if grant.segment:
+        reply.ticket, reply.recycled = ticket_id, grant.segment.recycled
+        grant.segment.describe(reply.segment)
+    return reply

@@ -110,23 +110,27 @@ class Runtime:
         user = self.registry.user(uid)
         check_limit("clients", self.registry.limits.clients, len(user.clients), "client processes")
         client = Client(locks.new_key(pid), secrets.token_hex(16), user)
-        with _descriptor_limit(), contextlib.ExitStack() as undo:
+        descriptors: list[int] = []
+        try:
             if user not in self._presence:
                 self._presence[user] = sealed_memfd("shmd-presence", mmap.PAGESIZE)
                 self._watcher.add(user, self._presence[user])
                 self._journal.write({user: True}, self._descriptors_of)
-            probe = leases.reopen(self._presence[user], readonly=True)
-            undo.callback(os.close, probe)
-            lease = leases.new_lease(self._presence[user], client.key, readonly=True)
-            undo.pop_all()
+            descriptors.append(leases.new_lease(self._presence[user], client.key, readonly=True))
+            descriptors.append(leases.reopen(self._presence[user], readonly=True))
+        except OSError as error:
+            close_soon(descriptors)
+            raise _out_of_descriptors(error) from error
         self.registry.add_client(client)
-        return client, [lease, probe]
+        return client, descriptors
 
     def lease(self, client: Client, segment: Segment, readonly: bool) -> list[int]:
         """Descriptors to send. The first is the lease, which the caller closes."""
         file, *others = self._memory[segment.id]
-        with _descriptor_limit():
+        try:
             lease = leases.new_lease(file, client.key, readonly)
+        except OSError as error:
+            raise _out_of_descriptors(error) from error
         self.registry.add_lease(segment, client.key)
         return [lease, *others]
 
@@ -172,8 +176,10 @@ class Runtime:
         if recycled_from:
             self._memory[segment.id] = self._memory.pop(recycled_from)
         else:
-            with _descriptor_limit():
+            try:
                 self._memory[segment.id] = self.backends[segment.spec.pool].create(segment.size)
+            except OSError as error:
+                raise _out_of_descriptors(error) from error
         self._watcher.add(segment, self._file_of(segment))
 
     def _file_of(self, segment: Segment) -> int:
@@ -238,10 +244,5 @@ def _mark_of(ticket: Ticket) -> int:
     return zlib.crc32(ticket.id.encode()) + 1
 
 
-@contextlib.contextmanager
-def _descriptor_limit() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        message = f"the daemon cannot make another descriptor: {error}"
-        raise limit_reached("descriptors", None, message) from error
+def _out_of_descriptors(error: OSError) -> ShmdError:
+    return limit_reached("descriptors", None, f"the daemon cannot make another descriptor: {error}")

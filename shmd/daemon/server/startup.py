@@ -80,7 +80,8 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     if launch.source.idle_exit is not None:
         runtime.on_change = _idle_timer(runtime, launch.source.idle_exit)
         runtime.on_change()
-    # Before saying so: the keeper gives up on a first server that ends without a heartbeat.
+    # Before the log line that says we serve. Whoever reads that may kill us, and the keeper gives
+    # up on a first server that ends without a heartbeat.
     _heartbeat(channel)
     log.info(
         "shmd %s (pid %d) serving %s: cpu %s; %d segments; metrics %s",
