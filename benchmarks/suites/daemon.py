@@ -17,7 +17,7 @@ from tests.harness.rank import Rank
 
 MANY = 10_000
 IDLE_SECONDS = 15
-NO_RECORDS = """
+NO_JOURNAL = """
 import sys
 if "-c" in sys.orig_argv:
     from shmd.daemon.persistence.journal import Journal
@@ -83,11 +83,11 @@ def idle(daemon: Daemon) -> Iterator[Row]:
 
 def keeper_cost(daemon: Daemon) -> Row:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "sitecustomize.py").write_text(NO_RECORDS)
+        Path(folder, "sitecustomize.py").write_text(NO_JOURNAL)
         with Daemon(env={"PYTHONPATH": folder}) as bare:
             creates = [functools.partial(d.client().acquire, "x", 16) for d in (daemon, bare)]
             kept, unkept = medians(*creates, rounds=31, calls=50)
-    return within("Create a small tensor", kept, "with no records for the keeper", unkept, 1.2)
+    return within("Create a small tensor", kept, "with no journal for the keeper", unkept, 1.2)
 
 
 def scrape(daemon: Daemon) -> Iterator[Row]:

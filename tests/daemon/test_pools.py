@@ -80,3 +80,13 @@ def test_the_segment_limit_follows_from_the_descriptor_limit(start_daemon):
         while True:
             held.append(client.acquire(str(len(held)), 1))
     assert 200 < len(held) == len(client.list()) < 400
+
+
+def test_a_refusal_gives_its_figures_as_fields(start_daemon):
+    client = start_daemon(config='[pools.cpu]\ncapacity = "1MiB"\nmax_keep = "1m"').client()
+    with pytest.raises(shmd.LimitReached) as limit:
+        client.acquire("x", 1, keep=61)
+    assert (limit.value.limit, limit.value.allowed) == ("max_keep", 60)
+    with pytest.raises(shmd.OutOfMemory) as full:
+        client.acquire("x", 2 << 20, "uint8")
+    assert (full.value.needed, full.value.free) == (2 << 20, 1 << 20)
