@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import dataclasses
 import math
 import os
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-import torch
+import numpy.typing as npt
 
-import shmd_client.pickling.pools  # noqa: F401
+from shmd_client.adapters import TorchMissing, devices, pinning, tensors
 from shmd_client.connection import listing
 from shmd_client.connection.discovery import find_daemon, find_namespace
 from shmd_client.connection.link import link_to, new_id
 from shmd_client.memory import arguments, segments
-from shmd_client.memory.cuda import devices, pinning
+from shmd_client.memory.cpu import CpuMapping
+from shmd_client.memory.mapping import Mapping
 from shmd_client.sharing import building, objects, records
 from shmd_client.sharing.channel import Channel
 from shmd_client.sharing.records import Records
@@ -31,9 +33,21 @@ from shmd_protos.errors import InvalidRequest, Mismatch
 from shmd_protos.names import full_name, is_gpu_pool
 from shmd_protos.v1 import shmd_pb2 as pb
 
+if TYPE_CHECKING:
+    import torch
+
 T = TypeVar("T")
 
 Info = TypeVar("Info", listing.SegmentInfo, listing.PoolInfo)
+
+
+class _TorchName(str):
+    """Stands in a signature for the object of torch's that it names."""
+
+    __repr__ = str.__str__
+
+
+_FLOAT32 = _TorchName("torch.float32")
 
 
 class Client:
@@ -69,7 +83,7 @@ class Client:
         self,
         name: str,
         shape: int | Sequence[int],
-        dtype: Any = torch.float32,
+        dtype: Any = _FLOAT32,
         device: str | int | torch.device = "cpu",
         *,
         init: Callable[[torch.Tensor], object] | None = None,
@@ -83,18 +97,44 @@ class Client:
         `init(tensor)` runs in the one process that creates it, before any other sees it. The
         tensor lives while any process holds it or a view of it, and `keep` seconds longer.
         """
-        if init is not None and not callable(init):
-            raise InvalidRequest(f"init is a function of the tensor, not {reprlib.repr(init)}")
-        spec = arguments.tensor_spec(shape, dtype, device)
+        spec = tensors.tensor_spec(shape, dtype, device)
         if pin:
             pinning.check(readonly, spec.pool)
         request = self._request(name, spec, timeout, create=True, keep=keep)
-        fill = None if init is None else lambda mapping: init(mapping.tensor())
-        mapping = segments.obtain(self._link, request, readonly=bool(readonly), init=fill)
+        mapping = self._obtain(request, readonly, init, tensors.tensor_of)
         if pin:
             pinning.pin(mapping)
-        return mapping.tensor()
+        return tensors.tensor_of(mapping)
 
+    def acquire_array(
+        self,
+        name: str,
+        shape: int | Sequence[int],
+        dtype: Any = "float32",
+        *,
+        init: Callable[[npt.NDArray[Any]], object] | None = None,
+        readonly: bool = False,
+        keep: float | str | None = None,
+        timeout: float | None = None,
+    ) -> npt.NDArray[Any]:
+        """As `acquire`, for a NumPy array. It needs no torch, and shares names with tensors."""
+        spec = arguments.array_spec(shape, dtype)
+        request = self._request(name, spec, timeout, create=True, keep=keep)
+        return _array_of(self._obtain(request, readonly, init, _array_of))
+
+    @building.releasing_on_failure
+    def attach_array(
+        self, name: str, *, readonly: bool = False, timeout: float | None = None
+    ) -> npt.NDArray[Any]:
+        """As `attach`, for a NumPy array."""
+        request = self._request(name, pb.Spec(kind="tensor"), timeout)
+        with contextlib.suppress(TorchMissing):
+            mapping = segments.obtain(self._link, request, readonly=bool(readonly))
+            if mapping.device == "cpu":
+                return _array_of(mapping)
+        raise Mismatch(f'"{request.name}" is on a GPU, where NumPy cannot reach it. Use attach.')
+
+    @building.releasing_on_failure
     def attach(
         self,
         name: str,
@@ -115,14 +155,13 @@ class Client:
         mapping = segments.obtain(self._link, request, readonly=bool(readonly))
         pool = mapping.segment.spec.pool
         if through and is_gpu_pool(through) != is_gpu_pool(pool):
-            del mapping  # or the traceback would hold the segment
             raise Mismatch(
                 f'"{request.name}" is on {devices.local_name(pool)}, and attaching never copies it '
                 f"to {device}. Leave `device` out, and copy with .to()."
             )
         if pin:
             pinning.pin(mapping)
-        return mapping.tensor(through)
+        return tensors.tensor_of(mapping, through)
 
     def share(self, obj: T, *, readonly: bool = False) -> T:
         """A copy of `obj` whose tensors and arrays are in shared memory."""
@@ -218,6 +257,14 @@ class Client:
     def __repr__(self) -> str:
         return f"shmd.Client({self.address!r}, namespace={self._namespace!r})"
 
+    def _obtain(
+        self, request: pb.AcquireRequest, readonly: bool, init: Any, wrap: Callable[[Mapping], Any]
+    ) -> Mapping:
+        if init is not None and not callable(init):
+            raise InvalidRequest(f"init is a function of the tensor, not {reprlib.repr(init)}")
+        fill = None if init is None else lambda mapping: init(wrap(mapping))
+        return segments.obtain(self._link, request, readonly=bool(readonly), init=fill)
+
     def _open(
         self, kind: type[handle.H], name: str, spec: pb.Spec, keep: float | str | None
     ) -> handle.H:
@@ -245,7 +292,14 @@ class Client:
         )
 
 
+def _array_of(mapping: Mapping) -> npt.NDArray[Any]:
+    return cast(CpuMapping, mapping).array()
+
+
 def _localised(info: Info) -> Info:
     """With its GPU as this process numbers it."""
     pool = info.name if isinstance(info, listing.PoolInfo) else info.device
-    return dataclasses.replace(info, device=devices.local_name(pool)) if is_gpu_pool(pool) else info
+    with contextlib.suppress(TorchMissing):
+        if is_gpu_pool(pool):
+            return dataclasses.replace(info, device=devices.local_name(pool))
+    return info

@@ -15,6 +15,7 @@ from shmd_protos.errors import ShmdError
 
 _SHARING, _GPUS = "sharing objects", "GPU tensors"
 _LOADER, _BACKEND = "shmd.DataLoader", 'the "shmd" backend'
+_PARAMETRIZE = "torch.nn.utils.parametrize"
 _COLLATE = "torch.utils.data._utils.collate"
 _ITERATOR = "torch.utils.data.dataloader._MultiProcessingDataLoaderIter"
 _GROUP, _GLOO_OPTIONS = (
@@ -30,7 +31,9 @@ NAMES = {
     "torch._utils._rebuild_tensor_v3": _SHARING,
     "torch._utils._rebuild_sparse_tensor": _SHARING,
     "torch._utils._rebuild_nested_tensor": _SHARING,
-    "torch.multiprocessing.reductions.StorageWeakRef": _SHARING,
+    f"{_PARAMETRIZE}._inject_new_class": "sharing a parametrised module",
+    f"{_PARAMETRIZE}._inject_property": "sharing a parametrised module",
+    "torch._C._jit_debug_module_iterators": "measuring a TorchScript module",
     "torch.utils.hooks.warn_if_has_hooks": "passing a tensor",
     "torch._C._construct_storage_from_data_pointer": _GPUS,
     "torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata": _GPUS,
@@ -65,8 +68,8 @@ NAMES = {
 }
 # Of a TypedStorage: an attribute and an argument, which its class does not show.
 TYPED_STORAGE_NAMES = ("_untyped_storage", "_internal")
-# An attribute that every Module has, and its class does not show.
-MODULE_NAMES = ("_non_persistent_buffers_set",)
+# Attributes of a Module or a ScriptModule, which their classes do not show.
+MODULE_NAMES = ("_non_persistent_buffers_set", "_modules", "_c")
 # Methods of ProcessGroup that the backend overrides where torch has no public name for them.
 FORMER_NAMES = ("_allgather_base", "_reduce_scatter_base")
 # Used only with torch 2.6.
@@ -81,7 +84,8 @@ _ALIASES = {
     "rebuild_nested": "torch._utils._rebuild_nested_tensor",
     "when_cuda_starts": "torch.cuda._lazy_call",
     "rebuild_sparse": "torch._utils._rebuild_sparse_tensor",
-    "StorageWeakRef": "torch.multiprocessing.reductions.StorageWeakRef",
+    "inject_new_class": f"{_PARAMETRIZE}._inject_new_class",
+    "inject_property": f"{_PARAMETRIZE}._inject_property",
     "warn_if_has_hooks": "torch.utils.hooks.warn_if_has_hooks",
     "WorkerIterator": _ITERATOR,
     "ExceptionWrapper": "torch._utils.ExceptionWrapper",
@@ -150,6 +154,12 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStora
         return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
     except TypeError as error:
         raise _lacking("torch.TypedStorage(_internal=)", "passing a storage") from error
+
+
+def script_attributes(module: Any) -> list[Any]:
+    """Those of a TorchScript module and of all its children, without the children themselves."""
+    found = find("torch._C._jit_debug_module_iterators")(module._c)["named_attributes_r"]
+    return [value for _, value in found if not isinstance(value, torch.ScriptModule)]
 
 
 def storage_at(address: int, device: torch.device, nbytes: int) -> Any:

@@ -22,6 +22,7 @@ NOT_TORCHS = {
     "_core",
     "_exit",
     "_extra_reducers",
+    "_pa_array",
     "_replace",
 }
 
@@ -117,8 +118,8 @@ def use_the_backend(client):
         ("torch.utils.data._utils.collate.collate_tensor_fn", use_the_loader),
         ("torch.utils.data.DataLoader.check_worker_number_rationality", use_the_loader),
         (
-            "torch.multiprocessing.reductions.StorageWeakRef",
-            lambda client: client.load("model", lambda: torch.ones(1)),
+            "torch._C._jit_debug_module_iterators",
+            lambda _: shmd.private_bytes(torch.jit.trace(torch.nn.ReLU(), torch.ones(1))),
         ),
         ("torch._C._autograd._profiler_enabled", use_the_backend),
         ("torch.distributed.AllToAllOptions", use_the_backend),

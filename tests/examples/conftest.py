@@ -1,4 +1,5 @@
 import collections
+import os
 from pathlib import Path
 
 import pytest
@@ -28,5 +29,6 @@ def node(request, start_daemon):
     if request.param == "cpu":
         return Node(start_daemon)
     gpus = request.getfixturevalue("gpus")
-    gpus.env |= {"STAND_IN_MIB": "1024", "CUDA_VISIBLE_DEVICES": "0,1"}
+    first_two = ",".join(os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:2])
+    gpus.env |= {"STAND_IN_MIB": "1024", "CUDA_VISIBLE_DEVICES": first_two}
     return Node(start_daemon, gpus)

@@ -14,12 +14,10 @@ import torch
 from shmd_client import torch_private
 from shmd_client.loader.arena import KIND, SMALL, Arena, aligned
 from shmd_client.memory.mapping import Mapping, containing
-from shmd_client.memory.storage import SharedStorage, tensor_over
-from shmd_client.pickling import storages
-from shmd_client.pickling.reducers import Reducer, carried_by
+from shmd_client.pickling import walker
+from shmd_client.pickling.reducers import REGISTERED, ByReference, carried_by
+from shmd_client.tensors.storage import bytes_of, tensor_over
 
-# As multiprocessing's. With protocol 5, a read-only array would arrive read-only.
-_PROTOCOL = 4
 _LARGE_ARRAY = 16 << 10
 _Everything = ctypes.c_char * (1 << 48)
 
@@ -48,26 +46,17 @@ class Packer:
 
     def __init__(self, carrier: Mapping, arena: Arena | None = None) -> None:
         self._carrier, self._arena = carrier, arena
-        self._reducers: dict[type, Reducer] = {}
-        self._registrations = 0
 
     def pack(self, key: Any, value: Any) -> bytes:
-        # A worker may import a library, or register a reducer, at any time.
-        if self._registrations != storages.registrations():
-            self._registrations = storages.registrations()
-            self._reducers = storages.reducers_with(_reduce_storage)
-            self._reducers[torch.UntypedStorage] = self._reducers[SharedStorage] = _reduce_storage
-        body, pickles, pooled = io.BytesIO(), io.BytesIO(), 0
+        policy, pooled = _Slots(), 0
         inline: list[memoryview] = []
         with carried_by(self._carrier) as tickets:
             try:
-                pickler = _Pickler(body, self._reducers)
-                pickler.dump(value)
-                runs = _runs(pickler.tensors)
+                body = walker.dumps(value, policy)
+                runs = _runs(policy.tensors)
                 pooled = self._place(runs, inline)
-                pickle.dump(key, pickles)
                 table = [(run.place, _views(run)) for run in runs]
-                _Pickler(pickles, self._reducers).dump((body.getvalue(), table))
+                pickles = pickle.dumps(key), walker.dumps((body, table), policy)
             except Exception:
                 for link, ticket in tickets:
                     link.abandon(ticket)
@@ -75,7 +64,7 @@ class Packer:
             finally:
                 if self._arena:
                     self._arena.finish_batch(pooled)
-        return b"".join([_INLINE.pack(sum(map(len, inline))), *inline, pickles.getvalue()])
+        return b"".join([_INLINE.pack(sum(map(len, inline))), *inline, *pickles])
 
     def _place(self, runs: list[_Run], inline: list[memoryview]) -> int:
         """Returns how many bytes are in the pool."""
@@ -116,35 +105,45 @@ def unpack(message: bytearray) -> tuple[Any, Any]:
             storage = _storage_at(place, message)
             for index, *view in views:
                 tensors[index] = tensor_over(storage, *view)
-        return key, storages.load(body, [tensors[index] for index in range(len(tensors))])
+        return key, walker.loads(body, [tensors[index] for index in range(len(tensors))])
     except Exception:
         return key, torch_private.ExceptionWrapper(where="while a DataLoader received a batch")
 
 
-class _Pickler(pickle.Pickler):
-    """Leaves a slot for each plain tensor. Every other kind reduces to those, or to storages."""
+class _Slots(ByReference):
+    """Leaves a slot for each plain tensor. Every other array comes down to those."""
 
-    def __init__(self, file: io.BytesIO, reducers: dict[type, Reducer]) -> None:
-        self.dispatch_table = reducers
-        super().__init__(file, _PROTOCOL)
+    keeps_attributes = False
+
+    def __init__(self) -> None:
         self.tensors: list[torch.Tensor] = []
         self._arrays: list[npt.NDArray[Any]] = []
 
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is torch.Tensor:
-            # torch has CUDA's own sharing, and the error for a tensor in the middle of a graph.
-            if value.is_cuda or not value.is_leaf:
-                return storages.registered(torch.Tensor)(value)
-            if is_plain(value) and not _stays_shared(value.untyped_storage().data_ptr()):
-                self.tensors.append(value)
-                return storages.slot, (len(self.tensors) - 1,)
-        elif type(value) is np.ndarray and not _stays_shared(value.ctypes.data):
-            return self._reduce_array(value)
-        return storages.reduce_subclass(value, self.dispatch_table)
+    def mapping_at(self, address: int) -> Mapping | None:
+        """A read-only tensor is copied, since this process's writes to it are in private pages."""
+        mapping = containing(address)
+        if mapping is None or mapping.segment.spec.kind == KIND:
+            return None
+        return mapping if mapping.protected or not mapping.readonly else None
 
-    def _reduce_array(self, array: npt.NDArray[Any]) -> Any:
-        if array.nbytes < _LARGE_ARRAY or array.dtype.hasobject or not array.dtype.isnative:
-            return array.__reduce__()
+    def tensor(self, tensor: torch.Tensor) -> Any:
+        shared = self.mapping_at(tensor.untyped_storage().data_ptr())
+        # torch has CUDA's own sharing, and the error for a tensor in the middle of a graph.
+        if not tensor.is_leaf or (tensor.is_cuda and not shared):
+            return REGISTERED[torch.Tensor](tensor)
+        if shared or not is_plain(tensor):
+            return super().tensor(tensor)
+        self.tensors.append(tensor)
+        return walker.slot, (len(self.tensors) - 1,)
+
+    def ordinary_storage(self, storage: torch.UntypedStorage) -> Any:
+        if storage.device.type != "cpu":
+            return super().ordinary_storage(storage)
+        return torch.Tensor.untyped_storage, (bytes_of(storage, 0, storage.nbytes()),)
+
+    def ordinary_array(self, array: npt.NDArray[Any]) -> Any:
+        if array.nbytes < _LARGE_ARRAY or not array.dtype.isnative:
+            return super().ordinary_array(array)
         if not array.flags.forc:
             array = np.ascontiguousarray(array)
         self._arrays.append(array)
@@ -162,20 +161,6 @@ def is_plain(tensor: torch.Tensor) -> bool:
         and not (tensor.is_nested or tensor.is_quantized or tensor.requires_grad)
         and not (tensor.is_conj() or tensor.is_neg())
     )
-
-
-def _stays_shared(address: int) -> bool:
-    """A read-only tensor is copied, since this process's writes to it are in private pages."""
-    mapping = containing(address)
-    return mapping is not None and not mapping.readonly and mapping.segment.spec.kind != KIND
-
-
-def _reduce_storage(storage: torch.UntypedStorage) -> Any:
-    if _stays_shared(storage.data_ptr()):
-        return storages.registered(SharedStorage)(storage)
-    if storage.device.type != "cpu":
-        return storages.by_value(storage)
-    return torch.Tensor.untyped_storage, (storages.bytes_of(storage),)
 
 
 def _rebuild_array(

@@ -1,18 +1,22 @@
 """Gives the dataset to workers that are not forked, with one copy of its tensors among them."""
 
 import ctypes
-import io
 import pickle
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
 
+from shmd_client import tensors
 from shmd_client.loader.arena import aligned
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
-from shmd_client.pickling import storages
-from shmd_client.pickling.reducers import carried_by
+from shmd_client.pickling import walker
+from shmd_client.pickling.reducers import (
+    REGISTERED,
+    ByReference,
+    carried_by,
+)
 from shmd_protos.v1 import shmd_pb2 as pb
 
 T = TypeVar("T")
@@ -31,27 +35,12 @@ class DatasetTransfer:
 
     def pack(self, value: object) -> tuple[bytes, bytes]:
         """Its pickle, and that of what goes in the slots."""
-        found: list[torch.UntypedStorage] = []
-
-        def reduce(storage: torch.UntypedStorage) -> Any:
-            if storage.device.type != "cpu" or not storage.nbytes():
-                return storages.by_value(storage)
-            found.append(storage)
-            return storages.slot, (len(found) - 1,)
-
-        reducers = storages.reducers_with(reduce)
-        reducers[torch.Tensor] = _reduce_tensor
-
-        def dumps(value: object) -> bytes:
-            pickler = _Pickler(file := io.BytesIO())
-            pickler.dispatch_table = reducers
-            pickler.dump(value)
-            return file.getvalue()
-
+        policy = _Slots()
         with carried_by(self._carrier):
-            body = dumps(value)
-            self._copy([storage for storage in found if id(storage) not in self._copies])
-            return body, dumps([self._copies[id(storage)][1] for storage in found])
+            body = walker.dumps(value, policy)
+            self._copy([storage for storage in policy.found if id(storage) not in self._copies])
+            places = [self._copies[id(storage)][1] for storage in policy.found]
+            return body, walker.dumps(places, policy)
 
     def _copy(self, originals: list[torch.UntypedStorage]) -> None:
         if not originals:
@@ -78,17 +67,26 @@ class Wrapped(Generic[T]):
         return _unpack, self.transfer.pack(self.value)
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        return storages.reduce_subclass(value, self.dispatch_table)
+class _Slots(ByReference):
+    """What torch shares already, in /dev/shm or on a GPU, goes as with torch's loader."""
 
+    def __init__(self) -> None:
+        self.found: list[torch.UntypedStorage] = []
 
-def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    """A dataset on a GPU goes by CUDA's own sharing, as with torch's loader."""
-    reduce = storages.registered(torch.Tensor) if tensor.is_cuda else storages.reduce_to_storages
-    return reduce(tensor)
+    def tensor(self, tensor: torch.Tensor) -> Any:
+        if tensor.is_cuda and not tensors.involves_a_segment(tensor):
+            return REGISTERED[torch.Tensor](tensor)
+        return super().tensor(tensor)
+
+    def ordinary_storage(self, storage: torch.UntypedStorage) -> Any:
+        if storage.device.type != "cpu":
+            return super().ordinary_storage(storage)
+        if storage.is_shared():
+            return REGISTERED[torch.UntypedStorage](storage)
+        self.found.append(storage)
+        return walker.slot, (len(self.found) - 1,)
 
 
 def _unpack(body: bytes, places: bytes) -> Wrapped[Any]:
     slots = [mapping.storage(offset, nbytes) for mapping, offset, nbytes in pickle.loads(places)]
-    return Wrapped(storages.load(body, slots))
+    return Wrapped(walker.loads(body, slots))

@@ -19,7 +19,7 @@ from shmd_client.loader.arena import Arena
 from shmd_client.loader.dataset_transfer import Wrapped
 from shmd_client.loader.framing import FramedSocket, Unbuffered
 from shmd_client.memory.mapping import Mapping
-from shmd_client.memory.storage import tensor_over
+from shmd_client.tensors.storage import tensor_over
 
 # How long a worker that is stuck in the dataset's code outlives the main process.
 _ORPHAN_SECONDS = 2.0

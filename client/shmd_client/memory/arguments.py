@@ -1,6 +1,6 @@
 """Checks what callers pass, and says what is allowed."""
 
-import functools
+import contextlib
 import math
 import numbers
 import operator
@@ -10,30 +10,49 @@ from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
-import torch
 
-from shmd_client.memory.cuda import devices
-from shmd_protos.errors import DeviceUnavailable, InvalidRequest
+from shmd_client.adapters import tensors
+from shmd_protos.errors import InvalidRequest, Mismatch
 from shmd_protos.v1 import shmd_pb2 as pb
 
 _MAX_BYTES = 2**63 - 1
 _MAX_DIMENSIONS = 64
-# Quantised types need a scale, and the narrow integers have no layout in memory.
-_UNSUPPORTED = re.compile(r"q.*|u?int[1-7]")
+_ONLY_TORCH_HAS = re.compile(r"bfloat16|complex32|float[48]_\w+|bits\w+")
 
 
-def tensor_spec(shape: object, dtype: object, device: object) -> pb.Spec:
-    sizes, element = parse_shape(shape), parse_dtype(dtype)
+def spec_of(shape: object, dtype: str, itemsize: int) -> pb.Spec:
+    """A tensor's or an array's, which are one kind."""
+    sizes = parse_shape(shape)
     # Strides must fit too, and a dimension of 0 does not shrink those.
-    if math.prod(size or 1 for size in sizes) * element.itemsize > _MAX_BYTES:
-        raise InvalidRequest(f"shape {reprlib.repr(sizes)} of {element} overflows 2**63 bytes")
-    return pb.Spec(
-        kind="tensor",
-        shape=sizes,
-        dtype=dtype_name(element),
-        pool=pool_of(device),
-        nbytes=math.prod(sizes) * element.itemsize,
+    if math.prod(size or 1 for size in sizes) * itemsize > _MAX_BYTES:
+        raise InvalidRequest(f"shape {reprlib.repr(sizes)} of {dtype} overflows 2**63 bytes")
+    nbytes = math.prod(sizes) * itemsize
+    return pb.Spec(kind="tensor", shape=sizes, dtype=dtype, pool="cpu", nbytes=nbytes)
+
+
+def array_spec(shape: object, dtype: Any) -> pb.Spec:
+    given = dtype
+    if isinstance(dtype, str) or type(dtype).__module__ == "torch":
+        given = str(dtype).removeprefix("torch.")
+    if (element := numpy_dtype(given)) is not None:
+        # By name where that says it all, since torch gives its dtypes the same names.
+        for text in (element.name, element.str):
+            if (named := numpy_dtype(text)) is not None and named == element:
+                return spec_of(shape, text, element.itemsize)
+    elif isinstance(given, str) and _ONLY_TORCH_HAS.fullmatch(given):
+        raise Mismatch(f"NumPy has no {given}. Use acquire, which gives a torch tensor.")
+    raise InvalidRequest(
+        'a dtype is a NumPy dtype of fixed size, with no objects or fields, such as "float32", '
+        f"not {reprlib.repr(dtype)}. `load` and `share` take structured arrays."
     )
+
+
+def numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
+    with contextlib.suppress(TypeError, ValueError, SyntaxError):
+        element: np.dtype[Any] = np.dtype(dtype)
+        if dtype is not None and element.itemsize and not element.hasobject:
+            return element
+    return None
 
 
 def parse_shape(shape: Any) -> tuple[int, ...]:
@@ -52,46 +71,8 @@ def parse_shape(shape: Any) -> tuple[int, ...]:
     )
 
 
-def parse_dtype(dtype: Any) -> torch.dtype:
-    found: object = dtype
-    if isinstance(dtype, str):
-        found = vars(torch).get(dtype.removeprefix("torch."))
-    elif isinstance(dtype, (np.dtype, type)):
-        try:
-            described = np.dtype(dtype)
-            found = vars(torch).get(described.name) if described.isnative else None
-        except TypeError:
-            found = None
-    if isinstance(found, torch.dtype) and not _UNSUPPORTED.fullmatch(dtype_name(found)):
-        return found
-    raise InvalidRequest(
-        "a dtype is a torch dtype with whole bytes and no quantisation, a NumPy dtype that torch "
-        f'has, or a name such as "bfloat16", not {reprlib.repr(dtype)}'
-    )
-
-
-@functools.cache
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def pool_of(device: Any) -> str:
-    """Naming a GPU initialises CUDA."""
-    if isinstance(device, int) and not isinstance(device, bool) and device >= 0:
-        device = f"cuda:{device}"
-    try:
-        parsed = torch.device(device)
-    except (RuntimeError, TypeError, ValueError):
-        raise InvalidRequest(
-            f'a device is what torch takes, such as "cpu" or "cuda:0", not {reprlib.repr(device)}'
-        ) from None
-    if parsed.type == "cpu":
-        return "cpu"
-    if parsed.type != "cuda":
-        raise DeviceUnavailable(f'shmd has no pool for {device}; it supports "cpu" and "cuda:N"')
-    # From the text: torch keeps the index in a byte, and would take cuda:256 for cuda:0.
-    index = str(device if isinstance(device, str) else parsed).partition(":")[2]
-    return devices.by_ordinal(int(index) if index else None).pool
+def pool_of(device: object) -> str:
+    return "cpu" if isinstance(device, str) and device == "cpu" else tensors.pool_of(device)
 
 
 def parse_keep(keep: object) -> float:

@@ -7,20 +7,21 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-import torch
 
 from shmd_client import libc, native
 from shmd_client.connection.link import Link
+from shmd_client.memory.arguments import numpy_dtype
 from shmd_client.memory.backing import back
 from shmd_client.memory.mapping import Mapping
-from shmd_client.memory.marking import as_shared
-from shmd_protos.errors import OutOfMemory
+from shmd_protos.errors import Mismatch, OutOfMemory
 from shmd_protos.units import format_size
 from shmd_protos.v1 import shmd_pb2 as pb
 
 # One page past the file's end. A failed resize_ leaves a tensor with its larger shape, and a write
 # that then overruns should fault rather than land in whichever segment is mapped next.
 _GUARD = mmap.PAGESIZE
+# The driver refuses to pin 512 GiB in one call. A copy may not span two pieces, so they are large.
+PIECE = 511 << 30
 
 
 class CpuMapping(Mapping):
@@ -51,14 +52,20 @@ class CpuMapping(Mapping):
         shape = (self.segment.size,)
         return {"version": 3, "typestr": "|u1", "shape": shape, "data": (self.address, False)}
 
-    def bytes(self) -> npt.NDArray[np.uint8]:
-        """The whole segment, as an array that keeps this mapping alive."""
+    def whole(self) -> npt.NDArray[np.uint8]:
         return np.asarray(self)
+
+    def array(self) -> npt.NDArray[Any]:
+        """The whole segment, as its spec describes it."""
+        spec = self.segment.spec
+        if (dtype := numpy_dtype(spec.dtype)) is None:
+            raise Mismatch(
+                f'"{self.segment.name}" has dtype {spec.dtype}, which NumPy lacks. Use attach, '
+                "which gives a torch tensor."
+            )
+        array: npt.NDArray[Any] = np.ndarray(tuple(spec.shape), dtype, self.whole())
+        array.flags.writeable = not self.readonly
+        return array
 
     def prepare(self, descriptor: int) -> None:
         back(self.link, descriptor, self.address, self.segment.size, self.segment.name)
-
-    def storage(self, offset: int, nbytes: int, through: str | None = None) -> torch.UntypedStorage:
-        self.check_range(offset, nbytes)
-        tensor = torch.frombuffer(self.bytes(), dtype=torch.uint8, count=nbytes, offset=offset)
-        return as_shared(tensor.untyped_storage())

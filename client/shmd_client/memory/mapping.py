@@ -1,65 +1,93 @@
 """A segment as this process has it mapped. The mapping is the lease."""
 
+from __future__ import annotations
+
 import abc
 import bisect
-import math
 import warnings
 import weakref
+from typing import TYPE_CHECKING
 
-import torch
+import numpy as np
+import numpy.typing as npt
 
+from shmd_client.adapters import tensors
 from shmd_client.connection import link as links
 from shmd_client.connection.link import Link
-from shmd_client.memory.arguments import parse_dtype
-from shmd_client.memory.storage import tensor_over
 from shmd_client.process import no_fork
 from shmd_protos.errors import InvalidRequest
 from shmd_protos.v1 import shmd_pb2 as pb
 
+if TYPE_CHECKING:
+    import torch
 
-class Mapping(abc.ABC):
-    """Lives as long as any storage over it, and lets go of the segment when it is collected."""
+
+class Memory(abc.ABC):
+    """Bytes at an address, which live as long as any array or storage over them."""
 
     address: int
+    size: int
+    device = "cpu"
     # Whether a write faults. Where a read-only mapping is not protected, it goes to private pages.
     protected = False
+
+    @abc.abstractmethod
+    def whole(self) -> npt.NDArray[np.uint8]: ...
+
+    def bytes(self, offset: int, nbytes: int) -> npt.NDArray[np.uint8]:
+        """The memory itself if it is the CPU's, and a copy if it is a GPU's."""
+        self.check_range(offset, nbytes)
+        part = self.whole()[offset : offset + nbytes]
+        part.flags.writeable = not self.protected
+        return part
+
+    def storage(self, offset: int, nbytes: int, through: str | None = None) -> torch.UntypedStorage:
+        """A GPU's is reached `through` the GPU with that pool name, if this process sees it."""
+        self.check_range(offset, nbytes)
+        return tensors.storage_over(self.whole(), offset, nbytes)
+
+    def finish(self) -> None:  # noqa: B027
+        """Wait for writes that this process has launched but not yet made. A CPU has none."""
+
+    def check_range(self, offset: int, nbytes: int) -> None:
+        if not 0 <= offset < offset + nbytes <= self.size:
+            raise InvalidRequest(f"{nbytes:,} bytes at {offset:,} are not within {self.size:,}")
+
+
+class PrivateMemory(Memory):
+    """Stands in for a mapping."""
+
+    def __init__(self, data: npt.ArrayLike, device: str = "cpu") -> None:
+        self._data: npt.NDArray[np.uint8] = np.asarray(data)
+        self.address, self.size, self.device = self._data.ctypes.data, len(self._data), device
+
+    def whole(self) -> npt.NDArray[np.uint8]:
+        return self._data
+
+
+class Mapping(Memory):
+    """Lets go of the segment when it is collected."""
 
     def __init__(self, link: Link, segment: pb.Segment, readonly: bool) -> None:
         self.link = link
         self.segment = segment
         self.readonly = readonly
         self.daemon_id = link.daemon_id
-        # Whether a later request may be given this mapping, private writes and all. Not a channel's
-        # version: an optimizer steps in place on the state that it loads.
-        self.reusable = not (readonly and segment.generation)
+        self.size = segment.size
+        # Whether a later request may be given this mapping, private writes and all. Not an
+        # object's: a server merges an adapter into what it loads, and an optimizer steps in place.
+        self.reusable = not (readonly and segment.spec.kind in ("object", "version"))
 
     @abc.abstractmethod
     def prepare(self, descriptor: int) -> None:
         """Make new memory usable and all zeros. Only the creator calls this."""
 
-    @abc.abstractmethod
-    def storage(self, offset: int, nbytes: int, through: str | None = None) -> torch.UntypedStorage:
-        """A shared storage over part of the segment, which keeps this mapping alive.
+    def open(self) -> None:
+        """The part of mapping that may be slow, and so must not hold up a fork. A CPU has none."""
 
-        A GPU's memory is reached `through` the GPU with that pool name, if this process sees it.
-        """
-
-    def finish(self) -> None:  # noqa: B027
-        """Wait for writes that this process has launched but not yet made. A CPU has none."""
-
-    def check_range(self, offset: int, nbytes: int) -> None:
-        if not 0 <= offset < offset + nbytes <= self.segment.size:
-            raise InvalidRequest(
-                f"{nbytes:,} bytes at {offset:,} are not within a segment of {self.segment.size:,}"
-            )
-
-    def tensor(self, through: str | None = None) -> torch.Tensor:
-        """The whole segment, as its spec describes it."""
-        spec = self.segment.spec
-        dtype, shape = parse_dtype(spec.dtype), tuple(spec.shape)
-        # An empty storage could not keep us alive, so an empty tensor gets one element.
-        nbytes = max(math.prod(shape), 1) * dtype.itemsize
-        return tensor_over(self.storage(0, nbytes, through), dtype, shape)
+    def reached_through(self, storage: torch.UntypedStorage) -> str | None:
+        """The pool name of the GPU that torch takes a storage over this mapping to be on."""
+        return None
 
     @property
     def forgotten(self) -> bool:
@@ -69,11 +97,11 @@ class Mapping(abc.ABC):
 
 # A collected mapping's entries stay until they are replaced or swept. A callback that removed them
 # could run in the middle of another change, and would swallow a Ctrl-C that struck inside it.
-_by_id: "dict[tuple[int, bool], weakref.ref[Mapping]]" = {}
+_by_id: dict[tuple[int, bool], weakref.ref[Mapping]] = {}
 _sweep_at = 0
 # Sorted by address.
 _starts: list[int] = []
-_refs: "list[weakref.ref[Mapping]]" = []
+_refs: list[weakref.ref[Mapping]] = []
 
 
 def register(mapping: Mapping) -> None:
@@ -95,6 +123,11 @@ def register(mapping: Mapping) -> None:
 def mapped(segment_id: int, readonly: bool) -> Mapping | None:
     ref = _by_id.get((segment_id, readonly))
     return ref() if ref else None
+
+
+def any_mapped() -> bool:
+    """False means that no object can be over a segment."""
+    return bool(_refs)
 
 
 def containing(address: int) -> Mapping | None:

@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from shmd_client.adapters import cuda_mapping
 from shmd_client.connection import listing
 from shmd_client.connection.link import Link, ignore_reply, new_id
 from shmd_client.memory.cpu import CpuMapping
-from shmd_client.memory.cuda.mapping import CudaMapping
 from shmd_client.memory.mapping import Mapping, mapped, register
 from shmd_client.process import no_fork
 from shmd_client.transport.rpc import Reminder
@@ -152,7 +152,7 @@ def _map(
         return None
     mapping = mapped(reply.segment.id, readonly)
     if mapping is None and reply.segment.spec.pool != "cpu":
-        return CudaMapping(link, reply.segment, readonly, descriptors)
+        return cuda_mapping.CudaMapping(link, reply.segment, readonly, descriptors)
     if mapping is None:
         mapping = CpuMapping(link, reply.segment, readonly, descriptors[0])
         register(mapping)
@@ -161,7 +161,7 @@ def _map(
 
 def _opened(mapping: Mapping | None) -> Mapping:
     assert mapping
-    if mapping.address or not isinstance(mapping, CudaMapping):
+    if mapping.address:
         return mapping
     mapping.open()
     with no_fork:

@@ -1,50 +1,117 @@
-"""Teaches multiprocessing's pickler about segments. Importing this module installs it."""
+"""Puts the walker into other libraries' picklers, for what is in a segment and for nothing else.
 
-from multiprocessing.reduction import ForkingPickler
+Importing this module does that for each library, now or whenever the program imports it.
+"""
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
-import torch
-import torch.multiprocessing  # installs torch's own reducers, which ours wrap
 
-from shmd_client.memory.cpu import CpuMapping
-from shmd_client.memory.cuda.mapping import CudaMapping
-from shmd_client.memory.mapping import containing
-from shmd_client.memory.storage import SharedStorage
-from shmd_client.pickling import reducers, storages
-
-_torchs_tensor, _torchs_storage = map(storages.registered, (torch.Tensor, torch.UntypedStorage))
+from shmd_client.adapters import tensors
+from shmd_client.memory import mapping
+from shmd_client.pickling.reducers import ByReference
+from shmd_client.pickling.walker import is_array_kind
 
 
-def _reduce_storage(storage: torch.UntypedStorage) -> Any:
-    if containing(storage.data_ptr()):
-        return reducers.reduce_storage(storage)
-    return (storages.by_value if reducers.is_sent_by_value(storage) else _torchs_storage)(storage)
+class _Guest(ByReference):
+    """For one of a pool's picklers, which goes on in its own way where this leaves off."""
+
+    def __init__(self, host: Any) -> None:
+        self._table = getattr(host, "dispatch_table", {})
+        self.keeps_attributes = type(host).__module__ != "multiprocessing.reduction"
+        # A shared model may bring hooks, which the pool's own pickler would refuse or copy wrongly.
+        self._has_met_a_model = False
+
+    def registered(self, kind: type) -> Callable[[Any], Any] | None:
+        return self._table.get(kind)
+
+    def reduce(self, obj: Any) -> Any:
+        if not is_array_kind(type(obj)):
+            reduced = self.buffers_by_reference(obj)
+            wants_code = reduced is NotImplemented and self._has_met_a_model
+            return self.code.reduce(obj) if wants_code else reduced
+        if not self._is_shared(obj):
+            return NotImplemented
+        self._has_met_a_model |= hasattr(type(obj), "forward")
+        return super().reduce(obj)
+
+    def _is_shared(self, obj: Any) -> bool:
+        if not isinstance(obj, np.ndarray):
+            return tensors.involves_a_segment(obj)
+        parts = (obj,) if type(obj) is np.ndarray else (obj, np.ma.getmask(obj))
+        return any(self.mapping_at(np.asarray(part).ctypes.data) for part in parts)
 
 
-def _reduce_tensor(tensor: torch.Tensor) -> Any:
-    if not tensor.is_leaf:
-        return _torchs_tensor(tensor)  # which has the error for one in the middle of a graph
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        # torch would ask its GPU allocator about each part, and that knows nothing of ours.
-        ours = tensor.is_cuda or (tensor.is_quantized and reducers.mapping_of(tensor))
-        return (storages.reduce_to_storages if ours else _torchs_tensor)(tensor)
-    if reducers.mapping_of(tensor) or reducers.is_sent_by_value(tensor.untyped_storage()):
-        return reducers.reduce_view(tensor, isinstance(tensor, torch.nn.Parameter))
-    return _torchs_tensor(tensor)
+def _teach(pickler: Any) -> None:
+    if "shmd_taught" in vars(pickler):
+        return
+    theirs = getattr(pickler, "reducer_override", None)
+
+    def reducer_override(host: Any, obj: Any) -> Any:
+        reduced = NotImplemented
+        if mapping.any_mapped():
+            if "shmd_guest" not in vars(host):
+                host.shmd_guest = _Guest(host)
+            reduced = host.shmd_guest.reduce(obj)
+        return theirs(host, obj) if theirs and reduced is NotImplemented else reduced
+
+    pickler.reducer_override, pickler.shmd_taught = reducer_override, True
 
 
-def _reduce_subclass(pickler: ForkingPickler, value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and reducers.mapping_of(value):
-        return storages.reduce_subclass(value, pickler.dispatch_table)
-    return NotImplemented
+def _teach_loky(module: Any) -> None:
+    """It makes a new class of pickler whenever a program chooses another."""
+    theirs = module.dump
+
+    @functools.wraps(theirs)
+    def dump(*args: Any, **keywords: Any) -> Any:
+        _teach(module.get_loky_pickler())
+        return theirs(*args, **keywords)
+
+    module.dump = dump
 
 
-ForkingPickler.register(torch.Tensor, _reduce_tensor)
-ForkingPickler.register(torch.nn.Parameter, _reduce_tensor)
-ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
-ForkingPickler.register(np.ndarray, reducers.reduce_array)
-ForkingPickler.register(SharedStorage, reducers.reduce_storage)
-ForkingPickler.register(CpuMapping, reducers.reduce_mapping)
-ForkingPickler.register(CudaMapping, reducers.reduce_mapping)
-ForkingPickler.reducer_override = _reduce_subclass  # type: ignore[method-assign, assignment]
+# pathos uses multiprocess's, and Celery billiard's.
+_LIBRARIES: dict[str, Callable[[Any], None]] = {
+    "multiprocessing.reduction": lambda module: _teach(module.ForkingPickler),
+    "multiprocess.reduction": lambda module: _teach(module.ForkingPickler),
+    "billiard.reduction": lambda module: _teach(module.ForkingPickler),
+    "joblib.pool": lambda module: _teach(module.CustomizablePickler),
+    "joblib.externals.loky.backend.reduction": _teach_loky,
+    "loky.backend.reduction": _teach_loky,
+}
+
+
+class _ImportWatcher:
+    """First on sys.meta_path. The others find the module, and this teaches it once it has run."""
+
+    def __init__(self) -> None:
+        self._finding: set[str] = set()
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name not in _LIBRARIES or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._finding.remove(name)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_teach(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name:  # one loader may serve many modules
+                    _LIBRARIES[name](module)
+
+            vars(spec.loader)["exec_module"] = execute_and_teach
+        return spec
+
+
+sys.meta_path.insert(0, _ImportWatcher())
+for _name in _LIBRARIES.keys() & sys.modules.keys():
+    _LIBRARIES[_name](importlib.import_module(_name))

@@ -1,27 +1,122 @@
-"""Pickles what is in a segment as a reference to it. Stored pickles name the rebuilders here."""
+"""The policy for sending: what is in a segment goes as a reference to it.
+
+Stored pickles name the functions that rebuild one.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import contextvars
+import copyreg
+import pickle
 from collections.abc import Callable, Iterator
-from typing import Any
+from multiprocessing.reduction import ForkingPickler
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
-import torch
 
-from shmd_client import torch_private
+from shmd_client.adapters import tensors
 from shmd_client.connection.link import Link
 from shmd_client.memory import segments
-from shmd_client.memory.cpu import CpuMapping
-from shmd_client.memory.cuda.mapping import CudaMapping
 from shmd_client.memory.mapping import Mapping, containing
-from shmd_client.memory.storage import tensor_over
+from shmd_client.pickling.walker import Policy
 
-Reducer = Callable[[Any], Any]
+if TYPE_CHECKING:
+    import torch
 
 Tickets = list[tuple[Link, str]]
 
+# How multiprocessing pickles its pipes and sockets, and torch its own shared memory.
+REGISTERED: dict[type, Callable[[Any], Any]] = vars(ForkingPickler)["_extra_reducers"]
+
 _carrier: contextvars.ContextVar[tuple[Mapping, Tickets]] = contextvars.ContextVar("carrier")
+
+
+class ByReference(Policy):
+    """All that is not in a segment goes by value, unless a subclass has a better way."""
+
+    def mapping_at(self, address: int) -> Mapping | None:
+        return containing(address)
+
+    def ordinary_array(self, array: npt.NDArray[Any]) -> Any:
+        return array.__reduce__()  # with protocol 5, a read-only array would arrive read-only
+
+    def ordinary_storage(self, storage: torch.UntypedStorage) -> Any:
+        return tensors.storage_by_value(storage)
+
+    def registered(self, kind: type) -> Callable[[Any], Any] | None:
+        return REGISTERED.get(kind) or super().registered(kind)
+
+    def array(self, array: npt.NDArray[Any]) -> Any:
+        address = array.__array_interface__["data"][0]
+        if not (mapping := self.mapping_at(address)):
+            return self.ordinary_array(array)
+        view = (array.shape, array.dtype, address - mapping.address, array.strides)
+        return _rebuild_array, (mapping, *view, array.flags.writeable)
+
+    def tensor(self, tensor: torch.Tensor) -> Any:
+        # Pickle remembers the storage, so tensors that share one still do.
+        view = (tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+        flags = (tensor.is_conj(), tensor.is_neg(), tensor.requires_grad)
+        return _rebuild_tensor, (tensor.untyped_storage(), view, *flags, False)
+
+    def storage(self, storage: torch.UntypedStorage) -> Any:
+        address = storage.data_ptr()
+        if storage.nbytes() and (mapping := self.mapping_at(address)):
+            place = (mapping, address - mapping.address, storage.nbytes())
+            return _rebuild_storage, (*place, mapping.reached_through(storage))
+        if is_sent_by_value(storage) or not storage.nbytes():
+            return tensors.storage_by_value(storage)
+        return self.ordinary_storage(storage)
+
+    def take_array_apart(self, array: npt.NDArray[Any]) -> Any:
+        reduced = super().take_array_apart(array)
+        if reduced is NotImplemented and self.mapping_at(array.ctypes.data):
+            # Its own pickling would copy it, and is there to keep its attributes.
+            return _with_attributes(array, np.ndarray.view, np.asarray(array), type(array))
+        return reduced
+
+    def other(self, obj: Any) -> Any:
+        reduced = self.buffers_by_reference(obj)
+        if reduced is NotImplemented:
+            reduced = super().other(obj)
+        theirs = reduced is NotImplemented and REGISTERED.get(type(obj))
+        return theirs(obj) if theirs else reduced
+
+    def buffers_by_reference(self, obj: Any) -> Any:
+        """For a mapping, and for an object that keeps bytes of a segment in no array."""
+        kind: Any = type(obj)
+        if kind.__module__ == "builtins":
+            return NotImplemented
+        if issubclass(kind, Mapping):
+            return reduce_mapping(obj)
+        if str(kind.__module__).startswith("pandas.") and hasattr(kind, "__arrow_array__"):
+            # A column that Arrow holds. Its __getstate__ copies the chunks into one.
+            chunks = getattr(getattr(obj, "_pa_array", None), "chunks", ())
+            buffers = (buffer for chunk in chunks for buffer in chunk.buffers() if buffer)
+            if any(self.mapping_at(buffer.address) for buffer in buffers):
+                return _with_attributes(obj, copyreg.__newobj__, kind)  # type: ignore[attr-defined]
+        elif kind.__reduce_ex__ is not object.__reduce_ex__ and not self.registered(kind):
+            # Protocol 5 is how Arrow and its like show their memory.
+            with contextlib.suppress(Exception):  # pickle will meet the error again, and report it
+                make, arguments, *rest = obj.__reduce_ex__(5)
+                arrays = list(map(self._array_if_shared, arguments))
+                if any(new is not old for new, old in zip(arrays, arguments, strict=True)):
+                    return make, tuple(arrays), *rest
+        return NotImplemented
+
+    def _array_if_shared(self, value: object) -> object:
+        array = np.frombuffer(value.raw(), np.uint8) if type(value) is pickle.PickleBuffer else None
+        return array if array is not None and self.mapping_at(array.ctypes.data) else value
+
+
+def _with_attributes(obj: object, make: Callable[..., Any], *arguments: object) -> Any:
+    return make, arguments, getattr(obj, "__dict__", {}), None, None, _set_attributes
+
+
+def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
+    getattr(obj, "__dict__", {}).update(attributes)
 
 
 @contextlib.contextmanager
@@ -39,13 +134,22 @@ def carried_by(carrier: Mapping) -> Iterator[Tickets]:
 
 
 def mapping_of(tensor: torch.Tensor) -> Mapping | None:
-    """By address, since a trip through NumPy or DLPack loses the storage's class."""
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+    if tensor.is_nested or tensor.is_meta:
         return None
     try:
         return containing(tensor.untyped_storage().data_ptr())
-    except (RuntimeError, NotImplementedError):
+    except RuntimeError:
         return None  # it has no storage
+
+
+def send_by_value(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """Marks it as this process's own: one that it is sent to gets a copy."""
+    vars(storage)["sent_by_value"] = True
+    return storage
+
+
+def is_sent_by_value(storage: torch.UntypedStorage) -> bool:
+    return "sent_by_value" in vars(storage)
 
 
 def reduce_mapping(mapping: Mapping) -> Any:
@@ -62,37 +166,8 @@ def _rebuild_mapping(link: Link, segment_id: int, ticket: str, readonly: bool) -
     return segments.redeem(link, segment_id, ticket, readonly)
 
 
-def reduce_storage(storage: torch.UntypedStorage) -> Any:
-    address = storage.data_ptr()
-    mapping = containing(address)
-    if mapping is None or not storage.nbytes():
-        return torch.UntypedStorage, (0,)  # an empty slice
-    through = mapping.reached_through(storage) if isinstance(mapping, CudaMapping) else None
-    return _rebuild_storage, (mapping, address - mapping.address, storage.nbytes(), through)
-
-
-def _rebuild_storage(
-    mapping: Mapping, offset: int, nbytes: int, through: str | None
-) -> torch.UntypedStorage:
-    return mapping.storage(offset, nbytes, through)
-
-
-def send_by_value(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    """Marks it as this process's own: one that it is sent to gets a copy."""
-    vars(storage)["sent_by_value"] = True
-    return storage
-
-
-def is_sent_by_value(storage: torch.UntypedStorage) -> bool:
-    return "sent_by_value" in vars(storage)
-
-
-def reduce_view(tensor: torch.Tensor, parameter: bool = False) -> Any:
-    """Unlike torch's rebuilders, this one gives the receiver no context on the tensor's GPU."""
-    torch_private.warn_if_has_hooks(tensor)
-    view = (tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
-    flags = (tensor.is_conj(), tensor.is_neg(), tensor.requires_grad)
-    return _rebuild_tensor, (tensor.untyped_storage(), view, *flags, parameter)
+def _rebuild_storage(mapping: Mapping, *place: Any) -> torch.UntypedStorage:
+    return mapping.storage(*place)
 
 
 def _rebuild_tensor(
@@ -100,36 +175,19 @@ def _rebuild_tensor(
     view: tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int],
     conjugated: bool,
     negated: bool,
-    requires_grad: bool,
-    parameter: bool,
+    *flags: bool,
 ) -> torch.Tensor:
-    tensor = tensor_over(storage, *view)
-    if conjugated:
-        tensor = tensor.conj()
-    if negated:
-        tensor = torch_private.neg_view(tensor)
-    if parameter:
-        return torch.nn.Parameter(tensor, requires_grad)
-    return tensor.requires_grad_() if requires_grad else tensor
-
-
-def reduce_array(array: npt.NDArray[Any]) -> Any:
-    address = array.__array_interface__["data"][0]
-    mapping = containing(address) if array.nbytes and not array.dtype.hasobject else None
-    if not isinstance(mapping, CpuMapping):
-        return array.__reduce__()
-    view = (array.shape, array.dtype, address - mapping.address, array.strides)
-    return _rebuild_array, (mapping, *view, array.flags.writeable)
+    return tensors.restore(tensors.view(storage, view[3], *view[:3], conjugated, negated), *flags)
 
 
 def _rebuild_array(
-    mapping: CpuMapping,
+    mapping: Mapping,
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
     offset: int,
     strides: tuple[int, ...],
     writeable: bool,
 ) -> npt.NDArray[Any]:
-    array: npt.NDArray[Any] = np.ndarray(shape, dtype, mapping.bytes(), offset, strides)
+    array: npt.NDArray[Any] = np.ndarray(shape, dtype, mapping.whole(), offset, strides)
     array.flags.writeable = writeable
     return array

@@ -6,8 +6,7 @@ import functools
 import reprlib
 import types
 from collections.abc import Iterator, Mapping, Reversible
-
-import torch
+from typing import Any
 
 from shmd_protos.errors import InvalidRequest
 
@@ -55,9 +54,10 @@ def _children(obj: object) -> Iterator[tuple[str, object]]:
         yield from ((f"[{index}]", item) for index, item in enumerate(obj))
     elif isinstance(obj, functools.partial):
         yield from ((f".{name}", getattr(obj, name)) for name in ("func", "args", "keywords"))
-    elif isinstance(obj, torch.nn.Module):
-        tensors = (*obj.named_parameters(recurse=False), *obj.named_buffers(recurse=False))
-        for name, child in (*obj.named_children(), *tensors):
+    elif hasattr(type(obj), "named_children"):  # a torch module
+        module: Any = obj
+        tensors = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        for name, child in (*module.named_children(), *tensors):
             yield f"[{name}]" if name.isdigit() else f".{name}", child
     yield from ((f".{name}", value) for name, value in getattr(obj, "__dict__", {}).items())
     for kind in type(obj).__mro__:

@@ -2,14 +2,15 @@
 
 import contextlib
 import functools
+import gc
 import reprlib
+import sys
 import traceback
-import types
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-import torch
-
+from shmd_client import libc
+from shmd_client.adapters import tensors, torch_is_imported
 from shmd_client.connection.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
@@ -44,7 +45,7 @@ def once(
     readonly: bool,
 ) -> Mapping:
     """`fill` runs only in the process that gets the claim, and is what calls `build`."""
-    if not callable(build) or isinstance(build, torch.nn.Module):
+    if not callable(build) or (torch_is_imported() and isinstance(build, tensors.KINDS)):
         raise InvalidRequest(
             "build is a function of no arguments that makes the data, so that only one process "
             f"has to, not {reprlib.repr(build)}"
@@ -81,26 +82,40 @@ def allocate(
         raise out_of_memory(what, error.needed, error.free, error.shortage) from None
 
 
+def free_garbage() -> None:
+    """Or a builder would keep a second copy: in cycles, in malloc's heap, in torch's cache."""
+    gc.collect()
+    libc.trim_heap()
+    if torch_is_imported():
+        tensors.empty_cache()
+
+
 def releasing_on_failure(function: Callable[P, T]) -> Callable[P, T]:
     """A traceback, which a notebook keeps for good, would hold the unfinished segment."""
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        handled = sys.exc_info()[1]
         try:
             return function(*args, **kwargs)
-        except BaseException as failure:
-            error: BaseException | None = failure
-            while error:
-                for frame, _ in traceback.walk_tb(error.__traceback__):
-                    # The user's frames stay as they are, for the debugger.
-                    if frame.f_globals.get("__name__", "").startswith("shmd_client."):
-                        _clear(frame)
-                error = error.__context__
+        except BaseException as error:
+            # The user's frames stay as they are, for the debugger.
+            clear_frames(error, handled, of="shmd_client.")
             raise
 
     return wrapper
 
 
-def _clear(frame: types.FrameType) -> None:
-    with contextlib.suppress(RuntimeError):  # it is still running
-        frame.clear()
+def clear_frames(error: BaseException | None, handled: BaseException | None, of: str = "") -> None:
+    """Drops what the error and its causes hold, back to one that the caller was already handling.
+
+    `of` is the start of the names of the modules whose frames are cleared.
+    """
+    while error and error is not handled:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals.get("__name__", "").startswith(of):
+                with contextlib.suppress(RuntimeError):  # it is still running
+                    frame.clear()
+        if isinstance(error, AttributeError) and not of:
+            error.obj = None
+        error = error.__context__

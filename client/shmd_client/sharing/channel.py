@@ -117,7 +117,7 @@ class Channel(Handle):
         with self._explained():
             mapping = segments.obtain(parent.link, request, readonly=True)
         version = mapping.segment.generation
-        return version, layout.read(mapping, f'Version {version} of "{self.name}"')
+        return version, layout.read(mapping, f'Version {version} of "{self.name}"')[0]
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

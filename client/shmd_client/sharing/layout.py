@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from shmd_client.memory.cuda.pinning import PIECE
-from shmd_client.sharing import buffers as own_buffers
+from shmd_client.adapters import tensors, torch_is_imported
+from shmd_client.memory.cpu import PIECE
+from shmd_client.memory.mapping import Memory, PrivateMemory
 from shmd_client.sharing import spans
 from shmd_client.sharing.copying import Report, copy_in
 from shmd_client.sharing.pickler import Parts
 from shmd_client.sharing.spans import Region, Span
-from shmd_client.sharing.unpickler import Memory, Place, PrivateMemory, host_bytes, put_together
+from shmd_client.sharing.unpickler import Arrays
 from shmd_protos.errors import InvalidRequest, Mismatch, OutOfMemory, ShmdError
 
 FORMAT = 1
@@ -50,12 +50,13 @@ class Arrangement:
             self.size = offset + len(region)
 
     def write(self, memory: Memory, report: Report = lambda length: None) -> None:
-        copy_in(memory.storage(0, self.size), self.placed, report)
+        memory.check_range(0, self.size)
+        copy_in(memory, self.placed, report)
 
     def move_to_host(self) -> None:
         """Copies the arrays to this process's own memory, and lets go of the originals."""
         staged = np.zeros(self.size, np.uint8)
-        self.write(PrivateMemory(torch.from_numpy(staged)))
+        self.write(PrivateMemory(staged))
         span = spans.of_array(staged)
         self.placed, self.rows = [(0, Region([span], span.start, span.stop))], {}
 
@@ -75,36 +76,26 @@ def arrange(parts: Parts, on_cpu: bool = True) -> Arrangement:
     return arrangement
 
 
-def read(memory: Memory, what: str) -> Any:
-    magic, found, buffers, count, length = _HEADER.unpack(host_bytes(memory, 0, _HEADER.size).data)
+def read(memory: Memory, what: str) -> tuple[Any, Arrays]:
+    magic, found, buffers, count, length = _HEADER.unpack(memory.bytes(0, _HEADER.size).data)
     check_format(magic == _MAGIC and found, what)
-    if buffers > count:
+    table = _ROW.size * count
+    if buffers > count or not 0 < table + length <= memory.size - _HEADER.size:
         raise damaged(what)
-    try:
-        body = host_bytes(memory, _HEADER.size, _ROW.size * count + length).data
-    except InvalidRequest:
-        raise damaged(what) from None
-    places: list[Any] = [(memory, *row) for row in _ROW.iter_unpack(body[: _ROW.size * count])]
-    return rebuild(bytes(body[_ROW.size * count :]), places, buffers, what)
+    body = memory.bytes(_HEADER.size, table + length).data
+    places: list[Any] = [(memory, *row) for row in _ROW.iter_unpack(body[:table])]
+    arrays = Arrays(places)
+    return rebuild(arrays, bytes(body[table:]), buffers, what), arrays
 
 
-def rebuild(
-    structure: bytes,
-    places: Sequence[Place],
-    buffers: int,
-    what: str,
-    handles: Sequence[object] = (),
-) -> Any:
+def rebuild(arrays: Arrays, structure: bytes, buffers: int, what: str) -> Any:
     try:
-        obj, everything = put_together(structure, places, buffers, handles)
-        if any(place[0].protected for place in places):
-            own_buffers.make_private(everything())
-        return obj
+        return arrays.put_together(structure, buffers)
     except (MemoryError, ShmdError):
         raise
-    except torch.OutOfMemoryError as error:
-        raise OutOfMemory(f"{what} needs GPU memory for this process's own part: {error}") from None
     except Exception as error:
+        if torch_is_imported() and isinstance(error, tensors.OutOfMemoryError):
+            raise OutOfMemory(f"{what} needs GPU memory for its private part: {error}") from None
         raise InvalidRequest(
             f"{what} cannot be unpickled in this process ({type(error).__name__}: {error}). Every "
             "process that uses an object must be able to import its classes and rebuild it."

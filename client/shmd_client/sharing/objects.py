@@ -1,25 +1,20 @@
 """`share` and `load`."""
 
-import contextlib
 import functools
-import gc
-import traceback
+import sys
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from shmd_client import libc, torch_private
+from shmd_client.adapters import devices, pinning, tensors
 from shmd_client.connection.link import Link
-from shmd_client.memory import arguments, backing, segments
-from shmd_client.memory.cuda import devices, pinning
-from shmd_client.memory.mapping import Mapping
-from shmd_client.sharing import building, layout, spans
-from shmd_client.sharing.pickler import GpuPickler, LocalPickler, take_apart
+from shmd_client.memory import arguments, segments
+from shmd_client.memory.mapping import Mapping, PrivateMemory
+from shmd_client.sharing import building, layout, private, spans
+from shmd_client.sharing.pickler import IntoSegment, WithinProcess, take_apart
 from shmd_client.sharing.progress import Progress
-from shmd_client.sharing.unpickler import Place, PrivateMemory
-from shmd_protos.errors import OutOfMemory
+from shmd_client.sharing.unpickler import Arrays, Place
 from shmd_protos.v1 import shmd_pb2 as pb
 
 KIND = "object"
@@ -34,18 +29,20 @@ _held: dict[tuple[Link, str], dict[str, Mapping]] = {}
 def share(link: Link, obj: object, readonly: bool) -> Any:
     """One segment for each device that the arrays are on. The pickle stays in this process."""
     what = "The object"
-    parts = take_apart(obj, what, LocalPickler)
+    parts = take_apart(obj, what, WithinProcess)
     found: dict[spans.Span, Place] = {}
     for device, members in spans.by_device(parts.spans).items():
-        arrangement = layout.Arrangement(members, 0, device == spans.CPU)
+        arrangement = layout.Arrangement(members, 0, device == "cpu")
         spec = pb.Spec(kind=KIND, pool=arguments.pool_of(device), nbytes=arrangement.size)
         mapping = segments.allocate(link, spec)
         arrangement.write(mapping)
         if readonly:
             mapping = segments.redeem(link, mapping.segment.id, "", readonly=True)
         found |= {span: (mapping, *row) for span, row in arrangement.rows.items()}
-    places = [found.get(s) or (PrivateMemory.on(s.device), *layout.NOWHERE) for s in parts.spans]
-    return layout.rebuild(b"".join(parts.chunks), places, parts.buffers, what, parts.handles)
+    # An empty tensor has no bytes, and needs only its device.
+    places = [found.get(s) or (PrivateMemory([], s.device), *layout.NOWHERE) for s in parts.spans]
+    arrays = Arrays(places, parts.handles)
+    return layout.rebuild(arrays, b"".join(parts.chunks), parts.buffers, what)
 
 
 @building.releasing_on_failure
@@ -53,16 +50,17 @@ def load(
     link: Link, request: pb.AcquireRequest, build: Callable[[], object], readonly: bool, pin: bool
 ) -> Any:
     what = f'"{request.name}"'
-    built: list[tuple[object, bool]] = []
+    built: list[tuple[object, Arrays]] = []
 
-    def read(mapping: Mapping) -> tuple[object, bool]:
+    def read(mapping: Mapping) -> tuple[object, Arrays]:
         if pin and readonly:
             mapping = pinning.protected_view(mapping)
         elif pin:
             pinning.pin(mapping)
-        return _read(mapping, what)
+        return layout.read(mapping, what)
 
     def fill(progress: Progress) -> Mapping:
+        handled = sys.exc_info()[1]
         try:
             mapping = _store(link, request.spec, build, what, progress)
             # Before it is published, so that what cannot be unpickled does not take the name.
@@ -71,12 +69,17 @@ def load(
             return own
         except BaseException as error:
             if request.spec.pool != "cpu":
-                _free_what_failed(error)
+                # Half a model in the traceback would leave the next builder no room on the GPU.
+                building.clear_frames(error, handled)
+                building.free_garbage()
             raise
 
     mapping = building.once(link, request, build, fill, readonly)
-    obj, holds = built.pop() if built else read(mapping)
-    if not holds:
+    obj, arrays = built.pop() if built else read(mapping)
+    shared = arrays.in_use()
+    if warning := private.if_mostly_private(what, mapping.segment.spec.nbytes, shared):
+        warnings.warn(warning, stacklevel=4)
+    if not shared:
         try:
             weakref.finalize(obj, _drop, mapping)
         except TypeError:
@@ -88,84 +91,26 @@ def let_go(link: Link, name: str) -> None:
     _held.pop((link, name), None)
 
 
-class _Watched:
-    def __init__(self, mapping: Mapping) -> None:
-        self._mapping, self.protected = mapping, mapping.protected
-        self.storages: list[Any] = []
-
-    def storage(self, offset: int, nbytes: int) -> torch.UntypedStorage:
-        storage = self._mapping.storage(offset, nbytes)
-        self.storages.append(torch_private.StorageWeakRef(storage))
-        return storage
-
-
-def _read(mapping: Mapping, what: str) -> tuple[object, bool]:
-    """Also whether an array of it holds the segment. It may have none, or have copied them all."""
-    memory = _Watched(mapping)
-    obj = layout.read(memory, what)
-    return obj, not all(storage.expired() for storage in reversed(memory.storages))
-
-
 def _store(
     link: Link, claimed: pb.Spec, build: Callable[[], object], what: str, progress: Progress
 ) -> Mapping:
     gpu = None if claimed.pool == "cpu" else devices.by_pool(claimed.pool)
-    parts = take_apart(build(), what, GpuPickler if gpu else None)
+    parts = take_apart(build(), what, tensors.ToGpu if gpu else IntoSegment)
     sources = {span.device for span in parts.spans}
     arrangement = layout.arrange(parts, on_cpu=not gpu)
     del parts
     allocate = functools.partial(building.allocate, link, claimed, arrangement.size, what)
-    if gpu and torch.device(gpu.device) in sources:
-        mapping = _allocate_in_place_of(arrangement, gpu.device, allocate, link, what)
+    if gpu:
+        building.free_garbage()  # which may be on that GPU, wherever the result is
+    if gpu and gpu.device in sources:
+        mapping = tensors.allocate_in_place_of(arrangement, gpu.device, allocate, link, what)
     else:
         mapping = allocate()
     arrangement.write(mapping, progress.copying(arrangement.size))
     del arrangement
-    if mapping.segment.size >= _WORTH_COLLECTING or sources - {spans.CPU}:
-        _free_the_original()
+    if mapping.size >= _WORTH_COLLECTING or sources - {"cpu"}:
+        building.free_garbage()
     return mapping
-
-
-def _allocate_in_place_of(
-    original: layout.Arrangement, gpu: str, allocate: Callable[[], Mapping], link: Link, what: str
-) -> Mapping:
-    """A GPU that has no room for the shared copy beside the original gets rid of that first."""
-    _free_the_original()  # of what `build` needed only for a while
-    # Asking the daemon regardless could evict segments for the sake of a moment.
-    if torch.cuda.mem_get_info(gpu)[0] >= original.size:
-        with contextlib.suppress(OutOfMemory):
-            return allocate()
-    purpose = f"{what}, which must pass through host memory as {gpu} has no room for it twice,"
-    backing.check_headroom(link, original.size, original.size, purpose)
-    before = torch.cuda.memory_allocated(gpu)
-    original.move_to_host()
-    _free_the_original()
-    try:
-        return allocate()
-    except OutOfMemory as error:
-        if before - torch.cuda.memory_allocated(gpu) > original.size // 2:
-            raise
-        raise OutOfMemory(
-            f"{error} What `build` returned is still on {gpu} too, because something else refers "
-            "to it. Make the object inside `build`, and keep no other reference."
-        ) from None
-
-
-def _free_the_original() -> None:
-    """Or the builder would keep a second copy: in cycles, in malloc's heap, in torch's cache."""
-    gc.collect()
-    libc.trim_heap()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
-
-
-def _free_what_failed(error: BaseException | None) -> None:
-    """Half a model in a traceback's frames would leave the next builder no room on the GPU."""
-    while error:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__
-    with contextlib.suppress(RuntimeError):  # a GPU that has faulted can free nothing
-        _free_the_original()
 
 
 def _drop(mapping: Mapping) -> None:

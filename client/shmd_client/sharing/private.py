@@ -1,24 +1,41 @@
 """Measures how much of an object this process has for itself."""
 
+import gc
 import mmap
 import os
 import types
 from typing import Any
 
 import numpy as np
-import torch
 
-from shmd_client.memory.cpu import CpuMapping
+from shmd_client.adapters import tensors, torch_is_imported
 from shmd_client.memory.mapping import containing
 from shmd_client.sharing import spans
-from shmd_client.sharing.pickler import PROTOCOL, ArrayPickler, take_apart
+from shmd_client.sharing.pickler import IntoSegment, take_apart
 from shmd_client.sync.handle import Handle
+from shmd_protos.units import format_size
 
 # Every process has the structure around the arrays. Up to this size, that is no news.
 _STRUCTURE = 1 << 20
 # In an entry of /proc/PID/pagemap.
 _PRESENT, _SWAPPED, _FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 _PAGES_AT_ONCE = 1 << 18
+# They hold no weights of the object's. Pickling a handle would make a ticket.
+_SKIPPED = (type, types.ModuleType, types.CodeType, Handle)
+
+
+class PrivateMemoryWarning(UserWarning):
+    """Something that the caller takes to be shared is each process's own."""
+
+
+def if_mostly_private(what: str, stored: int, shared: int) -> PrivateMemoryWarning | None:
+    if stored - shared <= max(shared, _STRUCTURE):
+        return None
+    return PrivateMemoryWarning(
+        f"most of {what} is private to each process that loads it: {format_size(stored - shared)} "
+        f"of {format_size(stored)}. Only arrays are shared, and only those that their owner does "
+        "not copy as it is unpickled. Store the arrays, or use records for Python objects."
+    )
 
 
 def private_bytes(obj: object) -> int:
@@ -34,33 +51,31 @@ def private_bytes(obj: object) -> int:
         mapping = containing(region.start)
         if mapping is None:
             total += len(region)
-        elif mapping.readonly and isinstance(mapping, CpuMapping):
+        elif mapping.readonly and not mapping.protected:
             total += _written(region.start, region.stop)
     return total + (structure if structure > _STRUCTURE else 0)
 
 
-class _Surveyor(ArrayPickler):
-    """Visits what a pickler would, and steps over whatever would stop one."""
+class _Surveyor(IntoSegment):
+    """Visits what a pickler would, and steps over or into whatever would stop one."""
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reduce(self, obj: Any) -> Any:
         if obj is _visit:
             return NotImplemented
-        if isinstance(obj, (type, types.FunctionType, types.BuiltinFunctionType, Handle)):
-            return _visit, ()  # pickling a handle would make a ticket
+        if isinstance(obj, _SKIPPED):
+            return _visit, ()
         try:
-            reduced = super().reducer_override(obj)
+            reduced = super().reduce(obj)
             if reduced is NotImplemented:
-                reduced = _contents(obj)
+                reduced = "" if isinstance(obj, types.FunctionType) else _contents(obj)
         except Exception:
-            plain = not isinstance(obj, types.ModuleType)
-            reduced = None, (), getattr(obj, "__dict__", None) if plain else None
+            reduced = None, (), gc.get_referents(obj)
         if isinstance(reduced, str):
             return _visit, ()
         _, arguments, state, items, entries = (*reduced, None, None, None)[:5]
-        if isinstance(obj, torch.Tensor) and obj.is_leaf:
-            state = state, obj.grad
+        hidden = tensors.hidden_in(obj) if torch_is_imported() else None
         # As state, which is visited once the object is in the memo, so that cycles end.
-        return _visit, (), (arguments, state), items, entries
+        return _visit, (), (arguments, state, hidden), items, entries
 
 
 def _contents(obj: Any) -> Any:
@@ -71,7 +86,7 @@ def _contents(obj: Any) -> Any:
     slotted = any(vars(base).get("__slots__") for base in kind.__mro__)
     if plain and not slotted and getattr(obj, "__dict__", None):
         return None, (), vars(obj)
-    return obj.__reduce_ex__(PROTOCOL)
+    return obj.__reduce_ex__(5)
 
 
 def _visit() -> None:

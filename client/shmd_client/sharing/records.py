@@ -8,16 +8,14 @@ import pickle
 import reprlib
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from typing import Any, SupportsIndex, cast, overload
+from typing import Any, SupportsIndex, overload
 
 import numpy as np
-import torch
 
 from shmd_client.connection import listing
 from shmd_client.connection.link import Link
 from shmd_client.memory import backing
 from shmd_client.memory.mapping import Mapping
-from shmd_client.memory.storage import tensor_over
 from shmd_client.sharing import building, layout, record_items, spans
 from shmd_client.sharing.copying import copy_in
 from shmd_client.sharing.progress import Progress
@@ -39,11 +37,11 @@ _loads = pickle.loads
 class Records(Sequence[Any]):
     """Each read decodes a private copy of one item. Crosses multiprocessing by reference."""
 
-    def __init__(self, name: str, block: torch.Tensor) -> None:
+    def __init__(self, name: str, block: Any) -> None:
         self.name = name
-        # A tensor, so that the records go wherever and however a tensor goes.
-        self._block = block = block.cpu()
-        self._data = block.numpy().data
+        # An array, so that the records go wherever and however one goes. Before 0.3, a tensor.
+        self._block = block if type(block) is np.ndarray else block.cpu().numpy()
+        self._data = self._block.data
         if len(self._data) < _HEADER.size:
             raise layout.damaged(f'"{name}"')
         magic, found, _, count, index = _HEADER.unpack_from(self._data)
@@ -101,8 +99,7 @@ def records(link: Link, request: pb.AcquireRequest, build: Callable[[], Iterable
         return spool.store(request.spec, progress)
 
     mapping = building.once(link, request, build, fill, readonly=True)
-    nbytes = mapping.segment.spec.nbytes
-    return Records(request.name, tensor_over(mapping.storage(0, nbytes), torch.uint8, (nbytes,)))
+    return Records(request.name, mapping.bytes(0, mapping.segment.spec.nbytes))
 
 
 class _Spool:
@@ -119,11 +116,11 @@ class _Spool:
             raise InvalidRequest(
                 f"the build of {self._what} must return an iterable, not {reprlib.repr(items)}"
             )
-        if isinstance(items, torch.utils.data.Dataset) and not hasattr(items, "__iter__"):
-            # Its __getitem__ need not raise IndexError at the end.
-            dataset = items
+        if isinstance(items, Sized) and not hasattr(items, "__iter__"):
+            # A map-style dataset, whose __getitem__ need not raise IndexError at the end.
+            dataset: Any = items
             # Not map, which would take a StopIteration from the dataset for the end.
-            items = (dataset[index] for index in range(len(cast(Sized, dataset))))
+            items = (dataset[index] for index in range(len(dataset)))
         block, full = self._blocks[-1], self.size + _BLOCK
         for number, item in enumerate(items):
             self.starts.append(self.size)
@@ -149,7 +146,7 @@ class _Spool:
 
         def move(mapping: Mapping, descriptor: int) -> None:
             # Backing it all first would take as much memory again as the spool.
-            target, offset, backed = mapping.storage(0, total), 0, 0
+            offset = backed = 0
             for piece in pieces():
                 span = spans.of_array(np.frombuffer(piece, np.uint8))
                 stop = offset + len(span)
@@ -157,7 +154,7 @@ class _Spool:
                     end = min(stop + -stop % backing.HUGE_PAGE, mapping.segment.size)
                     backing.back(self._link, descriptor, mapping.address, end, "", backed)
                     backed = end
-                copy_in(target, [(offset, spans.Region([span], span.start, span.stop))], report)
+                copy_in(mapping, [(offset, spans.Region([span], span.start, span.stop))], report)
                 offset = stop
 
         return building.allocate(self._link, like, total, self._what, prepare=move)

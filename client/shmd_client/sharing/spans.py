@@ -1,20 +1,22 @@
 """The bytes that arrays occupy, and which of them overlap."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy.typing as npt
-import torch
 
-CPU = torch.device("cpu")
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Span:
     """From the first byte of an array's elements to the last."""
 
-    device: torch.device
+    device: str
     start: int
     stop: int
     itemsize: int
@@ -45,22 +47,22 @@ def of_tensor(tensor: torch.Tensor) -> Span:
         if (first + last + 1) * itemsize > storage.nbytes() or not storage.data_ptr():
             raise ValueError("its storage has been freed, or is smaller than its shape")
     start = storage.data_ptr() + first * itemsize
-    return Span(tensor.device, start, start + (last + 1) * itemsize, itemsize, storage)
+    return Span(str(tensor.device), start, start + (last + 1) * itemsize, itemsize, storage)
 
 
 def of_storage(storage: torch.UntypedStorage) -> Span:
     start = storage.data_ptr()
-    return Span(storage.device, start, start + storage.nbytes(), 1, storage)
+    return Span(str(storage.device), start, start + storage.nbytes(), 1, storage)
 
 
 def of_array(array: npt.NDArray[Any]) -> Span:
     first = address_of(array)
     if not array.nbytes:
-        return Span(CPU, first, first, 1, array)
+        return Span("cpu", first, first, 1, array)
     reaches = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
     start = first + sum(reach for reach in reaches if reach < 0)
     stop = first + sum(reach for reach in reaches if reach > 0) + array.itemsize
-    return Span(CPU, start, stop, array.dtype.alignment, array)
+    return Span("cpu", start, stop, array.dtype.alignment, array)
 
 
 def address_of(array: npt.NDArray[Any]) -> int:
@@ -68,8 +70,8 @@ def address_of(array: npt.NDArray[Any]) -> int:
     return address
 
 
-def by_device(spans: Iterable[Span]) -> dict[torch.device, list[Span]]:
-    groups: dict[torch.device, list[Span]] = {}
+def by_device(spans: Iterable[Span]) -> dict[str, list[Span]]:
+    groups: dict[str, list[Span]] = {}
     for span in filter(len, spans):
         groups.setdefault(span.device, []).append(span)
     return groups

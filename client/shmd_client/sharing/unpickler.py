@@ -1,105 +1,77 @@
 """Puts an object together again. Stored pickles name what is here, so it is part of the format."""
 
+from __future__ import annotations
+
 import copy
+import gc
 import io
 import pickle
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeVar
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
-import torch
 
-from shmd_client import torch_private
-from shmd_client.memory.storage import tensor_over
-from shmd_protos.errors import InvalidRequest
+from shmd_client.adapters import tensors, torch_is_imported
+from shmd_client.memory.mapping import Memory
+from shmd_client.pickling.walker import Unpickler
 
-T = TypeVar("T")
-
-
-class Memory(Protocol):
-    """A mapping, or private memory that stands in for one."""
-
-    protected: bool
-
-    def storage(self, offset: int, nbytes: int) -> torch.UntypedStorage: ...
-
-
-class PrivateMemory:
-    protected = False
-
-    def __init__(self, data: torch.Tensor) -> None:
-        self._storage = data.untyped_storage()
-
-    @classmethod
-    def on(cls, device: torch.device) -> "PrivateMemory":
-        """Enough to tell an empty tensor its device."""
-        return cls(torch.empty(1, dtype=torch.uint8, device=device))
-
-    def storage(self, offset: int, nbytes: int) -> torch.UntypedStorage:
-        if not 0 <= offset <= offset + nbytes <= self._storage.nbytes():
-            raise InvalidRequest(f"{nbytes:,} bytes at {offset:,} are not within the object")
-        part: torch.UntypedStorage = self._storage[offset : offset + nbytes]
-        return part
-
+if TYPE_CHECKING:
+    import torch
 
 # Where a span was copied to: the memory, the offset and size of its region, and its own.
 Place = tuple[Memory, int, int, int, int]
 
 
-def put_together(
-    structure: bytes, places: Sequence[Place], buffers: int, handles: Sequence[object]
-) -> tuple[Any, Callable[[], Iterable[Any]]]:
-    """The object, and a function that lists every object within it."""
-    arrays = _Arrays(places, handles)
-    out_of_band = map(arrays.buffer, range(len(places) - buffers, len(places)))
-    loader = _Unpickler(io.BytesIO(structure), buffers=out_of_band)
-    loader.arrays = arrays
-    return loader.load(), lambda: loader.memo.copy().values()
+class Arrays:
+    """Makes the arrays that a pickle refers to by their index in `places`."""
 
-
-def host_bytes(memory: Memory, offset: int, nbytes: int) -> npt.NDArray[np.uint8]:
-    """The memory itself if it is the CPU's, and a copy if it is a GPU's."""
-    if not nbytes:
-        return np.empty(0, np.uint8)
-    data = tensor_over(memory.storage(offset, nbytes), torch.uint8, (nbytes,))
-    array = data.cpu().numpy()
-    if memory.protected and data.is_cpu:
-        array.flags.writeable = False
-    return array
-
-
-class _Arrays:
-    def __init__(self, places: Sequence[Place], handles: Sequence[object]) -> None:
+    def __init__(self, places: Sequence[Place], handles: Sequence[object] = ()) -> None:
         self._places, self._handles = places, handles
         self._storages: dict[tuple[Memory, int], torch.UntypedStorage] = {}
         self._bytes: dict[tuple[Memory, int], npt.NDArray[np.uint8]] = {}
+        # For each range that was handed out: its size, and whether anything still uses it.
+        self._given: list[tuple[int, Callable[[], object]]] = []
 
-    def tensor(
-        self, index: int, dtype: torch.dtype, shape: tuple[int, ...], *rest: Any
-    ) -> torch.Tensor:
+    def put_together(self, structure: bytes, buffers: int) -> Any:
+        count = len(self._places)
+        out_of_band = map(self._buffer, range(count - buffers, count))
+        loader = Unpickler(io.BytesIO(structure), buffers=out_of_band)
+        loader.supplied = {(__name__, name): getattr(self, name) for name in _SUPPLIED}
+        # Nothing here is garbage, and the collector would scan the whole heap again and again.
+        collecting = gc.isenabled()
+        try:
+            gc.disable()
+            obj = loader.load()
+        finally:
+            if collecting:
+                gc.enable()
+        if torch_is_imported() and any(place[0].protected for place in self._places):
+            tensors.make_buffers_private(list(loader.memo.copy().values()))
+        self._storages, self._bytes = {}, {}
+        return obj
+
+    def in_use(self) -> int:
+        """How many of the bytes the object refers to. It may have copied others, or have none."""
+        return sum(size for size, is_alive in self._given if is_alive() is not None)
+
+    def tensor(self, index: int, dtype: torch.dtype, shape: tuple[int, ...], *rest: Any) -> Any:
         # Over its region and no more, or torch.save of one tensor would write the whole segment.
         memory, start, size, own, _ = self._places[index]
         if 0 in shape:
-            return view(self.storage(index), 0, dtype, shape, *rest)
+            return tensors.view(self.storage(index), 0, dtype, shape, *rest)
         offset, odd = divmod(own - start, dtype.itemsize)
         key = memory, start + odd
         if key not in self._storages:
-            self._storages[key] = memory.storage(start + odd, size - odd)
-        return view(self._storages[key], offset, dtype, shape, *rest)
+            self._storages[key] = self._storage(memory, start + odd, size - odd)
+        return tensors.view(self._storages[key], offset, dtype, shape, *rest)
 
     def storage(self, index: int) -> torch.UntypedStorage:
         memory, _, _, own, nbytes = self._places[index]
         if not nbytes:
-            return torch.UntypedStorage(0, device=memory.storage(0, 1).device)
-        return memory.storage(own, nbytes)
-
-    def handle(self, index: int) -> object:
-        return copy.copy(self._handles[index])
-
-    def buffer(self, index: int) -> npt.NDArray[np.uint8]:
-        memory, _, _, own, nbytes = self._places[index]
-        return host_bytes(memory, own, nbytes)
+            return tensors.UntypedStorage(0, device=memory.device)
+        return self._storage(memory, own, nbytes)
 
     def array(
         self,
@@ -111,27 +83,34 @@ class _Arrays:
         writeable: bool,
     ) -> npt.NDArray[Any]:
         memory, start, size, own, _ = self._places[index]
-        if not size:  # NumPy checks no bounds against an empty buffer
-            raise ValueError("an array has no bytes")
         if (memory, start) not in self._bytes:
-            self._bytes[memory, start] = host_bytes(memory, start, size)
+            self._bytes[memory, start] = self._host_bytes(memory, start, size)
         region = self._bytes[memory, start]
         result: npt.NDArray[Any] = np.ndarray(shape, dtype, region, own - start + first, strides)
         result.flags.writeable = writeable and region.flags.writeable
         return result
 
+    def handle(self, index: int) -> object:
+        return copy.copy(self._handles[index])
 
-class _Unpickler(pickle.Unpickler):
-    arrays: _Arrays
+    def _buffer(self, index: int) -> npt.NDArray[np.uint8]:
+        memory, _, _, own, nbytes = self._places[index]
+        return self._host_bytes(memory, own, nbytes) if nbytes else np.empty(0, np.uint8)
 
-    def find_class(self, module: str, name: str) -> Any:
-        if module == __name__ and name in _SUPPLIED:
-            return getattr(self.arrays, name)
-        return super().find_class(module, name)
+    def _storage(self, memory: Memory, offset: int, nbytes: int) -> torch.UntypedStorage:
+        storage = memory.storage(offset, nbytes)
+        self._given.append((nbytes, weakref.ref(storage)))  # alive while any tensor has it
+        return storage
+
+    def _host_bytes(self, memory: Memory, offset: int, nbytes: int) -> npt.NDArray[np.uint8]:
+        part = memory.bytes(offset, nbytes)
+        if memory.device == "cpu":
+            self._given.append((nbytes, weakref.ref(part.base)))  # every view has this as its base
+        return part
 
 
 def _placeholder(name: str) -> Callable[..., Any]:
-    """A name for pickles to call, for which `_Unpickler` supplies a method of `_Arrays`."""
+    """A name for pickles to call, for which `put_together` supplies a method of `Arrays`."""
 
     def function(*arguments: object) -> Any:
         raise pickle.UnpicklingError("this pickle's arrays are in a shmd segment")
@@ -144,33 +123,15 @@ _SUPPLIED = ("tensor", "storage", "array", "handle")
 tensor, storage, array, handle = map(_placeholder, _SUPPLIED)
 
 
-def view(
-    over: torch.UntypedStorage,
-    offset: int,
-    dtype: torch.dtype,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    conjugated: bool,
-    negated: bool,
-    requires_grad: bool,
-) -> torch.Tensor:
-    result = tensor_over(over, dtype, shape, strides, offset)
-    if conjugated:
-        result = result.conj()
-    if negated:
-        result = torch_private.neg_view(result)
-    return result.requires_grad_() if requires_grad else result
+def sparse(*arguments: Any) -> torch.Tensor:
+    return tensors.sparse(*arguments)
 
 
-def sparse(layout: torch.layout, parts: tuple[Any, ...], requires_grad: bool) -> torch.Tensor:
-    # torch's own function adds each result to a global list, which would hold the segment for good.
-    options: dict[str, Any] = {"check_invariants": False, "device": parts[0].device}
-    with torch.no_grad():
-        if layout == torch.sparse_coo:
-            result = torch.sparse_coo_tensor(*parts[:3], is_coalesced=parts[3], **options)
-        else:
-            result = torch.sparse_compressed_tensor(*parts, layout=layout, **options)
-    return result.requires_grad_() if requires_grad else result
+def same(value: object) -> object:
+    return value
+
+
+# Releases before 0.3 stored calls of these two.
 
 
 def masked(data: npt.NDArray[Any], mask: npt.NDArray[Any], fill_value: Any) -> Any:
@@ -179,7 +140,3 @@ def masked(data: npt.NDArray[Any], mask: npt.NDArray[Any], fill_value: Any) -> A
 
 def array_subclass(plain: npt.NDArray[Any], kind: type[npt.NDArray[Any]]) -> Any:
     return plain.view(kind)
-
-
-def same(value: T) -> T:
-    return value

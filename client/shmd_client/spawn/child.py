@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import io
 import linecache
 import multiprocessing
@@ -13,6 +14,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
@@ -22,7 +24,8 @@ import torch.distributed as dist
 
 from shmd_client import process, torch_private
 from shmd_client.distributed.register import register
-from shmd_client.spawn.payload import Carriers, Packer
+from shmd_client.pickling import walker
+from shmd_client.spawn.payload import Carriers, Payload
 
 _PR_SET_PDEATHSIG = 1
 
@@ -52,25 +55,22 @@ class Raised:
 
 
 def main(job: int) -> None:
-    """`job` is a file of pickles: the Setup, the call, and the classes and source that it needs."""
+    """`job` is a file of pickles: the Setup, the call, and the source of its functions."""
     with open(job, "rb") as file:
         setup: Setup = pickle.load(file)
         connection = _prepare_process(setup)
-        classes: list[type] = []
         carriers: Carriers = {}
         try:
             _choose_gpu_at_first_use(setup.rank)
-            unpickler = pickle.Unpickler(file)
-            function, args = unpickler.load()
-            classes, sources = unpickler.load()
-            del unpickler
+            function, args = pickle.load(file)
+            sources = pickle.load(file)
             file.close()
             for name, lines in sources.items():
                 linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
             _join_group(setup)
-            result = _pack(_call(function, setup.rank, args), carriers, classes)
+            result = walker.dumps(_call(function, setup.rank, args), Payload(carriers))
         except BaseException as error:
-            _fail(connection, error, carriers, classes)
+            _fail(connection, error, carriers)
     connection.send(None)
     connection.send_bytes(result)
     # What the result refers to is ours to keep alive until the caller has it.
@@ -114,6 +114,19 @@ def _choose_gpu_at_first_use(rank: int) -> None:
 
     in_main_thread = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(choose)
     torch_private.when_cuda_starts(choose)
+    if torch.version.cuda:
+        # These reach CUDA without starting it as all else does, and so would take GPU 0.
+        for owner, name in ((torch.cuda.Stream, "__new__"), (torch.Tensor, "pin_memory")):
+            setattr(owner, name, _starting_cuda(getattr(owner, name)))
+
+
+def _starting_cuda(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **keywords: Any) -> Any:
+        torch.cuda.init()
+        return function(*args, **keywords)
+
+    return wrapper
 
 
 def _join_group(setup: Setup) -> None:
@@ -139,19 +152,11 @@ def _call(function: Any, rank: int, args: tuple[Any, ...]) -> Any:
         return None
 
 
-def _pack(value: object, carriers: Carriers, classes: list[type]) -> bytes:
-    file = io.BytesIO()
-    Packer(file, carriers, classes).dump(value)
-    return file.getvalue()
-
-
-def _fail(
-    connection: Connection, error: BaseException, carriers: Carriers, classes: list[type]
-) -> NoReturn:
+def _fail(connection: Connection, error: BaseException, carriers: Carriers) -> NoReturn:
     when, exception = time.monotonic(), b""
     try:
         with contextlib.suppress(Exception):
-            exception = _pack(error, carriers, classes)
+            exception = walker.dumps(error, Payload(carriers))
         # A SyntaxError's place comes first, indented, and any notes come last.
         parts = traceback.format_exception_only(error)
         summary = next(part for part in parts if not part.startswith(" ")).strip()

@@ -19,9 +19,9 @@ from typing import Any, Generic, TypeVar
 
 from shmd_client import children
 from shmd_client.connection.discovery import find_namespace
-from shmd_client.pickling import storages
+from shmd_client.pickling.walker import Walker
 from shmd_client.spawn.child import Raised, Setup
-from shmd_client.spawn.payload import Carriers, Packer
+from shmd_client.spawn.payload import Carriers, Payload
 from shmd_protos.errors import InvalidRequest, PeerDied, ShmdError
 from shmd_system import memfd
 
@@ -98,7 +98,6 @@ class _Rank(Generic[T]):
         self.raised: Raised | None = None
         self.exception: BaseException | None = None
         self.results: list[T] = []
-        self._classes: list[type] = []
 
     def start(
         self,
@@ -114,10 +113,9 @@ class _Rank(Generic[T]):
             who = (self.number, nprocs, backend, os.getpid())
             pickle.dump(Setup(*who, sys.argv, bytes(authkey), socket, store), job)
             inheritance = _Inheritance(job.fileno(), socket, store)
-            packer = Packer(job, carriers)
-            _pack_call(packer, call, inheritance)
-            self._classes = list(packer.classes)
-            packer.dump((self._classes, packer.sources))
+            payload = Payload(carriers)
+            _pack_call(Walker(job, payload), call, inheritance)
+            pickle.dump(payload.sources, job)
             job.seek(0)
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             path = json.dumps([str(entry) for entry in sys.path])
@@ -144,9 +142,9 @@ class _Rank(Generic[T]):
             if self.raised:
                 self.failed = True
                 with contextlib.suppress(Exception):
-                    self.exception = storages.load(self.raised.exception, self._classes)
+                    self.exception = pickle.loads(self.raised.exception)
             else:
-                self.results.append(storages.load(result, self._classes))
+                self.results.append(pickle.loads(result))
             # Closing is not enough: a process forked from this one may have the socket too.
             with contextlib.suppress(OSError):
                 self.connection.send_bytes(b"")
@@ -187,10 +185,10 @@ def _environment(nprocs: int, backend: str | None) -> dict[str, str]:
     return {**defaults, **os.environ, **sizes, "SHMD_NAMESPACE": find_namespace(None)}
 
 
-def _pack_call(packer: Packer, call: object, inheritance: Any) -> None:
+def _pack_call(walker: Walker, call: object, inheritance: Any) -> None:
     multiprocessing.context.set_spawning_popen(inheritance)
     try:
-        packer.dump(call)
+        walker.dump(call)
     except ShmdError:
         raise
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:

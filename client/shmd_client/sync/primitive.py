@@ -4,9 +4,8 @@ import contextlib
 import operator
 import os
 import reprlib
+import sys
 from typing import Any
-
-import torch.distributed
 
 from shmd_client.memory.mapping import Mapping
 from shmd_client.sync.handle import Handle
@@ -49,7 +48,8 @@ def describe(key: int, label: int) -> str:
 def _label_of(key: int) -> int:
     """This process's pid and rank in one word, which it stores for others' error messages."""
     rank = os.environ.get("RANK", "")
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        rank = str(torch.distributed.get_rank())
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_available() and dist.is_initialized():
+        rank = str(dist.get_rank())
     known = rank.isdecimal() and len(rank) < 10
     return locks.pid_of(key) << _RANK_BITS | (int(rank) + 1 if known else 0)

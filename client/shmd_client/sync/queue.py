@@ -7,14 +7,13 @@ queue holds by a ticket until a getter that leaves it ends that ticket.
 import pickle
 import queue
 import time
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from shmd_client import native
+from shmd_client.adapters import tensors
 from shmd_client.memory import segments
-from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.mapping import Mapping
 from shmd_client.sync import message
 from shmd_client.sync.primitive import Primitive, parse_count
@@ -57,6 +56,7 @@ class Queue(Primitive):
         super().__init__(mapping, timeout)
         self.maxsize = int(self.parameter("maxsize"))
         self._first = _Ring(0, mapping.address + _HEADER, _FIRST_RING, None)
+        self._item = f"an item for {self}"
         # Where this handle last found each end.
         self._tail = self._head = self._first
 
@@ -79,7 +79,7 @@ class Queue(Primitive):
             encoder = message.Encoder()
         parts = None
         try:
-            parts = encoder.encode(item, mapping)
+            parts = encoder.encode(item, mapping, self._item)
             self._send(mapping, parts, seconds)
         except BaseException:
             # An empty list means that the item is in the queue, and Ctrl-C came just afterwards.
@@ -98,7 +98,7 @@ class Queue(Primitive):
             ring = self._head
             result = native.core.queue_get(
                 mapping.address, self.maxsize, presence.key, presence.probe,
-                ring.id, ring.address, ring.capacity, left, self._check, torch.UntypedStorage,
+                ring.id, ring.address, ring.capacity, left, self._check, _new_storage,
             )  # fmt: skip
             if isinstance(result, list):
                 return pickle.loads(result.pop(0), buffers=result)
@@ -155,9 +155,9 @@ class Queue(Primitive):
         wanted = min(4 * max(full.capacity, needed), max(_MAX_RING, 2 * needed))
         capacity = 1 << (wanted - 1).bit_length()
         spec = pb.Spec(kind="queue ring", pool="cpu", nbytes=_HEADER + capacity)
-        fresh = cast(CpuMapping, segments.allocate(mapping.link, spec))
+        fresh = segments.allocate(mapping.link, spec)
         ticket = segments.lend(fresh, mapping.segment.id)
-        fresh.bytes().data[: len(ticket)] = ticket.encode()
+        fresh.whole().data[: len(ticket)] = ticket.encode()
         if native.core.queue_extend(
             mapping.address, self.maxsize, self._presence.key, self._presence.probe,
             full.id, full.address, full.capacity, 0.0, self._check, fresh.segment.id,
@@ -165,6 +165,11 @@ class Queue(Primitive):
             self._tail = _ring_in(fresh)
         else:  # another putter was first
             segments.redeem(mapping.link, fresh.segment.id, ticket, readonly=False)
+
+
+def _new_storage(nbytes: int) -> object:
+    """For a tensor in an item. In a process that has no torch it raises, and the item stays."""
+    return tensors.UntypedStorage(nbytes)
 
 
 def _find_ring(home: Mapping, ring_id: int, known: _Ring) -> _Ring:
@@ -184,7 +189,7 @@ def _ring_in(mapping: Mapping) -> _Ring:
 
 
 def _ticket_of(ring: Mapping) -> str:
-    return cast(CpuMapping, ring).bytes()[:_HEADER].tobytes().rstrip(b"\0").decode()
+    return ring.whole()[:_HEADER].tobytes().rstrip(b"\0").decode()
 
 
 def _keep_freed_pages(nbytes: int) -> None:

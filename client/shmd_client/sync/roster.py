@@ -47,7 +47,7 @@ def end_of_slots(parties: int) -> int:
 class Roster:
     def __init__(self, mapping: CpuMapping, parties: int, is_alive: Callable[[int], bool]) -> None:
         self._parties, self._is_alive = parties, is_alive
-        self._keys = mapping.bytes()[_SLOTS:].view(np.uint64)[: slots_for(parties)]
+        self._keys = mapping.whole()[_SLOTS:].view(np.uint64)[: slots_for(parties)]
         self._address = mapping.address + _SLOTS
 
     def entries(self) -> list[Entry]:

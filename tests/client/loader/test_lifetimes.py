@@ -5,10 +5,10 @@ import gc
 import itertools
 import multiprocessing
 import os
-import pickle
 import resource
 import signal
 import sys
+import threading
 import time
 
 import pytest
@@ -155,8 +155,8 @@ def test_an_epoch_that_cannot_start_leaves_nothing(daemon):
         with pytest.raises(KeyError, match="the sampler"):
             iter(shmd.DataLoader(Numbered(), sampler=indices(), num_workers=2))
         gc.collect()
-    unpicklable = data.Subset(Numbered(), [torch.ones(1), lambda: 0])
-    with pytest.raises((AttributeError, pickle.PicklingError), match="local object"):
+    unpicklable = data.Subset(Numbered(), [torch.ones(1), threading.Lock()])
+    with pytest.raises(TypeError, match="cannot pickle"):
         iter(shmd.DataLoader(unpicklable, num_workers=1, multiprocessing_context="forkserver"))
     gc.collect()
     assert set(multiprocessing.active_children()) <= children

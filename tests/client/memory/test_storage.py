@@ -6,7 +6,10 @@ import resource
 import signal
 
 import pytest
+import safetensors.torch
 import torch
+
+from shmd_client.tensors.arguments import find_dtype
 
 
 def save_and_load(tensor):
@@ -38,6 +41,39 @@ def test_copies_are_private_and_ordinary(client, duplicate, shape):
     assert not private.is_shared()
     private += 1
     assert tensor.eq(2).all()
+
+
+def through_safetensors(tensor):
+    return safetensors.torch.load(safetensors.torch.save({"x": tensor}))["x"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("way", ["acquire", "load"])
+@pytest.mark.parametrize(
+    "duplicate",
+    [copy.deepcopy, save_and_load, through_safetensors, lambda t: pickle.loads(pickle.dumps(t))],
+)
+def test_every_dtype_is_copied_unless_an_ordinary_tensor_fails_alike(client, way, duplicate):
+    def outcome(tensor):
+        try:
+            result = duplicate(tensor)
+        except Exception as error:  # torch or safetensors cannot do this for the dtype at all
+            return type(error)
+        return result.dtype, result.is_shared(), result.view(torch.uint8).tolist()
+
+    data, worked = torch.arange(32, dtype=torch.uint8) % 2, set()
+    for dtype in {d for d in vars(torch).values() if isinstance(d, torch.dtype) and find_dtype(d)}:
+        plain = data.clone().view(dtype)
+        if way == "load":
+            shared = client.load(str(dtype), lambda plain=plain: plain)
+        else:
+            shared = client.acquire(str(dtype), plain.shape, dtype)
+            shared.view(torch.uint8).copy_(data)
+        if outcome(shared) == (dtype, False, data.tolist()):
+            worked.add(dtype)
+        else:
+            assert outcome(shared) == outcome(plain), dtype
+    assert worked >= {torch.float32, torch.bfloat16, torch.bool, torch.float8_e4m3fn, torch.uint16}
 
 
 def test_the_storages_own_copies_are_ordinary(client):

@@ -1,6 +1,5 @@
 """Every kind of shared GPU tensor, by every way to another process."""
 
-import io
 import pickle
 from multiprocessing.reduction import ForkingPickler
 
@@ -8,7 +7,8 @@ import pytest
 import torch
 
 from shmd_client.memory.mapping import containing
-from shmd_client.spawn.payload import Packer
+from shmd_client.pickling import walker
+from shmd_client.spawn.payload import Payload
 from tests.harness.gpu import contexts
 from tests.harness.importable import ParameterSubclass, Subclass
 
@@ -36,9 +36,8 @@ def send(me, make, way):
         return me.client.queue("q").put(me.sent)
     if way == "multiprocessing":
         return bytes(ForkingPickler.dumps(me.sent))
-    me.carriers, packed = {}, io.BytesIO()
-    Packer(packed, me.carriers).dump(me.sent)
-    return packed.getvalue()
+    me.carriers = {}
+    return walker.dumps(me.sent, Payload(me.carriers))
 
 
 def receive(me, data):

@@ -13,10 +13,10 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 import shmd
+from shmd_client.memory.mapping import PrivateMemory
 from shmd_client.pickling.reducers import mapping_of
 from shmd_client.sharing import layout, spans
 from shmd_client.sharing.pickler import take_apart
-from shmd_client.sharing.unpickler import PrivateMemory
 from tests.harness.caps import capped
 
 HEADER, ROW = 32, 32
@@ -41,7 +41,7 @@ def stored():
     arrangement = layout.arrange(take_apart(obj, "It"))
     block = torch.zeros(4096, dtype=torch.uint8)
     arrangement.write(PrivateMemory(block))
-    assert layout.read(PrivateMemory(block), "It")[1].tolist() == whole[3:].tolist()
+    assert layout.read(PrivateMemory(block), "It")[0][1].tolist() == whole[3:].tolist()
     return block
 
 
@@ -53,7 +53,7 @@ def segment(module_daemon):
 @pytest.fixture(scope="module")
 def records(module_daemon):
     (_, (_, block)) = module_daemon.client().records("r", lambda: ["a", "b", "c"]).__reduce__()
-    return block.clone()
+    return torch.tensor(block)
 
 
 @settings(max_examples=300)
@@ -63,7 +63,7 @@ def test_an_object(stored, segment, changes, shared):
     memory = mapping_of(block) if shared else PrivateMemory(block)
     with capped():
         try:
-            obj = layout.read(memory, "It")
+            obj, _ = layout.read(memory, "It")
         except (shmd.InvalidRequest, shmd.Mismatch):
             return
     for part in obj:

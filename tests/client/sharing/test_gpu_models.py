@@ -61,6 +61,64 @@ def test_a_model_that_fits_once_evicts_nothing_to_be_there_twice(gpus):
     assert rank.run(lambda me: len(me.client.list("kept"))) == 1
 
 
+@pytest.mark.stand_in
+def test_a_build_that_ends_on_the_cpu_leaves_the_gpu_its_room(gpus):
+    def load(me):
+        model = me.client.load("m", lambda: filling(0.85).cpu().weights, device="cuda")
+        return model[3][-1].item()
+
+    assert gpus.rank().run(load) == 3
+
+
+def test_a_failed_load_spares_the_frames_of_an_error_that_was_being_handled(gpus):
+    def errors():
+        while True:
+            try:
+                raise KeyError
+            except KeyError as error:
+                yield error
+
+    def fail(me):
+        source = errors()
+        try:
+            raise next(source)
+        except KeyError:
+            with pytest.raises(ZeroDivisionError):
+                me.client.load("m", lambda: 1 / 0, device="cuda")
+        return type(next(source))
+
+    assert gpus.rank().run(fail) is KeyError
+
+
+def test_many_small_buffers_are_weights_and_stay_shared(gpus):
+    def experts():
+        layers = torch.nn.ModuleList(torch.nn.BatchNorm1d(128) for _ in range(64))
+        for layer in layers:
+            layer.register_buffer("packed", torch.ones(256, 768, dtype=torch.int32))
+        return layers
+
+    def load(me):
+        model = me.client.load("m", experts, device="cuda")
+        model[5](torch.eye(128, device="cuda"))
+        return shmd.private_bytes(model)
+
+    assert gpus.rank().run(load) == 64 * (2 * 128 * 4 + 8)  # BatchNorm's statistics
+
+
+def test_a_recurrent_layers_weights_stay_side_by_side_as_cudnn_wants(gpus):
+    def flattened():
+        layer = torch.nn.LSTM(5, 5)
+        flat = torch.nn.utils.parameters_to_vector(layer.parameters()).detach().cuda()
+        torch.nn.utils.vector_to_parameters(flat, layer.parameters())
+        return layer
+
+    def load(me):
+        weights = list(me.client.load("m", flattened, device="cuda").parameters())
+        return len({w.untyped_storage() for w in weights}), [w.storage_offset() for w in weights]
+
+    assert gpus.rank().run(load) == (1, [0, 100, 200, 220])
+
+
 class Unreadable:
     def __reduce__(self):
         return int, ("not a number",)
@@ -76,12 +134,13 @@ def raises_midway():
     ("build", "error", "words"),
     [
         (raises_midway, KeyError, "no weights for layer"),
+        (lambda: filling(0.6).misspelt, AttributeError, "misspelt"),
         (lambda: filling(1.1), torch.OutOfMemoryError, "out of memory"),
         (lambda: filling(0.95), shmd.OutOfMemory, r'"/default/m" needs 24.*MiB'),
         (lambda: [filling(0.85), iter(x for x in "")], shmd.InvalidRequest, "cannot be pickled"),
         (lambda: [filling(0.85), Unreadable()], shmd.InvalidRequest, "cannot be unpickled"),
     ],
-    ids=["build", "gpu", "pool", "pickling", "unpickling"],
+    ids=["build", "attribute", "gpu", "pool", "pickling", "unpickling"],
 )
 def test_a_load_that_fails_leaves_the_gpu_as_it_was(gpus, build, error, words):
     def fail(me):
@@ -110,7 +169,7 @@ def train_steps(me, count):
     model = me.model
     for _ in range(count):
         model(torch.eye(4, device="cuda"))
-    written = model.norm.num_batches_tracked, model.calls["count"], model.first_rows[0]
+    written = model.norm.num_batches_tracked, model.calls[0].count, model.first_rows[0]
     return [tensor.item() for tensor in written]
 
 

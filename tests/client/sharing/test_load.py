@@ -1,12 +1,15 @@
 import contextlib
 import functools
 import os
+import pickle
 import pty
 import signal
 import threading
 import time
 import warnings
+from multiprocessing.reduction import ForkingPickler
 
+import numpy as np
 import pytest
 import torch
 
@@ -122,10 +125,50 @@ def test_writes_are_private_unless_asked_otherwise(daemon, rank, readonly):
     assert rank().run(lambda me: me.client.load("x", ones)[0].item()) == (1 if readonly else 2)
 
 
+@pytest.mark.parametrize("make", [ones, lambda: np.ones(10)])
+def test_each_read_only_load_starts_as_what_was_built(client, make):
+    earlier, written = client.load("x", make), client.load("x", make)
+    written += 1
+    received = pickle.loads(ForkingPickler.dumps(earlier))
+    received += 2
+    assert [earlier[0], written[0], received[0], client.load("x", make)[0]] == [1, 2, 3, 1]
+
+
+@pytest.mark.filterwarnings("error")
+def test_share_memory_warns_where_writes_stay_private(client):
+    build = functools.partial(torch.nn.Linear, 2, 2)
+    client.load("x", build, readonly=False).share_memory()
+    with pytest.warns(shmd.PrivateMemoryWarning, match="readonly=False"):
+        client.load("x", build).share_memory()
+    with pytest.warns(shmd.PrivateMemoryWarning, match="readonly=False"):
+        client.acquire("y", 1, readonly=True).share_memory_()
+
+
+def forest():
+    from sklearn.ensemble import RandomForestRegressor
+
+    inputs = np.random.default_rng(0).random((2000, 2))
+    return RandomForestRegressor(20, random_state=0).fit(inputs, inputs.sum(1))
+
+
+@pytest.mark.parametrize("make", [forest, lambda: [ones(), *map(str, range(300_000))]])
+def test_an_object_that_ends_up_mostly_private_warns_every_caller(client, make):
+    held = []
+    for _ in range(2):
+        with pytest.warns(shmd.PrivateMemoryWarning, match=r"most of .*/x.* is private") as caught:
+            held.append(client.load("x", make))
+        assert caught[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        client.load("mostly shared", lambda: [make(), np.ones(MIB), torch.ones(MIB)])
+        client.load("small", lambda: ["text"] * 1000)
+
+
 def test_versions_are_separate_copies_and_remove_frees_them_all(client):
     first, second = client.load("x", ones, version="a"), client.load("x", zeros, version=2)
     assert (first[0], second[0]) == (1, 0)
-    assert client.load("x", zeros, version="2").data_ptr() == second.data_ptr()
+    assert client.load("x", zeros, version="2")[0] == 0
+    assert sorted(info.version for info in client.list("x")) == ["2", "a"]
     client.remove("x")
     assert client.load("x", zeros, version="a")[0] == 0
     assert first[0] == 1

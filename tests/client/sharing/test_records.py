@@ -2,6 +2,7 @@ import collections.abc
 import copy
 import itertools
 import pickle
+import threading
 import warnings
 
 import numpy as np
@@ -99,7 +100,7 @@ def test_eight_ranks_of_four_workers_read_one_copy_and_do_not_grow(daemon, rank)
         items = ({"n": n, "path": f"{n:0200}"} for n in range(count))
         me.records = me.client.records("r", lambda: items)
         # Mapped here too, or a page that one worker alone has read would count as its own.
-        me.records._block.numpy().max()
+        me.records._block.max()
 
     def read_with_workers(me):
         class Scan(torch.utils.data.IterableDataset):
@@ -138,7 +139,7 @@ def test_a_stream_that_fails_or_never_ends_leaves_nothing(start_daemon):
     daemon = start_daemon("--capacity", "8MiB")
     failures = [
         (lambda: (1 / n for n in (1, 0)), ZeroDivisionError, "division"),
-        (lambda: [1, {"f": lambda: 0}], shmd.InvalidRequest, r"Item 1 of .* obj\['f'\]"),
+        (lambda: [1, {"f": threading.Lock()}], shmd.InvalidRequest, r"Item 1 of .* obj\['f'\]"),
         (lambda: None, shmd.InvalidRequest, "must return an iterable"),
         (lambda: [bytes(MIB)] * 9, shmd.OutOfMemory, '"/default/r" needs 9.0 MiB'),
         (lambda: itertools.repeat(bytes(MIB)), shmd.OutOfMemory, "its first 32 records"),

@@ -6,6 +6,7 @@ import functools
 import gc
 import itertools
 import pickle
+import sys
 import threading
 import warnings
 
@@ -269,15 +270,8 @@ def test_a_sparse_tensor_lets_go_of_its_segment(daemon):
 
 def hooked():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2))
-    model[0].register_forward_hook(lambda *_: None)
+    model[0].register_forward_hook(functools.partial(print, threading.Lock()))
     return {"model": model}
-
-
-def of_a_local_class():
-    class Local:
-        pass
-
-    return [1, Local()]
 
 
 def freed():
@@ -286,18 +280,13 @@ def freed():
     return {"w": tensor}
 
 
-def parametrised():
-    return [torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2))]
-
-
 @pytest.mark.parametrize(
     ("make", "path"),
     [
         (lambda: {"a": [grid(), Slotted(threading.Lock())]}, "obj['a'][1].value, of type lock"),
         (hooked, "obj['model'][0]._forward_hooks["),
-        (of_a_local_class, "obj[1], of type Local"),
+        (lambda: [1, sys.__stdin__], "obj[1], of type TextIOWrapper"),
         (freed, "obj['w'], of type Tensor"),
-        (parametrised, "obj[0], of type ParametrizedLinear"),
         (lambda: (n for n in "ab"), "obj, of type generator"),
         (lambda: functools.reduce(lambda a, _: [a], range(100_000), []), "RecursionError"),
     ],

@@ -163,6 +163,6 @@ def test_a_pinned_source_waits_for_each_gpu_in_use(client, monkeypatch, pinned, 
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: index % 2)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: found.append(device.index))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: found.append(int(device[-1])))
     assert client.share(torch.ones(1)).item() == 1
     assert sorted(found) == waited

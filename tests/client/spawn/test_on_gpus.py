@@ -18,14 +18,21 @@ def own_gpus(gpus):
     return [rank % len(gpus.pools()) for rank in range(2)]
 
 
-@pytest.mark.parametrize("first_user", ["main thread", "another thread"])
-def test_a_rank_gets_a_context_only_by_using_its_gpu(gpus, first_user):
+FIRST_USES = {
+    "a tensor": lambda: None,
+    "another thread": lambda: ThreadPoolExecutor(1).submit(torch.cuda.init).result(),
+    "a stream": lambda: torch.cuda.set_stream(torch.cuda.Stream()),
+    "pinning": lambda: torch.ones(1).pin_memory(),
+}
+
+
+@pytest.mark.parametrize("first_use", FIRST_USES.values(), ids=FIRST_USES)
+def test_a_rank_gets_a_context_only_by_using_its_gpu(gpus, first_use):
     def work(rank):
         dist.all_reduce(torch.ones(1))
         dist.barrier()
         before = contexts()
-        if first_user == "another thread":
-            ThreadPoolExecutor(1).submit(torch.cuda.init).result()
+        first_use()
         made = torch.ones(1, device="cuda"), shmd.Client().acquire(str(rank), 1, device="cuda")
         return before, [tensor.device.index for tensor in made], contexts()
 

@@ -122,7 +122,7 @@ def test_an_item_that_is_not_sent_leaves_no_ticket(client):
 
 
 def test_the_error_gives_the_path_to_what_cannot_be_pickled(client):
-    item = {"logits": torch.ones(2), "jobs": [types.SimpleNamespace(done=lambda: None)]}
+    item = {"logits": torch.ones(2), "jobs": [types.SimpleNamespace(done=threading.Lock())]}
     with pytest.raises(shmd.InvalidRequest, match=r"""/q".*obj\['jobs'\]\[0\]\.done, of"""):
         client.queue("q").put(item)
 

@@ -6,13 +6,14 @@ import mmap
 import warnings
 import weakref
 
+import numpy as np
+import numpy.typing as npt
 import torch
 
 from shmd_client import native
 from shmd_client.connection.link import Link
 from shmd_client.memory.cuda import devices, pending, torch_side
 from shmd_client.memory.mapping import Mapping, containing
-from shmd_client.memory.marking import as_shared
 from shmd_client.transport.sockets import Descriptor
 from shmd_protos.errors import DeviceUnavailable, NotFound, OutOfMemory, ShmdError
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -44,7 +45,7 @@ class CudaMapping(Mapping):
         self.gpus: list[Gpu] = []
         # Peers that the driver would not give access, and why.
         self._refusals: dict[Gpu, str] = {}
-        self.protected = readonly
+        self.protected, self.reusable = readonly, True
 
     def open(self) -> None:
         try:
@@ -56,6 +57,7 @@ class CudaMapping(Mapping):
                 )
             pending.watch()
             torch_side.allow_record_stream(_is_mapped)
+            self.device = home.device
             size, gpus = self.segment.size, [home, *devices.peers_of(home.ordinal)]
             self.address, self._refusals = _map(self._exported.number, size, gpus, self.readonly)
             self.gpus = [gpu for gpu in gpus if gpu not in self._refusals]
@@ -90,11 +92,16 @@ class CudaMapping(Mapping):
     def storage(self, offset: int, nbytes: int, through: str | None = None) -> torch.UntypedStorage:
         self.check_range(offset, nbytes)
         gpu = self._gpu(through)
-        storage = torch_side.storage_at(self.address + offset, nbytes, gpu.ordinal, owner=self)
-        return as_shared(storage)
+        return torch_side.storage_at(self.address + offset, nbytes, gpu.ordinal, owner=self)
+
+    def bytes(self, offset: int, nbytes: int) -> npt.NDArray[np.uint8]:
+        storage = self.storage(offset, nbytes)
+        return torch_side.tensor_over(storage, torch.uint8, (nbytes,), (1,), 0).cpu().numpy()
+
+    def whole(self) -> npt.NDArray[np.uint8]:
+        return self.bytes(0, self.size)
 
     def reached_through(self, storage: torch.UntypedStorage) -> str:
-        """The pool name of the GPU that torch takes a storage over this mapping to be on."""
         ordinal = storage.device.index
         return next((gpu for gpu in self.gpus if gpu.ordinal == ordinal), self.gpus[0]).pool
 

@@ -4,10 +4,11 @@ import contextlib
 import functools
 import mmap
 import os
+import weakref
 
 from shmd_client import libc
 from shmd_client.connection.link import ignore_reply
-from shmd_client.memory.cpu import CpuMapping
+from shmd_client.memory.cpu import PIECE, CpuMapping
 from shmd_client.memory.cuda import devices, pending
 from shmd_client.memory.mapping import Mapping, register
 from shmd_protos.errors import InvalidRequest, OutOfMemory, ShmdError
@@ -15,11 +16,10 @@ from shmd_protos.units import format_size
 from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_system.cuda_driver import Gpu
 
-# The driver refuses 512 GiB in one call. A copy may not span two calls' ranges, so they are large.
-PIECE = 511 << 30
-
 _PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE: pinned for every context, not only the current one
 _READ_ONLY = 8  # CU_MEMHOSTREGISTER_READ_ONLY: no GPU may write to it
+
+_protected: "weakref.WeakValueDictionary[int, CpuMapping]" = weakref.WeakValueDictionary()
 
 
 def check(readonly: bool, pool: str) -> None:
@@ -50,12 +50,15 @@ def protected_view(of: Mapping) -> Mapping:
     def map_shared(reply: wire.DescriptorReply, descriptors: list[int]) -> CpuMapping:
         return CpuMapping(of.link, of.segment, False, descriptors[0])
 
+    if mapping := _protected.get(of.segment.id):
+        return mapping
     mapping = of.link.exchange(_request(of, mapped=False), map_shared)
     mapping.readonly = mapping.protected = True
     mapping.reusable = False
     _lock_pages(mapping)
     libc.mprotect(mapping.address, mapping.segment.size, mmap.PROT_READ)
     register(mapping)
+    _protected[of.segment.id] = mapping
     return mapping
 
 

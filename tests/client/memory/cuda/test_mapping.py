@@ -1,7 +1,6 @@
 """Which GPU a tensor is on and is reached through, and what that costs in contexts."""
 
 import functools
-import io
 import itertools
 import os
 import pickle
@@ -14,7 +13,8 @@ import torch
 
 import shmd
 from shmd_client.memory.cuda import torch_side
-from shmd_client.spawn.payload import Packer
+from shmd_client.pickling import walker
+from shmd_client.spawn.payload import Payload
 from tests.harness import stand_in
 from tests.harness.gpu import contexts, in_forked_child
 from tests.harness.programs import run
@@ -99,9 +99,8 @@ def test_unpickling_creates_no_context(gpus):
     def send(me):
         me.tensor = me.client.acquire("x", (2, 3), torch.complex64, "cuda:0")
         things = [me.tensor, me.tensor.T.conj(), torch.nn.Parameter(me.tensor[1])]
-        me.carriers, packed = {}, io.BytesIO()
-        Packer(packed, me.carriers).dump(things)
-        return bytes(ForkingPickler.dumps(things)), packed.getvalue()
+        me.carriers = {}
+        return bytes(ForkingPickler.dumps(things)), walker.dumps(things, Payload(me.carriers))
 
     def receive(me, data):
         things = pickle.loads(data)

@@ -113,6 +113,7 @@ def test_a_pinned_load_protects_its_weights_and_leaves_other_loads_as_they_were(
         plain[0].weight.detach().zero_()
         assert load_pinned(me) == (True, 0)
         me.model.train()(torch.ones(2, 1024))  # which writes BatchNorm's statistics
+        assert me.model[1].running_mean.is_pinned()
         with pytest.raises(ValueError, match="read-only"):
             me.model.table[0] = 9
         later = me.client.load("m", offloaded)[0].weight.detach().zero_()
@@ -162,7 +163,7 @@ def test_a_terabyte_is_pinned_in_pieces_and_all_of_it_or_none(gpus):
 
 def test_no_array_of_an_object_spans_two_pinned_pieces():
     size = 100 << 30
-    members = [spans.Span(spans.CPU, n * size, (n + 1) * size, 1, None) for n in range(12)]
+    members = [spans.Span("cpu", n * size, (n + 1) * size, 1, None) for n in range(12)]
     offsets = [offset for offset, _ in layout.Arrangement(members, 64, on_cpu=True).placed]
     assert offsets[:5] == [64 + n * size for n in range(5)]
     assert all(at // pinning.PIECE == (at + size - 1) // pinning.PIECE for at in offsets)

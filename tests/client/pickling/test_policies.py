@@ -1,7 +1,6 @@
 """Every pickler of shmd's, with what torch's own reduction does not load."""
 
 import copyreg
-import io
 import pickle
 
 import pytest
@@ -11,6 +10,7 @@ from shmd_client.loader import batches
 from shmd_client.loader.arena import Arena
 from shmd_client.loader.dataset_transfer import DatasetTransfer
 from shmd_client.memory import segments
+from shmd_client.pickling import walker
 from shmd_client.spawn import payload
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -35,9 +35,7 @@ def as_dataset(client, value):
 
 
 def as_argument(client, value):
-    packer = payload.Packer(file := io.BytesIO(), {})
-    packer.dump(value)
-    return pickle.loads(file.getvalue())
+    return pickle.loads(walker.dumps(value, payload.Payload({})))
 
 
 def as_item(client, value):

@@ -1,0 +1,112 @@
+"""Code that plain pickle refuses goes by value, through cloudpickle.
+
+That is local functions, lambdas and classes made at run time. Stored objects name this module.
+"""
+
+import functools
+import importlib
+import io
+import marshal
+import operator
+import sys
+import types
+import weakref
+from typing import Any
+
+import cloudpickle
+
+from shmd_protos.errors import Mismatch
+
+# cloudpickle would send an open file as a copy of its text, to which writes are lost in silence.
+_NOT_CODE = (io.TextIOWrapper, memoryview)
+_STATELESS = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
+
+# Classes that this process has whole. One that comes back by value is the same class, and
+# cloudpickle would overwrite its methods with copies that no longer see their module's globals.
+_whole: "weakref.WeakSet[type]" = weakref.WeakSet()
+
+
+class CodeByValue:
+    """With `everything`, as cloudpickle itself: for a receiver that does not run `__main__`."""
+
+    def __init__(self, everything: bool = False) -> None:
+        self._everything = everything
+
+    @functools.cached_property
+    def _cloudpickle(self) -> Any:
+        return cloudpickle.Pickler(io.BytesIO())
+
+    def reduce(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is types.FunctionType or issubclass(kind, type):
+            if self._everything or not _is_importable(obj):
+                return self._by_value(obj)
+        elif kind is types.CodeType:
+            # cloudpickle drops the file's name, and tracebacks would show no lines.
+            return load_code, (sys.implementation.cache_tag, marshal.dumps(obj))
+        elif reducer := _REDUCERS.get(
+            types.ModuleType if issubclass(kind, types.ModuleType) else kind
+        ):
+            by_name = kind is types.MethodType and _is_its_classes(obj)
+            if self._everything or not (by_name or kind in _NOT_CODE):
+                return reducer(obj)
+        return NotImplemented
+
+    def _by_value(self, obj: Any) -> Any:
+        reduced = self._cloudpickle.reducer_override(obj)
+        if reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        make, arguments, state, _, _, fill = reduced
+        if isinstance(obj, type):
+            _whole.add(obj)
+            return make, arguments, (fill, state), None, None, fill_class
+        if not self._everything and (home := _home_of(obj, state[1]["__globals__"])):
+            # A copy of a flag or a context variable is not the one that the module goes on to use.
+            make, arguments = in_module, (home, make, arguments[0], *arguments[2:])
+            state[1]["__globals__"] = {}
+        return make, arguments, state, None, None, fill
+
+
+_REDUCERS: dict[type, Any] = cloudpickle.Pickler.dispatch_table.maps[0]
+
+
+def _is_importable(obj: Any) -> bool:
+    try:
+        return operator.attrgetter(obj.__qualname__)(sys.modules[obj.__module__]) is obj
+    except (AttributeError, KeyError):
+        return False
+
+
+def _is_its_classes(method: types.MethodType) -> bool:
+    """Not one that was put on an instance, which pickle would replace with the class's own."""
+    owner = method.__self__
+    found = getattr(owner if isinstance(owner, type) else type(owner), method.__name__, None)
+    return getattr(found, "__func__", found) is method.__func__
+
+
+def _home_of(function: types.FunctionType, used: dict[str, Any]) -> str:
+    """The module whose variables it uses, if it uses any and others can import that."""
+    name = str(function.__globals__.get("__name__"))
+    stateful = not all(isinstance(value, _STATELESS) for value in used.values())
+    own = getattr(sys.modules.get(name), "__dict__", None) is function.__globals__
+    return name if stateful and own and name not in ("__main__", "__mp_main__") else ""
+
+
+def in_module(module: str, make: Any, code: types.CodeType, *rest: Any) -> Any:
+    return make(code, vars(importlib.import_module(module)), *rest)
+
+
+def fill_class(kind: type, how: tuple[Any, Any]) -> None:
+    if kind not in _whole:
+        fill, state = how
+        fill(kind, state)
+        _whole.add(kind)
+
+
+def load_code(python: str, data: bytes) -> Any:
+    if python != sys.implementation.cache_tag:
+        raise Mismatch(
+            f"this object holds a local function that was compiled for {python}, which would crash "
+            f"{sys.implementation.cache_tag}. Use one Python, or another version= for each."
+        )
+    return marshal.loads(data)

@@ -1,0 +1,143 @@
+"""The one pickler. It finds an object's arrays, of every kind, and a policy places their bytes.
+
+Whatever an array is wrapped in, a policy meets only three things: a plain NumPy array, a plain
+dense tensor, and a torch storage.
+"""
+
+from __future__ import annotations
+
+import collections
+import copyreg
+import functools
+import io
+import pickle
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from shmd_client.adapters import tensors, torch_is_imported
+from shmd_client.pickling import unpicklable
+from shmd_client.pickling.code import CodeByValue
+from shmd_protos.errors import ShmdError
+
+if TYPE_CHECKING:
+    import torch
+
+_OWN_PICKLING = ("__reduce__", "__reduce_ex__", "__setstate__")
+
+
+class Policy:
+    """Each method returns what `__reduce__` would, or NotImplemented to leave it to pickle."""
+
+    # Those of a plain tensor or Parameter. multiprocessing drops them, and programs count on that.
+    keeps_attributes = True
+
+    def array(self, array: npt.NDArray[Any]) -> Any:
+        raise NotImplementedError
+
+    def tensor(self, tensor: torch.Tensor) -> Any:
+        raise NotImplementedError
+
+    def storage(self, storage: torch.UntypedStorage) -> Any:
+        raise NotImplementedError
+
+    def other(self, obj: Any) -> Any:
+        return self.code.reduce(obj)
+
+    def registered(self, kind: type) -> Callable[[Any], Any] | None:
+        return copyreg.dispatch_table.get(kind)
+
+    @functools.cached_property
+    def code(self) -> CodeByValue:
+        return CodeByValue()
+
+    def reduce(self, obj: Any) -> Any:
+        """One step of the walk. pickle takes none for numbers, strings and plain containers."""
+        kind = type(obj)
+        if not is_array_kind(kind):
+            return self.other(obj)
+        # A subclass keeps the reducer that its author registered.
+        if (theirs := self.registered(kind)) and not kind.__module__.startswith(("torch", "numpy")):
+            return theirs(obj)
+        if isinstance(obj, np.ndarray):
+            return self.take_array_apart(obj)
+        return tensors.take_apart(obj, self)
+
+    def take_array_apart(self, array: npt.NDArray[Any]) -> Any:
+        kind = type(array)
+        if array.dtype.hasobject or not array.nbytes:
+            return array.__reduce__()
+        if kind is np.ndarray:
+            return self.array(array)
+        if isinstance(array, np.ma.MaskedArray) and kind is np.ma.MaskedArray:
+            masked = functools.partial(np.ma.MaskedArray, fill_value=array.fill_value, shrink=False)
+            return masked, (array.data, array.mask)
+        if all(getattr(kind, name) is getattr(np.ndarray, name) for name in _OWN_PICKLING):
+            return np.ndarray.view, (np.asarray(array), kind)
+        return NotImplemented
+
+
+def is_array_kind(kind: type) -> bool:
+    return issubclass(kind, np.ndarray) or (torch_is_imported() and issubclass(kind, tensors.KINDS))
+
+
+class Walker(pickle.Pickler):
+    def __init__(self, file: Any, policy: Policy, protocol: int = 5, **options: Any) -> None:
+        super().__init__(file, protocol, **options)
+        self.policy = policy
+        self._trail: collections.deque[object] = collections.deque(maxlen=8)
+
+    def reducer_override(self, obj: Any) -> Any:
+        self._trail.append(obj)
+        return self.policy.reduce(obj)
+
+    def walk(self, obj: object, what: str) -> None:
+        """As `dump`, but an error says which part of `what` is at fault."""
+        try:
+            self.dump(obj)
+        except (MemoryError, ShmdError):
+            raise
+        except Exception as error:
+            raise unpicklable.explain(obj, what, self._trail, error) from error
+        finally:
+            self._trail.clear()
+
+
+def dumps(obj: object, policy: Policy, protocol: int = 5) -> bytes:
+    Walker(file := io.BytesIO(), policy, protocol).dump(obj)
+    return file.getvalue()
+
+
+class Call:
+    """Unpickles as `function(*arguments)`."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+def slot(index: int) -> Any:
+    """Reduce an object to `(slot, (index,))`, and `loads` puts `slots[index]` in its place.
+
+    Pickle's persistent ids do the same, at the price of a Python call for every int and string.
+    """
+    raise pickle.UnpicklingError("this pickle has slots, and was loaded without them")
+
+
+class Unpickler(pickle.Unpickler):
+    """Gives the pickle a caller's own functions in place of those that it names."""
+
+    supplied: dict[tuple[str, str], Callable[..., Any]]
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self.supplied.get((module, name)) or super().find_class(module, name)
+
+
+def loads(data: bytes, slots: Sequence[Any]) -> Any:
+    unpickler = Unpickler(io.BytesIO(data))
+    unpickler.supplied = {(__name__, "slot"): slots.__getitem__}
+    return unpickler.load()

@@ -1,0 +1,145 @@
+"""Makes storages and tensors over memory that torch did not allocate.
+
+Importing this module teaches torch's storages that one over a segment is shared already. They tell
+by their address. A subclass would be lost on a trip through NumPy, and torch.save takes one for an
+unknown object.
+"""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from shmd_client import torch_private
+from shmd_client.memory.cuda import torch_side
+from shmd_client.memory.mapping import Mapping, containing
+from shmd_client.sharing.private import PrivateMemoryWarning
+from shmd_client.tensors.arguments import find_dtype
+from shmd_protos.errors import Mismatch
+
+
+def storage_over(memory: npt.NDArray[np.uint8], offset: int, nbytes: int) -> torch.UntypedStorage:
+    """It keeps `memory` alive."""
+    tensor = torch.frombuffer(memory, dtype=torch.uint8, count=nbytes, offset=offset)
+    return tensor.untyped_storage()
+
+
+def private_storage(data: bytearray) -> torch.UntypedStorage:
+    if not data:
+        return torch.UntypedStorage(0)
+    # A clone, since torch can neither resize nor share a storage that it did not allocate.
+    return torch.frombuffer(data, dtype=torch.uint8).clone().untyped_storage()
+
+
+def tensor_of(mapping: Mapping, through: str | None = None) -> torch.Tensor:
+    """The whole segment, as its spec describes it."""
+    spec = mapping.segment.spec
+    dtype, shape = find_dtype(spec.dtype), tuple(spec.shape)
+    if dtype is None:
+        raise Mismatch(
+            f'"{mapping.segment.name}" has dtype {spec.dtype}, which torch {torch.__version__} '
+            "lacks. If NumPy has it, use attach_array."
+        )
+    # An empty storage could not keep the mapping alive, so an empty tensor gets one element.
+    nbytes = max(math.prod(shape), 1) * dtype.itemsize
+    return tensor_over(mapping.storage(0, nbytes, through), dtype, shape)
+
+
+def tensor_over(
+    storage: torch.UntypedStorage,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] = (),
+    offset: int = 0,
+) -> torch.Tensor:
+    """Without strides, a contiguous one. `offset` counts elements."""
+    if storage.device.type == "cuda":
+        strides = strides or torch.empty(shape, device="meta").stride()
+        return torch_side.tensor_over(storage, dtype, shape, strides, offset)
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+
+
+def view(
+    over: torch.UntypedStorage,
+    offset: int,
+    dtype: torch.dtype | str,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    conjugated: bool = False,
+    negated: bool = False,
+    requires_grad: bool = False,
+) -> torch.Tensor:
+    """Unlike torch's rebuilders, it gives the process no context on the tensor's GPU."""
+    element = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    result = tensor_over(over, element, shape, strides, offset)
+    if conjugated:
+        result = result.conj()
+    if negated:
+        result = torch_private.neg_view(result)
+    return result.requires_grad_() if requires_grad else result
+
+
+def restore(tensor: torch.Tensor, requires_grad: bool, parameter: bool) -> torch.Tensor:
+    if parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def sparse(layout: torch.layout, parts: tuple[Any, ...], requires_grad: bool) -> torch.Tensor:
+    # torch's own function adds each result to a global list, which would hold the segment for good.
+    options: dict[str, Any] = {"check_invariants": False, "device": parts[0].device}
+    with torch.no_grad():
+        if layout == torch.sparse_coo:
+            result = torch.sparse_coo_tensor(*parts[:3], is_coalesced=parts[3], **options)
+        else:
+            result = torch.sparse_compressed_tensor(*parts, layout=layout, **options)
+    return result.requires_grad_() if requires_grad else result
+
+
+def bytes_of(storage: torch.UntypedStorage, offset: int, nbytes: int) -> torch.Tensor:
+    return tensor_over(storage, torch.uint8, (nbytes,), (1,), offset if nbytes else 0)
+
+
+def host_bytes(storage: torch.UntypedStorage, offset: int, nbytes: int) -> npt.NDArray[np.uint8]:
+    """The memory itself if it is the CPU's, and a copy if it is a GPU's."""
+    return bytes_of(storage, offset, nbytes).cpu().numpy()
+
+
+def _share_memory(storage: torch.UntypedStorage, mapping: Mapping) -> torch.UntypedStorage:
+    if mapping.readonly and not mapping.protected:
+        warnings.warn(
+            "share_memory() cannot make writes to a read-only shmd tensor shared: each process "
+            "keeps its own. Pass readonly=False to the call that gave it.",
+            PrivateMemoryWarning,
+            stacklevel=1,
+        )
+    return storage  # torch would copy the bytes to /dev/shm and point the storage at the copy
+
+
+def _over_segments(name: str, ours: Callable[[torch.UntypedStorage, Mapping], Any]) -> None:
+    theirs = getattr(torch.UntypedStorage, name)
+
+    @functools.wraps(theirs)
+    def method(storage: torch.UntypedStorage, *args: Any, **keywords: Any) -> Any:
+        try:
+            mapping = None if storage.device.type == "meta" else containing(storage.data_ptr())
+        except RuntimeError:  # a tensor subclass's, which has no memory
+            mapping = None
+        return ours(storage, mapping) if mapping else theirs(storage, *args, **keywords)
+
+    setattr(torch.UntypedStorage, name, method)
+
+
+_over_segments("is_shared", lambda storage, mapping: True)
+_over_segments("share_memory_", _share_memory)
+# torch's would use the storage's allocator, and it has none.
+_over_segments("new", lambda storage, mapping: torch.UntypedStorage(device=storage.device))
+# For the newer dtypes, such as uint16, plain pickle meets this storage, and could not load torch's.
+_over_segments(
+    "__reduce__", lambda storage, _: torch_private.typed(storage, torch.uint8).__reduce__()
+)

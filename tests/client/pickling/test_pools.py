@@ -1,0 +1,186 @@
+"""What is shared arrives shared, through every library's pool."""
+
+import copyreg
+import pickle
+import sys
+from multiprocessing.reduction import ForkingPickler
+
+import numpy as np
+import pandas
+import pyarrow
+import pytest
+import torch
+
+import shmd
+from shmd_client.pickling import walker
+from shmd_client.spawn.payload import Payload
+from tests.harness.programs import run
+
+JOB = """
+import importlib, sys
+LIBRARIES = "billiard", "joblib", "loky", "multiprocess", "pathos.pools"
+if sys.argv[1] == "libraries first":
+    list(map(importlib.import_module, LIBRARIES))
+import shmd
+client = shmd.Client()
+imported = {name.partition(".")[0] for name in LIBRARIES} & sys.modules.keys()
+assert bool(imported) == (sys.argv[1] == "libraries first")
+import billiard, joblib, loky, multiprocess, pathos.pools, numpy as np
+
+def bump(things):
+    for thing in things:
+        thing += 1
+    return things[0]
+
+def by_joblib(things, backend="loky"):
+    return joblib.Parallel(2, backend=backend)([joblib.delayed(bump)(things)])[0]
+
+def by_loky(things):
+    with loky.ProcessPoolExecutor(1) as pool:
+        return pool.submit(bump, things).result()
+
+def by_pool(pool, things):
+    result = pool.map(bump, [things])[0]
+    pool.close()
+    pool.join()
+    return result
+
+WAYS = {
+    "joblib": by_joblib,
+    "joblib with multiprocessing": lambda things: by_joblib(things, "multiprocessing"),
+    "loky": by_loky,
+    "pathos": lambda things: by_pool(pathos.pools.ProcessPool(1), things),
+    "multiprocess": lambda things: by_pool(multiprocess.Pool(1), things),
+    "billiard": lambda things: by_pool(billiard.Pool(1), things),
+}
+
+if __name__ == "__main__":
+    for name, way in WAYS.items():
+        # Over 1 MB, joblib would put an array in a file of its own.
+        acquire = client.acquire_array if sys.argv[2] == "array" else client.acquire
+        first = acquire(name, 1 << 19)
+        things = [first, client.acquire_array(f"{name} 2", (1, 2)).view(np.matrix), np.zeros(1)]
+        way(things)[0] += 10
+        print(name, [int(thing.max()) for thing in things])
+"""
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(
+    ("order", "kind"), [("libraries first", "array"), ("shmd first", "tensor")]
+)
+def test_a_workers_writes_are_seen_and_its_result_is_shared(daemon, tmp_path, order, kind):
+    (tmp_path / "job.py").write_text(JOB)
+    lines = run([sys.executable, tmp_path / "job.py", order, kind], daemon.env, 280).splitlines()
+    assert len(lines) == 6
+    assert [line for line in lines if not line.endswith(" [11, 1, 0]")] == []
+
+
+def by_multiprocessing(client, value):
+    return pickle.loads(ForkingPickler.dumps(value))
+
+
+def by_joblib(client, value):
+    from joblib.externals.loky.backend import reduction
+
+    return pickle.loads(reduction.dumps(value))
+
+
+def by_multiprocess(client, value):
+    from multiprocess import reduction
+
+    return pickle.loads(reduction.ForkingPickler.dumps(value))
+
+
+def by_spawn(client, value):
+    payload = Payload({})  # which keeps the tickets
+    return pickle.loads(walker.dumps(value, payload))
+
+
+def by_queue(client, value):
+    client.queue("q").put(value)
+    return client.queue("q").get()
+
+
+@pytest.fixture(params=[by_multiprocessing, by_joblib, by_multiprocess, by_spawn, by_queue])
+def send(request, client):
+    return lambda value: request.param(client, value)
+
+
+class WithUnit(np.ndarray):
+    """Keeps an attribute through pickling, in the way that NumPy's guide shows."""
+
+    def __reduce__(self):
+        make, arguments, state = super().__reduce__()
+        return make, arguments, (state, self.unit)
+
+    def __setstate__(self, state):
+        super().__setstate__(state[0])
+        self.unit = state[1]
+
+
+def with_unit(array):
+    array = array.view(WithUnit)
+    array.unit = "m"
+    return array
+
+
+ARRAYS = {
+    "record": lambda array: array.view([("x", "i8")]).view(np.recarray),
+    "matrix": lambda array: array.view(np.matrix),
+    "masked": lambda array: np.ma.array(array, mask=[0, 0, 1, 0], fill_value=-1),
+    "own pickling": with_unit,
+}
+
+
+@pytest.mark.parametrize("wrap", ARRAYS.values(), ids=ARRAYS)
+def test_a_subclass_of_ndarray_travels_shared_only_if_it_is(client, send, wrap):
+    for raw, written in ((client.acquire_array("x", 4, "int64"), 7), (np.zeros(4, "int64"), 0)):
+        got = send(sent := wrap(raw))
+        assert (type(got), got.tolist()) == (type(sent), sent.tolist())
+        for attribute in ("unit", "fill_value"):
+            assert getattr(got, attribute, None) == getattr(sent, attribute, None)
+        got[0] = 7
+        assert raw[0] == written
+
+
+def frame():
+    rows = range(100_000)
+    columns = {"n": rows, "s": pandas.array([f"row {n}" for n in rows], "string[pyarrow]")}
+    return pandas.DataFrame({**columns, "kind": pandas.Categorical([n % 3 for n in rows])})
+
+
+def table():
+    part = pyarrow.table({"n": range(200_000), "lists": [[1, None]] * 200_000})
+    return pyarrow.concat_tables([part, part.slice(5)])
+
+
+@pytest.mark.parametrize("build", [frame, table])
+def test_a_table_travels_uncopied_and_so_does_a_slice_of_it(client, send, build):
+    loaded = client.load("x", build)
+    for sent in (loaded, loaded[1000:], build()[:10]):
+        got = send(sent)
+        assert got.equals(sent)
+        assert shmd.private_bytes(got) == 0 or len(sent) == 10
+    assert shmd.private_bytes(send(build())) > 1 << 20
+
+
+def test_a_loaded_model_travels_with_its_hooks_and_parametrisations(client, send):
+    def build():
+        layer = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(3, 3))
+        layer.register_forward_hook(lambda module, given, result: result * 2)
+        return torch.nn.Sequential(layer)
+
+    model = client.load("x", build)
+    got = send(model)
+    assert got(torch.ones(3)).equal(model(torch.ones(3)))
+    assert shmd.private_bytes(got) == 0
+
+
+def test_multiprocessing_is_otherwise_as_it_was(client, monkeypatch):
+    held = client.acquire("x", 1)
+    with pytest.raises((AttributeError, pickle.PicklingError), match="local object"):
+        ForkingPickler.dumps([held, lambda: None])
+    monkeypatch.setitem(copyreg.dispatch_table, WithUnit, lambda _: (str, ("its own",)))
+    assert by_multiprocessing(client, with_unit(held.numpy())) == "its own"
+    assert not pickle.loads(pickle.dumps(held)).is_shared()
