@@ -1,11 +1,14 @@
-"""The example runs from an installed copy, outside the checkout."""
+"""shmd runs from an installed copy, outside the checkout."""
 
+import importlib.metadata
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.harness.environment import borrowing_environment
 from tests.harness.needs import need
@@ -43,3 +46,28 @@ def test_the_example_runs_from_a_clean_install(source, tmp_path, no_daemon):
     script = shutil.copy(EXAMPLES / "shared_rows.py", tmp_path)
     output = run(torchrun(script, python=python), no_daemon.env, cwd=tmp_path)
     assert str([[3.0] * 5, [-2.0] * 5]) in output
+
+
+def test_the_list_without_torch_has_every_other_dependency():
+    listed = (ROOT / "deploy/requirements-no-torch.txt").read_text().splitlines()[1:]
+    declared = set(map(Requirement, importlib.metadata.requires("shmd")))
+    assert [missing.name for missing in declared ^ set(map(Requirement, listed))] == ["torch"]
+
+
+@pytest.mark.timeout(600)
+def test_the_documented_install_without_torch_serves_arrays(tmp_path, no_daemon):
+    """It downloads the packages, so it runs only where CI is set."""
+    if not no_daemon.env.get("CI"):
+        pytest.skip("downloads packages")
+    page, home = (ROOT / "docs/operations.md").read_text(), tmp_path / "shmd"
+    (commands,) = [
+        block for block in re.findall(r"```sh\n(.*?)```", page, re.S) if "no-torch" in block
+    ]
+    commands = commands.replace("/opt/shmd", str(home)).replace("/usr/bin/python3", sys.executable)
+    subprocess.run(["bash", "-ec", commands], cwd=ROOT, check=True, timeout=500)
+    assert not list(home.glob("lib/*/site-packages/torch*"))
+    # The first client starts a daemon with its own Python.
+    program = "import shmd; c = shmd.Client(); a = c.acquire_array('x', 2); a += 1\n"
+    program += "print(c.attach_array('x'))"
+    assert run([home / "bin/python", "-c", program], no_daemon.env, cwd=tmp_path) == "[1. 1.]\n"
+    assert "cpu" in run([home / "bin/shmd", "status"], no_daemon.env, cwd=tmp_path)

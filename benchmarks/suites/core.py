@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import mmap
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from multiprocessing import shared_memory
@@ -26,6 +28,7 @@ def rows() -> Iterator[Row]:
         yield from attach_large(daemon, owner)
         yield from send(daemon)
         yield from attach_small(daemon, owner)
+        yield from start_up(daemon)
 
 
 def create(daemon: Daemon) -> Iterator[Row]:
@@ -110,6 +113,16 @@ def attach_small(daemon: Daemon, owner: Rank) -> Iterator[Row]:
         )
     yield within("Attach a small tensor", ours, "empty grpcio call", empty, 2)
     yield faster("Attach a small tensor", ours, "Vineyard by name", vineyards, 1)
+
+
+def start_up(daemon: Daemon) -> Iterator[Row]:
+    def program(call):
+        """From the start of the interpreter until it has the memory, without its exit."""
+        script = f"import os, shmd; shmd.Client().{call}('first', 16); os._exit(0)"
+        return lambda: subprocess.run([sys.executable, "-c", script], env=daemon.env, check=True)
+
+    ours, theirs = medians(program("acquire_array"), program("acquire"), rounds=7)
+    yield within("A new process reaches its first array", ours, "its first tensor", theirs, 0.2)
 
 
 def echo(pipe) -> None:
