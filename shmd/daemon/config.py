@@ -1,5 +1,6 @@
 """The daemon's settings: defaults, then the TOML file, then the flags."""
 
+import bisect
 import dataclasses
 import difflib
 import math
@@ -154,8 +155,7 @@ def _parse_toml(source: Source) -> dict[str, Any]:
         raise CannotStart(f"{source.path}: nested too deeply") from None
     except ValueError as error:
         hint = ""
-        if at := re.search(r"at line (\d+)", str(error)):
-            line = source.text.split("\n")[int(at[1]) - 1].strip(" \t")[:200]
+        if line := _line_at_fault(source.text, error).strip(" \t")[:200]:
             hint = f": {line!r}"
             if odd := re.search(r"[^\S \t]|[\u200b\u2018-\u201e]", line.partition("#")[0]):
                 name = unicodedata.name(odd[0], "control character").lower()
@@ -163,6 +163,20 @@ def _parse_toml(source: Source) -> dict[str, Any]:
             elif bare := re.fullmatch(r"""(\w+)\s*=\s*([^"'#\s][^"'#]*?)\s*(#.*)?""", line):
                 hint += f'. Text needs quotes: {bare[1]} = "{bare[2]}"'
         raise CannotStart(f"{source.path}: {error}{hint}") from error
+
+
+def _line_at_fault(text: str, error: ValueError) -> str:
+    """The last of the fewest lines that fail alike. Only from Python 3.14 does the error say."""
+    lines = text.split("\n")
+
+    def fails_alike(last: int) -> bool:
+        try:
+            tomllib.loads("\n".join([*lines[: last + 1], ""]))
+        except ValueError as early:
+            return early.args == error.args
+        return False
+
+    return "".join(lines[bisect.bisect(range(len(lines)), False, key=fails_alike) :][:1])
 
 
 def _nearest_key(key: str, prefix: str, keys: Collection[str]) -> str:

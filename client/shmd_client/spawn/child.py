@@ -26,6 +26,7 @@ from shmd_client import process, torch_private
 from shmd_client.distributed.register import register
 from shmd_client.pickling import walker
 from shmd_client.spawn.payload import Carriers, Payload
+from shmd_protos.errors import PeerDied
 
 _PR_SET_PDEATHSIG = 1
 
@@ -52,6 +53,8 @@ class Raised:
     when: float
     # Empty if the exception cannot be pickled.
     exception: bytes
+    # Whether it may be only the effect of another rank's failure.
+    lost_a_peer: bool
 
 
 def main(job: int) -> None:
@@ -152,6 +155,14 @@ def _call(function: Any, rank: int, args: tuple[Any, ...]) -> Any:
         return None
 
 
+def _lost_a_peer(error: BaseException) -> bool:
+    """gloo's errors have no class of their own. They come out of torch's calls into C++."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = frame.f_globals.get("__name__", "")
+    from_cpp = module.startswith(("torch.distributed", "torch.nn.parallel", "torch.autograd"))
+    return isinstance(error, PeerDied) or (from_cpp and isinstance(error, RuntimeError))
+
+
 def _fail(connection: Connection, error: BaseException, carriers: Carriers) -> NoReturn:
     when, exception = time.monotonic(), b""
     try:
@@ -160,9 +171,8 @@ def _fail(connection: Connection, error: BaseException, carriers: Carriers) -> N
         # A SyntaxError's place comes first, indented, and any notes come last.
         parts = traceback.format_exception_only(error)
         summary = next(part for part in parts if not part.startswith(" ")).strip()
-        connection.send(
-            Raised(summary, "".join(traceback.format_exception(error)), when, exception)
-        )
+        trace = "".join(traceback.format_exception(error))
+        connection.send(Raised(summary, trace, when, exception, _lost_a_peer(error)))
         sys.stdout.flush()
         connection.recv_bytes()
     finally:

@@ -151,9 +151,7 @@ class _Rank(Generic[T]):
 
     @property
     def lost_a_peer(self) -> bool:
-        # gloo has no type for this, only the name of its source file in the message.
-        by_gloo = self.raised is not None and "gloo/transport" in self.raised.summary
-        return by_gloo or isinstance(self.exception, PeerDied)
+        return self.raised is not None and self.raised.lost_a_peer
 
     def finish(self) -> T:
         assert self.process
