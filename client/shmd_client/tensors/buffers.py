@@ -39,7 +39,8 @@ def make_buffers_private(objects: Collection[Any]) -> None:
         found = {t.untyped_storage() for t in tensors if t is not None and _is_protected(t)}
         return {s for s in found if not any(isinstance(t, torch.nn.Parameter) for t in views[s])}
 
-    names = ((module, name) for module in modules for name in module._non_persistent_buffers_set)
+    # A quantised layer unpickles without the set.
+    names = ((m, n) for m in modules for n in vars(m).get("_non_persistent_buffers_set", ()))
     unsaved = storages_of(getattr(module, name, None) for module, name in names)
     others = storages_of(_held_by(modules, set(map(id, objects)))) - unsaved
     chosen = [

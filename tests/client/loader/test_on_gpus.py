@@ -28,4 +28,6 @@ for batch in shmd.DataLoader(data, 2, num_workers=1, multiprocessing_context="sp
     print(batch.device, batch.tolist())
     del batch
 """
-    assert run([sys.executable, "-c", script], gpus.program_env) == "cuda:0 [0, 1]\ncuda:0 [2, 3]\n"
+    # torch's sharing of the batches warns at some workers' exits, under its own loader too.
+    env = {**gpus.program_env, "TORCH_CPP_LOG_LEVEL": "ERROR"}
+    assert run([sys.executable, "-c", script], env) == "cuda:0 [0, 1]\ncuda:0 [2, 3]\n"
