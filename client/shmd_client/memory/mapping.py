@@ -125,11 +125,6 @@ def mapped(segment_id: int, readonly: bool) -> Mapping | None:
     return ref() if ref else None
 
 
-def any_mapped() -> bool:
-    """False means that no object can be over a segment."""
-    return bool(_refs)
-
-
 def containing(address: int) -> Mapping | None:
     with no_fork:
         index = bisect.bisect_right(_starts, address) - 1

@@ -7,7 +7,6 @@ import functools
 import importlib
 import io
 import marshal
-import operator
 import sys
 import types
 import weakref
@@ -35,6 +34,10 @@ class CodeByValue:
     @functools.cached_property
     def _cloudpickle(self) -> Any:
         return cloudpickle.Pickler(io.BytesIO())
+
+    def forget(self) -> None:
+        """Before the next pickle, or its functions would share globals with this one's."""
+        vars(self).pop("_cloudpickle", None)
 
     def reduce(self, obj: Any) -> Any:
         kind = type(obj)
@@ -72,7 +75,10 @@ _REDUCERS: dict[type, Any] = cloudpickle.Pickler.dispatch_table.maps[0]
 
 def _is_importable(obj: Any) -> bool:
     try:
-        return operator.attrgetter(obj.__qualname__)(sys.modules[obj.__module__]) is obj
+        found = sys.modules[obj.__module__]
+        for name in obj.__qualname__.split("."):
+            found = getattr(found, name)
+        return found is obj
     except (AttributeError, KeyError):
         return False
 

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from shmd_client.adapters import tensors
-from shmd_client.memory import mapping
-from shmd_client.pickling.reducers import ByReference
+from shmd_client.pickling.reducers import ByReference, may_have_buffers
 from shmd_client.pickling.walker import is_array_kind
 
 
@@ -25,42 +24,44 @@ class _Guest(ByReference):
         self._table = getattr(host, "dispatch_table", {})
         self.keeps_attributes = type(host).__module__ != "multiprocessing.reduction"
         # A shared model may bring hooks, which the pool's own pickler would refuse or copy wrongly.
-        self._has_met_a_model = False
+        self.has_met_a_model = False
 
     def registered(self, kind: type) -> Callable[[Any], Any] | None:
         return self._table.get(kind)
 
     def reduce(self, obj: Any) -> Any:
-        if not is_array_kind(type(obj)):
-            reduced = self.buffers_by_reference(obj)
-            wants_code = reduced is NotImplemented and self._has_met_a_model
+        kind = type(obj)
+        if not is_array_kind(kind):
+            reduced = self.buffers_by_reference(obj) if may_have_buffers(kind) else NotImplemented
+            wants_code = reduced is NotImplemented and self.has_met_a_model
             return self.code.reduce(obj) if wants_code else reduced
         if not self._is_shared(obj):
             return NotImplemented
-        self._has_met_a_model |= hasattr(type(obj), "forward")
+        self.has_met_a_model |= hasattr(kind, "forward")
         return super().reduce(obj)
 
     def _is_shared(self, obj: Any) -> bool:
         if not isinstance(obj, np.ndarray):
             return tensors.involves_a_segment(obj)
-        parts = (obj,) if type(obj) is np.ndarray else (obj, np.ma.getmask(obj))
-        return any(self.mapping_at(np.asarray(part).ctypes.data) for part in parts)
+        mask = getattr(obj, "mask", None) if type(obj) is not np.ndarray else None
+        shared_mask = type(mask) is np.ndarray and self._is_shared(mask)
+        return shared_mask or self.mapping_at(obj.__array_interface__["data"][0]) is not None
 
 
 def _teach(pickler: Any) -> None:
-    if "shmd_taught" in vars(pickler):
+    if "shmd_guest" in vars(pickler):
         return
     theirs = getattr(pickler, "reducer_override", None)
 
     def reducer_override(host: Any, obj: Any) -> Any:
-        reduced = NotImplemented
-        if mapping.any_mapped():
-            if "shmd_guest" not in vars(host):
-                host.shmd_guest = _Guest(host)
-            reduced = host.shmd_guest.reduce(obj)
+        # This runs for most objects that the program ever sends, so the usual one leaves at once.
+        kind, guest, reduced = type(obj), host.shmd_guest, NotImplemented
+        if is_array_kind(kind) or may_have_buffers(kind) or (guest and guest.has_met_a_model):
+            guest = host.shmd_guest = guest or _Guest(host)
+            reduced = guest.reduce(obj)
         return theirs(host, obj) if theirs and reduced is NotImplemented else reduced
 
-    pickler.reducer_override, pickler.shmd_taught = reducer_override, True
+    pickler.reducer_override, pickler.shmd_guest = reducer_override, None
 
 
 def _teach_loky(module: Any) -> None:

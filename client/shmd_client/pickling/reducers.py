@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import copyreg
+import functools
 import pickle
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
@@ -78,26 +79,25 @@ class ByReference(Policy):
         return reduced
 
     def other(self, obj: Any) -> Any:
-        reduced = self.buffers_by_reference(obj)
+        kind = type(obj)
+        reduced = self.buffers_by_reference(obj) if may_have_buffers(kind) else NotImplemented
         if reduced is NotImplemented:
-            reduced = super().other(obj)
-        theirs = reduced is NotImplemented and REGISTERED.get(type(obj))
+            reduced = self.code.reduce(obj)
+        theirs = reduced is NotImplemented and REGISTERED.get(kind)
         return theirs(obj) if theirs else reduced
 
     def buffers_by_reference(self, obj: Any) -> Any:
         """For a mapping, and for an object that keeps bytes of a segment in no array."""
         kind: Any = type(obj)
-        if kind.__module__ == "builtins":
-            return NotImplemented
         if issubclass(kind, Mapping):
             return reduce_mapping(obj)
-        if str(kind.__module__).startswith("pandas.") and hasattr(kind, "__arrow_array__"):
-            # A column that Arrow holds. Its __getstate__ copies the chunks into one.
+        if _is_pandas_column(kind):
+            # If Arrow holds it, its __getstate__ copies the chunks into one.
             chunks = getattr(getattr(obj, "_pa_array", None), "chunks", ())
             buffers = (buffer for chunk in chunks for buffer in chunk.buffers() if buffer)
             if any(self.mapping_at(buffer.address) for buffer in buffers):
                 return _with_attributes(obj, copyreg.__newobj__, kind)  # type: ignore[attr-defined]
-        elif kind.__reduce_ex__ is not object.__reduce_ex__ and not self.registered(kind):
+        elif not self.registered(kind):
             # Protocol 5 is how Arrow and its like show their memory.
             with contextlib.suppress(Exception):  # pickle will meet the error again, and report it
                 make, arguments, *rest = obj.__reduce_ex__(5)
@@ -109,6 +109,16 @@ class ByReference(Policy):
     def _array_if_shared(self, value: object) -> object:
         array = np.frombuffer(value.raw(), np.uint8) if type(value) is pickle.PickleBuffer else None
         return array if array is not None and self.mapping_at(array.ctypes.data) else value
+
+
+@functools.lru_cache(1024)
+def may_have_buffers(kind: Any) -> bool:
+    by_protocol = kind.__reduce_ex__ is not object.__reduce_ex__ and kind.__module__ != "builtins"
+    return by_protocol or issubclass(kind, Mapping) or _is_pandas_column(kind)
+
+
+def _is_pandas_column(kind: type) -> bool:
+    return str(kind.__module__).startswith("pandas.") and hasattr(kind, "__arrow_array__")
 
 
 def _with_attributes(obj: object, make: Callable[..., Any], *arguments: object) -> Any:

@@ -79,6 +79,7 @@ class Policy:
         return NotImplemented
 
 
+@functools.lru_cache(1024)
 def is_array_kind(kind: type) -> bool:
     return issubclass(kind, np.ndarray) or (torch_is_imported() and issubclass(kind, tensors.KINDS))
 

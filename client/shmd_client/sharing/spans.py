@@ -46,8 +46,9 @@ def of_tensor(tensor: torch.Tensor) -> Span:
         last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
         if (first + last + 1) * itemsize > storage.nbytes() or not storage.data_ptr():
             raise ValueError("its storage has been freed, or is smaller than its shape")
+    device = "cpu" if tensor.is_cpu else str(tensor.device)
     start = storage.data_ptr() + first * itemsize
-    return Span(str(tensor.device), start, start + (last + 1) * itemsize, itemsize, storage)
+    return Span(device, start, start + (last + 1) * itemsize, itemsize, storage)
 
 
 def of_storage(storage: torch.UntypedStorage) -> Span:

@@ -75,7 +75,7 @@ class Encoder(ByReference):
             self._walker.clear_memo()
             if self._carrying:
                 self._storages = []
-                vars(self).pop("code", None)
+                self.code.forget()
                 self._carrying.close()
                 self._carrying = None
 

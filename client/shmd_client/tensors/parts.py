@@ -66,8 +66,12 @@ def rewrite(reduced: Any, change: Change) -> Any:
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
-    special = tensor.is_nested or tensor.is_quantized or tensor.device.type in ("meta", "xla")
-    return tensor.layout == torch.strided and not special
+    has_memory = tensor.is_cpu or tensor.device.type not in ("meta", "xla")
+    return (
+        has_memory
+        and tensor.layout == torch.strided
+        and not (tensor.is_nested or tensor.is_quantized)
+    )
 
 
 def _pickles_only_through_a_file(model: object) -> bool:
