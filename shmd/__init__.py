@@ -33,7 +33,7 @@ _LAZY = {
     "Records": "shmd_client.sharing.records",
     "SegmentInfo": "shmd_client.connection.listing",
     "StaleWarning": "shmd_client.sharing.staleness",
-    "PrivateMemoryWarning": "shmd_client.sharing.private",
+    "PrivateMemoryWarning": "shmd_client.memory.mapping",
     "private_bytes": "shmd_client.sharing.private",
     "spawn": "shmd_client.spawn.parent",
 }
@@ -43,8 +43,8 @@ if TYPE_CHECKING:
     from shmd_client.connection.listing import PoolInfo as PoolInfo
     from shmd_client.connection.listing import SegmentInfo as SegmentInfo
     from shmd_client.loader.dataloader import DataLoader as DataLoader
+    from shmd_client.memory.mapping import PrivateMemoryWarning as PrivateMemoryWarning
     from shmd_client.sharing.channel import Channel as Channel
-    from shmd_client.sharing.private import PrivateMemoryWarning as PrivateMemoryWarning
     from shmd_client.sharing.private import private_bytes as private_bytes
     from shmd_client.sharing.records import Records as Records
     from shmd_client.sharing.staleness import StaleWarning as StaleWarning

@@ -139,3 +139,15 @@ def test_a_program_that_uses_only_arrays_never_imports_torch(daemon):
     held = daemon.client().acquire("from torch", 2)
     assert run([sys.executable, "-c", program], daemon.env) == "False\n"
     assert held.all()
+
+
+@pytest.mark.parametrize("first", ["import torch", "pass"])
+def test_torch_leaves_a_shared_array_where_it_is_whichever_is_imported_first(daemon, first):
+    program = f"""{first}
+import shmd
+array = shmd.Client().acquire_array("x", 2)
+import torch
+torch.from_numpy(array).share_memory_().add_(1)
+print(array)
+"""
+    assert run([sys.executable, "-c", program], daemon.env) == "[1. 1.]\n"

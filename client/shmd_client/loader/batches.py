@@ -113,11 +113,15 @@ def unpack(message: bytearray) -> tuple[Any, Any]:
 class _Slots(ByReference):
     """Leaves a slot for each plain tensor. Every other array comes down to those."""
 
-    keeps_attributes = False
-
     def __init__(self) -> None:
         self.tensors: list[torch.Tensor] = []
         self._arrays: list[npt.NDArray[Any]] = []
+
+    def reduce(self, obj: Any) -> Any:
+        # As with torch's loader, an ordinary tensor arrives without its attributes.
+        if type(obj) is torch.Tensor and is_plain(obj) and not self.mapping_at(obj.data_ptr()):
+            return self.tensor(obj)
+        return super().reduce(obj)
 
     def mapping_at(self, address: int) -> Mapping | None:
         """A read-only tensor is copied, since this process's writes to it are in private pages."""

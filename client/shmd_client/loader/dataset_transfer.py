@@ -74,7 +74,7 @@ class _Slots(ByReference):
         self.found: list[torch.UntypedStorage] = []
 
     def tensor(self, tensor: torch.Tensor) -> Any:
-        if tensor.is_cuda and not tensors.involves_a_segment(tensor):
+        if tensor.is_cuda and not tensors.involves_a_segment(tensor, self.is_shared):
             return REGISTERED[torch.Tensor](tensor)
         return super().tensor(tensor)
 

@@ -1,6 +1,7 @@
 """Maps a CPU segment."""
 
 import mmap
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,9 @@ from shmd_protos.v1 import shmd_pb2 as pb
 _GUARD = mmap.PAGESIZE
 # The driver refuses to pin 512 GiB in one call. A copy may not span two pieces, so they are large.
 PIECE = 511 << 30
+# In an entry of /proc/PID/pagemap.
+_PRESENT, _SWAPPED, _FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
+_PAGES_AT_ONCE = 1 << 18
 
 
 class CpuMapping(Mapping):
@@ -66,6 +70,21 @@ class CpuMapping(Mapping):
         array: npt.NDArray[Any] = np.ndarray(tuple(spec.shape), dtype, self.whole())
         array.flags.writeable = not self.readonly
         return array
+
+    def written(self, start: int, stop: int) -> int:
+        """A write to a copy-on-write mapping replaces the file's page with an anonymous one."""
+        if self.protected or not self.readonly:
+            return 0
+        first, last = start // mmap.PAGESIZE, -(-stop // mmap.PAGESIZE)
+        total = 0
+        with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+            for page in range(first, last, _PAGES_AT_ONCE):
+                count = min(_PAGES_AT_ONCE, last - page)
+                entries = np.frombuffer(os.pread(pagemap.fileno(), 8 * count, 8 * page), np.uint64)
+                own = (entries & (_PRESENT | _SWAPPED) != 0) & (entries & _FILE == 0)
+                starts = (np.flatnonzero(own) + page) * mmap.PAGESIZE
+                total += int((np.minimum(starts + mmap.PAGESIZE, stop) - starts.clip(start)).sum())
+        return total
 
     def prepare(self, descriptor: int) -> None:
         back(self.link, descriptor, self.address, self.segment.size, self.segment.name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import bisect
+import os
 import warnings
 import weakref
 from typing import TYPE_CHECKING
@@ -20,6 +21,10 @@ from shmd_protos.v1 import shmd_pb2 as pb
 
 if TYPE_CHECKING:
     import torch
+
+
+class PrivateMemoryWarning(UserWarning):
+    """Something that the caller takes to be shared is each process's own."""
 
 
 class Memory(abc.ABC):
@@ -77,6 +82,8 @@ class Mapping(Memory):
         # Whether a later request may be given this mapping, private writes and all. Not an
         # object's: a server merges an adapter into what it loads, and an optimizer steps in place.
         self.reusable = not (readonly and segment.spec.kind in ("object", "version"))
+        # Its tickets start with this, which tells a receiver it from the segment's other mappings.
+        self.label = "" if self.reusable else os.urandom(8).hex()
 
     @abc.abstractmethod
     def prepare(self, descriptor: int) -> None:
@@ -88,6 +95,10 @@ class Mapping(Memory):
     def reached_through(self, storage: torch.UntypedStorage) -> str | None:
         """The pool name of the GPU that torch takes a storage over this mapping to be on."""
         return None
+
+    def written(self, start: int, stop: int) -> int:
+        """How many bytes between these addresses are in pages that only this process sees."""
+        return 0
 
     @property
     def forgotten(self) -> bool:

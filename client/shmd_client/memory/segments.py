@@ -120,9 +120,11 @@ def allocate(
         return _prepared(link.submit(pb.Submission(allocate=request), receive), prepare)
 
 
-def redeem(link: Link, segment_id: int, ticket: str, readonly: bool) -> Mapping:
+def redeem(
+    link: Link, segment_id: int, ticket: str, readonly: bool, known: Mapping | None = None
+) -> Mapping:
     """End the ticket and hold its segment. With no ticket, something else must be keeping it."""
-    mapping = mapped(segment_id, readonly)
+    mapping = known or mapped(segment_id, readonly)
     request = wire.DescriptorRequest()
     call = request.redeem
     call.segment, call.ticket = segment_id, ticket
@@ -137,7 +139,7 @@ def redeem(link: Link, segment_id: int, ticket: str, readonly: bool) -> Mapping:
 def lend(mapping: Mapping, parent: int = 0) -> str:
     """A ticket for another process. It ends with the segment `parent`, if one is given."""
     request = wire.DescriptorRequest()
-    call, ticket = request.lend, new_id()
+    call, ticket = request.lend, new_id() if mapping.reusable else f"{mapping.label}.{new_id()}"
     call.segment, call.ticket, call.parent = mapping.segment.id, ticket, parent
     with _abandoned_on_failure(mapping.link, ticket):
         mapping.link.exchange(request, ignore_reply)

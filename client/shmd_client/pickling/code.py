@@ -42,7 +42,7 @@ class CodeByValue:
     def reduce(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is types.FunctionType or issubclass(kind, type):
-            if self._everything or not _is_importable(obj):
+            if self._everything or not is_importable(obj):
                 return self._by_value(obj)
         elif kind is types.CodeType:
             # cloudpickle drops the file's name, and tracebacks would show no lines.
@@ -73,7 +73,7 @@ class CodeByValue:
 _REDUCERS: dict[type, Any] = cloudpickle.Pickler.dispatch_table.maps[0]
 
 
-def _is_importable(obj: Any) -> bool:
+def is_importable(obj: Any) -> bool:
     try:
         found = sys.modules[obj.__module__]
         for name in obj.__qualname__.split("."):

@@ -22,7 +22,8 @@ class _Guest(ByReference):
 
     def __init__(self, host: Any) -> None:
         self._table = getattr(host, "dispatch_table", {})
-        self.keeps_attributes = type(host).__module__ != "multiprocessing.reduction"
+        # The other libraries' own way is to copy a tensor whole, and programs count on its parts.
+        self._copies = self.keeps_attributes = type(host).__module__ != "multiprocessing.reduction"
         # A shared model may bring hooks, which the pool's own pickler would refuse or copy wrongly.
         self.has_met_a_model = False
 
@@ -30,22 +31,21 @@ class _Guest(ByReference):
         return self._table.get(kind)
 
     def reduce(self, obj: Any) -> Any:
-        kind = type(obj)
+        kind: Any = type(obj)
         if not is_array_kind(kind):
             reduced = self.buffers_by_reference(obj) if may_have_buffers(kind) else NotImplemented
             wants_code = reduced is NotImplemented and self.has_met_a_model
             return self.code.reduce(obj) if wants_code else reduced
-        if not self._is_shared(obj):
-            return NotImplemented
-        self.has_met_a_model |= hasattr(kind, "forward")
-        return super().reduce(obj)
+        if isinstance(obj, np.ndarray):
+            shared = self.has_shared_bytes(obj)
+        elif shared := tensors.involves_a_segment(obj, self.is_shared):
+            self.has_met_a_model |= hasattr(kind, "forward")
+        return super().reduce(obj) if shared else NotImplemented
 
-    def _is_shared(self, obj: Any) -> bool:
-        if not isinstance(obj, np.ndarray):
-            return tensors.involves_a_segment(obj)
-        mask = getattr(obj, "mask", None) if type(obj) is not np.ndarray else None
-        shared_mask = type(mask) is np.ndarray and self._is_shared(mask)
-        return shared_mask or self.mapping_at(obj.__array_interface__["data"][0]) is not None
+    def is_shared(self, start: int, stop: int) -> bool:
+        """A reference would lose what this process has written to a read-only mapping."""
+        mapping = self.mapping_at(start)
+        return mapping is not None and not (self._copies and mapping.written(start, stop))
 
 
 def _teach(pickler: Any) -> None:
@@ -55,7 +55,8 @@ def _teach(pickler: Any) -> None:
 
     def reducer_override(host: Any, obj: Any) -> Any:
         # This runs for most objects that the program ever sends, so the usual one leaves at once.
-        kind, guest, reduced = type(obj), host.shmd_guest, NotImplemented
+        kind: Any = type(obj)
+        guest, reduced = host.shmd_guest, NotImplemented
         if is_array_kind(kind) or may_have_buffers(kind) or (guest and guest.has_met_a_model):
             guest = host.shmd_guest = guest or _Guest(host)
             reduced = guest.reduce(obj)
@@ -76,8 +77,9 @@ def _teach_loky(module: Any) -> None:
     module.dump = dump
 
 
-# pathos uses multiprocess's, and Celery billiard's.
-_LIBRARIES: dict[str, Callable[[Any], None]] = {
+# pathos uses multiprocess's pickler, and Celery billiard's. torch's own asks `is_shared()`.
+_LIBRARIES: dict[str, Callable[[Any], object]] = {
+    "torch": lambda module: importlib.import_module("shmd_client.memory.marking"),
     "multiprocessing.reduction": lambda module: _teach(module.ForkingPickler),
     "multiprocess.reduction": lambda module: _teach(module.ForkingPickler),
     "billiard.reduction": lambda module: _teach(module.ForkingPickler),

@@ -7,9 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import copyreg
 import functools
+import inspect
+import operator
 import pickle
+import sys
+import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
@@ -21,7 +24,7 @@ from shmd_client.adapters import tensors
 from shmd_client.connection.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping, containing
-from shmd_client.pickling.walker import Policy
+from shmd_client.pickling.walker import Call, Policy, bounds_of
 
 if TYPE_CHECKING:
     import torch
@@ -31,6 +34,7 @@ Tickets = list[tuple[Link, str]]
 # How multiprocessing pickles its pipes and sockets, and torch its own shared memory.
 REGISTERED: dict[type, Callable[[Any], Any]] = vars(ForkingPickler)["_extra_reducers"]
 
+_received: weakref.WeakValueDictionary[tuple[int, str], Mapping] = weakref.WeakValueDictionary()
 _carrier: contextvars.ContextVar[tuple[Mapping, Tickets]] = contextvars.ContextVar("carrier")
 
 
@@ -39,6 +43,14 @@ class ByReference(Policy):
 
     def mapping_at(self, address: int) -> Mapping | None:
         return containing(address)
+
+    def is_shared(self, start: int, stop: int) -> bool:
+        return self.mapping_at(start) is not None
+
+    def has_shared_bytes(self, array: npt.NDArray[Any]) -> bool:
+        masked = type(array) is not np.ndarray and np.ma.getmask(array) is not np.ma.nomask
+        parts = (array, np.ma.getmask(array)) if masked else (array,)
+        return any(self.is_shared(*bounds_of(np.asarray(part))) for part in parts)
 
     def ordinary_array(self, array: npt.NDArray[Any]) -> Any:
         return array.__reduce__()  # with protocol 5, a read-only array would arrive read-only
@@ -73,13 +85,16 @@ class ByReference(Policy):
 
     def take_array_apart(self, array: npt.NDArray[Any]) -> Any:
         reduced = super().take_array_apart(array)
-        if reduced is NotImplemented and self.mapping_at(array.ctypes.data):
-            # Its own pickling would copy it, and is there to keep its attributes.
-            return _with_attributes(array, np.ndarray.view, np.asarray(array), type(array))
-        return reduced
+        if reduced is not NotImplemented or not self.has_shared_bytes(array):
+            return reduced
+        # Its own pickling would copy it, and is there to keep its attributes. These calls set those
+        # with no function of shmd's, which a receiver of an earlier release would lack.
+        view = Call(np.ndarray.view, np.asarray(array), type(array))
+        steps = [Call(object.__setattr__, view, *item) for item in _attributes_of(array)]
+        return operator.itemgetter(0), ([view, steps],)
 
     def other(self, obj: Any) -> Any:
-        kind = type(obj)
+        kind: Any = type(obj)
         reduced = self.buffers_by_reference(obj) if may_have_buffers(kind) else NotImplemented
         if reduced is NotImplemented:
             reduced = self.code.reduce(obj)
@@ -96,7 +111,7 @@ class ByReference(Policy):
             chunks = getattr(getattr(obj, "_pa_array", None), "chunks", ())
             buffers = (buffer for chunk in chunks for buffer in chunk.buffers() if buffer)
             if any(self.mapping_at(buffer.address) for buffer in buffers):
-                return _with_attributes(obj, copyreg.__newobj__, kind)  # type: ignore[attr-defined]
+                return object.__new__, (kind,), {**vars(obj), "_pa_array": chunks}
         elif not self.registered(kind):
             # Protocol 5 is how Arrow and its like show their memory.
             with contextlib.suppress(Exception):  # pickle will meet the error again, and report it
@@ -113,7 +128,8 @@ class ByReference(Policy):
 
 @functools.lru_cache(1024)
 def may_have_buffers(kind: Any) -> bool:
-    by_protocol = kind.__reduce_ex__ is not object.__reduce_ex__ and kind.__module__ != "builtins"
+    standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
+    by_protocol = kind.__reduce_ex__ is not object.__reduce_ex__ and not standard
     return by_protocol or issubclass(kind, Mapping) or _is_pandas_column(kind)
 
 
@@ -121,12 +137,11 @@ def _is_pandas_column(kind: type) -> bool:
     return str(kind.__module__).startswith("pandas.") and hasattr(kind, "__arrow_array__")
 
 
-def _with_attributes(obj: object, make: Callable[..., Any], *arguments: object) -> Any:
-    return make, arguments, getattr(obj, "__dict__", {}), None, None, _set_attributes
-
-
-def _set_attributes(obj: object, attributes: dict[str, Any]) -> None:
-    getattr(obj, "__dict__", {}).update(attributes)
+def _attributes_of(obj: object) -> Iterator[tuple[str, object]]:
+    yield from getattr(obj, "__dict__", {}).items()
+    for name, slot in inspect.getmembers(type(obj), inspect.ismemberdescriptor):
+        with contextlib.suppress(AttributeError):
+            yield name, slot.__get__(obj)
 
 
 @contextlib.contextmanager
@@ -173,7 +188,14 @@ def reduce_mapping(mapping: Mapping) -> Any:
 
 
 def _rebuild_mapping(link: Link, segment_id: int, ticket: str, readonly: bool) -> Mapping:
-    return segments.redeem(link, segment_id, ticket, readonly)
+    """All that comes from one of a sender's mappings shares one here, and no other load does."""
+    origin = segment_id, ticket.rpartition(".")[0]
+    mapping = segments.redeem(
+        link, segment_id, ticket, readonly, _received.get(origin) if readonly else None
+    )
+    if not mapping.reusable and not mapping.segment.generation:
+        _received[origin] = mapping
+    return mapping
 
 
 def _rebuild_storage(mapping: Mapping, *place: Any) -> torch.UntypedStorage:

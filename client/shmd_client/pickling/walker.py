@@ -55,11 +55,12 @@ class Policy:
 
     def reduce(self, obj: Any) -> Any:
         """One step of the walk. pickle takes none for numbers, strings and plain containers."""
-        kind = type(obj)
+        kind: Any = type(obj)
         if not is_array_kind(kind):
             return self.other(obj)
-        # A subclass keeps the reducer that its author registered.
-        if (theirs := self.registered(kind)) and not kind.__module__.startswith(("torch", "numpy")):
+        # A user's reducer stands. Those that torch and others have for their own types give way.
+        builtin = kind.__module__.startswith(("torch", "numpy"))
+        if theirs := (copyreg.dispatch_table.get if builtin else self.registered)(kind):
             return theirs(obj)
         if isinstance(obj, np.ndarray):
             return self.take_array_apart(obj)
@@ -71,9 +72,6 @@ class Policy:
             return array.__reduce__()
         if kind is np.ndarray:
             return self.array(array)
-        if isinstance(array, np.ma.MaskedArray) and kind is np.ma.MaskedArray:
-            masked = functools.partial(np.ma.MaskedArray, fill_value=array.fill_value, shrink=False)
-            return masked, (array.data, array.mask)
         if all(getattr(kind, name) is getattr(np.ndarray, name) for name in _OWN_PICKLING):
             return np.ndarray.view, (np.asarray(array), kind)
         return NotImplemented
@@ -82,6 +80,16 @@ class Policy:
 @functools.lru_cache(1024)
 def is_array_kind(kind: type) -> bool:
     return issubclass(kind, np.ndarray) or (torch_is_imported() and issubclass(kind, tensors.KINDS))
+
+
+def bounds_of(array: npt.NDArray[Any]) -> tuple[int, int]:
+    """The address of its lowest byte, and the one after its highest."""
+    first = array.__array_interface__["data"][0]
+    if array.flags.forc or not array.nbytes:
+        return first, first + array.nbytes
+    reaches = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
+    stop = first + sum(reach for reach in reaches if reach > 0) + array.itemsize
+    return first + sum(reach for reach in reaches if reach < 0), stop
 
 
 class Walker(pickle.Pickler):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import pickle
 import types
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from shmd_client.pickling.walker import Policy, Walker
+from shmd_client.pickling.code import is_importable
+from shmd_client.pickling.walker import Policy, Walker, is_array_kind
 from shmd_client.sharing import spans, unpickler
 from shmd_client.sharing.spans import Span
 from shmd_client.sync.handle import Handle
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 class IntoSegment(Policy):
     def __init__(self) -> None:
         self.spans: list[Span] = []
-        self.handles: list[Handle] = []
+        self.handles: list[Any] = []
 
     def array(self, array: npt.NDArray[Any]) -> Any:
         span = spans.of_array(array)
@@ -34,6 +36,12 @@ class IntoSegment(Policy):
 
     def storage(self, storage: torch.UntypedStorage) -> Any:
         return unpickler.storage, (self.add(spans.of_storage(storage)),)
+
+    def take_array_apart(self, array: npt.NDArray[Any]) -> Any:
+        reduced = super().take_array_apart(array)
+        if reduced is NotImplemented and type(array) is np.ma.MaskedArray:
+            return unpickler.masked, (array.data, array.mask, array.fill_value)
+        return reduced
 
     def handle(self, handle: Handle) -> Any:
         # Its own pickle is a ticket, which is for one reader and holds it until that one reads.
@@ -50,9 +58,21 @@ class IntoSegment(Policy):
 class WithinProcess(IntoSegment):
     """For a pickle that never leaves this process."""
 
-    def handle(self, handle: Handle) -> Any:
+    def handle(self, handle: Any) -> Any:
         self.handles.append(handle)
         return unpickler.handle, (len(self.handles) - 1,)
+
+    def other(self, obj: Any) -> Any:
+        # A hook goes on appending to the caller's list. Only one that holds weights is copied.
+        if isinstance(obj, types.FunctionType) and not (is_importable(obj) or _holds_arrays(obj)):
+            return self.handle(obj)
+        return super().other(obj)
+
+
+def _holds_arrays(function: types.FunctionType) -> bool:
+    held = [*gc.get_referents(*function.__closure__ or ()), *(function.__defaults__ or ())]
+    kinds: list[Any] = [type(getattr(value, "__self__", value)) for value in held]
+    return any(map(is_array_kind, kinds))
 
 
 @dataclass(frozen=True)
@@ -63,7 +83,7 @@ class Parts:
     spans: list[Span]
     buffers: int
     # Also by index. Only a pickle that stays in this process has any.
-    handles: list[Handle]
+    handles: list[Any]
 
 
 def take_apart(obj: object, what: str, kind: type[IntoSegment] = IntoSegment) -> Parts:

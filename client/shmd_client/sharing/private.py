@@ -1,15 +1,13 @@
 """Measures how much of an object this process has for itself."""
 
 import gc
-import mmap
-import os
 import types
 from typing import Any
 
 import numpy as np
 
 from shmd_client.adapters import tensors, torch_is_imported
-from shmd_client.memory.mapping import containing
+from shmd_client.memory.mapping import PrivateMemoryWarning, containing
 from shmd_client.sharing import spans
 from shmd_client.sharing.pickler import IntoSegment, take_apart
 from shmd_client.sync.handle import Handle
@@ -17,15 +15,8 @@ from shmd_protos.units import format_size
 
 # Every process has the structure around the arrays. Up to this size, that is no news.
 _STRUCTURE = 1 << 20
-# In an entry of /proc/PID/pagemap.
-_PRESENT, _SWAPPED, _FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
-_PAGES_AT_ONCE = 1 << 18
 # They hold no weights of the object's. Pickling a handle would make a ticket.
 _SKIPPED = (type, types.ModuleType, types.CodeType, Handle)
-
-
-class PrivateMemoryWarning(UserWarning):
-    """Something that the caller takes to be shared is each process's own."""
 
 
 def if_mostly_private(what: str, stored: int, shared: int) -> PrivateMemoryWarning | None:
@@ -49,10 +40,7 @@ def private_bytes(obj: object) -> int:
     total = 0
     for region in spans.regions_of(parts.spans):
         mapping = containing(region.start)
-        if mapping is None:
-            total += len(region)
-        elif mapping.readonly and not mapping.protected:
-            total += _written(region.start, region.stop)
+        total += mapping.written(region.start, region.stop) if mapping else len(region)
     return total + (structure if structure > _STRUCTURE else 0)
 
 
@@ -66,42 +54,39 @@ class _Surveyor(IntoSegment):
             return _visit, ()
         try:
             reduced = super().reduce(obj)
+            if reduced is NotImplemented and isinstance(obj, types.FunctionType):
+                return _visit, ()  # every process imports it
             if reduced is NotImplemented:
-                reduced = "" if isinstance(obj, types.FunctionType) else _contents(obj)
+                reduced = _contents(obj)
         except Exception:
-            reduced = None, (), gc.get_referents(obj)
+            reduced = ""
         if isinstance(reduced, str):
-            return _visit, ()
+            reduced = None, (), gc.get_referents(obj)
         _, arguments, state, items, entries = (*reduced, None, None, None)[:5]
+        attributes = None if isinstance(obj, np.ndarray) else getattr(obj, "__dict__", None)
         hidden = tensors.hidden_in(obj) if torch_is_imported() else None
         # As state, which is visited once the object is in the memo, so that cycles end.
-        return _visit, (), (arguments, state, hidden), items, entries
+        return (
+            _visit,
+            (),
+            (arguments, state, hidden, attributes),
+            items,
+            entries,
+        )
 
 
 def _contents(obj: Any) -> Any:
     kind = type(obj)
+    if isinstance(obj, np.ndarray):
+        return None, (np.asarray(obj),)  # its own pickling would copy it
     by_state = all(getattr(kind, n) is getattr(object, n) for n in ("__reduce__", "__reduce_ex__"))
     # __getstate__ may drop a cache, or make a temporary copy of what is in fact shared.
     plain = by_state and not isinstance(obj, (dict, list, tuple, types.ModuleType))
     slotted = any(vars(base).get("__slots__") for base in kind.__mro__)
     if plain and not slotted and getattr(obj, "__dict__", None):
-        return None, (), vars(obj)
+        return None, ()
     return obj.__reduce_ex__(5)
 
 
 def _visit() -> None:
     """Stands for every constructor in a pickle that nobody will load."""
-
-
-def _written(start: int, stop: int) -> int:
-    """A write to a copy-on-write mapping replaces the file's page with an anonymous one."""
-    first, last = start // mmap.PAGESIZE, -(-stop // mmap.PAGESIZE)
-    total = 0
-    with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
-        for page in range(first, last, _PAGES_AT_ONCE):
-            count = min(_PAGES_AT_ONCE, last - page)
-            entries = np.frombuffer(os.pread(pagemap.fileno(), 8 * count, 8 * page), np.uint64)
-            own = (entries & (_PRESENT | _SWAPPED) != 0) & (entries & _FILE == 0)
-            starts = (np.flatnonzero(own) + page) * mmap.PAGESIZE
-            total += int((np.minimum(starts + mmap.PAGESIZE, stop) - starts.clip(start)).sum())
-    return total

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy.typing as npt
 
+from shmd_client.pickling.walker import bounds_of
+
 if TYPE_CHECKING:
     import torch
 
@@ -57,13 +59,7 @@ def of_storage(storage: torch.UntypedStorage) -> Span:
 
 
 def of_array(array: npt.NDArray[Any]) -> Span:
-    first = address_of(array)
-    if not array.nbytes:
-        return Span("cpu", first, first, 1, array)
-    reaches = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
-    start = first + sum(reach for reach in reaches if reach < 0)
-    stop = first + sum(reach for reach in reaches if reach > 0) + array.itemsize
-    return Span("cpu", start, stop, array.dtype.alignment, array)
+    return Span("cpu", *bounds_of(array), array.dtype.alignment, array)
 
 
 def address_of(array: npt.NDArray[Any]) -> int:

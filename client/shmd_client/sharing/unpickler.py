@@ -131,12 +131,10 @@ def same(value: object) -> object:
     return value
 
 
-# Releases before 0.3 stored calls of these two.
-
-
 def masked(data: npt.NDArray[Any], mask: npt.NDArray[Any], fill_value: Any) -> Any:
     return np.ma.MaskedArray(data, mask, fill_value=fill_value, shrink=False)
 
 
 def array_subclass(plain: npt.NDArray[Any], kind: type[npt.NDArray[Any]]) -> Any:
+    """Releases before 0.3 stored calls of this."""
     return plain.view(kind)

@@ -8,8 +8,7 @@ import torch
 from torch.nn.utils import parametrize
 
 from shmd_client import torch_private
-from shmd_client.memory.mapping import containing
-from shmd_client.pickling.reducers import is_sent_by_value, mapping_of
+from shmd_client.pickling.reducers import is_sent_by_value
 from shmd_client.pickling.walker import Call, Policy
 from shmd_client.sharing import spans, unpickler
 from shmd_client.sharing.pickler import IntoSegment
@@ -116,33 +115,37 @@ def storage_by_value(storage: torch.UntypedStorage) -> Any:
     return torch.Tensor.untyped_storage, (Call(copy, host_bytes(storage, 0, storage.nbytes())),)
 
 
-def involves_a_segment(obj: Any) -> bool:
-    """Whether another library's pickler must leave this one of the `KINDS` to the walker."""
-    if isinstance(obj, _MODELS):
-        weight = None if _pickles_only_through_a_file(obj) else next(obj.parameters(), None)
-        return weight is not None and mapping_of(weight) is not None
-    if isinstance(obj, torch.TypedStorage):
-        obj = torch_private.untyped(obj)
-    elif isinstance(obj, torch.Tensor):
-        if not obj.is_leaf:
-            return False  # torch has the error for a tensor in the middle of a graph
-        if obj.is_nested or obj.layout != torch.strided:
-            return True  # its parts will tell
+def involves_a_segment(obj: Any, is_shared: Callable[[int, int], bool]) -> bool:
+    """Whether another library's pickler must leave this one of the `KINDS` to the walker.
+
+    `is_shared` is told the range of addresses that a storage has.
+    """
     try:
-        storage = obj.untyped_storage() if isinstance(obj, torch.Tensor) else obj
-        return is_sent_by_value(storage) or containing(storage.data_ptr()) is not None
-    except RuntimeError:  # a subclass that wraps other tensors, and has no memory itself
+        if isinstance(obj, _MODELS):
+            if _pickles_only_through_a_file(obj):
+                return False
+            obj = next(torch.nn.Module.parameters(obj)).data  # type: ignore[arg-type]
+        if isinstance(obj, torch.TypedStorage):
+            obj = torch_private.untyped(obj)
+        elif isinstance(obj, torch.Tensor):
+            if not obj.is_leaf:
+                return False  # torch has the error for a tensor in the middle of a graph
+            if obj.is_nested or obj.layout != torch.strided:
+                return True  # its parts will tell
+            obj = obj.untyped_storage()
+        return is_sent_by_value(obj) or is_shared(obj.data_ptr(), obj.data_ptr() + obj.nbytes())
+    except Exception:  # it has no memory of its own, as a lazy module or a wrapper of tensors
         return False
 
 
 def hidden_in(obj: object) -> list[Any]:
     """What an object holds that no pickler would show."""
     if isinstance(obj, torch.Tensor):
-        return [obj.grad] if obj.is_leaf else []
+        return [obj.is_leaf and obj.grad, obj.is_mkldnn and obj.to_dense()]
     found = torch_private.script_attributes(obj) if isinstance(obj, torch.jit.ScriptModule) else []
     scripted = isinstance(obj, (torch.jit.ScriptModule, torch.jit.ScriptFunction))
     if scripted and (graph := getattr(obj, "inlined_graph", None)):
         # Tracing and freezing turn weights into constants.
         outputs = [node.output() for node in graph.findAllNodes("prim::Constant")]
-        found += [output.toIValue() for output in outputs if output.type().kind() == "TensorType"]
+        found += [out.toIValue() for out in outputs if out.type().kind() != "FunctionType"]
     return found

@@ -77,6 +77,13 @@ def test_a_sparse_tensor_ends_with_its_last_reference(send, layout):
     assert reference() is None
 
 
+def test_a_parameter_and_a_shared_tensor_keep_their_attributes(send, client):
+    sent = [torch.nn.Parameter(torch.ones(1)), client.acquire("x", 1)]
+    for tensor in sent:
+        tensor.note = "kept"
+    assert [tensor.note for tensor in send(sent)] == ["kept"] * 2
+
+
 def test_a_nested_tensor(send):
     parts = [torch.rand(3), torch.rand(SMALL)]
     got = send(torch.nested.nested_tensor(parts, layout=torch.jagged))

@@ -1,5 +1,7 @@
 """Code that plain pickle refuses."""
 
+import copyreg
+import functools
 import sys
 import types
 
@@ -71,6 +73,28 @@ def test_a_local_function_goes_on_using_its_modules_variables(client, monkeypatc
     assert read() == "changed"
 
 
+def test_a_shared_models_hook_still_reports_to_its_caller(client):
+    layer, seen = nn.Linear(4, 4), []
+    layer.register_forward_hook(lambda module, given, result: seen.append(result))
+    assert client.share(layer)(torch.ones(4)) is seen[0]
+
+
+def test_a_shared_models_patched_method_uses_the_shared_weights(client):
+    layer = nn.Linear(4, 4, bias=False)
+    forward = layer.forward
+    layer.forward = lambda x: forward(x)
+    shared = client.share(layer)
+    shared.weight.detach().zero_()
+    assert not shared(torch.ones(4)).any()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_reducer_that_the_user_registers_for_a_type_of_torchs_is_used(client, monkeypatch):
+    script = torch.jit.script(nn.ReLU())
+    monkeypatch.setitem(copyreg.dispatch_table, type(script), lambda _: (str, ("its own",)))
+    assert client.share(script) == "its own"
+
+
 def test_a_local_class_stays_itself_in_the_process_that_has_it(client):
     original = of_a_local_class()
     forward = type(original).forward
@@ -129,7 +153,21 @@ def generator_over(weight):
     yield weight
 
 
+def in_a_cache(weight):
+    cached = functools.lru_cache(lambda key: torch.ones(500, 500))
+    cached(0)
+    return cached
+
+
+def frozen_and_quantised(weight):
+    layers = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(1000, 1000)))
+    return torch.jit.freeze(torch.jit.script(layers.eval()))
+
+
 HIDING = {
+    "mkldnn": torch.Tensor.to_mkldnn,
+    "cache": in_a_cache,
+    "frozen and quantised": frozen_and_quantised,
     "traced module": lambda w: torch.jit.trace(nn.Linear(500, 500, bias=False), w[0]),
     "traced function": lambda w: torch.jit.trace(lambda x: x @ w, w[0]),
     "frozen": lambda w: torch.jit.freeze(torch.jit.script(nn.Linear(500, 500, bias=False).eval())),

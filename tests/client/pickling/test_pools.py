@@ -177,6 +177,52 @@ def test_a_loaded_model_travels_with_its_hooks_and_parametrisations(client, send
     assert shmd.private_bytes(got) == 0
 
 
+class WithSlot(np.ndarray):
+    __slots__ = ("unit", "unset")
+
+    def __reduce__(self):
+        raise AssertionError("this would copy it")
+
+
+def test_a_shared_subclass_keeps_its_slots(client, send):
+    array = client.acquire_array("x", 2).view(WithSlot)
+    array.unit = "m"
+    assert send(array).unit == "m"
+
+
+def test_an_ordinary_masked_array_goes_as_pickle_sends_it(client, send):
+    got = send(np.ma.array([1, 2], "u1"))
+    assert (got.mask.shape, got.astype("f4").fill_value) == ((2,), 999999)
+
+
+@pytest.mark.parametrize("send", [by_joblib, by_multiprocess], indirect=True)
+@pytest.mark.parametrize("ones", [np.ones, torch.ones])
+def test_a_pool_that_used_to_copy_still_shows_writes_to_a_read_only_load(client, send, ones):
+    loaded = client.load("x", lambda: [ones(1 << 16) for _ in range(3)])
+    loaded[0] *= 5
+    written, _, untouched = send(loaded)
+    assert (written.sum(), shmd.private_bytes(untouched)) == (5 << 16, 0)
+
+
+def test_views_of_one_load_arrive_over_one_mapping_and_another_load_does_not(client, send):
+    first, second = (client.load("x", lambda: torch.ones(4, 4)) for _ in range(2))
+    rows, other = [send(row) for row in first], send(second)
+    assert [row.data_ptr() - rows[0].data_ptr() for row in rows] == [0, 16, 32, 48]
+    rows[0] += 1
+    assert other.sum() == first.sum() == 16
+
+
+class Listing(torch.nn.Linear):
+    def parameters(self):
+        return list(super().parameters())
+
+
+@pytest.mark.parametrize("send", [by_multiprocessing, by_joblib], indirect=True)
+def test_unusual_ordinary_models_cross_a_pool(client, send):
+    _, lazy, listing = send([client.acquire("x", 1), torch.nn.LazyLinear(3), Listing(2, 2)])
+    assert (lazy(torch.ones(2)).shape, len(listing.parameters())) == ((3,), 2)
+
+
 def test_multiprocessing_is_otherwise_as_it_was(client, monkeypatch):
     held = client.acquire("x", 1)
     with pytest.raises((AttributeError, pickle.PicklingError), match="local object"):

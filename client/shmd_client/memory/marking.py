@@ -1,0 +1,50 @@
+"""Importing this module teaches torch's storages that one over a segment is shared already.
+
+They tell by their address. A subclass would be lost on a trip through NumPy, and torch.save takes
+one for an unknown object.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shmd_client import torch_private
+from shmd_client.memory.mapping import Mapping, PrivateMemoryWarning, containing
+
+
+def _share_memory(storage: torch.UntypedStorage, mapping: Mapping) -> torch.UntypedStorage:
+    if mapping.readonly and not mapping.protected:
+        warnings.warn(
+            "share_memory() cannot make writes to a read-only shmd tensor shared: each process "
+            "keeps its own. Pass readonly=False to the call that gave it.",
+            PrivateMemoryWarning,
+            stacklevel=1,
+        )
+    return storage  # torch would copy the bytes to /dev/shm and point the storage at the copy
+
+
+def _over_segments(name: str, ours: Callable[[torch.UntypedStorage, Mapping], Any]) -> None:
+    theirs = getattr(torch.UntypedStorage, name)
+
+    @functools.wraps(theirs)
+    def method(storage: torch.UntypedStorage, *args: Any, **keywords: Any) -> Any:
+        try:
+            mapping = None if storage.device.type == "meta" else containing(storage.data_ptr())
+        except RuntimeError:  # a tensor subclass's, which has no memory
+            mapping = None
+        return ours(storage, mapping) if mapping else theirs(storage, *args, **keywords)
+
+    setattr(torch.UntypedStorage, name, method)
+
+
+_over_segments("is_shared", lambda storage, mapping: True)
+_over_segments("share_memory_", _share_memory)
+# torch's would use the storage's allocator, and it has none.
+_over_segments("new", lambda storage, mapping: torch.UntypedStorage(device=storage.device))
+# For the newer dtypes, such as uint16, plain pickle meets this storage, and could not load torch's.
+_over_segments(
+    "__reduce__", lambda storage, _: torch_private.typed(storage, torch.uint8).__reduce__()
+)
