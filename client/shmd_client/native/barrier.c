@@ -156,15 +156,13 @@ static long arrive(struct arrival *me, double timeout)
     return seen & BROKEN ? WAIT_BROKEN : outcome == SHMD_TIMED_OUT ? WAIT_TIMED_OUT : WAIT_AGAIN;
 }
 
-SHMD_FUNCTION(barrier_wait)
+SHMD_FUNCTION(barrier_wait, 4, 3)
 {
-    uint64_t given[4];
     double timeout;
-    if (!shmd_argument_count(count, 7) || !shmd_integers(arguments, 4, given) ||
-        !shmd_seconds(arguments[4], &timeout))
+    if (!shmd_seconds(objects[0], &timeout))
         return NULL;
     struct arrival me = {(struct barrier *)given[0], given[1], given[2], given[3],
-                         .inspect = arguments[5], .check = arguments[6]};
+                         .inspect = objects[1], .check = objects[2]};
     double deadline = shmd_now() + timeout;
     long result;
     while ((result = arrive(&me, timeout)) == WAIT_AGAIN)

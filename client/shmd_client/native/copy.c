@@ -44,11 +44,8 @@ static void stream(char *to, const char *from, size_t length)
 #endif
 
 /* As memcpy, on addresses, without the GIL. */
-SHMD_FUNCTION(copy_past_cache)
+SHMD_FUNCTION(copy_past_cache, 3, 0)
 {
-    uint64_t given[3];
-    if (!shmd_argument_count(count, 3) || !shmd_integers(arguments, 3, given))
-        return NULL;
     Py_BEGIN_ALLOW_THREADS
     stream((char *)given[0], (const char *)given[1], given[2]);
     Py_END_ALLOW_THREADS

@@ -44,7 +44,7 @@ void shmd_register(struct shmd_part *part);
 #define SHMD_FASTCALL(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
 
 /* Begins the definition of a function of the module, whose body has `count` `arguments`. */
-#define SHMD_FUNCTION(name)                                                                        \
+#define SHMD_RAW_FUNCTION(name)                                                                    \
     static PyObject *name(PyObject *, PyObject *const *, Py_ssize_t);                              \
     static int add_##name(PyObject *module)                                                        \
     {                                                                                              \
@@ -53,6 +53,20 @@ void shmd_register(struct shmd_part *part);
     }                                                                                              \
     SHMD_PART(add_##name)                                                                          \
     static PyObject *name(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+
+/* The same for a function that takes so many unsigned `integers` and then so many `others`. Its
+ * body has the first as `given` and the rest as `objects`. */
+#define SHMD_FUNCTION(name, integers, others)                                                      \
+    static PyObject *name##_body(uint64_t *, PyObject *const *);                                   \
+    SHMD_RAW_FUNCTION(name)                                                                        \
+    {                                                                                              \
+        uint64_t given[integers];                                                                  \
+        if (!shmd_argument_count(count, integers + others) ||                                      \
+            !shmd_integers(arguments, integers, given))                                            \
+            return NULL;                                                                           \
+        return name##_body(given, arguments + integers);                                           \
+    }                                                                                              \
+    static PyObject *name##_body(uint64_t *given, __attribute__((unused)) PyObject *const *objects)
 
 /* Raises TypeError and returns false unless `given` is `expected`. */
 bool shmd_argument_count(Py_ssize_t given, Py_ssize_t expected);

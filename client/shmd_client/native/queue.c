@@ -59,14 +59,11 @@ struct call {
     struct cursor cursor;
 };
 
-static bool parse(struct call *call, PyObject *const *arguments, Py_ssize_t count)
+static bool parse(struct call *call, const uint64_t *given, PyObject *const *objects)
 {
-    uint64_t given[7];
-    if (!shmd_argument_count(count, 10) || !shmd_integers(arguments, 7, given))
-        return false;
     *call = (struct call){(struct queue *)given[0], given[1], given[2], given[3], given[4],
-                          (char *)given[5], given[6], .check = arguments[8]};
-    return shmd_seconds(arguments[7], &call->timeout);
+                          (char *)given[5], given[6], .check = objects[1]};
+    return shmd_seconds(objects[0], &call->timeout);
 }
 
 static uint64_t length(struct queue *queue)
@@ -271,24 +268,24 @@ static PyObject *report(const struct call *call, int status)
     return status == RAISED ? NULL : Py_BuildValue("ik", status, (unsigned long)call->cursor.ring);
 }
 
-SHMD_FUNCTION(queue_put)
+SHMD_FUNCTION(queue_put, 7, 3)
 {
     struct call call;
     Py_ssize_t parts;
-    if (!parse(&call, arguments, count) || (parts = PyList_Size(arguments[9])) < 0)
+    if (!parse(&call, given, objects) || (parts = PyList_Size(objects[2])) < 0)
         return NULL;
     struct span *spans = PyMem_Calloc((size_t)parts, sizeof *spans);
     if (!spans)
         return PyErr_NoMemory();
-    int status = write_message(&call, spans, arguments[9], (uint32_t)parts);
+    int status = write_message(&call, spans, objects[2], (uint32_t)parts);
     PyMem_Free(spans);
     return status == DONE ? Py_NewRef(Py_None) : report(&call, status);
 }
 
-SHMD_FUNCTION(queue_get)
+SHMD_FUNCTION(queue_get, 7, 3)
 {
     struct call call;
-    if (!parse(&call, arguments, count))
+    if (!parse(&call, given, objects))
         return NULL;
     int status = take_turn(&call, &call.queue->get, &call.queue->put);
     if (status != DONE)
@@ -296,18 +293,18 @@ SHMD_FUNCTION(queue_get)
     struct message message;
     transfer(&call, &message, sizeof message);
     if (message.parts)
-        return read_message(&call, message, arguments[9]);
+        return read_message(&call, message, objects[2]);
     uint64_t next;
     transfer(&call, &next, sizeof next);
     jump(&call, next);
     return report(&call, OTHER_RING);
 }
 
-SHMD_FUNCTION(queue_extend)
+SHMD_FUNCTION(queue_extend, 7, 3)
 {
     struct call call;
     uint64_t next;
-    if (!parse(&call, arguments, count) || !shmd_integers(arguments + 9, 1, &next))
+    if (!parse(&call, given, objects) || !shmd_integers(objects + 2, 1, &next))
         return NULL;
     call.maxsize = 0;
     int status = take_turn(&call, &call.queue->put, &call.queue->get);
@@ -319,12 +316,9 @@ SHMD_FUNCTION(queue_extend)
     return status == RAISED ? NULL : PyBool_FromLong(status == DONE);
 }
 
-SHMD_FUNCTION(queue_length)
+SHMD_FUNCTION(queue_length, 1, 0)
 {
-    uint64_t address;
-    if (!shmd_argument_count(count, 1) || !shmd_integers(arguments, 1, &address))
-        return NULL;
-    struct queue *queue = (struct queue *)address;
+    struct queue *queue = (struct queue *)given[0];
     uint64_t before, items;
     do {
         before = atomic_load(&queue->get.step);

@@ -87,7 +87,7 @@ void shmd_unpack(const struct shmd_view *view, size_t at, size_t most, const cha
         memmove(shmd_bytes_at(view, at), flat, nbytes);
 }
 
-SHMD_FUNCTION(copy_view)
+SHMD_RAW_FUNCTION(copy_view)
 {
     struct shmd_view to, from;
     if (!shmd_argument_count(count, 2) || !shmd_parse_view(arguments[0], &to) ||
@@ -108,7 +108,7 @@ SHMD_FUNCTION(copy_view)
     Py_RETURN_NONE;
 }
 
-SHMD_FUNCTION(combine_rows)
+SHMD_RAW_FUNCTION(combine_rows)
 {
     struct shmd_view rows;
     uint64_t given[4];

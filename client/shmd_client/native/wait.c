@@ -76,7 +76,9 @@ static bool spin_briefly(shmd_ready *ready, void *context, double began)
     return false;
 }
 
-bool shmd_stay_awake(shmd_ready *ready, void *context, double began)
+/* Spins and yields, for a fraction of a millisecond from `began`. Returns whether `ready` came
+ * true. Call it without the GIL. */
+static bool stay_awake(shmd_ready *ready, void *context, double began)
 {
     /* On a shared core, a spin only keeps out the process that it waits for. */
     if (!core.shared && spin_briefly(ready, context, began))
@@ -103,7 +105,7 @@ bool shmd_wait_slice(shmd_wakeup *wakeup, shmd_ready *ready, void *context, doub
 {
     double began = shmd_now();
     double end = began + (seconds < SHMD_SLICE_SECONDS ? seconds : SHMD_SLICE_SECONDS);
-    if (spin && shmd_stay_awake(ready, context, began))
+    if (spin && stay_awake(ready, context, began))
         return true;
     for (;;) {
         uint32_t armed = atomic_fetch_or(wakeup, 1) | 1;
@@ -137,7 +139,7 @@ int shmd_await(shmd_wakeup *wakeup, shmd_ready *ready, shmd_check *check, void *
         }
         if (done)
             return SHMD_READY;
-        int verdict = PyErr_CheckSignals() < 0 ? SHMD_RAISED : check ? check(context) : 0;
+        int verdict = PyErr_CheckSignals() < 0 ? SHMD_RAISED : check(context);
         if (verdict)
             return verdict;
         if ((timeout = deadline - shmd_now()) <= 0)
@@ -151,15 +153,12 @@ static bool has_input(void *socket)
 }
 
 /* Waits for a socket's reply that should come sooner than a sleeping core would wake. */
-SHMD_FUNCTION(input_comes_soon)
+SHMD_FUNCTION(input_comes_soon, 1, 0)
 {
-    uint64_t number;
-    if (!shmd_argument_count(count, 1) || !shmd_integers(arguments, 1, &number))
-        return NULL;
-    struct pollfd socket = {.fd = (int)number, .events = POLLIN};
+    struct pollfd socket = {.fd = (int)given[0], .events = POLLIN};
     bool came;
     Py_BEGIN_ALLOW_THREADS
-    came = shmd_stay_awake(has_input, &socket, shmd_now());
+    came = stay_awake(has_input, &socket, shmd_now());
     Py_END_ALLOW_THREADS
     return PyBool_FromLong(came);
 }

@@ -50,18 +50,14 @@ static inline void shmd_notify_one(shmd_wakeup *wakeup)
         shmd_wake_one(wakeup);
 }
 
-/* Spins and yields, for a fraction of a millisecond from `began`. Returns whether `ready` came
- * true. Call it without the GIL. */
-bool shmd_stay_awake(shmd_ready *ready, void *context, double began);
-
 /* Waits for `seconds` or one slice, whichever is less; a signal may end it sooner. Returns whether
  * `ready` came true. Call it without the GIL. Pass `spin` only for a wait's first slice. */
 bool shmd_wait_slice(shmd_wakeup *wakeup, shmd_ready *ready, void *context, double seconds,
                      bool spin);
 
 /* The whole wait, for a caller that holds the GIL, which is released meanwhile. `timeout` may be
- * INFINITY and `check` NULL. Returns SHMD_READY, SHMD_TIMED_OUT, SHMD_RAISED if a signal handler
- * raised, or `check`'s result. */
+ * INFINITY. Returns SHMD_READY, SHMD_TIMED_OUT, SHMD_RAISED if a signal handler raised, or
+ * `check`'s result. */
 int shmd_await(shmd_wakeup *wakeup, shmd_ready *ready, shmd_check *check, void *context,
                double timeout);
 

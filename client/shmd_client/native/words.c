@@ -5,40 +5,28 @@
 
 typedef _Atomic uint64_t word;
 
-SHMD_FUNCTION(load)
+SHMD_FUNCTION(load, 1, 0)
 {
-    uint64_t address;
-    if (!shmd_argument_count(count, 1) || !shmd_integers(arguments, 1, &address))
-        return NULL;
-    return PyLong_FromUnsignedLongLong(atomic_load((word *)address));
+    return PyLong_FromUnsignedLongLong(atomic_load((word *)given[0]));
 }
 
-SHMD_FUNCTION(store)
+SHMD_FUNCTION(store, 2, 0)
 {
-    uint64_t given[2];
-    if (!shmd_argument_count(count, 2) || !shmd_integers(arguments, 2, given))
-        return NULL;
     atomic_store((word *)given[0], given[1]);
     Py_RETURN_NONE;
 }
 
-SHMD_FUNCTION(replace)
+SHMD_FUNCTION(replace, 3, 0)
 {
-    uint64_t given[3];
-    if (!shmd_argument_count(count, 3) || !shmd_integers(arguments, 3, given))
-        return NULL;
     return PyBool_FromLong(atomic_compare_exchange_strong((word *)given[0], &given[1], given[2]));
 }
 
-SHMD_FUNCTION(add)
+SHMD_FUNCTION(add, 1, 1)
 {
-    uint64_t address;
-    if (!shmd_argument_count(count, 2) || !shmd_integers(arguments, 1, &address))
-        return NULL;
-    long long amount = PyLong_AsLongLong(arguments[1]), sum;
+    long long amount = PyLong_AsLongLong(objects[0]), sum;
     if (amount == -1 && PyErr_Occurred())
         return NULL;
-    _Atomic long long *total = (_Atomic long long *)address;
+    _Atomic long long *total = (_Atomic long long *)given[0];
     long long seen = atomic_load(total);
     do {
         if (__builtin_add_overflow(seen, amount, &sum))
@@ -47,19 +35,16 @@ SHMD_FUNCTION(add)
     return PyLong_FromLongLong(sum);
 }
 
-SHMD_FUNCTION(notify)
+SHMD_FUNCTION(notify, 1, 0)
 {
-    uint64_t address;
-    if (!shmd_argument_count(count, 1) || !shmd_integers(arguments, 1, &address))
-        return NULL;
-    shmd_notify((shmd_wakeup *)address);
+    shmd_notify((shmd_wakeup *)given[0]);
     Py_RETURN_NONE;
 }
 
 /* Takes a lock's word, its wake-up word, the owner's key and pid, and a function. Calls that with
  * whether the lock was released, and returns its result. Further arguments are ignored, so that
  * this can be an __exit__. */
-SHMD_FUNCTION(unlock)
+SHMD_RAW_FUNCTION(unlock)
 {
     uint64_t given[4];
     if ((count < 5 && !shmd_argument_count(count, 5)) || !shmd_integers(arguments, 4, given))
@@ -88,14 +73,12 @@ static int call_check(void *context)
     return shmd_discard(PyObject_CallNoArgs(((struct watch *)context)->check));
 }
 
-SHMD_FUNCTION(wait_while)
+SHMD_FUNCTION(wait_while, 3, 2)
 {
-    uint64_t given[3];
     double timeout;
-    if (!shmd_argument_count(count, 5) || !shmd_integers(arguments, 3, given) ||
-        !shmd_seconds(arguments[3], &timeout))
+    if (!shmd_seconds(objects[0], &timeout))
         return NULL;
-    struct watch watch = {(word *)given[0], given[1], arguments[4]};
+    struct watch watch = {(word *)given[0], given[1], objects[1]};
     int outcome = shmd_await((shmd_wakeup *)given[2], has_changed, call_check, &watch, timeout);
     return outcome == SHMD_RAISED ? NULL : PyBool_FromLong(outcome == SHMD_READY);
 }
