@@ -3,7 +3,6 @@
 Each is looked up at its first use, so a torch that lacks one loses only the feature that needs it.
 """
 
-import datetime
 import functools
 import pkgutil
 from collections.abc import Callable
@@ -13,59 +12,71 @@ import torch
 
 from shmd_protos.errors import ShmdError
 
-_SHARING, _GPUS = "sharing objects", "GPU tensors"
 _LOADER, _BACKEND = "shmd.DataLoader", 'the "shmd" backend'
-_PARAMETRIZE = "torch.nn.utils.parametrize"
-_COLLATE = "torch.utils.data._utils.collate"
 _ITERATOR = "torch.utils.data.dataloader._MultiProcessingDataLoaderIter"
-_GROUP, _GLOO_OPTIONS = (
-    "torch.distributed.ProcessGroup",
-    "torch.distributed.ProcessGroupGloo._Options",
-)
 
-# Each name, and what needs it.
-NAMES = {
-    "torch._neg_view": "passing a lazily negated tensor",
-    "torch._tensor._rebuild_from_type_v2": _SHARING,
-    "torch._utils._rebuild_tensor_v2": _SHARING,
-    "torch._utils._rebuild_tensor_v3": _SHARING,
-    "torch._utils._rebuild_sparse_tensor": _SHARING,
-    "torch._utils._rebuild_nested_tensor": _SHARING,
-    f"{_PARAMETRIZE}._inject_new_class": "sharing a parametrised module",
-    f"{_PARAMETRIZE}._inject_property": "sharing a parametrised module",
-    "torch._C._jit_debug_module_iterators": "measuring a TorchScript module",
-    "torch.utils.hooks.warn_if_has_hooks": "passing a tensor",
-    "torch._C._construct_storage_from_data_pointer": _GPUS,
-    "torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata": _GPUS,
-    "torch.cuda._lazy_call": "shmd.spawn",
-    "torch.utils.data.DataLoader._get_iterator": _LOADER,
-    "torch.utils.data.DataLoader.check_worker_number_rationality": _LOADER,
-    _ITERATOR: _LOADER,
-    f"{_ITERATOR}._shutdown_workers": _LOADER,
-    "torch._utils.ExceptionWrapper": _LOADER,
-    f"{_COLLATE}.default_collate_fn_map": _LOADER,
-    f"{_COLLATE}.collate_tensor_fn": _LOADER,
-    "torch.UntypedStorage._new_shared": _LOADER,
-    "torch._C.Future.value": _BACKEND,
-    "torch._C._autograd._profiler_enabled": _BACKEND,
-    "torch._C._current_graph_task_id": _BACKEND,
-    "torch.autograd.Variable._execution_engine.queue_callback": _BACKEND,
-    "torch.distributed.AllToAllOptions": _BACKEND,
-    "torch.distributed.Backend.backend_list": _BACKEND,
-    "torch.distributed.BroadcastOptions": _BACKEND,
-    "torch.distributed.ProcessGroupGloo.create_device": _BACKEND,
-    f"{_GROUP}.BackendType": _BACKEND,
-    f"{_GROUP}._get_backend": _BACKEND,
-    "torch.distributed.distributed_c10d._world.pg_map": _BACKEND,
-    f"{_GROUP}._register_backend": _BACKEND,
-    f"{_GROUP}._set_default_backend": _BACKEND,
-    f"{_GROUP}._set_group_name": _BACKEND,
-    _GLOO_OPTIONS: _BACKEND,
-    f"{_GLOO_OPTIONS}._devices": _BACKEND,
-    f"{_GLOO_OPTIONS}._timeout": _BACKEND,
-    "torch.distributed.Work._source_rank": _BACKEND,
-    "torch._C._distributed_c10d._create_work_from_future": _BACKEND,
+# What each feature needs. A name's key is the attribute of this module that gives its value.
+_FEATURES = {
+    "passing a tensor": {"warn_if_has_hooks": "torch.utils.hooks.warn_if_has_hooks"},
+    "passing a lazily negated tensor": {"neg_view": "torch._neg_view"},
+    # The functions that Tensor.__reduce_ex__ names, by which its arguments can be told apart.
+    "sharing objects": {
+        "rebuild_subclass": "torch._tensor._rebuild_from_type_v2",
+        "rebuild_dense": "torch._utils._rebuild_tensor_v2",
+        "rebuild_dense_with_dtype": "torch._utils._rebuild_tensor_v3",
+        "rebuild_sparse": "torch._utils._rebuild_sparse_tensor",
+        "rebuild_nested": "torch._utils._rebuild_nested_tensor",
+    },
+    "sharing a parametrised module": {
+        "inject_new_class": "torch.nn.utils.parametrize._inject_new_class",
+        "inject_property": "torch.nn.utils.parametrize._inject_property",
+    },
+    "measuring a TorchScript module": {"module_iterators": "torch._C._jit_debug_module_iterators"},
+    "GPU tensors": {
+        # The storage owns nothing and checks nothing.
+        "storage_at": "torch._C._construct_storage_from_data_pointer",
+        # Only CUDA builds have it. It makes no CUDA call and checks no bounds.
+        "cuda_tensor_over": "torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata",
+    },
+    "shmd.spawn": {"when_cuda_starts": "torch.cuda._lazy_call"},
+    _LOADER: {
+        "get_iterator": "torch.utils.data.DataLoader._get_iterator",
+        "check_worker_number": "torch.utils.data.DataLoader.check_worker_number_rationality",
+        "WorkerIterator": _ITERATOR,
+        "shutdown_workers": f"{_ITERATOR}._shutdown_workers",
+        "ExceptionWrapper": "torch._utils.ExceptionWrapper",
+        "default_collate_fn_map": "torch.utils.data._utils.collate.default_collate_fn_map",
+        "collate_tensor_fn": "torch.utils.data._utils.collate.collate_tensor_fn",
+        "new_shared": "torch.UntypedStorage._new_shared",
+    },
+    _BACKEND: {
+        "value_of_future": "torch._C.Future.value",
+        "is_profiling": "torch._C._autograd._profiler_enabled",
+        # It gives -1 outside `backward()`.
+        "backward_id": "torch._C._current_graph_task_id",
+        # What the callback raises comes out of `backward()`.
+        "after_backward": "torch.autograd.Variable._execution_engine.queue_callback",
+        "AllToAllOptions": "torch.distributed.AllToAllOptions",
+        "BroadcastOptions": "torch.distributed.BroadcastOptions",
+        "backend_names": "torch.distributed.Backend.backend_list",
+        # A group is among these once init_process_group or new_group has made it.
+        "finished_groups": "torch.distributed.distributed_c10d._world.pg_map",
+        "BackendType": "torch.distributed.ProcessGroup.BackendType",
+        "get_backend": "torch.distributed.ProcessGroup._get_backend",
+        "register_backend": "torch.distributed.ProcessGroup._register_backend",
+        "set_default_backend": "torch.distributed.ProcessGroup._set_default_backend",
+        "name_group": "torch.distributed.ProcessGroup._set_group_name",
+        "create_gloo_device": "torch.distributed.ProcessGroupGloo.create_device",
+        "GlooOptions": "torch.distributed.ProcessGroupGloo._Options",
+        "options_devices": "torch.distributed.ProcessGroupGloo._Options._devices",
+        # Every backend's options inherit it from where gloo's do.
+        "options_timeout": "torch.distributed.ProcessGroupGloo._Options._timeout",
+        "source_rank": "torch.distributed.Work._source_rank",
+        "work_from_future": "torch._C._distributed_c10d._create_work_from_future",
+    },
 }
+_ALIASES = {alias: name for names in _FEATURES.values() for alias, name in names.items()}
+NAMES = {name: feature for feature, names in _FEATURES.items() for name in names.values()}
 # Of a TypedStorage: an attribute and an argument, which its class does not show.
 TYPED_STORAGE_NAMES = ("_untyped_storage", "_internal")
 # Attributes of a Module or a ScriptModule, which their classes do not show.
@@ -75,31 +86,12 @@ FORMER_NAMES = ("_allgather_base", "_reduce_scatter_base")
 # Used only with torch 2.6.
 OLDEST_NAMES = ("_shutdown_backend",)
 
-_ALIASES = {
-    "neg_view": "torch._neg_view",
-    # The functions that Tensor.__reduce_ex__ names, by which its arguments can be told apart.
-    "rebuild_subclass": "torch._tensor._rebuild_from_type_v2",
-    "rebuild_dense": "torch._utils._rebuild_tensor_v2",
-    "rebuild_dense_with_dtype": "torch._utils._rebuild_tensor_v3",
-    "rebuild_nested": "torch._utils._rebuild_nested_tensor",
-    "when_cuda_starts": "torch.cuda._lazy_call",
-    "rebuild_sparse": "torch._utils._rebuild_sparse_tensor",
-    "inject_new_class": f"{_PARAMETRIZE}._inject_new_class",
-    "inject_property": f"{_PARAMETRIZE}._inject_property",
-    "warn_if_has_hooks": "torch.utils.hooks.warn_if_has_hooks",
-    "WorkerIterator": _ITERATOR,
-    "ExceptionWrapper": "torch._utils.ExceptionWrapper",
-    "default_collate_fn_map": f"{_COLLATE}.default_collate_fn_map",
-    "collate_tensor_fn": f"{_COLLATE}.collate_tensor_fn",
-    "value_of_future": "torch._C.Future.value",
-    "is_profiling": "torch._C._autograd._profiler_enabled",
-}
-
 if TYPE_CHECKING:
     from torch._utils import ExceptionWrapper as ExceptionWrapper
     from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
     neg_view = torch._neg_view
+    cuda_tensor_over: Callable[[dict[str, Any], Any], torch.Tensor]
     WorkerIterator = _MultiProcessingDataLoaderIter
 
 
@@ -119,9 +111,8 @@ def require_backend() -> None:
 
 
 def _require(feature: str) -> None:
-    for name in NAMES:
-        if NAMES[name] == feature:
-            find(name)
+    for name in _FEATURES[feature].values():
+        find(name)
 
 
 @functools.cache
@@ -158,74 +149,18 @@ def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStora
 
 def script_attributes(module: Any) -> list[Any]:
     """Those of a TorchScript module and of all its children, without the children themselves."""
-    found = find("torch._C._jit_debug_module_iterators")(module._c)["named_attributes_r"]
+    found = find(_ALIASES["module_iterators"])(module._c)["named_attributes_r"]
     return [value for _, value in found if not isinstance(value, torch.ScriptModule)]
-
-
-def storage_at(address: int, device: torch.device, nbytes: int) -> Any:
-    """It owns nothing and checks nothing."""
-    return find("torch._C._construct_storage_from_data_pointer")(address, device, nbytes)
-
-
-def cuda_tensor_over(view: dict[str, Any], storage: Any) -> torch.Tensor:
-    """Only CUDA builds have it. It makes no CUDA call and checks no bounds."""
-    construct = find("torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata")
-    tensor: torch.Tensor = construct(view, storage)
-    return tensor
 
 
 def replace_new_shared(allocate: Callable[[int], torch.UntypedStorage]) -> None:
     """`_new_shared` is how collate functions, torch's and others', ask for /dev/shm."""
-    theirs = find("torch.UntypedStorage._new_shared")
+    theirs = find(_ALIASES["new_shared"])
 
     def new_shared(size: int, *, device: Any = "cpu") -> Any:
         return allocate(size) if torch.device(device).type == "cpu" else theirs(size, device=device)
 
     torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[method-assign]
-
-
-def in_backward() -> bool:
-    return bool(find("torch._C._current_graph_task_id")() != -1)
-
-
-def after_backward(callback: Callable[[], Any]) -> None:
-    """What it raises comes out of `backward()`."""
-    find("torch.autograd.Variable._execution_engine.queue_callback")(callback)
-
-
-def register_backend(group: Any, device: torch.device, kind: Any, backend: Any) -> None:
-    """The last one registered is the group's default."""
-    find(f"{_GROUP}._register_backend")(group, device, kind, backend)
-    find(f"{_GROUP}._set_default_backend")(group, kind)
-
-
-def is_being_made(group: Any) -> bool:
-    """Whether init_process_group or new_group has yet to return it."""
-    return group not in find("torch.distributed.distributed_c10d._world.pg_map")
-
-
-def name_group(group: Any, name: str) -> None:
-    find(f"{_GROUP}._set_group_name")(group, name)
-
-
-def set_timeout(options: Any, timeout: datetime.timedelta) -> None:
-    """Every backend's options inherit it from where gloo's do."""
-    options._timeout = timeout
-
-
-def gloo_options(device: Any, timeout: datetime.timedelta) -> Any:
-    options = find(_GLOO_OPTIONS)()
-    options._devices = [device]
-    set_timeout(options, timeout)
-    return options
-
-
-def source_rank(work: Any) -> int:
-    return int(find("torch.distributed.Work._source_rank")(work))
-
-
-def work_from_future(future: Any) -> Any:
-    return find("torch._C._distributed_c10d._create_work_from_future")(future)
 
 
 def shut_down_when_destroyed(kind: type[Any]) -> None:

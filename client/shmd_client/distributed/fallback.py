@@ -12,8 +12,6 @@ from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from shmd_client import torch_private
 from shmd_client.distributed.rendezvous import Member
 
-_TYPES = dist.ProcessGroup.BackendType
-
 
 def attach_fallbacks(
     groups: Sequence[dist.ProcessGroup], request: Any, options: Any, members: Sequence[Member]
@@ -23,19 +21,20 @@ def attach_fallbacks(
     rank, size = request.group_rank, request.group_size
     backends = {}
     if gloo := _gloo(PrefixStore("gloo", store), rank, request.timeout, members):
-        backends["cpu"] = backends["cuda"] = (_TYPES.GLOO, gloo)
+        backends["cpu"] = backends["cuda"] = (torch_private.BackendType.GLOO, gloo)
     # Not device_count(), which NVML answers even where CUDA cannot start.
     if dist.is_nccl_available() and torch.cuda.is_available():
         # It makes no communicator and no context until its first call.
         options = options or dist.ProcessGroupNCCL.Options()
-        torch_private.set_timeout(options, request.timeout)
+        options._timeout = request.timeout
         options.global_ranks_in_group = request.global_ranks_in_group
         options.group_name = request.group_id
         nccl = dist.ProcessGroupNCCL(PrefixStore("nccl", store), rank, size, options)
-        backends["cuda"] = (_TYPES.NCCL, nccl)
+        backends["cuda"] = (torch_private.BackendType.NCCL, nccl)
     for group in groups:
         for device, (kind, backend) in backends.items():
             torch_private.register_backend(group, torch.device(device), kind, backend)
+            torch_private.set_default_backend(group, kind)  # so NCCL, where there is one
 
 
 def _gloo(store: Store, rank: int, timeout: datetime.timedelta, members: Sequence[Member]) -> Any:
@@ -56,4 +55,6 @@ def _gloo(store: Store, rank: int, timeout: datetime.timedelta, members: Sequenc
             device = gloo.create_device(**place, lazy_init=True)
         except (RuntimeError, TypeError):
             return None
-    return gloo(store, rank, size, torch_private.gloo_options(device, timeout))
+    options = torch_private.GlooOptions()
+    options._devices, options._timeout = [device], timeout
+    return gloo(store, rank, size, options)

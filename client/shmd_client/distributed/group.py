@@ -88,7 +88,7 @@ class Group(dist.ProcessGroup):
 
     def _get_backend(self, device: torch.device) -> Any:
         """torch tells a group that is written in Python its device_id only by asking for this."""
-        if device.type == "cuda" and torch_private.is_being_made(self):
+        if device.type == "cuda" and self not in torch_private.finished_groups:
             self._gpu = device
         return super()._get_backend(device)
 

@@ -136,7 +136,7 @@ def _join_group(setup: Setup) -> None:
     if setup.backend is None:
         return
     # `import torch` has not done it if autoloading is off, or if shmd is on the path uninstalled.
-    if "shmd" not in torch_private.find("torch.distributed.Backend.backend_list"):
+    if "shmd" not in torch_private.backend_names:
         register()
     # A file with no name: no port to choose, and nothing to leave behind.
     store = dist.FileStore(f"/proc/self/fd/{setup.store}", -1)  # type: ignore[attr-defined]

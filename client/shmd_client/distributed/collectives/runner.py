@@ -42,7 +42,7 @@ class Runner:
         self._wake()
         if not later:
             work.wait()
-        elif torch_private.in_backward():
+        elif torch_private.backward_id() != -1:
             # DDP would get the error through a future, which turns it into a bare RuntimeError.
             torch_private.after_backward(work.wait)
         return work
