@@ -34,7 +34,6 @@ _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
 _UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 ELEMENTS = (*_FLOATS, *_SIGNED, *_UNSIGNED)
 
-_OPERATION_CODES = {name: code for code, name in enumerate(OPERATIONS)}
 # From the name, so that it means the same under every release of torch.
 _DTYPE_CODES = {
     dtype: zlib.crc32(str(dtype).encode()) & 0xFFFF
@@ -88,7 +87,7 @@ def parse_reduction(dtype: torch.dtype, given: Any) -> tuple[int, Reduction]:
 def signature(
     operation: str, dtype: torch.dtype, op: int = _NO_OP, root: int = -1, count: int = 1
 ) -> int:
-    word = _OPERATION_CODES[operation] | op << 4 | _DTYPE_CODES[dtype] << 8
+    word = OPERATIONS.index(operation) | op << 4 | _DTYPE_CODES[dtype] << 8
     return word | (root + 1) << 24 | (count & 0x7FFFF) << 44
 
 

@@ -215,12 +215,6 @@ class Group(dist.ProcessGroup):
     def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
         return self._post("recv", tensors, None, tag)
 
-    _allgather_base = all_gather_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    _reduce_scatter_base = reduce_scatter_single
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single
-
     def getBackendName(self) -> str:
         return "shmd"
 
@@ -291,3 +285,5 @@ _FORMER_NAMES = {
     "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
     "all_to_all_single": "alltoall_base",
 }
+for _name, _former in _FORMER_NAMES.items():
+    setattr(Group, _former, vars(Group)[_name])

@@ -12,11 +12,7 @@ from shmd_client.loader.arena import aligned
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
 from shmd_client.pickling import walker
-from shmd_client.pickling.reducers import (
-    REGISTERED,
-    ByReference,
-    carried_by,
-)
+from shmd_client.pickling.reducers import REGISTERED, ByReference, carried_by
 from shmd_protos.v1 import shmd_pb2 as pb
 
 T = TypeVar("T")

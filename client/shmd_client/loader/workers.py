@@ -132,11 +132,10 @@ class _Results(Unbuffered):
         self._done = done
         self._poll = select.poll()
         self._sources: dict[int, tuple[_Tasks, BaseProcess | None]] = {}
-        self.sockets: list[FramedSocket] = []
         # torch wakes the thread that pins memory by putting a result itself. This carries it.
         alarm = _Tasks(pack)
         self._alarm = FramedSocket(alarm.far_end)
-        self.sockets.append(self._alarm)
+        self.sockets = [self._alarm]
         self._pack = pack
         self.listen(alarm, None)
 

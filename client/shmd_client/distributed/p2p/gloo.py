@@ -22,7 +22,7 @@ from shmd_client.distributed import calls
 from shmd_client.distributed.internode.leaders import INSTANT, NO_TIMEOUT
 from shmd_client.distributed.rendezvous import Member
 from shmd_client.distributed.views import blank, numbers
-from shmd_client.distributed.work import PendingWork, Work, detached, seconds
+from shmd_client.distributed.work import PendingWork
 from shmd_protos.errors import InvalidRequest, PeerDied, Timeout
 
 # Callers' tags are below this, and those for bytes and answers above.
@@ -58,10 +58,10 @@ class GlooMessage:
         return PeerDied(f"{operation} cannot finish: {self.whom} has gone ({error})")
 
 
-class GlooSend(Work):
+class GlooSend(PendingWork):
     def __init__(self, message: GlooMessage, peer: int) -> None:
-        super().__init__([message.tensor])
-        self._done, self._message, self._receiver = False, message, message.members[peer]
+        super().__init__("send", [message.tensor], message.timeout)
+        self._message, self._receiver = message, message.members[peer]
         spare = _UNUSED_TAG + 2 + 2 * (next(_serials) % (_UNUSED_TAG // 2 - 1))
         self._answer = numbers([0, 0])
         try:
@@ -73,16 +73,11 @@ class GlooSend(Work):
         except RuntimeError as error:
             raise message.lost("send", error) from error
 
-    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        if not self._done:
-            self._error = self._outcome(seconds(timeout, self._message.timeout))
-            self._done = True
-        if self._error:
-            raise detached(self._error)
-        return True
-
     def get_future(self) -> "torch.futures.Future[Any]":
         raise InvalidRequest("a send in a group that spans nodes has no future: call wait()")
+
+    def _advance(self, timeout: float) -> None:
+        self.finish(self._outcome(timeout))
 
     def _outcome(self, timeout: float) -> Exception | None:
         message, limit = self._message, min(timeout, NO_TIMEOUT.total_seconds())
