@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shmd_client.distributed.rendezvous import Member
+from shmd_client.distributed.peers import Member
 from shmd_protos.errors import InvalidRequest, Mismatch
 
 # A signature's fields, from the lowest bits: operation 4, reduction 4, dtype 16, root + 1 20, and

@@ -1,9 +1,13 @@
-"""The ProcessGroup: turns torch's calls into reductions, exchanges and messages."""
+"""The ProcessGroup: turns torch's calls into reductions, exchanges and messages.
+
+What shmd does not take goes to fallback backends: NCCL for CUDA tensors, and gloo for the rest.
+"""
 
 import datetime
 import functools
 import inspect
 import math
+import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,16 +15,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from shmd_client import torch_private
-from shmd_client.distributed import keepalive
 from shmd_client.distributed.collectives import plans
-from shmd_client.distributed.fallback import attach_fallbacks
 from shmd_client.distributed.membership import EXIT_SECONDS, Membership
 from shmd_client.distributed.p2p.gloo import GlooMessage, GlooReceive, GlooSend
 from shmd_client.distributed.p2p.queues import Message
+from shmd_client.distributed.peers import Member
 from shmd_client.distributed.views import Foreign, view_of
-from shmd_client.distributed.work import seconds
+from shmd_client.distributed.work import callable_from_cpp, seconds
 from shmd_protos.errors import InvalidRequest
 
 Tensors = list[Tensor]
@@ -54,7 +58,7 @@ def _routed(method: Callable[..., Any]) -> Any:
         known = name if hasattr(dist.ProcessGroup, name) else _FORMER_NAMES[name]
         return getattr(dist.ProcessGroup, known)(group, *args, **keywords)
 
-    return keepalive.callable_from_cpp(route)
+    return callable_from_cpp(route)
 
 
 def _only(items: Any, options: Any = None) -> Any:
@@ -80,7 +84,7 @@ class Group(dist.ProcessGroup):
         # C++ reaches the fallback backends through this group, and Python through a second one,
         # which has no overrides to lead it back here.
         self._fallback = dist.ProcessGroup(request.store, self._index, self._size)
-        attach_fallbacks([self, self._fallback], request, options, membership.members)
+        _attach_fallbacks([self, self._fallback], request, options, membership.members)
         membership.settle(request)
         # The device_id that it was made with, or else the default group's. Not bound_device_id:
         # given that, torch makes subgroups by splitting NCCL's communicator, behind our back.
@@ -273,6 +277,53 @@ class Group(dist.ProcessGroup):
         if operation == "send" and peer is not None:
             return GlooSend(message, peer)
         return GlooReceive(message)
+
+
+def _attach_fallbacks(
+    groups: Sequence[dist.ProcessGroup], request: Any, options: Any, members: Sequence[Member]
+) -> None:
+    """Register the same backends in each of `groups`, for torch's dispatcher to find."""
+    store = PrefixStore(members[0].nonce, request.store)
+    rank, size = request.group_rank, request.group_size
+    backends = {}
+    if gloo := _gloo(PrefixStore("gloo", store), rank, request.timeout, members):
+        backends["cpu"] = backends["cuda"] = (torch_private.BackendType.GLOO, gloo)
+    # Not device_count(), which NVML answers even where CUDA cannot start.
+    if dist.is_nccl_available() and torch.cuda.is_available():
+        # It makes no communicator and no context until its first call.
+        options = options or dist.ProcessGroupNCCL.Options()
+        options._timeout = request.timeout
+        options.global_ranks_in_group = request.global_ranks_in_group
+        options.group_name = request.group_id
+        nccl = dist.ProcessGroupNCCL(PrefixStore("nccl", store), rank, size, options)
+        backends["cuda"] = (torch_private.BackendType.NCCL, nccl)
+    for group in groups:
+        for device, (kind, backend) in backends.items():
+            torch_private.register_backend(group, torch.device(device), kind, backend)
+            torch_private.set_default_backend(group, kind)  # so NCCL, where there is one
+
+
+def _gloo(store: Store, rank: int, timeout: datetime.timedelta, members: Sequence[Member]) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    size = len(members)
+    if len({member.node for member in members}) > 1:
+        return gloo(store, rank, size, timeout)
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    if all(member.network and member.network == members[0].network for member in members):
+        # Not gloo's default, which warns where the host's name does not resolve.
+        place = {"interface": interface} if interface else {"hostname": "127.0.0.1"}
+        device = gloo.create_device(**place)
+    else:
+        # Containers that may have no route to each other. shmd's own operations need none, so
+        # connect only on first use, or do without where that is impossible.
+        place = {"interface": interface} if interface else {"hostname": members[rank].host}
+        try:
+            device = gloo.create_device(**place, lazy_init=True)
+        except (RuntimeError, TypeError):
+            return None
+    options = torch_private.GlooOptions()
+    options._devices, options._timeout = [device], timeout
+    return gloo(store, rank, size, options)
 
 
 torch_private.shut_down_when_destroyed(Group)

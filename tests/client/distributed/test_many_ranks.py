@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from shmd_client.connection.discovery import find_daemon
 from shmd_client.connection.link import link_to
-from shmd_client.distributed import rendezvous
-from shmd_client.distributed.liveness import Liveness
+from shmd_client.distributed import peers
 from shmd_client.distributed.p2p.queues import Message, Queues
+from shmd_client.distributed.peers import Liveness
 
 SIZE = 40
 
@@ -22,7 +22,7 @@ SIZE = 40
 def group():
     """Every rank's liveness, over a kernel that records whom it is asked about."""
     memory = ctypes.create_string_buffer(Liveness.footprint(SIZE))
-    members = [rendezvous.Member(rank, rank, rank, "node", 0, "host", "") for rank in range(SIZE)]
+    members = [peers.Member(rank, rank, rank, "node", 0, "host", "") for rank in range(SIZE)]
     asked, dead = [], set()
     presence = types.SimpleNamespace(is_alive=lambda key: asked.append(key) or key not in dead)
     ranks = [Liveness(members, rank, ctypes.addressof(memory), presence) for rank in range(SIZE)]
@@ -57,9 +57,9 @@ def test_a_receive_asks_only_about_its_sender(group):
 def test_joining_reads_the_store_in_one_call(client):
     store = mock.Mock(wraps=dist.HashStore())
     for rank in range(1, SIZE):
-        fields = vars(rendezvous.Member(rank, rank, rank, "node", 0, "host", ""))
-        store.set(f"shmd/member/{rank}", json.dumps([rendezvous.FORMAT, fields]))
+        fields = vars(peers.Member(rank, rank, rank, "node", 0, "host", ""))
+        store.set(f"shmd/member/{rank}", json.dumps([peers.FORMAT, fields]))
     store.reset_mock()
-    members = rendezvous.meet(link_to(*find_daemon(client.address)), store, 0, range(SIZE), 30)
+    members = peers.meet(link_to(*find_daemon(client.address)), store, 0, range(SIZE), 30)
     assert [member.rank for member in members] == list(range(SIZE))
     assert len(store.method_calls) == 2

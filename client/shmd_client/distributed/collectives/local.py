@@ -9,9 +9,8 @@ from shmd_client import native
 from shmd_client.connection.link import Link
 from shmd_client.distributed import calls
 from shmd_client.distributed.calls import Reduction
-from shmd_client.distributed.liveness import Liveness
 from shmd_client.distributed.p2p.queues import Queues
-from shmd_client.distributed.rendezvous import Member, shared_segment
+from shmd_client.distributed.peers import Liveness, Member, shared_segment
 from shmd_client.distributed.views import View
 from shmd_client.distributed.work import detached, seconds
 from shmd_protos.errors import InvalidRequest, PeerDied, ShmdError, Timeout

@@ -19,7 +19,7 @@ from shmd_client.distributed import calls
 from shmd_client.distributed.calls import Reduction
 from shmd_client.distributed.collectives.local import LocalGroup, Views
 from shmd_client.distributed.internode.leaders import Leaders
-from shmd_client.distributed.rendezvous import Member
+from shmd_client.distributed.peers import Member
 from shmd_client.distributed.views import EMPTY, View, blank, numbers, view_of
 from shmd_protos.errors import Mismatch
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from shmd_client.distributed.collectives.local import LocalGroup
-from shmd_client.distributed.rendezvous import Member
+from shmd_client.distributed.peers import Member
 from shmd_client.distributed.views import blank
 
 _NOTE_BYTES = 1024

@@ -20,7 +20,7 @@ from torch import Tensor
 from shmd_client import torch_private
 from shmd_client.distributed import calls
 from shmd_client.distributed.internode.leaders import INSTANT, NO_TIMEOUT
-from shmd_client.distributed.rendezvous import Member
+from shmd_client.distributed.peers import Member
 from shmd_client.distributed.views import blank, numbers
 from shmd_client.distributed.work import PendingWork
 from shmd_protos.errors import InvalidRequest, PeerDied, Timeout
