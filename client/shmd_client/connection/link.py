@@ -12,11 +12,10 @@ from typing import TypeVar
 from google.protobuf.message import Message
 
 from shmd_client import process
-from shmd_client.connection.autostart import nobody_listens, start_daemon
+from shmd_client.connection.discovery import nobody_listens, start_daemon
 from shmd_client.connection.presence import Presence
-from shmd_client.transport.descriptors import DescriptorConnection, Use
 from shmd_client.transport.rpc import GrpcConnection, Reminder
-from shmd_client.transport.sockets import Silence, Socket
+from shmd_client.transport.sockets import DescriptorConnection, Silence, Socket, Use
 from shmd_protos import errors
 from shmd_protos.address import SYSTEM_FOLDER, Address
 from shmd_protos.framing import parse_reply

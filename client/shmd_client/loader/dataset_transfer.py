@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from shmd_client import tensors
-from shmd_client.loader.arena import aligned
+from shmd_client.loader.batches import aligned
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
 from shmd_client.pickling import walker

@@ -15,7 +15,7 @@ import torch
 from shmd_client import native, process, torch_private
 from shmd_client.connection import link as links
 from shmd_client.loader import batches
-from shmd_client.loader.arena import Arena
+from shmd_client.loader.batches import Arena
 from shmd_client.loader.dataset_transfer import Wrapped
 from shmd_client.loader.framing import FramedSocket, Unbuffered
 from shmd_client.memory.mapping import Mapping

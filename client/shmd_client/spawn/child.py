@@ -1,4 +1,4 @@
-"""The life of a process that `spawn` started."""
+"""The life of a process that `spawn` started, and what passes between it and its caller."""
 
 import contextlib
 import ctypes
@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 import traceback
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -23,12 +24,20 @@ import torch
 import torch.distributed as dist
 
 from shmd_client import process, torch_private
+from shmd_client.connection.link import Link
 from shmd_client.distributed.register import register
+from shmd_client.memory import segments
+from shmd_client.memory.mapping import Mapping
 from shmd_client.pickling import walker
-from shmd_client.spawn.payload import Carriers, Payload
+from shmd_client.pickling.code import CodeByValue
+from shmd_client.pickling.reducers import REGISTERED, ByReference, carried_by
 from shmd_protos.errors import PeerDied
+from shmd_protos.v1 import shmd_pb2 as pb
 
 _PR_SET_PDEATHSIG = 1
+
+# One for each daemon that a payload refers to. Its tickets end when the sender lets go of these.
+Carriers = dict[Link, Mapping]
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,32 @@ class Raised:
     exception: bytes
     # Whether it may be only the effect of another rank's failure.
     lost_a_peer: bool
+
+
+class Payload(ByReference):
+    """Pickles code by value, and shared memory by reference."""
+
+    def __init__(self, carriers: Carriers) -> None:
+        self._carriers = carriers
+        self.code = CodeByValue(everything=True)
+        # The text of code that has no file, for the receiver's tracebacks.
+        self.sources: dict[str, list[str]] = {}
+
+    def ordinary_storage(self, storage: torch.UntypedStorage) -> Any:
+        if storage.device.type == "cpu" and storage.is_shared():  # after share_memory_()
+            return REGISTERED[torch.UntypedStorage](storage)
+        return super().ordinary_storage(storage)
+
+    def other(self, obj: Any) -> Any:
+        if isinstance(obj, Mapping):
+            if obj.link not in self._carriers:
+                spec = pb.Spec(kind="spawn", pool="cpu", nbytes=0)
+                self._carriers[obj.link] = segments.allocate(obj.link, spec)
+            with carried_by(self._carriers[obj.link]):
+                return super().other(obj)
+        if isinstance(obj, types.CodeType) and not os.path.exists(obj.co_filename):
+            self.sources[obj.co_filename] = linecache.getlines(obj.co_filename)
+        return super().other(obj)
 
 
 def main(job: int) -> None:

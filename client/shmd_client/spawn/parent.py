@@ -20,8 +20,7 @@ from typing import Any, Generic, TypeVar
 from shmd_client import children
 from shmd_client.connection.discovery import find_namespace
 from shmd_client.pickling.walker import Walker
-from shmd_client.spawn.child import Raised, Setup
-from shmd_client.spawn.payload import Carriers, Payload
+from shmd_client.spawn.child import Carriers, Payload, Raised, Setup
 from shmd_protos.errors import InvalidRequest, PeerDied, ShmdError
 from shmd_system import memfd
 

@@ -11,15 +11,15 @@ from unittest import mock
 import pytest
 
 import shmd
-from shmd_client.connection import autostart, link, listing
+from shmd_client.connection import discovery, link, listing
 from tests.harness.needs import need_root
 from tests.harness.waiting import is_running, wait_for
 
 
 def test_sixteen_racers_start_one_daemon(no_daemon, rank):
     def race(me, number):
-        autostart._TURN_SECONDS = 50
-        me.launch = autostart._launch = mock.Mock(wraps=autostart._launch)
+        discovery._TURN_SECONDS = 50
+        me.launch = discovery._launch = mock.Mock(wraps=discovery._launch)
         me.tensor = me.client.acquire("x", 16)
         me.tensor[number] = 1
 
@@ -34,7 +34,7 @@ def test_sixteen_racers_start_one_daemon(no_daemon, rank):
 
 def test_racers_whose_turn_never_comes_still_end_up_with_one_daemon(no_daemon, rank):
     def race(me):
-        autostart._TURN_SECONDS = 0.1
+        discovery._TURN_SECONDS = 0.1
         return me.client.acquire("x", 1, init=lambda t: t.fill_(os.getpid()), keep=60).item()
 
     with socket.socket(socket.AF_UNIX) as turn, no_daemon.own.socket_path("starting") as path:
@@ -47,14 +47,14 @@ def test_racers_whose_turn_never_comes_still_end_up_with_one_daemon(no_daemon, r
 def test_a_start_that_outlasts_its_turn_lets_only_one_more_client_launch(no_daemon, rank):
     def wait_behind_two(me):
         """The clock stands still in the second turn, and reaches the third at the tenth look."""
-        times = iter([0, *[1.5 * autostart._TURN_SECONDS] * 9, 2.5 * autostart._TURN_SECONDS])
-        autostart.time = mock.Mock(monotonic=times.__next__)
-        autostart._launch = launch = mock.Mock()
+        times = iter([0, *[1.5 * discovery._TURN_SECONDS] * 9, 2.5 * discovery._TURN_SECONDS])
+        discovery.time = mock.Mock(monotonic=times.__next__)
+        discovery._launch = launch = mock.Mock()
         address = me.client._link.address
         with socket.socket(socket.AF_UNIX) as first, socket.socket(socket.AF_UNIX) as second:
-            assert autostart._take(first, address)
-            assert autostart._take(second, address, 1)
-            autostart.start_daemon(address)
+            assert discovery._take(first, address)
+            assert discovery._take(second, address, 1)
+            discovery.start_daemon(address)
         return launch.call_count, list(times)
 
     assert rank(no_daemon, env=no_daemon.variables).run(wait_behind_two) == (1, [])
@@ -62,7 +62,7 @@ def test_a_start_that_outlasts_its_turn_lets_only_one_more_client_launch(no_daem
 
 def test_a_slow_start_does_not_use_up_the_patience_for_the_daemon(no_daemon, rank):
     def start_slowly(me):
-        launch, late = autostart._launch, [0]
+        launch, late = discovery._launch, [0]
 
         def launch_late(address):
             late[0] += 50
@@ -72,7 +72,7 @@ def test_a_slow_start_does_not_use_up_the_patience_for_the_daemon(no_daemon, ran
             me.left = deadline - link.time.monotonic()
             return me.client._link._greet(time.monotonic() + link.PATIENCE)
 
-        autostart._launch = launch_late
+        discovery._launch = launch_late
         link.time = mock.Mock(monotonic=lambda: time.monotonic() + late[0], sleep=time.sleep)
         me.client._link._retry(attempt, link.PATIENCE)
         return late[0], me.left
@@ -104,7 +104,7 @@ def test_a_client_too_short_of_descriptors_to_start_one_says_so(no_daemon, rank,
 
 def test_a_child_forked_during_a_start_does_not_keep_the_turn(no_daemon, rank):
     def start_and_fork(me):
-        launch = autostart._launch
+        launch = discovery._launch
         ready, parent = multiprocessing.Pipe()
 
         def fork_and_launch(address):
@@ -117,13 +117,13 @@ def test_a_child_forked_during_a_start_does_not_keep_the_turn(no_daemon, rank):
             ready.recv()
             launch(address)
 
-        autostart._launch = fork_and_launch
+        discovery._launch = fork_and_launch
         me.client.acquire("x", 1)
         return hasattr(me, "lifeline")
 
     assert rank(no_daemon, env=no_daemon.variables).run(start_and_fork)
     with socket.socket(socket.AF_UNIX) as turn:
-        assert autostart._take(turn, no_daemon.own)
+        assert discovery._take(turn, no_daemon.own)
 
 
 def test_it_is_detached_from_the_client_that_started_it(no_daemon, rank):

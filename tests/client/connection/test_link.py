@@ -11,8 +11,8 @@ import pytest
 
 import shmd
 from shmd_client.connection import link
-from shmd_client.transport.descriptors import DescriptorConnection
 from shmd_client.transport.rpc import GrpcConnection
+from shmd_client.transport.sockets import DescriptorConnection
 from shmd_protos.v1 import shmd_pb2 as pb
 from tests.harness.programs import run
 from tests.harness.waiting import is_running, wait_for

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shmd_client.loader import batches
-from shmd_client.loader.arena import SMALL, Arena
+from shmd_client.loader.batches import SMALL, Arena
 from shmd_client.memory import segments
 from shmd_client.pickling.reducers import mapping_of
 from shmd_protos.v1 import shmd_pb2 as pb

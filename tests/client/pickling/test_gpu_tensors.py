@@ -8,7 +8,7 @@ import torch
 
 from shmd_client.memory.mapping import containing
 from shmd_client.pickling import walker
-from shmd_client.spawn.payload import Payload
+from shmd_client.spawn.child import Payload
 from tests.harness.gpu import contexts
 from tests.harness.importable import ParameterSubclass, Subclass
 

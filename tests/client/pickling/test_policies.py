@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from shmd_client.loader import batches
-from shmd_client.loader.arena import Arena
+from shmd_client.loader.batches import Arena
 from shmd_client.loader.dataset_transfer import DatasetTransfer
 from shmd_client.memory import segments
 from shmd_client.pickling import walker
-from shmd_client.spawn import payload
+from shmd_client.spawn.child import Payload
 from shmd_protos.v1 import shmd_pb2 as pb
 
 
@@ -35,7 +35,7 @@ def as_dataset(client, value):
 
 
 def as_argument(client, value):
-    return pickle.loads(walker.dumps(value, payload.Payload({})))
+    return pickle.loads(walker.dumps(value, Payload({})))
 
 
 def as_item(client, value):

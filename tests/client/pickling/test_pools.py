@@ -13,7 +13,7 @@ import torch
 
 import shmd
 from shmd_client.pickling import walker
-from shmd_client.spawn.payload import Payload
+from shmd_client.spawn.child import Payload
 from tests.harness.programs import run
 
 JOB = """

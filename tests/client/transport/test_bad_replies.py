@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import shmd
 from shmd_client import native
-from shmd_client.transport.descriptors import DescriptorConnection
 from shmd_client.transport.rpc import GrpcConnection
+from shmd_client.transport.sockets import DescriptorConnection
 from shmd_protos.address import DESCRIPTOR_SOCKET, GRPC_SOCKET, Address
 from shmd_protos.framing import MAX_REPLY_BYTES, frame, unframe
 from shmd_protos.v1 import descriptors_pb2 as wire

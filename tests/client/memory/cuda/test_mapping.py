@@ -14,7 +14,7 @@ import torch
 import shmd
 from shmd_client.memory.cuda import torch_side
 from shmd_client.pickling import walker
-from shmd_client.spawn.payload import Payload
+from shmd_client.spawn.child import Payload
 from tests.harness import stand_in
 from tests.harness.gpu import contexts, in_forked_child
 from tests.harness.programs import run
