@@ -68,6 +68,8 @@ class Rank:
 
 def _serve(pipe, address, env, uid):
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # The fork server keeps the environment of whichever test first started it.
+    os.environ.pop("SHMD_ADDRESS", None)
     os.environ.update(env)
     if uid is not None:
         os.setgroups([])
