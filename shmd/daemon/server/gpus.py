@@ -225,6 +225,6 @@ def _slurm_hint() -> str:
     return (
         f". It was started by task {task} of Slurm step {job}.{step}, and Slurm lets it use only "
         "that task's GPUs. Give srun --gres-flags=allow-task-sharing (Slurm 23.11 or later), or "
-        "--gpus-per-runtime in place of --gpus-per-task and --gpu-bind, or have the node's "
+        "--gpus-per-node in place of --gpus-per-task and --gpu-bind, or have the node's "
         "administrator run `shmd install`."
     )
