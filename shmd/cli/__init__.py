@@ -1,1 +1,1 @@
-"""The `shmd` command, one file per subcommand."""
+"""The `shmd` command."""

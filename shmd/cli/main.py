@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from shmd.cli import doctor, install, ls, rm, serve, status, top
+from shmd.cli import doctor, install, rm, serve, views
 from shmd.daemon.errors import CannotStart
 from shmd_protos.errors import ShmdError
 
@@ -20,10 +20,10 @@ app = typer.Typer(
 )
 for command in (
     serve.serve,
-    ls.ls,
+    views.ls,
     rm.rm,
-    status.status,
-    top.top,
+    views.status,
+    views.top,
     doctor.doctor,
     install.install,
     install.uninstall,

@@ -64,9 +64,9 @@ def test_doctor_finds_what_was_made_wrong(start_daemon, rank, doctor):
     resource.prlimit(daemon.server_pid, resource.RLIMIT_NOFILE, (1000, 1000))
 
     def spoil(me):
-        import shmd.cli.checks.daemon
+        import shmd.cli.doctor
 
-        shmd.cli.checks.daemon.__version__ = "99"
+        shmd.cli.doctor.__version__ = "99"
         headroom.measure = lambda: [headroom.Headroom("cgroup /job", 8 << 30, 1 << 20)]
         resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
         resource.setrlimit(resource.RLIMIT_AS, (1 << 40, 1 << 40))
