@@ -6,12 +6,11 @@ from typing import Annotated
 
 import typer
 
-from shmd.daemon.config import Source, resolve
+from shmd.daemon.config import Source, parse_duration, resolve
 from shmd.daemon.election import AddressTaken
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.keeper import config_check, supervisor
 from shmd.daemon.keeper.detach import detach
-from shmd.daemon.quantities import parse_duration
 
 
 def serve(

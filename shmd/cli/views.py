@@ -21,7 +21,7 @@ from rich.text import Text
 
 from shmd.cli import output
 from shmd.cli.options import AddressOption, JsonOption, connect
-from shmd.daemon.quantities import parse_duration
+from shmd.daemon.config import parse_duration
 from shmd_client.connection import listing
 from shmd_client.connection.discovery import find_namespace
 from shmd_client.connection.link import Link

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shmd.daemon import config
+from shmd.daemon.config import parse_duration, parse_host_port, parse_size
 from shmd.daemon.errors import CannotStart
-from shmd.daemon.quantities import parse_duration, parse_host_port, parse_size
 from shmd.daemon.registry.state import Limits
 from tests.harness.programs import ROOT
 

@@ -16,10 +16,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from shmd.daemon.backends import Backend
 from shmd.daemon.backends.cpu import sealed_memfd
-from shmd.daemon.config import PoolSettings
+from shmd.daemon.config import PoolSettings, Size
 from shmd.daemon.persistence.handover import close_segment, close_soon
 from shmd.daemon.persistence.journal import Journal
-from shmd.daemon.quantities import Size
 from shmd.daemon.registry import saving
 from shmd.daemon.registry.pools import Pool
 from shmd.daemon.registry.registry import Registry, check_limit
