@@ -1,7 +1,10 @@
-"""shmd serve"""
+"""shmd serve, as an operator runs it and as a client that finds no daemon does."""
 
+import contextlib
 import dataclasses
 import os
+import resource
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,8 +12,19 @@ import typer
 from shmd.daemon.config import Source, parse_duration, resolve
 from shmd.daemon.election import AddressTaken
 from shmd.daemon.errors import CannotStart
-from shmd.daemon.keeper import config_check, supervisor
-from shmd.daemon.keeper.detach import detach
+from shmd.daemon.keeper import supervisor
+
+_MAX_LOG_BYTES = 16 << 20
+# The kernel drops those that the machine lacks, or that the cgroup's cpuset forbids.
+_ALL_CPUS = range(8192)
+# FSIZE also caps a segment, and CPU would end a daemon that had served for long enough.
+_JOB_LIMITS = (
+    resource.RLIMIT_AS,
+    resource.RLIMIT_CPU,
+    resource.RLIMIT_DATA,
+    resource.RLIMIT_FSIZE,
+    resource.RLIMIT_NPROC,
+)
 
 
 def serve(
@@ -42,7 +56,7 @@ def serve(
     source = Source(path, socket_dir=socket_dir, metrics=metrics, capacity=capacity)
     if check:
         source = source.reread()
-        config_check.check(source, resolve(source).address)
+        supervisor.check_config(source, resolve(source).address)
         print("The settings are valid.")
         return
     if not on_demand:
@@ -53,6 +67,43 @@ def serve(
     except ValueError as error:
         raise CannotStart(f"SHMD_IDLE_EXIT: {error}") from error
     try:
-        supervisor.serve(dataclasses.replace(source, metrics="off", idle_exit=idle_exit), detach)
+        supervisor.serve(dataclasses.replace(source, metrics="off", idle_exit=idle_exit), _detach)
     except AddressTaken:
         return  # another client was quicker
+
+
+def _detach() -> None:
+    """Become a daemon. The parent exits, which tells the client that the sockets are bound."""
+    if os.fork():
+        os._exit(0)
+    _shed_job_settings()
+    log = _open_log()
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+
+
+def _shed_job_settings() -> None:
+    """The daemon serves other jobs too, and should not queue for one rank's core."""
+    for limit in _JOB_LIMITS:
+        _, hard = resource.getrlimit(limit)
+        resource.setrlimit(limit, (hard, hard))
+    # Each may be refused: by a sandbox, or because it takes a privilege to gain priority.
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, _ALL_CPUS)
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, 0, 0)
+
+
+def _open_log() -> int:
+    with contextlib.suppress(OSError, RuntimeError):
+        folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "shmd")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # By host, as clusters share home folders.
+        path = folder / f"{os.uname().nodename}.log"
+        if path.exists() and path.stat().st_size > _MAX_LOG_BYTES:
+            path.replace(f"{path}.old")
+        return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    return os.open(os.devnull, os.O_WRONLY)

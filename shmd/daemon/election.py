@@ -7,7 +7,6 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from shmd.daemon.errors import CannotStart
 from shmd_protos.address import DESCRIPTOR_SOCKET, GRPC_SOCKET, Address
@@ -21,23 +20,12 @@ class AddressTaken(CannotStart):
         super().__init__(f"another daemon is serving {address}; see `shmd status`")
 
 
-@dataclass(frozen=True)
-class Listening:
-    """The listening descriptor socket, and the folder's lock if the address is a folder."""
-
-    listener: socket.socket
-    lock: int | None
-
-    @property
-    def descriptors(self) -> list[int]:
-        return [self.listener.fileno(), *([] if self.lock is None else [self.lock])]
-
-
 @contextlib.contextmanager
-def elected(address: Address) -> Iterator[Listening]:
+def elected(address: Address) -> Iterator[list[int]]:
+    """Yields the listening descriptor socket, then the folder's lock if there is a folder."""
     with contextlib.ExitStack() as stack:
         try:
-            lock = None if address.abstract else _lock_folder(address, stack)
+            locks = [] if address.abstract else [_lock_folder(address, stack)]
             listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
             with address.socket_path(DESCRIPTOR_SOCKET) as path, creating_with(0o666):
                 listener.bind(path)
@@ -48,7 +36,7 @@ def elected(address: Address) -> Iterator[Listening]:
             raise CannotStart(
                 f"cannot listen in {address}: {error.strerror}. Choose a folder with --socket-dir."
             ) from error
-        yield Listening(listener, lock)
+        yield [listener.fileno(), *locks]
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import pytest
 
 from shmd.daemon.config import Source
 from shmd.daemon.errors import CannotStart
-from shmd.daemon.keeper.config_check import check
+from shmd.daemon.keeper.supervisor import check_config
 from shmd_protos.address import Address
 from tests.harness.waiting import is_running, wait_for
 
@@ -98,9 +98,9 @@ def test_a_stop_does_not_wait_for_a_check_or_leave_it_behind(reloading):
 def test_a_check_that_hangs_is_refused(monkeypatch, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SLOW_CHECK)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr("shmd.daemon.keeper.config_check._LOAD_SECONDS", 0.1)
+    monkeypatch.setattr("shmd.daemon.keeper.supervisor._LOAD_SECONDS", 0.1)
     with pytest.raises(CannotStart, match="did not finish in"):
-        check(Source(socket_dir=str(tmp_path)), Address(str(tmp_path)))
+        check_config(Source(socket_dir=str(tmp_path)), Address(str(tmp_path)))
 
 
 def test_a_stop_does_not_wait_for_a_server_to_take_the_records(start_daemon, tmp_path):

@@ -4,18 +4,18 @@ import contextlib
 import dataclasses
 import logging
 import math
+import os
 import select
 import signal
 import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from shmd.daemon import config, logs
-from shmd.daemon.election import Listening, elected
+from shmd.daemon.election import elected
 from shmd.daemon.errors import CannotStart
-from shmd.daemon.keeper.config_check import LOOK_SECONDS, ConfigCheck
 from shmd.daemon.persistence import fd_store, handover, systemd
 from shmd.daemon.persistence.launch import (
     EXIT_CANNOT_START,
@@ -26,6 +26,7 @@ from shmd.daemon.persistence.launch import (
     raise_file_limit,
 )
 from shmd_protos.address import Address
+from shmd_system import memfd
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,8 @@ _MAX_PAUSE = 5.0
 _GIVE_UP_SECONDS = 60.0
 # Waking for every entry would take a core from the very call that the server is answering.
 _GATHER_SECONDS = 0.005
+_POLL_SECONDS = 0.01
+_LOAD_SECONDS = 20.0
 
 
 def serve(source: config.Source, on_elected: Callable[[], None] = lambda: None) -> None:
@@ -78,12 +81,63 @@ def _first_source(source: config.Source) -> tuple[config.Source, str]:
     return current, ""
 
 
+class _ConfigCheck:
+    """Starts a server that only loads, to learn whether the installed code accepts some settings.
+
+    It runs beside its caller. A keeper that waited for it would stall the real server.
+    """
+
+    def __init__(self, source: config.Source, address: Address) -> None:
+        self.source = source
+        self._deadline = time.monotonic() + _LOAD_SECONDS
+        with contextlib.ExitStack() as on_failure:
+            try:
+                self._output = memfd.create("shmd-config-check")
+                on_failure.callback(os.close, self._output)
+                self._process = subprocess.Popen(
+                    SERVER_COMMAND,
+                    env=Launch(source, str(address)).environment(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=self._output,
+                )
+            except OSError as error:
+                raise CannotStart(f"cannot start a server: {error}") from error
+            on_failure.pop_all()
+
+    def has_passed(self) -> bool:
+        """False while it runs. Raises CannotStart once it has failed."""
+        status = self._process.poll()
+        if status is None and time.monotonic() > self._deadline:
+            raise CannotStart(f"the check did not finish in {_LOAD_SECONDS:.0f} s")
+        if status:
+            output = os.pread(self._output, os.fstat(self._output).st_size, 0)
+            reason = output.decode(errors="replace").strip().rpartition("\n")[2]
+            raise CannotStart(
+                reason.removeprefix("shmd: ") or f"the check ended ({describe_exit(status)})"
+            )
+        return status == 0
+
+    def close(self) -> None:
+        os.close(self._output)
+        self._process.kill()
+        # One that is stuck in a dead file system cannot even be killed.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+
+
+def check_config(source: config.Source, address: Address) -> None:
+    """Raises CannotStart unless the code now installed accepts the settings."""
+    with contextlib.closing(_ConfigCheck(source, address)) as running:
+        while not running.has_passed():
+            time.sleep(_POLL_SECONDS)
+
+
 class _Keeper:
     def __init__(
         self,
         source: config.Source,
         address: Address,
-        listening: Listening,
+        listening: Sequence[int],
         holdings: handover.Holdings,
         refusal: str,
     ) -> None:
@@ -101,7 +155,7 @@ class _Keeper:
         # How many servers got as far as serving.
         self._served = 0
         self._stopping = self._reload_wanted = False
-        self._check: ConfigCheck | None = None
+        self._check: _ConfigCheck | None = None
         self._wakeups, self._wakeup_writer = socket.socketpair()
         self._wakeup_writer.setblocking(False)
         signal.set_wakeup_fd(self._wakeup_writer.fileno())
@@ -162,7 +216,7 @@ class _Keeper:
         systemd.notify("READY=1", f"STATUS={report}")
         self._wait(None, pause)
         while not (self._stopping or self._reload()) and self._check:
-            self._wait(None, LOOK_SECONDS)
+            self._wait(None, _POLL_SECONDS)
 
     def _run_server(self) -> int:
         """Returns its exit status, 0 if it was told to stop."""
@@ -170,9 +224,9 @@ class _Keeper:
         with channel:
             with far_end:
                 far_end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
-                listener, address = self._listening.listener.fileno(), str(self._address)
+                listener, address = self._listening[0], str(self._address)
                 launch = Launch(self._source, address, listener, far_end.fileno(), self._restarts)
-                inherited = [*self._listening.descriptors, far_end.fileno()]
+                inherited = [*self._listening, far_end.fileno()]
                 try:
                     server = subprocess.Popen(
                         SERVER_COMMAND, env=launch.environment(), pass_fds=inherited
@@ -244,7 +298,7 @@ class _Keeper:
             if self._reload_wanted and not self._check:
                 self._reload_wanted = False
                 systemd.notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
-                self._check = ConfigCheck(self._source.reread(), self._address)
+                self._check = _ConfigCheck(self._source.reread(), self._address)
             if not (self._check and self._check.has_passed()):
                 return False
         except CannotStart as error:
@@ -266,7 +320,7 @@ class _Keeper:
         """Until the channel has input, a signal arrives, the time is up or other work is due."""
         self._ping()
         reloading = self._check or self._reload_wanted
-        seconds = min(seconds, LOOK_SECONDS if reloading else self._watchdog / 4)
+        seconds = min(seconds, _POLL_SECONDS if reloading else self._watchdog / 4)
         ready = select.poll()
         for source in filter(None, (channel, self._wakeups)):
             ready.register(source, select.POLLIN)
