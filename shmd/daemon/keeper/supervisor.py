@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from shmd.daemon import config, logs
 from shmd.daemon.election import elected
 from shmd.daemon.errors import CannotStart
-from shmd.daemon.persistence import fd_store, handover, systemd
+from shmd.daemon.persistence import handover, systemd
 from shmd.daemon.persistence.launch import (
     EXIT_CANNOT_START,
     EXIT_IDLE,
@@ -57,10 +57,10 @@ def serve(source: config.Source, on_elected: Callable[[], None] = lambda: None) 
     # Both are inherited from any client that starts us. Ignoring SIGCHLD would hide exit statuses.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    holdings = fd_store.load()
+    holdings = systemd.load_entries()
     with elected(settings.address) as listening:
         on_elected()
-        fd_store.save_settings(source.text)
+        systemd.save_settings(source.text)
         keeper = _Keeper(source, settings.address, listening, holdings, refusal)
         try:
             keeper.run()
@@ -70,7 +70,7 @@ def serve(source: config.Source, on_elected: Callable[[], None] = lambda: None) 
 
 def _first_source(source: config.Source) -> tuple[config.Source, str]:
     """At a restart, a bad file must not cut off running jobs. Also returns what was wrong."""
-    earlier = fd_store.load_settings()
+    earlier = systemd.load_settings()
     try:
         current = source.reread()
         config.resolve(current)
@@ -171,7 +171,7 @@ class _Keeper:
             # A server that exits with 0 has left its own copy with systemd.
             self._unsaved = bool(status) and self._unsaved
             if self._unsaved:
-                self._unsaved = not fd_store.save(self._holdings.changes())
+                self._unsaved = not systemd.save_entries(self._holdings.changes())
             if self._stopping or status == EXIT_IDLE:
                 break
             if status and not self._served and not self._holdings.entries:
@@ -310,7 +310,7 @@ class _Keeper:
         log.info("reloading")
         self._source, self._refusal = self._check.source, ""
         self.end_check()
-        fd_store.save_settings(self._source.text)
+        systemd.save_settings(self._source.text)
         # The file may name things that only the code now installed knows.
         with contextlib.suppress(CannotStart):
             logs.set_up(config.resolve(self._source).log_level)

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from shmd.daemon import config, logs
 from shmd.daemon.backends.cpu import CpuBackend
 from shmd.daemon.errors import CannotStart
-from shmd.daemon.persistence import fd_store, handover, systemd
+from shmd.daemon.persistence import handover, systemd
 from shmd.daemon.persistence.journal import Journal
 from shmd.daemon.persistence.launch import EXIT_CANNOT_START, EXIT_IDLE, Launch, raise_file_limit
 from shmd.daemon.registry.state import Limits
@@ -73,7 +73,7 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     def stop() -> None:
         if _is_closed(channel):
             log.error("the keeper has gone; stopping")
-        _exit(0 if fd_store.save(runtime.everything()) else 1)
+        _exit(0 if systemd.save_entries(runtime.everything()) else 1)
 
     loop.add_signal_handler(signal.SIGTERM, stop)
     loop.add_reader(channel, stop)
@@ -89,7 +89,7 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
         *(len(runtime.registry.segments), exposed),
     )
     # Only now that the keeper has heard from us, and so knows to save a copy should we die.
-    fd_store.release()
+    systemd.release_entries()
     watching = connection_limit.watch(runtime.registry, descriptors.connections)
     await asyncio.gather(server.wait_for_termination(), watching)
 
