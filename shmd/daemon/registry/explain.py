@@ -4,8 +4,7 @@ import heapq
 import itertools
 import math
 
-from shmd.daemon.registry.pools import Pool
-from shmd.daemon.registry.state import Claim, Segment, User
+from shmd.daemon.registry.state import Claim, Pool, Segment, User
 from shmd_protos import errors
 from shmd_protos.errors import Mismatch, OutOfMemory
 from shmd_protos.locks import pid_of

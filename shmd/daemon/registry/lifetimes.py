@@ -1,12 +1,21 @@
-"""What keeps a segment alive, and what happens when nothing does."""
+"""What keeps a segment alive, and how it ends: when nothing does, or to make room in its pool."""
 
 import heapq
 import itertools
 import math
 from collections.abc import Iterable, Iterator
 
-from shmd.daemon.registry.pools import Cached, Pool
-from shmd.daemon.registry.state import Claim, Effects, Freed, Reason, Segment, Ticket, User
+from shmd.daemon.registry.state import (
+    Cached,
+    Claim,
+    Effects,
+    Freed,
+    Pool,
+    Reason,
+    Segment,
+    Ticket,
+    User,
+)
 
 CACHE_SECONDS = 5.0
 MAX_CACHED = 1024
@@ -67,7 +76,7 @@ class Lifetimes:
         bounds[bound] = bounds.get(bound, 0) + 1
         if ticket.client:
             ticket.client.tickets.add(ticket)
-            self.wake(ticket.segment)
+            self.stop_keep_timer(ticket.segment)
         if ticket.parent:
             ticket.parent.carried.add(ticket)
         if ticket.expires is not None:
@@ -118,8 +127,8 @@ class Lifetimes:
         self.effects.changed[segment] = True
         return generations
 
-    def wake(self, segment: Segment) -> None:
-        """Stop its `keep` timer, because it is held again."""
+    def stop_keep_timer(self, segment: Segment) -> None:
+        """For a segment that is held again, or is ending."""
         if segment.idle_since is not None:
             segment.idle_since = None
             del self.pools[segment.spec.pool].idle[segment]
@@ -159,7 +168,7 @@ class Lifetimes:
         orphans = self.unname(segment, now, reason) + [t.segment for t in segment.carried]
         for ticket in segment.tickets | segment.carried:
             self.drop_ticket(ticket)
-        self.wake(segment)
+        self.stop_keep_timer(segment)
         del self.segments[segment.id], segment.user.segments[segment.id]
         pool.charge(segment.user.uid, -segment.size)
         self.effects.changed[segment] = False
@@ -193,8 +202,38 @@ class Lifetimes:
             else:
                 self.settle([due], now, "expired")
 
+    def make_room(self, pool: Pool, user: User, size: int, now: float) -> bool:
+        """Drop cached pages, then timed segments, until `size` fits. If it cannot, drop nothing."""
+        over_quota, over_capacity = pool.over_quota(user.uid, size), pool.over_capacity(size)
+        victims = _choose_victims(pool, user, over_quota, over_capacity, now)
+        if victims is None:
+            return False
+        self._evict_each(victims, now)
+        excess = pool.over_capacity(size) + pool.cached
+        for entry in list(pool.cache):
+            if excess > 0 or victims:
+                excess -= entry.size
+                self.discard(entry)
+        if pool.quota is not None:
+            own = [entry for entry in pool.cache if entry.client.user is user]
+            if pool.over_quota(user.uid, size) + sum(entry.size for entry in own) > 0:
+                for entry in own:
+                    self.discard(entry)
+        return True
 
-def parents_of(segment: Segment) -> list[Segment]:
+    def evict(self, pool: Pool, user: User, size: int, now: float) -> bool:
+        """Drop timed segments of at least `size` bytes, for a device fuller than its pool."""
+        victims = _choose_victims(pool, user, 0, size, now)
+        self._evict_each(victims or [], now)
+        return victims is not None
+
+    def _evict_each(self, victims: list[Segment], now: float) -> None:
+        for victim in victims:
+            if victim.id in self.segments:
+                self.settle(self.free(victim, now, "evicted"), now, "evicted")
+
+
+def _parents_of(segment: Segment) -> list[Segment]:
     """The segments that keep this one alive for as long as they live."""
     return [bound for bound in (segment.parent, *segment.bounds) if isinstance(bound, Segment)]
 
@@ -205,6 +244,45 @@ def _with_ancestors(segment: Segment) -> Iterator[Segment]:
     while pending:
         current = pending.pop()
         yield current
-        unseen = set(parents_of(current)) - seen
+        unseen = set(_parents_of(current)) - seen
         seen |= unseen
         pending += unseen
+
+
+def could_make_room(pool: Pool, user: User, size: int, short: int, now: float) -> bool:
+    """Whether `size` could be made to fit the pool, while freeing at least `short` bytes."""
+    over_capacity = max(pool.over_capacity(size), short)
+    victims = _choose_victims(pool, user, pool.over_quota(user.uid, size), over_capacity, now)
+    return victims is not None
+
+
+def _choose_victims(
+    pool: Pool, user: User, over_quota: int, over_capacity: int, now: float
+) -> list[Segment] | None:
+    victims: dict[Segment, None] = {}
+    # Only the user's own segments help with a quota, and those help with the capacity too.
+    for own_only in (True, False):
+        for candidate in pool.idle:
+            if (over_quota if own_only else over_capacity) <= 0:
+                break
+            if candidate in victims or (own_only and candidate.user is not user):
+                continue
+            if candidate.deadline() < math.inf and not _parents_of(candidate):
+                added = _add_victim(candidate, victims, now)
+                gain = sum(segment.size for segment in added if segment in pool.idle)
+                over_capacity -= gain
+                over_quota -= gain if candidate.user is user else 0
+    return list(victims) if over_quota <= 0 and over_capacity <= 0 else None
+
+
+def _add_victim(candidate: Segment, victims: dict[Segment, None], now: float) -> list[Segment]:
+    """Add `candidate` to the victims, with all that would end with it. Returns those added."""
+    victims[candidate] = None
+    added = [candidate]
+    for segment in added:
+        for child in (*segment.generations.values(), *(t.segment for t in segment.carried)):
+            spared = child in victims or child.held or child.deadline() > now
+            if not spared and all(parent in victims for parent in _parents_of(child)):
+                victims[child] = None
+                added.append(child)
+    return added

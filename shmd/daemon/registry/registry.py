@@ -3,15 +3,15 @@
 import itertools
 from collections.abc import Callable, Iterable
 
-from shmd.daemon.registry import checks, explain
-from shmd.daemon.registry.eviction import make_room
+from shmd.daemon.registry import explain
+from shmd.daemon.registry.checks import check_acquire, check_id, check_limit, check_spec
 from shmd.daemon.registry.lifetimes import Lifetimes
-from shmd.daemon.registry.pools import Pool
 from shmd.daemon.registry.state import (
     Claim,
     Client,
     Grant,
     Limits,
+    Pool,
     Reason,
     Receipt,
     Result,
@@ -93,7 +93,7 @@ class Registry(Lifetimes):
 
     def find(self, client: Client, request: pb.AcquireRequest) -> Segment | Claim | None:
         """What the request would get, or the claim in its way. Extends the segment's `keep`."""
-        checks.check_acquire(request)
+        check_acquire(request)
         variants = client.user.names.get(request.name, {})
         entry = variants.get(request.variant)
         other = entry or next(iter(variants.values()), None)
@@ -152,7 +152,7 @@ class Registry(Lifetimes):
             claim.segment.name, claim.segment.variant = claim.name, claim.variant
 
     def allocate(self, client: Client, request: pb.AllocateRequest, now: float) -> Grant:
-        checks.check_spec(request.spec)
+        check_spec(request.spec)
         if repeated := self._earlier_grant(client, request.request_id, "allocated"):
             return repeated
         spec = _copy(request.spec)
@@ -165,7 +165,7 @@ class Registry(Lifetimes):
 
     def publish(self, client: Client, request: pb.PublishRequest, now: float) -> int:
         """Returns the generation."""
-        checks.check_id(request.request_id)
+        check_id(request.request_id)
         if receipt := client.receipts.get(request.request_id):
             return receipt.result
         segment = self.segment_of(client, request.segment)
@@ -179,7 +179,7 @@ class Registry(Lifetimes):
     def remove(self, client: Client, request: pb.RemoveRequest, now: float) -> bool:
         if request.WhichOneof("target") == "abandon":
             return self._abandon(client, request.abandon, now)
-        checks.check_id(request.request_id)
+        check_id(request.request_id)
         check_full_name(request.name)
         if receipt := client.receipts.get(request.request_id):
             return bool(receipt.result)
@@ -207,7 +207,7 @@ class Registry(Lifetimes):
         return bool(entries)
 
     def lend(self, client: Client, segment_id: int, ticket_id: str, parent_id: int) -> None:
-        checks.check_id(ticket_id)
+        check_id(ticket_id)
         if ticket_id in client.user.tickets:
             return
         check_limit("tickets", self.limits.tickets, len(client.user.tickets), "unredeemed tickets")
@@ -222,7 +222,7 @@ class Registry(Lifetimes):
 
     def add_lease(self, segment: Segment, key: int) -> None:
         segment.leases.add(key)
-        self.wake(segment)
+        self.stop_keep_timer(segment)
 
     def drop_lease(self, segment: Segment, key: int, now: float) -> None:
         segment.leases.remove(key)
@@ -246,7 +246,7 @@ class Registry(Lifetimes):
             self.effects.changed[receipts.pop(next(iter(receipts)))] = False
 
     def _earlier_grant(self, client: Client, request_id: str, result: Result) -> Grant | None:
-        checks.check_id(request_id)
+        check_id(request_id)
         if request_id in client.receipts:
             raise errors.InvalidRequest(f"request {request_id} has been finished or given up")
         claim = client.user.claims.get(request_id)
@@ -274,7 +274,7 @@ class Registry(Lifetimes):
         cached = pool.cached_for(client, size) if recycle else None
         if cached and max(pool.over_capacity(size), pool.over_quota(user.uid, size)) <= 0:
             self.uncache(cached)
-        elif make_room(self, pool, user, size, now):
+        elif self.make_room(pool, user, size, now):
             cached = None
         else:
             raise explain.out_of_memory(pool, user, name, size, now)
@@ -324,7 +324,7 @@ class Registry(Lifetimes):
         self.settle(replaced + outdated, now, "released")
 
     def _abandon(self, client: Client, request_id: str, now: float) -> bool:
-        checks.check_id(request_id)
+        check_id(request_id)
         # The request may still be on its way, on another connection: the receipt turns it back.
         if request_id not in client.receipts:
             self.add_receipt(Receipt(request_id, client, 0))
@@ -363,12 +363,6 @@ class Registry(Lifetimes):
                 f'pool "{pool.name}" allows a keep of at most {format_duration(pool.max_keep)}, '
                 f"not {format_duration(keep)}",
             )
-
-
-def check_limit(limit: str, allowed: int, count: int, what: str, remedy: str = "") -> None:
-    if count >= allowed:
-        message = f"you have {count:,} {what}, and the daemon allows one user {allowed:,}{remedy}"
-        raise errors.limit_reached(limit, allowed, message)
 
 
 def _generations_above(parent: Segment, number: int) -> list[Segment]:

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import cast
 
-from shmd.daemon.registry.pools import Pool
 from shmd.daemon.registry.registry import Registry
 from shmd.daemon.registry.state import (
     Claim,
     Client,
     Durable,
+    Pool,
     Reason,
     Receipt,
     Segment,

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from shmd.daemon.backends import cuda, nvml
 from shmd.daemon.config import Settings
 from shmd.daemon.registry import explain
-from shmd.daemon.registry.eviction import could_make_room, evict
+from shmd.daemon.registry.lifetimes import could_make_room
 from shmd.daemon.registry.state import Segment, User
 from shmd.daemon.server.runtime import Runtime
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
@@ -179,7 +179,7 @@ class Gpus:
             with self._runtime.transaction() as now:
                 if not self._runtime.awaits_memory(segment):
                     return
-                if not evict(self._runtime.registry, pool, segment.user, short, now):
+                if not self._runtime.registry.evict(pool, segment.user, short, now):
                     break
             if await self._export(segment):
                 return

@@ -20,9 +20,9 @@ from shmd.daemon.config import PoolSettings, Size
 from shmd.daemon.persistence.handover import close_segment, close_soon
 from shmd.daemon.persistence.journal import Journal
 from shmd.daemon.registry import saving
-from shmd.daemon.registry.pools import Pool
-from shmd.daemon.registry.registry import Registry, check_limit
-from shmd.daemon.registry.state import Client, Durable, Effects, Limits, Segment, Ticket, User
+from shmd.daemon.registry.checks import check_limit
+from shmd.daemon.registry.registry import Registry
+from shmd.daemon.registry.state import Client, Durable, Effects, Limits, Pool, Segment, Ticket, User
 from shmd.daemon.server import leases
 from shmd.daemon.server.telemetry.events import Events
 from shmd.daemon.server.waiters import Waiters

@@ -7,7 +7,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from shmd.daemon.registry import explain
-from shmd.daemon.registry.registry import Registry, check_limit
+from shmd.daemon.registry.checks import check_limit
+from shmd.daemon.registry.registry import Registry
 from shmd.daemon.registry.state import Claim, Client, Grant, User
 from shmd_protos.errors import NotFound, ShmdError, Timeout, UnknownToken
 from shmd_protos.units import format_duration

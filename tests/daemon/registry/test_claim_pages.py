@@ -1,9 +1,8 @@
 import itertools
 
 from shmd.daemon.registry.listing import PAGE, list_page
-from shmd.daemon.registry.pools import Pool
 from shmd.daemon.registry.registry import Registry
-from shmd.daemon.registry.state import Client, Limits
+from shmd.daemon.registry.state import Client, Limits, Pool
 from shmd_protos.v1 import shmd_pb2 as pb
 
 

@@ -5,9 +5,8 @@ import random
 import pytest
 
 from shmd.daemon.registry import listing, saving
-from shmd.daemon.registry.pools import Pool
 from shmd.daemon.registry.registry import ORPHAN_TICKET_SECONDS, Registry
-from shmd.daemon.registry.state import Client, Limits
+from shmd.daemon.registry.state import Client, Limits, Pool
 from shmd_protos.v1 import records_pb2
 from shmd_protos.v1 import shmd_pb2 as pb
 from tests.harness.steps import lines_run

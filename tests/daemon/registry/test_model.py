@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from shmd.daemon.registry import saving
-from shmd.daemon.registry.pools import Pool
 from shmd.daemon.registry.registry import Registry
-from shmd.daemon.registry.state import Client, Effects, Limits
+from shmd.daemon.registry.state import Client, Effects, Limits, Pool
 from shmd_protos import errors
 from shmd_protos.v1 import records_pb2
 from shmd_protos.v1 import shmd_pb2 as pb

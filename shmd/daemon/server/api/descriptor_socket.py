@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
-from shmd.daemon.registry.registry import check_limit
+from shmd.daemon.registry.checks import check_limit
 from shmd.daemon.server.operations import Answer, Caller, Operations
 from shmd.daemon.server.telemetry.events import log_refusal
 from shmd.daemon.server.telemetry.metrics import Metrics
