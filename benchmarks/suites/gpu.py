@@ -15,7 +15,7 @@ import torch
 
 import shmd
 from benchmarks.measure import Row, duration, medians, within
-from shmd.daemon.backends import nvml
+from shmd.daemon.backends import cuda
 from shmd_client.memory.cuda import devices
 from shmd_protos.units import format_size
 from tests.harness.daemon import Daemon
@@ -172,7 +172,7 @@ def private_pinning(gpus: Gpus) -> Iterator[Row]:
 MEASURES = (charging, attach, copies, offloaded, kernels, private_pinning, restart)
 
 
-def daemon_cost(running: nvml.Usage, stopped: nvml.Usage) -> Row:
+def daemon_cost(running: cuda.Usage, stopped: cuda.Usage) -> Row:
     work = "GPU memory that the daemon costs"
     if None in (running.contexts, stopped.contexts, running.used, stopped.used):
         return Row(work, "", "", "NVML does not tell", "no context", None)
@@ -182,12 +182,12 @@ def daemon_cost(running: nvml.Usage, stopped: nvml.Usage) -> Row:
     return Row(work, memory, "", result, "no context", contexts == 0)
 
 
-def settled_usage(pool: str) -> nvml.Usage:
+def settled_usage(pool: str) -> cuda.Usage:
     """The driver frees a process's memory some time after its end."""
-    readings = [None, nvml.measure([pool]).get(pool, nvml.Usage())]
+    readings = [None, cuda.measure([pool]).get(pool, cuda.Usage())]
     while readings[-1] != readings[-2] and len(readings) < 20:
         time.sleep(0.5)
-        readings.append(nvml.measure([pool]).get(pool, nvml.Usage()))
+        readings.append(cuda.measure([pool]).get(pool, cuda.Usage()))
     return readings[-1]
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import shmd
-from shmd.daemon.backends import nvml
+from shmd.daemon.backends import cuda
 from tests.harness.gpu import occupy
 from tests.harness.waiting import is_running, wait_for
 
@@ -49,7 +49,7 @@ def test_status_and_metrics_show_contexts_and_none_is_the_daemons(gpus):
     wait_for(lambda: gpus.pool().device_used <= kept - 64 * MIB, "the GPU has its memory back")
     if gpus.is_real:
         daemon.stop()
-        assert len(nvml.measure([name])[name].contexts) == len(before.contexts)
+        assert len(cuda.measure([name])[name].contexts) == len(before.contexts)
     else:
         assert (list(before.contexts), before.device_used) == ([], 0)
         assert [(c.pid, c.memory) for c in during.contexts] == [(rank.pid, 8 * MIB)]

@@ -1,12 +1,16 @@
 """GPU memory: virtual-memory allocations, exported as descriptors. None of it needs a context."""
 
 import contextlib
+import functools
+import importlib
 import json
 import logging
 import mmap
 import os
 import subprocess
 import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shmd.daemon.backends.cpu import sealed_memfd
@@ -128,3 +132,43 @@ def rediscover() -> Problems | None:
     except (OSError, subprocess.SubprocessError, ValueError) as error:
         raise DeviceUnavailable(str(error)) from error
     return Problems(*problems) if problems else None
+
+
+@dataclass
+class Usage:
+    """The memory in use on a whole GPU, and who has a context. None where NVML does not tell."""
+
+    used: int | None = None
+    free: int | None = None
+    # Each process's pid and memory. Pids may repeat, as 0 for those of other PID namespaces.
+    contexts: list[tuple[int, int | None]] | None = None
+
+
+def measure(pools: Iterable[str]) -> dict[str, Usage]:
+    """May block for as long as the driver is busy."""
+    nvml = _nvml()
+    return {pool: _measure(nvml, pool) for pool in pools} if nvml else {}
+
+
+def _measure(nvml: Any, pool: str) -> Usage:
+    usage = Usage()
+    with contextlib.suppress(nvml.NVMLError):
+        handle = nvml.nvmlDeviceGetHandleByUUID(pool)
+        with contextlib.suppress(nvml.NVMLError):
+            # The first version counts what the driver reserves as used; nvidia-smi does not.
+            memory = nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2)
+            usage.used, usage.free = memory.used, memory.free
+        processes = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        usage.contexts = [(process.pid, process.usedGpuMemory) for process in processes]
+    return usage
+
+
+@functools.cache
+def _nvml() -> Any:
+    try:
+        nvml = importlib.import_module("pynvml")
+        nvml.nvmlInit()
+    except Exception as error:  # its errors have no base class until it is imported
+        log.warning("no figures for whole GPUs, since NVML does not start: %s", error)
+        return None
+    return nvml

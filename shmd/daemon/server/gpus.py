@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from shmd.daemon.backends import cuda, nvml
+from shmd.daemon.backends import cuda
 from shmd.daemon.config import Settings
 from shmd.daemon.registry import explain
 from shmd.daemon.registry.lifetimes import could_make_room
@@ -45,7 +45,7 @@ class Gpus:
         # A thread for each GPU, so that one that hangs holds up no other.
         self._threads: dict[str, ThreadPoolExecutor] = {}
         self._monitor = ThreadPoolExecutor(1, "nvml")
-        self._measuring: asyncio.Future[dict[str, nvml.Usage]] | None = None
+        self._measuring: asyncio.Future[dict[str, cuda.Usage]] | None = None
         self._backing: dict[Segment, asyncio.Task[None]] = {}
         self._retrying: asyncio.Task[None] | None = None
         self._retry_pause = 1.0
@@ -84,7 +84,7 @@ class Gpus:
             return over > 0 and is_new() and could_make_room(pool, user, size, 0, time.monotonic())
 
         while would_evict():
-            free = (await self.usage(_FREEING_SECONDS)).get(pool.name, nvml.Usage()).free
+            free = (await self.usage(_FREEING_SECONDS)).get(pool.name, cuda.Usage()).free
             with self._runtime.transaction() as now:
                 if free is None or could_make_room(pool, user, size, size - free, now):
                     return
@@ -102,7 +102,7 @@ class Gpus:
             task.add_done_callback(lambda _: self._backing.pop(segment).exception())
         await asyncio.shield(self._backing[segment])
 
-    async def usage(self, patience: float = _FIGURES_SECONDS) -> dict[str, nvml.Usage]:
+    async def usage(self, patience: float = _FIGURES_SECONDS) -> dict[str, cuda.Usage]:
         """By pool. Empty if the driver does not answer in time."""
         if not self._discovery.done():
             await asyncio.wait([self._discovery], timeout=self._expected_by - time.monotonic())
@@ -110,7 +110,7 @@ class Gpus:
             return {}
         if self._measuring is None or self._measuring.done():
             pools = list(self._backends)
-            self._measuring = self._loop.run_in_executor(self._monitor, nvml.measure, pools)
+            self._measuring = self._loop.run_in_executor(self._monitor, cuda.measure, pools)
         measuring = self._measuring
         await asyncio.wait([measuring], timeout=patience)
         return measuring.result() if measuring.done() else {}
@@ -133,7 +133,7 @@ class Gpus:
         for problem in self.problems.by_pool.values():
             log.log(logging.WARNING if backends else logging.INFO, "%s", problem)
         if backends:
-            self._monitor.submit(nvml.measure, ())  # starts NVML before anyone is waiting for it
+            self._monitor.submit(cuda.measure, ())  # starts NVML before anyone is waiting for it
         else:
             self._retry_later()
 
@@ -173,7 +173,7 @@ class Gpus:
         if await self._export(segment):
             return
         # Others use the GPU too, so it can be full while its pool is not.
-        usage = (await self.usage(_FREEING_SECONDS)).get(name, nvml.Usage())
+        usage = (await self.usage(_FREEING_SECONDS)).get(name, cuda.Usage())
         # What seems to be missing, then all of it: the driver cannot hand out every free byte.
         for short in sorted({segment.size - (usage.free or 0), segment.size}):
             with self._runtime.transaction() as now:

@@ -17,12 +17,11 @@ from shmd.daemon.persistence.journal import Journal
 from shmd.daemon.persistence.launch import EXIT_CANNOT_START, EXIT_IDLE, Launch, raise_file_limit
 from shmd.daemon.registry.state import Limits
 from shmd.daemon.server import leases
-from shmd.daemon.server.api import connection_limit, grpc_service
+from shmd.daemon.server.api import grpc_service
 from shmd.daemon.server.api.descriptor_socket import DescriptorSocket
 from shmd.daemon.server.gpus import Gpus
 from shmd.daemon.server.operations import Operations
 from shmd.daemon.server.runtime import Runtime
-from shmd.daemon.server.telemetry import http_server
 from shmd.daemon.server.telemetry.metrics import Metrics
 from shmd_protos.address import Address
 from shmd_protos.units import format_size
@@ -90,7 +89,7 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     )
     # Only now that the keeper has heard from us, and so knows to save a copy should we die.
     systemd.release_entries()
-    watching = connection_limit.watch(runtime.registry, descriptors.connections)
+    watching = grpc_service.limit_connections(runtime.registry, descriptors.connections)
     await asyncio.gather(server.wait_for_termination(), watching)
 
 
@@ -110,7 +109,7 @@ def _expose(metrics: Metrics, settings: config.Settings, strict: bool) -> str:
         return "off"
     host, port = settings.metrics
     try:
-        return f"on {host}:{http_server.listen(host, port, metrics.registry)}"
+        return f"on {host}:{metrics.listen(host, port)}"
     except OSError as error:
         problem = f"cannot serve metrics on {host}:{port}: {error.strerror}"
         # Running jobs matter more than their metrics, and so does a port that nobody asked for.

@@ -1,10 +1,14 @@
-"""The gRPC service."""
+"""The gRPC service, and the limit on its connections."""
 
 import asyncio
+import contextlib
 import inspect
+import logging
 import os
+import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sized
 from functools import partial
 from typing import Any
 
@@ -15,14 +19,17 @@ from grpc_reflection.v1alpha import reflection
 
 from shmd.daemon.election import creating_with
 from shmd.daemon.errors import CannotStart
+from shmd.daemon.registry.registry import Registry
 from shmd.daemon.server.api.descriptor_socket import Connection
 from shmd.daemon.server.operations import Caller, Operations
 from shmd.daemon.server.telemetry.events import log_refusal
 from shmd.daemon.server.telemetry.metrics import Metrics
-from shmd_protos.address import GRPC_SOCKET, Address
+from shmd_protos.address import GRPC_SOCKET, Address, peer_of
 from shmd_protos.errors import ShmdError, UnknownToken
 from shmd_protos.framing import MAX_REQUEST_BYTES, TOKEN_HEADER, fields_of, parse_request
 from shmd_protos.v1 import shmd_pb2 as pb
+
+log = logging.getLogger(__name__)
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Shmd"]
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
@@ -35,6 +42,8 @@ _OPTIONS = [
     ("grpc.http2.bdp_probe", 0),
     ("grpc.keepalive_time_ms", 2**31 - 1),
 ]
+_COUNT_SECONDS = 1.0
+_DESCRIPTORS = "/proc/self/fd"
 
 
 async def start(
@@ -130,3 +139,56 @@ def _shorten(message: str) -> str:
     if len(data) <= _MAX_MESSAGE_BYTES:
         return message
     return (data[:half] + b" ... " + data[-half:]).decode(errors="ignore")
+
+
+async def limit_connections(registry: Registry, other_connections: Sized) -> None:
+    """Holds each user to the limit on gRPC connections.
+
+    grpcio neither says who connected nor takes a socket that we accepted. But its connections are
+    this process's descriptors, so they can be counted, and shut down, from the side.
+    """
+    limit, pause, counted = registry.limits.connections, _COUNT_SECONDS, 0
+    while True:
+        await asyncio.sleep(pause)
+        with contextlib.suppress(OSError):
+            # Before Linux 6.2 the folder's size is 0, and counting is too dear to do as often.
+            size = os.stat(_DESCRIPTORS).st_size
+            pause = _COUNT_SECONDS if size else 5 * _COUNT_SECONDS
+            known = registry.descriptors + len(other_connections)
+            others = (size or len(os.listdir(_DESCRIPTORS))) - known
+            if others > limit and others != counted:
+                counted = others - await asyncio.to_thread(_close_excess, limit)
+
+
+def _close_excess(limit: int) -> int:
+    """Returns how many connections it ended."""
+    counts: Counter[int] = Counter()
+    for number in os.listdir(_DESCRIPTORS):
+        with contextlib.suppress(OSError):
+            if not os.readlink(f"{_DESCRIPTORS}/{number}").startswith("socket:"):
+                continue
+            # A copy, so that the number cannot come to mean something else under us.
+            copy = os.dup(int(number))
+            try:
+                connection = socket.socket(fileno=copy)
+            except OSError:
+                os.close(copy)
+                raise
+            with connection:
+                if _is_grpc(connection):
+                    uid = peer_of(connection)[1]
+                    counts[uid] += 1
+                    if counts[uid] > limit:
+                        connection.shutdown(socket.SHUT_RDWR)
+    excess = {uid: count - limit for uid, count in counts.items() if count > limit}
+    for uid, count in excess.items():
+        log.warning("closed %d gRPC connections of uid %d, past its limit of %d", count, uid, limit)
+    return sum(excess.values())
+
+
+def _is_grpc(connection: socket.socket) -> bool:
+    return (
+        connection.family == socket.AF_UNIX
+        and os.fsdecode(connection.getsockname()).endswith(GRPC_SOCKET)
+        and not connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+    )

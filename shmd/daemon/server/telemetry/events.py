@@ -55,7 +55,7 @@ class Events:
 
     def freed(self, freed: Freed) -> None:
         if freed.last_holder is None or freed.last_holder in self._crashed:
-            self._enter(freed)
+            self._count_freed(freed)
             return
         if not self._undecided:
             asyncio.get_running_loop().call_later(_VERDICT_SECONDS, self._close_batch)
@@ -63,9 +63,9 @@ class Events:
 
     def _close_batch(self) -> None:
         batch, self._undecided = self._undecided, []
-        asyncio.get_running_loop().call_later(_VERDICT_SECONDS, self._enter, *batch)
+        asyncio.get_running_loop().call_later(_VERDICT_SECONDS, self._count_freed, *batch)
 
-    def _enter(self, *batch: Freed) -> None:
+    def _count_freed(self, *batch: Freed) -> None:
         for freed in batch:
             reason, holder = freed.reason, freed.last_holder
             if holder in self._crashed:

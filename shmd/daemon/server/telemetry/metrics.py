@@ -1,11 +1,17 @@
 """What Prometheus scrapes. Gauges are read from the live state at each scrape."""
 
 import asyncio
+import contextlib
 import functools
+import logging
+import socket
+import socketserver
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, get_args
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -17,8 +23,12 @@ from shmd.daemon.server.runtime import Runtime
 from shmd_protos.names import user_name
 from shmd_protos.version import __version__
 
+log = logging.getLogger(__name__)
+
 _BUCKETS = (25e-6, 1e-4, 25e-5, 5e-4, 1e-3, 25e-4, 5e-3, 0.01, 0.025, 0.1, 0.25, 1, 10, 60, 600)
 _STATES = ("filling", "held", "kept")
+# Each costs a thread and a descriptor, which the server needs for its clients.
+_MAX_CONNECTIONS = 32
 
 
 class Metrics(Collector):
@@ -28,16 +38,24 @@ class Metrics(Collector):
         self._restarts = restarts
         self._loop = asyncio.get_running_loop()
         prometheus_client.disable_created_metrics()
-        self.registry = prometheus_client.CollectorRegistry()
-        self.registry.register(self)
-        prometheus_client.ProcessCollector(registry=self.registry)
+        self._collectors = prometheus_client.CollectorRegistry()
+        self._collectors.register(self)
+        prometheus_client.ProcessCollector(registry=self._collectors)
         self._durations = prometheus_client.Histogram(
             "shmd_rpc_duration_seconds",
             "Time to answer a call. Acquire's includes waiting for the name.",
             ["method"],
             buckets=_BUCKETS,
-            registry=self.registry,
+            registry=self._collectors,
         )
+
+    def listen(self, host: str, port: int) -> int:
+        """Serve over HTTP. Returns the port, which the kernel chooses if 0 is given."""
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        server = _Server(family, address)
+        server.set_app(prometheus_client.make_wsgi_app(self._collectors))
+        threading.Thread(target=server.serve_forever, args=(3600,), daemon=True).start()
+        return server.server_port
 
     def timer(self, method: str) -> Callable[[float], None]:
         return self._durations.labels(method).observe
@@ -88,12 +106,10 @@ class Metrics(Collector):
             gauge("gpu_memory_used_bytes", "All memory in use on a GPU.", "pool", gpu_used),
             gauge("gpu_contexts", "Processes with a context on a GPU.", "pool", contexts),
             gauge("build_info", "The running release.", "version", {__version__: 1}),
-            _counter("acquires", "Requests for a segment.", "result", runtime.events.acquires),
-            _counter("freed_bytes", "Memory freed, by cause.", "pool reason", freed),
-            _counter("client_crashes", "Ends without goodbye.", "", {(): runtime.events.crashes}),
-            _counter(
-                "server_restarts", "Servers replaced by the keeper.", "", {(): self._restarts}
-            ),
+            counter("acquires", "Requests for a segment.", "result", runtime.events.acquires),
+            counter("freed_bytes", "Memory freed, by cause.", "pool reason", freed),
+            counter("client_crashes", "Ends without goodbye.", "", {(): runtime.events.crashes}),
+            counter("server_restarts", "Servers replaced by the keeper.", "", {(): self._restarts}),
         ]
         by_user = {(p.name, uid): n for p in pools.values() for uid, n in p.used_by.items()}
         return families, by_user
@@ -113,4 +129,46 @@ def _family(
 
 
 gauge = functools.partial(_family, GaugeMetricFamily)
-_counter = functools.partial(_family, CounterMetricFamily)
+counter = functools.partial(_family, CounterMetricFamily)
+
+
+class _Handler(WSGIRequestHandler):
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+
+class _Server(socketserver.ThreadingMixIn, WSGIServer):
+    """Anyone may connect, so what callers can tie up is bounded.
+
+    One connection too many ends the oldest, so that idle ones cannot keep a scraper out.
+    """
+
+    daemon_threads = True
+    request_queue_size = _MAX_CONNECTIONS
+
+    def __init__(self, family: socket.AddressFamily, address: Any) -> None:
+        self.address_family = family
+        self._open: list[socket.socket] = []
+        self._lock = threading.Lock()
+        super().__init__(address, _Handler)
+
+    def server_bind(self) -> None:
+        # The inherited one looks up this host's name, and a slow DNS would hold up a restart.
+        socketserver.TCPServer.server_bind(self)
+        self.server_name, self.server_port = self.socket.getsockname()[:2]
+        self.setup_environ()
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._open.append(request)
+            if len(self._open) > _MAX_CONNECTIONS:
+                self._open.pop(0).shutdown(socket.SHUT_RDWR)
+        super().process_request(request, client_address)
+
+    def close_request(self, request: Any) -> None:
+        with self._lock:
+            self._open = [other for other in self._open if other is not request]
+            request.close()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        log.debug("a scrape from %s broke off", client_address[0])
