@@ -20,8 +20,8 @@ def allocate(client, nbytes=4 * MIB, recycle=True):
 def use_once(client, **options):
     """Returns the segment's id, and whether it held old data."""
     mapping = allocate(client, **options)
-    dirty = bool(mapping.bytes().any())
-    mapping.bytes()[:] = 7
+    dirty = bool(mapping.whole().any())
+    mapping.whole()[:] = 7
     return mapping.segment.id, dirty
 
 
@@ -42,7 +42,7 @@ def test_pages_return_under_a_new_id_and_are_counted_apart(daemon):
     assert client.list() == []
 
     again = allocate(client)
-    assert again.segment.id != first and (again.bytes() == 7).all()
+    assert again.segment.id != first and (again.whole() == 7).all()
     wait_for_books(daemon, 4 * MIB, 0)
     with pytest.raises(LookupError):
         segments.redeem(client._link, first, "", readonly=False)
@@ -62,7 +62,7 @@ def test_only_the_same_process_asking_for_the_same_size_gets_them(daemon, rank):
 def test_pages_that_another_process_holds_are_not_reused(daemon, rank):
     client, reader = daemon.client(), rank()
     mapping = allocate(client)
-    mapping.bytes()[:] = 1
+    mapping.whole()[:] = 1
 
     def hold(me, segment):
         me.mapping = segments.redeem(me.client._link, segment, "", readonly=False)
@@ -70,7 +70,7 @@ def test_pages_that_another_process_holds_are_not_reused(daemon, rank):
     reader.run(hold, mapping.segment.id)
     del mapping
     assert not use_once(client)[1]
-    assert reader.run(lambda me: (me.mapping.bytes() == 1).all())
+    assert reader.run(lambda me: (me.mapping.whole() == 1).all())
     reader.kill()
     wait_for_books(daemon, 0, 8 * MIB)
 
@@ -106,7 +106,7 @@ def test_they_make_way_before_a_kept_segment_does(start_daemon, config):
 
 def test_a_segment_whose_backing_failed_is_backed_before_it_is_reused(daemon):
     def refuse(mapping, descriptor):
-        mapping.bytes()[0] = 7
+        mapping.whole()[0] = 7
         raise MemoryError
 
     client = daemon.client()
@@ -116,7 +116,7 @@ def test_a_segment_whose_backing_failed_is_backed_before_it_is_reused(daemon):
     wait_for_books(daemon, 0, 4 * MIB)
     mapping, resident = allocate(client), (ctypes.c_ubyte * (4 * MIB // mmap.PAGESIZE))()
     ctypes.CDLL(None).mincore(ctypes.c_void_p(mapping.address), ctypes.c_size_t(4 * MIB), resident)
-    assert mapping.bytes()[0] == 7 and all(resident)
+    assert mapping.whole()[0] == 7 and all(resident)
 
 
 @pytest.mark.parametrize("how", ["kill", "reload"])
@@ -129,6 +129,6 @@ def test_a_new_server_starts_with_none_and_keeps_reused_pages(daemon, how):
     wait_for_books(daemon, 4 * MIB, MIB)
     daemon.replace_server(how)
     wait_for_books(daemon, 4 * MIB, 0)
-    assert (segments.redeem(client._link, held.segment.id, "", readonly=True).bytes() == 7).all()
+    assert (segments.redeem(client._link, held.segment.id, "", readonly=True).whole() == 7).all()
     del held
     daemon.wait_until_empty()
