@@ -103,7 +103,10 @@ def tensors(daemon: Daemon, count: int) -> Costs:
     def find(me, count):
         return own_costs("load a model of {}, already there", lambda: load(me, count))
 
-    return in_new_processes(daemon, count, share, build, find)
+    costs = in_new_processes(daemon, count, share, build)
+    # This one is so short that a single stall of the machine would decide it.
+    found = [in_new_processes(daemon, count, find) for _ in range(5)]
+    return costs | {key: statistics.median(each[key] for each in found) for key in found[0]}
 
 
 def records(daemon: Daemon, count: int) -> Costs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import pickle
 import types
@@ -90,7 +91,8 @@ def take_apart(obj: object, what: str, kind: type[IntoSegment] = IntoSegment) ->
     chunks: list[Any] = []
     buffers: list[pickle.PickleBuffer] = []
     file, policy = types.SimpleNamespace(write=chunks.append), kind()
-    Walker(file, policy, buffer_callback=buffers.append).walk(obj, what)
+    walker = Walker(file, policy, buffer_callback=buffers.append)
+    unpickler.without_collection(functools.partial(walker.walk, obj, what))
     out_of_band = [spans.of_array(np.frombuffer(buffer.raw(), np.uint8)) for buffer in buffers]
     return Parts(chunks, policy.spans + out_of_band, len(buffers), policy.handles)
 

@@ -39,14 +39,7 @@ class Arrays:
         out_of_band = map(self._buffer, range(count - buffers, count))
         loader = Unpickler(io.BytesIO(structure), buffers=out_of_band)
         loader.supplied = {(__name__, name): getattr(self, name) for name in _SUPPLIED}
-        # Nothing here is garbage, and the collector would scan the whole heap again and again.
-        collecting = gc.isenabled()
-        try:
-            gc.disable()
-            obj = loader.load()
-        finally:
-            if collecting:
-                gc.enable()
+        obj = without_collection(loader.load)
         if torch_is_imported() and any(place[0].protected for place in self._places):
             tensors.make_buffers_private(list(loader.memo.copy().values()))
         self._storages, self._bytes = {}, {}
@@ -107,6 +100,17 @@ class Arrays:
         if memory.device == "cpu":
             self._given.append((nbytes, weakref.ref(part.base)))  # every view has this as its base
         return part
+
+
+def without_collection(work: Callable[[], Any]) -> Any:
+    """For work that makes many objects and no garbage, which would be scanned again and again."""
+    collecting = gc.isenabled()
+    try:
+        gc.disable()
+        return work()
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _placeholder(name: str) -> Callable[..., Any]:
