@@ -199,6 +199,8 @@ def test_an_ordinary_masked_array_goes_as_pickle_sends_it(client, send):
 @pytest.mark.parametrize("ones", [np.ones, torch.ones])
 def test_a_pool_that_used_to_copy_still_shows_writes_to_a_read_only_load(client, send, ones):
     loaded = client.load("x", lambda: [ones(1 << 16) for _ in range(3)])
+    # In the segment's order: the written one may share a page with the next, but not with the last.
+    loaded.sort(key=lambda array: np.asarray(array).ctypes.data)
     loaded[0] *= 5
     written, _, untouched = send(loaded)
     assert (written.sum(), shmd.private_bytes(untouched)) == (5 << 16, 0)

@@ -169,10 +169,10 @@ def test_a_getter_killed_in_its_turn_leaves_the_item_for_the_next(client, peer):
 def get_and_die_before_ending_a_ticket(me):
     queue, redeem = me.client.queue("q"), module.segments.redeem
 
-    def die_or_redeem(link, segment_id, ticket, readonly):
+    def die_or_redeem(link, segment_id, ticket, readonly, known=None):
         if ticket:
             os.kill(os.getpid(), signal.SIGKILL)
-        return redeem(link, segment_id, ticket, readonly)
+        return redeem(link, segment_id, ticket, readonly, known)
 
     module.segments.redeem = die_or_redeem
     queue.get()
