@@ -82,7 +82,7 @@ class Mapping(Memory):
         # Whether a later request may be given this mapping, private writes and all. Not an
         # object's: a server merges an adapter into what it loads, and an optimizer steps in place.
         self.reusable = not (readonly and segment.spec.kind in ("object", "version"))
-        # Its tickets start with this, which tells a receiver it from the segment's other mappings.
+        # Starts its tickets, so that a receiver can tell which of our mappings each came from.
         self.label = "" if self.reusable else os.urandom(8).hex()
 
     @abc.abstractmethod
