@@ -4,7 +4,7 @@ BIN := .venv/bin
 USER_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: setup native demo test test-cuda test-gpu test-pytorch sanitize lint bench chaos soak protos snapshot
+.PHONY: setup native demo test test-integration test-cuda test-gpu test-pytorch sanitize lint bench chaos soak protos snapshot
 
 setup: .venv/ready
 	@$(BIN)/python hatch_build.py
@@ -36,7 +36,11 @@ demo: setup
 
 # Tests spend much of their time waiting, so it takes three at once to keep two cores busy.
 test: setup
-	$(BIN)/python -m pytest --numprocesses=3 --dist=loadfile -m "not cuda" $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=3 --dist=loadfile -m "not cuda and not integration" $(ARGS)
+
+# With real training frameworks, Slurm and runc, which are slow to start.
+test-integration: setup
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m "integration and not cuda" $(ARGS)
 
 # The GPU tests with no GPU: a CUDA build of torch, on stand-ins for NVIDIA's libraries.
 test-cuda: setup .venv-cuda/ready
