@@ -45,18 +45,18 @@ class LocalGroup:
         # A time.monotonic() after which nothing waits any more.
         self.closing = math.inf
         self.failure: BaseException | None = None
-        self._team = native.core.Team(memory, memory.address + team_at, index, size, capacity)
+        self.team = native.core.Team(memory, memory.address + team_at, index, size, capacity)
 
     def reduce(self, signature: int, reduction: Reduction, tensor: View, root: int) -> None:
-        self._run(self._team.reduce, signature, reduction, tensor, root)
+        self._run(self.team.reduce, signature, reduction, tensor, root)
 
     def reduce_scatter(
         self, signature: int, reduction: Reduction, inputs: Sequence[View], output: View
     ) -> None:
-        self._run(self._team.reduce_scatter, signature, reduction, inputs, output)
+        self._run(self.team.reduce_scatter, signature, reduction, inputs, output)
 
     def exchange(self, signature: int, inputs: Views, outputs: Views, alike: bool) -> None:
-        self._run(self._team.exchange, signature, inputs, outputs, alike)
+        self._run(self.team.exchange, signature, inputs, outputs, alike)
 
     def fail(self, error: BaseException) -> None:
         """The ranks are out of step for good. Tell the others, and refuse further collectives."""
@@ -107,7 +107,7 @@ class LocalGroup:
     def _watch(self, waited: float) -> None:
         reason = self.liveness.patrol()
         # Checked after the deaths, since a rank may do its part and then exit.
-        if self._team.all_arrived():
+        if self.team.all_arrived():
             return
         self.check()
         if reason:
@@ -115,4 +115,4 @@ class LocalGroup:
         self.check_time(waited, self._late)
 
     def _late(self) -> list[Member]:
-        return [m for index, m in enumerate(self.liveness.members) if self._team.is_late(index)]
+        return [m for index, m in enumerate(self.liveness.members) if self.team.is_late(index)]
