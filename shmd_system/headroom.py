@@ -1,9 +1,10 @@
 """How much memory the machine and this process's cgroups allow."""
 
+import contextlib
 import functools
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 _UNLIMITED = 1 << 60
@@ -14,6 +15,8 @@ class Headroom:
     where: str
     limit: int
     free: int
+    # The same wherever the cgroup is mounted, and in every namespace. 0 for the machine.
+    id: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,7 @@ def measure(proc: str = "/proc") -> list[Headroom]:
     """The machine, and each cgroup at or above this process that has a limit."""
     machine = _figures(f"{proc}/meminfo")
     found = [Headroom("the machine", machine["MemTotal:"] << 10, machine["MemAvailable:"] << 10)]
-    try:
-        membership = _read(f"{proc}/self/cgroup")
-    except FileNotFoundError:
-        return found
-    for folder, files in _cgroups(proc, membership):
+    for folder, files, cgroup_id in _own_cgroups(proc):
         try:
             limit = _read(f"{folder}/{files.limit}").strip()
             if limit == "max" or int(limit) >= _UNLIMITED:
@@ -49,12 +48,24 @@ def measure(proc: str = "/proc") -> list[Headroom]:
         except (FileNotFoundError, PermissionError):
             continue
         used -= sum(stat.get(name, 0) for name in files.reclaimable)
-        found.append(Headroom(f"cgroup {folder}", int(limit), max(int(limit) - used, 0)))
+        found.append(Headroom(f"cgroup {folder}", int(limit), max(int(limit) - used, 0), cgroup_id))
     return found
 
 
+def cgroup_ids(proc: str = "/proc") -> list[int]:
+    """Of each cgroup at or above this process, whether or not it has a limit."""
+    return [cgroup_id for *_, cgroup_id in _own_cgroups(proc)]
+
+
+def _own_cgroups(proc: str) -> list[tuple[str, _Files, int]]:
+    try:
+        return _cgroups(proc, _read(f"{proc}/self/cgroup"))
+    except FileNotFoundError:
+        return []
+
+
 @functools.lru_cache(maxsize=4)
-def _cgroups(proc: str, membership: str) -> list[tuple[str, _Files]]:
+def _cgroups(proc: str, membership: str) -> list[tuple[str, _Files, int]]:
     paths = {}
     for line in _lines(membership):
         _, controllers, path = line.split(":", 2)
@@ -72,7 +83,9 @@ def _cgroups(proc: str, membership: str) -> list[tuple[str, _Files]]:
             # A process outside its cgroup namespace's root is under none of the limits in view.
             if ".." not in inside.parts:
                 files = _V1 if kind == "cgroup" else _V2
-                found += [(str(mounted_at / level), files) for level in (inside, *inside.parents)]
+                for folder in (mounted_at / level for level in (inside, *inside.parents)):
+                    with contextlib.suppress(FileNotFoundError, PermissionError):
+                        found.append((str(folder), files, (folder / files.limit).stat().st_ino))
     return found
 
 

@@ -3,15 +3,17 @@
 import fcntl
 import secrets
 import struct
+from collections.abc import Iterator
 
 _FLOCK = struct.Struct("hhqqi4x")
 _PID_BITS = 22  # the kernel's PID_MAX_LIMIT
-_END = 1 << 62
+# Clients use the offsets beyond, on the presence page only, to reserve memory.
+END_OF_KEYS = 1 << 62
 
 
 def new_key(pid: int) -> int:
     """A key for a new client. The random part tells apart two processes that had one pid."""
-    return (1 + secrets.randbelow((_END >> _PID_BITS) - 1)) << _PID_BITS | pid
+    return (1 + secrets.randbelow((END_OF_KEYS >> _PID_BITS) - 1)) << _PID_BITS | pid
 
 
 def pid_of(key: int) -> int:
@@ -29,18 +31,26 @@ def is_locked(descriptor: int, key: int) -> bool:
 
 def locked_keys(descriptor: int) -> set[int]:
     """Every key with a lease on the file."""
-    keys = set()
-    spans = [(0, _END)]
+    return {start for start, _ in locked_spans(descriptor, 0, END_OF_KEYS)}
+
+
+def set_process_lock(descriptor: int, kind: int, start: int, length: int) -> None:
+    """Unlike a lease, it is the process's own: a forked child does not keep it."""
+    fcntl.fcntl(descriptor, fcntl.F_SETLK, _FLOCK.pack(kind, 0, start, length, 0))
+
+
+def locked_spans(descriptor: int, start: int, end: int) -> Iterator[tuple[int, int]]:
+    """The start and end of each lock between two offsets."""
+    spans = [(start, end)]
     while spans:
         start, end = spans.pop()
         # The kernel reports any one lock in the span, not the lowest, so look on both sides.
         if start < end and (found := _find(descriptor, start, end)):
-            keys.add(found[0])
+            yield found
             spans += [(start, found[0]), (found[1], end)]
-    return keys
 
 
 def _find(descriptor: int, start: int, end: int) -> tuple[int, int] | None:
     question = _FLOCK.pack(fcntl.F_WRLCK, 0, start, end - start, 0)
     kind, _, offset, length, _ = _FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, question))
-    return None if kind == fcntl.F_UNLCK else (offset, offset + length if length else _END)
+    return None if kind == fcntl.F_UNLCK else (offset, offset + length if length else end)

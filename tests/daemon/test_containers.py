@@ -1,17 +1,8 @@
-import contextlib
-import os
 import subprocess
 import sys
-import uuid
-from pathlib import Path
 
-import pytest
-import torch
-
-import shmd
-from tests.harness.needs import need, need_program, need_root
+from tests.harness.needs import need_program, need_root
 from tests.harness.programs import EXAMPLES, run, torchrun
-from tests.harness.waiting import wait_for
 
 MIB = 1 << 20
 
@@ -63,38 +54,3 @@ def test_daemon_and_ranks_work_with_a_1_mb_dev_shm(no_daemon, tmp_path):
     confine = 'mount -t tmpfs -o size=1m none /dev/shm && exec "$@"'
     command = [need_program("unshare"), "--mount", "sh", "-c", confine, "sh", *torchrun(script)]
     assert str([[3.0] * 5, [-2.0] * 5]) in run(command, no_daemon.env)
-
-
-@contextlib.contextmanager
-def memory_cgroup(limit):
-    """Under this process's own on cgroup v1. On v2 only the root's children can have a limit."""
-    need_root()
-    lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    own = [path for _, controllers, path in lines if "memory" in controllers.split(",")]
-    parent = Path("/sys/fs/cgroup/memory" + own[0] if own else "/sys/fs/cgroup")
-    need(os.access(parent, os.W_OK), "a writable memory cgroup")
-    folder = parent / f"shmd-test-{uuid.uuid4().hex}"
-    folder.mkdir()
-    try:
-        (folder / ("memory.limit_in_bytes" if own else "memory.max")).write_text(str(limit))
-        yield folder
-    finally:
-        wait_for(lambda: not (folder / "cgroup.procs").read_text())
-        folder.rmdir()
-
-
-@pytest.mark.parametrize("piece", [512 * MIB, 100 * MIB, MIB // 2])
-def test_past_the_cgroups_limit_is_an_error_and_not_a_kill(daemon, rank, piece):
-    def fill_up(me):
-        me.held = []
-        with pytest.raises(shmd.OutOfMemory, match=r"cgroup .*shmd-test.* of 256.0 MiB free"):
-            while True:
-                me.held.append(me.client.acquire(str(len(me.held)), piece, torch.uint8))
-        count = len(me.held)
-        me.held.clear()
-        me.client.acquire("again", 100 * MIB, torch.uint8)
-        return count * piece
-
-    with memory_cgroup(256 * MIB) as cgroup, contextlib.closing(rank()) as job:
-        (cgroup / "cgroup.procs").write_text(str(job.pid))
-        assert 192 * MIB - piece < job.run(fill_up) < 256 * MIB

@@ -7,6 +7,7 @@ import reprlib
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from shmd_client import libc
@@ -14,6 +15,7 @@ from shmd_client.adapters import tensors, torch_is_imported
 from shmd_client.connection.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
+from shmd_client.memory.reservations import reserve
 from shmd_client.sharing import staleness
 from shmd_client.sharing.progress import Progress
 from shmd_protos.errors import InvalidRequest, OutOfMemory, out_of_memory
@@ -26,6 +28,10 @@ T = TypeVar("T")
 _MAX_VERSION_BYTES = 512
 # From `once` up to the user: load or records, its wrapper, the Client's method, the caller.
 _USERS_FRAME = 5
+# PF_FORKNOEXEC, among the flags in /proc/PID/stat.
+_FORKED_WITHOUT_EXEC = 0x40
+# About what a collection copies for each block of Python's allocator.
+_BYTES_PER_BLOCK = 80
 
 
 def variant_of(version: object, pool: str) -> str:
@@ -82,12 +88,24 @@ def allocate(
         raise out_of_memory(what, error.needed, error.free, error.shortage) from None
 
 
-def free_garbage() -> None:
+def free_garbage(generation: int = 2) -> None:
     """Or a builder would keep a second copy: in cycles, in malloc's heap, in torch's cache."""
-    gc.collect()
+    gc.collect(generation)
     libc.trim_heap()
     if torch_is_imported():
         tensors.empty_cache()
+
+
+def free_garbage_if_there_is_room(link: Link) -> None:
+    """A full collection writes to every object, so a forked process copies its parent's heap."""
+    flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    if not flags & _FORKED_WITHOUT_EXEC:
+        free_garbage()
+        return
+    free_garbage(generation=1)
+    heap = _BYTES_PER_BLOCK * sys.getallocatedblocks()
+    with contextlib.suppress(OutOfMemory), reserve(link, heap, heap, "A collection"):
+        free_garbage()
 
 
 def releasing_on_failure(function: Callable[P, T]) -> Callable[P, T]:

@@ -109,7 +109,7 @@ def _store(
     arrangement.write(mapping, progress.copying(arrangement.size))
     del arrangement
     if mapping.size >= _WORTH_COLLECTING or sources - {"cpu"}:
-        building.free_garbage()
+        building.free_garbage_if_there_is_room(link)
     return mapping
 
 

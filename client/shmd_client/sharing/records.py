@@ -2,6 +2,7 @@
 
 import array
 import collections
+import contextlib
 import io
 import operator
 import pickle
@@ -16,6 +17,7 @@ from shmd_client.connection import listing
 from shmd_client.connection.link import Link
 from shmd_client.memory import backing
 from shmd_client.memory.mapping import Mapping
+from shmd_client.memory.reservations import reserve
 from shmd_client.sharing import building, layout, record_items, spans
 from shmd_client.sharing.copying import copy_in
 from shmd_client.sharing.progress import Progress
@@ -29,7 +31,8 @@ _MAGIC = b"shmdrec\0"
 # Magic, format, unused, items, offset of the index.
 _HEADER = struct.Struct("<8sIIQQ")
 # malloc gives a block of this size back to the kernel as soon as it is freed.
-_BLOCK = 32 << 20
+# Blocks double in size from the first to the second.
+_UNCHECKED, _BLOCK = 1 << 20, 32 << 20
 
 _loads = pickle.loads
 
@@ -121,15 +124,22 @@ class _Spool:
             dataset: Any = items
             # Not map, which would take a StopIteration from the dataset for the end.
             items = (dataset[index] for index in range(len(dataset)))
-        block, full = self._blocks[-1], self.size + _BLOCK
-        for number, item in enumerate(items):
-            self.starts.append(self.size)
-            for piece in record_items.encode(item, f"Item {number} of {self._what}"):
-                self.size += block.write(piece)
-            if self.size >= full:
-                self._check_room()
-                block, full = io.BytesIO(), self.size + _BLOCK
-                self._blocks.append(block)
+        block, full = self._blocks[-1], self.size + _UNCHECKED
+        with contextlib.ExitStack() as reservation:
+            for number, item in enumerate(items):
+                self.starts.append(self.size)
+                for piece in record_items.encode(item, f"Item {number} of {self._what}"):
+                    self.size += block.write(piece)
+                if self.size >= full:
+                    # So that a stream that is too long, or endless, is an error and not a kill.
+                    self._check_pool()
+                    reservation.close()
+                    step = min(self.size, _BLOCK)
+                    # Twice, since a block is copied into the segment before it is freed.
+                    room = reserve(self._link, 2 * step, self.size + 2 * step, self._what)
+                    reservation.enter_context(room)
+                    block, full = io.BytesIO(), self.size + step
+                    self._blocks.append(block)
 
     def store(self, like: pb.Spec, progress: Progress) -> Mapping:
         index = self.size + -self.size % 8
@@ -159,8 +169,7 @@ class _Spool:
 
         return building.allocate(self._link, like, total, self._what, prepare=move)
 
-    def _check_room(self) -> None:
-        """So that a stream that is too long, or endless, is an error and not an OOM kill."""
+    def _check_pool(self) -> None:
         (pool,) = (p for p in listing.status(self._link).pools if p.name == "cpu")
         if self.size > pool.capacity:
             raise OutOfMemory(
@@ -168,4 +177,3 @@ class _Spool:
                 f'records, and pool "cpu" has a capacity of {format_size(pool.capacity)}. Store '
                 "less, or raise the pool's capacity."
             )
-        backing.check_headroom(self._link, 2 * _BLOCK, self.size + 2 * _BLOCK, self._what)

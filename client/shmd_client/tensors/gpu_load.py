@@ -9,8 +9,8 @@ import torch
 
 from shmd_client import torch_private
 from shmd_client.connection.link import Link
-from shmd_client.memory import backing
 from shmd_client.memory.mapping import Mapping
+from shmd_client.memory.reservations import reserve
 from shmd_client.pickling.walker import Call
 from shmd_client.sharing.building import free_garbage
 from shmd_client.sharing.layout import Arrangement
@@ -64,9 +64,9 @@ def allocate_in_place_of(
         with contextlib.suppress(OutOfMemory):
             return allocate()
     purpose = f"{what}, which must pass through host memory as {gpu} has no room for it twice,"
-    backing.check_headroom(link, original.size, original.size, purpose)
     before = torch.cuda.memory_allocated(gpu)
-    original.move_to_host()
+    with reserve(link, original.size, original.size, purpose):
+        original.move_to_host()
     free_garbage()
     try:
         return allocate()

@@ -11,7 +11,7 @@ import torch
 
 import shmd
 from shmd_client import libc
-from shmd_client.memory import backing, segments
+from shmd_client.memory import backing, reservations, segments
 from shmd_protos.v1 import shmd_pb2 as pb
 from shmd_system import headroom
 from tests.harness.needs import need
@@ -79,7 +79,7 @@ def test_cached_pages_make_way_in_a_cgroup_that_is_short(daemon, monkeypatch):
     client = daemon.client()
     monkeypatch.setattr(headroom, "measure", measure)
     # For a busy machine, but less than the cache's own time.
-    monkeypatch.setattr(backing, "_FREEING_SECONDS", 3)
+    monkeypatch.setattr(reservations, "_FREEING_SECONDS", 3)
     segments.allocate(
         client._link, pb.Spec(kind="batch", pool="cpu", nbytes=40 * MIB), recycle=True
     )

@@ -142,7 +142,7 @@ def test_a_stream_that_fails_or_never_ends_leaves_nothing(start_daemon):
         (lambda: [1, {"f": threading.Lock()}], shmd.InvalidRequest, r"Item 1 of .* obj\['f'\]"),
         (lambda: None, shmd.InvalidRequest, "must return an iterable"),
         (lambda: [bytes(MIB)] * 9, shmd.OutOfMemory, '"/default/r" needs 9.0 MiB'),
-        (lambda: itertools.repeat(bytes(MIB)), shmd.OutOfMemory, "its first 32 records"),
+        (lambda: itertools.repeat(bytes(MIB)), shmd.OutOfMemory, "its first 15 records"),
     ]
     for build, kind, words in failures:
         with pytest.raises(kind, match=words):
