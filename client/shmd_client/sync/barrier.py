@@ -30,6 +30,7 @@ class BarrierTimeout(Timeout, threading.BrokenBarrierError):
 class Barrier(Primitive):
     KIND = "barrier"
     LAYOUT = 1
+    RECENT = 64
 
     def __init__(self, mapping: Mapping, timeout: float) -> None:
         super().__init__(mapping, timeout)
@@ -103,6 +104,10 @@ class Barrier(Primitive):
     def __reduce__(self) -> tuple[Any, ...]:
         self._roster().promote(self._presence.key, Role.LENT)
         return super().__reduce__()
+
+    @staticmethod
+    def _is_idle(mapping: Mapping) -> bool:
+        return True  # a wait of this process's has a handle, and another's holds the barrier
 
     def _state(self) -> int:
         mapping = self.mapping

@@ -1,7 +1,10 @@
 """A named object that this process holds until `close()` or exit."""
 
+import itertools
 import time
 import weakref
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 from shmd_client import process
@@ -21,7 +24,17 @@ _TRUST_SECONDS = 0.25
 # Holds each object until `close()`. Otherwise `client.counter("n").add()`, which keeps no handle,
 # would free the counter at once.
 _held: dict[tuple[Link, str], Mapping] = {}
+# For each kind that has a RECENT: what `_held` has of it, least recently opened first.
+_recent: defaultdict[str, dict[tuple[Link, str], "_Use"]] = defaultdict(dict)
+_opens: Counter[str] = Counter()
 _handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+
+
+@dataclass
+class _Use:
+    # How many of its kind this process had opened when it was last seen in use.
+    seen: int = 0
+    handles: "weakref.WeakSet[Handle]" = field(default_factory=weakref.WeakSet)
 
 
 class Handle:
@@ -33,6 +46,9 @@ class Handle:
     KIND: ClassVar[str]
     # Numbers the arrangement of the segment's bytes. Processes that differ in it get Mismatch.
     LAYOUT: ClassVar[int]
+    # For a kind that has no state while it is idle. An idle one with no handle is let go once this
+    # many others have been opened, so that a loop which names one for each step can run for ever.
+    RECENT: ClassVar[int | None] = None
 
     def __init__(self, mapping: Mapping, timeout: float) -> None:
         self.name = mapping.segment.name
@@ -43,6 +59,8 @@ class Handle:
             _handles.add(self)
             # An unpickled handle may be of a name since removed, and must not displace the new one.
             _held.setdefault((mapping.link, self.name), mapping)
+            if self.RECENT:
+                self._let_go_of_old_ones((mapping.link, self.name), self.RECENT)
 
     @classmethod
     def spec(cls, nbytes: int, **parameters: object) -> pb.Spec:
@@ -86,6 +104,29 @@ class Handle:
 
     def __repr__(self) -> str:
         return f"<shmd {self}>"
+
+    @staticmethod
+    def _is_idle(mapping: Mapping) -> bool:
+        return False
+
+    def _let_go_of_old_ones(self, own: tuple[Link, str], keep: int) -> None:
+        recent = _recent[self.KIND]
+        _opens[self.KIND] += 1
+        recent[own] = use = recent.pop(own, None) or _Use()
+        use.seen = now = _opens[self.KIND]
+        use.handles.add(self)
+        # Two for the one that was added, so that those in use do not hold up the rest.
+        for key, use in list(itertools.islice(recent.items(), 2)):
+            if now - use.seen < keep:
+                return
+            recent.pop(key, None)
+            # It may have been closed since, and its name taken for another kind.
+            if not (mapping := _held.get(key)) or mapping.segment.spec.kind != self.KIND:
+                continue
+            if self._is_idle(mapping) and not any(handle._mapping for handle in use.handles):
+                _held.pop(key, None)
+            else:
+                recent[key], use.seen = use, now
 
     def _seconds(self, timeout: float | None) -> float:
         return self.timeout if timeout is None else arguments.parse_timeout(timeout)

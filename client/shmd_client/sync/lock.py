@@ -49,6 +49,8 @@ class Lock(Primitive):
 
     KIND = "lock"
     LAYOUT = 1
+    # More than of barriers: a lock that nobody else holds cannot tell of its owner's death.
+    RECENT = 1024
     NBYTES = 24
 
     def acquire(
@@ -94,6 +96,10 @@ class Lock(Primitive):
     # Not a method that calls it: Python 3.10 can raise a Ctrl-C as any call returns.
     __enter__ = acquire
     __exit__ = _Exit()
+
+    @staticmethod
+    def _is_idle(mapping: Mapping) -> bool:
+        return not native.core.load(mapping.address)
 
     def _after_exit(self, kept_mapped: Mapping, released: bool) -> None:
         if released:

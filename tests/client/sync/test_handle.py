@@ -195,3 +195,22 @@ def test_they_need_no_daemon_survive_a_restart_and_raise_after_a_replacement(dae
         with pytest.raises(shmd.NotFound, match=f"client.{kind}"):
             USE[kind](handle)
         USE[kind](OPEN[kind](daemon.client(namespace=kind)))
+
+
+@pytest.mark.parametrize("kind", ["barrier", "lock"])
+def test_one_for_each_step_does_not_pile_up_and_none_in_use_is_let_go(client, monkeypatch, kind):
+    monkeypatch.setattr(shmd.Lock, "RECENT", shmd.Barrier.RECENT)
+
+    def named(name):
+        return client.barrier(name, 1) if kind == "barrier" else client.lock(name)
+
+    with_handle = named("with-handle")
+    client.lock("locked").acquire()
+    client.counter("counter").add()
+    for step in range(300):
+        USE[kind](named(f"step-{step}"))
+        USE[kind](named("every-step"))
+    del with_handle
+    wait_for(lambda: len(client.list("step-")) <= 64)
+    left = {segment.name.rpartition("/")[2] for segment in client.list()}
+    assert {"with-handle", "locked", "counter", "every-step", "step-270"} <= left
