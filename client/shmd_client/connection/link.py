@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import math
 import os
 import threading
@@ -12,9 +13,10 @@ from typing import TypeVar
 from google.protobuf.message import Message
 
 from shmd_client import process
-from shmd_client.connection.discovery import nobody_listens, start_daemon
+from shmd_client.connection.discovery import find_daemon, nobody_listens, start_daemon
 from shmd_client.connection.presence import Presence
-from shmd_client.transport.rpc import GrpcConnection, Reminder
+from shmd_client.transport.locking import if_free
+from shmd_client.transport.rpc import FIRST_CHECK, Check, GrpcConnection
 from shmd_client.transport.sockets import DescriptorConnection, Silence, Socket, Use
 from shmd_protos import errors
 from shmd_protos.address import SYSTEM_FOLDER, Address
@@ -26,7 +28,14 @@ T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 S = TypeVar("S", bound=Socket)
 
+# How many seconds the daemon may take to answer. Each `patience` below is such a length of time.
 PATIENCE = 8.0
+# The least that a caller's timeout cuts that down to: a busy node is no stopped daemon.
+_LEAST_PATIENCE = 2.0
+# A timeout below this asks for no wait for the name. It says nothing about the daemon.
+_NO_WAIT = 1e-3
+# The longest that a waiting call goes without asking whether the daemon still answers.
+_CHECK_EVERY = 4.0
 # For a daemon that this process has never reached: likelier a wrong address than a restart.
 _FIRST_PATIENCE = 2.0
 # For calls that must not hold up an exit or a Ctrl-C.
@@ -34,10 +43,16 @@ _BRIEF = 1.0
 # For a look at the daemon in the middle of other work, and the pause after one that it ignored.
 _GLANCE, _AFTER_SILENCE = 0.25, 10.0
 _MAX_IDLE = 4
+# How often in a row the thread that reports abandoned requests may find no daemon before it ends.
+_PURSUITS = 10
 
 _links: dict[Address, "Link"] = {}
 # Called with a link whose daemon has turned out to be a new one that knows nothing of the old.
 on_new_daemon: list[Callable[["Link"], None]] = []
+
+
+class SilentPastTimeout(errors.DaemonUnavailable, errors.Timeout):
+    """A Timeout too, so that a loop that polls with a short one outlasts a short pause."""
 
 
 def new_id() -> str:
@@ -69,6 +84,8 @@ class Link:
 
     def _reset(self) -> None:
         self._presence: Presence | None = None
+        # Which presence took the place of the one with each token. The first is under "".
+        self._successors: dict[str, Presence] = {}
         self._hello_lock = threading.RLock()
         self._idle_grpc: list[GrpcConnection] = []
         self._idle_descriptor: list[DescriptorConnection] = []
@@ -89,29 +106,46 @@ class Link:
 
     def call(self, method: str, request: Message, reply: type[M]) -> M:
         """A gRPC call that the daemon answers at once."""
-        body = request.SerializeToString()
-        return parse_reply(reply, self._retry(lambda by: self._call(method, body, by), PATIENCE))
+        attempt = functools.partial(self._call, method, request.SerializeToString())
+        return parse_reply(reply, self._retry(attempt, PATIENCE))
 
-    def submit(self, submission: pb.Submission, use: Use[T], reminder: Reminder | None = None) -> T:
-        """Acquire or Allocate, and Redeem. After a restart it waits for the rest of its time."""
+    def submit(
+        self, submission: pb.Submission, use: Use[T], remind: Callable[[], object] | None = None
+    ) -> T:
+        """Acquire or Allocate, and Redeem. After a restart it waits for the rest of its time.
+
+        `remind` is called every few seconds of a wait.
+        """
         request = submission.acquire
         began, waits = time.monotonic(), (request.wait, request.wait_filling)
 
-        def attempt(deadline: float) -> T:
+        def check() -> float:
+            left = began + waits[0] - time.monotonic()
+            # A wait that has outlived its timeout is for a live init, and is in no hurry.
+            hurried = waits[0] > _NO_WAIT and left > -2 * FIRST_CHECK
+            self._ping(_patience_for(left) if hurried else PATIENCE)
+            if remind:
+                remind()
+            # Seldom in a long wait, of which a daemon may have thousands.
+            spent = time.monotonic() - began
+            pause = min(spent / 4, _CHECK_EVERY, waits[0] - spent if hurried else math.inf)
+            return max(pause, FIRST_CHECK)
+
+        def attempt(patience: float) -> T:
             # This waits for a restart, which must count as time spent.
-            answers = self._descriptor_connection(deadline)
+            answers, patience = self._descriptor_connection(patience), PATIENCE
             try:
                 if any(waits):
                     spent = time.monotonic() - began
                     # Never down to 0, which would turn a Timeout into a NotFound.
                     left = [wait and max(wait - spent, 1e-3) for wait in waits]
                     request.wait, request.wait_filling = left
-                    deadline += max(left)
-                return self._submit(submission, answers, use, deadline, reminder)
+                    patience += max(left)
+                return self._submit(submission, answers, use, patience, check)
             finally:
                 _put_back(self._idle_descriptor, answers)
 
-        return self._retry(attempt, PATIENCE, began + request.wait)
+        return self._retry(attempt, PATIENCE, waits[0], waits=True)
 
     def publish(self, request: pb.PublishRequest) -> int:
         """Returns the generation."""
@@ -121,28 +155,68 @@ class Link:
         return self.exchange(call, lambda reply, _: reply.published.generation)
 
     def exchange(
-        self, request: wire.DescriptorRequest, use: Use[T], patience: float = PATIENCE
+        self,
+        request: wire.DescriptorRequest,
+        use: Use[T],
+        patience: float = PATIENCE,
+        timeout: float = 0.0,
     ) -> T:
-        def attempt(deadline: float) -> T:
-            connection = self._descriptor_connection(deadline)
+        """`timeout` is that of the user's call, if it has one."""
+
+        def attempt(patience: float) -> T:
+            connection = self._descriptor_connection(patience)
             try:
-                return connection.exchange(request, use, deadline)
+                return connection.exchange(request, use, patience)
             finally:
                 _put_back(self._idle_descriptor, connection)
 
-        return self._retry(attempt, patience)
+        return self._retry(attempt, patience, timeout)
 
     def abandon(self, request_id: str, *, at_once: bool = True) -> None:
         """Give up what a request got or may yet get. If the daemon is silent, do so later."""
         self._abandoned.append(request_id)
         try:
-            if at_once:
-                self._try_flushing()
+            # Not if that has just failed, or an item would cost a wait for each of its tensors.
+            if at_once and not self._pursuing.locked():
+                with contextlib.suppress(errors.ShmdError):
+                    self._retry(_nothing, _BRIEF)
         finally:
-            if self._abandoned:
+            if self._abandoned and not self._pursuing.locked():
                 # No thread starts at exit, which gives everything up anyway.
                 with contextlib.suppress(RuntimeError):
                     threading.Thread(target=self._pursue, name="shmd-abandon", daemon=True).start()
+
+    def report_abandoned(self, timeout: float = 0.0) -> None:
+        """Every call starts with this. If it fails here, it has nothing of its own to give up."""
+        if self._abandoned:
+            self._retry(_nothing, PATIENCE, timeout)
+
+    def to_daemon(self, daemon_id: int) -> "Link":
+        """For a link that was unpickled: this process's own link to the daemon that it led to.
+
+        The sender's path may lead nowhere here, or to another daemon. Returns this link if no
+        better is found, and a call on it then says what is wrong.
+        """
+        if self.daemon_id == daemon_id:
+            return self
+        others = [link for link in _links.copy().values() if link is not self]
+        for link in others:
+            if link.daemon_id == daemon_id:
+                return link
+        with contextlib.suppress(errors.InvalidRequest):  # a bad SHMD_ADDRESS
+            others.insert(0, link_to(find_daemon(None)[0]))
+        candidates = dict.fromkeys([self, *others])
+        silent = None
+        for link in candidates if len(candidates) > 1 else ():
+            try:
+                link._identify()
+            except Silence:
+                silent = silent or link
+            if link.daemon_id == daemon_id:
+                return link
+        if silent:
+            raise _silent(silent.address)
+        return self
 
     def notice_replacement(self) -> None:
         """Update `daemon_id` if a daemon answers. It makes no call while the server is the same."""
@@ -154,7 +228,7 @@ class Link:
             self.close_idle()
         if (now := time.monotonic()) > self._silent_until:
             try:
-                self._greet(now + _GLANCE)
+                self._greet(_GLANCE)
             except Silence:
                 self._silent_until = now + _AFTER_SILENCE
             except (OSError, errors.ShmdError):
@@ -164,36 +238,68 @@ class Link:
         while connection := _take(self._idle_grpc) or _take(self._idle_descriptor):
             connection.close()
 
+    def _identify(self) -> None:
+        """Bring `daemon_id` up to date, but neither start a daemon nor wait for one to appear."""
+        self.close_idle()
+        for _ in range(3):
+            try:
+                self._greet(PATIENCE)
+            except (ConnectionResetError, BrokenPipeError):
+                continue  # a server is being replaced
+            except (OSError, errors.ShmdError):
+                pass
+            return
+
+    def _ping(self, patience: float) -> None:
+        """Raises Silence unless the server answers something, if only a refusal.
+
+        An HTTP/2 PING would not do: grpcio's own threads answer it while the server is stuck.
+        """
+        presence = self._presence
+        hello = wire.DescriptorRequest(hello=wire.Hello(token=presence.token if presence else "-"))
+        try:
+            with contextlib.closing(DescriptorConnection(self.address)) as connection:
+                connection.exchange(hello, ignore_reply, patience)
+        except BlockingIOError:
+            raise Silence from None  # so many connections wait that the kernel takes no more
+        except (OSError, errors.ShmdError) as error:
+            # If the server has gone, the connection of the waiting call says so too.
+            if isinstance(error, TimeoutError):
+                raise  # from the caller's alarm
+
     def _pursue(self) -> None:
-        """This process may make no further call, while others wait for a name that it claimed."""
-        while self._abandoned and self._pursuing.acquire(blocking=False):
+        """This process may make no further call, while others wait for a name that it claimed.
+
+        A stopped daemon is awaited on one connection, where trying again would fill its backlog.
+        If there is no daemon this ends, and leaves the list to the next call.
+        """
+        failures = 0
+        while self._abandoned and failures < _PURSUITS and self._pursuing.acquire(blocking=False):
             try:
                 time.sleep(_BRIEF)
-                self._try_flushing()
+                self._flush_abandoned(math.inf)
+                failures = 0
+            except (OSError, errors.ShmdError):
+                self.close_idle()
+                failures += 1
             finally:
                 self._pursuing.release()
 
-    def _flush_abandoned(self, deadline: float) -> None:
+    def _flush_abandoned(self, patience: float) -> None:
         # Each stays listed until it is done, so that no thread's next call can overtake it.
         for request_id in list(self._abandoned):
-            self._call("Remove", pb.RemoveRequest(abandon=request_id).SerializeToString(), deadline)
+            self._call("Remove", pb.RemoveRequest(abandon=request_id).SerializeToString(), patience)
             with contextlib.suppress(ValueError):
                 self._abandoned.remove(request_id)
 
-    def _try_flushing(self) -> None:
-        with contextlib.suppress(errors.ShmdError):
-            self._retry(self._flush_abandoned, _BRIEF)
-
-    def _call(
-        self, method: str, body: bytes, deadline: float, reminder: Reminder | None = None
-    ) -> bytes:
+    def _call(self, method: str, body: bytes, patience: float, check: Check | None = None) -> bytes:
         if not (self._idle_grpc and self._presence):
             # The descriptor socket first: it is the one that elects, and that outlives a restart.
-            self._greet(min(deadline, time.monotonic() + PATIENCE))
+            self._greet(patience)
         token = self.presence.token
         connection = _take(self._idle_grpc) or self._trusted(GrpcConnection(self.address))
         try:
-            return connection.call(method, body, token, deadline, reminder)
+            return connection.call(method, body, token, patience, check)
         finally:
             _put_back(self._idle_grpc, connection)
 
@@ -202,66 +308,84 @@ class Link:
         submission: pb.Submission,
         answers: DescriptorConnection,
         use: Use[T],
-        deadline: float,
-        reminder: Reminder | None,
+        patience: float,
+        check: Check | None,
     ) -> T:
         submission.reply_to = answers.welcome.reply_to
         if submission.reply_to:
             connection = _take(self._idle_grpc) or self._trusted(GrpcConnection(self.address))
             try:
-                connection.submit(submission.SerializeToString(), answers, deadline, reminder)
+                connection.submit(submission.SerializeToString(), answers, patience, check)
             finally:
                 _put_back(self._idle_grpc, connection)
             return answers.receive(use)
         # A daemon before 0.3.0 takes two calls for it.
         method = "Allocate" if submission.HasField("allocate") else "Acquire"
         body = getattr(submission, method.lower()).SerializeToString()
-        grant = parse_reply(pb.Grant, self._call(method, body, deadline, reminder))
+        grant = parse_reply(pb.Grant, self._call(method, body, patience, check))
         reply = wire.DescriptorReply(segment=grant.segment, claimed=grant.claimed)
         if not grant.ticket:
             return use(reply, [])
         readonly = submission.readonly and not grant.claimed
         redeem = wire.Redeem(segment=grant.segment.id, ticket=grant.ticket, readonly=readonly)
         request = wire.DescriptorRequest(redeem=redeem)
-        return answers.exchange(
-            request, lambda _, fds: use(reply, fds), time.monotonic() + PATIENCE
-        )
+        return answers.exchange(request, lambda _, fds: use(reply, fds), PATIENCE)
 
-    def _greet(self, deadline: float) -> wire.Welcome:
-        connection = self._descriptor_connection(deadline)
+    def _greet(self, patience: float) -> wire.Welcome:
+        connection = self._descriptor_connection(patience)
         _put_back(self._idle_descriptor, connection)
         return connection.welcome
 
-    def _descriptor_connection(self, deadline: float) -> DescriptorConnection:
+    def _descriptor_connection(self, patience: float) -> DescriptorConnection:
         while connection := _take(self._idle_descriptor):
             if self._presence and connection.welcome.token == self._presence.token:
                 return connection
             connection.close()
         connection = self._trusted(DescriptorConnection(self.address))
         try:
-            with self._hello_lock:
-                connection.welcome = self._hello(connection, deadline)
+            self._hello(connection, patience)
         except BaseException:
             connection.close()
             raise
         return connection
 
-    def _hello(self, connection: DescriptorConnection, deadline: float) -> wire.Welcome:
-        if self._presence:
-            with contextlib.suppress(errors.UnknownToken):
-                again = wire.DescriptorRequest(hello=wire.Hello(token=self._presence.token))
-                return connection.exchange(again, lambda reply, _: reply.welcome, deadline)
-        welcome, presence = connection.exchange(
+    def _hello(self, connection: DescriptorConnection, patience: float) -> None:
+        while not connection.welcome.token:
+            if former := self._presence:
+                with contextlib.suppress(errors.UnknownToken):
+                    again = wire.DescriptorRequest(hello=wire.Hello(token=former.token))
+                    connection.welcome = connection.exchange(again, _welcome_of, patience)
+                    return
+            introduce = functools.partial(self._introduce, connection, former, patience)
+            # The lock only saves work. Threads must not queue on it behind a silent daemon.
+            if not if_free(self._hello_lock, introduce, _GLANCE):
+                introduce()
+
+    def _introduce(
+        self, connection: DescriptorConnection, former: Presence | None, patience: float
+    ) -> None:
+        """Become a new client. If another thread or a signal handler is first, its hello counts."""
+        if self._presence is not former:
+            return
+        welcome, offered = connection.exchange(
             wire.DescriptorRequest(hello=wire.Hello()),
             lambda reply, descriptors: (reply.welcome, Presence.take(reply, descriptors)),
-            deadline,
+            patience,
         )
-        self._presence = presence
-        former, self.daemon_id = self.daemon_id, presence.daemon_id
-        if former not in (None, presence.daemon_id):
+        presence = self._successors.setdefault(former.token if former else "", offered)
+        known = self.daemon_id
+        self.daemon_id, self._presence = presence.daemon_id, presence
+        if presence is offered:
+            connection.welcome = welcome
+        else:
+            try:
+                goodbye = wire.DescriptorRequest(goodbye=wire.Goodbye())
+                connection.exchange(goodbye, ignore_reply, patience)
+            finally:
+                offered.drop()
+        if known not in (None, presence.daemon_id):
             for callback in on_new_daemon:
                 callback(self)
-        return welcome
 
     def _trusted(self, connection: S) -> S:
         """Any user can bind an abstract name, and would then be handed our tensors."""
@@ -277,22 +401,27 @@ class Link:
         return connection
 
     def _retry(
-        self, attempt: Callable[[float], T], patience: float, waits_until: float | None = None
+        self,
+        attempt: Callable[[float], T],
+        patience: float,
+        timeout: float = 0.0,
+        waits: bool = False,
     ) -> T:
-        began = time.monotonic()
-        deadline, pause, credit = began + patience, 0.0, math.inf
+        """`timeout` is the user's. With `waits`, the daemon may take that long to answer."""
+        began = tried = time.monotonic()
+        left, pause = patience, 0.0
+        # A daemon that is starting or restarting gets its full time, whatever the timeout.
+        if _NO_WAIT < timeout < patience and (self._presence or not self.may_start):
+            left = _patience_for(timeout)
+        first, spent = left, 0.0
         while True:
-            tried = time.monotonic()
             try:
-                if self._abandoned and attempt != self._flush_abandoned:
-                    self._flush_abandoned(deadline)
-                return attempt(deadline)
+                if self._abandoned:
+                    self._flush_abandoned(left)
+                return attempt(left)
             except Silence:
-                raise errors.with_remedy(
-                    errors.DaemonUnavailable,
-                    f"the daemon at {self.address} takes connections but does not answer",
-                    "It may be stopped, or failing to start: see its log.",
-                ) from None
+                late = _NO_WAIT < timeout <= time.monotonic() - began
+                raise _silent(self.address, late) from None
             except TimeoutError:
                 raise  # the daemon's, or from the caller's alarm: our sockets have no timeouts
             except OSError as error:
@@ -303,21 +432,26 @@ class Link:
             self.close_idle()
             _raise_if_permanent(failure, self.address)
             now = time.monotonic()
-            if waits_until is not None and isinstance(failure, ConnectionResetError):
+            # No one try counts for much: this process may have been stopped during it.
+            spent += min(now - tried, patience / 5)
+            if waits and isinstance(failure, ConnectionResetError):
                 # Was it waiting on a live server? A short attempt may have been waiting for one to
                 # start, so once the caller's time is up those no longer count.
-                lasted = 0.1 if now < waits_until else patience / 2
-                if now - tried > lasted:
-                    deadline, pause = now + patience, 0.0
-            if now > deadline or (
-                self.daemon_id is None and not self.may_start and now > began + _FIRST_PATIENCE
+                lasted = 0.1 if now < began + timeout else patience / 2
+                if now - tried - pause > lasted:
+                    spent = pause = 0.0
+            if failure.errno == errno.EAGAIN:  # its backlog is full
+                if spent > first:
+                    raise _silent(self.address, _NO_WAIT < timeout <= now - began) from failure
+            elif spent > patience or (
+                self.daemon_id is None and not self.may_start and spent > _FIRST_PATIENCE
             ):
                 raise _no_answer(self.address, failure) from failure
             if self.may_start and patience > _BRIEF and _start_if_absent(self.address):
-                # Not the daemon's fault: with many ranks starting at once, this takes a while.
-                # Only the first start counts in full, in case the daemon keeps dying.
-                deadline += min(time.monotonic() - now, credit)
-                credit = patience
+                # With many ranks starting at once this takes a while, which is not the daemon's
+                # fault. It counts a little, in case the daemon keeps dying.
+                spent += min(time.monotonic() - now, patience / 10)
+            tried, left = time.monotonic(), max(patience - spent, patience / 5)
             time.sleep(pause)
             pause = min(2 * pause + 0.002, 0.05)
 
@@ -332,6 +466,18 @@ def say_goodbye() -> None:
 
 def ignore_reply(reply: wire.DescriptorReply, descriptors: list[int]) -> None:
     pass
+
+
+def _welcome_of(reply: wire.DescriptorReply, descriptors: list[int]) -> wire.Welcome:
+    return reply.welcome
+
+
+def _nothing(patience: float) -> None:
+    """An attempt for `_retry`, which reports abandoned requests before each."""
+
+
+def _patience_for(seconds_left: float) -> float:
+    return min(max(seconds_left, _LEAST_PATIENCE), PATIENCE)
 
 
 def _take(idle: list[T]) -> T | None:
@@ -372,6 +518,14 @@ def _raise_if_permanent(failure: OSError, address: Address) -> None:
         ) from failure
     if failure.errno in (errno.ENOTDIR, errno.EPROTOTYPE, errno.ENAMETOOLONG):
         raise _no_answer(address, failure) from failure
+
+
+def _silent(address: Address, past_timeout: bool = False) -> errors.DaemonUnavailable:
+    return errors.with_remedy(
+        SilentPastTimeout if past_timeout else errors.DaemonUnavailable,
+        f"the daemon at {address} takes connections but does not answer",
+        "It may be stopped, or failing to start: see its log.",
+    )
 
 
 def _no_answer(address: Address, failure: OSError) -> errors.DaemonUnavailable:

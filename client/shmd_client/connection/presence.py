@@ -18,6 +18,8 @@ class Presence:
     daemon_id: int
     # A descriptor of the presence page that is no lease, to ask about others' leases with.
     probe: int
+    # The address of the mapping that is its lease.
+    page: int
 
     @classmethod
     def take(cls, reply: wire.DescriptorReply, descriptors: list[int]) -> "Presence":
@@ -27,7 +29,13 @@ class Presence:
         libc.madvise(page, mmap.PAGESIZE, mmap.MADV_DONTFORK)
         # The probe is never closed: another thread may be using it, and it pins the inode number.
         descriptors.remove(probe)
-        return cls(reply.welcome.token, reply.welcome.presence, os.fstat(probe).st_ino, probe)
+        welcome = reply.welcome
+        return cls(welcome.token, welcome.presence, os.fstat(probe).st_ino, probe, page)
+
+    def drop(self) -> None:
+        """Only for one that was never used."""
+        libc.munmap(self.page, mmap.PAGESIZE)
+        os.close(self.probe)
 
     @property
     def pid(self) -> int:

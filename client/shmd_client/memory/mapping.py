@@ -113,33 +113,65 @@ _sweep_at = 0
 # Sorted by address.
 _starts: list[int] = []
 _refs: list[weakref.ref[Mapping]] = []
+# `no_fork` keeps other threads out of those tables, but not a signal handler or a finalizer. One
+# that finds them in use leaves its mapping here, for the next `register` to enter.
+_arrivals: list[weakref.ref[Mapping]] = []
+_in_use = False
 
 
 def register(mapping: Mapping) -> None:
-    global _sweep_at
+    global _in_use
     with no_fork:
-        if mapping.reusable:
-            _by_id[mapping.segment.id, mapping.readonly] = weakref.ref(mapping)
-        first = bisect.bisect_left(_starts, mapping.address)
-        last = bisect.bisect_left(_starts, mapping.address + mapping.segment.size, first)
-        _starts[first:last], _refs[first:last] = [mapping.address], [weakref.ref(mapping)]
-        if len(_refs) + len(_by_id) > _sweep_at:
-            for key in [key for key, ref in _by_id.items() if not ref()]:
-                del _by_id[key]
-            live = [(start, ref) for start, ref in zip(_starts, _refs, strict=True) if ref()]
-            _starts[:], _refs[:] = [start for start, _ in live], [ref for _, ref in live]
-            _sweep_at = 4 * len(live) + 256
+        _arrivals.append(weakref.ref(mapping))
+        if _in_use:
+            return
+        try:
+            _in_use = True
+            while _arrivals:
+                _enter(_arrivals[0])
+                del _arrivals[0]
+        finally:
+            _in_use = False
+
+
+def _enter(ref: weakref.ref[Mapping]) -> None:
+    global _sweep_at, _starts, _refs
+    if not (mapping := ref()):
+        return
+    if mapping.reusable:
+        _by_id[mapping.segment.id, mapping.readonly] = ref
+    first = bisect.bisect_left(_starts, mapping.address)
+    place = slice(first, bisect.bisect_left(_starts, mapping.address + mapping.segment.size, first))
+    _starts[place], _refs[place] = [mapping.address], [ref]
+    if len(_refs) + len(_by_id) > _sweep_at:
+        for key in [key for key, ref in _by_id.items() if not ref()]:
+            del _by_id[key]
+        live = [(start, ref) for start, ref in zip(_starts, _refs, strict=True) if ref()]
+        _starts, _refs = [start for start, _ in live], [ref for _, ref in live]
+        _sweep_at = 4 * len(live) + 256
 
 
 def mapped(segment_id: int, readonly: bool) -> Mapping | None:
+    for arrival in _arrivals.copy():
+        if (m := arrival()) and m.reusable and (m.segment.id, m.readonly) == (segment_id, readonly):
+            return m
     ref = _by_id.get((segment_id, readonly))
     return ref() if ref else None
 
 
 def containing(address: int) -> Mapping | None:
+    global _in_use
     with no_fork:
-        index = bisect.bisect_right(_starts, address) - 1
-        mapping = _refs[index]() if index >= 0 else None
+        was_in_use = _in_use
+        try:
+            _in_use = True
+            for ref in _arrivals:
+                if (mapping := ref()) and 0 <= address - mapping.address < mapping.segment.size:
+                    return mapping
+            index = bisect.bisect_right(_starts, address) - 1
+            mapping = _refs[index]() if index >= 0 else None
+        finally:
+            _in_use = was_in_use
     return mapping if mapping and address < mapping.address + mapping.segment.size else None
 
 

@@ -4,20 +4,20 @@ import contextlib
 import functools
 import logging
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from shmd_client.adapters import cuda_mapping
 from shmd_client.connection import listing
 from shmd_client.connection.link import Link, ignore_reply, new_id
+from shmd_client.memory import threads
 from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.mapping import Mapping, mapped, register
 from shmd_client.process import no_fork
-from shmd_client.transport.rpc import Reminder
 from shmd_client.transport.sockets import Descriptor
-from shmd_protos.errors import DaemonUnavailable, InvalidRequest, LimitReached
+from shmd_protos.errors import DaemonUnavailable, InvalidRequest, LimitReached, NotFound
 from shmd_protos.units import format_duration
 from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -32,8 +32,30 @@ _SMALL_BYTES = 64 << 10
 
 Prepare = Callable[[Mapping, int], None]
 
-# What each thread is filling, to catch an `init` that would wait for itself.
-_filling: set[tuple[int, int, Link, str, str]] = set()
+
+@dataclass(eq=False, slots=True)
+class _Creation:
+    """A request that may get a claim, for as long as the call that made it runs.
+
+    A signal handler, a finalizer or the `init` may ask for the same name, and must not wait for
+    this call, which cannot go on until they return.
+    """
+
+    # The process, the thread, the name and the variant.
+    key: tuple[int, int, str, str]
+    link: Link
+    claim: str
+    # Until the user's code begins to fill the name, a later request can take this one's place.
+    can_give_way: bool
+    gave_way: bool = False
+    # What that request got. It is held so that this one finds the name there.
+    successor: Mapping | None = None
+    # Once it is filled, a later request can publish it.
+    publication: pb.PublishRequest | None = None
+    published: bool = False
+
+
+_creations: set[_Creation] = set()
 
 
 class _Received(NamedTuple):
@@ -56,51 +78,129 @@ def obtain(
     With `spec.nbytes` set, `init` gets the new memory. Without, `build` returns a segment from
     `allocate`. If either raises, the name is free again.
     """
+    key = (os.getpid(), threads.caller(), request.name, request.variant)
+    interrupted = _interrupted(link, key) if _creations and not request.parent else []
+    for earlier in interrupted:
+        if earlier.publication and not (earlier.published or earlier.gave_way):
+            earlier.link.publish(earlier.publication)
+            earlier.published = True
     # Either socket gets a name that is ready, but Open is the quicker, and a wasted trip if it is
     # absent. A process that has just had to create one name will likely have to create the next.
-    creating = request.create and request.spec.pool == "cpu"
-    if not (skips_open := creating and link.expects_absent):
+    if interrupted or not (link.expects_absent and request.create and request.spec.pool == "cpu"):
         # Filled in place, here and below: keywords and nested messages cost several times as much.
         ready = wire.DescriptorRequest()
         ready.open.acquire.CopyFrom(request)
         ready.open.readonly = readonly
-        if mapping := link.exchange(ready, functools.partial(_map, link, readonly)):
+        use = functools.partial(_map, link, readonly)
+        if mapping := link.exchange(ready, use, timeout=request.wait):
             return _opened(mapping)
-    me = (os.getpid(), threading.get_ident(), link, request.name, request.variant)
-    if me in _filling:
+    for earlier in interrupted:
+        _take_over(earlier, request)
+    mine = _Creation(key, link, new_id(), can_give_way=True)
+    if not (mapping := _submit(mine, request, readonly, init, build)):
+        # Only once, or a handler that runs often and removes the name could starve this call.
+        again = _Creation(key, link, new_id(), can_give_way=False)
+        mapping = _submit(again, request, readonly, init, build)
+    assert mapping
+    for earlier in interrupted:
+        earlier.successor = mapping
+    return mapping
+
+
+def _interrupted(link: Link, key: tuple[int, int, str, str]) -> list[_Creation]:
+    same_name = [creation for creation in _creations.copy() if creation.key == key]
+    # Two paths may lead to one daemon.
+    return [c for c in same_name if c.link is link or c.link.daemon_id == link.presence.daemon_id]
+
+
+def _take_over(earlier: _Creation, request: pb.AcquireRequest) -> None:
+    """Get an interrupted call out of the way of `request`, or raise."""
+    if earlier.published:
+        return
+    if not (earlier.gave_way or (earlier.can_give_way and request.create)):
         raise InvalidRequest(
-            f'"{request.name}" is asked for by its own init, which would never end'
+            f'"{request.name}" is being created by this very thread, so a wait for it would never '
+            "end. It is asked for by its own init or build, or by a signal handler or finalizer "
+            "that interrupted the call. Ask once that call has returned."
         )
+    earlier.gave_way = True
+    earlier.link.abandon(earlier.claim)
+
+
+def _submit(
+    creation: _Creation,
+    request: pb.AcquireRequest,
+    readonly: bool,
+    init: Callable[[Mapping], object] | None,
+    build: Callable[[], Mapping] | None,
+) -> Mapping | None:
+    """None if it gave way to a later request."""
+    link, creating = creation.link, request.create and request.spec.pool == "cpu"
     submission = pb.Submission(acquire=request, readonly=readonly)
-    submission.acquire.request_id = claim = new_id()
+    submission.acquire.request_id = creation.claim
     # With a `keep`, the name would outlast a failure to map it.
     submission.acquire.zeros = zeros = (
         creating
         and not (init or build or readonly or request.keep)
         and request.spec.nbytes <= _SMALL_BYTES
     )
-    with _abandoned_on_failure(link, claim):
-        remind = functools.partial(_remind, link, request.name, time.monotonic())
-        reminder = Reminder(1.0 if skips_open else REMINDER_SECONDS, REMINDER_SECONDS, remind)
-        receive = functools.partial(_receive, link, readonly, zeros)
-        received = link.submit(submission, receive, reminder)
-        if creating:
-            link.expects_absent = received.claimed or received.unbacked is not None
-        if not received.claimed:
-            return _prepared(received)
-        try:
-            _filling.add(me)
-            filled = build() if build else _prepared(received)
-            if init:
-                init(filled)
-            filled.finish()
-        finally:
-            _filling.discard(me)
-        # Before publishing, so that nobody can see the name and then see it vanish.
-        mapping = redeem(link, filled.segment.id, "", readonly) if readonly else filled
-        link.publish(pb.PublishRequest(request_id=new_id(), segment=filled.segment.id, claim=claim))
-        mapping.segment.name = request.name
-        return mapping
+    try:
+        if request.create:
+            _creations.add(creation)
+        with _abandoned_on_failure(link, creation.claim, request.wait):
+            receive = functools.partial(_receive, link, readonly, zeros)
+            try:
+                received = link.submit(submission, receive, _Reminder(link, request.name))
+            except (InvalidRequest, NotFound):
+                if creation.gave_way:
+                    return None
+                raise
+            if creating:
+                link.expects_absent = received.claimed or received.unbacked is not None
+            if not received.claimed:
+                return _prepared(received)
+            mapping = _fill(creation, received, readonly, init, build)
+            if mapping:
+                mapping.segment.name = request.name
+            else:
+                link.abandon(creation.claim)  # again, as the daemon's memory of that is short
+            return mapping
+    finally:
+        _creations.discard(creation)
+
+
+def _fill(
+    creation: _Creation,
+    received: _Received,
+    readonly: bool,
+    init: Callable[[Mapping], object] | None,
+    build: Callable[[], Mapping] | None,
+) -> Mapping | None:
+    """Fill and publish a name that was claimed. None if it gave way before it began."""
+    link = creation.link
+    filled = None if build else _prepared(received)
+    if init or build:
+        creation.can_give_way = False
+    if creation.gave_way:
+        return None
+    if build:
+        filled = build()
+    assert filled
+    if init:
+        init(filled)
+    filled.finish()
+    # Before publishing, so that nobody can see the name and then see it vanish.
+    mapping = redeem(link, filled.segment.id, "", readonly) if readonly else filled
+    creation.publication = pb.PublishRequest(
+        request_id=new_id(), segment=filled.segment.id, claim=creation.claim
+    )
+    try:
+        if not creation.gave_way:
+            link.publish(creation.publication)
+    except NotFound:
+        if not creation.published:
+            raise
+    return None if creation.gave_way else mapping
 
 
 def allocate(
@@ -139,11 +239,20 @@ def redeem(
 def lend(mapping: Mapping, parent: int = 0) -> str:
     """A ticket for another process. It ends with the segment `parent`, if one is given."""
     request = wire.DescriptorRequest()
-    call, ticket = request.lend, new_id() if mapping.reusable else f"{mapping.label}.{new_id()}"
+    # It names its daemon, in a place where a receiver of an earlier release does not mind.
+    call, ticket = request.lend, f"{new_id()}@{mapping.daemon_id or 0:x}"
+    if not mapping.reusable:
+        ticket = f"{mapping.label}.{ticket}"
     call.segment, call.ticket, call.parent = mapping.segment.id, ticket, parent
     with _abandoned_on_failure(mapping.link, ticket):
         mapping.link.exchange(request, ignore_reply)
         return ticket
+
+
+def link_for(ticket: str, senders: Link) -> Link:
+    """This process's way to the daemon that has the ticket, whatever path its sender used."""
+    daemon_id = ticket.partition("@")[2]
+    return senders.to_daemon(int(daemon_id, 16)) if daemon_id else senders
 
 
 def _map(
@@ -197,8 +306,10 @@ def _prepared(received: _Received, prepare: Prepare | None = None) -> Mapping:
 
 
 @contextlib.contextmanager
-def _abandoned_on_failure(link: Link, request_id: str) -> Iterator[None]:
+def _abandoned_on_failure(link: Link, request_id: str, timeout: float = 0.0) -> Iterator[None]:
     """Whatever interrupts the block, Ctrl-C included, leave no claim or ticket behind."""
+    # Outside the block, so that calls that keep failing do not make that list ever longer.
+    link.report_abandoned(timeout)
     try:
         yield
     except BaseException as error:
@@ -206,14 +317,19 @@ def _abandoned_on_failure(link: Link, request_id: str) -> Iterator[None]:
         raise
 
 
-def _remind(link: Link, name: str, since: float) -> None:
-    waited = time.monotonic() - since
-    with contextlib.suppress(LimitReached):  # each of these calls takes another connection
-        if waited < REMINDER_SECONDS:
-            # The daemon has answered nothing yet, so it may be stopped. This raises if it is.
-            link.exchange(wire.DescriptorRequest(open=wire.Open()), ignore_reply)
+class _Reminder:
+    """Logs what a long wait is for."""
+
+    def __init__(self, link: Link, name: str) -> None:
+        self._link, self._name = link, name
+        self._since = self._last = time.monotonic()
+
+    def __call__(self) -> None:
+        if (now := time.monotonic()) - self._last < REMINDER_SECONDS:
             return
-        filling = (e.segment for e in listing.entries(link, name) if e.state == "filling")
-        creators = [segment.creator_pid for segment in filling if segment.name == name]
-        whom = f"pid {creators[0]} to fill it" if creators else "another process to publish it"
-        log.warning('"%s": waited %s for %s', name, format_duration(waited), whom)
+        self._last, name = now, self._name
+        with contextlib.suppress(LimitReached):  # this call takes another connection
+            filling = (e.segment for e in listing.entries(self._link, name) if e.state == "filling")
+            creators = [segment.creator_pid for segment in filling if segment.name == name]
+            whom = f"pid {creators[0]} to fill it" if creators else "another process to publish it"
+            log.warning('"%s": waited %s for %s', name, format_duration(now - self._since), whom)

@@ -9,9 +9,21 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from shmd_client import process
+
 T = TypeVar("T")
 
 _MAX_THREADS = 8
+_JOIN_SECONDS = 0.1
+
+# The thread that waits for each of ours.
+_callers: dict[int, int] = {}
+
+
+def caller() -> int:
+    """This thread's id, or that of the thread that it works for. A finalizer may run in either."""
+    me = threading.get_ident()
+    return _callers.get(me, me)
 
 
 def for_each(work: Callable[[T], object], jobs: Iterable[T], worth: int) -> None:
@@ -30,11 +42,19 @@ def for_each(work: Callable[[T], object], jobs: Iterable[T], worth: int) -> None
 
     def assist(working: threading.Lock) -> None:
         with working:
+            _callers[threading.get_ident()] = waiting
             run()
+            del _callers[threading.get_ident()]
 
+    waiting = caller()
+    # A signal handler may have interrupted the holder of this lock, which the work may need.
+    if process.no_fork._is_owned():  # type: ignore[attr-defined]
+        worth = 1
     wanted = min(len(os.sched_getaffinity(0)), worth, _MAX_THREADS) if worth > 1 else 1
     locks = [threading.Lock() for _ in range(wanted - 1)]
-    threads = [threading.Thread(target=assist, args=(lock,)) for lock in locks]
+    # A handler may also have interrupted `threading` itself, inside a lock that a new thread needs.
+    # Then a daemon thread still starts, but does not run or end until the handler has returned.
+    threads = [threading.Thread(target=assist, args=(lock,), daemon=True) for lock in locks]
     try:
         for thread in threads:
             thread.start()
@@ -46,7 +66,7 @@ def for_each(work: Callable[[T], object], jobs: Iterable[T], worth: int) -> None
         for lock in locks:
             _wait_for(lock, failures)
     for thread in filter(threading.Thread.is_alive, threads):
-        thread.join()
+        thread.join(_JOIN_SECONDS)
     if failures:
         del failures[1:]  # a traceback would keep them, and through them the caller's memory
         raise failures.pop()

@@ -180,7 +180,7 @@ def is_sent_by_value(storage: torch.UntypedStorage) -> bool:
 def reduce_mapping(mapping: Mapping) -> Any:
     # Pickle remembers objects, so however many tensors share a mapping, they share one ticket.
     carrier, tickets = _carrier.get((None, []))
-    parent = carrier.segment.id if carrier and carrier.link is mapping.link else 0
+    parent = carrier.segment.id if carrier and carrier.daemon_id == mapping.daemon_id else 0
     mapping.finish()
     ticket = segments.lend(mapping, parent)
     tickets.append((mapping.link, ticket))
@@ -189,6 +189,7 @@ def reduce_mapping(mapping: Mapping) -> Any:
 
 def _rebuild_mapping(link: Link, segment_id: int, ticket: str, readonly: bool) -> Mapping:
     """All that comes from one of a sender's mappings shares one here, and no other load does."""
+    link = segments.link_for(ticket, link)
     origin = segment_id, ticket.rpartition(".")[0]
     mapping = segments.redeem(
         link, segment_id, ticket, readonly, _received.get(origin) if readonly else None

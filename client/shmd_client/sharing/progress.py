@@ -44,7 +44,8 @@ class Progress:
     def __exit__(self, *exception: object) -> None:
         if self._thread:
             self._over.set()
-            self._thread.join()
+            # Its terminal may be stopped, or a signal handler may hold a lock that it needs.
+            self._thread.join(1.0)
         del self._doing  # it may refer to the data
 
     def _draw(self) -> None:

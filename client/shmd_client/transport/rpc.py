@@ -3,7 +3,6 @@
 import contextlib
 import select
 import socket
-import time
 import urllib.parse
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -28,16 +27,11 @@ _CONFIG = h2.config.H2Configuration(
 _WINDOW = 8 << 20
 _FIRST_WINDOW = 65535
 _CANCELLED, _UNAVAILABLE = 1, 14
+FIRST_CHECK = 1.0
 
-
-@dataclass(frozen=True)
-class Reminder:
-    """Something to do at intervals while a call is waiting."""
-
-    # In seconds.
-    first: float
-    then_every: float
-    action: Callable[[], None]
+# Called when a call has waited FIRST_CHECK seconds. It raises Silence to end the wait, or returns
+# the seconds until it is to be called again.
+Check = Callable[[], float]
 
 
 @dataclass
@@ -59,14 +53,14 @@ class GrpcConnection(Socket):
         self._submissions: _Reply | None = None
 
     def call(
-        self, method: str, body: bytes, token: str, deadline: float, reminder: Reminder | None
+        self, method: str, body: bytes, token: str, patience: float, check: Check | None
     ) -> bytes:
         check_length(body)
         self.busy = True
         try:
             reply = self._start(method, token)
-            self._send(reply, frame(body), deadline, last=True)
-            self._wait(reply, lambda: False, deadline, reminder)
+            self._send(reply, frame(body), patience, last=True)
+            self._wait(reply, lambda: False, patience, check)
         except h2.exceptions.H2Error as error:
             # Such as running out of stream ids. A new connection starts afresh.
             raise ConnectionResetError(f"HTTP/2: {error!r}") from error
@@ -74,7 +68,7 @@ class GrpcConnection(Socket):
         return _result(reply)
 
     def submit(
-        self, body: bytes, answered_on: Socket, deadline: float, reminder: Reminder | None
+        self, body: bytes, answered_on: Socket, patience: float, check: Check | None
     ) -> None:
         """Sends a Submission, and returns once `answered_on` has input."""
         check_length(body)
@@ -82,8 +76,8 @@ class GrpcConnection(Socket):
         self._poll.register(answered_on.raw, select.POLLIN)
         try:
             reply = self._submissions = self._submissions or self._start("Submit", "")
-            self._send(reply, frame(body), deadline, last=False)
-            self._wait(reply, answered_on.has_input, deadline, reminder)
+            self._send(reply, frame(body), patience, last=False)
+            self._wait(reply, answered_on.has_input, patience, check)
             if reply.ended:
                 _result(reply)
                 raise ConnectionResetError("the daemon ended the stream")
@@ -111,7 +105,7 @@ class GrpcConnection(Socket):
         self._h2.send_headers(reply.stream, headers)
         return reply
 
-    def _send(self, reply: _Reply, data: bytes, deadline: float, last: bool) -> None:
+    def _send(self, reply: _Reply, data: bytes, patience: float, last: bool) -> None:
         while data and not reply.ended:
             window = self._h2.local_flow_control_window(reply.stream)
             room = min(window, self._h2.max_outbound_frame_size)
@@ -119,23 +113,27 @@ class GrpcConnection(Socket):
                 self._h2.send_data(reply.stream, data[:room], end_stream=last and room >= len(data))
                 data = data[room:]
             else:
-                self._receive(reply, deadline)
+                self._receive(reply, patience)
 
     def _wait(
-        self, reply: _Reply, done: Callable[[], bool], deadline: float, reminder: Reminder | None
+        self, reply: _Reply, done: Callable[[], bool], patience: float, check: Check | None
     ) -> None:
         """Until the call has ended, or `done()`."""
-        remind_at = time.monotonic() + reminder.first if reminder else deadline
+        step = FIRST_CHECK if check else patience
         while not reply.ended:
             try:
-                self._receive(reply, min(deadline, remind_at))
+                self._receive(reply, min(step, patience))
                 if done():
                     break
             except Silence:
-                if not reminder or remind_at >= deadline:
+                if not check or step >= patience:
                     raise
-                reminder.action()
-                remind_at = time.monotonic() + reminder.then_every
+                patience -= step
+                try:
+                    step = check()
+                except Silence:
+                    if not self.has_input():  # it may have answered just before it stopped
+                        raise
         # SETTINGS that came with the reply need an acknowledgement now, not at the next call: a
         # server ends the connection if it gets none in time.
         with contextlib.suppress(ConnectionError):
@@ -146,9 +144,9 @@ class GrpcConnection(Socket):
         if pending := self._h2.data_to_send():
             self.raw.sendall(pending, socket.MSG_NOSIGNAL)
 
-    def _receive(self, reply: _Reply, deadline: float) -> None:
+    def _receive(self, reply: _Reply, patience: float) -> None:
         self._flush()
-        self.wait_for_input(deadline)
+        self.wait_for_input(patience)
         try:
             data = self.raw.recv(1 << 16)
         except BlockingIOError:

@@ -15,6 +15,9 @@ from shmd_protos.framing import parse_reply, send_packet
 from shmd_protos.v1 import descriptors_pb2 as wire
 
 _FIRST_SLICE_MS = 10
+_SLICE = 0.2
+# A slice that ends this much too late shows that this process was not running.
+_STALL = 0.5
 
 T = TypeVar("T")
 
@@ -55,20 +58,32 @@ class Socket:
         """Or has been closed by the other side."""
         return bool(self._poll.poll(0))
 
-    def wait_for_input(self, deadline: float, stay_awake: bool = False) -> None:
-        """`stay_awake` is for input that usually comes sooner than a sleeping core would wake."""
+    def wait_for_input(self, patience: float, stay_awake: bool = False) -> None:
+        """Raises Silence once it has watched for `patience` seconds.
+
+        That is not a deadline, which would blame the daemon for time in which this process was
+        stopped or ran a signal handler. `stay_awake` is for input that usually comes sooner than a
+        sleeping core would wake.
+        """
         if stay_awake and native.core.input_comes_soon(self.raw.fileno()):
             return
         if self._poll.poll(_FIRST_SLICE_MS):
             return
+        left = grace = patience
         # In slices, because a signal that lands on another thread, or just before the call, does
         # not interrupt poll. Python runs its handler between two of them.
-        while not self._poll.poll(math.ceil(1000 * min(max(deadline - time.monotonic(), 0), 0.2))):
-            if time.monotonic() >= deadline:
-                # This process may have been the one that was stopped.
-                if not self._poll.poll(100):
-                    raise Silence
+        while left > 0:
+            began = time.monotonic()
+            if self._poll.poll(math.ceil(1000 * min(left, _SLICE))):
                 return
+            if (took := time.monotonic() - began) < _SLICE + _STALL:
+                left -= took
+            else:
+                # The daemon may have been suspended with us, and needs time to wake. Less each
+                # time, so that the wait ends even if every slice is late.
+                left, grace = max(left, grace) - _SLICE, grace / 2
+        if not self.has_input():
+            raise Silence
 
     def close(self) -> None:
         self.raw.close()
@@ -87,12 +102,12 @@ class DescriptorConnection(Socket):
         # What the daemon said to this connection's Hello.
         self.welcome = wire.Welcome()
 
-    def exchange(self, request: wire.DescriptorRequest, use: Use[T], deadline: float) -> T:
+    def exchange(self, request: wire.DescriptorRequest, use: Use[T], patience: float) -> T:
         self.busy = True
         # A daemon that turns a connection away says why before it closes, so read in any case.
         with _EVEN_IF_CLOSED:
             send_packet(self.raw, request.SerializeToString())
-        self.wait_for_input(deadline, stay_awake=True)
+        self.wait_for_input(patience, stay_awake=True)
         return self.receive(use)
 
     def receive(self, use: Use[T]) -> T:

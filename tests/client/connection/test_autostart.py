@@ -68,9 +68,9 @@ def test_a_slow_start_does_not_use_up_the_patience_for_the_daemon(no_daemon, ran
             late[0] += 50
             launch(address)
 
-        def attempt(deadline):
-            me.left = deadline - link.time.monotonic()
-            return me.client._link._greet(time.monotonic() + link.PATIENCE)
+        def attempt(patience):
+            me.left = patience
+            return me.client._link._greet(link.PATIENCE)
 
         discovery._launch = launch_late
         link.time = mock.Mock(monotonic=lambda: time.monotonic() + late[0], sleep=time.sleep)
@@ -79,7 +79,7 @@ def test_a_slow_start_does_not_use_up_the_patience_for_the_daemon(no_daemon, ran
 
     late, left = rank(no_daemon, env=no_daemon.variables).run(start_slowly)
     assert late == 50
-    assert left > 0
+    assert left > link.PATIENCE / 2
 
 
 @pytest.mark.parametrize("free", range(5))

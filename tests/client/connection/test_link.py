@@ -54,7 +54,7 @@ def test_a_claim_that_could_not_be_published_is_given_up_with_no_further_call(da
             os.kill(keeper, signal.SIGSTOP)
             os.kill(server, signal.SIGKILL)
             wait_for(lambda: not is_running(server))
-            link.Link.exchange.__defaults__ = (0.2,)
+            link.Link.exchange.__defaults__ = (0.2, 0.0)
             link.PATIENCE = 0.2
 
         me.client.acquire("x", 1, init=outage)

@@ -4,7 +4,6 @@ import contextlib
 import socket
 import tempfile
 import threading
-import time
 
 import h2.config
 import h2.connection
@@ -58,7 +57,7 @@ def call_answered_by(data):
         far.sendall(data)
         far.shutdown(socket.SHUT_WR)
         with capped():
-            return near.call("Status", b"", "", time.monotonic() + 20, None)
+            return near.call("Status", b"", "", 20, None)
 
 
 GOOD = reply_with(frame(b"message"))
@@ -114,7 +113,7 @@ def test_an_endless_reply_is_refused_at_the_limit_and_not_retried():
         thread = threading.Thread(target=flood, daemon=True)
         thread.start()
         with capped(seconds=5), pytest.raises(shmd.ShmdError, match=f"{MAX_REPLY_BYTES:,} bytes"):
-            near.call("Status", b"", "", time.monotonic() + 20, None)
+            near.call("Status", b"", "", 20, None)
         near.close()
         thread.join(20)
 
@@ -125,7 +124,7 @@ def test_any_packet_on_the_descriptor_socket(packet):
     with connected(DescriptorConnection) as (near, far):
         far.send(packet)
         with capped(), contextlib.suppress(shmd.ShmdError, ConnectionResetError):
-            assert near.exchange(request, lambda reply, _: reply.code, time.monotonic() + 20) == 0
+            assert near.exchange(request, lambda reply, _: reply.code, 20) == 0
 
 
 @pytest.mark.parametrize("use", [lambda c: c.pools(), lambda c: c.acquire("x", 1)])

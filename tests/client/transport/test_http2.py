@@ -2,7 +2,6 @@
 
 import contextlib
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import h2.config
@@ -22,7 +21,7 @@ HEAD = [(":status", "200"), ("content-type", "application/grpc")]
 
 
 def call(connection, body=b"", method="Status"):
-    return connection.call(method, body, "", time.monotonic() + 60, None)
+    return connection.call(method, body, "", 60, None)
 
 
 class Scripted:
@@ -162,7 +161,7 @@ def test_the_daemons_goaway_on_an_idle_connection_costs_the_next_call_nothing(cl
     connection = client._link._idle_grpc[-1]
     # A PING of the wrong length, to which the daemon must answer with a GOAWAY.
     connection.raw.send(b"\0\0\1\6\0\0\0\0\0\0")
-    connection.wait_for_input(time.monotonic() + 20)
+    connection.wait_for_input(20)
     assert client.pools()[0].name == "cpu"
     assert connection not in client._link._idle_grpc
 
