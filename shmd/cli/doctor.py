@@ -1,6 +1,7 @@
 """shmd doctor"""
 
 import contextlib
+import ctypes
 import dataclasses
 import importlib.metadata
 import mmap
@@ -29,19 +30,21 @@ from shmd_client.connection import listing
 from shmd_client.connection.discovery import find_daemon, find_namespace
 from shmd_client.connection.link import link_to
 from shmd_client.memory.backing import HUGE_PAGE
+from shmd_client.memory.cpu import open_pagemap
 from shmd_protos.address import DESCRIPTOR_SOCKET, SYSTEM_FOLDER, Address
 from shmd_protos.errors import ShmdError
 from shmd_protos.names import user_name
 from shmd_protos.units import format_size
 from shmd_protos.v1 import shmd_pb2 as pb
 from shmd_protos.version import __version__
-from shmd_system import headroom, memfd
+from shmd_system import confinement, headroom, memfd
 from shmd_system.cuda_driver import NOT_READY
 
 _STYLES = {"ok": "green", "warn": "bold yellow", "fail": "bold red"}
 _INDENT = 18
 _NEARLY_FULL = 0.9
 _LITTLE_MEMORY = 256 << 20
+_SHMEM_ENABLED = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
 # The setting, the least that is enough, and what depends on it.
 _SYSCTLS = (
     ("vm.max_map_count", 65530, "a process maps each segment that it holds"),
@@ -240,6 +243,7 @@ def _machine() -> Iterator[Finding]:
     """What a client started from this shell would meet."""
     yield _software()
     yield _kernel()
+    yield from _identity()
     yield _huge_pages()
     yield from _limits()
     for level in headroom.measure():
@@ -264,9 +268,20 @@ def _kernel() -> Finding:
     try:
         leases.check_kernel()
     except CannotStart as error:
+        if confinement.is_gvisor():
+            return _failure("kernel", confinement.GVISOR_PROBLEM, confinement.OTHER_RUNTIME)
         remedy = "Use a runtime that gives processes the host's Linux kernel, and mount /proc."
         return _failure("kernel", str(error), remedy)
     return Finding("kernel", f"Linux {platform.release()} counts leases")
+
+
+def _identity() -> Iterator[Finding]:
+    if problem := confinement.setuid_problem():
+        yield _warning("process", problem, "Start every process that shares names as one user.")
+    try:
+        open_pagemap().close()
+    except ShmdError as error:
+        yield _warning("process", error.problem, error.remedy)
 
 
 def _huge_pages() -> Finding:
@@ -274,34 +289,49 @@ def _huge_pages() -> Finding:
         # The probe would prove nothing: it is smaller than one of this kernel's huge pages.
         return Finding("huge pages", f"not sought, since pages are {format_size(mmap.PAGESIZE)}")
     try:
-        if _collapses():
+        if _gets_a_huge_page():
             return Finding("huge pages", "segments of 2 MiB or more get them")
     except ImportError as error:
         return _failure("version", f"the native module does not load: {error}", "Reinstall shmd.")
-    setting = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
-    if not setting.exists():
-        remedy = "Use a kernel built with CONFIG_TRANSPARENT_HUGEPAGE."
-    elif "[deny]" in setting.read_text():
-        remedy = f"As root: echo never > {setting} (shmd does not need `always`)."
-    elif "THP_enabled:\t0" in Path("/proc/self/status").read_text():
-        remedy = "A parent process turned them off with PR_SET_THP_DISABLE; start without it."
-    else:
-        remedy = (
-            "They need Linux 6.1 and unfragmented memory. As root: "
-            "echo 1 > /proc/sys/vm/compact_memory"
-        )
-    return _warning("huge pages", "unavailable, so large segments are slower to make", remedy)
+    cause, remedy = _why_no_huge_pages()
+    text = f"unavailable, so large segments are slower to make and to attach: {cause}"
+    return _warning("huge pages", text, remedy)
 
 
-def _collapses() -> bool:
-    """Tries it as a client would, since the settings alone do not tell."""
+def _gets_a_huge_page() -> bool:
+    """Backs one as a client would, and looks. Neither settings nor madvise's answer tell."""
     with contextlib.suppress(OSError), open(memfd.create("shmd-probe"), "wb") as file:
         size = 2 * HUGE_PAGE  # a smaller mapping need not start on a huge page
         file.truncate(size)
         os.posix_fallocate(file.fileno(), 0, mmap.PAGESIZE)
         region = native.core.Region(file.fileno(), size, mmap.MAP_SHARED)
-        return libc.madvise(region.address, HUGE_PAGE, libc.MADV_COLLAPSE)
+        libc.madvise(region.address, HUGE_PAGE, libc.MADV_COLLAPSE)
+        ctypes.memset(region.address, 0, 1)
+        mappings = Path("/proc/self/smaps").read_text("latin-1")
+        huge = re.search(rf"(?ms)^{region.address:08x}-.*?^ShmemPmdMapped: +(\d+)", mappings)
+        return bool(huge and int(huge[1]))
     return False
+
+
+def _why_no_huge_pages() -> tuple[str, str]:
+    """The cause and its remedy."""
+    if confinement.is_gvisor():
+        return "gVisor gives none", confinement.OTHER_RUNTIME
+    if not _SHMEM_ENABLED.exists():
+        return (
+            f"there is no {_SHMEM_ENABLED}",
+            "Use a kernel built with CONFIG_TRANSPARENT_HUGEPAGE.",
+        )
+    if "THP_enabled:\t0" in Path("/proc/self/status").read_text("latin-1"):
+        return "a parent process turned them off with PR_SET_THP_DISABLE", "Start without it."
+    setting = _SHMEM_ENABLED.read_text()
+    enable = f"As root, and at each boot: echo within_size > {_SHMEM_ENABLED}"
+    if "[deny]" in setting:
+        return "shmem_enabled is `deny`", enable
+    # For an empty range, a kernel takes any advice that it knows.
+    if re.search(r"\[(never|advise)]", setting) and not libc.madvise(0, 0, libc.MADV_COLLAPSE):
+        return "this kernel lacks MADV_COLLAPSE, which came with Linux 6.1", enable
+    return "the kernel found no free 2 MiB", "As root: echo 1 > /proc/sys/vm/compact_memory"
 
 
 def _limits() -> Iterator[Finding]:

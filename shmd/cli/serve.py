@@ -13,6 +13,8 @@ from shmd.daemon.config import Source, parse_duration, resolve
 from shmd.daemon.election import AddressTaken
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.keeper import supervisor
+from shmd.daemon.server import leases
+from shmd_system import confinement
 
 _MAX_LOG_BYTES = 16 << 20
 # The kernel drops those that the machine lacks, or that the cgroup's cpuset forbids.
@@ -59,6 +61,7 @@ def serve(
         supervisor.check_config(source, resolve(source).address)
         print("The settings are valid.")
         return
+    _check_kernel()
     if not on_demand:
         supervisor.serve(source)
         return
@@ -70,6 +73,18 @@ def serve(
         supervisor.serve(dataclasses.replace(source, metrics="off", idle_exit=idle_exit), _detach)
     except AddressTaken:
         return  # another client was quicker
+
+
+def _check_kernel() -> None:
+    """The server checks too, but by then no client that started this daemon is listening."""
+    try:
+        leases.check_kernel()
+    except CannotStart as error:
+        if confinement.is_gvisor():
+            raise CannotStart(
+                f"{confinement.GVISOR_PROBLEM}. {confinement.OTHER_RUNTIME}"
+            ) from error
+        raise
 
 
 def _detach() -> None:

@@ -1,15 +1,22 @@
 import ctypes
 import json
 import mmap
+import os
 import resource
+import subprocess
+from unittest import mock
 
 import pytest
 
+from shmd.cli import doctor as checks
+from shmd_client import libc
 from shmd_client.memory.cuda import devices
 from shmd_protos.units import format_size
 from shmd_system import headroom
+from tests.harness.needs import need, need_root
 
 PR_SET_THP_DISABLE = 41
+CLONE_NEWNS = 0x20000
 
 
 @pytest.fixture
@@ -58,6 +65,49 @@ def test_doctor_promises_no_huge_pages_where_pages_are_larger(daemon, doctor):
     assert "huge pages: not sought, since pages are 64.0 KiB" in report
 
 
+def before_linux_6_1(me):
+    libc.MADV_COLLAPSE = 9999  # which this kernel refuses just as those do the real one
+
+
+def test_doctor_measures_huge_pages_and_its_remedy_for_an_old_kernel_works(
+    daemon, doctor, tmp_path
+):
+    need_root()
+    setting = checks._SHMEM_ENABLED
+    need(setting.exists() and "[never]" in setting.read_text(), "the default for huge pages")
+
+    def within_size(me):
+        """The setting is the whole machine's. A mount's option is the same for its own files."""
+        before_linux_6_1(me)
+        assert not ctypes.CDLL(None).unshare(CLONE_NEWNS)
+        subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+        subprocess.run(["mount", "-t", "tmpfs", "-ohuge=within_size", "none", tmp_path], check=True)
+        checks.memfd = mock.Mock(create=lambda _: os.open(tmp_path, os.O_TMPFILE | os.O_RDWR))
+
+    def agrees_and_does_nothing(me):
+        libc.madvise = lambda *arguments: True
+
+    old = doctor(before=before_linux_6_1)
+    assert "lacks MADV_COLLAPSE, which came with Linux 6.1 -> " in old
+    assert f"echo within_size > {setting}" in old
+    assert "ok huge pages" in doctor(before=within_size)
+    assert "found no free 2 MiB" in doctor(before=agrees_and_does_nothing)
+
+
+def test_doctor_names_a_setuid_launcher_and_a_hidden_page_map(daemon, rank, doctor):
+    need_root()
+    assert " process: " not in doctor()
+    assert "warn process: this process has real uid 0 and effective uid 54321" in doctor(uid=54321)
+
+    def hidden(me):
+        os.setuid(54321)
+        return [(finding.text, finding.remedy) for finding in checks._identity()]
+
+    ((text, remedy),) = rank().run(hidden)
+    assert "not dumpable" in text
+    assert "PR_SET_DUMPABLE" in remedy
+
+
 def test_doctor_finds_what_was_made_wrong(start_daemon, rank, doctor):
     daemon = start_daemon("--capacity", "1MiB")
     rank(daemon).hold("x", 1 << 18)
@@ -81,6 +131,7 @@ def test_doctor_finds_what_was_made_wrong(start_daemon, rank, doctor):
         "warn limits: ulimit -v is 1.0 TiB",
         "warn memory: cgroup /job has 1.0 MiB of 8.0 GiB free",
         "warn huge pages: unavailable",
+        "turned them off with PR_SET_THP_DISABLE",
     ):
         assert expected in report
 

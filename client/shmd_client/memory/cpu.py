@@ -4,7 +4,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import numpy.typing as npt
@@ -17,6 +17,7 @@ from shmd_client.memory.mapping import Mapping
 from shmd_protos.errors import Mismatch, OutOfMemory
 from shmd_protos.units import format_size
 from shmd_protos.v1 import shmd_pb2 as pb
+from shmd_system import confinement
 
 # One page past the file's end. A failed resize_ leaves a tensor with its larger shape, and a write
 # that then overruns should fault rather than land in whichever segment is mapped next.
@@ -26,6 +27,13 @@ PIECE = 511 << 30
 # In an entry of /proc/PID/pagemap.
 _PRESENT, _SWAPPED, _FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 _PAGES_AT_ONCE = 1 << 18
+
+
+def open_pagemap() -> BinaryIO:
+    try:
+        return open("/proc/self/pagemap", "rb", buffering=0)
+    except (PermissionError, FileNotFoundError) as error:
+        raise confinement.no_pagemap(error) from error
 
 
 class CpuMapping(Mapping):
@@ -38,6 +46,8 @@ class CpuMapping(Mapping):
         flags = mmap.MAP_PRIVATE | libc.MAP_NORESERVE if readonly else mmap.MAP_SHARED
         try:
             self._region = native.core.Region(descriptor, self._length, flags)
+        except PermissionError as error:
+            raise confinement.denied("this process may not map the daemon's memory") from error
         except OSError as error:
             raise OutOfMemory(
                 f"cannot map {format_size(segment.size)} ({error.strerror}): this process has "
@@ -77,7 +87,7 @@ class CpuMapping(Mapping):
             return 0
         first, last = start // mmap.PAGESIZE, -(-stop // mmap.PAGESIZE)
         total = 0
-        with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+        with open_pagemap() as pagemap:
             for page in range(first, last, _PAGES_AT_ONCE):
                 count = min(_PAGES_AT_ONCE, last - page)
                 entries = np.frombuffer(os.pread(pagemap.fileno(), 8 * count, 8 * page), np.uint64)

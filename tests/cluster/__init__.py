@@ -1,0 +1,1 @@
+"""The recipes of docs/containers.md, under a real Slurm, runc and gVisor."""

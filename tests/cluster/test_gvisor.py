@@ -1,0 +1,41 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.harness.needs import need_program, need_root
+
+pytestmark = pytest.mark.integration
+
+
+@pytest.fixture
+def in_gvisor(tmp_path):
+    """Runs a program that may open this machine's sockets, and gives all that it printed."""
+    need_root()
+    runsc = [need_program("runsc"), f"--root={tmp_path}/runsc", "--network=none"]
+    runsc += ["--ignore-cgroups", "--host-uds=open", "do", "--force-overlay=false"]
+
+    def run(program, env):
+        command = [*runsc, sys.executable, "-uc", program]
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.run(command, env=env, stdin=subprocess.DEVNULL, timeout=100, **output)
+
+    return run
+
+
+def test_a_client_that_starts_a_daemon_and_doctor_both_name_gvisor(in_gvisor, no_daemon):
+    program = """
+import sys, shmd
+try:
+    shmd.Client().acquire_array("x", 1)
+except shmd.DaemonUnavailable as error:
+    print("client:", error)
+from shmd.cli.main import main
+sys.argv = ["shmd", "doctor"]
+main()
+"""
+    done = in_gvisor(program, no_daemon.env)
+    lines = done.stdout.splitlines()
+    for start in ("client:", "fail  kernel", "warn  huge pages", "warn  process"):
+        assert any(line.startswith(start) and "gVisor" in line for line in lines), done.stdout
+    assert done.returncode == 1
