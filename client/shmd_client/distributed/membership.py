@@ -46,11 +46,8 @@ class Membership:
             self.shortcut = (local.team, local, self._runner.queue, self._runner.turn, self._pid)
 
     def settle(self, request: Any) -> None:
-        """The last step of joining. The second barrier keeps the store up until all are done."""
-        transport = self.parts()[1]
-        self.barrier(transport)
-        peers.forget(request.store, request.group_rank)
-        self.barrier(transport)
+        """The last step of joining. It keeps the store as it is until all are done with it."""
+        self.barrier(self.parts()[1])
 
     def barrier(self, transport: Transport) -> None:
         nothing = [None] * len(self.members)

@@ -12,13 +12,14 @@ from torch.distributed import Store  # type: ignore[attr-defined]
 from shmd_client import native
 from shmd_client.connection.link import Link, new_id
 from shmd_client.connection.presence import Presence
+from shmd_client.distributed import rendezvous
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
 from shmd_protos.errors import Mismatch
 from shmd_protos.v1 import shmd_pb2 as pb
 
-# Covers the segment's layout, the signatures and what leaders send each other.
-FORMAT = 2
+# Covers joining, the segment's layout, the signatures and what leaders send each other.
+FORMAT = 3
 
 # A rank's entry is a state, and then the reason that it failed, as text.
 _ENTRY = 1024
@@ -53,13 +54,20 @@ def shared_segment(link: Link, name: str, nbytes: int, timeout: float) -> Mappin
     return segments.obtain(link, request)
 
 
+def node_beacon(link: Link, timeout: float) -> Mapping:
+    """Its note names this node, for as long as any process holds it.
+
+    Host names, boot ids and inode numbers all repeat among containers and cloned machines. Ranks
+    that read the same note do share memory.
+    """
+    return shared_segment(link, "node", 1, timeout)
+
+
 def meet(
     link: Link, store: Store, index: int, ranks: Sequence[int], timeout: float
 ) -> list[Member]:
     """Finds the members through torch's store."""
-    # Host names, boot ids and inode numbers all repeat among containers and cloned machines. Ranks
-    # that read the same token do share memory. Nobody lets go of it until all have read it.
-    beacon = shared_segment(link, "node", 1, timeout)
+    beacon = node_beacon(link, timeout)
     me = Member(
         rank=ranks[index],
         pid=os.getpid(),
@@ -69,11 +77,11 @@ def meet(
         host=os.uname().nodename,
         nonce=new_id(),
     )
-    store.set(_key(index), json.dumps([FORMAT, dataclasses.asdict(me)]))
+    # Where a rank with format 2 or below looks, so that it raises Mismatch and does not wait.
+    store.set(f"shmd/member/{index}", json.dumps([FORMAT, {}]))
     members = []
-    entries = store.multi_get([_key(other) for other in range(len(ranks))])
-    for rank, entry in zip(ranks, entries, strict=True):
-        their_format, fields = json.loads(entry)
+    entries = rendezvous.gather(store, index, len(ranks), [FORMAT, dataclasses.asdict(me)])
+    for rank, (their_format, fields) in zip(ranks, entries, strict=True):
         if their_format != FORMAT:
             raise Mismatch(
                 f"rank {rank} has a shmd with group format {their_format}, and rank {me.rank} one "
@@ -81,11 +89,6 @@ def meet(
             )
         members.append(Member(**fields))
     return members
-
-
-def forget(store: Store, index: int) -> None:
-    """A store can outlive the group, and the next group of this name must not read this entry."""
-    store.delete_key(_key(index))
 
 
 def _network() -> int:
@@ -96,10 +99,6 @@ def _network() -> int:
         return os.stat("/proc/self/ns/net").st_ino
     except OSError:
         return 0
-
-
-def _key(index: int) -> str:
-    return f"shmd/member/{index}"
 
 
 class Liveness:

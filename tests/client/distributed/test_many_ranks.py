@@ -54,12 +54,12 @@ def test_a_receive_asks_only_about_its_sender(group):
     assert group.asked == [7]
 
 
-def test_joining_reads_the_store_in_one_call(client):
+def test_joining_makes_a_few_calls_to_the_store_however_many_ranks_there_are(client):
     store = mock.Mock(wraps=dist.HashStore())
     for rank in range(1, SIZE):
         fields = vars(peers.Member(rank, rank, rank, "node", 0, "host", ""))
-        store.set(f"shmd/member/{rank}", json.dumps([peers.FORMAT, fields]))
+        store.set(f"shmd/meeting/1/{rank}", json.dumps(["", [peers.FORMAT, fields]]))
     store.reset_mock()
     members = peers.meet(link_to(*find_daemon(client.address)), store, 0, range(SIZE), 30)
     assert [member.rank for member in members] == list(range(SIZE))
-    assert len(store.method_calls) == 2
+    assert len(store.method_calls) == 5
