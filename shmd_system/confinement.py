@@ -19,7 +19,7 @@ GVISOR_PROBLEM = (
     "this process runs under gVisor, which lacks the file locks that count leases. No daemon runs "
     "in it, and with one outside, nothing here can tell that another process has died"
 )
-POLICY_REMEDY = (
+_POLICY_REMEDY = (
     "Under SELinux, `ausearch -m avc -ts recent` shows the denial, and audit2allow makes a rule of "
     "it. A container may instead run with `--security-opt label=disable`."
 )
@@ -40,6 +40,12 @@ def setuid_problem() -> str:
     )
 
 
+def mention_setuid(error: ShmdError) -> None:
+    """For an error about a name that is absent, and may be the real user's."""
+    if (problem := setuid_problem()) and problem not in str(error):
+        error.args = (f"{str(error).rstrip('.')}. Note that {problem}.",)
+
+
 def has_spare_descriptors(any_open: int) -> bool:
     """The kernel drops a passed descriptor alike at the limit and when a policy forbids it."""
     copies: list[int] = []
@@ -56,8 +62,29 @@ def has_spare_descriptors(any_open: int) -> bool:
 
 def denied(what: str) -> PermissionDenied:
     return with_remedy(
-        PermissionDenied, f"{what}: a security policy such as SELinux forbids it", POLICY_REMEDY
+        PermissionDenied, f"{what}: a security policy such as SELinux forbids it", _POLICY_REMEDY
     )
+
+
+def no_access(folder: str) -> PermissionDenied:
+    """For EACCES on the way to a daemon."""
+    problem = ": ".join(
+        filter(None, [f"this user may not open the sockets in {folder}", setuid_problem()])
+    )
+    remedy = (
+        "Ask the node's operator for access to that folder. If its permissions allow it already, "
+        f"a security policy forbids it. {_POLICY_REMEDY}"
+    )
+    return with_remedy(PermissionDenied, problem, remedy)
+
+
+def no_locks(error: OSError) -> ShmdError:
+    """For a failure to ask the kernel about a lock."""
+    if is_gvisor():
+        return with_remedy(ShmdError, GVISOR_PROBLEM, OTHER_RUNTIME)
+    if isinstance(error, PermissionError):
+        return denied("this process may not ask about the locks that show who is alive")
+    return ShmdError(f"the kernel does not say whether a process is alive: {error.strerror}")
 
 
 def no_pagemap(error: OSError) -> ShmdError:

@@ -307,7 +307,7 @@ def _gets_a_huge_page() -> bool:
         region = native.core.Region(file.fileno(), size, mmap.MAP_SHARED)
         libc.madvise(region.address, HUGE_PAGE, libc.MADV_COLLAPSE)
         ctypes.memset(region.address, 0, 1)
-        mappings = Path("/proc/self/smaps").read_text("latin-1")
+        mappings = os.fsdecode(Path("/proc/self/smaps").read_bytes())
         huge = re.search(rf"(?ms)^{region.address:08x}-.*?^ShmemPmdMapped: +(\d+)", mappings)
         return bool(huge and int(huge[1]))
     return False
@@ -322,7 +322,7 @@ def _why_no_huge_pages() -> tuple[str, str]:
             f"there is no {_SHMEM_ENABLED}",
             "Use a kernel built with CONFIG_TRANSPARENT_HUGEPAGE.",
         )
-    if "THP_enabled:\t0" in Path("/proc/self/status").read_text("latin-1"):
+    if "THP_enabled:\t0" in Path("/proc/self/status").read_text(errors="replace"):
         return "a parent process turned them off with PR_SET_THP_DISABLE", "Start without it."
     setting = _SHMEM_ENABLED.read_text()
     enable = f"As root, and at each boot: echo within_size > {_SHMEM_ENABLED}"

@@ -39,3 +39,20 @@ main()
     for start in ("client:", "fail  kernel", "warn  huge pages", "warn  process"):
         assert any(line.startswith(start) and "gVisor" in line for line in lines), done.stdout
     assert done.returncode == 1
+
+
+def test_with_a_daemon_outside_arrays_work_and_the_rest_names_gvisor(in_gvisor, daemon):
+    program = """
+import shmd
+client = shmd.Client()
+client.attach_array("x")[0] += 1
+try:
+    shmd.private_bytes(client.attach_array("x", readonly=True))
+except shmd.ShmdError as error:
+    print(error)
+"""
+    outside = daemon.client().acquire_array("x", 1)
+    done = in_gvisor(program, daemon.env)
+    assert "RuntimeWarning: this process runs under gVisor" in done.stdout
+    assert "gVisor, which has no /proc/self/pagemap" in done.stdout
+    assert (done.returncode, outside[0]) == (0, 1)

@@ -2,11 +2,13 @@
 
 import mmap
 import os
+import warnings
 from dataclasses import dataclass
 
 from shmd_client import libc
 from shmd_protos import locks
 from shmd_protos.v1 import descriptors_pb2 as wire
+from shmd_system import confinement
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Presence:
     @classmethod
     def take(cls, reply: wire.DescriptorReply, descriptors: list[int]) -> "Presence":
         """Map the presence page for as long as this process lives, and not in its children."""
+        if confinement.is_gvisor():
+            warnings.warn(f"{confinement.GVISOR_PROBLEM}.", RuntimeWarning, stacklevel=1)
         lease, probe = descriptors
         page = libc.mmap(mmap.PAGESIZE, libc.PROT_NONE, mmap.MAP_SHARED, lease)
         libc.madvise(page, mmap.PAGESIZE, mmap.MADV_DONTFORK)
@@ -44,4 +48,7 @@ class Presence:
 
     def is_alive(self, key: int) -> bool:
         """Ask the kernel, not the daemon, whether the process with that key still lives."""
-        return locks.is_locked(self.probe, key)
+        try:
+            return locks.is_locked(self.probe, key)
+        except OSError as error:
+            raise confinement.no_locks(error) from error

@@ -14,6 +14,7 @@ import numpy.typing as npt
 
 from shmd_client.adapters import tensors
 from shmd_client.connection import link as links
+from shmd_client.connection import marks
 from shmd_client.connection.link import Link
 from shmd_client.process import no_fork
 from shmd_protos.errors import InvalidRequest
@@ -78,6 +79,7 @@ class Mapping(Memory):
         self.segment = segment
         self.readonly = readonly
         self.daemon_id = link.daemon_id
+        self.mark = marks.take(link) if segment.name else None
         self.size = segment.size
         # Whether a later request may be given this mapping, private writes and all. Not an
         # object's: a server merges an adapter into what it loads, and an optimizer steps in place.

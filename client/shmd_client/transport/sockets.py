@@ -1,6 +1,7 @@
 """Sockets and descriptors that a forked child does not inherit, and the descriptor socket."""
 
 import contextlib
+import errno
 import math
 import select
 import socket
@@ -13,6 +14,7 @@ from shmd_protos import errors
 from shmd_protos.address import DESCRIPTOR_SOCKET, Address, peer_of
 from shmd_protos.framing import parse_reply, send_packet
 from shmd_protos.v1 import descriptors_pb2 as wire
+from shmd_system import confinement
 
 _FIRST_SLICE_MS = 10
 _SLICE = 0.2
@@ -115,7 +117,7 @@ class DescriptorConnection(Socket):
         descriptors: list[int] = []
         with process.no_fork:
             try:
-                data = native.core.receive(self.raw.fileno(), descriptors)
+                data = self._read(descriptors)
                 if not data:
                     raise ConnectionResetError("the daemon closed the connection")
                 reply = parse_reply(wire.DescriptorReply, data)
@@ -126,3 +128,14 @@ class DescriptorConnection(Socket):
                 return use(reply, descriptors)
             finally:
                 native.core.close_all(descriptors)
+
+    def _read(self, descriptors: list[int]) -> bytes:
+        try:
+            return native.core.receive(self.raw.fileno(), descriptors)
+        except OSError as error:
+            if error.errno == errno.EMFILE and confinement.has_spare_descriptors(self.raw.fileno()):
+                raise confinement.denied(
+                    "the kernel dropped a descriptor that the daemon sent, though this process "
+                    "has descriptors to spare"
+                ) from None
+            raise

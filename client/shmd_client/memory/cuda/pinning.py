@@ -7,6 +7,7 @@ import os
 import weakref
 
 from shmd_client import libc
+from shmd_client.connection import marks
 from shmd_client.connection.link import ignore_reply
 from shmd_client.memory.cpu import PIECE, CpuMapping
 from shmd_client.memory.cuda import devices, pending
@@ -55,6 +56,7 @@ def protected_view(of: Mapping) -> Mapping:
     mapping = of.link.exchange(_request(of, mapped=False), map_shared)
     mapping.readonly = mapping.protected = True
     mapping.reusable = False
+    mapping.mark = marks.take(of.link)  # a builder pins its segment before that has its name
     _lock_pages(mapping)
     libc.mprotect(mapping.address, mapping.segment.size, mmap.PROT_READ)
     register(mapping)
