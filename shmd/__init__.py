@@ -34,6 +34,7 @@ _LAZY = {
     "SegmentInfo": "shmd_client.connection.listing",
     "StaleWarning": "shmd_client.sharing.staleness",
     "PrivateMemoryWarning": "shmd_client.memory.mapping",
+    "loader_context": "shmd_client.loader.context",
     "private_bytes": "shmd_client.sharing.private",
     "spawn": "shmd_client.spawn.parent",
 }
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from shmd_client.client import Client as Client
     from shmd_client.connection.listing import PoolInfo as PoolInfo
     from shmd_client.connection.listing import SegmentInfo as SegmentInfo
+    from shmd_client.loader.context import loader_context as loader_context
     from shmd_client.loader.dataloader import DataLoader as DataLoader
     from shmd_client.memory.mapping import PrivateMemoryWarning as PrivateMemoryWarning
     from shmd_client.sharing.channel import Channel as Channel

@@ -69,7 +69,7 @@ def test_every_private_method_of_torch_that_the_client_overrides_is_listed():
             if isinstance(kind, type) and kind.__module__ == module.__name__:
                 bases = [base for base in kind.__mro__ if base.__module__.startswith("torch")]
                 overridden |= {n for n in vars(kind) if any(n in vars(base) for base in bases)}
-    assert "_get_iterator" in overridden
+    assert "_source_rank" in overridden
     assert set(filter(is_private, overridden - LISTED)) == set()
 
 
@@ -114,9 +114,8 @@ def use_the_backend(client):
             "torch._C._construct_storage_from_data_pointer",
             lambda _: torch_private.storage_at(0, "cpu", 0),
         ),
-        ("torch.utils.data.DataLoader._get_iterator", use_the_loader),
         ("torch.utils.data._utils.collate.collate_tensor_fn", use_the_loader),
-        ("torch.utils.data.DataLoader.check_worker_number_rationality", use_the_loader),
+        ("torch._utils.ExceptionWrapper", use_the_loader),
         (
             "torch._C._jit_debug_module_iterators",
             lambda _: shmd.private_bytes(torch.jit.trace(torch.nn.ReLU(), torch.ones(1))),

@@ -14,6 +14,7 @@ import torch
 
 from shmd_client import torch_private
 from shmd_client.connection.link import Link
+from shmd_client.loader.picklers import Dumps
 from shmd_client.memory import segments
 from shmd_client.memory.backing import HUGE_PAGE
 from shmd_client.memory.mapping import Mapping, containing
@@ -114,15 +115,17 @@ class _Run:
 class Packer:
     """With no arena, all that is not shared already goes inline."""
 
-    def __init__(self, carrier: Mapping, arena: Arena | None = None) -> None:
-        self._carrier, self._arena = carrier, arena
+    def __init__(
+        self, carrier: Mapping, arena: Arena | None = None, dumps: Dumps = walker.dumps
+    ) -> None:
+        self._carrier, self._arena, self._dumps = carrier, arena, dumps
 
     def pack(self, key: Any, value: Any) -> bytes:
         policy, pooled = _Slots(), 0
         inline: list[memoryview] = []
         with carried_by(self._carrier) as tickets:
             try:
-                body = walker.dumps(value, policy)
+                body = self._dumps(value, policy)
                 runs = _runs(policy.tensors)
                 pooled = self._place(runs, inline)
                 table = [(run.place, _views(run)) for run in runs]

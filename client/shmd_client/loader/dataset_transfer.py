@@ -8,7 +8,9 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from shmd_client import tensors
+from shmd_client.loader import picklers
 from shmd_client.loader.batches import aligned
+from shmd_client.loader.picklers import Dumps
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
 from shmd_client.pickling import walker
@@ -21,22 +23,25 @@ T = TypeVar("T")
 class DatasetTransfer:
     """torch would move every tensor to /dev/shm. Workers map this copy-on-write, as after fork."""
 
-    def __init__(self, carrier: Mapping) -> None:
-        self._carrier = carrier
+    def __init__(self, carrier: Mapping, dumps: Dumps = walker.dumps) -> None:
+        self._carrier, self._dumps = carrier, dumps
         # By the id of the original, which is kept so that no other takes its id.
         self._copies: dict[int, tuple[torch.UntypedStorage, tuple[Mapping, int, int]]] = {}
 
     def wrap(self, value: T) -> "Wrapped[T]":
-        return Wrapped(value, self)
+        return Wrapped(value, self._carrier, self)
 
-    def pack(self, value: object) -> tuple[bytes, bytes]:
-        """Its pickle, and that of what goes in the slots."""
+    def reduce(self, value: object) -> tuple[Any, ...]:
         policy = _Slots()
+        # The carrier goes along, so that its own ticket is tied to it like the rest.
         with carried_by(self._carrier):
-            body = walker.dumps(value, policy)
+            if self._dumps is walker.dumps and picklers.unknown_one_is_running():
+                carrier = walker.Call(pickle.loads, walker.dumps(self._carrier, policy))
+                return Wrapped, (value, carrier)
+            body = self._dumps(value, policy)
             self._copy([storage for storage in policy.found if id(storage) not in self._copies])
             places = [self._copies[id(storage)][1] for storage in policy.found]
-            return body, walker.dumps(places, policy)
+            return _unpack, (body, walker.dumps((self._carrier, places), policy))
 
     def _copy(self, originals: list[torch.UntypedStorage]) -> None:
         if not originals:
@@ -56,11 +61,12 @@ class Wrapped(Generic[T]):
     """A forked worker inherits the value. Only for any other is it pickled, and so copied."""
 
     value: T
+    carrier: Mapping
     transfer: DatasetTransfer | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         assert self.transfer
-        return _unpack, self.transfer.pack(self.value)
+        return self.transfer.reduce(self.value)
 
 
 class _Slots(ByReference):
@@ -83,6 +89,7 @@ class _Slots(ByReference):
         return walker.slot, (len(self.found) - 1,)
 
 
-def _unpack(body: bytes, places: bytes) -> Wrapped[Any]:
-    slots = [mapping.storage(offset, nbytes) for mapping, offset, nbytes in pickle.loads(places)]
-    return Wrapped(walker.loads(body, slots))
+def _unpack(body: bytes, mappings: bytes) -> Wrapped[Any]:
+    carrier, places = pickle.loads(mappings)
+    slots = [mapping.storage(offset, nbytes) for mapping, offset, nbytes in places]
+    return Wrapped(walker.loads(body, slots), carrier)

@@ -18,7 +18,7 @@ from shmd_client.loader import batches
 from shmd_client.loader.batches import Arena
 from shmd_client.loader.dataset_transfer import Wrapped
 from shmd_client.loader.framing import FramedSocket, Unbuffered
-from shmd_client.memory.mapping import Mapping
+from shmd_client.loader.picklers import Dumps
 from shmd_client.tensors.storage import tensor_over
 
 # How long a worker that is stuck in the dataset's code outlives the main process.
@@ -30,16 +30,17 @@ _STREAM_FROM = 4 << 20
 def main(
     end: socket.socket,
     done: socket.socket,
-    call: Wrapped[tuple[Mapping, Callable[..., None], list[Any]]],
+    dumps: Dumps,
+    call: Wrapped[tuple[Callable[..., None], list[Any]]],
 ) -> None:
     """In the arguments of torch's loop, `...` stands for each of its queues and for its event."""
     end.set_inheritable(False)
     process.close_in_children(end)
     threading.Thread(target=_watch, args=(done,), name="shmd-watch", daemon=True).start()
-    carrier, loop, args = call.value
+    carrier, (loop, args) = call.carrier, call.value
     arena = Arena(carrier.link)
     _collate_into(arena)
-    ends = _Ends(FramedSocket(end), done, batches.Packer(carrier, arena))
+    ends = _Ends(FramedSocket(end), done, batches.Packer(carrier, arena, dumps))
     loop(*(ends if value is ... else value for value in args))
 
 

@@ -135,7 +135,7 @@ def test_it_is_a_dataloader_with_torchs_arguments():
     loader = shmd.DataLoader(range(5), 2, num_workers=1)
     assert isinstance(loader, data.DataLoader) and len(list(loader)) == len(loader) == 3
     assert inspect.signature(shmd.DataLoader) == inspect.signature(data.DataLoader)
-    assert loader.multiprocessing_context is None
+    assert loader.multiprocessing_context == shmd.loader_context()
 
 
 def test_out_of_order_a_slow_batch_holds_up_no_other(client):
