@@ -29,7 +29,7 @@ from shmd_client.sync.counter import Counter
 from shmd_client.sync.event import Event
 from shmd_client.sync.lock import Lock
 from shmd_client.sync.queue import Queue
-from shmd_protos.errors import InvalidRequest, Mismatch
+from shmd_protos.errors import DaemonUnavailable, InvalidRequest, Mismatch
 from shmd_protos.names import full_name, is_gpu_pool
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -253,6 +253,16 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_daemon_id": self._link.daemon_id}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """One that has been used follows its daemon, which may have another path here."""
+        vars(self).update(state)
+        if daemon_id := vars(self).pop("_daemon_id", None):
+            with contextlib.suppress(DaemonUnavailable):  # its first call will say so
+                self._link = self._link.to_daemon(daemon_id)
 
     def __repr__(self) -> str:
         return f"shmd.Client({self.address!r}, namespace={self._namespace!r})"

@@ -1,4 +1,4 @@
-"""All that shmd does when this process forks or exits, in order.
+"""All that shmd does when this process forks or exits, in order, and how it knows a signal handler.
 
 The layers above supply the actions when they are imported. This module imports none of them, so a
 process pays only for the features that it uses.
@@ -8,10 +8,12 @@ import contextlib
 import enum
 import multiprocessing.util
 import os
+import sys
 import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from types import FrameType
 from typing import Protocol
 
 
@@ -71,6 +73,33 @@ def register(step: AfterFork | AtExit, action: Callable[[], object]) -> None:
 def close_in_children(end: _Closable) -> None:
     """A child's copy of a socket would keep the leases queued in it, and hide our death."""
     _uninherited.add(end)
+
+
+def is_interrupting() -> bool:
+    """Whether this thread is in a signal handler or a finalizer.
+
+    This is slow. It is for a call that is about to wait, perhaps for the code that it interrupted.
+    """
+    frame = sys._getframe(1)
+    while caller := frame.f_back:
+        if _interrupts(frame, caller):
+            return True
+        frame = caller
+    return False
+
+
+def _interrupts(frame: FrameType, caller: FrameType) -> bool:
+    code = frame.f_code
+    if code.co_name == "__del__" or code is weakref.finalize.__call__.__code__:
+        return True
+    # A handler is passed the frame that it interrupted. `signal.getsignal` would miss one that has
+    # put the default back, as many do first.
+    values = frame.f_locals
+    for name in code.co_varnames[: code.co_argcount + 1 + code.co_kwonlyargcount]:
+        value = values.get(name)
+        if value is caller or (type(value) is tuple and any(item is caller for item in value[:3])):
+            return True
+    return False
 
 
 def _run(*steps: AfterFork | AtExit) -> None:

@@ -8,11 +8,21 @@ from collections.abc import Callable
 
 import torch
 
-from shmd_client import torch_private
+from shmd_client import process, torch_private
 from shmd_client.distributed.work import FINISHED, PendingWork, Work
 from shmd_client.transport.locking import if_free
+from shmd_protos.errors import InvalidRequest
 
 Job = Callable[[], object]
+
+
+def refuse_if_interrupting() -> None:
+    """For a call that finds the group in use by one of the program's own threads."""
+    if process.is_interrupting():
+        raise InvalidRequest(
+            "this signal handler or finalizer has interrupted a call of the same process group, "
+            "which cannot go on until it returns. Have it set a flag, and make the call afterwards."
+        )
 
 
 class Runner:
@@ -27,6 +37,8 @@ class Runner:
         self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
+        # Whether it is our own thread that has the turn.
+        self._serving = False
 
     def run(self, operation: str, job: Job, tensors: list[torch.Tensor], later: bool) -> Work:
         if self._finisher and self._finishing_here():
@@ -38,6 +50,7 @@ class Runner:
             with self.turn:
                 job()
             return FINISHED
+        self._check_reentry()
         work = _Queued(self, operation, job, tensors)
         self.queue.append(work)
         self._wake()
@@ -62,6 +75,7 @@ class Runner:
             while not work.is_completed() and self.queue:
                 self._run_next()
 
+        self._check_reentry()
         try:
             # Never block for the turn. Its holder may go on to a later call, in which the other
             # ranks are waiting for something that this thread has yet to do.
@@ -73,6 +87,10 @@ class Runner:
             if not work.is_completed():
                 self._interrupted(error)
             raise
+
+    def _check_reentry(self) -> None:
+        if (self.turn.locked() and not self._serving) or self._starting.locked():
+            refuse_if_interrupting()
 
     def _finishing_here(self) -> bool:
         return self._finisher == threading.get_ident()
@@ -92,8 +110,10 @@ class Runner:
             more = self._wakeups.get()
             if self.queue:
                 with self.turn:
+                    self._serving = True
                     while self.queue:
                         self._run_next()
+                    self._serving = False
 
     def _run_next(self) -> None:
         work = self.queue[0]

@@ -74,6 +74,9 @@ class PrivateMemory(Memory):
 class Mapping(Memory):
     """Lets go of the segment when it is collected."""
 
+    # For a Lock's segment: the thread that took it last. Here, since all its handles share this.
+    locked_by = 0
+
     def __init__(self, link: Link, segment: pb.Segment, readonly: bool) -> None:
         self.link = link
         self.segment = segment

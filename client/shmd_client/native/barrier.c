@@ -13,7 +13,8 @@
 #define KEY_BITS 62
 #define REMEMBERED 8
 
-enum { WAIT_TIMED_OUT = -1, WAIT_BROKEN = -2, WAIT_RAISED = -3, WAIT_AGAIN = -4 };
+enum { WAIT_TIMED_OUT = -1, WAIT_BROKEN = -2, WAIT_RAISED = -3, WAIT_AGAIN = -4,
+       WAIT_REENTERED = -5 };
 
 struct barrier {
     _Atomic uint64_t state;
@@ -39,7 +40,11 @@ struct arrival {
     uint64_t state;
     /* The barrier's `patrols` when this caller last looked. */
     uint64_t patrols;
+    /* The wait that this one's signal handler or finalizer has interrupted, if any. */
+    struct arrival *outer;
 };
+
+static _Thread_local struct arrival *innermost;
 
 static bool is_over(void *context)
 {
@@ -162,10 +167,16 @@ SHMD_FUNCTION(barrier_wait, 4, 3)
     if (!shmd_seconds(objects[0], &timeout))
         return NULL;
     struct arrival me = {(struct barrier *)given[0], given[1], given[2], given[3],
-                         .inspect = objects[1], .check = objects[2]};
+                         .inspect = objects[1], .check = objects[2], .outer = innermost};
+    /* One thread that arrived twice would let the others pass without some party. */
+    for (struct arrival *outer = me.outer; outer; outer = outer->outer)
+        if (outer->barrier == me.barrier)
+            return PyLong_FromLong(WAIT_REENTERED);
+    innermost = &me;
     double deadline = shmd_now() + timeout;
     long result;
     while ((result = arrive(&me, timeout)) == WAIT_AGAIN)
         timeout = deadline - shmd_now();
+    innermost = me.outer;
     return result == WAIT_RAISED ? NULL : PyLong_FromLong(result);
 }

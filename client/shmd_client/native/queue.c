@@ -11,7 +11,7 @@
 /* Even a call that must not block waits this long for another's copy to end. */
 #define TURN_SECONDS 1.0
 
-enum { DONE, TIMED_OUT, OTHER_RING, NO_ROOM, RAISED = -1 };
+enum { DONE, TIMED_OUT, OTHER_RING, NO_ROOM, REENTERED, RAISED = -1 };
 
 struct cursor {
     /* The ring's segment. 0 is the first ring, which is in the queue's own. */
@@ -57,7 +57,12 @@ struct call {
     struct side *side;
     uint64_t step;
     struct cursor cursor;
+    /* The read that this one's signal handler or finalizer has interrupted, if any. */
+    struct call *outer;
 };
+
+/* A getter runs Python during its turn, to allocate. A handler there must not wait for that turn. */
+static _Thread_local struct call *reading;
 
 static bool parse(struct call *call, const uint64_t *given, PyObject *const *objects)
 {
@@ -287,13 +292,20 @@ SHMD_FUNCTION(queue_get, 7, 3)
     struct call call;
     if (!parse(&call, given, objects))
         return NULL;
+    for (struct call *outer = call.outer = reading; outer; outer = outer->outer)
+        if (outer->queue == call.queue)
+            return report(&call, REENTERED);
     int status = take_turn(&call, &call.queue->get, &call.queue->put);
     if (status != DONE)
         return report(&call, status);
     struct message message;
     transfer(&call, &message, sizeof message);
-    if (message.parts)
-        return read_message(&call, message, objects[2]);
+    if (message.parts) {
+        reading = &call;
+        PyObject *parts = read_message(&call, message, objects[2]);
+        reading = call.outer;
+        return parts;
+    }
     uint64_t next;
     transfer(&call, &next, sizeof next);
     jump(&call, next);

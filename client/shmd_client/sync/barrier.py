@@ -18,7 +18,7 @@ MAX_PARTIES = 65536
 
 # Two bits of barrier.c's state, which is the first word, and the offset of its wake-up word.
 _BROKEN, _PASS, _WAKEUP = 1 << 19, 1 << 40, 8
-_TIMED_OUT = -1
+_TIMED_OUT, _REENTERED = -1, -5
 # The offsets of the key and the label of the process whose end broke it.
 _DEAD_KEY, _DEAD_LABEL = 16, 24
 
@@ -82,6 +82,11 @@ class Barrier(Primitive):
             seconds, self._inspect, self._check,
         )  # fmt: skip
         if index < 0:
+            if index == _REENTERED:
+                raise InvalidRequest(
+                    f"this thread is already waiting at {self}, in the code that this signal "
+                    "handler or finalizer has interrupted. Give the handler a barrier of its own."
+                )
             self._fail(index == _TIMED_OUT, seconds)
         return index
 

@@ -3,10 +3,13 @@
 import functools
 import math
 import os
+import sys
+import threading
 import time
+import traceback
 from collections.abc import Callable
 
-from shmd_client import native
+from shmd_client import native, process
 from shmd_client.memory.mapping import Mapping
 from shmd_client.sync.primitive import Primitive, describe
 from shmd_protos.errors import InvalidRequest, PeerDied, Timeout
@@ -68,6 +71,7 @@ class Lock(Primitive):
                 owner := self._contend(mapping, seconds if blocking else 0.0, recover, attempt)
             ):
                 native.core.store(mapping.address + _LABEL, self._label)
+                mapping.locked_by = threading.get_ident()
                 return True
         except BaseException:
             if attempt[1:] == [True]:
@@ -75,7 +79,13 @@ class Lock(Primitive):
                 native.core.store(mapping.address, attempt[0])
                 native.core.notify(mapping.address + _WAKEUP)
             raise
-        if blocking and timeout is None:
+        if blocking and (timeout is None or seconds == math.inf):
+            if owner == self._presence.key and _would_wait_for_itself(mapping):
+                raise InvalidRequest(
+                    f"{self} is held by the code that this signal handler or finalizer has "
+                    "interrupted, so a wait for it would never end. Have the handler set a flag, "
+                    "and take the lock once it has returned."
+                )
             mine = " (this process: it is not reentrant)" if owner == self._presence.key else ""
             raise Timeout(self._waited(seconds, f"{self._who(mapping, owner)}{mine}"))
         return False
@@ -126,6 +136,8 @@ class Lock(Primitive):
             if not (owner := native.core.load(word)):
                 continue
             left = deadline - time.monotonic()
+            if owner == self._presence.key and seconds and _would_wait_for_itself(mapping):
+                return owner
             try:
                 if not native.core.wait_while(word, owner, word + _WAKEUP, left, check):
                     return owner
@@ -142,3 +154,12 @@ class Lock(Primitive):
 
     def _who(self, mapping: Mapping, key: int) -> str:
         return describe(key, native.core.load(mapping.address + _LABEL))
+
+
+def _would_wait_for_itself(mapping: Mapping) -> bool:
+    """For a lock that this process holds. Outside a handler, another thread may release it."""
+    # An `acquire` that was interrupted may have the lock, and not have said so yet.
+    stack = traceback.walk_stack(sys._getframe())
+    calls = [frame for frame, _ in stack if frame.f_code is Lock.acquire.__code__]
+    nested = any(frame.f_locals.get("mapping") is mapping for frame in calls[1:])
+    return nested or (mapping.locked_by == threading.get_ident() and process.is_interrupting())

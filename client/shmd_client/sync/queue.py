@@ -17,7 +17,7 @@ from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
 from shmd_client.sync import message
 from shmd_client.sync.primitive import Primitive, parse_count
-from shmd_protos.errors import NotFound, Timeout
+from shmd_protos.errors import InvalidRequest, NotFound, Timeout
 from shmd_protos.v1 import shmd_pb2 as pb
 
 # Before the first ring comes queue.c's state, and before each later one its ticket.
@@ -25,7 +25,7 @@ _HEADER = 4096
 _FIRST_RING = 64 << 10
 _MAX_RING = 4 * message.MAX_MESSAGE
 
-_TIMED_OUT, _OTHER_RING, _NO_ROOM = range(1, 4)
+_TIMED_OUT, _OTHER_RING, _NO_ROOM, _REENTERED = range(1, 5)
 
 _idle_encoders: list[message.Encoder] = []
 
@@ -105,6 +105,11 @@ class Queue(Primitive):
             status, current = result
             if status == _TIMED_OUT:
                 raise Empty(self._waited(seconds, "an item") if seconds else f"{self} is empty")
+            if status == _REENTERED:
+                raise InvalidRequest(
+                    f"this signal handler or finalizer has interrupted a get from {self} halfway "
+                    "through an item. Get the next once it has returned."
+                )
             # End the old ring's ticket. Every getter tries, as the first to leave may have died.
             if ring.mapping:
                 segments.redeem(mapping.link, ring.id, _ticket_of(ring.mapping), readonly=False)

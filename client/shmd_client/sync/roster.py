@@ -60,13 +60,15 @@ class Roster:
     def join(self, key: int, label: int, role: Role) -> bool:
         """False if there is no room."""
         with no_fork:
-            if not (entry := self.promote(key, role)):
-                for slot in np.flatnonzero(self._keys == 0).tolist():
-                    if native.core.replace(self._address + 8 * slot, 0, _word(key, role)):
-                        entry = Entry(slot, key, role, label)
-                        break
-                else:
+            while True:
+                # In this order, a signal handler that joins meanwhile takes the slot that is tried
+                # here, and this process does not get two.
+                free = np.flatnonzero(self._keys == 0)[:1].tolist()
+                if entry := self.promote(key, role):
+                    break
+                if not free:
                     return False
+                native.core.replace(self._address + 8 * free[0], 0, _word(key, role))
             native.core.store(self._label(entry.slot), label)
             return True
 

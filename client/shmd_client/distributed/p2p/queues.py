@@ -18,6 +18,7 @@ from shmd_client import native
 from shmd_client.distributed import calls
 from shmd_client.distributed.p2p.matching import Matching, Offer
 from shmd_client.distributed.peers import Liveness
+from shmd_client.distributed.runner import refuse_if_interrupting
 from shmd_client.distributed.views import View, view_of
 from shmd_client.distributed.work import PendingWork
 from shmd_client.transport.locking import if_free
@@ -275,11 +276,14 @@ class ProgressThread:
         self._wanted = threading.Event()
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
+        # Whether it is our own thread that is driving.
+        self._serving = False
         self._closing = math.inf
         self._looked = 0.0
         self._broken = False
 
     def post(self, message: Message) -> Message:
+        self._check_reentry()
         message.deliver = self._deliver
         self._queues.add(message)
         if not self._wanted.is_set():
@@ -288,7 +292,7 @@ class ProgressThread:
                     thread = threading.Thread(target=self._serve, name="shmd-p2p", daemon=True)
                     thread.start()
                     self._thread = thread
-            self._wanted.set()
+                self._wanted.set()
         return message
 
     def close(self, deadline: float) -> None:
@@ -298,7 +302,12 @@ class ProgressThread:
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join()
 
+    def _check_reentry(self) -> None:
+        if (self._driving.locked() and not self._serving) or self._starting.locked():
+            refuse_if_interrupting()
+
     def _deliver(self, message: Message, timeout: float) -> None:
+        self._check_reentry()
         deadline = time.monotonic() + timeout
         try:
             # Never block for the lock: its holder may be waiting for some other message.
@@ -352,5 +361,7 @@ class ProgressThread:
             time.sleep(_HEAD_START)
             self._wanted.clear()
             with self._driving:
+                self._serving = True
                 if self._queues.busy:
                     self._drive(lambda: not self._queues.busy, math.inf)
+                self._serving = False
