@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import math
 import os
 import signal
 import statistics
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.measure import Row, duration, medians, within
@@ -16,6 +17,7 @@ from tests.harness.daemon import Daemon
 from tests.harness.rank import Rank
 
 MANY = 10_000
+MASS = 8000
 IDLE_SECONDS = 15
 NO_JOURNAL = """
 import sys
@@ -39,6 +41,7 @@ def rows() -> Iterator[Row]:
         yield from scrape(many)
         yield restart(few, "Served again after the server's death", 1)
         yield restart(many, "The same with 10,000 segments", 3)
+    yield from mass_frees()
 
 
 def under(work: str, seconds: float, limit: float) -> Row:
@@ -79,6 +82,46 @@ def idle(daemon: Daemon) -> Iterator[Row]:
     work = "Idle keeper and server"
     yield Row(f"{work}, resident", f"{resident:.0f} MiB", "", "", "< 100 MiB", resident < 100)
     yield Row(f"{work}, share of a core", f"{share:.3%}", "", "", "< 0.1%", share < 0.001)
+
+
+def keep_many(me, keep: float) -> None:
+    me.tensors = [me.client.acquire(str(number), 16, keep=keep) for number in range(MASS)]
+
+
+def slowest_until_freed(daemon: Daemon, end: Callable[[], object]) -> float:
+    """A bystander's slowest call, until the daemon has freed and logged all that `end` ends."""
+    client = daemon.client()
+    mine, slowest = client.acquire("mine", 1), 0.0
+    calls = (lambda: client.attach("mine"), lambda: client.acquire("new", 1), client.pools)
+    end()
+    until = math.inf
+    while time.perf_counter() < until:
+        for call in calls:
+            began = time.perf_counter()
+            call()
+            slowest = max(slowest, time.perf_counter() - began)
+        if until == math.inf and daemon.status().segments < 4:
+            until = time.perf_counter() + 1.5  # past the daemon's last looks
+    del mine
+    return slowest
+
+
+def mass_frees() -> Iterator[Row]:
+    def evict_all(me) -> None:
+        me.all = me.client.acquire("all", (64 << 20) - 16384, "uint8")
+
+    for how, keep in (("lose their process", 0), ("expire", 1), ("are evicted", 600)):
+        with (
+            Daemon("--capacity", "64MiB") as daemon,
+            contextlib.closing(Rank(daemon.address)) as holder,
+        ):
+            holder.run(keep_many, keep)
+            end: Callable[[], object] = functools.partial(holder.signal, signal.SIGKILL)
+            if how == "are evicted":
+                holder.run(lambda me: (me.tensors.clear(), me.client.pools()))
+                end = functools.partial(holder.start, evict_all)
+            slowest = slowest_until_freed(daemon, end)
+        yield under(f"Slowest call while 8,000 segments {how}", slowest, 0.05)
 
 
 def keeper_cost(daemon: Daemon) -> Row:

@@ -16,7 +16,6 @@ from shmd.daemon.keeper import supervisor
 from shmd.daemon.server import leases
 from shmd_system import confinement
 
-_MAX_LOG_BYTES = 16 << 20
 # The kernel drops those that the machine lacks, or that the cgroup's cpuset forbids.
 _ALL_CPUS = range(8192)
 # FSIZE also caps a segment, and CPU would end a daemon that had served for long enough.
@@ -118,7 +117,5 @@ def _open_log() -> int:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # By host, as clusters share home folders.
         path = folder / f"{os.uname().nodename}.log"
-        if path.exists() and path.stat().st_size > _MAX_LOG_BYTES:
-            path.replace(f"{path}.old")
         return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
     return os.open(os.devnull, os.O_WRONLY)

@@ -114,17 +114,23 @@ def _title(info: SegmentInfo) -> str:
 
 def _why_alive(info: SegmentInfo) -> str:
     if info.state == "filling":
-        return f"being filled by pid {info.creator}"
+        return f"being filled by {info.creator_label}"
     if info.holders:
         shown, more = info.holders[:_SHOWN_PIDS], len(info.holders) - _SHOWN_PIDS
-        held = f"held by pid {', '.join(map(str, shown))}" + (f" and {more} more" * (more > 0))
+        who = f"pid {', '.join(map(str, shown))}"
+        if 0 in shown:
+            who = ", ".join(info.holder_labels[:_SHOWN_PIDS])
+        held = f"held by {who}" + (f" and {more} more" * (more > 0))
         return held + (f", then kept {format_duration(info.keep)}" if info.keep else "")
     if info.parent:
         return "in its channel's history"
     if info.expires == math.inf:
         return "kept forever"
     if info.expires is not None:
-        return f"{'in transit' if info.tickets else 'kept'} {format_duration(info.expires)} more"
+        return (
+            f"{'in transit' if info.tickets else 'kept'} {format_duration(info.expires)} more"
+            + ", unevictable" * info.unevictable
+        )
     return "in transit to another process"
 
 

@@ -21,6 +21,7 @@ from shmd_client.transport.sockets import DescriptorConnection, Silence, Socket,
 from shmd_protos import errors
 from shmd_protos.address import SYSTEM_FOLDER, Address
 from shmd_protos.framing import parse_reply
+from shmd_protos.labels import describe_this_process
 from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -368,7 +369,7 @@ class Link:
         if self._presence is not former:
             return
         welcome, offered = connection.exchange(
-            wire.DescriptorRequest(hello=wire.Hello()),
+            wire.DescriptorRequest(hello=wire.Hello(description=describe_this_process())),
             lambda reply, descriptors: (reply.welcome, Presence.take(reply, descriptors)),
             patience,
         )

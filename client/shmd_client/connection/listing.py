@@ -3,9 +3,10 @@
 import contextlib
 import os
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shmd_client.connection.link import Link
+from shmd_protos.labels import creator_of
 from shmd_protos.v1 import shmd_pb2 as pb
 
 
@@ -33,6 +34,11 @@ class SegmentInfo:
     # The name is free again, and this segment lives on only until its holders let go.
     removed: bool
     creator: int
+    # For people. They tell processes apart also where the daemon sees pid 0 for them, and there
+    # only the first few holders have one.
+    creator_label: str = ""
+    holder_labels: list[str] = field(default_factory=list)
+    unevictable: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,7 +83,10 @@ def describe(link: Link, found: Collection[pb.Entry]) -> list[SegmentInfo]:
     listed = []
     for entry in found:
         holders = mappers.get(entry.inode, set()) | unreadable.intersection(entry.holders)
-        listed.append(_info(entry, sorted(holders or entry.holders)))
+        # Our /proc lacks the holders that the daemon cannot see either.
+        listed.append(
+            _info(entry, sorted(entry.holders if entry.holder_labels else holders or entry.holders))
+        )
     return sorted(listed, key=lambda info: (not info.name, info.name, info.uid, info.id))
 
 
@@ -101,6 +110,9 @@ def _info(entry: pb.Entry, holders: list[int]) -> SegmentInfo:
         parent=entry.parent,
         removed=entry.removed,
         creator=segment.creator_pid,
+        creator_label=creator_of(segment),
+        holder_labels=list(entry.holder_labels) or [f"pid {pid}" for pid in holders],
+        unevictable=entry.unevictable,
     )
 
 

@@ -11,9 +11,10 @@ user can forge one. Its offset says which cgroup it is for, and its length how m
 import contextlib
 import fcntl
 import random
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from shmd_client.connection.link import Link, ignore_reply
 from shmd_protos import locks
@@ -38,6 +39,8 @@ _SLOTS = (1 << 24) - 1
 
 # The module's own generator is the user's, and every rank may have given it the same seed.
 _random = random.SystemRandom()
+# What `reserve_ahead` has set aside for this thread's next `reserve`.
+_ahead = threading.local()
 
 
 @contextlib.contextmanager
@@ -46,11 +49,29 @@ def reserve(link: Link, nbytes: int, size: int, what: str) -> Iterator[Callable[
 
     Yields a function to call with what is still to be taken, which checks the headroom again.
     """
-    reservation = _Reservation(link, size, what)
+    ahead = vars(_ahead).pop("reservation", None)
+    reservation = ahead or _Reservation(link, size, what)
     try:
-        reservation.admit(nbytes)
+        (reservation.renew if ahead else reservation.admit)(nbytes)
         yield reservation.renew
     finally:
+        reservation.withdraw()
+
+
+@contextlib.contextmanager
+def reserve_ahead(link: Link, size: int, what: str, freed: Mapping[int, int]) -> Iterator[None]:
+    """For a segment that does not exist yet. The first `reserve` in the block takes this over.
+
+    `freed` is what each cgroup will have got back by then.
+    """
+    reservation = _Reservation(link, size, what)
+    try:
+        reservation.expected = freed
+        reservation.admit(size)
+        reservation.expected, _ahead.reservation = {}, reservation
+        yield
+    finally:
+        _ahead.reservation = None
         reservation.withdraw()
 
 
@@ -61,6 +82,7 @@ class _Reservation:
         self._slot = locks.END_OF_KEYS + _random.randrange(_SLOTS) * _SLOT
         self._rows = {0, *map(_row, headroom.cgroup_ids())}
         self._announced = 0
+        self.expected: Mapping[int, int] = {}
 
     def admit(self, nbytes: int) -> None:
         began = time.monotonic()
@@ -108,7 +130,8 @@ class _Reservation:
         others, levels = self._others(), headroom.measure()
         fits = True
         for level in levels:
-            taking, spare = others[_row(level.id)], level.free - nbytes - _MARGIN
+            taking = others[_row(level.id)]
+            spare = level.free + self.expected.get(level.id, 0) - nbytes - _MARGIN
             if spare >= taking:
                 continue
             fits, patience = False, _SETTLING_SECONDS if spare >= 0 else _FREEING_SECONDS

@@ -12,12 +12,13 @@ from typing import NamedTuple
 from shmd_client.adapters import cuda_mapping
 from shmd_client.connection import listing
 from shmd_client.connection.link import Link, ignore_reply, new_id
-from shmd_client.memory import threads
+from shmd_client.memory import evicting, threads
 from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.mapping import Mapping, mapped, register
 from shmd_client.process import no_fork
 from shmd_client.transport.sockets import Descriptor
 from shmd_protos.errors import DaemonUnavailable, InvalidRequest, LimitReached, NotFound
+from shmd_protos.labels import creator_of
 from shmd_protos.units import format_duration
 from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -147,10 +148,16 @@ def _submit(
     try:
         if request.create:
             _creations.add(creation)
-        with _abandoned_on_failure(link, creation.claim, request.wait):
+        with (
+            _abandoned_on_failure(link, creation.claim, request.wait),
+            contextlib.ExitStack() as room,
+        ):
             receive = functools.partial(_receive, link, readonly, zeros)
+            send = functools.partial(
+                link.submit, submission, receive, _Reminder(link, request.name)
+            )
             try:
-                received = link.submit(submission, receive, _Reminder(link, request.name))
+                received = evicting.submit(link, submission, send, room)
             except (InvalidRequest, NotFound):
                 if creation.gave_way:
                     return None
@@ -159,7 +166,9 @@ def _submit(
                 link.expects_absent = received.claimed or received.unbacked is not None
             if not received.claimed:
                 return _prepared(received)
-            mapping = _fill(creation, received, readonly, init, build)
+            filled = None if build else _prepared(received)
+            room.close()
+            mapping = _fill(creation, filled, readonly, init, build)
             if mapping:
                 mapping.segment.name = request.name
             else:
@@ -171,14 +180,13 @@ def _submit(
 
 def _fill(
     creation: _Creation,
-    received: _Received,
+    filled: Mapping | None,
     readonly: bool,
     init: Callable[[Mapping], object] | None,
     build: Callable[[], Mapping] | None,
 ) -> Mapping | None:
     """Fill and publish a name that was claimed. None if it gave way before it began."""
     link = creation.link
-    filled = None if build else _prepared(received)
     if init or build:
         creation.can_give_way = False
     if creation.gave_way:
@@ -204,20 +212,36 @@ def _fill(
 
 
 def allocate(
-    link: Link, spec: pb.Spec, *, recycle: bool = False, prepare: Prepare | None = None
+    link: Link,
+    spec: pb.Spec,
+    *,
+    recycle: bool = False,
+    prepare: Prepare | None = None,
+    parent: int = 0,
+    generation: int = 0,
 ) -> Mapping:
     """A segment with no name, all zeros. With `recycle` it may hold this process's old data.
 
     `prepare` gets the mapping and its descriptor, and takes the place of `Mapping.prepare`.
+    For a segment that is to be published under `parent`, what that would raise is raised before
+    anything is evicted.
     """
     receive = functools.partial(_receive, link, False, True)
     if recycle:
         received = link.exchange(wire.DescriptorRequest(reuse=wire.Reuse(spec=spec)), receive)
         if received.mapping:
             return _prepared(received, prepare)
-    request = pb.AllocateRequest(request_id=new_id(), spec=spec, recycle=recycle)
-    with _abandoned_on_failure(link, request.request_id):
-        return _prepared(link.submit(pb.Submission(allocate=request), receive), prepare)
+    submission = pb.Submission()
+    request = submission.allocate
+    request.request_id, request.recycle = new_id(), recycle
+    request.parent, request.generation = parent, generation
+    request.spec.CopyFrom(spec)
+    send = functools.partial(link.submit, submission, receive)
+    with _abandoned_on_failure(link, request.request_id), contextlib.ExitStack() as room:
+        # A `prepare` moves memory that this process has already, and needs no room for all of it.
+        return _prepared(
+            send() if prepare else evicting.submit(link, submission, send, room), prepare
+        )
 
 
 def redeem(
@@ -286,6 +310,7 @@ def _receive(
     link: Link, readonly: bool, new: bool, reply: wire.DescriptorReply, descriptors: list[int]
 ) -> _Received:
     """Runs under `no_fork`. `new` says that the memory may be new even without a claim."""
+    evicting.check(reply)
     mapping = _map(link, readonly and not reply.claimed, reply, descriptors)
     # Cached pages are backed already, unless that failed or was interrupted for their last segment.
     unbacked = (
@@ -330,6 +355,6 @@ class _Reminder:
         self._last, name = now, self._name
         with contextlib.suppress(LimitReached):  # this call takes another connection
             filling = (e.segment for e in listing.entries(self._link, name) if e.state == "filling")
-            creators = [segment.creator_pid for segment in filling if segment.name == name]
-            whom = f"pid {creators[0]} to fill it" if creators else "another process to publish it"
+            creators = [creator_of(segment) for segment in filling if segment.name == name]
+            whom = f"{creators[0]} to fill it" if creators else "another process to publish it"
             log.warning('"%s": waited %s for %s', name, format_duration(now - self._since), whom)

@@ -76,11 +76,15 @@ def allocate(
     *,
     recycle: bool = False,
     prepare: segments.Prepare | None = None,
+    parent: int = 0,
+    generation: int = 0,
 ) -> Mapping:
     spec = pb.Spec(nbytes=nbytes)
     spec.MergeFrom(like)
     try:
-        return segments.allocate(link, spec, recycle=recycle, prepare=prepare)
+        return segments.allocate(
+            link, spec, recycle=recycle, prepare=prepare, parent=parent, generation=generation
+        )
     except OutOfMemory as error:
         if error.needed is None:
             raise

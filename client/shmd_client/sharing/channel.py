@@ -52,7 +52,16 @@ class Channel(Handle):
         arrangement = layout.arrange(take_apart(obj, what))
         like, nbytes = pb.Spec(kind="version", pool="cpu"), _rounded(arrangement.size)
         # Recycled pages are dirty, but no array reaches beyond what is written here.
-        mapping = building.allocate(parent.link, like, nbytes, what, recycle=True)
+        with self._explained():
+            mapping = building.allocate(
+                parent.link,
+                like,
+                nbytes,
+                what,
+                recycle=True,
+                parent=parent.segment.id,
+                generation=generation,
+            )
         arrangement.write(mapping)
         request = pb.PublishRequest(
             request_id=new_id(),

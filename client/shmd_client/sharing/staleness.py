@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from shmd_protos.labels import creator_of
 from shmd_protos.v1 import shmd_pb2 as pb
 
 
@@ -37,7 +38,7 @@ def warn_if_stale(segment: pb.Segment, note: bytes, stacklevel: int) -> None:
     # Two releases of Python compile the same source differently.
     if theirs["python"] == ours["python"] and theirs["code"] != ours["code"]:
         warnings.warn(
-            f'"{segment.name}" was built by pid {segment.creator_pid} with {theirs["where"]}, '
+            f'"{segment.name}" was built by {creator_of(segment)} with {theirs["where"]}, '
             f"which is not the same code as this call's {ours['where']}. This call gets what that "
             "process built. To build anew, pass another version=, or free the name with "
             "client.remove() or `shmd rm`.",

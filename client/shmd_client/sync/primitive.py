@@ -11,6 +11,7 @@ from shmd_client.memory.mapping import Mapping
 from shmd_client.sync.handle import Handle
 from shmd_protos import locks
 from shmd_protos.errors import InvalidRequest
+from shmd_protos.labels import label_of, tag_of
 from shmd_protos.units import format_duration
 
 _RANK_BITS = 32
@@ -40,9 +41,14 @@ def parse_count(value: Any, what: str, least: int, most: int) -> int:
 
 def describe(key: int, label: int) -> str:
     """Names a process. The label is stored after the key, so it may still be another's."""
-    pid, rank = divmod(label, 1 << _RANK_BITS)
-    known = rank and pid == locks.pid_of(key)
-    return f"pid {locks.pid_of(key)}" + (f" (rank {rank - 1})" if known else "")
+    owner, rank = divmod(label, 1 << _RANK_BITS)
+    known = rank and owner == _owner_of(key)
+    return label_of(key) + (f" (rank {rank - 1})" if known else "")
+
+
+def _owner_of(key: int) -> int:
+    """Its pid, or where that is 0 for everyone, a number that no pid can be."""
+    return locks.pid_of(key) or 1 << 24 | tag_of(key)
 
 
 def _label_of(key: int) -> int:
@@ -52,4 +58,4 @@ def _label_of(key: int) -> int:
     if dist and dist.is_available() and dist.is_initialized():
         rank = str(dist.get_rank())
     known = rank.isdecimal() and len(rank) < 10
-    return locks.pid_of(key) << _RANK_BITS | (int(rank) + 1 if known else 0)
+    return _owner_of(key) << _RANK_BITS | (int(rank) + 1 if known else 0)

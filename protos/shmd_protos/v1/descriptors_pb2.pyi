@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Opti
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class DescriptorRequest(_message.Message):
-    __slots__ = ("hello", "redeem", "lend", "goodbye", "open", "reuse", "trim", "publish")
+    __slots__ = ("hello", "redeem", "lend", "goodbye", "open", "reuse", "trim", "publish", "protect")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REDEEM_FIELD_NUMBER: _ClassVar[int]
     LEND_FIELD_NUMBER: _ClassVar[int]
@@ -15,6 +15,7 @@ class DescriptorRequest(_message.Message):
     REUSE_FIELD_NUMBER: _ClassVar[int]
     TRIM_FIELD_NUMBER: _ClassVar[int]
     PUBLISH_FIELD_NUMBER: _ClassVar[int]
+    PROTECT_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     redeem: Redeem
     lend: Lend
@@ -23,13 +24,16 @@ class DescriptorRequest(_message.Message):
     reuse: Reuse
     trim: Trim
     publish: _shmd_pb2.PublishRequest
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., redeem: _Optional[_Union[Redeem, _Mapping]] = ..., lend: _Optional[_Union[Lend, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., reuse: _Optional[_Union[Reuse, _Mapping]] = ..., trim: _Optional[_Union[Trim, _Mapping]] = ..., publish: _Optional[_Union[_shmd_pb2.PublishRequest, _Mapping]] = ...) -> None: ...
+    protect: Protect
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., redeem: _Optional[_Union[Redeem, _Mapping]] = ..., lend: _Optional[_Union[Lend, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., reuse: _Optional[_Union[Reuse, _Mapping]] = ..., trim: _Optional[_Union[Trim, _Mapping]] = ..., publish: _Optional[_Union[_shmd_pb2.PublishRequest, _Mapping]] = ..., protect: _Optional[_Union[Protect, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("token",)
+    __slots__ = ("token", "description")
     TOKEN_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     token: str
-    def __init__(self, token: _Optional[str] = ...) -> None: ...
+    description: str
+    def __init__(self, token: _Optional[str] = ..., description: _Optional[str] = ...) -> None: ...
 
 class Redeem(_message.Message):
     __slots__ = ("segment", "ticket", "readonly", "mapped", "pin")
@@ -77,8 +81,16 @@ class Trim(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class Protect(_message.Message):
+    __slots__ = ("segment", "unevictable")
+    SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    UNEVICTABLE_FIELD_NUMBER: _ClassVar[int]
+    segment: int
+    unevictable: bool
+    def __init__(self, segment: _Optional[int] = ..., unevictable: bool = ...) -> None: ...
+
 class DescriptorReply(_message.Message):
-    __slots__ = ("code", "message", "welcome", "segment", "claimed", "published", "error")
+    __slots__ = ("code", "message", "welcome", "segment", "claimed", "published", "error", "eviction")
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +98,7 @@ class DescriptorReply(_message.Message):
     CLAIMED_FIELD_NUMBER: _ClassVar[int]
     PUBLISHED_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    EVICTION_FIELD_NUMBER: _ClassVar[int]
     code: int
     message: str
     welcome: Welcome
@@ -93,7 +106,8 @@ class DescriptorReply(_message.Message):
     claimed: bool
     published: _shmd_pb2.PublishReply
     error: _shmd_pb2.ErrorFields
-    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., segment: _Optional[_Union[_shmd_pb2.Segment, _Mapping]] = ..., claimed: bool = ..., published: _Optional[_Union[_shmd_pb2.PublishReply, _Mapping]] = ..., error: _Optional[_Union[_shmd_pb2.ErrorFields, _Mapping]] = ...) -> None: ...
+    eviction: _shmd_pb2.Eviction
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., segment: _Optional[_Union[_shmd_pb2.Segment, _Mapping]] = ..., claimed: bool = ..., published: _Optional[_Union[_shmd_pb2.PublishReply, _Mapping]] = ..., error: _Optional[_Union[_shmd_pb2.ErrorFields, _Mapping]] = ..., eviction: _Optional[_Union[_shmd_pb2.Eviction, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("token", "presence", "pid", "reply_to")

@@ -31,30 +31,38 @@ class PresenceRecord(_message.Message):
     def __init__(self) -> None: ...
 
 class ClientRecord(_message.Message):
-    __slots__ = ("key", "token", "said_goodbye")
+    __slots__ = ("key", "token", "said_goodbye", "description")
     KEY_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     SAID_GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     key: int
     token: str
     said_goodbye: bool
-    def __init__(self, key: _Optional[int] = ..., token: _Optional[str] = ..., said_goodbye: bool = ...) -> None: ...
+    description: str
+    def __init__(self, key: _Optional[int] = ..., token: _Optional[str] = ..., said_goodbye: bool = ..., description: _Optional[str] = ...) -> None: ...
 
 class SegmentRecord(_message.Message):
-    __slots__ = ("segment", "variant", "keep", "idle_since", "parent", "unnamed")
+    __slots__ = ("segment", "variant", "keep", "idle_since", "parent", "unnamed", "creator", "unevictable", "cgroups")
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
     VARIANT_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
     IDLE_SINCE_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
     UNNAMED_FIELD_NUMBER: _ClassVar[int]
+    CREATOR_FIELD_NUMBER: _ClassVar[int]
+    UNEVICTABLE_FIELD_NUMBER: _ClassVar[int]
+    CGROUPS_FIELD_NUMBER: _ClassVar[int]
     segment: _shmd_pb2.Segment
     variant: str
     keep: float
     idle_since: float
     parent: int
     unnamed: str
-    def __init__(self, segment: _Optional[_Union[_shmd_pb2.Segment, _Mapping]] = ..., variant: _Optional[str] = ..., keep: _Optional[float] = ..., idle_since: _Optional[float] = ..., parent: _Optional[int] = ..., unnamed: _Optional[str] = ...) -> None: ...
+    creator: int
+    unevictable: bool
+    cgroups: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, segment: _Optional[_Union[_shmd_pb2.Segment, _Mapping]] = ..., variant: _Optional[str] = ..., keep: _Optional[float] = ..., idle_since: _Optional[float] = ..., parent: _Optional[int] = ..., unnamed: _Optional[str] = ..., creator: _Optional[int] = ..., unevictable: bool = ..., cgroups: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ClaimRecord(_message.Message):
     __slots__ = ("id", "client", "name", "variant", "spec", "keep", "segment")

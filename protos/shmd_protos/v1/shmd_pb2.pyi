@@ -24,23 +24,25 @@ class Spec(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., pool: _Optional[str] = ..., nbytes: _Optional[int] = ..., parameters: _Optional[str] = ..., note: _Optional[bytes] = ...) -> None: ...
 
 class Segment(_message.Message):
-    __slots__ = ("id", "spec", "size", "name", "generation", "creator_pid")
+    __slots__ = ("id", "spec", "size", "name", "generation", "creator_pid", "creator_label")
     ID_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     CREATOR_PID_FIELD_NUMBER: _ClassVar[int]
+    CREATOR_LABEL_FIELD_NUMBER: _ClassVar[int]
     id: int
     spec: Spec
     size: int
     name: str
     generation: int
     creator_pid: int
-    def __init__(self, id: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., size: _Optional[int] = ..., name: _Optional[str] = ..., generation: _Optional[int] = ..., creator_pid: _Optional[int] = ...) -> None: ...
+    creator_label: str
+    def __init__(self, id: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., size: _Optional[int] = ..., name: _Optional[str] = ..., generation: _Optional[int] = ..., creator_pid: _Optional[int] = ..., creator_label: _Optional[str] = ...) -> None: ...
 
 class AcquireRequest(_message.Message):
-    __slots__ = ("request_id", "name", "variant", "spec", "create", "keep", "wait", "wait_filling", "after", "generation", "parent", "zeros")
+    __slots__ = ("request_id", "name", "variant", "spec", "create", "keep", "wait", "wait_filling", "after", "generation", "parent", "zeros", "ask_first")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     VARIANT_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +55,7 @@ class AcquireRequest(_message.Message):
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
     ZEROS_FIELD_NUMBER: _ClassVar[int]
+    ASK_FIRST_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     name: str
     variant: str
@@ -65,41 +68,69 @@ class AcquireRequest(_message.Message):
     generation: int
     parent: int
     zeros: bool
-    def __init__(self, request_id: _Optional[str] = ..., name: _Optional[str] = ..., variant: _Optional[str] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., create: bool = ..., keep: _Optional[float] = ..., wait: _Optional[float] = ..., wait_filling: _Optional[float] = ..., after: _Optional[int] = ..., generation: _Optional[int] = ..., parent: _Optional[int] = ..., zeros: bool = ...) -> None: ...
+    ask_first: bool
+    def __init__(self, request_id: _Optional[str] = ..., name: _Optional[str] = ..., variant: _Optional[str] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., create: bool = ..., keep: _Optional[float] = ..., wait: _Optional[float] = ..., wait_filling: _Optional[float] = ..., after: _Optional[int] = ..., generation: _Optional[int] = ..., parent: _Optional[int] = ..., zeros: bool = ..., ask_first: bool = ...) -> None: ...
+
+class Eviction(_message.Message):
+    __slots__ = ("size", "freed", "freed_in")
+    class FreedInEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    FREED_FIELD_NUMBER: _ClassVar[int]
+    FREED_IN_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    freed: int
+    freed_in: _containers.ScalarMap[int, int]
+    def __init__(self, size: _Optional[int] = ..., freed: _Optional[int] = ..., freed_in: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Grant(_message.Message):
-    __slots__ = ("segment", "ticket", "claimed", "recycled")
+    __slots__ = ("segment", "ticket", "claimed", "recycled", "eviction")
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     CLAIMED_FIELD_NUMBER: _ClassVar[int]
     RECYCLED_FIELD_NUMBER: _ClassVar[int]
+    EVICTION_FIELD_NUMBER: _ClassVar[int]
     segment: Segment
     ticket: str
     claimed: bool
     recycled: bool
-    def __init__(self, segment: _Optional[_Union[Segment, _Mapping]] = ..., ticket: _Optional[str] = ..., claimed: bool = ..., recycled: bool = ...) -> None: ...
+    eviction: Eviction
+    def __init__(self, segment: _Optional[_Union[Segment, _Mapping]] = ..., ticket: _Optional[str] = ..., claimed: bool = ..., recycled: bool = ..., eviction: _Optional[_Union[Eviction, _Mapping]] = ...) -> None: ...
 
 class AllocateRequest(_message.Message):
-    __slots__ = ("request_id", "spec", "recycle")
+    __slots__ = ("request_id", "spec", "recycle", "ask_first", "parent", "generation")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     RECYCLE_FIELD_NUMBER: _ClassVar[int]
+    ASK_FIRST_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     spec: Spec
     recycle: bool
-    def __init__(self, request_id: _Optional[str] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., recycle: bool = ...) -> None: ...
+    ask_first: bool
+    parent: int
+    generation: int
+    def __init__(self, request_id: _Optional[str] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., recycle: bool = ..., ask_first: bool = ..., parent: _Optional[int] = ..., generation: _Optional[int] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("reply_to", "acquire", "allocate", "readonly")
+    __slots__ = ("reply_to", "acquire", "allocate", "readonly", "cgroups")
     REPLY_TO_FIELD_NUMBER: _ClassVar[int]
     ACQUIRE_FIELD_NUMBER: _ClassVar[int]
     ALLOCATE_FIELD_NUMBER: _ClassVar[int]
     READONLY_FIELD_NUMBER: _ClassVar[int]
+    CGROUPS_FIELD_NUMBER: _ClassVar[int]
     reply_to: str
     acquire: AcquireRequest
     allocate: AllocateRequest
     readonly: bool
-    def __init__(self, reply_to: _Optional[str] = ..., acquire: _Optional[_Union[AcquireRequest, _Mapping]] = ..., allocate: _Optional[_Union[AllocateRequest, _Mapping]] = ..., readonly: bool = ...) -> None: ...
+    cgroups: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, reply_to: _Optional[str] = ..., acquire: _Optional[_Union[AcquireRequest, _Mapping]] = ..., allocate: _Optional[_Union[AllocateRequest, _Mapping]] = ..., readonly: bool = ..., cgroups: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SubmitReply(_message.Message):
     __slots__ = ()
@@ -168,7 +199,7 @@ class ListReply(_message.Message):
     def __init__(self, entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class Entry(_message.Message):
-    __slots__ = ("segment", "variant", "uid", "state", "holders", "expires", "keep", "tickets", "parent", "inode", "removed")
+    __slots__ = ("segment", "variant", "uid", "state", "holders", "expires", "keep", "tickets", "parent", "inode", "removed", "holder_labels", "unevictable")
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
     VARIANT_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
@@ -180,6 +211,8 @@ class Entry(_message.Message):
     PARENT_FIELD_NUMBER: _ClassVar[int]
     INODE_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
+    HOLDER_LABELS_FIELD_NUMBER: _ClassVar[int]
+    UNEVICTABLE_FIELD_NUMBER: _ClassVar[int]
     segment: Segment
     variant: str
     uid: int
@@ -191,7 +224,9 @@ class Entry(_message.Message):
     parent: int
     inode: int
     removed: bool
-    def __init__(self, segment: _Optional[_Union[Segment, _Mapping]] = ..., variant: _Optional[str] = ..., uid: _Optional[int] = ..., state: _Optional[str] = ..., holders: _Optional[_Iterable[int]] = ..., expires: _Optional[float] = ..., keep: _Optional[float] = ..., tickets: _Optional[int] = ..., parent: _Optional[int] = ..., inode: _Optional[int] = ..., removed: bool = ...) -> None: ...
+    holder_labels: _containers.RepeatedScalarFieldContainer[str]
+    unevictable: bool
+    def __init__(self, segment: _Optional[_Union[Segment, _Mapping]] = ..., variant: _Optional[str] = ..., uid: _Optional[int] = ..., state: _Optional[str] = ..., holders: _Optional[_Iterable[int]] = ..., expires: _Optional[float] = ..., keep: _Optional[float] = ..., tickets: _Optional[int] = ..., parent: _Optional[int] = ..., inode: _Optional[int] = ..., removed: bool = ..., holder_labels: _Optional[_Iterable[str]] = ..., unevictable: bool = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ()

@@ -60,12 +60,18 @@ def serve(source: config.Source, on_elected: Callable[[], None] = lambda: None) 
     holdings = systemd.load_entries()
     with elected(settings.address) as listening:
         on_elected()
+        _set_up_log(source)  # standard error may be another file now
         systemd.save_settings(source.text)
         keeper = _Keeper(source, settings.address, listening, holdings, refusal)
         try:
             keeper.run()
         finally:
             keeper.end_check()
+
+
+def _set_up_log(source: config.Source) -> None:
+    """Nobody looks after the log of a daemon that a client started, so that one is bounded."""
+    logs.set_up(config.resolve(source).log_level, bounded=source.idle_exit is not None)
 
 
 def _first_source(source: config.Source) -> tuple[config.Source, str]:
@@ -225,7 +231,14 @@ class _Keeper:
             with far_end:
                 far_end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
                 listener, address = self._listening[0], str(self._address)
-                launch = Launch(self._source, address, listener, far_end.fileno(), self._restarts)
+                launch = Launch(
+                    self._source,
+                    address,
+                    listener,
+                    far_end.fileno(),
+                    self._restarts,
+                    logs.dropped(),
+                )
                 inherited = [*self._listening, far_end.fileno()]
                 try:
                     server = subprocess.Popen(
@@ -313,7 +326,7 @@ class _Keeper:
         systemd.save_settings(self._source.text)
         # The file may name things that only the code now installed knows.
         with contextlib.suppress(CannotStart):
-            logs.set_up(config.resolve(self._source).log_level)
+            _set_up_log(self._source)
         return True
 
     def _wait(self, channel: socket.socket | None, seconds: float) -> None:

@@ -68,28 +68,34 @@ class Holdings:
             self._unfinished.append((change.key, change.record, attached[: change.descriptors]))
             del attached[: change.descriptors]
         if not batch.more:
-            for finished in self._unfinished:
-                self._apply(*finished)
+            close_segments([self._apply(*finished) for finished in self._unfinished])
             self._unfinished.clear()
         return batch
 
-    def _apply(self, key: bytes, entry: bytes, descriptors: Sequence[int]) -> None:
+    def _apply(self, key: bytes, entry: bytes, descriptors: Sequence[int]) -> Sequence[int]:
+        """Returns the descriptors that it no longer needs."""
         _, earlier = self.entries.get(key, (b"", ()))
         if entry:
             self.entries[key] = entry, descriptors or earlier
         else:
             self.entries.pop(key, None)
-        if descriptors or not entry:
-            close_segment(earlier)
+        return earlier if descriptors or not entry else ()
 
 
 def close_soon(descriptors: Sequence[int]) -> None:
     _closer.submit(close_all, descriptors)
 
 
-def close_segment(descriptors: Sequence[int]) -> None:
-    """A second descriptor is a GPU's, which the driver may take any time to close."""
-    if len(descriptors) > 1 or any(os.fstat(d).st_size >= _SLOW_TO_FREE for d in descriptors):
-        close_soon(descriptors)
-    else:
-        close_all(descriptors)
+def close_segments(segments: Iterable[Sequence[int]]) -> None:
+    """Leaves to a thread what would be slow: large files, or many that add up."""
+    slow: list[int] = []
+    allowance = _SLOW_TO_FREE
+    for descriptors in filter(None, segments):
+        # A second descriptor is a GPU's, which the driver may take any time to close.
+        if len(descriptors) == 1 and (size := os.fstat(descriptors[0]).st_size) < allowance:
+            allowance -= size
+            close_all(descriptors)
+        else:
+            slow += descriptors
+    if slow:
+        close_soon(slow)

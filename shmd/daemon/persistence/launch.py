@@ -31,6 +31,8 @@ class Launch:
     listener: int | None = None
     channel: int | None = None
     restarts: int = 0
+    # Of the keeper's own log.
+    dropped_lines: int = 0
 
     def environment(self) -> dict[str, str]:
         # UTF-8 whatever the locale. Escapes could take a file past the kernel's limit for a value.

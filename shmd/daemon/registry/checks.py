@@ -1,6 +1,6 @@
 """What makes a request well formed, and within its user's limits."""
 
-from shmd_protos.errors import InvalidRequest, limit_reached
+from shmd_protos.errors import InvalidRequest, LimitReached, limit_reached
 from shmd_protos.names import MAX_NAME_BYTES, check_full_name, check_text
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -10,8 +10,12 @@ _MAX_NOTE_BYTES = 4096
 
 def check_limit(limit: str, allowed: int, count: int, what: str, remedy: str = "") -> None:
     if count >= allowed:
-        message = f"you have {count:,} {what}, and the daemon allows one user {allowed:,}{remedy}"
-        raise limit_reached(limit, allowed, message)
+        raise past_limit(limit, allowed, count, what, remedy)
+
+
+def past_limit(limit: str, allowed: int, count: int, what: str, remedy: str = "") -> LimitReached:
+    message = f"you have {count:,} {what}, and the daemon allows one user {allowed:,}{remedy}"
+    return limit_reached(limit, allowed, message)
 
 
 def check_id(request_id: str) -> None:

@@ -4,6 +4,7 @@ import heapq
 import itertools
 import math
 
+from shmd.daemon.registry.eviction import fair_share
 from shmd.daemon.registry.state import Claim, Pool, Segment, User
 from shmd_protos import errors
 from shmd_protos.errors import Mismatch, OutOfMemory
@@ -38,7 +39,7 @@ def title(segment: Segment) -> str:
 
 def mismatch(entry: Segment | Claim, asked: pb.Spec) -> Mismatch:
     return Mismatch(
-        f'"{entry.name}" exists as {describe(entry.spec)}, created by pid {entry.creator_pid}, '
+        f'"{entry.name}" exists as {describe(entry.spec)}, created by {entry.creator_label}, '
         f"but this call asks for {describe(asked)}. Use another name, or free this one with "
         "client.remove() or `shmd rm`."
     )
@@ -53,6 +54,9 @@ def out_of_memory(pool: Pool, user: User, name: str, size: int, now: float) -> O
         setting = "capacity"
     free = max(limit - used, 0)
     message = f"{where} has {format_size(free)} of {format_size(limit)} free. "
+    if setting == "capacity" and used > pool.used_by[user.uid]:
+        share = format_size(int(fair_share(limit, pool.used_by, user.uid)))
+        message += f"What other users keep is safe up to a fair share of {share} each. "
     if largest := _largest(pool, user, now):
         message += f"Your largest: {largest}. Free one with `shmd rm`, or raise"
     else:
@@ -86,7 +90,7 @@ def gpu_full(
 
 
 def _largest(pool: Pool, user: User, now: float, but: Segment | None = None) -> str:
-    own = (s for s in user.segments.values() if s.spec.pool == pool.name and s is not but)
+    own = (s for s in user.segments.values() if s.pool is pool and not s.condemned and s is not but)
     largest = heapq.nlargest(3, own, key=lambda segment: segment.size)
     return ", ".join(f"{title(s)} {format_size(s.size)} ({_why_alive(s, now)})" for s in largest)
 
@@ -96,7 +100,7 @@ def absence(user: User, request: pb.AcquireRequest, now: float) -> str:
     name = request.name
     entry = user.names.get(name, {}).get(request.variant)
     if isinstance(entry, Claim):
-        return f'"{name}" is still being filled by pid {entry.client.pid}.'
+        return f'"{name}" is still being filled by {entry.client.label}.'
     if entry is None:
         return missing(user, name, now)
     wanted = request.generation or f"above {request.after}"
@@ -118,10 +122,11 @@ def missing(user: User, name: str, now: float) -> str:
 
 def _why_alive(segment: Segment, now: float) -> str:
     if segment.leases:
-        pids = sorted(map(pid_of, segment.leases))
-        return f"held by pid {pids[0]}" + (f" and {len(pids) - 1} more" if pids[1:] else "")
+        first, more = min(segment.leases, key=pid_of), len(segment.leases) - 1
+        return f"held by {segment.user.label(first)}" + (f" and {more} more" if more else "")
     if segment.keep == math.inf:
         return "kept forever"
     if segment.deadline() > now:
-        return f"kept for {format_duration(segment.deadline() - now)} more"
+        marked = ", unevictable" if segment.unevictable else ""
+        return f"kept for {format_duration(segment.deadline() - now)} more{marked}"
     return f"version {segment.generation}" if segment.parent else "in transit"

@@ -3,8 +3,10 @@
 import heapq
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from shmd.daemon.registry.eviction import fair_share
 from shmd.daemon.registry.state import (
     Cached,
     Claim,
@@ -20,6 +22,8 @@ from shmd.daemon.registry.state import (
 CACHE_SECONDS = 5.0
 MAX_CACHED = 1024
 _MAX_ENDINGS = 1024
+# How many generations, and how many tickets, an ending segment lets go of at a time.
+_STEP = 16
 
 Timed = Segment | Ticket | Cached
 
@@ -63,10 +67,19 @@ class Lifetimes:
         self.segments: dict[int, Segment] = {}
         self.timers = Timers()
         self.effects = Effects()
+        # Once a transaction has changed this many things, what remains to be freed is left for
+        # `reap` in a later one, so that thousands of segments ending together stall nobody.
+        self.budget = math.inf
+        self.condemned: list[Freed] = []
+        self._condemned_at = 0.0
+
+    @property
+    def within_budget(self) -> bool:
+        return len(self.effects.changed) + len(self.effects.discarded) < self.budget
 
     def add_segment(self, segment: Segment) -> None:
         self.segments[segment.id] = segment.user.segments[segment.id] = segment
-        self.pools[segment.spec.pool].charge(segment.user.uid, segment.size)
+        segment.pool.charge(segment.user.uid, segment.size)
         self.effects.changed[segment] = True
 
     def add_ticket(self, ticket: Ticket) -> None:
@@ -108,11 +121,23 @@ class Lifetimes:
             del user.names[entry.name]
         self.effects.woken[user, entry.name] = None
 
+    def variants(self, user: User, name: str) -> dict[str, Segment | Claim]:
+        """What a name points at. A condemned segment loses its name here, if it still has it."""
+        if self.condemned:
+            for entry in list(user.names.get(name, {}).values()):
+                if isinstance(entry, Segment) and entry.condemned:
+                    self._drop_name(entry, self._condemned_at, entry.condemned)
+        return user.names.get(name, {})
+
     def unname(self, segment: Segment, now: float, reason: Reason) -> list[Segment]:
         """Take away its name and its generations. Returns those, to be settled."""
         generations = list(segment.generations.values())
         for generation in generations:
-            self.unname(generation, now, reason)
+            self._drop_name(generation, now, reason)
+        self._drop_name(segment, now, reason)
+        return generations
+
+    def _drop_name(self, segment: Segment, now: float, reason: Reason) -> None:
         if segment.parent:
             del segment.parent.generations[segment.generation]
             segment.parent = None
@@ -125,13 +150,12 @@ class Lifetimes:
                 del endings[next(iter(endings))]
         segment.unnamed, segment.keep = segment.unnamed or reason, 0.0
         self.effects.changed[segment] = True
-        return generations
 
     def stop_keep_timer(self, segment: Segment) -> None:
-        """For a segment that is held again, or is ending."""
+        """For a segment that is held again."""
         if segment.idle_since is not None:
             segment.idle_since = None
-            del self.pools[segment.spec.pool].idle[segment]
+            del segment.pool.idle[segment]
             self.timers.cancel(segment)
             self.effects.changed[segment] = True
 
@@ -139,42 +163,70 @@ class Lifetimes:
         self, segments: Iterable[Segment], now: float, reason: Reason, holder: int | None = None
     ) -> None:
         """Free each of these that nothing keeps any more, and whatever ends with it."""
+        self._condemn_unkept(segments, now, reason, holder)
+        self.reap(now)
+
+    def evict(self, victims: Iterable[Segment], now: float) -> None:
+        for victim in victims:
+            self._condemn(Freed(victim, "evicted", None), now)
+        self.reap(now)
+
+    def reap(self, now: float) -> None:
+        """Free condemned segments, the latest first, for as long as the budget lasts."""
+        while self.condemned and self.within_budget:
+            ending = self.condemned[-1]
+            segment, reason = ending.segment, ending.reason
+            self._drop_name(segment, now, reason)
+            orphans = list(itertools.islice(segment.generations.values(), _STEP))
+            for generation in orphans:
+                self._drop_name(generation, now, reason)
+            for tickets in (segment.carried, segment.tickets):
+                for ticket in list(itertools.islice(tickets, _STEP)):
+                    self.drop_ticket(ticket)
+                    orphans.append(ticket.segment)
+            if not (segment.generations or segment.carried or segment.tickets):
+                self._free(self.condemned.pop(), now)
+            if orphans:
+                self._condemn_unkept(orphans, now, reason, ending.last_holder)
+
+    def _condemn_unkept(
+        self, segments: Iterable[Segment], now: float, reason: Reason, holder: int | None
+    ) -> None:
         # Every timer starts before any is read: one of these may be the parent of another.
-        pending = self._start_timers(segments, now)
-        while pending:
-            segment = pending.pop()
-            if segment.id in self.segments and not any(
-                s.held or s.deadline() > now for s in _with_ancestors(segment)
-            ):
-                pending += self._start_timers(self.free(segment, now, reason, holder), now)
+        for segment in self._start_timers(segments, now):
+            if not (segment.condemned or any(s.is_kept(now) for s in _with_ancestors(segment))):
+                self._condemn(Freed(segment, reason, holder), now)
 
     def _start_timers(self, segments: Iterable[Segment], now: float) -> list[Segment]:
         """Returns those that nobody holds."""
-        idle = [s for s in segments if s.id in self.segments and not s.held]
+        idle = [s for s in segments if not (s.condemned or s.held)]
         for segment in reversed(idle):
             if segment.idle_since is None:
                 segment.idle_since = now
                 self.effects.changed[segment] = True
-            self.pools[segment.spec.pool].idle[segment] = None
+            segment.pool.idle[segment] = None
             if now < segment.idle_since + segment.keep < math.inf:
                 self.timers.set(segment, segment.idle_since + segment.keep)
         return idle
 
-    def free(
-        self, segment: Segment, now: float, reason: Reason, holder: int | None = None
-    ) -> list[Segment]:
-        """Returns the segments that it was keeping, to be settled."""
-        pool = self.pools[segment.spec.pool]
-        orphans = self.unname(segment, now, reason) + [t.segment for t in segment.carried]
-        for ticket in segment.tickets | segment.carried:
-            self.drop_ticket(ticket)
-        self.stop_keep_timer(segment)
+    def _condemn(self, ending: Freed, now: float) -> None:
+        """Kept cheap, since one request may have thousands of victims."""
+        segment = ending.segment
+        segment.condemned, self._condemned_at = ending.reason, now
+        del segment.pool.idle[segment]
+        segment.pool.charge(segment.user.uid, -segment.size)
+        self.condemned.append(ending)
+        if segment.parent and not segment.parent.condemned:
+            self._drop_name(segment, now, ending.reason)
+
+    def _free(self, ending: Freed, now: float) -> None:
+        segment, pool, client = ending.segment, ending.segment.pool, ending.segment.cache_for
+        self.timers.cancel(segment)
         del self.segments[segment.id], segment.user.segments[segment.id]
-        pool.charge(segment.user.uid, -segment.size)
         self.effects.changed[segment] = False
-        self.effects.freed.append(Freed(segment, segment.unnamed or reason, holder))
-        client = segment.cache_for
-        if client and client in segment.user.clients and reason != "evicted":
+        # Its room may have been given away since it was condemned.
+        fits = pool.over_capacity(segment.size) + pool.cached <= 0 if client else False
+        if client and fits and client in segment.user.clients and ending.reason != "evicted":
             entry = Cached(segment.id, segment.size, client, pool)
             pool.cache[entry] = None
             self.timers.set(entry, now + CACHE_SECONDS)
@@ -182,7 +234,8 @@ class Lifetimes:
                 self.discard(next(iter(pool.cache)))
         else:
             self.effects.discarded.append(segment.id)
-        return orphans
+        ending.reason = segment.unnamed or ending.reason
+        self.effects.freed.append(ending)
 
     def uncache(self, entry: Cached) -> None:
         del entry.pool.cache[entry]
@@ -193,7 +246,7 @@ class Lifetimes:
         self.effects.discarded.append(entry.segment_id)
 
     def expire(self, now: float) -> None:
-        while due := self.timers.pop_due(now):
+        while self.within_budget and (due := self.timers.pop_due(now)):
             if isinstance(due, Cached):
                 self.discard(due)
             elif isinstance(due, Ticket):
@@ -202,40 +255,35 @@ class Lifetimes:
             else:
                 self.settle([due], now, "expired")
 
-    def make_room(self, pool: Pool, user: User, size: int, now: float) -> bool:
-        """Drop cached pages, then timed segments, until `size` fits. If it cannot, drop nothing."""
-        over_quota, over_capacity = pool.over_quota(user.uid, size), pool.over_capacity(size)
-        victims = _choose_victims(pool, user, over_quota, over_capacity, now)
-        if victims is None:
-            return False
-        self._evict_each(victims, now)
-        excess = pool.over_capacity(size) + pool.cached
-        for entry in list(pool.cache):
-            if excess > 0 or victims:
-                excess -= entry.size
-                self.discard(entry)
+    def trim(self, pool: Pool, user: User) -> None:
+        """Drop the user's cached pages, and what others have cached beyond their share."""
+        for entry in self._beyond_share(pool, user):
+            self.discard(entry)
+
+    def shrink_cache(self, pool: Pool, user: User) -> None:
+        """Cached pages are not on the books, but they must fit the capacity and the quota too."""
         if pool.quota is not None:
             own = [entry for entry in pool.cache if entry.client.user is user]
-            if pool.over_quota(user.uid, size) + sum(entry.size for entry in own) > 0:
+            if pool.over_quota(user.uid, sum(entry.size for entry in own)) > 0:
                 for entry in own:
                     self.discard(entry)
-        return True
+        if (excess := pool.over_capacity(pool.cached)) > 0:
+            for entry in dict.fromkeys([*self._beyond_share(pool, user), *pool.cache]):
+                if excess > 0:
+                    excess -= entry.size
+                    self.discard(entry)
 
-    def evict(self, pool: Pool, user: User, size: int, now: float) -> bool:
-        """Drop timed segments of at least `size` bytes, for a device fuller than its pool."""
-        victims = _choose_victims(pool, user, 0, size, now)
-        self._evict_each(victims or [], now)
-        return victims is not None
-
-    def _evict_each(self, victims: list[Segment], now: float) -> None:
-        for victim in victims:
-            if victim.id in self.segments:
-                self.settle(self.free(victim, now, "evicted"), now, "evicted")
-
-
-def _parents_of(segment: Segment) -> list[Segment]:
-    """The segments that keep this one alive for as long as they live."""
-    return [bound for bound in (segment.parent, *segment.bounds) if isinstance(bound, Segment)]
+    def _beyond_share(self, pool: Pool, user: User) -> list[Cached]:
+        usage = Counter(pool.used_by)
+        for entry in pool.cache:
+            usage[entry.client.user.uid] += entry.size
+        share, found = fair_share(pool.capacity, usage, user.uid), []
+        for entry in pool.cache:
+            owner = entry.client.user
+            if owner is user or usage[owner.uid] > share:
+                usage[owner.uid] -= entry.size
+                found.append(entry)
+        return found
 
 
 def _with_ancestors(segment: Segment) -> Iterator[Segment]:
@@ -244,45 +292,6 @@ def _with_ancestors(segment: Segment) -> Iterator[Segment]:
     while pending:
         current = pending.pop()
         yield current
-        unseen = set(_parents_of(current)) - seen
+        unseen = set(current.parents()) - seen
         seen |= unseen
         pending += unseen
-
-
-def could_make_room(pool: Pool, user: User, size: int, short: int, now: float) -> bool:
-    """Whether `size` could be made to fit the pool, while freeing at least `short` bytes."""
-    over_capacity = max(pool.over_capacity(size), short)
-    victims = _choose_victims(pool, user, pool.over_quota(user.uid, size), over_capacity, now)
-    return victims is not None
-
-
-def _choose_victims(
-    pool: Pool, user: User, over_quota: int, over_capacity: int, now: float
-) -> list[Segment] | None:
-    victims: dict[Segment, None] = {}
-    # Only the user's own segments help with a quota, and those help with the capacity too.
-    for own_only in (True, False):
-        for candidate in pool.idle:
-            if (over_quota if own_only else over_capacity) <= 0:
-                break
-            if candidate in victims or (own_only and candidate.user is not user):
-                continue
-            if candidate.deadline() < math.inf and not _parents_of(candidate):
-                added = _add_victim(candidate, victims, now)
-                gain = sum(segment.size for segment in added if segment in pool.idle)
-                over_capacity -= gain
-                over_quota -= gain if candidate.user is user else 0
-    return list(victims) if over_quota <= 0 and over_capacity <= 0 else None
-
-
-def _add_victim(candidate: Segment, victims: dict[Segment, None], now: float) -> list[Segment]:
-    """Add `candidate` to the victims, with all that would end with it. Returns those added."""
-    victims[candidate] = None
-    added = [candidate]
-    for segment in added:
-        for child in (*segment.generations.values(), *(t.segment for t in segment.carried)):
-            spared = child in victims or child.held or child.deadline() > now
-            if not spared and all(parent in victims for parent in _parents_of(child)):
-                victims[child] = None
-                added.append(child)
-    return added

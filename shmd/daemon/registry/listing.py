@@ -15,6 +15,7 @@ from shmd_protos.v1 import shmd_pb2 as pb
 # Small enough that a page of the longest entries fits gRPC's default limit of 4 MiB, and that
 # building one keeps no other caller waiting long.
 PAGE = 500
+_MAX_LABELS = 8
 _PLACE_BYTES = 12
 _BEFORE_ALL = -1 - 256**_PLACE_BYTES
 
@@ -50,7 +51,7 @@ def _matches(user: User, prefix: str, after: int) -> Iterator[tuple[int, Segment
         yield from ((place, placed[place]) for place in sorted(placed) if place > after)
     for position in range(bisect.bisect_right(user.listed, after), len(user.listed)):
         segment = user.segments.get(user.listed[position])
-        if segment and segment.name.startswith(prefix):
+        if segment and not segment.condemned and segment.name.startswith(prefix):
             yield segment.id, segment
 
 
@@ -61,14 +62,24 @@ def _place_of(claim: Claim) -> int:
 
 
 def _claim_entry(claim: Claim) -> pb.Entry:
-    return pb.Entry(
+    entry = pb.Entry(
         segment=pb.Segment(spec=claim.spec, name=claim.name, creator_pid=claim.client.pid),
         variant=claim.variant,
         uid=claim.client.user.uid,
         state="filling",
-        holders=[claim.client.pid],
         keep=claim.keep,
     )
+    if not claim.client.pid:
+        entry.segment.creator_label = claim.client.label
+    _add_holders(entry, claim.client.user, [claim.client.key])
+    return entry
+
+
+def _add_holders(entry: pb.Entry, user: User, keys: Collection[int]) -> None:
+    ordered = sorted(keys, key=pid_of)
+    entry.holders.extend(map(pid_of, ordered))
+    if ordered and not entry.holders[0]:
+        entry.holder_labels.extend(map(user.label, ordered[:_MAX_LABELS]))
 
 
 def _segment_entry(segment: Segment, now: float) -> pb.Entry:
@@ -77,12 +88,13 @@ def _segment_entry(segment: Segment, now: float) -> pb.Entry:
         variant=segment.variant,
         uid=segment.user.uid,
         state=segment.state,
-        holders=sorted(map(pid_of, segment.leases)),
         expires=left if left > 0 and not segment.held else None,
         keep=segment.keep,
         tickets=len(segment.tickets),
         parent=segment.parent.id if segment.parent else 0,
         removed=bool(segment.unnamed),
+        unevictable=segment.unevictable,
     )
+    _add_holders(entry, segment.user, segment.leases)
     segment.describe(entry.segment)
     return entry

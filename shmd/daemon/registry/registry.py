@@ -3,8 +3,14 @@
 import itertools
 from collections.abc import Callable, Iterable
 
-from shmd.daemon.registry import explain
-from shmd.daemon.registry.checks import check_acquire, check_id, check_limit, check_spec
+from shmd.daemon.registry import eviction, explain
+from shmd.daemon.registry.checks import (
+    check_acquire,
+    check_id,
+    check_limit,
+    check_spec,
+    past_limit,
+)
 from shmd.daemon.registry.lifetimes import Lifetimes
 from shmd.daemon.registry.state import (
     Claim,
@@ -20,12 +26,14 @@ from shmd.daemon.registry.state import (
     User,
 )
 from shmd_protos import errors
+from shmd_protos.locks import pid_of
 from shmd_protos.names import check_full_name
 from shmd_protos.units import format_duration
 from shmd_protos.v1 import shmd_pb2 as pb
 
 ORPHAN_TICKET_SECONDS = 600.0
 _MAX_RECEIPTS = 256
+_ENDED_DESCRIPTIONS = 1024
 _MAX_GENERATION = 2**63 - 1
 _MORE_SEGMENTS = (
     ". Each costs it a descriptor: free some, or start it with a higher `ulimit -Hn` (LimitNOFILE)."
@@ -56,9 +64,14 @@ class Registry(Lifetimes):
     @property
     def descriptors(self) -> int:
         """How many all the segments cost."""
-        return len(self.segments) + sum(pool.exported_by.total() for pool in self.pools.values())
+        return len(self.condemned) + sum(pool.descriptors for pool in self.pools.values())
 
-    def add_client(self, client: Client) -> None:
+    def add_client(self, client: Client, description: str = "") -> None:
+        if description and not client.pid:
+            known = client.user.descriptions
+            if len(known) > len(client.user.clients) + _ENDED_DESCRIPTIONS:
+                del known[next(key for key in known if key not in self.clients)]
+            known[client.key] = description
         client.user.clients.add(client)
         self.clients[client.key] = self.tokens[client.token] = client
         self.effects.changed[client] = True
@@ -78,13 +91,23 @@ class Registry(Lifetimes):
         loose = []
         for claim in [claim for claim in client.user.claims.values() if claim.client is client]:
             loose += self._drop_claim(claim)
-        for ticket in list(client.tickets):
-            if ticket.lent:
-                self.time_ticket(ticket, now + ORPHAN_TICKET_SECONDS)
-            else:
-                self.drop_ticket(ticket)
-            loose.append(ticket.segment)
+        loose += [self._orphan(ticket, now) for ticket in list(client.tickets)]
         self.settle(loose, now, "released", client.key)
+
+    def wind_down(self, client: Client, now: float) -> bool:
+        """Takes a dead client's tickets, within the budget. True once it has none left."""
+        while client.tickets and self.within_budget:
+            loose = [self._orphan(t, now) for t in list(itertools.islice(client.tickets, 16))]
+            self.settle(loose, now, "released", client.key)
+        return not client.tickets
+
+    def _orphan(self, ticket: Ticket, now: float) -> Segment:
+        """Returns its segment, to be settled."""
+        if ticket.lent:
+            self.time_ticket(ticket, now + ORPHAN_TICKET_SECONDS)
+        else:
+            self.drop_ticket(ticket)
+        return ticket.segment
 
     def time_ticket(self, ticket: Ticket, expires: float) -> None:
         self.drop_ticket(ticket)
@@ -93,8 +116,20 @@ class Registry(Lifetimes):
 
     def find(self, client: Client, request: pb.AcquireRequest) -> Segment | Claim | None:
         """What the request would get, or the claim in its way. Extends the segment's `keep`."""
+        found = self._locate(client, request)
+        self._extend_keep(found, request.keep)
+        return found
+
+    def _extend_keep(self, found: Segment | Claim | None, keep: float) -> None:
+        if isinstance(found, Segment) and keep > (named := found.parent or found).keep:
+            named.keep = keep
+            self.effects.changed[named] = True
+            if named.idle_since is not None:
+                self.timers.set(named, named.idle_since + keep)
+
+    def _locate(self, client: Client, request: pb.AcquireRequest) -> Segment | Claim | None:
         check_acquire(request)
-        variants = client.user.names.get(request.name, {})
+        variants = self.variants(client.user, request.name)
         entry = variants.get(request.variant)
         other = entry or next(iter(variants.values()), None)
         if other and request.spec.kind not in ("", other.spec.kind):
@@ -107,10 +142,6 @@ class Registry(Lifetimes):
             return entry
         if request.keep > entry.keep:
             self._check_keep(entry.spec.pool, request.keep)
-            entry.keep = request.keep
-            self.effects.changed[entry] = True
-            if entry.idle_since is not None:
-                self.timers.set(entry, entry.idle_since + entry.keep)
         match request.WhichOneof("which"):
             case "generation":
                 return entry.generations.get(request.generation)
@@ -123,16 +154,17 @@ class Registry(Lifetimes):
         """None means that the caller must wait."""
         if repeated := self._earlier_grant(client, request.request_id, "attached"):
             return repeated
-        found = self.find(client, request)
+        found = self._locate(client, request)
         if isinstance(found, Segment):
-            self.add_ticket(Ticket(request.request_id, found, client))
+            self._issue(Ticket(request.request_id, found, client), now)
+            self._extend_keep(found, request.keep)
             return Grant(found, "attached")
         if found or not request.create:
             return None
         user, spec = client.user, _copy(request.spec)
         self._check_keep(spec.pool, request.keep)
         if request.zeros:
-            segment = self._create(client, request.request_id, spec, request.name, now, False)
+            segment = self._create(client, request, spec, now)
             segment.name, segment.variant = request.name, request.variant
             segment.keep = request.keep
             self.bind(user, segment)
@@ -140,7 +172,7 @@ class Registry(Lifetimes):
         check_limit("waiters", self.limits.waiters, len(user.claims), "names being filled")
         claim = Claim(request.request_id, client, request.name, request.variant, spec, request.keep)
         if spec.HasField("nbytes"):
-            claim.segment = self._create(client, claim.id, spec, claim.name, now, recycle=False)
+            claim.segment = self._create(client, request, spec, now)
         self.add_claim(claim)
         return Grant(claim.segment, "created", claimed=True)
 
@@ -155,9 +187,25 @@ class Registry(Lifetimes):
         check_spec(request.spec)
         if repeated := self._earlier_grant(client, request.request_id, "allocated"):
             return repeated
-        spec = _copy(request.spec)
-        segment = self._create(client, request.request_id, spec, "", now, request.recycle)
-        return Grant(segment, "allocated")
+        if request.parent:
+            _replaced_by(self.segment_of(client, request.parent), request.generation)
+        return Grant(self._create(client, request, _copy(request.spec), now), "allocated")
+
+    def shortages(
+        self, user: User, pool: Pool, size: int, short: int = 0
+    ) -> list[eviction.Shortage]:
+        """The limits that a new segment would pass."""
+        pools = self.pools.values()
+        return [
+            *eviction.of_tickets(pools, self.limits, user),
+            *eviction.of_segments(pools, self.limits, user),
+            *eviction.of_memory(pool, user, size, short),
+        ]
+
+    def protect(self, client: Client, segment_id: int, unevictable: bool) -> None:
+        segment = self.segment_of(client, segment_id)
+        segment.unevictable = unevictable
+        self.effects.changed[segment] = True
 
     def has_cached(self, client: Client, spec: pb.Spec) -> bool:
         pool = self.pools.get(spec.pool)
@@ -188,7 +236,7 @@ class Registry(Lifetimes):
             if user.uid != 0:
                 raise errors.PermissionDenied("only root may remove another user's names")
             user = self.users.get(request.uid) or User(request.uid)
-        entries = list(user.names.get(request.name, {}).values())
+        entries = list(self.variants(user, request.name).values())
         if request.only_segment:
             entries = [e for e in entries if e is user.segments.get(request.only_segment)]
         if not entries and not request.missing_ok:
@@ -206,14 +254,15 @@ class Registry(Lifetimes):
         self.add_receipt(Receipt(request.request_id, client, len(entries)))
         return bool(entries)
 
-    def lend(self, client: Client, segment_id: int, ticket_id: str, parent_id: int) -> None:
+    def lend(
+        self, client: Client, segment_id: int, ticket_id: str, parent_id: int, now: float
+    ) -> None:
         check_id(ticket_id)
         if ticket_id in client.user.tickets:
             return
-        check_limit("tickets", self.limits.tickets, len(client.user.tickets), "unredeemed tickets")
         segment = self.segment_of(client, segment_id)
         parent = self.segment_of(client, parent_id) if parent_id else None
-        self.add_ticket(Ticket(ticket_id, segment, None if parent else client, parent, lent=True))
+        self._issue(Ticket(ticket_id, segment, None if parent else client, parent, lent=True), now)
 
     def end_ticket(self, client: Client, ticket_id: str, now: float) -> None:
         if ticket := client.user.tickets.get(ticket_id):
@@ -230,7 +279,7 @@ class Registry(Lifetimes):
 
     def segment_of(self, client: Client, segment_id: int) -> Segment:
         """Another user's segment gets the same answer as one that does not exist."""
-        if segment := client.user.segments.get(segment_id):
+        if (segment := client.user.segments.get(segment_id)) and not segment.condemned:
             return segment
         raise errors.NotFound(
             f"segment {segment_id:x} is gone, or is another user's. A tensor in transit lasts as "
@@ -256,35 +305,63 @@ class Registry(Lifetimes):
             return Grant(claim.segment, "created", claimed=True)
         if ticket := client.user.tickets.get(request_id):
             return Grant(ticket.segment, result)
-        check_limit("tickets", self.limits.tickets, len(client.user.tickets), "unredeemed tickets")
         return None
 
+    def _issue(self, ticket: Ticket, now: float) -> None:
+        """Adds a ticket for a segment that exists, within the limit on tickets."""
+        user = ticket.segment.user
+        if shortages := eviction.of_tickets(self.pools.values(), self.limits, user):
+            plan = eviction.plan(user, shortages, now, spared=(ticket.segment, ticket.parent))
+            if plan.unmet:
+                raise self._limit_reached(plan.unmet, user)
+            self.evict(plan.victims, now)
+        self.add_ticket(ticket)
+
     def _create(
-        self, client: Client, ticket_id: str, spec: pb.Spec, name: str, now: float, recycle: bool
+        self,
+        client: Client,
+        request: pb.AcquireRequest | pb.AllocateRequest,
+        spec: pb.Spec,
+        now: float,
     ) -> Segment:
+        """Whatever can refuse comes before the first change."""
+        named = isinstance(request, pb.AcquireRequest)
+        name, recycle = getattr(request, "name", ""), getattr(request, "recycle", False)
         user, pool = client.user, self._pool(spec.pool)
         size = pool.round_up(spec.nbytes)
-        exported = sum(p.exported_by[user.uid] for p in self.pools.values())
-        counted = "segments, counting a GPU's twice" if exported else "segments"
-        count = len(user.segments) + exported
-        check_limit("segments", self.limits.segments, count, counted, _MORE_SEGMENTS)
-        if self.descriptors >= self.limits.all_segments:
-            message = f"the daemon has {len(self.segments):,} segments, all that it can"
-            raise errors.limit_reached("descriptors", None, message + _MORE_SEGMENTS)
-        cached = pool.cached_for(client, size) if recycle else None
-        if cached and max(pool.over_capacity(size), pool.over_quota(user.uid, size)) <= 0:
-            self.uncache(cached)
-        elif self.make_room(pool, user, size, now):
-            cached = None
-        else:
+        parent = None if named else user.segments.get(request.parent)
+        plan = eviction.plan(user, self.shortages(user, pool, size), now, spared=[parent])
+        if plan.unmet in ("quota", "capacity"):
             raise explain.out_of_memory(pool, user, name, size, now)
-        segment = Segment(self._new_id(), user, spec, size, client.pid, recycled=bool(cached))
+        if plan.unmet:
+            raise self._limit_reached(plan.unmet, user)
+        cached = pool.cached_for(client, size) if recycle else None
+        if plan.victims and request.ask_first and not cached:
+            raise eviction.WouldEvict(size, plan.victims)
+        segment = Segment(self._new_id(), user, pool, spec, size, client.key, client.label)
+        segment.recycled, segment.cgroups = bool(cached), client.cgroups
         segment.cache_for = client if recycle and pool.device == "cpu" else None
         self._provide(segment, cached.segment_id if cached else None)
+        if cached:
+            self.uncache(cached)
+        if plan.victims:
+            self.evict(plan.victims, now)
         self.add_segment(segment)
+        if pool.cache and not cached:
+            self.shrink_cache(pool, user)
         self.effects.created.append(segment)
-        self.add_ticket(Ticket(ticket_id, segment, client))
+        self.add_ticket(Ticket(request.request_id, segment, client))
         return segment
+
+    def _limit_reached(self, limit: str, user: User) -> errors.LimitReached:
+        if limit == "descriptors":
+            message = f"the daemon has {len(self.segments):,} segments, all that it can"
+            return errors.limit_reached(limit, None, message + _MORE_SEGMENTS)
+        if limit == "tickets":
+            return past_limit(limit, self.limits.tickets, len(user.tickets), "unredeemed tickets")
+        count = sum(pool.descriptors_by[user.uid] for pool in self.pools.values())
+        counted = "segments, counting a GPU's twice" if count > len(user.segments) else "segments"
+        return past_limit(limit, self.limits.segments, count, counted, _MORE_SEGMENTS)
 
     def _publish_claim(self, client: Client, segment: Segment, claim_id: str, now: float) -> None:
         claim = client.user.claims.get(claim_id)
@@ -306,12 +383,10 @@ class Registry(Lifetimes):
     def _publish_generation(
         self, parent: Segment, segment: Segment, request: pb.PublishRequest, now: float
     ) -> None:
-        if parent.unnamed:
-            raise errors.NotFound(f'"{parent.name}" was removed after this process opened it.')
+        replaced = _replaced_by(parent, request.generation)
         if segment.name or parent.parent or parent.claim or not parent.name:
             raise errors.InvalidRequest("a generation is an unnamed segment under a published one")
         generation = request.generation or next(reversed(parent.generations), 0) + 1
-        replaced = _replaced_by(parent, generation)
         for old in replaced:
             self.unname(old, now, "released")
         segment.name, segment.parent, segment.generation = parent.name, parent, generation
@@ -376,12 +451,17 @@ def _replaced_by(parent: Segment, number: int) -> list[Segment]:
     A restarted trainer repeats the steps that only some of its ranks had saved. Going back over
     a live publisher's work, or past the whole history, is a mistake that would lose data.
     """
+    if parent.unnamed:
+        raise errors.NotFound(f'"{parent.name}" was removed after this process opened it.')
+    number = number or next(reversed(parent.generations), 0) + 1
     if number > _MAX_GENERATION:
         raise errors.InvalidRequest(f"a version is below 2**63, not {number}")
     replaced = _generations_above(parent, number - 1)
     if replaced:
-        live = {client.pid for client in parent.user.clients}
-        if number < next(iter(parent.generations)) or any(s.creator_pid in live for s in replaced):
+        live = {client.key for client in parent.user.clients}
+        # What a release before 0.3.0 stored has only the creator's pid for a key.
+        live |= set(map(pid_of, live)) - {0}
+        if number < next(iter(parent.generations)) or any(s.creator in live for s in replaced):
             raise errors.InvalidRequest(
                 f'"{parent.name}" is at version {replaced[0].generation}, so the next must be '
                 f"above that, not {number}. To go back, drop the later ones with rewind()."

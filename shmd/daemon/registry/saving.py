@@ -15,6 +15,7 @@ from shmd.daemon.registry.state import (
     Ticket,
     User,
 )
+from shmd_protos.labels import creator_of
 from shmd_protos.v1 import records_pb2 as saved
 
 FORMAT = 1
@@ -46,12 +47,16 @@ def encode(thing: Durable | User) -> bytes:
             entry.uid = thing.user.uid
             entry.client.key, entry.client.token = thing.key, thing.token
             entry.client.said_goodbye = thing.said_goodbye
+            entry.client.description = thing.user.descriptions.get(thing.key, "")
         case Segment():
             entry.uid = thing.user.uid
             segment = entry.segment
             thing.describe(segment.segment)
             segment.variant, segment.keep = thing.variant, thing.keep
             segment.parent, segment.unnamed = _id(thing.parent), thing.unnamed or ""
+            segment.creator, segment.unevictable = thing.creator, thing.unevictable
+            if thing.cgroups:
+                segment.cgroups.extend(thing.cgroups)
             if thing.idle_since is not None:
                 segment.idle_since = thing.idle_since
         case Claim():
@@ -85,7 +90,8 @@ def restore(
     clients, segments = registry.clients, registry.segments
     for entry in by_kind.get("client", ()):
         client, user = entry.client, registry.user(entry.uid)
-        registry.add_client(Client(client.key, client.token, user, client.said_goodbye))
+        restored = Client(client.key, client.token, user, client.said_goodbye)
+        registry.add_client(restored, client.description)
     # A parent has generation 0, so it comes before its generations, and they come oldest first.
     for entry in sorted(by_kind.get("segment", ()), key=lambda r: r.segment.segment.generation):
         _restore_segment(registry, entry)
@@ -96,7 +102,7 @@ def restore(
         )
     idle = [segment for segment in segments.values() if segment.idle_since is not None]
     for segment in sorted(idle, key=lambda segment: segment.idle_since or 0.0):
-        registry.pools[segment.spec.pool].idle[segment] = None
+        segment.pool.idle[segment] = None
     for ticket in (entry.ticket for entry in by_kind.get("ticket", ())):
         expires = ticket.expires if ticket.HasField("expires") else None
         sender, parent = clients.get(ticket.client), segments.get(ticket.parent)
@@ -114,12 +120,16 @@ def restore(
 
 def _restore_segment(registry: Registry, entry: saved.Record) -> None:
     stored, message = entry.segment, entry.segment.segment
+    if message.spec.pool not in registry.pools:
+        registry.pools[message.spec.pool] = Pool(message.spec.pool)
     segment = Segment(
         message.id,
         registry.user(entry.uid),
+        registry.pools[message.spec.pool],
         message.spec,
         message.size,
-        message.creator_pid,
+        stored.creator or message.creator_pid,
+        creator_of(message),
         name=message.name,
         variant=stored.variant,
         unnamed=cast(Reason, stored.unnamed) or None,
@@ -127,9 +137,9 @@ def _restore_segment(registry: Registry, entry: saved.Record) -> None:
         idle_since=stored.idle_since if stored.HasField("idle_since") else None,
         parent=registry.segments.get(stored.parent),
         generation=message.generation,
+        cgroups=tuple(stored.cgroups),
+        unevictable=stored.unevictable,
     )
-    if segment.spec.pool not in registry.pools:
-        registry.pools[segment.spec.pool] = Pool(segment.spec.pool)
     registry.add_segment(segment)
     if segment.parent:
         segment.parent.generations[segment.generation] = segment

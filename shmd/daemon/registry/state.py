@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from shmd_protos.labels import label_of
 from shmd_protos.locks import pid_of
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -39,6 +41,11 @@ class User:
     endings: dict[str, tuple[float, Reason]] = field(default_factory=dict)
     # The ids of its segments in order, as they were when the latest listing began.
     listed: list[int] = field(default_factory=list)
+    # What its clients said of themselves, by key. Some have ended, as a lease may outlive them.
+    descriptions: dict[int, str] = field(default_factory=dict)
+
+    def label(self, key: int) -> str:
+        return label_of(key, self.descriptions.get(key, ""))
 
 
 @dataclass(eq=False, slots=True)
@@ -51,6 +58,12 @@ class Client:
     said_goodbye: bool = False
     tickets: set[Ticket] = field(default_factory=set)
     receipts: dict[str, Receipt] = field(default_factory=dict)
+    # The cgroups that pay for the pages it backs, as far as it has told us.
+    cgroups: tuple[int, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return self.user.label(self.key)
 
     @property
     def pid(self) -> int:
@@ -61,9 +74,12 @@ class Client:
 class Segment:
     id: int
     user: User
+    pool: Pool
     spec: pb.Spec
     size: int
-    creator_pid: int
+    # A client's key, and its name for people.
+    creator: int
+    creator_label: str
     name: str = ""
     variant: str = ""
     # Why its name no longer points at it, once that is so.
@@ -84,6 +100,10 @@ class Segment:
     # Whose cache its pages go to, and whether they came from there.
     cache_for: Client | None = None
     recycled: bool = False
+    cgroups: tuple[int, ...] = ()
+    unevictable: bool = False
+    # Why it ends, once it is off its pool's books and out of reach. It may not be freed yet.
+    condemned: Reason | None = None
 
     @property
     def held(self) -> bool:
@@ -101,10 +121,24 @@ class Segment:
             timers.append(self.idle_since + self.keep)
         return max(timers, default=-math.inf)
 
+    def is_kept(self, now: float) -> bool:
+        """Whether it would live with no parent."""
+        return self.held or self.deadline() > now
+
+    def parents(self) -> list[Segment]:
+        """The segments that keep this one alive for as long as they live."""
+        return [bound for bound in (self.parent, *self.bounds) if isinstance(bound, Segment)]
+
+    def children(self) -> Iterator[Segment]:
+        yield from self.generations.values()
+        yield from (ticket.segment for ticket in self.carried)
+
     def describe(self, message: pb.Segment) -> None:
         """Fills it in place, which is several times cheaper than making one to be copied."""
         message.id, message.size, message.name = self.id, self.size, self.name
-        message.generation, message.creator_pid = self.generation, self.creator_pid
+        message.generation, message.creator_pid = self.generation, (pid := pid_of(self.creator))
+        if not pid:
+            message.creator_label = self.creator_label
         message.spec.CopyFrom(self.spec)
 
 
@@ -121,8 +155,8 @@ class Claim:
     segment: Segment | None = None
 
     @property
-    def creator_pid(self) -> int:
-        return self.client.pid
+    def creator_label(self) -> str:
+        return self.client.label
 
 
 @dataclass(eq=False, slots=True)
@@ -207,8 +241,9 @@ class Pool:
     max_keep: float = math.inf
     used: int = 0
     used_by: Counter[int] = field(default_factory=Counter)
-    # A GPU segment costs the daemon a second descriptor. These are counted here, by uid.
-    exported_by: Counter[int] = field(default_factory=Counter)
+    # What its segments cost the daemon.
+    descriptors: int = 0
+    descriptors_by: Counter[int] = field(default_factory=Counter)
     # Both oldest first.
     idle: dict[Segment, None] = field(default_factory=dict)
     cache: dict[Cached, None] = field(default_factory=dict)
@@ -216,6 +251,10 @@ class Pool:
     @property
     def cached(self) -> int:
         return sum(entry.size for entry in self.cache)
+
+    @property
+    def descriptors_each(self) -> int:
+        return 1 if self.name == "cpu" else 2
 
     def cached_for(self, client: Client, size: int) -> Cached | None:
         # The newest pages are the likeliest to be in the processor's cache still.
@@ -229,8 +268,9 @@ class Pool:
     def charge(self, uid: int, size: int) -> None:
         self.used += size
         self.used_by[uid] += size
-        if self.name != "cpu":
-            self.exported_by[uid] += 1 if size > 0 else -1
+        descriptors = self.descriptors_each if size > 0 else -self.descriptors_each
+        self.descriptors += descriptors
+        self.descriptors_by[uid] += descriptors
 
     def over_capacity(self, size: int) -> int:
         return self.used + size - self.capacity

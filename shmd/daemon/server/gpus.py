@@ -15,8 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from shmd.daemon.backends import cuda
 from shmd.daemon.config import Settings
-from shmd.daemon.registry import explain
-from shmd.daemon.registry.lifetimes import could_make_room
+from shmd.daemon.registry import eviction, explain
 from shmd.daemon.registry.state import Segment, User
 from shmd.daemon.server.runtime import Runtime
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
@@ -79,14 +78,17 @@ class Gpus:
         pool, began = self._runtime.registry.pools[spec.pool], time.monotonic()
         size = pool.round_up(spec.nbytes)
 
+        def plan(short: int) -> eviction.Plan:
+            shortages = self._runtime.registry.shortages(user, pool, size, short)
+            return eviction.plan(user, shortages, time.monotonic())
+
         def would_evict() -> bool:
-            over = max(pool.over_capacity(size), pool.over_quota(user.uid, size))
-            return over > 0 and is_new() and could_make_room(pool, user, size, 0, time.monotonic())
+            return is_new() and bool(plan(0).victims)
 
         while would_evict():
             free = (await self.usage(_FREEING_SECONDS)).get(pool.name, cuda.Usage()).free
             with self._runtime.transaction() as now:
-                if free is None or could_make_room(pool, user, size, size - free, now):
+                if free is None or not plan(size - free).unmet:
                     return
                 if not self._may_be_freeing(pool.name, began) and would_evict():
                     total = self._backends[pool.name].total
@@ -179,8 +181,12 @@ class Gpus:
             with self._runtime.transaction() as now:
                 if not self._runtime.awaits_memory(segment):
                     return
-                if not self._runtime.registry.evict(pool, segment.user, short, now):
+                plan = eviction.plan(
+                    segment.user, eviction.of_memory(pool, segment.user, 0, short), now
+                )
+                if plan.unmet:
                     break
+                self._runtime.registry.evict(plan.victims, now)
             if await self._export(segment):
                 return
         total, now = self._backends[name].total, time.monotonic()

@@ -2,12 +2,13 @@
 
 import asyncio
 import ctypes
+import itertools
 import logging
 import mmap
 import os
 import select
 import struct
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Generic, TypeVar
 
 from shmd.daemon.backends.cpu import sealed_memfd
@@ -23,6 +24,8 @@ _EVENT = struct.Struct("iIII")
 # The kernel reports a close before it drops that file's locks, so one look is not enough.
 _SECOND_LOOK, _LAST_LOOK = 0.01, 1.0
 _GATHER_SECONDS, _SWEEP_SECONDS = 0.005, 0.25
+# How many files are looked at in one go. Calls are served between one such slice and the next.
+SLICE = 32
 
 
 def reopen(descriptor: int, readonly: bool) -> int:
@@ -68,10 +71,20 @@ def check_kernel() -> None:
 
 
 class Watcher(Generic[Subject]):
-    """Calls `look` with the files on which a lease may have ended."""
+    """Calls `look` with the files on which a lease may have ended.
 
-    def __init__(self, look: Callable[[Collection[Subject]], None]) -> None:
-        self._look = look
+    When there are too many for one look they join `backlog`, and it calls `on_backlog`.
+    """
+
+    def __init__(
+        self,
+        look: Callable[[Collection[Subject]], None],
+        on_backlog: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.backlog: dict[Subject, None] = {}
+        self._look, self._on_backlog = look, on_backlog
+        # Those that never wait behind others.
+        self._urgent: set[Subject] = set()
         self._loop = asyncio.get_running_loop()
         self._inotify = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         if self._inotify < 0:
@@ -88,7 +101,9 @@ class Watcher(Generic[Subject]):
         self._scheduled: set[Callable[[], None]] = set()
         self._listen()
 
-    def add(self, subject: Subject, descriptor: int) -> None:
+    def add(self, subject: Subject, descriptor: int, urgent: bool = False) -> None:
+        if urgent:
+            self._urgent.add(subject)
         path = f"/proc/self/fd/{descriptor}".encode()
         watch = _libc.inotify_add_watch(self._inotify, path, _IN_CLOSE)
         if watch >= 0:
@@ -102,23 +117,44 @@ class Watcher(Generic[Subject]):
     def remove(self, subject: Subject) -> None:
         for group in (self._unwatched, self._recent, self._older):
             group.discard(subject)
+        self.backlog.pop(subject, None)
         if subject in self._watches:
             watch = self._watches.pop(subject)
             del self._subjects[watch]
             _libc.inotify_rm_watch(self._inotify, watch)
 
     def catch_up(self) -> None:
-        """See every release that a caller made before its request."""
+        """See every release that a caller made before its request, or put it in the backlog."""
+        closed: list[Subject] = []
         while self._poll.poll(0):
             # Events on a file carry no name, so all have one size.
             for watch, mask, _, _ in _EVENT.iter_unpack(os.read(self._inotify, 1 << 16)):
                 if mask & _IN_Q_OVERFLOW:
-                    self._recent.update(self._watches)
+                    closed += self._watches
                 elif watch in self._subjects:
-                    self._recent.add(self._subjects[watch])
+                    closed.append(self._subjects[watch])
+        self._recent.update(closed)
         if self._recent:
             self._schedule(self._look_again, _SECOND_LOOK)
-            self._look(list(self._recent))
+            if len(self._recent) <= SLICE:
+                self._look(list(self._recent))
+            else:
+                self._examine({*closed, *(self._urgent & self._recent)})
+
+    def work(self) -> None:
+        """Look at one slice of the backlog, the latest first."""
+        self._look([self.backlog.popitem()[0] for _ in range(min(SLICE, len(self.backlog)))])
+
+    def postpone(self, subjects: Iterable[Subject]) -> None:
+        self.backlog.update(zip(subjects, itertools.repeat(None)))
+        self._on_backlog()
+
+    def _examine(self, subjects: set[Subject]) -> None:
+        if len(subjects) > SLICE:
+            self.postpone(subjects - self._urgent)
+            subjects = subjects & self._urgent
+        if subjects:
+            self._look(list(subjects))
 
     def _listen(self) -> None:
         self._loop.add_reader(self._inotify, self._on_event)
@@ -133,18 +169,19 @@ class Watcher(Generic[Subject]):
     def _look_again(self) -> None:
         suspects, self._recent = self._recent, set()
         self._older |= suspects
-        self._look(suspects)
+        self._examine(suspects)
         if self._older:
             self._schedule(self._close_batch, _SECOND_LOOK * 10)
 
     def _close_batch(self) -> None:
         # Each batch waits its whole second, however late in the batch a suspect joined.
         batch, self._older = self._older, set()
-        self._look(batch)
-        self._loop.call_later(_LAST_LOOK, lambda: self._look(batch & self._watches.keys()))
+        self._examine(batch)
+        self._loop.call_later(_LAST_LOOK, lambda: self._examine(batch & self._watches.keys()))
 
     def _sweep(self) -> None:
-        self._look(list(self._unwatched))
+        if not self.backlog:
+            self._examine(self._unwatched)
         if self._unwatched:
             self._schedule(self._sweep, _SWEEP_SECONDS)
 

@@ -9,17 +9,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from shmd.daemon.registry.eviction import WouldEvict
 from shmd.daemon.registry.listing import list_page
 from shmd.daemon.registry.state import Client, Grant, Segment
 from shmd.daemon.server.gpus import Gpus
 from shmd.daemon.server.runtime import Runtime
 from shmd_protos.errors import InvalidRequest, ShmdError, UnknownToken
 from shmd_protos.framing import close_all
+from shmd_protos.labels import MAX_DESCRIPTION_BYTES
+from shmd_protos.names import check_text
 from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
 from shmd_protos.version import __version__
 
 log = logging.getLogger(__name__)
+
+_MAX_CGROUPS = 32
 
 T = TypeVar("T")
 Wanted = pb.AcquireRequest | pb.AllocateRequest
@@ -32,6 +37,7 @@ class Caller:
     pid: int = -1
     uid: int = -1
     reply_to: str = ""
+    label: str = "a caller that has not said hello"
 
 
 @dataclass(slots=True)
@@ -60,11 +66,13 @@ class Operations:
         descriptors: list[int] = []
         with self._runtime.transaction():
             if not request.token:
-                client, descriptors = self._runtime.admit(caller.pid, caller.uid)
-                log.debug("pid %d (uid %d) said hello", caller.pid, caller.uid)
+                if description := request.description:
+                    check_text(description, "a description", MAX_DESCRIPTION_BYTES)
+                client, descriptors = self._runtime.admit(caller.pid, caller.uid, description)
+                log.debug("%s (uid %d) said hello", client.label, caller.uid)
             elif (client := self._runtime.client_for(request.token)).user.uid != caller.uid:
                 raise UnknownToken("that token is another user's")
-        caller.token = client.token
+        caller.token, caller.label = client.token, client.label
         welcome = wire.Welcome(
             token=client.token, presence=client.key, pid=client.pid, reply_to=caller.reply_to
         )
@@ -77,17 +85,27 @@ class Operations:
         return _DONE
 
     async def acquire(self, caller: Caller, request: Wanted) -> pb.Grant:
-        return await self._grant(caller, request, _with_ticket)
+        try:
+            return await self._grant(caller, request, _with_ticket)
+        except WouldEvict as question:
+            return pb.Grant(eviction=question.eviction)
 
     allocate = acquire
 
     async def submit(self, caller: Caller, submission: pb.Submission) -> Answer:
         request = submission.allocate if submission.HasField("allocate") else submission.acquire
         finish = functools.partial(self._with_lease, readonly=submission.readonly)
-        return await self._grant(caller, request, finish)
+        if cgroups := submission.cgroups:
+            if len(cgroups) > _MAX_CGROUPS:
+                raise InvalidRequest(f"at most {_MAX_CGROUPS} cgroups, not {len(cgroups)}")
+            self._runtime.client_for(caller.token).cgroups = tuple(set(cgroups))
+        try:
+            return await self._grant(caller, request, finish)
+        except WouldEvict as question:
+            return Answer(wire.DescriptorReply(eviction=question.eviction))
 
     def open(self, caller: Caller, request: wire.Open) -> Answer:
-        with self._runtime.transaction():
+        with self._runtime.transaction(request.acquire.name, caller.token):
             client = self._runtime.client_for(caller.token)
             try:
                 found = self._registry.find(client, request.acquire)
@@ -131,7 +149,9 @@ class Operations:
 
     def lend(self, caller: Caller, request: wire.Lend) -> Answer:
         client = self._runtime.client_for(caller.token)
-        self._registry.lend(client, request.segment, request.ticket, request.parent)
+        self._registry.lend(
+            client, request.segment, request.ticket, request.parent, time.monotonic()
+        )
         self._runtime.commit()
         return _DONE
 
@@ -141,21 +161,27 @@ class Operations:
             return pb.PublishReply(generation=self._registry.publish(client, request, now))
 
     def remove(self, caller: Caller, request: pb.RemoveRequest) -> pb.RemoveReply:
-        with self._runtime.transaction() as now:
+        with self._runtime.transaction(request.name, caller.token) as now:
             client = self._runtime.client_for(caller.token)
             removed = self._registry.remove(client, request, now)
         if removed and request.name and not request.HasField("above"):
-            log.info('"%s" removed by pid %d (uid %d)', request.name, client.pid, client.user.uid)
+            log.info('"%s" removed by %s (uid %d)', request.name, client.label, client.user.uid)
         return pb.RemoveReply(removed=removed)
 
     def trim(self, caller: Caller, request: wire.Trim) -> Answer:
         with self._runtime.transaction():
-            self._runtime.client_for(caller.token)
-            for entry in list(self._registry.pools["cpu"].cache):
-                self._registry.discard(entry)
+            user = self._runtime.client_for(caller.token).user
+            self._registry.trim(self._registry.pools["cpu"], user)
         return _DONE
 
-    def list(self, caller: Caller, request: pb.ListRequest) -> pb.ListReply:
+    def protect(self, caller: Caller, request: wire.Protect) -> Answer:
+        with self._runtime.transaction():
+            client = self._runtime.client_for(caller.token)
+            self._registry.protect(client, request.segment, request.unevictable)
+        return _DONE
+
+    async def list(self, caller: Caller, request: pb.ListRequest) -> pb.ListReply:
+        await self._see_own_releases(caller)
         with self._runtime.transaction() as now:
             user = self._runtime.client_for(caller.token).user
             reply = list_page([user] if user.uid else self._registry.users.values(), request, now)
@@ -166,13 +192,14 @@ class Operations:
 
     async def status(self, caller: Caller, request: pb.StatusRequest) -> pb.StatusReply:
         usage = await self._gpus.usage()
+        await self._see_own_releases(caller)
         with self._runtime.transaction():
             reply = pb.StatusReply(
                 version=__version__,
                 pid=os.getpid(),
                 clients=len(self._registry.clients),
                 waiters=len(self._runtime.waiters),
-                segments=len(self._registry.segments),
+                segments=len(self._registry.segments) - len(self._registry.condemned),
                 gpu_problems=self._gpus.problems.by_pool.values(),
                 cuda_status=self._gpus.problems.status,
             )
@@ -184,6 +211,22 @@ class Operations:
                     shown.MergeFrom(pb.Pool(device_used=gpu.used, contexts=contexts))
         return reply
 
+    async def _see_own_releases(self, caller: Caller) -> None:
+        if client := self._registry.tokens.get(caller.token):
+            await self._runtime.work_while(lambda: self._runtime.has_unseen_release(client))
+
+    def _lacks_room(self, client: Client, request: Wanted) -> bool:
+        """Whether the request would evict or be refused, as the books stand."""
+        if isinstance(request, pb.AcquireRequest) and (
+            not request.create
+            or request.variant in self._registry.variants(client.user, request.name)
+        ):
+            return False
+        pool = self._registry.pools.get(request.spec.pool)
+        return bool(
+            pool and self._registry.shortages(client.user, pool, pool.round_up(request.spec.nbytes))
+        )
+
     async def _grant(
         self, caller: Caller, request: Wanted, finish: Callable[[Client, Grant, str], T]
     ) -> T:
@@ -193,16 +236,28 @@ class Operations:
         try:
             if request.spec.pool != "cpu":
                 await self._check_gpu(caller, request)
-            with runtime.transaction() as now:
+            name = request.name if isinstance(request, pb.AcquireRequest) else ""
+            runtime.catch_up(name, caller.token)
+            if runtime.behind:
                 client = runtime.client_for(caller.token)
+                await runtime.work_while(lambda: self._lacks_room(client, request))
+                runtime.catch_up(name, caller.token)
+            with runtime.changing() as now:
+                client, ending = runtime.client_for(caller.token), len(self._registry.condemned)
                 if isinstance(request, pb.AllocateRequest):
                     grant = self._registry.allocate(client, request, now)
                 elif not (grant := self._registry.acquire(client, request, now)):
                     waiting = runtime.waiters.add(client, request, now)
-                if grant and not (grant.segment and runtime.awaits_memory(grant.segment)):
+                evicting = len(self._registry.condemned) > ending
+                if grant and not (
+                    evicting or (grant.segment and runtime.awaits_memory(grant.segment))
+                ):
                     result = grant.result
                     return finish(client, grant, request.request_id)
             grant = grant or await waiting
+            if evicting:
+                # The caller is about to back its pages, and may need those of its victims.
+                await runtime.work_while(lambda: self._registry.condemned)
             if grant.segment and runtime.awaits_memory(grant.segment):
                 try:
                     await self._gpus.back(grant.segment)
@@ -214,10 +269,12 @@ class Operations:
                 result = grant.result
                 return finish(runtime.client_for(caller.token), grant, request.request_id)
         except ShmdError as error:
-            result = runtime.events.result_of(error)
+            # After WouldEvict the request comes again, and counts then.
+            result = "" if isinstance(error, WouldEvict) else runtime.events.result_of(error)
             raise
         finally:
-            runtime.events.acquires[result] += 1
+            if result:
+                runtime.events.acquires[result] += 1
 
     async def _check_gpu(self, caller: Caller, request: Wanted) -> None:
         name, variant, wait = "", "", 0.0

@@ -13,11 +13,12 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 
 from shmd.daemon.backends import Backend
 from shmd.daemon.backends.cpu import sealed_memfd
 from shmd.daemon.config import PoolSettings, Size
-from shmd.daemon.persistence.handover import close_segment, close_soon
+from shmd.daemon.persistence.handover import close_segments, close_soon
 from shmd.daemon.persistence.journal import Journal
 from shmd.daemon.registry import saving
 from shmd.daemon.registry.checks import check_limit
@@ -30,6 +31,10 @@ from shmd_protos import locks
 from shmd_protos.errors import ShmdError, UnknownToken, limit_reached
 
 _RETRY_SECONDS = 30.0
+# About 3 ms of work. A call takes several turns of the loop, and may meet this much in each.
+_CHANGES_AT_ONCE = 64
+# The longest that a call waits for a backlog, which others may keep from ever emptying.
+_BACKLOG_SECONDS = 5.0
 
 
 class Runtime:
@@ -46,7 +51,11 @@ class Runtime:
         # Each segment's descriptors, by its id. Cached pages stay under their former segment's.
         self._memory: dict[int, Sequence[int]] = {}
         self._presence: dict[User, int] = {}
-        self._watcher = leases.Watcher[Segment | User](self._look)
+        self._watcher = leases.Watcher[Segment | User](self._look, self._work_soon)
+        # Done once the next slice of the backlog is.
+        self._slice: asyncio.Future[None] | None = None
+        # Absent names whose waiters may need room that the backlog has yet to free.
+        self._put_off: dict[tuple[User, str], None] = {}
         self._loop = asyncio.get_running_loop()
         self._alarm: asyncio.TimerHandle | None = None
 
@@ -57,7 +66,7 @@ class Runtime:
             if entry.HasField("presence"):
                 user = self.registry.user(entry.uid)
                 self._presence[user] = descriptors[0]
-                self._watcher.add(user, descriptors[0])
+                self._watcher.add(user, descriptors[0], urgent=True)
             elif entry.HasField("segment"):
                 self._memory[entry.segment.segment.id] = descriptors
 
@@ -71,6 +80,7 @@ class Runtime:
             for ticket in [t for t in segment.tickets if t.client and _mark_of(t) == mark]:
                 self.registry.time_ticket(ticket, time.monotonic() + _RETRY_SECONDS)
         self._look(list(self._presence))
+        self.registry.budget = _CHANGES_AT_ONCE
 
     def everything(self) -> Iterator[tuple[bytes, bytes, Sequence[int]]]:
         """What the keeper would hold now."""
@@ -82,19 +92,46 @@ class Runtime:
             things += client.receipts.values()
         return ((saving.key_of(t), saving.encode(t), self._descriptors_of(t)) for t in things)
 
+    def transaction(self, name: str = "", token: str = "") -> AbstractContextManager[float]:
+        self.catch_up(name, token)
+        return self.changing()
+
+    def catch_up(self, name: str, token: str) -> None:
+        """See the latest releases. Those of the caller's `name` go ahead of any backlog."""
+        self._watcher.catch_up()
+        if name and self._watcher.backlog:
+            entries = self.client_for(token).user.names.get(name, {}).values()
+            self._look([entry for entry in entries if isinstance(entry, Segment)])
+
     @contextlib.contextmanager
-    def transaction(self) -> Iterator[float]:
+    def changing(self) -> Iterator[float]:
         """Yields the time. What the block changes is with the keeper by the time that it ends.
 
         Unless it meets a bug, which ends the server: half a change must not reach the next one.
         """
-        self._watcher.catch_up()
         try:
             yield time.monotonic()
         except (ShmdError, OSError):
             self.commit()
             raise
         self.commit()
+
+    @property
+    def behind(self) -> bool:
+        """Whether some segments may have ended that are still on the books, or still open."""
+        return bool(self._watcher.backlog or self.registry.condemned)
+
+    async def work_while(self, matters: Callable[[], object]) -> None:
+        """Waits for the backlog, for as long as it `matters` to the caller's answer."""
+        self._watcher.catch_up()
+        deadline = time.monotonic() + _BACKLOG_SECONDS
+        while self._slice and matters() and time.monotonic() < deadline:
+            await asyncio.shield(self._slice)
+
+    def has_unseen_release(self, client: Client) -> bool:
+        """Whether the backlog has a segment that `client` held, and may have let go of."""
+        key = client.key
+        return any(isinstance(s, Segment) and key in s.leases for s in self._watcher.backlog)
 
     def client_for(self, token: str) -> Client:
         if client := self.registry.tokens.get(token):
@@ -104,7 +141,7 @@ class Runtime:
             "socket"
         )
 
-    def admit(self, pid: int, uid: int) -> tuple[Client, list[int]]:
+    def admit(self, pid: int, uid: int, description: str) -> tuple[Client, list[int]]:
         """A new client, with its presence lease and a descriptor for asking about its peers."""
         user = self.registry.user(uid)
         check_limit("clients", self.registry.limits.clients, len(user.clients), "client processes")
@@ -113,14 +150,14 @@ class Runtime:
         try:
             if user not in self._presence:
                 self._presence[user] = sealed_memfd("shmd-presence", mmap.PAGESIZE)
-                self._watcher.add(user, self._presence[user])
+                self._watcher.add(user, self._presence[user], urgent=True)
                 self._journal.write({user: True}, self._descriptors_of)
             descriptors.append(leases.new_lease(self._presence[user], client.key, readonly=True))
             descriptors.append(leases.reopen(self._presence[user], readonly=True))
         except OSError as error:
             close_soon(descriptors)
             raise _out_of_descriptors(error) from error
-        self.registry.add_client(client)
+        self.registry.add_client(client, description)
         return client, descriptors
 
     def lease(self, client: Client, segment: Segment, readonly: bool) -> list[int]:
@@ -195,6 +232,9 @@ class Runtime:
             if isinstance(subject, User):
                 page = self._presence[subject]
                 for client in [c for c in subject.clients if not locks.is_locked(page, c.key)]:
+                    if not (self.registry.within_budget and self.registry.wind_down(client, now)):
+                        self._watcher.postpone([subject])
+                        break
                     self.events.client_ended(client)
                     self.registry.end_client(client, now)
                     self.waiters.dismiss(client)
@@ -210,15 +250,38 @@ class Runtime:
         # and exits at once would otherwise take the segment with it.
         while effects.woken:
             user, name = effects.woken.popitem()[0]
-            self.waiters.serve(user, name, time.monotonic())
+            if self.behind and name not in user.names and self.waiters.wait_for(user, name):
+                self._put_off[user, name] = None
+            else:
+                self.waiters.serve(user, name, time.monotonic())
         if effects.changed or effects.discarded:
             self.registry.effects = Effects()
             self._carry_out(effects)
+        if self.registry.condemned or self._put_off:
+            self._work_soon()
         deadline = self.registry.timers.earliest()
         if deadline < (self._alarm.when() if self._alarm else math.inf):
             if self._alarm:
                 self._alarm.cancel()
             self._alarm = self._loop.call_at(deadline, self._expire)
+
+    def _work_soon(self) -> None:
+        if not self._slice:
+            self._slice = self._loop.create_future()
+            self._loop.call_soon(self._work, self._slice)
+
+    def _work(self, done: asyncio.Future[None]) -> None:
+        self._slice = None
+        done.set_result(None)
+        if self.registry.condemned:
+            self.registry.reap(time.monotonic())
+        else:
+            self._watcher.work()
+        put_off, self._put_off = self._put_off, {}
+        self.registry.effects.woken.update(put_off)
+        self.commit()
+        if self.behind:
+            self._work_soon()
 
     def _carry_out(self, effects: Effects) -> None:
         self._journal.write(effects.changed, self._descriptors_of)
@@ -229,8 +292,8 @@ class Runtime:
             self.events.freed(freed)
             if not self.awaits_memory(freed.segment):
                 self.last_freed[freed.segment.spec.pool] = time.monotonic()
-        for segment_id in effects.discarded:
-            close_segment(self._memory.pop(segment_id))
+        if effects.discarded:
+            close_segments([self._memory.pop(segment_id) for segment_id in effects.discarded])
         self.on_change()
 
     def _expire(self) -> None:

@@ -1,6 +1,7 @@
 """The server process. It keeps nothing that the keeper lacks, so any way of ending is safe."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -37,12 +38,15 @@ def main() -> None:
     # systemd's watchdog sends this to the whole unit, when it is the keeper that hangs.
     signal.signal(signal.SIGABRT, signal.SIG_IGN)
     launch = Launch.inherited()
+    # Nobody looks after the log of a daemon that a client started.
+    bounded = launch.source.idle_exit is not None and launch.channel is not None
+    logs.set_up("info", bounded)
     try:
         settings = config.resolve(launch.source)
         if str(settings.address) != launch.address:
             raise CannotStart(f"moving the sockets to {settings.address} takes a restart")
         if launch.channel is not None:
-            logs.set_up(settings.log_level)
+            logs.set_up(settings.log_level, bounded)
             asyncio.run(_serve(launch, settings))
     except CannotStart as error:
         print(f"shmd: {error}", file=sys.stderr)
@@ -56,9 +60,11 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     channel = socket.socket(fileno=launch.channel)
     runtime = Runtime(_limits(settings), Journal(channel))
     cpu = runtime.add_pool(CpuBackend(), settings.pool("cpu"))
+    # A full collection stops every call, and would spend most of its time on imported modules.
+    gc.freeze()
     runtime.restore()
     gpus = Gpus(runtime, settings, launch.restarts)
-    metrics = Metrics(runtime, gpus, launch.restarts)
+    metrics = Metrics(runtime, gpus, launch)
     exposed = _expose(metrics, settings, strict=not launch.restarts and not runtime.registry.users)
     address = Address(launch.address)
     operations, limit = Operations(runtime, gpus), runtime.registry.limits.connections
@@ -156,5 +162,5 @@ def _crash(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
 def _exit(status: int) -> NoReturn:
     # No graceful stop: it would answer the calls in flight, which should carry on with the next
     # server instead.
-    sys.stderr.flush()
+    logs.flush()
     os._exit(status)

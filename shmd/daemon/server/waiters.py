@@ -45,6 +45,9 @@ class Waiters:
         self._set_alarm(waiter)
         return waiter.outcome
 
+    def wait_for(self, user: User, name: str) -> bool:
+        return (user, name) in self._by_name
+
     def serve(self, user: User, name: str, now: float) -> None:
         unserved = []
         for waiter in self._by_name.get((user, name), ()):

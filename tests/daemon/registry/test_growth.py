@@ -62,7 +62,7 @@ def let_a_dead_senders_tickets_expire(books, count):
     sender = books.hello(1)
     segment = books.hold(sender, "rows")
     for number in range(count):
-        books.registry.lend(sender, segment.id, str(number), 0)
+        books.registry.lend(sender, segment.id, str(number), 0, 0.0)
     books.registry.drop_lease(segment, 1, 0.0)
     books.registry.end_client(sender, 0.0)
     assert books.registry.segments
@@ -73,7 +73,7 @@ def drain_a_queue_of_one_tensors_rows(books, count):
     client = books.hello(1)
     queue, segment = books.hold(client, "queue"), books.hold(client, "rows")
     for number in range(count):
-        books.registry.lend(client, segment.id, str(number), queue.id)
+        books.registry.lend(client, segment.id, str(number), queue.id, 0.0)
     for number in range(count):
         books.registry.add_lease(books.registry.segment_of(client, segment.id), 1)
         books.registry.end_ticket(client, str(number), 0.0)

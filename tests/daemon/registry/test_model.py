@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from shmd.daemon.registry import saving
+from shmd.daemon.registry.eviction import WouldEvict
 from shmd.daemon.registry.registry import Registry
 from shmd.daemon.registry.state import Client, Effects, Limits, Pool
 from shmd_protos import errors
@@ -16,6 +17,7 @@ from shmd_protos.v1 import records_pb2
 from shmd_protos.v1 import shmd_pb2 as pb
 
 CAPACITY, QUOTA = 9, 6
+LIMITS = Limits(segments=4, all_segments=6)
 names = st.sampled_from(["/a", "/b", "/c"])
 sizes = st.integers(1, 3)
 keeps = st.sampled_from([0, 0, 5, 50, math.inf])
@@ -27,6 +29,7 @@ class Block:
     size: int
     keep: float = 0
     idle_since: float | None = None
+    marked: bool = False
 
 
 @dataclass
@@ -67,7 +70,9 @@ class Model:
 
     def unevictable(self):
         forever = {n for n, block in self.blocks.items() if block.keep == math.inf}
-        return self.reachable(self.held() | forever)
+        marked = {n for n, block in self.blocks.items() if block.marked}
+        marked |= {parent for n, parent in self.versions.items() if n in marked}
+        return self.reachable(self.held() | forever | marked)
 
     def collect(self, evicted=frozenset()):
         held = self.held()
@@ -91,8 +96,23 @@ class Model:
     def used(self, numbers, uid=None):
         return sum(self.blocks[n].size for n in numbers if uid in (None, self.blocks[n].uid))
 
+    def count(self, numbers, uid=None):
+        return sum(uid in (None, self.blocks[n].uid) for n in numbers)
+
     def fits(self, numbers, uid, size):
-        return self.used(numbers) + size <= CAPACITY and self.used(numbers, uid) + size <= QUOTA
+        return (
+            self.used(numbers) + size <= CAPACITY
+            and self.used(numbers, uid) + size <= QUOTA
+            and self.count(numbers) < LIMITS.all_segments
+            and self.count(numbers, uid) < LIMITS.segments
+        )
+
+    def within_shares(self, numbers, uid):
+        """Of two users, each is due half of the bytes and half of the segments."""
+        return (
+            self.used(numbers, uid) <= CAPACITY / 2
+            and self.count(numbers, uid) <= LIMITS.all_segments / 2
+        )
 
 
 def pick(data, choices):
@@ -105,13 +125,44 @@ class Histories(RuleBasedStateMachine):
         self.model = Model()
         self.numbers = itertools.count(1)
         self.stored = {}
+        self.out_of_descriptors = False
         self.registry = self.new_registry()
         for uid in (1, 1, 2):
             self.hello(uid)
 
     def new_registry(self):
         pool = Pool("cpu", "cpu", CAPACITY, 1, QUOTA)
-        return Registry([pool], Limits(), self.numbers.__next__, lambda *_: None)
+        return Registry([pool], LIMITS, self.numbers.__next__, self.provide)
+
+    def provide(self, *_):
+        if self.out_of_descriptors:
+            raise errors.limit_reached("descriptors", None, "no descriptor")
+
+    def books(self):
+        registry = self.registry
+        things = [*registry.segments.values(), *registry.clients.values()]
+        for user in registry.users.values():
+            things += [*user.tickets.values(), *user.claims.values()]
+        pool = registry.pools["cpu"]
+        return sorted(map(saving.encode, things)), pool.used, list(pool.cache), list(pool.idle)
+
+    def commit(self):
+        """As the server does: one transaction after another, until all that has ended is freed."""
+        registry = self.registry
+        while True:
+            for thing, exists in registry.effects.changed.items():
+                self.stored.pop(saving.key_of(thing), None)
+                if exists:
+                    self.stored[saving.key_of(thing)] = saving.encode(thing)
+            registry.effects = Effects()
+            if not registry.condemned and registry.timers.earliest() > self.model.now:
+                return
+            registry.reap(self.model.now)
+            registry.expire(self.model.now)
+
+    @rule(budget=st.sampled_from([1, 3, math.inf]))
+    def set_budget(self, budget):
+        self.registry.budget = budget
 
     def new_id(self):
         return f"r{next(self.numbers)}"
@@ -122,20 +173,36 @@ class Histories(RuleBasedStateMachine):
             self.hello(uid or 1)
         return self.registry.clients[pick(data, keys) if keys else max(self.model.clients)]
 
-    def create(self, client, size, ticket, call):
+    def create(self, client, size, request, call):
         """Check a call that needs new memory. Returns its block, or None if it was refused."""
-        model, uid = self.model, client.user.uid
-        before, unevictable = set(model.blocks), model.unevictable()
+        model, uid, ticket = self.model, client.user.uid, request.request_id
+        before, unevictable, books = set(model.blocks), model.unevictable(), self.books()
+        theirs = {n for n in before if model.blocks[n].uid != uid}
+        # Neither a question nor a failure at the last moment changes anything.
+        self.out_of_descriptors = request.ask_first = True
+        answer = refusal(call)
+        request.ask_first = False
+        assert isinstance(refusal(call), errors.ShmdError) and self.books() == books
+        self.out_of_descriptors = False
         try:
             number = call().segment.id
-        except errors.OutOfMemory:
-            # Only what a ticket or a channel also keeps is spared besides.
+        except (errors.OutOfMemory, errors.LimitReached):
+            assert self.books() == books and not isinstance(answer, WouldEvict)
+            # Only what a ticket or a channel also keeps is spared besides, or another user has.
+            carriers = {t.parent for t in model.tickets.values() if t.parent}
             carried = {t.block for t in model.tickets.values() if t.parent}
-            assert not model.fits(unevictable | model.reachable(carried), uid, size)
+            spared = unevictable | model.reachable(carried | carriers) | theirs
+            assert not model.fits(spared, uid, size)
             return None
+        self.commit()
         evicted = before - set(self.registry.segments)
         assert not evicted & unevictable
         assert not (evicted and model.fits(before, uid, size))
+        assert not (evicted & theirs and model.within_shares(before, 3 - uid))
+        if isinstance(answer, WouldEvict):
+            assert answer.eviction.freed == model.used(evicted)
+        else:
+            assert not evicted or self.registry.segments[number].recycled
         model.collect(evicted)
         assert model.fits(model.blocks, uid, size)
         model.blocks[number] = Block(uid, size)
@@ -181,7 +248,7 @@ class Histories(RuleBasedStateMachine):
         ]
         number = filling[0] if filling else model.names.get((uid, name))
         if number is None:
-            if number := self.create(client, size, ticket, call):
+            if number := self.create(client, size, request, call):
                 model.claims[ticket] = (client.key, name, number, keep)
                 if finish:
                     self.take(client, ticket)
@@ -224,7 +291,7 @@ class Histories(RuleBasedStateMachine):
         spec = pb.Spec(kind="version", pool="cpu", nbytes=size)
         request = pb.AllocateRequest(request_id=ticket, spec=spec, recycle=True)
         call = lambda: self.registry.allocate(client, request, model.now)  # noqa: E731
-        if number := self.create(client, size, ticket, call):
+        if number := self.create(client, size, request, call):
             publish = pb.PublishRequest(
                 request_id=self.new_id(), segment=number, parent=parent, history=history
             )
@@ -266,7 +333,7 @@ class Histories(RuleBasedStateMachine):
         model, client, ticket = self.model, self.client(data), self.new_id()
         number = pick(data, model.leases)[1]
         parent = pick(data, model.leases)[1] if carried else None
-        call = lambda: self.registry.lend(client, number, ticket, parent or 0)  # noqa: E731
+        call = lambda: self.registry.lend(client, number, ticket, parent or 0, model.now)  # noqa: E731
         if {model.blocks[n].uid for n in (number, parent or number)} != {client.user.uid}:
             assert isinstance(refusal(call), errors.NotFound)
         else:
@@ -289,6 +356,22 @@ class Histories(RuleBasedStateMachine):
             model.blocks[number].keep = 0
             model.versions = {n: p for n, p in model.versions.items() if p != number}
 
+    @precondition(lambda self: self.model.blocks)
+    @rule(data=st.data(), marked=st.booleans())
+    def protect(self, data, marked):
+        number = pick(data, self.model.blocks)
+        self.registry.protect(self.client(data, self.model.blocks[number].uid), number, marked)
+        self.model.blocks[number].marked = marked
+
+    @rule(data=st.data())
+    def trim(self, data):
+        pool, user = self.registry.pools["cpu"], self.client(data).user
+        theirs = [entry for entry in pool.cache if entry.client.user is not user]
+        usage = pool.used_by[3 - user.uid] + sum(entry.size for entry in theirs)
+        self.registry.trim(pool, user)
+        assert set(pool.cache) <= set(theirs)
+        assert list(pool.cache) == theirs or usage > CAPACITY / 2
+
     @rule(seconds=st.sampled_from([1, 5, 45, 600]))
     def wait(self, seconds):
         self.model.now += seconds
@@ -307,11 +390,7 @@ class Histories(RuleBasedStateMachine):
     @invariant()
     def agrees_with_the_model(self):
         model, registry = self.model, self.registry
-        for thing, exists in registry.effects.changed.items():
-            self.stored.pop(saving.key_of(thing), None)
-            if exists:
-                self.stored[saving.key_of(thing)] = saving.encode(thing)
-        registry.effects = Effects()
+        self.commit()
         model.collect()
         pool, users = registry.pools["cpu"], registry.users.values()
         assert set(registry.segments) == set(model.blocks)

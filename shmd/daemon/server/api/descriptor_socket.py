@@ -38,7 +38,7 @@ class Connection:
                 raise ConnectionResetError
             send_packet(self.socket, answer.reply.SerializeToString(), answer.descriptors)
         except (OSError, ValueError):  # the second, if it was closed during a wait
-            log.debug("pid %d did not take its reply", self.caller.pid)
+            log.debug("%s did not take its reply", self.caller.label)
             # Reading then finds the end of the connection, and closes it.
             with contextlib.suppress(OSError):
                 self.socket.shutdown(socket.SHUT_RDWR)

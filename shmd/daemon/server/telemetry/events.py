@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections import Counter
+import time
+from collections import Counter, deque
 
 from shmd.daemon.registry import explain
 from shmd.daemon.registry.state import Client, Freed, Reason, Segment
 from shmd_protos import errors
-from shmd_protos.locks import pid_of
 from shmd_protos.units import format_size
 
 log = logging.getLogger(__name__)
@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 # A dying process's leases and its presence end in no fixed order, but within this long.
 _VERDICT_SECONDS = 0.1
 _MAX_REMEMBERED_CRASHES = 4096
+_VERDICTS_AT_ONCE = 64
 
 _RESULTS = {
     errors.Mismatch: "mismatch",
@@ -32,22 +33,21 @@ class Events:
         self.freed_bytes: Counter[tuple[str, Reason]] = Counter()
         self.crashes = 0
         self._crashed: dict[int, None] = {}
-        self._undecided: list[Freed] = []
+        # Each with the time of its verdict.
+        self._undecided: deque[tuple[float, Freed]] = deque()
 
     @staticmethod
     def result_of(error: errors.ShmdError) -> str:
         return _RESULTS.get(type(error), "refused")
 
     def created(self, segment: Segment) -> None:
-        _log(segment, f"created by pid {segment.creator_pid}")
+        _log(segment, f"created by {segment.creator_label}")
 
     def client_ended(self, client: Client) -> None:
         if client.said_goodbye:
-            log.debug("pid %d (uid %d) exited", client.pid, client.user.uid)
+            log.debug("%s (uid %d) exited", client.label, client.user.uid)
             return
-        log.warning(
-            "pid %d (uid %d) crashed: it ended without goodbye", client.pid, client.user.uid
-        )
+        log.warning("%s (uid %d) crashed: it ended without goodbye", client.label, client.user.uid)
         self.crashes += 1
         self._crashed[client.key] = None
         if len(self._crashed) > _MAX_REMEMBERED_CRASHES:
@@ -58,21 +58,25 @@ class Events:
             self._count_freed(freed)
             return
         if not self._undecided:
-            asyncio.get_running_loop().call_later(_VERDICT_SECONDS, self._close_batch)
-        self._undecided.append(freed)
+            asyncio.get_running_loop().call_later(_VERDICT_SECONDS, self._decide)
+        self._undecided.append((time.monotonic() + _VERDICT_SECONDS, freed))
 
-    def _close_batch(self) -> None:
-        batch, self._undecided = self._undecided, []
-        asyncio.get_running_loop().call_later(_VERDICT_SECONDS, self._count_freed, *batch)
+    def _decide(self) -> None:
+        now, pause = time.monotonic(), 0.0
+        for _ in range(_VERDICTS_AT_ONCE):
+            if not self._undecided or self._undecided[0][0] > now:
+                pause = _VERDICT_SECONDS / 2
+                break
+            self._count_freed(self._undecided.popleft()[1])
+        if self._undecided:
+            asyncio.get_running_loop().call_later(pause, self._decide)
 
-    def _count_freed(self, *batch: Freed) -> None:
-        for freed in batch:
-            reason, holder = freed.reason, freed.last_holder
-            if holder in self._crashed:
-                reason = "crash"
-            self.freed_bytes[freed.segment.spec.pool, reason] += freed.segment.size
-            who = "" if holder is None else f", last held by pid {pid_of(holder)}"
-            _log(freed.segment, f"freed ({reason}){who}")
+    def _count_freed(self, freed: Freed) -> None:
+        segment, holder = freed.segment, freed.last_holder
+        reason = "crash" if holder in self._crashed else freed.reason
+        self.freed_bytes[segment.pool.name, reason] += segment.size
+        who = "" if holder is None else f", last held by {segment.user.label(holder)}"
+        _log(segment, f"freed ({reason}){who}")
 
 
 def log_refusal(error: errors.ShmdError) -> None:

@@ -17,6 +17,8 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from shmd.daemon import logs
+from shmd.daemon.persistence.launch import Launch
 from shmd.daemon.registry.state import Reason
 from shmd.daemon.server.gpus import Gpus
 from shmd.daemon.server.runtime import Runtime
@@ -32,10 +34,10 @@ _MAX_CONNECTIONS = 32
 
 
 class Metrics(Collector):
-    def __init__(self, runtime: Runtime, gpus: Gpus, restarts: int) -> None:
+    def __init__(self, runtime: Runtime, gpus: Gpus, launch: Launch) -> None:
         self._gpus = gpus
         self._runtime = runtime
-        self._restarts = restarts
+        self._restarts, self._keepers_drops = launch.restarts, launch.dropped_lines
         self._loop = asyncio.get_running_loop()
         prometheus_client.disable_created_metrics()
         self._collectors = prometheus_client.CollectorRegistry()
@@ -88,6 +90,7 @@ class Metrics(Collector):
                 if not segment.parent:
                     longest[pool] = max(longest[pool], now - segment.idle_since)
         freed = {(p, r): runtime.events.freed_bytes[p, r] for p in pools for r in get_args(Reason)}
+        dropped = self._keepers_drops + logs.dropped()
 
         def of_pools(figure: str) -> dict[str, float]:
             return {name: getattr(pool, figure) for name, pool in pools.items()}
@@ -110,6 +113,7 @@ class Metrics(Collector):
             counter("freed_bytes", "Memory freed, by cause.", "pool reason", freed),
             counter("client_crashes", "Ends without goodbye.", "", {(): runtime.events.crashes}),
             counter("server_restarts", "Servers replaced by the keeper.", "", {(): self._restarts}),
+            counter("log_lines_dropped", "Lines that the log did not take.", "", {(): dropped}),
         ]
         by_user = {(p.name, uid): n for p in pools.values() for uid, n in p.used_by.items()}
         return families, by_user

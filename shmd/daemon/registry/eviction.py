@@ -1,0 +1,170 @@
+"""Chooses the segments that must give way to a request. Nothing here changes anything."""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from shmd.daemon.registry.state import Limits, Pool, Segment, User
+from shmd_protos.errors import ShmdError
+from shmd_protos.v1 import shmd_pb2 as pb
+
+
+class WouldEvict(ShmdError):
+    """Not a refusal: the answer to a request with `ask_first`, if it has victims."""
+
+    def __init__(self, size: int, victims: Iterable[Segment]) -> None:
+        super().__init__("the request would evict")
+        by_payer: dict[tuple[int, ...], int] = {}
+        for victim in victims:
+            if victim.pool.name == "cpu":
+                by_payer[victim.cgroups] = by_payer.get(victim.cgroups, 0) + victim.size
+        self.eviction = pb.Eviction(size=size, freed=sum(by_payer.values()))
+        for cgroups, freed in by_payer.items():
+            for cgroup in cgroups:
+                self.eviction.freed_in[cgroup] += freed
+
+
+@dataclass
+class Shortage:
+    """A limit that a request would pass."""
+
+    limit: str
+    excess: int
+    # Where victims come from, and how much each helps.
+    pools: Collection[Pool]
+    weigh: Callable[[Segment], int]
+    # For a limit on all users together: what each would have with the request, and is due.
+    usage: Mapping[int, int] | None = None
+    share: float = 0.0
+
+
+@dataclass
+class Plan:
+    # Each comes before those that end with it.
+    victims: dict[Segment, None] = field(default_factory=dict)
+    # The limit that no eviction could meet, if there is one.
+    unmet: str = ""
+
+
+def fair_share(total: int, usage: Mapping[int, int], uid: int) -> float:
+    """An equal part for each user who has some, and for `uid`, who is asking."""
+    return total / len({uid, *(other for other, used in usage.items() if used)})
+
+
+def of_tickets(pools: Collection[Pool], limits: Limits, user: User) -> list[Shortage]:
+    if (excess := len(user.tickets) + 1 - limits.tickets) <= 0:
+        return []
+
+    def weigh(segment: Segment) -> int:
+        return len(segment.carried) + sum(not ticket.parent for ticket in segment.tickets)
+
+    return [Shortage("tickets", excess, pools, weigh)]
+
+
+def of_segments(pools: Collection[Pool], limits: Limits, user: User) -> list[Shortage]:
+    own = everyones = 1
+    for pool in pools:
+        own += pool.descriptors_by[user.uid]
+        everyones += pool.descriptors
+    found = []
+    if own > limits.segments:
+        found.append(Shortage("segments", own - limits.segments, pools, _descriptors))
+    if (excess := everyones - limits.all_segments) > 0:
+        usage = sum((pool.descriptors_by for pool in pools), Counter({user.uid: 1}))
+        share = fair_share(limits.all_segments, usage, user.uid)
+        found.append(Shortage("descriptors", excess, pools, _descriptors, usage, share))
+    return found
+
+
+def of_memory(pool: Pool, user: User, size: int, short: int = 0) -> list[Shortage]:
+    """`short` bytes must be freed even if the pool has room, for a device fuller than its pool."""
+
+    def weigh(segment: Segment) -> int:
+        return segment.size if segment.pool is pool else 0
+
+    found = []
+    if size and (excess := pool.over_quota(user.uid, size)) > 0:
+        found.append(Shortage("quota", excess, [pool], weigh))
+    if (excess := max(pool.over_capacity(size) if size else 0, short)) > 0:
+        usage = pool.used_by + Counter({user.uid: size})
+        # What the device can really give is what there is to share.
+        share = fair_share(pool.used + size - excess, usage, user.uid)
+        found.append(Shortage("capacity", excess, [pool], weigh, usage, share))
+    return found
+
+
+def plan(
+    user: User, shortages: Iterable[Shortage], now: float, spared: Collection[Segment | None] = ()
+) -> Plan:
+    """`spared` are segments that the request itself is about."""
+    chosen = Plan()
+    for shortage in shortages:
+        if not _meet(shortage, user.uid, chosen.victims, now, set(filter(None, spared))):
+            return Plan(unmet=shortage.limit)
+    return chosen
+
+
+def _meet(
+    shortage: Shortage, asker: int, victims: dict[Segment, None], now: float, spared: set[Segment]
+) -> bool:
+    """Adds victims, oldest first: of users who are above their share, and then the asker's own."""
+    weigh, share, shared = shortage.weigh, shortage.share, shortage.usage is not None
+    usage, excess = Counter(shortage.usage or {}), shortage.excess
+    for victim in victims:
+        if shared or victim.user.uid == asker:
+            usage[victim.user.uid] -= weigh(victim)
+            excess -= weigh(victim)
+    # Giving up its own may bring the asker within its share, which entitles it to more.
+    for own in (False, True, False) if shared else (True,):
+        if excess <= 0:
+            break
+        for candidate in _oldest_first(shortage.pools):
+            uid = candidate.user.uid
+            if (uid != asker if own else usage[uid] <= share) or candidate in victims:
+                continue
+            group = _ending_with(candidate, victims, now)
+            gain = sum(map(weigh, group)) if spared.isdisjoint(group) else 0
+            # A segment that is only partly above its user's share goes only for an asker who
+            # stays within their own.
+            if gain and (uid == asker or usage[uid] - gain >= share or usage[asker] <= share):
+                for victim in group:
+                    victims[victim] = None
+                usage[uid] -= gain
+                excess -= gain
+                if excess <= 0:
+                    break
+    return excess <= 0
+
+
+def _oldest_first(pools: Collection[Pool]) -> Iterable[Segment]:
+    if len(pools) == 1:
+        return next(iter(pools)).idle
+    return heapq.merge(*(pool.idle for pool in pools), key=lambda s: s.idle_since or 0.0)
+
+
+def _ending_with(candidate: Segment, victims: dict[Segment, None], now: float) -> Sequence[Segment]:
+    """`candidate` and all that would end with it. Empty unless only a timer keeps them."""
+    if candidate.unevictable or candidate.keep == math.inf or candidate.parent:
+        return ()
+    if candidate.bounds and candidate.parents():
+        return ()
+    group = [candidate]
+    if not (candidate.generations or candidate.carried):
+        return group
+    ending = {candidate}
+    for segment in group:
+        for child in dict.fromkeys(segment.children()):
+            if child.unevictable and not child.condemned:
+                return ()
+            if child in ending or child in victims or child.condemned or child.is_kept(now):
+                continue
+            if all(parent in ending or parent in victims for parent in child.parents()):
+                ending.add(child)
+                group.append(child)
+    return group
+
+
+def _descriptors(segment: Segment) -> int:
+    return segment.pool.descriptors_each

@@ -1,0 +1,111 @@
+"""However many segments end together, one transaction changes few things."""
+
+import pytest
+
+from shmd.daemon.registry import saving
+from shmd.daemon.registry.registry import ORPHAN_TICKET_SECONDS
+from shmd.daemon.registry.state import Effects
+from shmd_protos.errors import NotFound
+from shmd_protos.v1 import records_pb2
+from shmd_protos.v1 import shmd_pb2 as pb
+from tests.daemon.registry.test_growth import SPEC, Books
+
+COUNT, BUDGET = 500, 10
+
+
+def let_go(registry, segments):
+    for segment in segments:
+        registry.drop_lease(segment, 1, 0.0)
+
+
+def kept(books, client):
+    segments = [books.hold(client, str(number)) for number in range(COUNT)]
+    for segment in segments:
+        segment.keep = 5
+    let_go(books.registry, segments)
+    return segments
+
+
+def take_all(registry, client):
+    spec = pb.Spec(kind="tensor", pool="cpu", nbytes=registry.pools["cpu"].capacity)
+    registry.allocate(client, pb.AllocateRequest(request_id="all", spec=spec), 0.0)
+
+
+def timers(books, client):
+    kept(books, client)
+    return lambda: books.registry.expire(5.0)
+
+
+def eviction(books, client):
+    kept(books, client)
+    return lambda: take_all(books.registry, client)
+
+
+def channel(books, client):
+    registry, parent = books.registry, books.hold(client, "channel")
+    for name in map(str, range(COUNT)):
+        version = registry.allocate(client, pb.AllocateRequest(request_id=name, spec=SPEC), 0.0)
+        request = pb.PublishRequest(
+            request_id=f"p{name}", segment=version.segment.id, parent=parent.id, history=COUNT
+        )
+        registry.publish(client, request, 0.0)
+        registry.end_ticket(client, name, 0.0)
+    return lambda: let_go(registry, [parent])
+
+
+def sender(books, client, queue=None):
+    for name in map(str, range(COUNT)):
+        segment = books.hold(client, name)
+        books.registry.lend(client, segment.id, f"t{name}", queue.id if queue else 0, 0.0)
+        let_go(books.registry, [segment])
+    return lambda: books.registry.wind_down(client, 0.0)
+
+
+def queue(books, client):
+    sender(books, client, carrier := books.hold(client, "queue"))
+    return lambda: let_go(books.registry, [carrier])
+
+
+@pytest.mark.parametrize("prepare", [timers, eviction, channel, queue, sender])
+def test_each_transaction_is_small_and_a_server_can_start_after_any(prepare):
+    books, journal, sizes = Books(), {}, []
+    registry, client, late = books.registry, books.hello(1), 2 * ORPHAN_TICKET_SECONDS
+
+    def commit():
+        effects, registry.effects = registry.effects, Effects()
+        for thing, exists in effects.changed.items():
+            journal.pop(saving.key_of(thing), None)
+            if exists:
+                journal[saving.key_of(thing)] = records_pb2.Record.FromString(saving.encode(thing))
+        return len(effects.changed)
+
+    end = prepare(books, client)
+    commit()
+    registry.budget = BUDGET
+    end()
+    while size := commit():
+        sizes.append(size)
+        if len(sizes) == 5:
+            successor = Books().registry
+            saving.restore(successor, journal.values(), lambda segment: set(), 0.0)
+            successor.end_client(successor.clients[1], 0.0)
+            successor.expire(late)
+            assert not successor.segments
+        registry.reap(0.0)
+        registry.wind_down(client, 0.0)
+        registry.expire(late)
+    assert len(sizes) > 5 and max(sizes) < 60
+    assert not registry.segments and not registry.pools["cpu"].used
+
+
+def test_a_victim_that_is_yet_to_be_freed_cannot_be_had():
+    books = Books()
+    registry, client = books.registry, books.hello(1)
+    first = kept(books, client)[0]
+    registry.budget = 0
+    take_all(registry, client)
+    assert first.id in registry.segments
+    assert sum(map(len, books.pages())) == 1
+    assert registry.find(client, pb.AcquireRequest(name=first.name)) is None
+    with pytest.raises(NotFound):
+        registry.segment_of(client, first.id)

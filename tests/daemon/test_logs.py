@@ -1,0 +1,86 @@
+"""A log that nobody reads, and one that nobody looks after."""
+
+import contextlib
+import os
+import pty
+import re
+import select
+import signal
+import socket
+import subprocess
+import termios
+import urllib.request
+
+import pytest
+
+import shmd
+from shmd.daemon.logs import MAX_FILE_BYTES
+from shmd_client.connection import listing
+from tests.harness.daemon import SHMD
+from tests.harness.waiting import wait_for
+
+
+def ends_of(kind):
+    if kind == "socket":
+        return [end.detach() for end in socket.socketpair()]
+    return pty.openpty() if kind == "terminal" else os.pipe()
+
+
+def read_until(reader, pattern):
+    text = ""
+    while not (found := re.search(pattern, text)):
+        assert select.select([reader], [], [], 30)[0], text[-2000:]
+        text += os.read(reader, 1 << 20).decode()
+    return found
+
+
+@pytest.mark.parametrize("kind", ["pipe", "socket", "terminal"])
+def test_a_stalled_log_costs_lines_and_stops_neither_process(kind, tmp_path):
+    def flood():
+        for number in range(700):
+            client.acquire_array("x" * 500 + str(number), 1)
+
+    with contextlib.ExitStack() as stack:
+        reader, writer = ends_of(kind)
+        stack.callback(os.close, reader)
+        stack.callback(os.close, writer)
+        command = [*SHMD, "serve", "--socket-dir", str(tmp_path), "--metrics", "127.0.0.1:0"]
+        keeper = stack.enter_context(subprocess.Popen(command, stderr=writer))
+        stack.callback(keeper.kill)
+        server, port = read_until(reader, r"pid (\d+)\) serving.* on \S+:(\d+)\s").groups()
+        client = shmd.Client(str(tmp_path))
+        kept = client.acquire_array("kept", 1)
+        flood()
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://127.0.0.1:{port}/metrics", timeout=20) as reply:
+            counted = re.search(rb"\nshmd_log_lines_dropped_total (\d+)", reply.read())[1]
+        said = read_until(reader, r"dropped ([\d,]+) log lines")[1]
+        assert 0 < int(counted) <= int(said.replace(",", ""))
+        # Whoever else has this end, such as a shell, must not find it changed.
+        assert os.get_blocking(writer)
+
+        if kind == "terminal":
+            termios.tcflow(writer, termios.TCOOFF)  # as Ctrl-S does
+        flood()
+        # The keeper logs this death, and the next server its start.
+        os.kill(int(server), signal.SIGKILL)
+        assert client.attach_array("kept").shape == kept.shape
+        keeper.terminate()
+        assert keeper.wait(20) == 0
+
+
+def test_the_log_of_a_daemon_that_a_client_started_is_bounded(no_daemon, rank, tmp_path):
+    user = rank(no_daemon, env=no_daemon.env)
+    user.hold("first", 1)
+    (log,) = tmp_path.rglob("*.log")
+    old = log.with_name(f"{log.name}.old")
+    for name in ("second", "third"):
+        os.truncate(log, MAX_FILE_BYTES)
+        user.hold(name, 1, keep=60)
+        assert f'{name}" (' in log.read_text() and log.stat().st_size < 4096
+    # The keeper still has the first file, and so at first has the server that it starts.
+    os.kill(user.run(lambda me: listing.status(me.client._link).pid), signal.SIGKILL)
+    wait_for(lambda: " serving " in log.read_text())
+    assert "starting another" in log.read_text()
+    assert sorted(log.parent.iterdir()) == [log, old]
+    user.run(lambda me: [me.client.remove(name) for name in ("second", "third")])
