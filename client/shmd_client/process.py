@@ -61,6 +61,9 @@ no_fork = threading.RLock()
 # registered before shmd's are running, so code that a destructor can reach must not rely on it.
 pid = os.getpid()
 
+# How many times this process and its ancestors have forked. It changes only under `no_fork`.
+forks = 0
+
 _actions: defaultdict[AfterFork | AtExit, list[Callable[[], object]]] = defaultdict(list)
 _uninherited: "weakref.WeakSet[_Closable]" = weakref.WeakSet()
 
@@ -114,6 +117,12 @@ def _arrange_exit(_: object = None) -> None:
         multiprocessing.util.Finalize(None, _run, (step,), exitpriority=step.value)  # noqa: TID251
 
 
+def _before_fork() -> None:
+    global forks
+    no_fork.acquire()
+    forks += 1
+
+
 def _after_fork_in_child() -> None:
     global pid
     pid = os.getpid()
@@ -126,7 +135,7 @@ def _after_fork_in_child() -> None:
 
 
 os.register_at_fork(  # noqa: TID251
-    before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=_after_fork_in_child
+    before=_before_fork, after_in_parent=no_fork.release, after_in_child=_after_fork_in_child
 )
 _arrange_exit()
 # A multiprocessing child drops all finalizers when it starts, which is after it has been forked
