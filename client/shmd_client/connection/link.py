@@ -24,6 +24,7 @@ from shmd_protos.framing import parse_reply
 from shmd_protos.labels import describe_this_process
 from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
+from shmd_system import confinement
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -514,9 +515,7 @@ def _raise_if_permanent(failure: OSError, address: Address) -> None:
             "call. Close some files, or raise `ulimit -n`.",
         ) from failure
     if failure.errno == errno.EACCES:
-        raise errors.PermissionDenied(
-            f"this user may not open the sockets in {address}"
-        ) from failure
+        raise confinement.no_access(str(address)) from failure
     if failure.errno in (errno.ENOTDIR, errno.EPROTOTYPE, errno.ENAMETOOLONG):
         raise _no_answer(address, failure) from failure
 

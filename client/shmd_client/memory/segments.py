@@ -10,18 +10,19 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shmd_client.adapters import cuda_mapping
-from shmd_client.connection import listing
+from shmd_client.connection import listing, marks
 from shmd_client.connection.link import Link, ignore_reply, new_id
 from shmd_client.memory import evicting, threads
 from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.mapping import Mapping, mapped, register
 from shmd_client.process import no_fork
 from shmd_client.transport.sockets import Descriptor
-from shmd_protos.errors import DaemonUnavailable, InvalidRequest, LimitReached, NotFound
+from shmd_protos.errors import DaemonUnavailable, InvalidRequest, LimitReached, NotFound, Timeout
 from shmd_protos.labels import creator_of
 from shmd_protos.units import format_duration
 from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
+from shmd_system import confinement
 
 log = logging.getLogger("shmd")
 
@@ -137,6 +138,7 @@ def _submit(
 ) -> Mapping | None:
     """None if it gave way to a later request."""
     link, creating = creation.link, request.create and request.spec.pool == "cpu"
+    marks.check(link)
     submission = pb.Submission(acquire=request, readonly=readonly)
     submission.acquire.request_id = creation.claim
     # With a `keep`, the name would outlast a failure to map it.
@@ -199,6 +201,8 @@ def _fill(
     filled.finish()
     # Before publishing, so that nobody can see the name and then see it vanish.
     mapping = redeem(link, filled.segment.id, "", readonly) if readonly else filled
+    # What `build` returns has had no name so far.
+    filled.mark = mapping.mark = marks.take(link)
     creation.publication = pb.PublishRequest(
         request_id=new_id(), segment=filled.segment.id, claim=creation.claim
     )
@@ -339,6 +343,8 @@ def _abandoned_on_failure(link: Link, request_id: str, timeout: float = 0.0) -> 
         yield
     except BaseException as error:
         link.abandon(request_id, at_once=not isinstance(error, DaemonUnavailable))
+        if isinstance(error, NotFound | Timeout):
+            confinement.mention_setuid(error)
         raise
 
 
