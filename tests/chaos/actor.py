@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 import shmd
+from tests.chaos.node import new_pid_namespace
 from tests.chaos.workloads import NameLost
 from tests.harness.rank import context
 
@@ -20,14 +21,21 @@ _STEPS_AFTER_OUTAGE = 20
 
 
 class Actor:
-    def __init__(self, workload, address, folder, seed, outages):
+    def __init__(self, workload, address, folder, seed, outages, in_container=False):
         self.workload = workload
         self.steps = context.RawValue("Q")
         self._report = Path(folder, f"failure-{seed}")
-        arguments = (workload, address, folder, seed, outages, self.steps, self._report)
-        self._process = context.Process(target=_act, args=arguments)
-        self._process.start()
-        self.pid = self._process.pid
+        # Each reaches the daemon by a path of its own, which ends with it.
+        self._mount = Path(folder, f"{seed:x}")
+        self._mount.symlink_to(address)
+        self._status = None
+        with new_pid_namespace(in_container):
+            self.pid = os.fork()
+        if not self.pid:
+            try:
+                _act(workload, str(self._mount), folder, seed, outages, self.steps, self._report)
+            finally:
+                os._exit(1)
 
     def children(self):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
@@ -35,31 +43,37 @@ class Actor:
             return list(map(int, listed.split()))
         return []
 
+    def has_ended(self):
+        if self._status is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+            self._status = os.waitstatus_to_exitcode(ended[1])
+        return self._status is not None
+
     def failure(self):
-        if self._process.is_alive():
-            return None
-        if self._report.exists():
-            return self._report.read_text()
-        return f"it ended with status {self._process.exitcode}"
+        if self._report.exists() and (report := self._report.read_text()):
+            return report
+        return f"it ended with status {self._status}" if self.has_ended() else None
 
     def kill(self):
         """Its children are left to notice by themselves."""
-        self._process.kill()
-        self._process.join(20)
-        self._process.close()
+        if not self.has_ended():
+            os.kill(self.pid, signal.SIGKILL)
+        self._mount.unlink()
 
 
 def _act(workload, address, folder, seed, outages, steps, report):
+    os.nice(5)  # or the faults would wait their turn
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_DFL)
     os.environ |= {"SHMD_ADDRESS": address, "GLOO_SOCKET_IFNAME": "lo"}
+    chooser = random.Random(seed)
     try:
         while True:
             try:
                 # A workload cannot open its objects while the pool is full.
                 with contextlib.suppress(shmd.OutOfMemory):
-                    _work(workload(shmd.Client(), random.Random(seed), folder), outages, steps)
+                    _work(workload(shmd.Client(), chooser, folder), outages, steps)
                 time.sleep(0.01)
             except RuntimeError as error:
                 # Here and not in the workload: torch raises it from a signal handler, at any line.

@@ -8,9 +8,8 @@ import sys
 import time
 from collections import Counter
 
-from tests.chaos import census
+from tests.chaos import census, conditions, workloads
 from tests.chaos.actor import Actor
-from tests.chaos.workloads import CAST
 from tests.harness.rank import context
 from tests.harness.waiting import wait_for
 
@@ -21,13 +20,17 @@ _TICKET_SECONDS = 30
 
 
 class Campaign:
-    def __init__(self, daemon, folder, seed):
+    def __init__(self, daemon, folder, seed, privileged):
         self.faults = Counter()
         self.steps = Counter()
         self._daemon = daemon
         self._folder = str(folder)
         self._chooser = random.Random(seed)
+        self._privileged = privileged
+        self._cast = workloads.CAST + conditions.CAST + conditions.PRIVILEGED_CAST * privileged
         self._actors = []
+        self._dying = []
+        self._reads_log = True
         # Odd from just before the keeper is killed until another serves.
         self._outages = context.RawValue("Q")
 
@@ -39,16 +42,24 @@ class Campaign:
         """Each round ends with every process killed, and a search for what is left."""
         try:
             for number in range(1, rounds + 1):
+                self._move_daemon(sidecar=self._privileged and number % 4 in (2, 3))
                 self._attack(until=kills * number // rounds, keeper_too=number % 2 == 0)
         finally:
             self._dismiss()
             census.kill_strays(self._expected())
 
+    def _move_daemon(self, sidecar):
+        if sidecar != self._daemon.is_sidecar:
+            self._daemon.stop()
+            self._daemon.is_sidecar = sidecar
+            self._daemon.start()
+        self.faults["round in a PID namespace"] += sidecar
+
     def _attack(self, until, keeper_too):
         """Not the keeper in every round: its death would wipe out the evidence of a leak."""
         self._daemon.status()  # older grpcio always keeps one ended connection open
         descriptors = self._server_descriptors()
-        self._actors = [self._start(workload) for workload in CAST]
+        self._actors = [self._start(workload) for workload in self._cast]
         weights = {
             self._kill_rank: 150,
             self._kill_child: 20,
@@ -56,6 +67,7 @@ class Campaign:
             self._stop_daemon: 4,
             self._kill_server: 2,
             self._reload: 1,
+            self._block_or_read_log: 2,
         }
         for count in range(1, 1 << 62):
             if self.kills >= until:
@@ -67,6 +79,8 @@ class Campaign:
                 self.faults[fault.__name__.strip("_").replace("_", " ")] += 1
             if keeper_too and count % 200 == 50:
                 self._kill_keeper()
+            if count % 1000 == 80:
+                self._pause_daemon_for_long()
             if count % 200 == 0:
                 self._check_progress()
                 print(f"{self.kills} kills", file=sys.stderr)
@@ -76,15 +90,19 @@ class Campaign:
 
     def _start(self, workload):
         seed = self._chooser.getrandbits(60)
-        return Actor(workload, self._daemon.address, self._folder, seed, self._outages)
+        contained = self._chooser.random() < 0.3 and self._privileged
+        self.faults["start in a PID namespace"] += contained
+        return Actor(workload, self._daemon.address, self._folder, seed, self._outages, contained)
 
     def _end(self, actor):
         self.steps[actor.workload.__name__] += actor.steps.value
         actor.kill()
+        self._dying = [other for other in (*self._dying, actor) if not other.has_ended()]
 
     def _dismiss(self):
         while self._actors:
             self._end(self._actors.pop())
+        wait_for(lambda: all(actor.has_ended() for actor in self._dying), "the killed have ended")
 
     def _kill_rank(self):
         actor = self._actors.pop(self._chooser.randrange(len(self._actors)))
@@ -105,6 +123,16 @@ class Campaign:
 
     def _stop_daemon(self):
         self._pause(self._chooser.choice([self._daemon.server_pid, self._daemon.process.pid]))
+
+    def _pause_daemon_for_long(self):
+        """Until a client has given up on it twice."""
+        with self._daemon.paused(server=True, keeper=self._chooser.random() < 0.5):
+            self._kill_rank()
+            self._check_progress([a for a in self._actors if a.workload is conditions.impatient])
+        self.faults["pause daemon past a timeout"] += 1
+
+    def _block_or_read_log(self):
+        self._reads_log = not self._reads_log
 
     def _pause(self, pid):
         with contextlib.suppress(ProcessLookupError):
@@ -131,13 +159,15 @@ class Campaign:
         self.faults["kill keeper"] += 1
 
     def _check_actors(self):
+        if self._reads_log:
+            self._daemon.read_log()
         for actor in self._actors:
             failure = actor.failure()
             assert failure is None, f"{actor.workload.__name__} failed: {failure}"
 
-    def _check_progress(self):
+    def _check_progress(self, actors=None):
         """No wait goes unanswered: left in peace, every process takes two more steps."""
-        goals = {actor: actor.steps.value + 2 for actor in self._actors}
+        goals = {actor: actor.steps.value + 2 for actor in actors or self._actors}
         deadline = time.monotonic() + STALL_SECONDS
         while stalled := [a for a, goal in goals.items() if a.steps.value < goal]:
             self._check_actors()
@@ -157,7 +187,8 @@ class Campaign:
         daemon.wait_until_empty()
         wait_for(lambda: daemon.status().clients <= 1, "only this process is a client")
         daemon.client().close()
-        presence = Counter(["/memfd:shmd-presence (deleted)"])
+        # One for each user.
+        presence = Counter(["/memfd:shmd-presence (deleted)"] * (1 + self._privileged))
         _wait_for_none(lambda: self._server_descriptors() - descriptors_at_first - presence)
         _wait_for_none(census.references)
 

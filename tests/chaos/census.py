@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -13,8 +14,12 @@ _SEGMENT = "/memfd:shmd (deleted)"
 
 
 def mark_descendants():
-    """Through the environment, which follows an orphan to its new parent."""
-    os.environ[VARIABLE] = str(os.getpid())
+    """Through the environment, which follows an orphan to its new parent.
+
+    This starts the program again, since a forked child shows the environment that it began with.
+    """
+    if os.environ.get(VARIABLE) != str(os.getpid()):
+        os.execve(sys.executable, sys.orig_argv, os.environ | {VARIABLE: str(os.getpid())})
 
 
 def descriptors(pid):

@@ -40,6 +40,7 @@ def test_a_short_campaign():
     assert status == 0, output
     assert "kill server" in output
     assert "kill keeper" in output
+    assert "pause daemon past a timeout" in output
 
 
 def test_the_census_finds_a_stray_process_and_its_mapping(daemon, monkeypatch):

@@ -187,10 +187,10 @@ def _rank(rank, meeting_place, parent):
 
 def glutton(client, chooser, folder):
     while True:
-        held = []
+        name, held = f"g{chooser.getrandbits(60)}", []
         with contextlib.suppress(shmd.OutOfMemory):
             while True:
-                held.append(client.acquire(f"g{os.getpid()}-{len(held)}", 8 << 20, "uint8"))
+                held.append(client.acquire(f"{name}-{len(held)}", 8 << 20, "uint8"))
         time.sleep(0.05)
         del held
         yield
