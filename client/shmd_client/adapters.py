@@ -39,14 +39,24 @@ def torch_is_imported() -> bool:
     return sys.modules.get("torch") is not None
 
 
-__all__ = ["TorchMissing", "cuda_mapping", "devices", "pinning", "tensors", "torch_is_imported"]
+__all__ = [
+    "TorchMissing",
+    "cuda_mapping",
+    "devices",
+    "pinning",
+    "spread",
+    "tensors",
+    "torch_is_imported",
+]
 
 if TYPE_CHECKING:
     from shmd_client import tensors
+    from shmd_client.distributed.spread import copies as spread
     from shmd_client.memory.cuda import devices, pinning
     from shmd_client.memory.cuda import mapping as cuda_mapping
 else:
     tensors = _OnFirstUse("shmd_client.tensors")
+    spread = _OnFirstUse("shmd_client.distributed.spread.copies")
     devices = _OnFirstUse("shmd_client.memory.cuda.devices")
     pinning = _OnFirstUse("shmd_client.memory.cuda.pinning")
     cuda_mapping = _OnFirstUse("shmd_client.memory.cuda.mapping")

@@ -178,17 +178,23 @@ class Client:
         keep: float | str | None = None,
         timeout: float | None = None,
         pin: bool = False,
+        group: torch.distributed.ProcessGroup | None = None,
     ) -> T:
         """Run `build()` in one process of the node. All callers get the one copy that it makes.
 
         `pin` page-locks this process's view of a copy on the CPU, for fast copies to a GPU.
+
+        With a `group`, all its ranks call this. One of them builds, unless a node has the object
+        already, and each node that lacks it gets a copy over the network.
         """
-        spec = pb.Spec(kind=objects.KIND, pool=arguments.pool_of(device))
-        if pin:
-            pinning.check(False, spec.pool)
-        request = self._request(name, spec, timeout, create=True, keep=keep)
-        request.variant = building.variant_of(version, spec.pool)
-        return cast(T, objects.load(self._link, request, build, bool(readonly), bool(pin)))
+        with building.among(group, name) as across:
+            spec = pb.Spec(kind=objects.KIND, pool=arguments.pool_of(device))
+            if pin:
+                pinning.check(False, spec.pool)
+            request = self._request(name, spec, timeout, create=True, keep=keep)
+            request.variant = building.variant_of(version, spec.pool)
+            readonly, pin = bool(readonly), bool(pin)
+            return cast(T, objects.load(self._link, request, build, readonly, pin, across))
 
     def records(
         self,
@@ -198,12 +204,14 @@ class Client:
         version: str | int = "",
         keep: float | str | None = None,
         timeout: float | None = None,
+        group: torch.distributed.ProcessGroup | None = None,
     ) -> Records:
         """As `load`, for an iterable of Python objects: a sequence that decodes one at a time."""
-        spec = pb.Spec(kind=records.KIND, pool="cpu")
-        request = self._request(name, spec, timeout, create=True, keep=keep)
-        request.variant = building.variant_of(version, spec.pool)
-        return records.records(self._link, request, build)
+        with building.among(group, name) as across:
+            spec = pb.Spec(kind=records.KIND, pool="cpu")
+            request = self._request(name, spec, timeout, create=True, keep=keep)
+            request.variant = building.variant_of(version, spec.pool)
+            return records.records(self._link, request, build, across)
 
     def channel(self, name: str, *, history: int = 1, keep: float | str | None = None) -> Channel:
         """Versions of an object. Each `publish` through this handle leaves the newest `history`."""

@@ -31,7 +31,8 @@ def gather(store: Store, index: int, size: int, value: Any) -> list[Any]:
 def _lead(store: Store, size: int, entry: list[Any]) -> list[Any]:
     number = store.add(_MEETINGS, 1)
     # Wakes those who wait in the last meeting, whose rank 0 may have died before its roster.
-    store.multi_set([_key(number - 1, "roster"), _key(number - 1, "over")], ["[]", "1"])
+    store.set(_key(number - 1, "roster"), "[]")
+    store.set(_key(number - 1, "over"), "1")
     keys = [_key(number, index) for index in range(1, size)]
     roster = [entry, *map(json.loads, store.multi_get(keys) if keys else [])]
     store.set(_key(number, "roster"), json.dumps(roster))

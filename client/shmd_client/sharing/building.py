@@ -1,5 +1,7 @@
 """Runs a `build` in one process of the node, for all that ask."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import gc
@@ -8,10 +10,10 @@ import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from shmd_client import libc
-from shmd_client.adapters import tensors, torch_is_imported
+from shmd_client.adapters import spread, tensors, torch_is_imported
 from shmd_client.connection.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
@@ -43,12 +45,18 @@ def variant_of(version: object, pool: str) -> str:
     return text if pool == "cpu" else f"{text}@{pool}"
 
 
+def among(group: Any, name: str) -> contextlib.AbstractContextManager[spread.Spread | None]:
+    """With a process group, whatever raises in the block raises in all its ranks."""
+    return contextlib.nullcontext() if group is None else spread.Spread(group, name)
+
+
 def once(
     link: Link,
     request: pb.AcquireRequest,
     build: Callable[[], object],
     fill: Callable[[Progress], Mapping],
     readonly: bool,
+    across: spread.Spread | None = None,
 ) -> Mapping:
     """`fill` runs only in the process that gets the claim, and is what calls `build`."""
     if not callable(build) or (torch_is_imported() and isinstance(build, tensors.KINDS)):
@@ -63,7 +71,10 @@ def once(
             progress.show(lambda: "building")
             return fill(progress)
 
-        mapping = segments.obtain(link, request, readonly=readonly, build=run)
+        if across:
+            mapping = across.obtain(link, request, readonly, run, progress)
+        else:
+            mapping = segments.obtain(link, request, readonly=readonly, build=run)
     staleness.warn_if_stale(mapping.segment, request.spec.note, _USERS_FRAME)
     return mapping
 

@@ -77,15 +77,20 @@ def arrange(parts: Parts, on_cpu: bool = True) -> Arrangement:
 
 
 def read(memory: Memory, what: str) -> tuple[Any, Arrays]:
+    rows, structure, buffers = outline(memory, what)
+    arrays = Arrays([(memory, *row) for row in rows])
+    return rebuild(arrays, structure, buffers, what), arrays
+
+
+def outline(memory: Memory, what: str) -> tuple[list[Row], bytes, int]:
+    """The table, the pickle, and how many of the last rows are out-of-band buffers."""
     magic, found, buffers, count, length = _HEADER.unpack(memory.bytes(0, _HEADER.size).data)
     check_format(magic == _MAGIC and found, what)
     table = _ROW.size * count
     if buffers > count or not 0 < table + length <= memory.size - _HEADER.size:
         raise damaged(what)
     body = memory.bytes(_HEADER.size, table + length).data
-    places: list[Any] = [(memory, *row) for row in _ROW.iter_unpack(body[:table])]
-    arrays = Arrays(places)
-    return rebuild(arrays, bytes(body[table:]), buffers, what), arrays
+    return list(_ROW.iter_unpack(body[:table])), bytes(body[table:]), buffers
 
 
 def rebuild(arrays: Arrays, structure: bytes, buffers: int, what: str) -> Any:

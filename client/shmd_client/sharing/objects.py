@@ -1,5 +1,7 @@
 """`share` and `load`."""
 
+from __future__ import annotations
+
 import functools
 import sys
 import warnings
@@ -7,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from shmd_client.adapters import devices, pinning, tensors
+from shmd_client.adapters import devices, pinning, spread, tensors
 from shmd_client.connection.link import Link
 from shmd_client.memory import arguments, segments
 from shmd_client.memory.mapping import Mapping, PrivateMemory
@@ -47,7 +49,12 @@ def share(link: Link, obj: object, readonly: bool) -> Any:
 
 @building.releasing_on_failure
 def load(
-    link: Link, request: pb.AcquireRequest, build: Callable[[], object], readonly: bool, pin: bool
+    link: Link,
+    request: pb.AcquireRequest,
+    build: Callable[[], object],
+    readonly: bool,
+    pin: bool,
+    across: spread.Spread | None = None,
 ) -> Any:
     what = f'"{request.name}"'
     built: list[tuple[object, Arrays]] = []
@@ -74,7 +81,7 @@ def load(
                 building.free_garbage()
             raise
 
-    mapping = building.once(link, request, build, fill, readonly)
+    mapping = building.once(link, request, build, fill, readonly, across)
     obj, arrays = built.pop() if built else read(mapping)
     shared = arrays.in_use()
     if warning := private.if_mostly_private(what, mapping.segment.spec.nbytes, shared):

@@ -27,6 +27,9 @@ class Progress:
     def show(self, doing: Callable[[], str]) -> None:
         self._doing = doing
 
+    def doing(self) -> str:
+        return self._doing()
+
     def copying(self, total: int) -> Callable[[int], None]:
         """Returns a function to call with the length of each piece copied."""
         pieces: list[int] = []
@@ -46,7 +49,7 @@ class Progress:
             self._over.set()
             # Its terminal may be stopped, or a signal handler may hold a lock that it needs.
             self._thread.join(1.0)
-        del self._doing  # it may refer to the data
+        self._doing = str  # the last one may refer to the data
 
     def _draw(self) -> None:
         began = time.monotonic()

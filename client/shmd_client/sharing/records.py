@@ -1,5 +1,7 @@
 """A sequence of Python objects that readers do not grow by reading."""
 
+from __future__ import annotations
+
 import array
 import collections
 import contextlib
@@ -13,6 +15,7 @@ from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
+from shmd_client.adapters import spread
 from shmd_client.connection import listing
 from shmd_client.connection.link import Link
 from shmd_client.memory import backing
@@ -75,7 +78,7 @@ class Records(Sequence[Any]):
     def __reduce__(self) -> Any:
         return Records, (self.name, self._block)
 
-    def __deepcopy__(self, memo: object) -> "Records":
+    def __deepcopy__(self, memo: object) -> Records:
         return self
 
     def __repr__(self) -> str:
@@ -94,14 +97,19 @@ class Records(Sequence[Any]):
 
 
 @building.releasing_on_failure
-def records(link: Link, request: pb.AcquireRequest, build: Callable[[], Iterable[Any]]) -> Records:
+def records(
+    link: Link,
+    request: pb.AcquireRequest,
+    build: Callable[[], Iterable[Any]],
+    across: spread.Spread | None = None,
+) -> Records:
     def fill(progress: Progress) -> Mapping:
         spool = _Spool(link, f'"{request.name}"')
         progress.show(lambda: f"{len(spool.starts):,} records, {format_size(spool.size)}")
         spool.extend(build())
         return spool.store(request.spec, progress)
 
-    mapping = building.once(link, request, build, fill, readonly=True)
+    mapping = building.once(link, request, build, fill, readonly=True, across=across)
     return Records(request.name, mapping.bytes(0, mapping.segment.spec.nbytes))
 
 

@@ -62,4 +62,4 @@ def test_joining_makes_a_few_calls_to_the_store_however_many_ranks_there_are(cli
     store.reset_mock()
     members = peers.meet(link_to(*find_daemon(client.address)), store, 0, range(SIZE), 30)
     assert [member.rank for member in members] == list(range(SIZE))
-    assert len(store.method_calls) == 5
+    assert len(store.method_calls) == 6

@@ -79,7 +79,7 @@ def gather_in_order(store, order, value):
 @pytest.mark.parametrize("order", [(0, 1), (1, 0), (2, 0, 1), (1, 2, 0), (0,)])
 @pytest.mark.parametrize("after_a_whole_group", [False, True])
 def test_ranks_that_were_killed_at_any_call_leave_nothing_that_misleads(order, after_a_whole_group):
-    for lives, leader_first in itertools.product(itertools.product(range(6), repeat=2), (0, 1)):
+    for lives, leader_first in itertools.product(itertools.product(range(7), repeat=2), (0, 1)):
         store = dist.HashStore()
         store.set_timeout(LIMIT)
         if after_a_whole_group:

@@ -1,0 +1,63 @@
+"""Which of a process group's backends carries the ranks' reports, and which the bytes."""
+
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+
+from shmd_client import torch_private
+from shmd_client.connection.link import new_id
+from shmd_client.distributed import rendezvous
+from shmd_client.distributed.group import Group
+from shmd_protos.errors import InvalidRequest, Timeout
+
+_CPU = torch.device("cpu")
+
+_added_gloo: "weakref.WeakKeyDictionary[dist.ProcessGroup, Any]" = weakref.WeakKeyDictionary()
+
+
+def for_reports(group: dist.ProcessGroup) -> Any:
+    """Sends and receives CPU tensors, and raises if the peer has died, which NCCL does not."""
+    if isinstance(group, Group):
+        members = group._membership.members
+        if len({member.node for member in members}) == 1:
+            return group  # which needs no network
+    return _gloo(group)
+
+
+def for_bytes(group: dist.ProcessGroup, memory: torch.device) -> tuple[Any, torch.device]:
+    """The backend for a segment on the device `memory`, and the device whose tensors it takes."""
+    nccl = _backend(group, "cuda", "nccl")
+    if nccl and (memory != _CPU or not _backend(group, "cpu", "gloo")):
+        own = memory if memory != _CPU else torch.device("cuda", torch.cuda.current_device())
+        return nccl, group.bound_device_id or own
+    return _gloo(group), _CPU
+
+
+def _backend(group: dist.ProcessGroup, device: str, name: str) -> Any:
+    try:
+        backend = torch_private.get_backend(group, torch.device(device))
+    except RuntimeError:
+        return None
+    return backend if backend.name() == name else None
+
+
+def _gloo(group: dist.ProcessGroup) -> Any:
+    """A group that has no gloo gets one. `new_group` would need the ranks outside it too."""
+    if found := _backend(group, "cpu", "gloo") or _added_gloo.get(group):
+        return found
+    if isinstance(group, Group):
+        raise InvalidRequest("this group's ranks have no network on which to send a copy")
+    _, store = torch_private.finished_groups[group]
+    store, index, size = PrefixStore("spread", store), group.rank(), group.size()
+    nccl = _backend(group, "cuda", "nccl")
+    timeout = nccl.options._timeout if nccl else dist.default_pg_timeout
+    try:
+        prefix = rendezvous.gather(store, index, size, new_id())[0]
+    except dist.DistStoreError as error:
+        raise Timeout(f"not every rank of the group has made this call: {error}") from None
+    gloo: Any = dist.ProcessGroupGloo
+    _added_gloo[group] = gloo(PrefixStore(prefix, store), index, size, timeout)
+    return _added_gloo[group]
