@@ -17,6 +17,7 @@ from tests.harness.programs import ROOT, run, torchrun
 README = ROOT / "README.md"
 GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
 PAGES = [README, *sorted(ROOT.glob("docs/**/*.md"))]
+FRAMEWORK = re.compile(r"^(from|import) (accelerate|lightning|torchdata|transformers)\b", re.M)
 
 
 def tokens(page):
@@ -30,7 +31,9 @@ def programs():
         for block, after in zip(blocks, [*blocks[1:], None], strict=True):
             if block.info == "python":
                 shown = after.content if after and after.info == "text" else None
-                yield pytest.param(block.content, shown, id=f"{page.name}:{block.map[0] + 1}")
+                marks = [pytest.mark.integration] if FRAMEWORK.search(block.content) else []
+                name = f"{page.name}:{block.map[0] + 1}"
+                yield pytest.param(block.content, shown, id=name, marks=marks)
 
 
 def anchors(page):

@@ -57,6 +57,7 @@ def default_daemon() -> Iterator[None]:
 def rows() -> Iterator[Row]:
     with default_daemon():
         yield compare("batch of 64 x 3 x 224 x 224", (3, 224, 224), 100, at_least=4, rounds=7)
-        yield compare("batch of 64 x 3 x 48 x 48", (3, 48, 48), 200, at_least=None)
+        yield compare("batch of 64 x 3 x 48 x 48", (3, 48, 48), 200, at_least=2.5, rounds=5)
+        yield compare("batch of 64 x 4096", (4096,), 200, at_least=2.5, rounds=5)
         yield compare("batch of 64 x 3 x 32 x 32", (3, 32, 32), 300, at_least=None)
         yield compare("batch of 64 x 8", (8,), 500, at_least=1)

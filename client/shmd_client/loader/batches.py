@@ -15,15 +15,15 @@ import torch
 from shmd_client import torch_private
 from shmd_client.connection.link import Link
 from shmd_client.loader.picklers import Dumps
+from shmd_client.loader.spares import KIND, Memory, Offers, Spares
 from shmd_client.memory import segments
 from shmd_client.memory.backing import HUGE_PAGE
-from shmd_client.memory.mapping import Mapping, containing
+from shmd_client.memory.mapping import Mapping, containing, mapped
 from shmd_client.pickling import walker
-from shmd_client.pickling.reducers import REGISTERED, ByReference, carried_by
-from shmd_client.tensors.storage import bytes_of, tensor_over
+from shmd_client.pickling.reducers import REGISTERED, ByReference, Tickets, carried_by
+from shmd_client.tensors.storage import bytes_of, storage_over, tensor_over
 from shmd_protos.v1 import shmd_pb2 as pb
 
-KIND = "batch"
 # Up to here, copying through the socket costs less than the calls that a segment takes.
 SMALL = 1_000_000
 
@@ -31,8 +31,9 @@ _ALIGNMENT = 64
 _LARGE_ARRAY = 16 << 10
 _Everything = ctypes.c_char * (1 << 48)
 
-# A message is this, then that many inline bytes, then two pickles: the key, and all the rest.
-_INLINE = struct.Struct("Q")
+# A message is this, then the inline bytes, then two pickles: the key, and all the rest. It has the
+# number of those bytes, the offer that the message answers, and whether it has any segment.
+_HEADER = struct.Struct("QQ?")
 
 # Where a run of bytes is: a segment, or None for the message; an offset in it; and a length.
 Place = tuple[Mapping | None, int, int]
@@ -41,34 +42,41 @@ Place = tuple[Mapping | None, int, int]
 class Arena:
     """The pool memory in which a worker builds its next batch.
 
-    Each batch gets new segments, so one that the user keeps is never written again. Their pages are
-    reused all the same: the daemon caches them when the last holder lets go.
+    Each batch gets segments that no tensor is in, so one that the user keeps is never written
+    again. They are spares, or new ones whose pages the daemon cached when the last holder let go.
     """
 
     def __init__(self, link: Link) -> None:
         self._link = link
+        self.offers = Offers(link)
         self._lock = threading.RLock()
-        self._open: Mapping | None = None
+        self._open: tuple[Mapping, Memory] | None = None
         self._used = 0
         self._fresh: set[int] = set()
         # Collation asks for one tensor at a time, so the last batch is the guess at the total.
         self._expected = 0
 
-    def take(self, nbytes: int, more: int = 0) -> tuple[Mapping, int]:
-        """A segment and an offset. The bytes are an old batch's: the caller writes all of them.
+    def take(self, nbytes: int, more: int = 0) -> tuple[Mapping, Memory, int]:
+        """A segment, the array through which to use it, and an offset.
 
-        `more` is what the caller knows that it will take next.
+        The bytes are an old batch's: the caller writes all of them. `more` is what the caller
+        knows that it will take next.
         """
         with self._lock:
-            if self._open is None or self._used + nbytes > self._open.segment.size:
+            if self._open is None or self._used + nbytes > self._open[0].size:
                 wanted = max(nbytes + more, self._expected if self._open is None else 0)
                 self._open = None
-                spec = pb.Spec(kind=KIND, pool="cpu", nbytes=_size_class(wanted))
-                self._open, self._used = segments.allocate(self._link, spec, recycle=True), 0
-                self._fresh.add(self._open.segment.id)
+                size = _size_class(wanted)
+                self._open, self._used = self.offers.take(size) or self._allocate(size), 0
+                self._fresh.add(self._open[0].segment.id)
             offset = self._used
             self._used += aligned(nbytes)
-            return self._open, offset
+            return *self._open, offset
+
+    def _allocate(self, size: int) -> tuple[Mapping, Memory]:
+        spec = pb.Spec(kind=KIND, pool="cpu", nbytes=size)
+        mapping = segments.allocate(self._link, spec, recycle=True)
+        return mapping, mapping.whole()
 
     def is_fresh(self, mapping: Mapping) -> bool:
         """Whether it was taken for this batch, and so has not been sent before."""
@@ -83,8 +91,8 @@ class Arena:
         """Its bytes are not cleared. A small one is ordinary memory, as it travels by value."""
         if nbytes <= SMALL:
             return torch.UntypedStorage(nbytes, device="cpu")
-        mapping, offset = self.take(nbytes)
-        return mapping.storage(offset, nbytes)
+        _, memory, offset = self.take(nbytes)
+        return storage_over(memory, offset, nbytes)
 
 
 def aligned(nbytes: int) -> int:
@@ -94,7 +102,7 @@ def aligned(nbytes: int) -> int:
 def _size_class(nbytes: int) -> int:
     """The cache matches sizes exactly, so batches of nearly one size must ask for the same."""
     step = 1 << max(nbytes.bit_length() - 4, 12)
-    if nbytes > HUGE_PAGE // 2:
+    if nbytes > SMALL:
         step = max(step, HUGE_PAGE)
     return nbytes + -nbytes % step
 
@@ -128,8 +136,10 @@ class Packer:
                 body = self._dumps(value, policy)
                 runs = _runs(policy.tensors)
                 pooled = self._place(runs, inline)
-                table = [(run.place, _views(run)) for run in runs]
-                pickles = pickle.dumps(key), walker.dumps((body, table), policy)
+                used = {run.place[0] for run in runs}
+                lent = {m.segment.id: self._lend(m, tickets) for m in used if m}
+                table = [_entry(run) for run in runs]
+                pickles = pickle.dumps(key), pickle.dumps((body, lent, table))
             except Exception:
                 for link, ticket in tickets:
                     link.abandon(ticket)
@@ -137,7 +147,16 @@ class Packer:
             finally:
                 if self._arena:
                     self._arena.finish_batch(pooled)
-        return b"".join([_INLINE.pack(sum(map(len, inline))), *inline, *pickles])
+        answered = self._arena.offers.answer(pooled > 0) if self._arena else 0
+        header = _HEADER.pack(sum(map(len, inline)), answered, pooled > 0)
+        return b"".join([header, *inline, *pickles])
+
+    def _lend(self, mapping: Mapping, tickets: Tickets) -> tuple[Link, str] | None:
+        """None for a spare, which the receiver holds already."""
+        if self._arena and self._arena.offers.is_taken(mapping):
+            return None
+        tickets.append((mapping.link, segments.lend(mapping, self._carrier.segment.id)))
+        return tickets[-1]
 
     def _place(self, runs: list[_Run], inline: list[memoryview]) -> int:
         """Returns how many bytes are in the pool."""
@@ -146,7 +165,7 @@ class Packer:
         # Smallest first, so that keeping a batch's labels does not keep its images.
         for run in sorted((run for run in runs if run.nbytes), key=lambda run: run.nbytes):
             if arena is None or inlined + run.nbytes <= SMALL:
-                run.place = None, _INLINE.size + inlined, run.nbytes
+                run.place = None, _HEADER.size + inlined, run.nbytes
                 inline.append(_memory_at(run.address, run.nbytes))
                 inlined += run.nbytes
                 continue
@@ -161,26 +180,39 @@ class Packer:
         for run in loose:
             assert arena
             more -= aligned(run.nbytes)
-            mapping, offset = arena.take(aligned(run.nbytes), more)
+            mapping, _, offset = arena.take(aligned(run.nbytes), more)
             ctypes.memmove(mapping.address + offset, run.address, run.nbytes)
             run.place = mapping, offset, run.nbytes
         return pooled
 
 
-def unpack(message: bytearray) -> tuple[Any, Any]:
+def unpack(message: bytearray, spares: Spares | None = None) -> tuple[Any, Any]:
     """The key and the value, or in its place the reason why it could not be rebuilt."""
-    file = io.BytesIO(memoryview(message)[_INLINE.size + _INLINE.unpack_from(message)[0] :])
+    inlined, answered, pooled = _HEADER.unpack_from(message)
+    file = io.BytesIO(memoryview(message)[_HEADER.size + inlined :])
     key = pickle.load(file)
     try:
-        body, table = pickle.load(file)
-        tensors = {}
-        for place, views in table:
-            storage = _storage_at(place, message)
+        body, lent, table = pickle.load(file)
+        memories, tensors = {}, {}
+        for segment_id, ticket in lent.items():
+            mapping = mapped(segment_id, readonly=False)
+            if ticket:
+                mapping = segments.redeem(ticket[0], segment_id, ticket[1], readonly=False)
+            assert mapping
+            memories[segment_id] = spares.watch(mapping) if spares else mapping.whole()
+        for segment_id, offset, nbytes, views in table:
+            if segment_id:
+                storage = storage_over(memories[segment_id], offset, nbytes)
+            else:
+                storage = _copy_of(memoryview(message)[offset : offset + nbytes])
             for index, *view in views:
                 tensors[index] = tensor_over(storage, *view)
         return key, walker.loads(body, [tensors[index] for index in range(len(tensors))])
     except Exception:
         return key, torch_private.ExceptionWrapper(where="while a DataLoader received a batch")
+    finally:
+        if spares:
+            spares.note_result(answered, pooled)
 
 
 class _Slots(ByReference):
@@ -275,12 +307,13 @@ def _end(tensor: torch.Tensor) -> int:
     return tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
-def _views(run: _Run) -> list[tuple[Any, ...]]:
-    views = []
+def _entry(run: _Run) -> tuple[int, int, int, list[tuple[Any, ...]]]:
+    """Its place, with a segment's id or 0, and how each of its tensors views it."""
+    (mapping, start, nbytes), views = run.place, []
     for index, tensor in run.tensors.items():
         offset = (tensor.data_ptr() - run.address) // tensor.itemsize if run.nbytes else 0
         views.append((index, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset))
-    return views
+    return mapping.segment.id if mapping else 0, start, nbytes, views
 
 
 def _memory_at(address: int, nbytes: int) -> memoryview:
@@ -288,12 +321,9 @@ def _memory_at(address: int, nbytes: int) -> memoryview:
     return memoryview(_Everything.from_address(address)).cast("B")[:nbytes]
 
 
-def _storage_at(place: Place, message: bytearray) -> torch.UntypedStorage:
-    mapping, offset, nbytes = place
-    if mapping:
-        return mapping.storage(offset, nbytes)
-    # A copy, which is aligned, can be resized, and does not keep the whole message.
-    storage = torch.UntypedStorage(nbytes, device="cpu")
-    if nbytes:
-        _memory_at(storage.data_ptr(), nbytes)[:] = memoryview(message)[offset : offset + nbytes]
+def _copy_of(part: memoryview) -> torch.UntypedStorage:
+    """It is aligned, can be resized, and does not keep the whole message."""
+    storage = torch.UntypedStorage(len(part), device="cpu")
+    if part:
+        _memory_at(storage.data_ptr(), len(part))[:] = part
     return storage

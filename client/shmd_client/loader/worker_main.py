@@ -19,10 +19,13 @@ from shmd_client.loader.batches import Arena
 from shmd_client.loader.dataset_transfer import Wrapped
 from shmd_client.loader.framing import FramedSocket, Unbuffered
 from shmd_client.loader.picklers import Dumps
+from shmd_client.loader.spares import Offers
 from shmd_client.tensors.storage import tensor_over
 
 # How long a worker that is stuck in the dataset's code outlives the main process.
 _ORPHAN_SECONDS = 2.0
+# How long a worker with no task keeps its spare segments mapped.
+_IDLE_SECONDS = 0.05
 # A batch of this size does not stay in a core's cache, so writing around the cache is faster.
 _STREAM_FROM = 4 << 20
 
@@ -40,15 +43,17 @@ def main(
     carrier, (loop, args) = call.carrier, call.value
     arena = Arena(carrier.link)
     _collate_into(arena)
-    ends = _Ends(FramedSocket(end), done, batches.Packer(carrier, arena, dumps))
+    ends = _Ends(FramedSocket(end), done, batches.Packer(carrier, arena, dumps), arena.offers)
     loop(*(ends if value is ... else value for value in args))
 
 
 class _Ends(Unbuffered):
     """Both of the worker's queues, and the event that tells it to stop."""
 
-    def __init__(self, framed: FramedSocket, done: socket.socket, packer: batches.Packer) -> None:
-        self._socket, self._packer = framed, packer
+    def __init__(
+        self, framed: FramedSocket, done: socket.socket, packer: batches.Packer, offers: Offers
+    ) -> None:
+        self._socket, self._packer, self._offers = framed, packer, offers
         self._done, self._either = select.poll(), select.poll()
         self._done.register(done, select.POLLIN)
         self._either.register(done, select.POLLIN)
@@ -59,13 +64,16 @@ class _Ends(Unbuffered):
 
     def get(self, timeout: float) -> Any:
         while not self._socket.received:
-            if not self._either.poll(1000 * timeout):
-                raise queue.Empty
+            if not self._either.poll(1000 * _IDLE_SECONDS):
+                self._offers.let_go()
+                if not self._either.poll(1000 * timeout):
+                    raise queue.Empty
             if self.is_set():
                 return None
             if not self._socket.read():
                 raise SystemExit(0)
-        _, task = batches.unpack(self._socket.received.popleft())
+        offer, task = batches.unpack(self._socket.received.popleft())
+        self._offers.receive(offer)
         if isinstance(task, torch_private.ExceptionWrapper):
             task.reraise()
         return task

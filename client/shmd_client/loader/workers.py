@@ -20,6 +20,7 @@ from shmd_client.connection.link import link_to
 from shmd_client.loader import batches, picklers, worker_main
 from shmd_client.loader.dataset_transfer import DatasetTransfer
 from shmd_client.loader.framing import FramedSocket, Unbuffered
+from shmd_client.loader.spares import Spares
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
 from shmd_client.process import AfterFork, AtExit, register
@@ -112,6 +113,7 @@ class Workers:
         self.exit_by: float | None = None
         self._processes: list[BaseProcess] = []
         self._sockets: list[FramedSocket] = []
+        self._spares: list[Spares] = []
         # By descriptor, the number of the worker at the other end.
         self._numbers: dict[int, int] = {}
         self._retired: set[int] = set()
@@ -142,6 +144,7 @@ class Workers:
         process.daemon = True
         number = self._numbers[near_end.fileno()] = len(self._processes)
         self._processes.append(process)
+        self._spares.append(Spares())
         self._sockets.append(FramedSocket(near_end))
         self._poll.register(near_end, select.POLLIN)
         return number, Worker(self, process, ends)
@@ -151,7 +154,8 @@ class Workers:
             self._retired.add(worker)
         # If the iterator was in a reference cycle, the sockets are closed before it shuts down.
         if self._packer and self._close_sockets.alive and not self.inherited:
-            self._sockets[worker].send(self._packer.pack(None, task))
+            offer = None if task is None else self._spares[worker].offer()
+            self._sockets[worker].send(self._packer.pack(offer, task))
 
     def wake(self) -> None:
         """torch wakes the thread that pins memory by putting a result of its own."""
@@ -181,7 +185,11 @@ class Workers:
                 raise queue.Empty
 
     def _result(self, worker: int, message: bytearray) -> tuple[Any, Any]:
-        key, value = batches.unpack(message)
+        key, value = batches.unpack(message, self._spares[worker])
+        # The epoch may be over, and persistent workers must hold no batches until the next.
+        if all(spares.idle for spares in self._spares):
+            for spares in self._spares:
+                spares.let_go()
         if isinstance(value, ExceptionWrapper) and _is_torchdatas(self._loop):
             # The batch could not travel. torchdata expects an error in the shape of its results,
             # and has no place for one in a worker's report that it is ready.
@@ -207,6 +215,7 @@ class Workers:
         self._close_sockets()
         self._carrier = self._packer = self._transfer = None
         self._processes.clear()
+        self._spares.clear()
 
 
 class Worker:

@@ -13,6 +13,7 @@ import operator
 import pickle
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,9 @@ Tickets = list[tuple[Link, str]]
 
 # How multiprocessing pickles its pipes and sockets, and torch its own shared memory.
 REGISTERED: dict[type, Callable[[Any], Any]] = vars(ForkingPickler)["_extra_reducers"]
+
+# By the kind of segment. A loader reuses a batch's segment only if no other process can have it.
+tickets_made: Counter[str] = Counter()
 
 _received: weakref.WeakValueDictionary[tuple[int, str], Mapping] = weakref.WeakValueDictionary()
 _carrier: contextvars.ContextVar[tuple[Mapping, Tickets]] = contextvars.ContextVar("carrier")
@@ -182,6 +186,7 @@ def reduce_mapping(mapping: Mapping) -> Any:
     carrier, tickets = _carrier.get((None, []))
     parent = carrier.segment.id if carrier and carrier.daemon_id == mapping.daemon_id else 0
     mapping.finish()
+    tickets_made[mapping.segment.spec.kind] += 1
     ticket = segments.lend(mapping, parent)
     tickets.append((mapping.link, ticket))
     return _rebuild_mapping, (mapping.link, mapping.segment.id, ticket, mapping.readonly)
