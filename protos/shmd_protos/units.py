@@ -1,6 +1,33 @@
-"""Sizes and durations as people read them."""
+"""Sizes and durations as people read and type them."""
 
 import math
+import re
+import unicodedata
+from fractions import Fraction
+
+NUMBER = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
+_SIZE = re.compile(NUMBER + r"\s*(?:([kmgtp])(i?b?)|b|bytes)?")
+_MAX_TEXT = 64
+_PAGE = 4096
+
+
+def normalized(value: object) -> str:
+    """Without what differs only in the typing: case, outer spaces, full-width forms."""
+    text = unicodedata.normalize("NFKC", str(value)).strip().lower()
+    return text if len(text) <= _MAX_TEXT else ""
+
+
+def parse_bytes(value: object) -> int:
+    """`GB` is a power of 1000. `GiB`, `Gi` and a bare `g` are powers of 1024, as in Docker."""
+    if found := _SIZE.fullmatch(normalized(value)):
+        number, prefix, suffix = found.groups()
+        base = 1000 if suffix == "b" else 1024
+        amount = Fraction(number) * base ** ("kmgtp".index(prefix) + 1 if prefix else 0)
+        # A bare 0.5 or 64 could mean a share or gibibytes. It does not mean so many bytes.
+        plausible = prefix or (amount.denominator == 1 and not 0 < amount < _PAGE)
+        if amount < 2**62 and plausible:
+            return int(amount)
+    raise ValueError(f'{value!r} is not a size such as "64GiB", "64 GB" or "64g"')
 
 
 def format_size(nbytes: float) -> str:

@@ -4,6 +4,7 @@ The `parse_` functions read values as people type them, and raise ValueError for
 """
 
 import bisect
+import contextlib
 import dataclasses
 import difflib
 import math
@@ -18,6 +19,7 @@ from typing import Any, TypeVar
 
 from shmd.daemon.errors import CannotStart
 from shmd_protos.address import SYSTEM_FOLDER, Address
+from shmd_protos.units import NUMBER, normalized, parse_bytes
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -38,9 +40,8 @@ _POOL_KEYS = ("capacity", "quota", "max_keep")
 _LIMIT_KEYS = ("segments", "clients", "connections", "waiters", "tickets")
 _GPU_UUID = re.compile(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
-_NUMBER = r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
-_SIZE = re.compile(_NUMBER + r"\s*(?:(%)|([kmgtp])(i?b?)|b|bytes)?")
-_DURATION_PART = re.compile(_NUMBER + r"\s*([a-z]*)\s*")
+_SHARE = re.compile(NUMBER + r"\s*%")
+_DURATION_PART = re.compile(NUMBER + r"\s*([a-z]*)\s*")
 # A name or an address. The resolver raises no OSError for an empty or an overlong label.
 _HOST = re.compile(r"(?:[\w:%-]{1,63}(?:\.|\Z))+", re.ASCII)
 _SECONDS = {
@@ -55,8 +56,6 @@ _SECONDS = {
     )
     for word in words.split()
 }
-_MAX_TEXT = 64
-_PAGE = 4096
 
 
 @dataclass(frozen=True)
@@ -240,7 +239,7 @@ def _version(value: object) -> None:
 
 
 def _log_level(value: object) -> str:
-    level = _normalized(value)
+    level = normalized(value)
     if level not in _LOG_LEVELS:
         near = difflib.get_close_matches(level, _LOG_LEVELS, n=1)
         hint = f". Did you mean {near[0]!r}?" if near else ""
@@ -255,25 +254,19 @@ def _count(value: object) -> int:
 
 
 def parse_size(value: object) -> Size:
-    """`GB` is a power of 1000. `GiB`, `Gi` and a bare `g` are powers of 1024, as in Docker."""
-    if found := _SIZE.fullmatch(_normalized(value)):
-        number, percent, prefix, suffix = found.groups()
-        base = 1000 if suffix == "b" else 1024
-        amount = Fraction(number) * base ** ("kmgtp".index(prefix) + 1 if prefix else 0)
-        if percent and amount <= 100:
-            return Size(share=float(amount / 100))
-        # A bare 0.5 or 64 could mean a share or gibibytes. It does not mean so many bytes.
-        plausible = prefix or (amount.denominator == 1 and not 0 < amount < _PAGE)
-        if not percent and amount < 2**62 and plausible:
-            return Size(int(amount))
+    found = _SHARE.fullmatch(normalized(value))
+    if found and (percent := Fraction(found[1])) <= 100:
+        return Size(share=float(percent / 100))
+    with contextlib.suppress(ValueError):
+        return Size(parse_bytes(value))
     raise ValueError(f'{value!r} is not a size such as "64GiB", "64 GB", "64g" or "50%"')
 
 
 def parse_duration(value: object) -> float:
-    text = _normalized(value)
+    text = normalized(value)
     if text in ("forever", "inf", "infinity"):
         return math.inf
-    if re.fullmatch(_NUMBER, text):
+    if re.fullmatch(NUMBER, text):
         return float(text)
     parts = _DURATION_PART.findall(text)
     if parts and not _DURATION_PART.sub("", text) and all(unit in _SECONDS for _, unit in parts):
@@ -283,16 +276,10 @@ def parse_duration(value: object) -> float:
 
 def parse_host_port(value: object) -> tuple[str, int] | None:
     """A host and a port, or None for "off". An empty host means every interface."""
-    if value is False or _normalized(value) == "off":
+    if value is False or normalized(value) == "off":
         return None
     host, colon, port = str(value).strip().rpartition(":")
     host = host.strip("[]*") or "0.0.0.0"
     if colon and re.fullmatch("[0-9]{1,5}", port) and int(port) < 65536 and _HOST.fullmatch(host):
         return host, int(port)
     raise ValueError(f'{value!r} is neither HOST:PORT, such as "127.0.0.1:9847", nor "off"')
-
-
-def _normalized(value: object) -> str:
-    """Without what differs only in the typing: case, outer spaces, full-width forms."""
-    text = unicodedata.normalize("NFKC", str(value)).strip().lower()
-    return text if len(text) <= _MAX_TEXT else ""
