@@ -22,32 +22,34 @@ if TYPE_CHECKING:
 def encode(item: object, what: str) -> list[Any]:
     """Pieces of one pickle. A large one may be the item's own memory, so store them at once."""
     chunks: list[Any] = []
-    policy = _Inline()
+    policy = Inline()
     Walker(types.SimpleNamespace(write=chunks.append), policy).walk(item, what)
-    if len(policy.spans) < 2 or all(len(r.spans) == 1 for r in spans.regions_of(policy.spans)):
-        return chunks
-    # Its arrays overlap, so it is laid out as a whole object would be.
+    return [encode_whole(item, what)] if policy.found_overlaps() else chunks
+
+
+def encode_whole(item: object, what: str) -> bytes:
+    """For an item whose arrays overlap: it is laid out as a whole object would be."""
     arrangement = layout.arrange(take_apart(item, what, _Compact))
     data = bytearray(arrangement.size)
     arrangement.write(PrivateMemory(np.frombuffer(data, np.uint8)))
-    return [pickle.dumps(Call(private_object, data), 5)]
+    return pickle.dumps(Call(private_object, data), 5)
 
 
 class _Compact(IntoSegment):
     """Leaves out the gaps in a view: a column's span is nearly its whole matrix."""
 
     def tensor(self, tensor: torch.Tensor) -> Any:
-        return super().tensor(_compact(tensor))
+        return super().tensor(compact(tensor))
 
     def array(self, array: npt.NDArray[Any]) -> Any:
         return super().array(array if len(spans.of_array(array)) <= array.nbytes else array.copy())
 
 
-class _Inline(IntoSegment):
+class Inline(IntoSegment):
     """Puts each array's bytes in the pickle, which is the fastest to read but forgets overlaps."""
 
     def tensor(self, tensor: torch.Tensor) -> Any:
-        tensor = _compact(tensor)
+        tensor = compact(tensor)
         return private_tensor, (self._bytes_of(spans.of_tensor(tensor)), *view_of(tensor))
 
     def storage(self, storage: torch.UntypedStorage) -> Any:
@@ -62,6 +64,9 @@ class _Inline(IntoSegment):
         # The reader's copy is its own to change, even if it was read from a read-only file.
         return (array if array.flags.writeable else array.copy("K")).__reduce_ex__(5)
 
+    def found_overlaps(self) -> bool:
+        return len(self.spans) > 1 and any(len(r.spans) > 1 for r in spans.regions_of(self.spans))
+
     def _bytes_of(self, span: spans.Span) -> pickle.PickleBuffer:
         """Unpickles as a bytearray."""
         self.add(span)
@@ -69,7 +74,7 @@ class _Inline(IntoSegment):
         return pickle.PickleBuffer(tensors.host_bytes(span.owner, first, len(span)).data)
 
 
-def _compact(tensor: torch.Tensor) -> torch.Tensor:
+def compact(tensor: torch.Tensor) -> torch.Tensor:
     span = spans.of_tensor(tensor)
     tensors.finish_gpu_work([span])
     if len(span) <= tensor.numel() * tensor.element_size():
