@@ -97,4 +97,5 @@ class CpuMapping(Mapping):
         return total
 
     def prepare(self, descriptor: int) -> None:
-        back(self.link, descriptor, self.address, self.segment.size, self.segment.name)
+        size = self.segment.charged or self.segment.size
+        back(self.link, descriptor, self.address, size, self.segment.name)

@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Spec(_message.Message):
-    __slots__ = ("kind", "shape", "dtype", "pool", "nbytes", "parameters", "note")
+    __slots__ = ("kind", "shape", "dtype", "pool", "nbytes", "parameters", "note", "sparse")
     KIND_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -14,6 +14,7 @@ class Spec(_message.Message):
     NBYTES_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     NOTE_FIELD_NUMBER: _ClassVar[int]
+    SPARSE_FIELD_NUMBER: _ClassVar[int]
     kind: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     dtype: str
@@ -21,10 +22,11 @@ class Spec(_message.Message):
     nbytes: int
     parameters: str
     note: bytes
-    def __init__(self, kind: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., pool: _Optional[str] = ..., nbytes: _Optional[int] = ..., parameters: _Optional[str] = ..., note: _Optional[bytes] = ...) -> None: ...
+    sparse: int
+    def __init__(self, kind: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., pool: _Optional[str] = ..., nbytes: _Optional[int] = ..., parameters: _Optional[str] = ..., note: _Optional[bytes] = ..., sparse: _Optional[int] = ...) -> None: ...
 
 class Segment(_message.Message):
-    __slots__ = ("id", "spec", "size", "name", "generation", "creator_pid", "creator_label")
+    __slots__ = ("id", "spec", "size", "name", "generation", "creator_pid", "creator_label", "charged")
     ID_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -32,6 +34,7 @@ class Segment(_message.Message):
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     CREATOR_PID_FIELD_NUMBER: _ClassVar[int]
     CREATOR_LABEL_FIELD_NUMBER: _ClassVar[int]
+    CHARGED_FIELD_NUMBER: _ClassVar[int]
     id: int
     spec: Spec
     size: int
@@ -39,7 +42,8 @@ class Segment(_message.Message):
     generation: int
     creator_pid: int
     creator_label: str
-    def __init__(self, id: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., size: _Optional[int] = ..., name: _Optional[str] = ..., generation: _Optional[int] = ..., creator_pid: _Optional[int] = ..., creator_label: _Optional[str] = ...) -> None: ...
+    charged: int
+    def __init__(self, id: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., size: _Optional[int] = ..., name: _Optional[str] = ..., generation: _Optional[int] = ..., creator_pid: _Optional[int] = ..., creator_label: _Optional[str] = ..., charged: _Optional[int] = ...) -> None: ...
 
 class AcquireRequest(_message.Message):
     __slots__ = ("request_id", "name", "variant", "spec", "create", "keep", "wait", "wait_filling", "after", "generation", "parent", "zeros", "ask_first")

@@ -6,6 +6,8 @@ from shmd_protos.v1 import shmd_pb2 as pb
 
 _MAX_DIMENSIONS = 64
 _MAX_NOTE_BYTES = 4096
+# No pool bounds a sparse segment's length. No process could map more than this.
+_MAX_SPARSE_BYTES = 128 << 40
 
 
 def check_limit(limit: str, allowed: int, count: int, what: str, remedy: str = "") -> None:
@@ -32,6 +34,10 @@ def check_spec(spec: pb.Spec) -> None:
     if len(spec.shape) > _MAX_DIMENSIONS:
         raise InvalidRequest(
             f"a shape has at most {_MAX_DIMENSIONS} dimensions, not {len(spec.shape)}"
+        )
+    if spec.sparse and not (spec.pool == "cpu" and spec.sparse <= spec.nbytes <= _MAX_SPARSE_BYTES):
+        raise InvalidRequest(
+            "a sparse segment is in the cpu pool, and has from `sparse` bytes to 128 TiB"
         )
     if len(spec.note) > _MAX_NOTE_BYTES:
         raise InvalidRequest(f"a note has at most {_MAX_NOTE_BYTES} bytes, not {len(spec.note)}")

@@ -207,6 +207,24 @@ class Registry(Lifetimes):
         segment.unevictable = unevictable
         self.effects.changed[segment] = True
 
+    def grow(self, client: Client, segment_id: int, charged: int, now: float) -> None:
+        segment = self.segment_of(client, segment_id)
+        user, pool = segment.user, segment.pool
+        if charged > segment.length:
+            raise errors.InvalidRequest(
+                f"{explain.title(segment)} cannot grow past its {segment.length:,} bytes"
+            )
+        if (more := pool.round_up(charged) - segment.size) <= 0:
+            return
+        plan = eviction.plan(user, eviction.of_memory(pool, user, more), now, spared=[segment])
+        if plan.unmet:
+            raise explain.out_of_memory(pool, user, segment.name, more, now)
+        self.evict(plan.victims, now)
+        segment.size += more
+        pool.charge_bytes(user.uid, more)
+        self.effects.changed[segment] = True
+        self.shrink_cache(pool, user)
+
     def has_cached(self, client: Client, spec: pb.Spec) -> bool:
         pool = self.pools.get(spec.pool)
         return bool(pool and pool.cached_for(client, pool.round_up(spec.nbytes)))
@@ -328,7 +346,9 @@ class Registry(Lifetimes):
         named = isinstance(request, pb.AcquireRequest)
         name, recycle = getattr(request, "name", ""), getattr(request, "recycle", False)
         user, pool = client.user, self._pool(spec.pool)
-        size = pool.round_up(spec.nbytes)
+        if spec.sparse and recycle:
+            raise errors.InvalidRequest("a sparse segment cannot be recycled")
+        size = pool.round_up(spec.sparse or spec.nbytes)
         parent = None if named else user.segments.get(request.parent)
         plan = eviction.plan(user, self.shortages(user, pool, size), now, spared=[parent])
         if plan.unmet in ("quota", "capacity"):

@@ -127,7 +127,7 @@ def _restore_segment(registry: Registry, entry: saved.Record) -> None:
         registry.user(entry.uid),
         registry.pools[message.spec.pool],
         message.spec,
-        message.size,
+        message.charged or message.size,
         stored.creator or message.creator_pid,
         creator_of(message),
         name=message.name,

@@ -76,6 +76,7 @@ class Segment:
     user: User
     pool: Pool
     spec: pb.Spec
+    # What it costs its pool.
     size: int
     # A client's key, and its name for people.
     creator: int
@@ -111,6 +112,11 @@ class Segment:
         return bool(self.leases or self.claim) or any(isinstance(b, Client) for b in self.bounds)
 
     @property
+    def length(self) -> int:
+        """Its file's. Only a sparse segment is longer than its `size`."""
+        return self.pool.round_up(self.spec.nbytes) if self.spec.sparse else self.size
+
+    @property
     def state(self) -> str:
         return "filling" if self.claim else "held" if self.leases else "kept"
 
@@ -137,6 +143,8 @@ class Segment:
         """Fills it in place, which is several times cheaper than making one to be copied."""
         message.id, message.size, message.name = self.id, self.size, self.name
         message.generation, message.creator_pid = self.generation, (pid := pid_of(self.creator))
+        if self.spec.sparse:
+            message.size, message.charged = self.length, self.size
         if not pid:
             message.creator_label = self.creator_label
         message.spec.CopyFrom(self.spec)
@@ -265,9 +273,13 @@ class Pool:
         """An empty tensor still needs something to map, since the mapping is the lease."""
         return max(-(-nbytes // self.granularity), 1) * self.granularity
 
-    def charge(self, uid: int, size: int) -> None:
+    def charge_bytes(self, uid: int, size: int) -> None:
         self.used += size
         self.used_by[uid] += size
+
+    def charge(self, uid: int, size: int) -> None:
+        """For a whole segment that begins, or with a negative size, ends."""
+        self.charge_bytes(uid, size)
         descriptors = self.descriptors_each if size > 0 else -self.descriptors_each
         self.descriptors += descriptors
         self.descriptors_by[uid] += descriptors
