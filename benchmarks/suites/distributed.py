@@ -1,52 +1,104 @@
-"""All-reduce and a DDP step through torch.distributed, beside gloo and Open MPI."""
+"""Collectives and a DDP step through torch.distributed, beside gloo and Open MPI."""
 
 import contextlib
+import dataclasses
 import json
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from benchmarks.measure import Row, faster
+from benchmarks import links
+from benchmarks.measure import Row, faster, within
 from benchmarks.peers import mpirun
 from tests.harness.daemon import Daemon
 
-# The work, and for two ranks how many times faster than each peer it should be.
-WORKS = {
-    str(4 << 10): ("All-reduce 4 KiB", {"gloo": 30}),
-    str(1 << 20): ("All-reduce 1 MiB", {"gloo": 12, "Open MPI": 1}),
-    str(64 << 20): ("All-reduce 64 MiB", {"gloo": 2, "Open MPI": 1.5}),
-    "ddp": ("DDP step, 25M parameters", {"gloo": 1.3}),
+# An operation, and the bytes of its whole tensor.
+Work = tuple[str, int]
+
+SMALL, MEDIUM, LARGE = 4 << 10, 1 << 20, 64 << 20
+SIZES = {SMALL: "4 KiB", MEDIUM: "1 MiB", LARGE: "64 MiB"}
+NAMES = {
+    "all_reduce": "All-reduce",
+    "broadcast": "Broadcast",
+    "all_gather": "All-gather",
+    "reduce_scatter": "Reduce-scatter",
+}
+COLLECTIVES = [(name, nbytes) for name in NAMES for nbytes in SIZES]
+ALL_REDUCES = COLLECTIVES[: len(SIZES)]
+DDP = ("ddp", 0)
+
+# How many times faster than a peer shmd should be, by work, ranks and peer. On one node it should
+# also beat gloo everywhere.
+TARGETS = {
+    (("all_reduce", SMALL), 2, "gloo"): 30,
+    (("all_reduce", SMALL), 4, "Open MPI"): 1,
+    (("all_reduce", SMALL), 8, "Open MPI"): 1,
+    (("all_reduce", MEDIUM), 2, "gloo"): 12,
+    (("all_reduce", MEDIUM), 2, "Open MPI"): 1,
+    (("all_reduce", LARGE), 2, "gloo"): 2,
+    (("all_reduce", LARGE), 2, "Open MPI"): 1.5,
+    (DDP, 2, "gloo"): 1.3,
 }
 
 
 def rows() -> Iterator[Row]:
-    for ranks in (2, 4, 8):
-        yield from rows_for(ranks)
-    yield from across_nodes()
+    yield from on_one_node(2, [*COLLECTIVES, DDP], rounds=11)
+    yield from on_one_node(4, [*COLLECTIVES, DDP], rounds=5)
+    yield from on_one_node(8, [*ALL_REDUCES, DDP], rounds=3)
+    yield from over_loopback()
+    if links.possible():
+        yield from over_a_slow_link()
+    else:
+        print("not measured: a 1 Gbit/s link, which needs root, ip and tc", file=sys.stderr)
 
 
-def rows_for(ranks: int) -> Iterator[Row]:
-    for (work, targets), times in zip(WORKS.values(), measure(ranks, *WORKS), strict=True):
-        ours = times.pop("shmd")
+def on_one_node(ranks: int, works: Sequence[Work], rounds: int) -> Iterator[Row]:
+    for work, times in zip(works, measure(ranks, works, rounds), strict=True):
+        ours, label = times.pop("shmd"), f"{title(work)}, {ranks} ranks"
         for peer, theirs in times.items():
-            target = (targets if ranks == 2 else {"gloo": 1}).get(peer)
-            yield faster(f"{work}, {ranks} ranks", ours, peer, theirs, target)
+            if (work, ranks, peer) == (("all_reduce", SMALL), 2, "Open MPI"):
+                row = within(label, ours, peer, theirs, 1.5)
+                yield dataclasses.replace(row, speedup=(peer, theirs / ours))
+            elif peer == "a backend that does nothing":
+                yield within(label, ours, peer, theirs, None)
+            else:
+                target = TARGETS.get((work, ranks, peer), 1 if peer == "gloo" else None)
+                yield faster(label, ours, peer, theirs, target)
 
 
-def across_nodes() -> Iterator[Row]:
-    """Over loopback, where sending less between nodes saves little. Open MPI sees one node."""
-    sizes = [work for work in WORKS if work != "ddp"]
-    for size, times in zip(sizes, measure(4, *sizes, nodes=2), strict=True):
-        yield faster(f"{WORKS[size][0]}, 2 nodes of 2", times["shmd"], "gloo", times["gloo"], None)
+def over_loopback() -> Iterator[Row]:
+    works = [*ALL_REDUCES, *((name, LARGE) for name in NAMES if name != "all_reduce")]
+    for work, times in zip(works, measure(4, works, 7, [None, None]), strict=True):
+        target = 1.1 if work == ("all_reduce", LARGE) else None
+        yield faster(f"{title(work)}, 2 nodes of 2", times["shmd"], "gloo", times["gloo"], target)
 
 
-def measure(ranks: int, *works: str, nodes: int = 1) -> list[dict[str, float]]:
+def over_a_slow_link() -> Iterator[Row]:
+    work = ("all_reduce", LARGE)
+    with links.limited_link("1gbit") as networks:
+        (times,) = measure(4, [work], 3, networks)
+    label = f"{title(work)}, 2 nodes of 2 at 1 Gbit/s"
+    yield faster(label, times["shmd"], "gloo", times["gloo"], 1.3)
+
+
+def title(work: Work) -> str:
+    return "DDP step, 25M parameters" if work == DDP else f"{NAMES[work[0]]} {SIZES[work[1]]}"
+
+
+def measure(
+    ranks: int, works: Sequence[Work], rounds: int, networks: Sequence[str | None] = (None,)
+) -> list[dict[str, float]]:
+    """There is a node for each of `networks`: a namespace, or None for this one's loopback."""
     # Unbound, as under torchrun: bound to one core, gloo's threads would compete with their rank.
     command = [*mpirun(ranks), "--bind-to", "none", "--timeout", "600"]
     with contextlib.ExitStack() as stack:
-        daemons = [stack.enter_context(Daemon()) for _ in range(nodes)]
-        command += [sys.executable, "-m", "benchmarks.all_reduce_rank", f"{daemons[0].root}/store"]
-        command += [",".join(daemon.address for daemon in daemons)]
-        env = {**daemons[0].env, "GLOO_SOCKET_IFNAME": "lo"}
-        output = subprocess.check_output([*command, *works], env=env, stdin=subprocess.DEVNULL)
+        daemons = [stack.enter_context(Daemon()) for _ in networks]
+        nodes = [
+            {"daemon": d.address, "network": net, "interface": links.INTERFACE if net else "lo"}
+            for d, net in zip(daemons, networks, strict=True)
+        ]
+        plan = {"store": f"{daemons[0].root}/store", "nodes": nodes, "works": works}
+        command += [sys.executable, "-m", "benchmarks.collective_rank"]
+        command += [json.dumps({**plan, "rounds": rounds})]
+        output = subprocess.check_output(command, env=daemons[0].env, stdin=subprocess.DEVNULL)
     return json.loads(output.splitlines()[-1])
