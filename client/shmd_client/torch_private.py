@@ -52,12 +52,16 @@ _FEATURES = {
     _BACKEND: {
         "value_of_future": "torch._C.Future.value",
         "is_profiling": "torch._C._autograd._profiler_enabled",
+        # What torch.compiler.disable calls. It is in torch's C, so torch._dynamo is not imported.
+        "set_compiler": "torch._C._dynamo.eval_frame.set_eval_frame",
         # It gives -1 outside `backward()`.
         "backward_id": "torch._C._current_graph_task_id",
         # What the callback raises comes out of `backward()`.
         "after_backward": "torch.autograd.Variable._execution_engine.queue_callback",
-        "AllToAllOptions": "torch.distributed.AllToAllOptions",
         "BroadcastOptions": "torch.distributed.BroadcastOptions",
+        "AllreduceOptions": "torch.distributed.AllreduceOptions",
+        "AllgatherOptions": "torch.distributed.distributed_c10d.AllgatherOptions",
+        "ReduceScatterOptions": "torch.distributed.ReduceScatterOptions",
         "backend_names": "torch.distributed.Backend.backend_list",
         # A group is among these once init_process_group or new_group has made it.
         "finished_groups": "torch.distributed.distributed_c10d._world.pg_map",

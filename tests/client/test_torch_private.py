@@ -121,7 +121,7 @@ def use_the_backend(client):
             lambda _: shmd.private_bytes(torch.jit.trace(torch.nn.ReLU(), torch.ones(1))),
         ),
         ("torch._C._autograd._profiler_enabled", use_the_backend),
-        ("torch.distributed.AllToAllOptions", use_the_backend),
+        ("torch.distributed.BroadcastOptions", use_the_backend),
         ("torch.distributed.Work._source_rank", use_the_backend),
         ("torch.distributed.ProcessGroupGloo._Options", use_the_backend),
     ],

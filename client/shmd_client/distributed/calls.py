@@ -65,15 +65,15 @@ def _reductions() -> dict[tuple[torch.dtype, int], Reduction]:
     return table
 
 
-_REDUCTIONS = _reductions()
+REDUCTIONS = _reductions()
 
 
 def parse_reduction(dtype: torch.dtype, given: Any) -> tuple[int, Reduction]:
     """The value of the ReduceOp, and how to compute it on this dtype."""
     op = hash(given)  # its value, at half the cost of asking for it
-    reduction = _REDUCTIONS.get((dtype, op))
+    reduction = REDUCTIONS.get((dtype, op))
     if reduction is None:
-        allowed = ", ".join(name for code, name in enumerate(_OPS) if (dtype, code) in _REDUCTIONS)
+        allowed = ", ".join(name for code, name in enumerate(_OPS) if (dtype, code) in REDUCTIONS)
         asked = _OPS[op] if 0 <= op < len(_OPS) else given
         raise InvalidRequest(f"cannot use ReduceOp.{asked} on {dtype}: it has {allowed or 'none'}")
     if op == PREMUL_SUM:

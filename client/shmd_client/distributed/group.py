@@ -19,10 +19,12 @@ from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from shmd_client import torch_private
 from shmd_client.distributed.collectives import plans
+from shmd_client.distributed.compiling import untraced
 from shmd_client.distributed.membership import EXIT_SECONDS, Membership
 from shmd_client.distributed.p2p.gloo import GlooMessage, GlooReceive, GlooSend
 from shmd_client.distributed.p2p.queues import Message
 from shmd_client.distributed.peers import Member
+from shmd_client.distributed.shortcuts import with_shortcut
 from shmd_client.distributed.views import Foreign, view_of
 from shmd_client.distributed.work import callable_from_cpp, seconds
 from shmd_protos.errors import InvalidRequest
@@ -58,7 +60,7 @@ def _routed(method: Callable[..., Any]) -> Any:
         known = name if hasattr(dist.ProcessGroup, name) else _FORMER_NAMES[name]
         return getattr(dist.ProcessGroup, known)(group, *args, **keywords)
 
-    return callable_from_cpp(route)
+    return with_shortcut(name, untraced(callable_from_cpp(route)))
 
 
 def _only(items: Any, options: Any = None) -> Any:

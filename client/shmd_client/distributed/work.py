@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.join import Join
 
 from shmd_client import torch_private
+from shmd_client.distributed.compiling import untraced
 from shmd_client.transport.locking import if_free
 from shmd_protos.errors import InvalidRequest, ShmdError, Timeout
 from shmd_protos.units import format_duration
@@ -62,6 +63,7 @@ class Work(dist.Work):
     def exception(self) -> BaseException | None:
         return self._error
 
+    @untraced
     def result(self) -> list[torch.Tensor]:
         self.wait()
         return self._tensors
@@ -71,6 +73,7 @@ class Work(dist.Work):
 
     _source_rank = source_rank
 
+    @untraced
     def get_future(self) -> Future:
         future: Future = torch.futures.Future()
         future.set_result(self._tensors)
@@ -96,6 +99,7 @@ class PendingWork(Work):
         self._gate = threading.Lock()
         self._gate.acquire()
 
+    @untraced
     def get_future(self) -> Future:
         trigger: Future = torch.futures.Future()
         # Not the trigger itself: after `set_exception`, C++ takes the exception for its result, and
@@ -120,6 +124,7 @@ class PendingWork(Work):
             self._set(trigger)
         self._triggers.clear()
 
+    @untraced
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         if not self._done:
             self._advance(seconds(timeout, self._timeout))
@@ -200,4 +205,5 @@ if not _TORCH_KEEPS_RESULTS:
             setattr(dist.Work, _name, _Forward(_name))
 
 # No release keeps a Work that Python passes in, and DDP hands this one to its reducer and drops it.
-Join.notify_join_context = staticmethod(_returning_proxy(Join.notify_join_context))  # type: ignore[method-assign]
+_notify = untraced(_returning_proxy(Join.notify_join_context))
+Join.notify_join_context = staticmethod(_notify)  # type: ignore[method-assign]

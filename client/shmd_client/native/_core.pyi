@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from typing_extensions import Self, Unpack
@@ -87,7 +87,28 @@ _Watch = Callable[[float], None]
 _Summaries = list[tuple[int, int, int]] | None
 
 def copy_view(target: _View, source: _View, /) -> None: ...
-def combine_rows(rows: _View, count: int, element: int, op: int, divisor: int, /) -> None: ...
+def combine_rows(rows: Sequence[_View], element: int, op: int, divisor: int, /) -> None: ...
+
+class Shortcut:
+    def __init__(
+        self,
+        method: Callable[..., Any],
+        operation: str,
+        describe: Callable[[Any, int], tuple[int, int, int] | None],
+        tensor_type: type,
+        parameter_type: type,
+        options_type: type,
+        async_at: int,
+        detail_at: int,
+        is_profiling: Callable[[], bool],
+        finished: object,
+        /,
+    ) -> None: ...
+    def __call__(self, *args: Any, **keywords: Any) -> Any: ...
+
+class Untraced:
+    def __init__(self, function: Callable[..., Any], set_compiler: Any, /) -> None: ...
+    def __call__(self, *args: Any, **keywords: Any) -> Any: ...
 
 class Team:
     def __init__(
@@ -96,7 +117,7 @@ class Team:
     @staticmethod
     def footprint(size: int, capacity: int, /) -> int: ...
     def reduce(
-        self, signature: int, watch: _Watch, how: _Reduction, tensor: _View, root: int, /
+        self, signature: int, watch: _Watch, how: _Reduction, input: _View, output: _View, /
     ) -> _Summaries: ...
     def reduce_scatter(
         self, signature: int, watch: _Watch, how: _Reduction, inputs: list[_View], output: _View, /

@@ -5,7 +5,7 @@
 
 static char *data_of(const struct shmd_team *team, int rank, uint64_t round)
 {
-    return (char *)shmd_summary_of(team, rank, round) + SHMD_LINE;
+    return (char *)shmd_header_of(team, rank, round) + SHMD_LINE;
 }
 
 /* One rank's share of a buffer. */
@@ -17,15 +17,16 @@ static size_t share_of(const struct shmd_team *team)
 bool shmd_all_arrived(void *context)
 {
     struct shmd_team *team = context;
-    uint64_t arrivals = atomic_load_explicit(&team->rounds->arrivals, memory_order_acquire);
-    return arrivals >= team->round * (uint64_t)team->size;
+    for (int rank = 0; rank < team->size; rank++)
+        if (shmd_is_late(team, rank))
+            return false;
+    return true;
 }
 
 static bool keep_waiting(struct shmd_team *team, double began)
 {
     PyEval_RestoreThread(team->thread);
-    bool fine = PyErr_CheckSignals() == 0 &&
-                shmd_discard(PyObject_CallFunction(team->watch, "d", shmd_now() - began)) == 0;
+    bool fine = !PyErr_CheckSignals() && !team->watch(team->watch_context, shmd_now() - began);
     team->thread = PyEval_SaveThread();
     return fine;
 }
@@ -33,16 +34,17 @@ static bool keep_waiting(struct shmd_team *team, double began)
 /* Publishes what this rank wrote for the next round, and waits for everyone else's. */
 static bool meet(struct shmd_team *team)
 {
-    struct shmd_rounds *rounds = team->rounds;
-    uint64_t everyone = ++team->round * (uint64_t)team->size;
-    atomic_store_explicit(&rounds->reached[team->rank].round, team->round, memory_order_relaxed);
-    if (atomic_fetch_add(&rounds->arrivals, 1) + 1 == everyone) {
-        shmd_notify(&rounds->wakeup);
+    struct shmd_header *mine = shmd_header_of(team, team->rank, ++team->round);
+    atomic_store_explicit(&mine->round, team->round, memory_order_release);
+    /* So that of two ranks that arrive together, at least one sees the other and wakes the rest. */
+    atomic_thread_fence(memory_order_seq_cst);
+    if (shmd_all_arrived(team)) {
+        shmd_notify(team->wakeup);
         return true;
     }
     double began = shmd_now();
     for (bool first = true;; first = false) {
-        if (shmd_wait_slice(&rounds->wakeup, shmd_all_arrived, team, SHMD_SLICE_SECONDS, first))
+        if (shmd_wait_slice(team->wakeup, shmd_all_arrived, team, SHMD_SLICE_SECONDS, first))
             return true;
         if (!keep_waiting(team, began))
             return false;
@@ -73,12 +75,12 @@ static void declare(struct shmd_team *team, int peer, size_t gives, size_t expec
 static enum shmd_outcome advance(struct shmd_team *team, bool first)
 {
     if (first)
-        *shmd_summary_of(team, team->rank, team->round + 1) = team->summary;
+        shmd_header_of(team, team->rank, team->round + 1)->summary = team->summary;
     if (!meet(team))
         return SHMD_INTERRUPTED;
     uint64_t balance = 0;
     for (int rank = 0; first && rank < team->size; rank++) {
-        const struct shmd_summary *theirs = shmd_summary_of(team, rank, team->round);
+        const struct shmd_summary *theirs = &shmd_header_of(team, rank, team->round)->summary;
         if (theirs->signature != team->summary.signature)
             return SHMD_DISAGREED;
         balance += theirs->balance;
@@ -108,33 +110,34 @@ static char *own_part(const struct shmd_view *view, size_t at, size_t nbytes, ch
     return spare;
 }
 
-static enum shmd_outcome reduce_at_once(struct shmd_team *team, bool wanted)
+static enum shmd_outcome reduce_at_once(struct shmd_team *team)
 {
-    const struct shmd_view *view = team->inputs;
+    const struct shmd_view *view = team->inputs, *output = team->outputs;
     char *mine = data_of(team, team->rank, team->round + 1);
     shmd_pack(view, 0, view->nbytes, mine);
     enum shmd_outcome outcome = advance(team, true);
-    if (outcome || !wanted || !view->nbytes)
+    if (outcome || !output->nbytes)
         return outcome;
     /* Others are reading the first half of the buffer. */
-    char *target = view->layout ? mine + team->capacity / 2 : shmd_bytes_at(view, 0);
+    char *target = output->layout ? mine + team->capacity / 2 : shmd_bytes_at(output, 0);
     /* From the copy: a tensor that the ranks share may hold another's result by now. */
     combine(team, 0, view->nbytes, mine, target, NULL);
-    if (view->layout)
-        shmd_unpack(view, 0, view->nbytes, target);
+    if (output->layout)
+        shmd_unpack(output, 0, view->nbytes, target);
     return SHMD_DONE;
 }
 
 /* The tensor goes in chunks, of which each rank combines one share. It leaves the result over its
  * neighbour's input, whose cache lines it has just fetched, and the others collect that a round
  * later, while the next chunk is combined. */
-static enum shmd_outcome reduce_in_shares(struct shmd_team *team, bool wanted)
+static enum shmd_outcome reduce_in_shares(struct shmd_team *team)
 {
-    const struct shmd_view *view = team->inputs;
+    const struct shmd_view *view = team->inputs, *output = team->outputs;
     int me = team->rank, size = team->size;
     size_t even = (view->nbytes / (size_t)size / SHMD_LINE + 1) * SHMD_LINE;
     size_t share = even < share_of(team) ? even : share_of(team), chunk = share * (size_t)size;
     size_t offset = (size_t)me * share;
+    bool wanted = output->nbytes;
     for (size_t at = 0; at < view->nbytes + chunk; at += chunk) {
         char *mine = data_of(team, me, team->round + 1);
         shmd_pack(view, at, offset, mine);
@@ -146,30 +149,30 @@ static enum shmd_outcome reduce_in_shares(struct shmd_team *team, bool wanted)
         if (nbytes) {
             char *own = own_part(view, at + offset, nbytes, mine + offset);
             char *result = data_of(team, (me + 1) % size, team->round) + offset;
-            combine(team, offset, nbytes, own, result, wanted && !view->layout ? own : NULL);
-            if (wanted && view->layout)
-                shmd_unpack(view, at + offset, nbytes, result);
+            char *copy = wanted && !output->layout ? shmd_bytes_at(output, at + offset) : NULL;
+            combine(team, offset, nbytes, own, result, copy);
+            if (wanted && !copy)
+                shmd_unpack(output, at + offset, nbytes, result);
         }
         for (int step = 1; wanted && at && step < size; step++) {
             int rank = (me + step) % size;
             size_t theirs = (size_t)rank * share;
             const char *result = data_of(team, (rank + 1) % size, team->round - 1) + theirs;
-            shmd_unpack(view, at - chunk + theirs, share, result);
+            shmd_unpack(output, at - chunk + theirs, share, result);
         }
     }
     return SHMD_DONE;
 }
 
-enum shmd_outcome shmd_reduce(struct shmd_team *team, int root)
+enum shmd_outcome shmd_reduce(struct shmd_team *team)
 {
     size_t nbytes = team->inputs->nbytes;
     int me = team->rank;
     /* If each rank's size is its neighbour's, all are equal. */
     team->summary.balance = transfer(me, 0, nbytes) - transfer((me + 1) % team->size, 0, nbytes);
     team->summary.gives = team->summary.expects = nbytes;
-    bool wanted = root < 0 || root == me;
     bool small = nbytes * (size_t)team->size <= ONE_ROUND_BYTES && nbytes <= team->capacity / 2;
-    return small ? reduce_at_once(team, wanted) : reduce_in_shares(team, wanted);
+    return small ? reduce_at_once(team) : reduce_in_shares(team);
 }
 
 enum shmd_outcome shmd_reduce_scatter(struct shmd_team *team)
@@ -210,6 +213,10 @@ enum shmd_outcome shmd_exchange(struct shmd_team *team, bool alike)
         if (team->inputs[rank].nbytes)
             common = &team->inputs[rank];
     }
+    /* As in an all-gather in place, whose own part is where it belongs already. */
+    const struct shmd_view *kept = &team->outputs[me];
+    bool in_place = !own->layout && !kept->layout && own->nbytes && kept->nbytes &&
+                    shmd_bytes_at(own, 0) == shmd_bytes_at(kept, 0);
     for (size_t at = 0; at == 0 || at < team->summary.longest; at += piece) {
         char *mine = data_of(team, me, team->round + 1);
         if (alike)
@@ -221,9 +228,9 @@ enum shmd_outcome shmd_exchange(struct shmd_team *team, bool alike)
         if (outcome)
             return outcome;
         /* Its own part first, in case another's lands on that input. */
-        if (direct && at < own->nbytes)
+        if (direct && !in_place && at < own->nbytes)
             shmd_unpack(&team->outputs[me], at, piece, shmd_bytes_at(own, at));
-        for (int step = direct; step < size; step++) {
+        for (int step = direct || in_place; step < size; step++) {
             int rank = (me + step) % size;
             const char *theirs = data_of(team, rank, team->round) + (size_t)me * spacing;
             shmd_unpack(&team->outputs[rank], at, piece, theirs);

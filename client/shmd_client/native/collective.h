@@ -25,17 +25,18 @@ struct shmd_summary {
     double factor;
 };
 
-/* The start of the shared memory. Each rank's buffers follow it: a summary, and then data. */
-struct shmd_rounds {
-    alignas(SHMD_LINE) _Atomic uint64_t arrivals;
-    shmd_wakeup wakeup;
-    struct {
-        alignas(SHMD_LINE) _Atomic uint64_t round; /* only to say who is late */
-    } reached[];
+/* Called with the GIL after each slice of a wait. It ends the wait by raising and returning -1. */
+typedef int shmd_watch(void *context, double seconds_waited);
+
+/* What precedes a buffer's data. A rank that sees the round has fetched the summary with it. */
+struct shmd_header {
+    _Atomic uint64_t round; /* the last for which its rank has written the buffer */
+    struct shmd_summary summary;
 };
 
+/* The shared memory is a line for the wake-up word, and then each rank's buffers. */
 struct shmd_team {
-    struct shmd_rounds *rounds;
+    shmd_wakeup *wakeup;
     char *buffers;
     int rank, size;
     size_t capacity; /* of one buffer's data */
@@ -48,30 +49,44 @@ struct shmd_team {
     double *factors;
     shmd_kernel *kernel;
     enum shmd_op op;
-    /* Called with the seconds waited, after each slice of a wait. It ends the wait by raising. */
-    PyObject *watch;
+    shmd_watch *watch;
+    void *watch_context;
     PyThreadState *thread;
 };
 
 enum shmd_outcome { SHMD_DONE, SHMD_DISAGREED, SHMD_INTERRUPTED };
 
-static inline struct shmd_summary *shmd_summary_of(const struct shmd_team *team, int rank,
-                                               uint64_t round)
+static inline struct shmd_header *shmd_header_of(const struct shmd_team *team, int rank,
+                                                 uint64_t round)
 {
     size_t index = (size_t)rank * SHMD_BUFFERS + round % SHMD_BUFFERS;
-    return (struct shmd_summary *)(team->buffers + index * (SHMD_LINE + team->capacity));
+    return (struct shmd_header *)(team->buffers + index * (SHMD_LINE + team->capacity));
+}
+
+/* Whether the rank has yet to reach the round that this one is in. */
+static inline bool shmd_is_late(const struct shmd_team *team, int rank)
+{
+    struct shmd_header *header = shmd_header_of(team, rank, team->round);
+    return atomic_load_explicit(&header->round, memory_order_acquire) < team->round;
 }
 
 bool shmd_all_arrived(void *team);
 
 /* These run without the GIL, whose state is in `thread`. */
 
-/* Combines inputs[0] in place at `root`, or everywhere if that is negative. */
-enum shmd_outcome shmd_reduce(struct shmd_team *team, int root);
+/* Combines everyone's inputs[0] into outputs[0], which may be the same view. It is empty in a rank
+ * that does not want the result. */
+enum shmd_outcome shmd_reduce(struct shmd_team *team);
 /* Combines everyone's inputs[r] into outputs[0] of rank r. */
 enum shmd_outcome shmd_reduce_scatter(struct shmd_team *team);
 /* Copies inputs[r] to rank r, and rank r's to outputs[r]. `alike` promises that a rank's inputs,
  * other than empty ones, are all one view. */
 enum shmd_outcome shmd_exchange(struct shmd_team *team, bool alike);
+
+/* These two are in team.c. */
+
+struct shmd_team *shmd_team_of(PyObject *team);
+/* Takes the GIL back. Returns None, or if the ranks disagreed what each called, or NULL. */
+PyObject *shmd_end_call(struct shmd_team *team, enum shmd_outcome outcome);
 
 #endif

@@ -7,11 +7,6 @@ typedef struct {
     PyObject *memory; /* keeps the mapping */
 } Team;
 
-static size_t header_bytes(int size)
-{
-    return sizeof(struct shmd_rounds) + (size_t)size * SHMD_LINE;
-}
-
 static PyObject *footprint(PyObject *Py_UNUSED(type), PyObject *args)
 {
     int size;
@@ -19,7 +14,7 @@ static PyObject *footprint(PyObject *Py_UNUSED(type), PyObject *args)
     if (!PyArg_ParseTuple(args, "in", &size, &capacity))
         return NULL;
     size_t buffers = (size_t)size * SHMD_BUFFERS * (SHMD_LINE + (size_t)capacity);
-    return PyLong_FromSize_t(header_bytes(size) + buffers);
+    return PyLong_FromSize_t(SHMD_LINE + buffers);
 }
 
 static void destroy(PyObject *object)
@@ -52,8 +47,8 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(
     self->memory = Py_NewRef(memory);
     struct shmd_team *team = &self->team;
     *team = (struct shmd_team){
-        .rounds = (struct shmd_rounds *)(uintptr_t)address,
-        .buffers = (char *)(uintptr_t)address + header_bytes(size),
+        .wakeup = (shmd_wakeup *)(uintptr_t)address,
+        .buffers = (char *)(uintptr_t)address + SHMD_LINE,
         .rank = rank,
         .size = size,
         .capacity = (size_t)capacity,
@@ -78,11 +73,22 @@ static bool parse_views(const struct shmd_team *team, PyObject *list, struct shm
     return true;
 }
 
+struct shmd_team *shmd_team_of(PyObject *team)
+{
+    return &((Team *)team)->team;
+}
+
+static int call_watch(void *function, double waited)
+{
+    return shmd_discard(PyObject_CallFunction(function, "d", waited));
+}
+
 /* Every collective's arguments begin with the signature and the watch. */
 static bool parse_call(struct shmd_team *team, PyObject *const *args)
 {
     team->summary = (struct shmd_summary){.signature = PyLong_AsUnsignedLongLong(args[0])};
-    team->watch = args[1];
+    team->watch = call_watch;
+    team->watch_context = args[1];
     return !PyErr_Occurred();
 }
 
@@ -100,15 +106,14 @@ static bool parse_reduction(struct shmd_team *team, PyObject *reduction)
     return true;
 }
 
-/* None, or if the ranks disagreed, what each called. */
-static PyObject *conclude(struct shmd_team *team, enum shmd_outcome outcome)
+PyObject *shmd_end_call(struct shmd_team *team, enum shmd_outcome outcome)
 {
     PyEval_RestoreThread(team->thread);
     if (outcome != SHMD_DISAGREED)
         return outcome == SHMD_DONE ? Py_NewRef(Py_None) : NULL;
     PyObject *summaries = PyList_New(team->size);
     for (int rank = 0; summaries && rank < team->size; rank++) {
-        const struct shmd_summary *summary = shmd_summary_of(team, rank, team->round);
+        const struct shmd_summary *summary = &shmd_header_of(team, rank, team->round)->summary;
         unsigned long long words[] = {summary->signature, summary->gives, summary->expects};
         PyObject *item = Py_BuildValue("KKK", words[0], words[1], words[2]);
         if (!item || PyList_SetItem(summaries, rank, item) < 0)
@@ -119,51 +124,51 @@ static PyObject *conclude(struct shmd_team *team, enum shmd_outcome outcome)
 
 static PyObject *reduce(PyObject *self, PyObject *const *args, Py_ssize_t count)
 {
-    struct shmd_team *team = &((Team *)self)->team;
+    struct shmd_team *team = shmd_team_of(self);
     if (!shmd_argument_count(count, 5) || !parse_call(team, args) ||
-        !parse_reduction(team, args[2]) || !shmd_parse_view(args[3], team->inputs))
+        !parse_reduction(team, args[2]) || !shmd_parse_view(args[3], team->inputs) ||
+        !shmd_parse_view(args[4], team->outputs))
         return NULL;
-    int root = (int)PyLong_AsLong(args[4]);
-    if (PyErr_Occurred())
-        return NULL;
+    if (team->outputs->nbytes && team->outputs->nbytes != team->inputs->nbytes)
+        return PyErr_Format(PyExc_ValueError, "the output must be empty or as long as the input");
     team->thread = PyEval_SaveThread();
-    return conclude(team, shmd_reduce(team, root));
+    return shmd_end_call(team, shmd_reduce(team));
 }
 
 static PyObject *reduce_scatter(PyObject *self, PyObject *const *args, Py_ssize_t count)
 {
-    struct shmd_team *team = &((Team *)self)->team;
+    struct shmd_team *team = shmd_team_of(self);
     if (!shmd_argument_count(count, 5) || !parse_call(team, args) ||
         !parse_reduction(team, args[2]) || !parse_views(team, args[3], team->inputs) ||
         !shmd_parse_view(args[4], team->outputs))
         return NULL;
     team->thread = PyEval_SaveThread();
-    return conclude(team, shmd_reduce_scatter(team));
+    return shmd_end_call(team, shmd_reduce_scatter(team));
 }
 
 static PyObject *exchange(PyObject *self, PyObject *const *args, Py_ssize_t count)
 {
-    struct shmd_team *team = &((Team *)self)->team;
+    struct shmd_team *team = shmd_team_of(self);
     if (!shmd_argument_count(count, 5) || !parse_call(team, args) ||
         !parse_views(team, args[2], team->inputs) || !parse_views(team, args[3], team->outputs))
         return NULL;
     bool alike = args[4] == Py_True;
     team->thread = PyEval_SaveThread();
-    return conclude(team, shmd_exchange(team, alike));
+    return shmd_end_call(team, shmd_exchange(team, alike));
 }
 
 static PyObject *all_arrived(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    return PyBool_FromLong(shmd_all_arrived(&((Team *)self)->team));
+    return PyBool_FromLong(shmd_all_arrived(shmd_team_of(self)));
 }
 
 static PyObject *is_late(PyObject *self, PyObject *argument)
 {
-    struct shmd_team *team = &((Team *)self)->team;
+    struct shmd_team *team = shmd_team_of(self);
     long rank = PyLong_AsLong(argument);
     if (rank < 0 || rank >= team->size)
         return PyErr_Format(PyExc_IndexError, "no rank %R", argument);
-    return PyBool_FromLong(atomic_load(&team->rounds->reached[rank].round) < team->round);
+    return PyBool_FromLong(shmd_is_late(team, (int)rank));
 }
 
 static int add_team(PyObject *module)

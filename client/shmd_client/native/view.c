@@ -108,32 +108,45 @@ SHMD_RAW_FUNCTION(copy_view)
     Py_RETURN_NONE;
 }
 
+/* Finds the bytes of each of `job->count` views, which must be contiguous and equally long. */
+static bool parse_rows(PyObject *rows, struct shmd_combination *job, const char **sources)
+{
+    for (int index = 0; index < job->count; index++) {
+        struct shmd_view row;
+        if (!shmd_parse_view(PyList_GetItem(rows, index), &row))
+            return false;
+        if (row.layout || (index && row.nbytes != job->nbytes)) {
+            PyErr_Format(PyExc_ValueError, "rows must be contiguous and equally long");
+            return false;
+        }
+        job->nbytes = row.nbytes;
+        sources[index] = row.nbytes ? shmd_bytes_at(&row, 0) : NULL;
+    }
+    return true;
+}
+
+/* Leaves the result in the first row. */
 SHMD_RAW_FUNCTION(combine_rows)
 {
-    struct shmd_view rows;
-    uint64_t given[4];
-    if (!shmd_argument_count(count, 5) || !shmd_parse_view(arguments[0], &rows) ||
-        !shmd_integers(arguments + 1, 4, given))
+    uint64_t given[3];
+    if (!shmd_argument_count(count, 4) || !shmd_integers(arguments + 1, 3, given))
         return NULL;
-    int height = (int)given[0], element = (int)given[1], op = (int)given[2];
-    int divisor = (int)given[3];
-    if (rows.layout || height < 1 || divisor < 1 || op == SHMD_PREMUL_SUM ||
-        !shmd_can_combine(element, op))
+    int height = PyList_Check(arguments[0]) ? (int)PyList_Size(arguments[0]) : 0;
+    int element = (int)given[0], op = (int)given[1], divisor = (int)given[2];
+    if (height < 1 || divisor < 1 || op == SHMD_PREMUL_SUM || !shmd_can_combine(element, op))
         return PyErr_Format(PyExc_ValueError, "cannot combine these rows");
-    if (!rows.nbytes)
-        Py_RETURN_NONE;
     const char **sources = PyMem_Malloc((size_t)height * sizeof *sources);
     if (!sources)
         return PyErr_NoMemory();
     struct shmd_combination job = {
-        .op = op, .count = height, .sources = sources, .divisor = divisor,
-        .nbytes = rows.nbytes / (size_t)height, .target = shmd_bytes_at(&rows, 0),
-    };
-    for (int row = 0; row < height; row++)
-        sources[row] = job.target + (size_t)row * job.nbytes;
-    Py_BEGIN_ALLOW_THREADS
-    shmd_instruction_sets()->by_element[element](&job);
-    Py_END_ALLOW_THREADS
+        .op = op, .count = height, .sources = sources, .divisor = divisor};
+    bool parsed = parse_rows(arguments[0], &job, sources);
+    if (parsed && job.nbytes) {
+        job.target = (char *)sources[0];
+        Py_BEGIN_ALLOW_THREADS
+        shmd_instruction_sets()->by_element[element](&job);
+        Py_END_ALLOW_THREADS
+    }
     PyMem_Free(sources);
-    Py_RETURN_NONE;
+    return parsed ? Py_NewRef(Py_None) : NULL;
 }

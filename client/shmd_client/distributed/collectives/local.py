@@ -3,12 +3,13 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from shmd_client import native
 from shmd_client.connection.link import Link
 from shmd_client.distributed import calls
 from shmd_client.distributed.calls import Reduction
+from shmd_client.distributed.compiling import untraced
 from shmd_client.distributed.p2p.queues import Queues
 from shmd_client.distributed.peers import Liveness, Member, shared_segment
 from shmd_client.distributed.views import View
@@ -48,7 +49,12 @@ class LocalGroup:
         self.team = native.core.Team(memory, memory.address + team_at, index, size, capacity)
 
     def reduce(self, signature: int, reduction: Reduction, tensor: View, root: int) -> None:
-        self._run(self.team.reduce, signature, reduction, tensor, root)
+        self.reduce_into(signature, reduction, tensor, tensor if root in (-1, self.index) else None)
+
+    def reduce_into(
+        self, signature: int, reduction: Reduction, source: View, target: View | None
+    ) -> None:
+        self._run(self.team.reduce, signature, reduction, source, target)
 
     def reduce_scatter(
         self, signature: int, reduction: Reduction, inputs: Sequence[View], output: View
@@ -58,6 +64,7 @@ class LocalGroup:
     def exchange(self, signature: int, inputs: Views, outputs: Views, alike: bool) -> None:
         self._run(self.team.exchange, signature, inputs, outputs, alike)
 
+    @untraced
     def fail(self, error: BaseException) -> None:
         """The ranks are out of step for good. Tell the others, and refuse further collectives."""
         if self.failure is None:
@@ -93,6 +100,16 @@ class LocalGroup:
             limit = format_duration(timeout)
             raise Timeout(f"{self.operation} reached its timeout of {limit} waiting for {whom}")
 
+    @untraced
+    def disagree(self, summaries: Sequence[Sequence[int]]) -> NoReturn:
+        raise calls.disagreement((member.rank for member in self.liveness.members), summaries)
+
+    @untraced
+    def watch_call(self, operation: str, options: Any, waited: float) -> None:
+        """For native/shortcut.c, between the slices of a wait."""
+        self.operation, self.options = operation, options
+        self._watch(waited)
+
     def _run(self, collective: Any, signature: int, first: Any, second: Any, third: Any) -> None:
         if self.failure:
             self.check()
@@ -102,7 +119,7 @@ class LocalGroup:
             self.fail(error)
             raise
         if summaries:
-            raise calls.disagreement((member.rank for member in self.liveness.members), summaries)
+            self.disagree(summaries)
 
     def _watch(self, waited: float) -> None:
         reason = self.liveness.patrol()

@@ -1,14 +1,15 @@
 """Collectives over several nodes: shared memory within each, and gloo between their leaders.
 
 gloo only moves bytes. The same kernels as on one node do all the arithmetic, so every dtype and
-operation works here too. Tensors pass through staging buffers one window at a time.
+operation works here too. Tensors pass through staging buffers in windows, and while one window is
+on the network the node prepares the next.
 """
 
 import contextlib
 import hashlib
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,8 +20,10 @@ from shmd_client.distributed import calls
 from shmd_client.distributed.calls import Reduction
 from shmd_client.distributed.collectives.local import LocalGroup, Views
 from shmd_client.distributed.internode.leaders import Leaders
+from shmd_client.distributed.internode.staging import Stages, Staging
 from shmd_client.distributed.peers import Member
 from shmd_client.distributed.views import EMPTY, View, blank, numbers, view_of
+from shmd_client.distributed.work import PendingWork
 from shmd_protos.errors import Mismatch
 
 _STAGE = 4 << 20
@@ -46,6 +49,7 @@ class Cluster:
         self._order = list(itertools.chain(*self._nodes))
         self._weights = [(_weight(index, i), _weight(i, index)) for i in range(self._size)]
         self._leaders: Leaders | None = None
+        self._staging = Staging()
         # False from when this node has begun a call until it finishes it. Another node may
         # finish first and hang up, and that must not fail the call here.
         self._between_calls = True
@@ -65,22 +69,29 @@ class Cluster:
     def reduce(self, signature: int, reduction: Reduction, tensor: View, root: int) -> None:
         sizes = [tensor.nbytes] * self._size
         with self._call(signature, sizes, sizes, (tensor.nbytes, tensor.nbytes)):
-            for at in range(0, tensor.nbytes, _STAGE):
-                window = tensor.part(at, _STAGE)
-                target = window if root in (-1, self._index) else view_of(blank(window.nbytes))
-                self._all_reduce(reduction, [window], target)
+            # A rank that is not the root takes the result too, and drops it.
+            spare = (
+                None if root in (-1, self._index) else view_of(blank(min(tensor.nbytes, _STAGE)))
+            )
+            windows = (tensor.part(at, _STAGE) for at in range(0, tensor.nbytes, _STAGE))
+            self._staging.overlap(
+                self._all_reduce(
+                    reduction, window, spare.part(0, window.nbytes) if spare else window
+                )
+                for window in windows
+            )
 
     def reduce_scatter(
         self, signature: int, reduction: Reduction, inputs: Sequence[View], output: View
     ) -> None:
         sizes, step = _sizes(inputs), _step(self._size)
         with self._call(signature, sizes, [output.nbytes] * self._size):
-            for at in range(0, max(sizes), step):
-                windows = [view.part(at, step) for view in inputs]
-                result = view_of(blank(sum(_sizes(windows))))
-                self._all_reduce(reduction, windows, result)
-                mine = result.split(_sizes(windows))[self._index]
-                native.core.copy_view(output.part(at, step), mine)
+            self._staging.overlap(
+                self._reduce_scatter(
+                    reduction, [view.part(at, step) for view in inputs], output.part(at, step)
+                )
+                for at in range(0, max(sizes), step)
+            )
 
     def exchange(self, signature: int, inputs: Views, outputs: Views, alike: bool) -> None:
         sources, targets = [v or EMPTY for v in inputs], [v or EMPTY for v in outputs]
@@ -107,9 +118,9 @@ class Cluster:
         summary = [signature, *(totals or (sum(gives), sum(expects))), balance % 2**63, max(gives)]
         try:
             mine = view_of(numbers(summary))
-            table = self._all_gather(mine, [mine.nbytes] * self._size).view(torch.int64)
-            rows = table.view(self._size, -1).tolist()
-            summaries = [row for _, row in sorted(zip(self._order, rows, strict=True))]
+            table, sizes = blank(mine.nbytes * self._size), [mine.nbytes] * self._size
+            self._staging.overlap([self._all_gather(mine, sizes, view_of(table).split(sizes))])
+            summaries = table.view(torch.int64).view(self._size, -1).tolist()
             unbalanced = sum(row[3] for row in summaries) % 2**63
             if unbalanced or any(row[0] != signature for row in summaries):
                 ranks = [member.rank for member in self._members]
@@ -123,28 +134,38 @@ class Cluster:
         finally:
             self._between_calls = True
 
-    def _all_gather(self, given: View, sizes: list[int]) -> Tensor:
-        """Returns every rank's bytes, ordered by node."""
-        whole, leaders = blank(sum(sizes)), self._leaders
-        per_node = [sum(sizes[rank] for rank in ranks) for ranks in self._nodes]
+    def _all_gather(self, given: View, sizes: list[int], targets: Sequence[View]) -> Stages:
+        """Copies each rank's bytes into its entry of `targets`, unless that is empty."""
+        leaders, per_node = self._leaders, self._by_node(sizes)
+        whole = self._staging.take(sum(sizes) if leaders else 0)
         own = whole.split(per_node)[leaders.index] if leaders else None
         self._to_leader(given, [sizes[rank] for rank in self._near], own)
         self._between_calls = False
-        if leaders:
-            leaders.all_gather(whole, per_node)
-        self._from_leader(view_of(whole))
-        return whole
+        transfer = leaders and leaders.spread(whole, per_node)
+        yield True
+        yield True
+        if leaders and transfer:
+            leaders.wait(transfer)
+        senders = [rank for rank in self._order if sizes[rank]]
+        if len(senders) == 1 and targets[senders[0]].nbytes:
+            self._from_leader(view_of(whole), targets[senders[0]])
+            return
+        arrived = view_of(whole if leaders else self._staging.take(sum(sizes)))
+        self._from_leader(arrived, arrived)
+        for rank, part in zip(senders, arrived.split(sizes[r] for r in senders), strict=True):
+            native.core.copy_view(targets[rank], part)
 
     def _spread(self, source: View, targets: list[View], lengths: list[int]) -> None:
         """An exchange in which a rank sends the same bytes to all: they cross to a node once."""
-        crowd = max(sum(bool(lengths[rank]) for rank in ranks) for ranks in self._nodes)
-        step = _step(crowd * len(self._nodes))
-        for at in range(0, max(lengths), step):
-            sizes = [max(0, min(step, length - at)) for length in lengths]
-            whole = view_of(self._all_gather(source.part(at, step), sizes))
-            parts = whole.split(sizes[rank] for rank in self._order)
-            for rank, part in zip(self._order, parts, strict=True):
-                native.core.copy_view(targets[rank].part(at, step), part)
+        step = _step(sum(map(bool, lengths)))
+        self._staging.overlap(
+            self._all_gather(
+                source.part(at, step),
+                [max(0, min(step, length - at)) for length in lengths],
+                [target.part(at, step) for target in targets],
+            )
+            for at in range(0, max(lengths), step)
+        )
 
     def _route(self, sources: list[View], targets: list[View], longest: int) -> None:
         """Any other exchange. `near` ranks are on this node, and `far` ones are not."""
@@ -179,7 +200,8 @@ class Cluster:
             [int(block.sum()) for block in sizes.split(counts, dim=1)] for sizes in (gives, expects)
         ]
         # On the wire each node's pieces go by receiver and then by sender.
-        received = leaders.all_to_all(_transposed(gathered, gives), totals[0], totals[1])
+        outgoing, received = _transposed(gathered, gives), blank(sum(totals[1]))
+        leaders.wait(leaders.swap(outgoing.split(totals[0]), received.split(totals[1])))
         blocks = view_of(received).split(totals[1])
         rows = [
             block.split(sizes.sum(1).tolist())
@@ -187,50 +209,91 @@ class Cluster:
         ]
         return _packed([view for column in zip(*rows, strict=True) for view in column])
 
-    def _all_reduce(self, reduction: Reduction, sources: Sequence[View], target: View) -> None:
-        """Reduces the sources, laid end to end. They are read before the target is written."""
-        dtype = calls.ELEMENTS[reduction.element]
-        wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
-        op = calls.SUM if reduction.op in (calls.AVG, calls.PREMUL_SUM) else reduction.op
-        partial = Reduction(calls.ELEMENTS.index(wide), op)
-        if len(sources) > 1 or wide != dtype or reduction.op == calls.PREMUL_SUM:
-            values = _packed(sources).view(dtype).to(wide)
-            given = view_of(values.mul_(reduction.factor) if reduction.factor != 1 else values)
-        else:
-            given = sources[0]
-        if not self._leaders:
-            self._local.reduce(_INTERNAL, partial, given, 0)
-            self._from_leader(target)
+    def _all_reduce(self, reduction: Reduction, source: View, target: View) -> Stages:
+        leaders, dtype = self._leaders, calls.ELEMENTS[reduction.element]
+        own = self._reduce_in_node(reduction, [source])
+        if not leaders:
+            yield True
+            yield True
+            self._from_leader(EMPTY, target)
             return
-        last = calls.AVG if reduction.op == calls.AVG else op
-        result = view_of(self._lead_reduction(self._leaders, given, partial, last, dtype))
-        self._from_leader(result)
-        native.core.copy_view(target, result)
-
-    def _lead_reduction(
-        self, leaders: Leaders, given: View, partial: Reduction, last: int, dtype: torch.dtype
-    ) -> Tensor:
-        nodes, wide = leaders.size, calls.ELEMENTS[partial.element]
+        nodes = leaders.size
         # Between two nodes, a second round trip would save no bytes.
-        at_once = nodes == 2 or given.nbytes * nodes <= _SMALL
-        rows = blank(given.nbytes * (nodes if at_once else 1))
-        own = rows.view(nodes, -1)[leaders.index] if at_once else rows
-        native.core.copy_view(view_of(own), given)
-        self._local.reduce(_INTERNAL, partial, view_of(own), 0)
-        if at_once:
-            leaders.all_gather(rows, [len(own)] * nodes)
+        if nodes == 2 or len(own) * nodes <= _SMALL:
+            rows, transfer = self._swap_parts(leaders, [own] * nodes)
+            yield True
+            yield True
+            leaders.wait(transfer)
+            result = view_of(self._combined(reduction, rows))
         else:
-            sizes = [part.nbytes for part in own.view(wide).tensor_split(nodes)]
-            rows = leaders.all_to_all(own, sizes, [sizes[leaders.index]] * nodes)
-        native.core.combine_rows(view_of(rows), nodes, partial.element, last, self._size)
-        combined = rows[: len(rows) // nodes].view(wide).to(dtype).view(torch.uint8)
-        if at_once:
-            return combined
-        sizes = [size // wide.itemsize * dtype.itemsize for size in sizes]
-        whole = own[: sum(sizes)]
-        whole.split(sizes)[leaders.index].copy_(combined)
-        leaders.all_gather(whole, sizes)
-        return whole
+            parts = own.view(_widened(dtype)).tensor_split(nodes)
+            rows, transfer = self._swap_parts(leaders, [part.view(torch.uint8) for part in parts])
+            yield True
+            leaders.wait(transfer)
+            sizes = [len(part) * dtype.itemsize for part in parts]
+            whole = self._staging.take(source.nbytes)
+            whole.split(sizes)[leaders.index].copy_(self._combined(reduction, rows))
+            transfer = leaders.spread(whole, sizes)
+            yield True
+            leaders.wait(transfer)
+            result = view_of(whole)
+        self._from_leader(result, target)
+
+    def _reduce_scatter(self, reduction: Reduction, sources: list[View], target: View) -> Stages:
+        """A node receives only the parts of its own ranks."""
+        leaders, dtype = self._leaders, calls.ELEMENTS[reduction.element]
+        own = self._reduce_in_node(reduction, [sources[rank] for rank in self._order])
+        shares: Views = [None] * len(self._near)
+        if leaders:
+            growth = _widened(dtype).itemsize // dtype.itemsize
+            sizes = [nbytes * growth for nbytes in self._by_node(_sizes(sources))]
+            rows, transfer = self._swap_parts(leaders, own.split(sizes))
+        yield True
+        yield True
+        if leaders:
+            leaders.wait(transfer)
+            result = view_of(self._combined(reduction, rows))
+            shares = result.split(sources[rank].nbytes for rank in self._near)
+        self._local.exchange(_INTERNAL, shares, self._leader_only(target), False)
+
+    def _reduce_in_node(self, reduction: Reduction, sources: Sequence[View]) -> Tensor:
+        """Gives the leader its node's result for the sources, laid end to end. Others get none."""
+        dtype = calls.ELEMENTS[reduction.element]
+        wide, given = _widened(dtype), sources[0]
+        if len(sources) > 1 or wide != dtype or reduction.op == calls.PREMUL_SUM:
+            values = _packed(sources, self._staging.take).view(dtype)
+            if wide != dtype:
+                values = self._staging.take(len(values) * wide.itemsize).view(wide).copy_(values)
+            given = view_of(values.mul_(reduction.factor) if reduction.factor != 1 else values)
+        op = calls.SUM if reduction.op in (calls.AVG, calls.PREMUL_SUM) else reduction.op
+        own = self._staging.take(given.nbytes if self._leaders else 0)
+        partial = Reduction(calls.ELEMENTS.index(wide), op)
+        self._local.reduce_into(_INTERNAL, partial, given, view_of(own))
+        return own
+
+    def _combined(self, reduction: Reduction, rows: Sequence[Tensor]) -> Tensor:
+        """The bytes of the final result, from each node's. It overwrites one of the rows."""
+        dtype = calls.ELEMENTS[reduction.element]
+        wide, op = _widened(dtype), calls.SUM if reduction.op == calls.PREMUL_SUM else reduction.op
+        views = [view_of(row) for row in rows]
+        native.core.combine_rows(views, calls.ELEMENTS.index(wide), op, self._size)
+        if wide == dtype:
+            return rows[0]
+        result = self._staging.take(len(rows[0]) // wide.itemsize * dtype.itemsize)
+        return result.view(dtype).copy_(rows[0].view(wide)).view(torch.uint8)
+
+    def _swap_parts(
+        self, leaders: Leaders, parts: Sequence[Tensor]
+    ) -> tuple[list[Tensor], PendingWork]:
+        """Starts to send each leader its part. The rows will be what each had for this one."""
+        own = parts[leaders.index]
+        others = self._staging.take(len(own) * (leaders.size - 1))
+        rows = list(others.split([len(own)] * (leaders.size - 1)))
+        rows.insert(leaders.index, own)
+        return rows, leaders.swap(parts, rows)
+
+    def _by_node(self, sizes: list[int]) -> list[int]:
+        return [sum(sizes[rank] for rank in ranks) for ranks in self._nodes]
 
     def _to_leader(self, given: View, sizes: list[int], into: Tensor | None = None) -> Tensor:
         """Gathers the node's bytes in its leader. The result is empty in the other ranks."""
@@ -239,13 +302,10 @@ class Cluster:
         self._local.exchange(_INTERNAL, self._leader_only(given), targets, True)
         return whole
 
-    def _from_leader(self, view: View) -> None:
-        """Copies the leader's `view` into that of each other rank of the node."""
-        nothing = [None] * len(self._near)
-        if self._leaders:
-            self._local.exchange(_INTERNAL, [None, *[view] * len(nothing[1:])], nothing, True)
-        else:
-            self._local.exchange(_INTERNAL, nothing, self._leader_only(view), True)
+    def _from_leader(self, source: View, target: View) -> None:
+        """Copies the leader's `source` into the `target` of each rank of the node."""
+        sources = [source if self._leaders else None] * len(self._near)
+        self._local.exchange(_INTERNAL, sources, self._leader_only(target), True)
 
     def _leader_only(self, view: View) -> Views:
         return [view, *[None] * (len(self._near) - 1)]
@@ -274,6 +334,11 @@ def _weight(sender: int, receiver: int) -> int:
     return int.from_bytes(digest, "little") | 1
 
 
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    """Half types travel as float32, so that they are rounded only once."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
 def _sizes(views: Views) -> list[int]:
     return [view.nbytes if view else 0 for view in views]
 
@@ -283,9 +348,9 @@ def _step(pieces: int) -> int:
     return max(_STAGE // pieces // 128 * 128, 128)
 
 
-def _packed(views: Sequence[View]) -> Tensor:
+def _packed(views: Sequence[View], allocate: Callable[[int], Tensor] = blank) -> Tensor:
     sizes = _sizes(views)
-    whole = blank(sum(sizes))
+    whole = allocate(sum(sizes))
     for part, view in zip(view_of(whole).split(sizes), views, strict=True):
         native.core.copy_view(part, view)
     return whole

@@ -2,9 +2,10 @@
 
 import contextlib
 import datetime
+import queue
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +16,10 @@ from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 from shmd_client.distributed.collectives.local import LocalGroup
 from shmd_client.distributed.peers import Member
 from shmd_client.distributed.views import blank
+from shmd_client.distributed.work import PendingWork
 
 _NOTE_BYTES = 1024
-_NOTE_TAG, _UNUSED_TAG = 1, 2
+_NOTE_TAG, _UNUSED_TAG, _DATA_TAG = 1, 2, 3
 _SLICE = datetime.timedelta(milliseconds=100)
 INSTANT = datetime.timedelta(milliseconds=1)
 # For gloo, which closes its connections when it times out. shmd times these waits itself.
@@ -42,31 +44,42 @@ class Leaders:
         self._loss: str | None = None
         self._listener = threading.Thread(target=self._listen, name="shmd-listener", daemon=True)
         self._listener.start()
+        self._transfers: queue.SimpleQueue[tuple[PendingWork, list[Any]] | None]
+        self._transfers = queue.SimpleQueue()
+        self._follower = threading.Thread(target=self._follow, name="shmd-transfers", daemon=True)
+        self._follower.start()
 
-    def all_to_all(
-        self, given: Tensor, gives: list[int], expects: list[int], into: Tensor | None = None
-    ) -> Tensor:
-        received, options = blank(sum(expects)) if into is None else into, dist.AllToAllOptions()
-        options.timeout = NO_TIMEOUT
-        self._wait(self._gloo.alltoall_base(received, given, expects, gives, options))
-        return received
+    def swap(self, given: Sequence[Tensor], expected: Sequence[Tensor]) -> PendingWork:
+        """Starts to send each other leader its tensor, and to receive one from each."""
+        # Receives first. gloo sends only once it has heard of the receive, and that news would
+        # queue behind our own bytes: the two directions of a link would then take turns.
+        return self._start(
+            post([tensors[other]], other, _DATA_TAG)
+            for post, tensors in ((self._gloo.recv, expected), (self._gloo.send, given))
+            # Each begins with the next one, so that they do not all send to the same.
+            for other in self._others[self.index :] + self._others[: self.index]
+            if len(tensors[other])
+        )
 
-    def all_gather(self, whole: Tensor, sizes: list[int]) -> None:
-        """In place. `whole` is a part of each size, with this leader's filled in."""
-        parts = whole.split(sizes)
-        own, senders = parts[self.index], [index for index, nbytes in enumerate(sizes) if nbytes]
-        if len(senders) == 1:
+    def spread(self, whole: Tensor, sizes: list[int]) -> PendingWork:
+        """Starts an all-gather in place: `whole` is a part of each size, with ours filled in."""
+        senders = [index for index, nbytes in enumerate(sizes) if nbytes]
+        if len(senders) == 1 and self.size > 2:  # gloo passes it along a tree
             options = dist.BroadcastOptions()
             options.rootRank, options.timeout = senders[0], NO_TIMEOUT
-            self._wait(self._gloo.broadcast([whole], options))
-        elif self.size == 2:
-            gives, expects = [len(own)] * 2, list(sizes)
-            gives[self.index] = expects[self.index] = 0
-            self.all_to_all(own, gives, expects, parts[1 - self.index])
-        else:
-            copies = blank(self.size * len(own))
-            copies.view(self.size, len(own)).copy_(own)
-            self.all_to_all(copies, [len(own)] * self.size, sizes, whole)
+            return self._start([self._gloo.broadcast([whole], options)])
+        parts = whole.split(sizes)
+        return self.swap([parts[self.index]] * self.size, parts)
+
+    def wait(self, transfer: PendingWork) -> None:
+        began = time.monotonic()
+        while not transfer.sleep(_SLICE.total_seconds()):
+            self._local.check()
+            waited = time.monotonic() - began
+            self._local.check_time(waited, lambda: [self._members[i] for i in self._others])
+        if error := transfer.exception():
+            self._local.check()
+            raise self._local.died(self._cause(error)) from error
 
     def note(self) -> str | None:
         """Why another leader has gone, if one is known to have."""
@@ -92,7 +105,9 @@ class Leaders:
 
     def close(self, reason: str) -> None:
         self.hang_up(reason)
+        self._transfers.put(None)
         self._listener.join()
+        self._follower.join()
 
     def _listen(self) -> None:
         position = self.index % len(self._others)
@@ -104,21 +119,28 @@ class Leaders:
     def _lost(self, other: int) -> str:
         return f"{self._members[other]} has died or exited, or cannot be reached"
 
-    def _wait(self, work: Any) -> None:
-        began = time.monotonic()
-        while True:
-            finished = work.is_completed()
-            try:
-                work.wait(_SLICE)
-                return
-            except RuntimeError as error:
-                self._local.check()
-                if finished:
-                    raise self._local.died(self._cause(error)) from error
-            waited = time.monotonic() - began
-            self._local.check_time(waited, lambda: [self._members[i] for i in self._others])
+    def _start(self, works: Iterable[Any]) -> PendingWork:
+        transfer, posted = PendingWork("transfer", []), list[Any]()
+        try:
+            posted.extend(works)
+        except RuntimeError as error:
+            transfer.finish(error)
+        finally:
+            # Even after an error: gloo may be writing to their tensors.
+            self._transfers.put((transfer, posted))
+        return transfer
 
-    def _cause(self, error: RuntimeError) -> str:
+    def _follow(self) -> None:
+        """A wait for gloo's send or receive ignores Ctrl-C, and cannot be taken in slices."""
+        for transfer, works in iter(self._transfers.get, None):
+            while works:
+                try:
+                    works.pop(0).wait(NO_TIMEOUT)
+                except RuntimeError as error:
+                    transfer.finish(error)
+            transfer.finish()
+
+    def _cause(self, error: BaseException) -> str:
         if reason := self._local.liveness.absence() or self.note():
             return reason
         for other in self._others:

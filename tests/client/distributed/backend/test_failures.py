@@ -217,7 +217,12 @@ def test_ctrl_c_interrupts_a_collective(world, layout, call, tmp_path):
             frame = sys._current_frames()[threading.main_thread().ident]
             return {frame.f_code.co_name for frame, _ in traceback.walk_stack(frame)}
 
-        wait_for(lambda: callers() & {"_run", "_wait", "sleep"})
+        # The native shortcut has no frame, and names its call once it has waited a slice.
+        local = dist.group.WORLD._membership.parts()[0]
+        unseen = call is total and layout == "aa"
+        wait_for(
+            lambda: local.operation == "all_reduce" if unseen else callers() & {"_run", "sleep"}
+        )
         (tmp_path / "waiting").touch()
 
     group = world(layout)

@@ -211,3 +211,22 @@ def test_between_nodes_a_send_and_its_receive_must_agree(world):
     group = world("ab")
     assert group.run(run) == [[8, 8], [7, 7]]
     assert "shmd-recv" not in group[1].run(give_up)
+
+
+@pytest.mark.parametrize("layout", ["aabb", "abca"])
+def test_between_nodes_every_window_of_a_long_tensor_lands_in_its_place(world, layout):
+    def run(me):
+        # Five windows and a bit, so that staging buffers are used again within a call.
+        places = torch.arange(4 * 1_400_001, dtype=torch.int32)
+        with torch.inference_mode():  # the first call makes those buffers
+            dist.all_reduce(summed := places + me.rank)
+            assert torch.equal(summed, 4 * places + 6)
+        dist.all_reduce(halves := (places % 61).bfloat16(), dist.ReduceOp.AVG)
+        assert torch.equal(halves, (places % 61).bfloat16())
+        dist.reduce_scatter_tensor(part := places.new_empty(1_400_001), places + me.rank)
+        dist.all_gather_into_tensor(whole := torch.empty_like(places), part)
+        assert torch.equal(whole, summed)
+        dist.broadcast(whole := places * me.rank, 3)
+        assert torch.equal(whole, 3 * places)
+
+    world(layout).run(run)
