@@ -20,7 +20,7 @@ from shmd_client.memory import segments
 from shmd_client.memory.backing import HUGE_PAGE
 from shmd_client.memory.mapping import Mapping, containing, mapped
 from shmd_client.pickling import walker
-from shmd_client.pickling.reducers import REGISTERED, ByReference, Tickets, carried_by
+from shmd_client.pickling.reducers import REGISTERED, ByReference, Ticket, abandon, carried_by
 from shmd_client.tensors.storage import bytes_of, storage_over, tensor_over
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -141,8 +141,7 @@ class Packer:
                 table = [_entry(run) for run in runs]
                 pickles = pickle.dumps(key), pickle.dumps((body, lent, table))
             except Exception:
-                for link, ticket in tickets:
-                    link.abandon(ticket)
+                abandon(tickets)
                 raise
             finally:
                 if self._arena:
@@ -151,12 +150,13 @@ class Packer:
         header = _HEADER.pack(sum(map(len, inline)), answered, pooled > 0)
         return b"".join([header, *inline, *pickles])
 
-    def _lend(self, mapping: Mapping, tickets: Tickets) -> tuple[Link, str] | None:
+    def _lend(self, mapping: Mapping, tickets: list[Ticket]) -> tuple[Link, str] | None:
         """None for a spare, which the receiver holds already."""
         if self._arena and self._arena.offers.is_taken(mapping):
             return None
-        tickets.append((mapping.link, segments.lend(mapping, self._carrier.segment.id)))
-        return tickets[-1]
+        ticket = segments.lend(mapping, self._carrier.segment.id)
+        tickets.append(Ticket(mapping.link, mapping.segment.id, ticket, readonly=False))
+        return mapping.link, ticket
 
     def _place(self, runs: list[_Run], inline: list[memoryview]) -> int:
         """Returns how many bytes are in the pool."""

@@ -36,6 +36,8 @@ struct side {
 
 struct queue {
     struct side put, get;
+    /* So that the next getter can finish for one that died. Both are used in a getter's turn. */
+    uint64_t last_ring_left, last_item_begun;
 };
 
 /* Followed by each part's length and bytes. With no parts, by the id of the next ring instead. */
@@ -57,11 +59,12 @@ struct call {
     struct side *side;
     uint64_t step;
     struct cursor cursor;
+    uint64_t ring_left;
     /* The read that this one's signal handler or finalizer has interrupted, if any. */
     struct call *outer;
 };
 
-/* A getter runs Python during its turn, to allocate. A handler there must not wait for that turn. */
+/* A getter runs Python during its turn. A handler there must not wait for that turn. */
 static _Thread_local struct call *reading;
 
 static bool parse(struct call *call, const uint64_t *given, PyObject *const *objects)
@@ -141,6 +144,8 @@ static int take_turn(struct call *call, struct side *side, struct side *other)
     call->cursor = side->cursors[call->step & 1];
     if (call->cursor.ring == call->ring)
         return DONE;
+    if (side == &call->queue->get && call->queue->last_ring_left != call->cursor.ring)
+        call->ring_left = call->queue->last_ring_left;
     end_turn(call);
     return OTHER_RING;
 }
@@ -245,8 +250,27 @@ static int write_message(struct call *call, struct span *spans, PyObject *parts,
     return PyList_SetSlice(parts, 0, count, NULL) < 0 ? RAISED : DONE;
 }
 
-/* Returns the parts, or NULL. Either way the turn is over. */
-static PyObject *read_message(struct call *call, struct message message, PyObject *allocate)
+/* A pickle ends with a full stop. Anything after that lists tickets, which `redeem` must end while
+ * the item is still in the queue: afterwards, only this process would know of them. */
+static PyObject *redeem_tickets(struct call peek, PyObject *pickle, struct span span,
+                                PyObject *redeem)
+{
+    uint64_t start = peek.cursor.position, item = peek.step / 2 + 1;
+    char last;
+    peek.cursor.position += span.size - 1;
+    transfer(&peek, &last, 1);
+    if (last == '.')
+        return Py_NewRef(Py_None);
+    peek.cursor.position = start;
+    transfer(&peek, span.address, span.size);
+    bool resumed = peek.queue->last_item_begun == item;
+    peek.queue->last_item_begun = item;
+    return PyObject_CallFunction(redeem, "OO", pickle, resumed ? Py_True : Py_False);
+}
+
+/* Returns the parts and what `redeem` returned, or NULL. Either way the turn is over. */
+static PyObject *read_message(struct call *call, struct message message, PyObject *allocate,
+                              PyObject *redeem)
 {
     struct span *spans = PyMem_Calloc(message.parts, sizeof *spans);
     PyObject *parts = spans ? PyList_New(0) : PyErr_NoMemory();
@@ -260,6 +284,12 @@ static PyObject *read_message(struct call *call, struct message message, PyObjec
             Py_CLEAR(parts);
         Py_XDECREF(part);
     }
+    if (parts) {
+        PyObject *redeemed = redeem_tickets(*call, PyList_GetItem(parts, 0), spans[0], redeem);
+        if (!redeemed || PyList_Append(parts, redeemed) < 0)
+            Py_CLEAR(parts);
+        Py_XDECREF(redeemed);
+    }
     if (parts)
         finish(call, spans, message);
     else
@@ -270,7 +300,8 @@ static PyObject *read_message(struct call *call, struct message message, PyObjec
 
 static PyObject *report(const struct call *call, int status)
 {
-    return status == RAISED ? NULL : Py_BuildValue("ik", status, (unsigned long)call->cursor.ring);
+    unsigned long ring = call->cursor.ring, left = call->ring_left;
+    return status == RAISED ? NULL : Py_BuildValue("ikk", status, ring, left);
 }
 
 SHMD_FUNCTION(queue_put, 7, 3)
@@ -287,7 +318,7 @@ SHMD_FUNCTION(queue_put, 7, 3)
     return status == DONE ? Py_NewRef(Py_None) : report(&call, status);
 }
 
-SHMD_FUNCTION(queue_get, 7, 3)
+SHMD_FUNCTION(queue_get, 7, 4)
 {
     struct call call;
     if (!parse(&call, given, objects))
@@ -302,12 +333,13 @@ SHMD_FUNCTION(queue_get, 7, 3)
     transfer(&call, &message, sizeof message);
     if (message.parts) {
         reading = &call;
-        PyObject *parts = read_message(&call, message, objects[2]);
+        PyObject *parts = read_message(&call, message, objects[2], objects[3]);
         reading = call.outer;
         return parts;
     }
     uint64_t next;
     transfer(&call, &next, sizeof next);
+    call.queue->last_ring_left = call.ring;
     jump(&call, next);
     return report(&call, OTHER_RING);
 }

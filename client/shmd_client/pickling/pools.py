@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from shmd_client.adapters import tensors
-from shmd_client.pickling.reducers import ByReference, may_have_buffers
+from shmd_client.pickling.reducers import ByReference, abandoning_on_failure, may_have_buffers
 from shmd_client.pickling.walker import is_array_kind
 
 
@@ -63,6 +63,12 @@ def _teach(pickler: Any) -> None:
         return theirs(host, obj) if theirs and reduced is NotImplemented else reduced
 
     pickler.reducer_override, pickler.shmd_guest = reducer_override, None
+    pickler.dump = abandoning_on_failure(pickler.dump)
+
+
+def _teach_connection(module: Any) -> None:
+    """Its `send` fails after it has pickled, if the other end has closed."""
+    module.Connection.send = abandoning_on_failure(module.Connection.send)
 
 
 def _teach_loky(module: Any) -> None:
@@ -83,6 +89,9 @@ _LIBRARIES: dict[str, Callable[[Any], object]] = {
     "multiprocessing.reduction": lambda module: _teach(module.ForkingPickler),
     "multiprocess.reduction": lambda module: _teach(module.ForkingPickler),
     "billiard.reduction": lambda module: _teach(module.ForkingPickler),
+    "multiprocessing.connection": _teach_connection,
+    "multiprocess.connection": _teach_connection,
+    "billiard.connection": _teach_connection,
     "joblib.pool": lambda module: _teach(module.CustomizablePickler),
     "joblib.externals.loky.backend.reduction": _teach_loky,
     "loky.backend.reduction": _teach_loky,

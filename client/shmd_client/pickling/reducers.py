@@ -16,7 +16,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -30,7 +30,18 @@ from shmd_client.pickling.walker import Call, Policy, bounds_of
 if TYPE_CHECKING:
     import torch
 
-Tickets = list[tuple[Link, str]]
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Ticket(NamedTuple):
+    """The arguments of `_rebuild_mapping`."""
+
+    link: Link
+    segment_id: int
+    id: str
+    readonly: bool
+
 
 # How multiprocessing pickles its pipes and sockets, and torch its own shared memory.
 REGISTERED: dict[type, Callable[[Any], Any]] = vars(ForkingPickler)["_extra_reducers"]
@@ -39,7 +50,8 @@ REGISTERED: dict[type, Callable[[Any], Any]] = vars(ForkingPickler)["_extra_redu
 tickets_made: Counter[str] = Counter()
 
 _received: weakref.WeakValueDictionary[tuple[int, str], Mapping] = weakref.WeakValueDictionary()
-_carrier: contextvars.ContextVar[tuple[Mapping, Tickets]] = contextvars.ContextVar("carrier")
+_redeemed_early: weakref.WeakValueDictionary[str, Mapping] = weakref.WeakValueDictionary()
+_carrier = contextvars.ContextVar[tuple[Mapping | None, list[Ticket]]]("carrier")
 
 
 class ByReference(Policy):
@@ -149,17 +161,50 @@ def _attributes_of(obj: object) -> Iterator[tuple[str, object]]:
 
 
 @contextlib.contextmanager
-def carried_by(carrier: Mapping) -> Iterator[Tickets]:
+def carried_by(carrier: Mapping) -> Iterator[list[Ticket]]:
     """Tickets made by pickling in this block end with `carrier`, not ten minutes after us.
 
     Yields the list of them, for a sender to abandon if it cannot send.
     """
-    tickets: Tickets = []
+    tickets: list[Ticket] = []
     token = _carrier.set((carrier, tickets))
     try:
         yield tickets
     finally:
         _carrier.reset(token)
+
+
+def abandon(tickets: list[Ticket]) -> None:
+    for ticket in tickets:
+        ticket.link.abandon(ticket.id)
+
+
+def abandoning_on_failure(send: Callable[P, T]) -> Callable[P, T]:
+    """If `send` raises, the tickets that it made end, which would otherwise last as long as we do.
+
+    Not at a Ctrl-C, which may have come just after the message left.
+    """
+
+    @functools.wraps(send)
+    def wrapper(*args: P.args, **keywords: P.kwargs) -> T:
+        carrier, tickets = _carrier.get((None, []))
+        before, token = len(tickets), _carrier.set((carrier, tickets))
+        try:
+            return send(*args, **keywords)
+        except Exception:
+            abandon(tickets[before:])
+            del tickets[before:]
+            raise
+        finally:
+            _carrier.reset(token)
+
+    return wrapper
+
+
+def redeem_early(ticket: Ticket) -> Mapping:
+    """Unpickling the ticket then makes no call, for as long as the caller keeps the result."""
+    mapping = _redeemed_early[ticket.id] = _rebuild_mapping(*ticket)
+    return mapping
 
 
 def mapping_of(tensor: torch.Tensor) -> Mapping | None:
@@ -187,13 +232,17 @@ def reduce_mapping(mapping: Mapping) -> Any:
     parent = carrier.segment.id if carrier and carrier.daemon_id == mapping.daemon_id else 0
     mapping.finish()
     tickets_made[mapping.segment.spec.kind] += 1
-    ticket = segments.lend(mapping, parent)
-    tickets.append((mapping.link, ticket))
-    return _rebuild_mapping, (mapping.link, mapping.segment.id, ticket, mapping.readonly)
+    ticket = Ticket(
+        mapping.link, mapping.segment.id, segments.lend(mapping, parent), mapping.readonly
+    )
+    tickets.append(ticket)
+    return _rebuild_mapping, tuple(ticket)
 
 
 def _rebuild_mapping(link: Link, segment_id: int, ticket: str, readonly: bool) -> Mapping:
     """All that comes from one of a sender's mappings shares one here, and no other load does."""
+    if held := _redeemed_early.pop(ticket, None):
+        return held
     link = segments.link_for(ticket, link)
     origin = segment_id, ticket.rpartition(".")[0]
     mapping = segments.redeem(

@@ -1,7 +1,8 @@
 """Turns an object into a queue's message, and back.
 
 A message is a pickle and the bytes of the ordinary tensors in it. One too large for a ring moves to
-a segment of its own, and a ticket for that travels instead.
+a segment of its own, and a ticket for that travels instead. A list of the tickets follows the
+pickle, where `pickle.loads` does not look.
 """
 
 from __future__ import annotations
@@ -9,15 +10,24 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import pickle
+import struct
 import types
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shmd_client.adapters import tensors
 from shmd_client.connection.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
-from shmd_client.pickling.reducers import ByReference, Tickets, carried_by, mapping_of
+from shmd_client.pickling.reducers import (
+    ByReference,
+    Ticket,
+    abandon,
+    carried_by,
+    mapping_of,
+    redeem_early,
+)
 from shmd_client.pickling.walker import Call, Walker
+from shmd_protos.errors import DaemonUnavailable, NotFound, ShmdError
 from shmd_protos.v1 import shmd_pb2 as pb
 
 if TYPE_CHECKING:
@@ -28,6 +38,8 @@ MAX_MESSAGE = 4 << 20
 
 _ALIGNMENT = 64
 _SMALL_PICKLE = 4096
+# Ends a message that has tickets: the length of their list, and the version of its format.
+_END, _TICKETS_FORMAT = struct.Struct("<IB"), 1
 
 # Takes a storage's place in the pickle, as an out-of-band buffer.
 _PLACEHOLDER = pickle.PickleBuffer(bytearray())
@@ -51,14 +63,14 @@ class Encoder(ByReference):
         # A large pickle leaves a large memo, which every later one would have to clear.
         self.reusable = True
         # Of the message being sent. Its sender empties this once they are the queue's.
-        self.tickets: Tickets = []
+        self.tickets: list[Ticket] = []
 
     def encode(self, item: object, carrier: Mapping, what: str) -> list[Any]:
         """The message's parts. If it is then not sent, call `abandon`."""
         self._carrier = carrier
         try:
             self._walker.walk(item, what)
-            parts: list[Any] = [b"".join(self._chunks)]
+            parts: list[Any] = [self._joined() if self.tickets else b"".join(self._chunks)]
             self.reusable = len(parts[0]) < _SMALL_PICKLE
             if self._storages or not self.reusable:
                 parts += self._storages
@@ -67,7 +79,7 @@ class Encoder(ByReference):
                     self._chunks.clear()
                     self._walker.clear_memo()
                     self._walker.walk(spilled, what)
-                    return [b"".join(self._chunks)]
+                    return [self._joined()]
             return parts
         finally:
             self._carrier = None
@@ -80,8 +92,13 @@ class Encoder(ByReference):
                 self._carrying = None
 
     def abandon(self) -> None:
-        for link, ticket in self.tickets:
-            link.abandon(ticket)
+        abandon(self.tickets)
+
+    def _joined(self) -> bytes:
+        assert self._carrier
+        daemon_id = self._carrier.daemon_id
+        listed = pickle.dumps([t[1:] for t in self.tickets if t.link.daemon_id == daemon_id])
+        return b"".join((*self._chunks, listed, _END.pack(len(listed), _TICKETS_FORMAT)))
 
     def reduce(self, obj: Any) -> Any:
         if not self._carrying:  # only now, so that an item of numbers and strings pays nothing
@@ -107,6 +124,37 @@ class Encoder(ByReference):
         self._storages.append(storage)
         layout = (str(source.dtype).removeprefix("torch."), tuple(source.shape), source.stride())
         return _rebuild, (_PLACEHOLDER, *layout, *flags)
+
+
+class Redeemed(NamedTuple):
+    mappings: list[Mapping]
+    # Why the item cannot be had, if that is for its getter to hear.
+    errors: list[ShmdError]
+    # An earlier getter was killed or interrupted halfway, and part of the item ended with it.
+    lost: bool = False
+
+    def is_whole(self) -> bool:
+        if self.errors:
+            raise self.errors.pop()
+        return not self.lost
+
+
+def redeem(link: Link, message: bytes, resumed: bool) -> Redeemed:
+    """End a message's tickets, and hold their segments. If this raises, the item stays."""
+    length, _ = _END.unpack_from(message, -_END.size)
+    listed = pickle.loads(message[-_END.size - length : -_END.size])
+    tickets, mappings = [Ticket(link, *fields) for fields in listed], []
+    try:
+        for ticket in tickets:
+            mappings.append(redeem_early(ticket))
+    except DaemonUnavailable:
+        raise
+    except ShmdError as error:
+        abandon(tickets[len(mappings) :])
+        if resumed and isinstance(error, NotFound):
+            return Redeemed([], [], lost=True)
+        return Redeemed([], [error.with_traceback(None)])
+    return Redeemed(mappings, [])
 
 
 def size_of(parts: list[Any]) -> int:

@@ -4,6 +4,8 @@ Items are messages in a ring (queue.c). When a ring is full a putter chains a ne
 queue holds by a ticket until a getter that leaves it ends that ticket.
 """
 
+import contextlib
+import functools
 import pickle
 import queue
 import time
@@ -57,6 +59,7 @@ class Queue(Primitive):
         self.maxsize = int(self.parameter("maxsize"))
         self._first = _Ring(0, mapping.address + _HEADER, _FIRST_RING, None)
         self._item = f"an item for {self}"
+        self._redeem = functools.partial(message.redeem, mapping.link)
         # Where this handle last found each end.
         self._tail = self._head = self._first
 
@@ -98,11 +101,14 @@ class Queue(Primitive):
             ring = self._head
             result = native.core.queue_get(
                 mapping.address, self.maxsize, presence.key, presence.probe,
-                ring.id, ring.address, ring.capacity, left, self._check, _new_storage,
+                ring.id, ring.address, ring.capacity, left, self._check, _new_storage, self._redeem,
             )  # fmt: skip
             if isinstance(result, list):
-                return pickle.loads(result.pop(0), buffers=result)
-            status, current = result
+                redeemed = result.pop()  # kept until the item is unpickled
+                if redeemed is None or redeemed.is_whole():
+                    return pickle.loads(result.pop(0), buffers=result)
+                continue
+            status, current, previous = result
             if status == _TIMED_OUT:
                 raise Empty(self._waited(seconds, "an item") if seconds else f"{self} is empty")
             if status == _REENTERED:
@@ -113,6 +119,11 @@ class Queue(Primitive):
             # End the old ring's ticket. Every getter tries, as the first to leave may have died.
             if ring.mapping:
                 segments.redeem(mapping.link, ring.id, _ticket_of(ring.mapping), readonly=False)
+            if previous not in (0, ring.id):
+                with contextlib.suppress(NotFound):
+                    old = segments.redeem(mapping.link, previous, "", readonly=False)
+                    segments.redeem(mapping.link, previous, _ticket_of(old), readonly=False)
+                    del old
             self._head = _find_ring(mapping, current, ring)
             _keep_freed_pages(self._head.capacity)
             left = began + seconds - time.monotonic()
@@ -147,7 +158,7 @@ class Queue(Primitive):
             )  # fmt: skip
             if result is None:
                 return
-            status, current = result
+            status, current, _ = result
             if status == _TIMED_OUT:
                 raise Full(self._waited(seconds, "room") if seconds else f"{self} is full")
             if status == _NO_ROOM:

@@ -1,6 +1,7 @@
 """What is shared arrives shared, through every library's pool."""
 
 import copyreg
+import importlib
 import pickle
 import sys
 from multiprocessing.reduction import ForkingPickler
@@ -232,3 +233,18 @@ def test_multiprocessing_is_otherwise_as_it_was(client, monkeypatch):
     monkeypatch.setitem(copyreg.dispatch_table, WithUnit, lambda _: (str, ("its own",)))
     assert by_multiprocessing(client, with_unit(held.numpy())) == "its own"
     assert not pickle.loads(pickle.dumps(held)).is_shared()
+
+
+@pytest.mark.parametrize("library", ["multiprocessing", "multiprocess", "billiard"])
+def test_a_send_that_fails_leaves_no_ticket(client, library):
+    reader, writer = importlib.import_module(library).Pipe(duplex=False)
+    tensor = client.acquire("t", 4)
+    writer.send(tensor)
+    with pytest.raises(TypeError, match="generator"):
+        writer.send([tensor, (n for n in ())])
+    assert [segment.tickets for segment in client.list("t")] == [1]
+    assert reader.recv().data_ptr() == tensor.data_ptr()
+    reader.close()
+    with pytest.raises(BrokenPipeError):
+        writer.send(tensor)
+    assert [segment.tickets for segment in client.list("t")] == [0]

@@ -166,37 +166,71 @@ def test_a_getter_killed_in_its_turn_leaves_the_item_for_the_next(client, peer):
     assert queue.get_nowait().tolist() == [0, 1, 2, 3, 4]
 
 
-def get_and_die_before_ending_a_ticket(me):
-    queue, redeem = me.client.queue("q"), module.segments.redeem
+def get_and_die(me, tickets_ended):
+    queue, redeem, ended = me.client.queue("q"), module.segments.redeem, []
 
     def die_or_redeem(link, segment_id, ticket, readonly, known=None):
-        if ticket:
+        if ticket and not tickets_ended:
             os.kill(os.getpid(), signal.SIGKILL)
-        return redeem(link, segment_id, ticket, readonly, known)
+        ended.append(redeem(link, segment_id, ticket, readonly, known))
+        if ticket and len(ended) == tickets_ended:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return ended[-1]
 
     module.segments.redeem = die_or_redeem
     queue.get()
 
 
-def test_a_ring_that_a_killed_getter_had_just_left_is_freed_by_another(client, peer):
+@pytest.mark.parametrize("getter", ["was in that ring", "is new"])
+def test_a_ring_that_a_killed_getter_had_just_left_is_freed_by_another(client, peer, getter):
     queue, victim = client.queue("q"), peer()
     queue.put(bytes(100_000))
     queue.get()
     queue.put(bytes(1 << 20))
     queue.put("last")
-    victim.start(get_and_die_before_ending_a_ticket).process.join(20)
+    victim.start(get_and_die, 0).process.join(20)
     assert (victim.process.exitcode, len(rings(client))) == (-signal.SIGKILL, 2)
+    if getter == "is new":
+        queue = client.queue("q")
     assert [len(queue.get_nowait()), queue.get_nowait()] == [1 << 20, "last"]
     wait_for(lambda: len(rings(client)) == 1)
 
 
-def test_the_item_that_a_killed_getter_had_taken_ends_with_the_queue(client, peer):
+def kinds(client):
+    return [segment.kind for segment in client.list()]
+
+
+@pytest.mark.parametrize("tickets_ended", [0, 1, 2])
+def test_an_item_is_whole_or_gone_when_its_getter_is_killed_halfway(client, peer, tickets_ended):
     queue, victim = client.queue("q"), peer()
-    queue.put(client.acquire("t", 4))
-    victim.start(get_and_die_before_ending_a_ticket).process.join(20)
-    assert victim.process.exitcode == -signal.SIGKILL and queue.empty()
-    queue.close()
-    wait_for(lambda: not client.list())
+    queue.put([client.acquire(name, 1).fill_(7) for name in "ab"])
+    queue.put("next")
+    victim.start(get_and_die, tickets_ended).process.join(20)
+    assert victim.process.exitcode == -signal.SIGKILL
+    wait_for(lambda: len(kinds(client)) == 3 - tickets_ended)
+    if not tickets_ended:
+        assert [tensor.item() for tensor in queue.get_nowait()] == [7, 7]
+    assert queue.get_nowait() == "next"
+    wait_for(lambda: kinds(client) == ["queue"])
+
+
+class Unpickles:
+    def __init__(self, *call):
+        self.__reduce_ex__ = lambda protocol: (call[0], call[1:])
+
+
+@pytest.mark.parametrize("padding", [0, 5 << 20], ids=["in a ring", "in a segment"])
+@pytest.mark.parametrize("call", [(signal.raise_signal, signal.SIGKILL), (int, "x")])
+def test_an_item_that_kills_its_getter_or_fails_to_unpickle_does_not_stay(
+    client, peer, call, padding
+):
+    queue, getter = client.queue("q"), peer()
+    queue.put([Unpickles(*call), client.acquire("t", 4), bytes(padding)])
+    with pytest.raises((EOFError, ValueError)):
+        getter.run(lambda me: me.client.queue("q").get())
+    getter.kill()
+    wait_for(lambda: kinds(client) == ["queue"])
+    assert queue.empty()
 
 
 def test_kills_at_any_instant_tear_no_item_and_lose_only_what_a_getter_had_taken(client, peer):
