@@ -7,7 +7,7 @@ import json
 import multiprocessing
 import pickle
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 
 import pytest
 import torch
@@ -45,9 +45,10 @@ def test_loaders_that_share_a_context_run_side_by_side(daemon):
 
 def test_threads_share_a_context(some_daemon):
     context = shmd.loader_context("fork")
-    with ThreadPoolExecutor(3) as pool:
+    # Not an executor: a process that is forked from one of its threads exits with an error.
+    with ThreadPool(3) as pool:
         epochs = pool.map(lambda _: epoch(loader_with(context, timeout=60)), range(6))
-        assert list(epochs) == [EPOCH] * 6
+        assert epochs == [EPOCH] * 6
 
 
 def test_an_iterator_that_is_kept_after_its_epoch_holds_nothing(daemon):
