@@ -100,7 +100,7 @@ def slowest_until_freed(daemon: Daemon, end: Callable[[], object]) -> float:
             began = time.perf_counter()
             call()
             slowest = max(slowest, time.perf_counter() - began)
-        if until == math.inf and daemon.status().segments < 4:
+        if until == math.inf and daemon.status().segments < 10:
             until = time.perf_counter() + 1.5  # past the daemon's last looks
     del mine
     return slowest

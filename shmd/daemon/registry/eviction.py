@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -111,7 +111,7 @@ def _meet(
 ) -> bool:
     """Adds victims, oldest first: of users who are above their share, and then the asker's own."""
     weigh, share, shared = shortage.weigh, shortage.share, shortage.usage is not None
-    usage, excess = Counter(shortage.usage or {}), shortage.excess
+    usage, excess = defaultdict(int, shortage.usage or {}), shortage.excess
     for victim in victims:
         if shared or victim.user.uid == asker:
             usage[victim.user.uid] -= weigh(victim)

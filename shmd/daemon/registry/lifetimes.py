@@ -167,8 +167,7 @@ class Lifetimes:
         self.reap(now)
 
     def evict(self, victims: Iterable[Segment], now: float) -> None:
-        for victim in victims:
-            self._condemn(Freed(victim, "evicted", None), now)
+        self._condemn(victims, now, "evicted", None)
         self.reap(now)
 
     def reap(self, now: float) -> None:
@@ -195,7 +194,7 @@ class Lifetimes:
         # Every timer starts before any is read: one of these may be the parent of another.
         for segment in self._start_timers(segments, now):
             if not (segment.condemned or any(s.is_kept(now) for s in _with_ancestors(segment))):
-                self._condemn(Freed(segment, reason, holder), now)
+                self._condemn([segment], now, reason, holder)
 
     def _start_timers(self, segments: Iterable[Segment], now: float) -> list[Segment]:
         """Returns those that nobody holds."""
@@ -209,15 +208,18 @@ class Lifetimes:
                 self.timers.set(segment, segment.idle_since + segment.keep)
         return idle
 
-    def _condemn(self, ending: Freed, now: float) -> None:
+    def _condemn(
+        self, segments: Iterable[Segment], now: float, reason: Reason, holder: int | None
+    ) -> None:
         """Kept cheap, since one request may have thousands of victims."""
-        segment = ending.segment
-        segment.condemned, self._condemned_at = ending.reason, now
-        del segment.pool.idle[segment]
-        segment.pool.charge(segment.user.uid, -segment.size)
-        self.condemned.append(ending)
-        if segment.parent and not segment.parent.condemned:
-            self._drop_name(segment, now, ending.reason)
+        self._condemned_at = now
+        for segment in segments:
+            segment.condemned = reason
+            del segment.pool.idle[segment]
+            segment.pool.charge(segment.user.uid, -segment.size)
+            self.condemned.append(Freed(segment, reason, holder))
+            if segment.parent and not segment.parent.condemned:
+                self._drop_name(segment, now, reason)
 
     def _free(self, ending: Freed, now: float) -> None:
         segment, pool, client = ending.segment, ending.segment.pool, ending.segment.cache_for

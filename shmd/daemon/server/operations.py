@@ -213,7 +213,7 @@ class Operations:
 
     async def _see_own_releases(self, caller: Caller) -> None:
         if client := self._registry.tokens.get(caller.token):
-            await self._runtime.work_while(lambda: self._runtime.has_unseen_release(client))
+            await self._runtime.see_releases_of(client)
 
     def _lacks_room(self, client: Client, request: Wanted) -> bool:
         """Whether the request would evict or be refused, as the books stand."""
@@ -238,9 +238,12 @@ class Operations:
                 await self._check_gpu(caller, request)
             name = request.name if isinstance(request, pb.AcquireRequest) else ""
             runtime.catch_up(name, caller.token)
-            if runtime.behind:
+            if runtime.behind and self._lacks_room(runtime.client_for(caller.token), request):
                 client = runtime.client_for(caller.token)
-                await runtime.work_while(lambda: self._lacks_room(client, request))
+                await runtime.see_releases_of(client)
+                await runtime.work_while(
+                    lambda: runtime.behind and self._lacks_room(client, request)
+                )
                 runtime.catch_up(name, caller.token)
             with runtime.changing() as now:
                 client, ending = runtime.client_for(caller.token), len(self._registry.condemned)

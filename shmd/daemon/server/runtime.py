@@ -118,8 +118,11 @@ class Runtime:
 
     @property
     def behind(self) -> bool:
-        """Whether some segments may have ended that are still on the books, or still open."""
-        return bool(self._watcher.backlog or self.registry.condemned)
+        """Whether segments may have ended that are still on the books."""
+        # What ends with a victim of eviction has left the books along with it.
+        return bool(self._watcher.backlog) or any(
+            ending.reason != "evicted" for ending in reversed(self.registry.condemned)
+        )
 
     async def work_while(self, matters: Callable[[], object]) -> None:
         """Waits for the backlog, for as long as it `matters` to the caller's answer."""
@@ -128,10 +131,15 @@ class Runtime:
         while self._slice and matters() and time.monotonic() < deadline:
             await asyncio.shield(self._slice)
 
-    def has_unseen_release(self, client: Client) -> bool:
-        """Whether the backlog has a segment that `client` held, and may have let go of."""
-        key = client.key
-        return any(isinstance(s, Segment) and key in s.leases for s in self._watcher.backlog)
+    async def see_releases_of(self, client: Client) -> None:
+        """Look at what `client` may have let go of, ahead of the rest of the backlog."""
+        self._watcher.catch_up()
+        backlog, key = self._watcher.backlog, client.key
+        own = [s for s in backlog if isinstance(s, Segment) and key in s.leases]
+        for start in range(0, len(own), leases.SLICE):
+            if start:
+                await asyncio.sleep(0)
+            self._look(own[start : start + leases.SLICE])
 
     def client_for(self, token: str) -> Client:
         if client := self.registry.tokens.get(token):
@@ -250,7 +258,7 @@ class Runtime:
         # and exits at once would otherwise take the segment with it.
         while effects.woken:
             user, name = effects.woken.popitem()[0]
-            if self.behind and name not in user.names and self.waiters.wait_for(user, name):
+            if self.waiters.wait_for(user, name) and name not in user.names and self.behind:
                 self._put_off[user, name] = None
             else:
                 self.waiters.serve(user, name, time.monotonic())
@@ -273,14 +281,12 @@ class Runtime:
     def _work(self, done: asyncio.Future[None]) -> None:
         self._slice = None
         done.set_result(None)
-        if self.registry.condemned:
-            self.registry.reap(time.monotonic())
-        else:
-            self._watcher.work()
+        self._watcher.work()
+        self.registry.reap(time.monotonic())
         put_off, self._put_off = self._put_off, {}
         self.registry.effects.woken.update(put_off)
         self.commit()
-        if self.behind:
+        if self._watcher.backlog:
             self._work_soon()
 
     def _carry_out(self, effects: Effects) -> None:
