@@ -4,7 +4,7 @@ BIN := .venv/bin
 USER_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: setup native demo test test-integration test-cuda test-gpu test-pytorch sanitize lint bench chaos soak protos snapshot
+.PHONY: setup native demo test test-integration test-cuda test-gpu test-pytorch sanitize lint bench chaos chaos-resume soak protos snapshot
 
 setup: .venv/ready
 	@$(BIN)/python hatch_build.py
@@ -70,6 +70,10 @@ bench: setup .venv/bench-ready
 
 chaos: setup
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+# 300 kills under a job that checkpoints.
+chaos-resume: setup
+	$(BIN)/python -m tests.chaos.resume $(ARGS)
 
 soak: setup
 	$(BIN)/python -m tests.chaos.soak $(ARGS)

@@ -1,8 +1,9 @@
-"""Ranks train from one in-memory dataset, checkpoint to RAM at every step, and survive a crash.
+"""Ranks train from one in-memory dataset, checkpoint at every step, and survive a crash.
 
 torchrun --standalone --nproc-per-node 2 --max-restarts 1 examples/resume_training.py --kill-at 7
 
-With or without --kill-at, it prints the same digest of the final weights.
+With or without --kill-at, it prints the same digest of the final weights. Every step is saved to
+memory, and every tenth to disk as well. Delete the folder to start afresh.
 """
 
 import argparse
@@ -24,15 +25,22 @@ def make_dataset() -> tuple[torch.Tensor, torch.Tensor]:
     return inputs, inputs.sin().sum(1, keepdim=True)
 
 
-def last_step_that_all_saved(checkpoints: shmd.Channel) -> int:
-    saved = [None] * dist.get_world_size()
-    dist.all_gather_object(saved, set(checkpoints.versions()))
-    return max(set.intersection(*saved), default=0)
+class Sampler:
+    """Anything with `state_dict` and `load_state_dict` can go in a checkpoint."""
+
+    def __init__(self, seed: int) -> None:
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return {"generator": self.generator.get_state()}
+
+    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        self.generator.set_state(state["generator"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--job", default="demo", help="the name under which a restart finds us")
+    parser.add_argument("--folder", default="checkpoints", help="by which a restart finds the run")
     parser.add_argument("--kill-at", type=int, help="SIGKILL the last rank at this step, once")
     options = parser.parse_args()
     attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
@@ -45,46 +53,36 @@ def main() -> None:
     if gpus:
         torch.cuda.set_device(device)
 
-    # Full names, so that a relaunched job finds them; keep, so that they outlive every rank.
-    client = shmd.Client()
-    names = f"/{options.job}/dataset", f"/{options.job}/checkpoints/{rank}"
-    inputs, targets = client.load(names[0], make_dataset, keep=600)
-    # Ranks are never more than a step apart, so two versions always include a common one.
-    checkpoints = client.channel(names[1], history=2, keep=600)
+    # A full name, so that a relaunched job finds it; keep, so that it outlives every rank.
+    inputs, targets = shmd.Client().load("/resume/dataset", make_dataset, keep=600)
+    checkpoints = shmd.Checkpoints(options.folder)
 
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1))
     optimizer = torch.optim.Adam(model.to(device).parameters(), lr=0.01)
-    sampler = torch.Generator().manual_seed(rank)
+    sampler = Sampler(seed=rank)
+    # What has one key in all ranks is stored once. What differs needs a key for each rank.
+    state = {"model": model, "optimizer": optimizer, f"sampler {rank}": sampler}
 
-    done = last_step_that_all_saved(checkpoints)
-    checkpoints.rewind(done)
-    if done:
-        saved = checkpoints.get(done)
-        model.load_state_dict(saved["model"])
-        optimizer.load_state_dict(saved["optimizer"])
-        sampler.set_state(saved["sampler"])
-        if rank == 0:
-            print(f"resumed after step {done}", flush=True)
+    done = checkpoints.load(state) or 0
+    if done and rank == 0:
+        print(f"resumed after step {done}", flush=True)
 
     parallel = DistributedDataParallel(model)
     for step in range(done + 1, STEPS + 1):
-        batch = torch.randint(len(inputs), (BATCH,), generator=sampler)
+        batch = torch.randint(len(inputs), (BATCH,), generator=sampler.generator)
         predicted = parallel(inputs[batch].to(device))
         optimizer.zero_grad()
         torch.nn.functional.mse_loss(predicted, targets[batch].to(device)).backward()
         optimizer.step()
         if (step, rank, attempt) == (options.kill_at, world_size - 1, "0"):
             os.kill(os.getpid(), signal.SIGKILL)
-        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-        checkpoints.publish({**state, "sampler": sampler.get_state()}, version=step)
+        checkpoints.save(step, state, persist=step % 10 == 0)
 
-    dist.barrier()
+    checkpoints.wait()
     if rank == 0:
         weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
         print("weights", hashlib.sha256(weights.numpy()).hexdigest())
-    for name in names:
-        client.remove(name, missing_ok=True)
     dist.destroy_process_group()
 
 

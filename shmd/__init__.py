@@ -23,6 +23,8 @@ _LAZY = {
     "DataLoader": "shmd_client.loader.dataloader",
     "Barrier": "shmd_client.sync.barrier",
     "Channel": "shmd_client.sharing.channel",
+    "CheckpointError": "shmd_client.checkpoints.disk",
+    "Checkpoints": "shmd_client.checkpoints.steps",
     "Client": "shmd_client.client",
     "Counter": "shmd_client.sync.counter",
     "Event": "shmd_client.sync.event",
@@ -40,6 +42,8 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
+    from shmd_client.checkpoints.disk import CheckpointError as CheckpointError
+    from shmd_client.checkpoints.steps import Checkpoints as Checkpoints
     from shmd_client.client import Client as Client
     from shmd_client.connection.listing import PoolInfo as PoolInfo
     from shmd_client.connection.listing import SegmentInfo as SegmentInfo

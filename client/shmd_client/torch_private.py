@@ -38,6 +38,12 @@ _FEATURES = {
         # Only CUDA builds have it. It makes no CUDA call and checks no bounds.
         "cuda_tensor_over": "torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata",
     },
+    "checkpoints": {
+        # A checkpoint's metadata has one for each item, and dcp's reader expects no other class.
+        "StorageInfo": "torch.distributed.checkpoint.filesystem._StorageInfo",
+        # The public method warns that TypedStorage is deprecated.
+        "storage_class_name": "torch.TypedStorage._pickle_storage_type",
+    },
     "shmd.spawn": {"when_cuda_starts": "torch.cuda._lazy_call"},
     _LOADER: {
         "get_iterator": "torch.utils.data.DataLoader._get_iterator",

@@ -19,7 +19,7 @@ from rich.cells import cell_len
 from rich.live import Live
 from rich.text import Text
 
-from shmd.cli import output
+from shmd.cli import checkpoints, output
 from shmd.cli.options import AddressOption, JsonOption, connect
 from shmd.daemon.config import parse_duration
 from shmd_client.connection import listing
@@ -85,12 +85,16 @@ def ls(
 ) -> None:
     """List your segments and why each is alive. Root sees everyone's."""
     link, prefix = connect(address), prefix and full_name(prefix, find_namespace(None))
-    found = listing.segments(link, prefix)
+    entries = list(listing.entries(link, prefix))
+    found, steps = listing.describe(link, entries), checkpoints.steps_among(entries)
     if as_json:
-        output.print_json([_json(info) for info in found])
-    elif not found:
+        labels = {label.segment.id: step.json() for step in steps for label in step.labels}
+        output.print_json([_json(info) | {"checkpoint": labels.get(info.id)} for info in found])
+        return
+    if not found:
         print(f"No segments start with {prefix}." if prefix else "No segments.")
-    else:
+    in_steps = checkpoints.segments_of(steps, entries)
+    if found := [info for info in found if info.id not in in_steps]:
         devices = _devices_of(listing.status(link))
         others = any(info.uid != os.geteuid() for info in found)
         headings = ["NAME", *["USER"] * others, "HOLDS", "SIZE", "ALIVE BECAUSE"]
@@ -105,6 +109,9 @@ def ls(
             for info in found
         )
         output.print_table(headings, rows, numeric={"SIZE"})
+    if steps:
+        print(end="\n" * bool(found))
+        checkpoints.print_table(steps)
 
 
 def _title(info: SegmentInfo) -> str:

@@ -70,7 +70,7 @@ def test_every_private_method_of_torch_that_the_client_overrides_is_listed():
                 bases = [base for base in kind.__mro__ if base.__module__.startswith("torch")]
                 overridden |= {n for n in vars(kind) if any(n in vars(base) for base in bases)}
     assert "_source_rank" in overridden
-    assert set(filter(is_private, overridden - LISTED)) == set()
+    assert set(filter(is_private, overridden - LISTED - {"_abc_impl"})) == set()  # abc's own
 
 
 def test_this_torch_has_every_name():

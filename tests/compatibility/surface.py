@@ -56,7 +56,7 @@ def _class(prefix, kind):
         if public and base not in (object, BaseException, typing.Generic):
             yield f"{prefix} extends {base.__name__}"
     # The rest come from a Client's methods, or take what their base class takes.
-    if kind is shmd.Client:
+    if kind in (shmd.Client, shmd.Checkpoints):
         yield f"{prefix}{_signature(kind)}"
     for base in filter(_is_ours, kind.__mro__):
         assigned = re.findall(r"\bself\.([a-z]\w*)(?=[:,]| =)", _source_of_init(base))

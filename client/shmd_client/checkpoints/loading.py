@@ -1,0 +1,349 @@
+"""dcp's StorageReader. It takes each file from this node's memory, from disk, or from a peer."""
+
+import contextlib
+import functools
+import io
+import mmap
+import os
+import pickle
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
+from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.tensor import DTensor
+from torch.futures import Future
+
+from shmd_client.checkpoints import archive, disk, image, parts, store
+from shmd_client.checkpoints.catalog import Whole
+from shmd_client.checkpoints.disk import Folder, Save
+from shmd_client.checkpoints.fitting import Fit
+from shmd_client.checkpoints.group import Ranks
+from shmd_client.connection.link import Link
+from shmd_client.memory.mapping import Mapping
+from shmd_protos.errors import InvalidRequest, NotFound, ShmdError
+
+
+class Vanished(NotFound):
+    """Another job has dropped or replaced a step since it was chosen. Nothing was loaded."""
+
+
+class Source:
+    """The files of one save, as this rank can reach them."""
+
+    def __init__(self, link: Link, folder: Folder, save: Save, names: set[str]) -> None:
+        self._folder, self._save = folder, save
+        self.path = folder.step(save.step)
+        wanted = [
+            p for p in parts.find(link, folder.path) if Save.of(p) == save and p.file in names
+        ]
+        self._images = {
+            part.file: (part, mapping)
+            for part, mapping in store.open_images(link, folder.path, wanted).items()
+        }
+        self._gaps: dict[str, dict[int, int]] = {}
+        self._files: dict[str, memoryview] = {}
+
+    def in_memory(self, name: str) -> bool:
+        return name in self._images
+
+    def content(self, name: str) -> memoryview:
+        if name in self._images:
+            part, mapping = self._images[name]
+            return mapping.whole().data[: part.nbytes]
+        if name not in self._files:
+            with self._open(name) as file:
+                empty = not os.fstat(file.fileno()).st_size
+                mapped = b"" if empty else mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+            self._files[name] = memoryview(mapped)
+        return self._files[name]
+
+    def item(self, place: Any) -> memoryview:
+        found = self.content(place.relative_path)[place.offset : place.offset + place.length]
+        if len(found) != place.length:
+            raise disk.damaged(self.path, f"{place.relative_path} is cut short")
+        return found
+
+    def values(self, place: Any) -> tuple[Mapping, int] | None:
+        """Where a dense tensor's bytes are, if that is in memory."""
+        if (name := place.relative_path) not in self._images:
+            return None
+        part, mapping = self._images[name]
+        if name not in self._gaps:
+            table = mapping.whole().data[part.nbytes : part.nbytes + part.rows * archive.ROW.size]
+            self._gaps[name] = {row[0]: row[1] for row in archive.ROW.iter_unpack(table)}
+        offset = self._gaps[name].get(place.offset)
+        return None if offset is None else (mapping, offset)
+
+    def _open(self, name: str) -> BinaryIO:
+        folder, save = self._folder, self._save
+        if save.ranks:
+            with contextlib.suppress(FileNotFoundError):
+                return open(os.path.join(folder.staging(save), name), "rb")
+        try:
+            return open(os.path.join(self.path, name), "rb")
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise disk.damaged(self.path, f"it has no file {name}") from None
+        finally:
+            # After opening, in case the step is being replaced.
+            if save.ranks and folder.save_of(save.step) != save:
+                raise Vanished(f"{self.path} was dropped, deleted or replaced while it was read")
+
+
+@contextlib.contextmanager
+def _blaming(path: str, name: str) -> Iterator[None]:
+    """Parsers raise all kinds of things at bytes that make no sense."""
+    try:
+        with disk.explained(f"read {os.path.join(path, name)}"):
+            yield
+    except (ShmdError, MemoryError):
+        raise
+    except Exception as error:
+        raise disk.damaged(path, f"{name} cannot be read ({error!r:.200})") from error
+
+
+def _parse(content: bytes, path: str) -> dcp.Metadata:
+    disk.check_stamp(content, path)
+    with _blaming(path, disk.METADATA):
+        metadata = pickle.loads(content)
+        if not isinstance(metadata, dcp.Metadata) or not isinstance(metadata.storage_data, dict):
+            raise TypeError(f"it holds a {type(metadata).__name__}")
+    return metadata
+
+
+def _check_sizes(source: Source, metadata: dcp.Metadata) -> None:
+    last = {}
+    for place in sorted(metadata.storage_data.values(), key=lambda place: place.offset):
+        last[place.relative_path] = place
+    for name, place in last.items():
+        with _blaming(source.path, name):
+            source.item(place)
+
+
+def check_on_disk(link: Link, folder: Folder, save: Save) -> None:
+    """Raises if a file is missing or short. It does not read the tensors."""
+    source = Source(link, folder, save, set())
+    with _blaming(source.path, disk.METADATA):
+        _check_sizes(source, _parse(bytes(source.content(disk.METADATA)), source.path))
+
+
+class StepReader(dcp.StorageReader):
+    """It checks all that a rank is to read as it plans, so that damage stops every rank in time."""
+
+    def __init__(self, link: Link, folder: Folder, whole: Whole, ranks: Ranks) -> None:
+        """Collective."""
+        self._sources = functools.partial(Source, link, folder, whole.save)
+        self._whole, self._ranks = whole, ranks
+        self.path = folder.step(whole.save.step)
+        self._source: Source | None = None
+        # Whether values other than tensors are known to be in the format of `torch.save`.
+        self._strict = False
+
+        def read() -> bytes:
+            with _blaming(self.path, disk.METADATA):
+                return bytes(self._sources({disk.METADATA}).content(disk.METADATA))
+
+        content = ranks.one(read, whole.holders.get(disk.METADATA, 0))
+        self.metadata = _parse(content, self.path)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id:
+            raise InvalidRequest("a reader has its folder and its step: leave checkpoint_id out")
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self.metadata
+
+    def set_up_storage_reader(
+        self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        pass
+
+    def load(self, state: dict[str, Any]) -> None:
+        """As `dcp.load`, less its sending every plan to rank 0 and back, which changes none."""
+        ranks, planner, self._strict = self._ranks, Planner(), True
+        ready: list[tuple[Fit, dcp.LoadPlan]] = []
+
+        def prepare() -> None:
+            fit = Fit(state, self.metadata, ranks.rank, ranks.size, self.path)
+            planner.set_up_planner(fit.leaves, self.metadata)
+            ready.append((fit, self.prepare_local_plan(planner.create_local_plan())))
+
+        try:
+            ranks.each(prepare)
+            ((fit, plan),) = ready
+            ranks.each(lambda: self.read_data(plan, planner).wait())
+        finally:
+            self._source = None
+        ranks.each(fit.apply)
+
+    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+        places = [self._place_of(item) for item in plan.items]
+        held = {name for name, rank in self._whole.holders.items() if rank == self._ranks.rank}
+        source = self._sources(held | {place.relative_path for place in places})
+        if not all(map(source.in_memory, held)):
+            raise Vanished(f"{self.path} was dropped from memory while it was read")
+        for item, place in zip(plan.items, places, strict=True):
+            if not (source.in_memory(place.relative_path) or self._is_sent(source, place)):
+                with _blaming(self.path, place.relative_path):
+                    self._check(item, place, source.item(place))
+        self._source = source
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        return plans
+
+    @torch.no_grad()
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+        source, self._source = self._source, None
+        assert source
+        local, remote = [], defaultdict(list)
+        # Other values first: if one cannot be unpickled, no tensor has been changed yet.
+        for item in sorted(plan.items, key=lambda item: item.type != LoadItemType.BYTE_IO):
+            if self._is_sent(source, self._place_of(item)):
+                remote[item.storage_index].append(item)
+            else:
+                local.append(item)
+        if self._whole.needs_sending:
+            self._ranks.each(lambda: self._read_local(source, local, planner))
+            self._exchange(source, remote, planner)
+        else:
+            self._read_local(source, local, planner)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def _place_of(self, item: ReadItem) -> Any:
+        if (place := self.metadata.storage_data.get(item.storage_index)) is None:
+            raise disk.damaged(self.path, f'no file has "{item.storage_index.fqn}"')
+        return place
+
+    def _is_sent(self, source: Source, place: Any) -> bool:
+        name, whole = place.relative_path, self._whole
+        return whole.needs_sending and name in whole.holders and not source.in_memory(name)
+
+    def _shape_of(self, item: ReadItem) -> tuple[torch.dtype, torch.Size]:
+        """Of the saved chunk."""
+        index = item.storage_index
+        saved = self.metadata.state_dict_metadata[index.fqn]
+        assert isinstance(saved, dcp.TensorStorageMetadata) and index.index is not None
+        return saved.properties.dtype, saved.chunks[index.index].sizes
+
+    def _check(self, item: ReadItem, place: Any, content: memoryview) -> None:
+        """torch does not look at an archive's checksums."""
+        if getattr(place, "transform_descriptors", None):
+            raise disk.CheckpointError(f"{self.path} is compressed: read it with dcp.load")
+        is_tensor = item.type != LoadItemType.BYTE_IO
+        # A planner of the user's may store other values in any way.
+        if not (is_tensor or self._strict or bytes(content[:2]) == b"PK"):
+            return
+        with zipfile.ZipFile(image.Window(content)) as records:
+            # There are none after torch.serialization.set_crc32_options(False).
+            if any(record.CRC for record in records.infolist()) and records.testzip():
+                why = f'"{item.storage_index.fqn}" in {place.relative_path} fails its checksum'
+                raise disk.damaged(self.path, why)
+        window: Any = image.Window(content)
+        if is_tensor:
+            if torch.load(window, "meta", weights_only=True).shape != self._shape_of(item)[1]:
+                raise ValueError(f'"{item.storage_index.fqn}" has another shape')
+        elif self._strict:
+            # A class that this program lacks is no damage, and has its own error later.
+            with contextlib.suppress(ImportError, AttributeError):
+                torch.load(window, "cpu", weights_only=False)
+
+    def _read_local(self, source: Source, items: list[ReadItem], planner: dcp.LoadPlanner) -> None:
+        # A planner of the user's may hand out one buffer again and again.
+        in_place = type(planner) in (Planner, dcp.DefaultLoadPlanner)
+        moves, targets = [], []
+        for item in items:
+            place = self._place_of(item)
+            values = None if item.type == LoadItemType.BYTE_IO else source.values(place)
+            if values is None:
+                _load(item, source.item(place), planner)
+                continue
+            (mapping, offset), (dtype, shape) = values, self._shape_of(item)
+            target = planner.resolve_tensor(item).detach()
+            same = (target.dtype, target.shape) == (dtype, shape) and image.is_dense(target)
+            if same and in_place and image.is_plain_memory(target):
+                moves.append((target.data_ptr(), mapping.address + offset, target.nbytes))
+                targets.append(target)
+            elif shape.numel():
+                _copy(item, image.tensor_at(mapping, offset, dtype, shape), target, planner)
+        image.move(moves)
+        for target in targets:
+            if not target.is_inference():
+                torch.autograd.graph.increment_version(target)
+
+    def _exchange(
+        self, source: Source, wanted: dict[Any, list[ReadItem]], planner: dcp.LoadPlanner
+    ) -> None:
+        """For what is only in another node's memory. It goes an item at a time, to all ranks."""
+        ranks, failures = self._ranks, []
+        for index in dict.fromkeys(i for asked in ranks.each(lambda: list(wanted)) for i in asked):
+            place = self.metadata.storage_data[index]
+            holder = self._whole.holders[place.relative_path]
+            content = ranks.one(lambda: bytes(source.item(place)), holder)  # noqa: B023
+            try:
+                for item in wanted.get(index, ()):
+                    _load(item, memoryview(content), planner)
+            except Exception as error:  # the others expect this rank at the next item
+                failures.append(error)
+        if failures:
+            raise failures[0]
+
+
+class Planner(dcp.DefaultLoadPlanner):
+    """For a flat state. It works out this rank's shard once for all DTensors that are alike."""
+
+    def __init__(self) -> None:
+        super().__init__(flatten_state_dict=False)
+
+    @torch.no_grad()
+    def create_local_plan(self) -> dcp.LoadPlan:
+        assert self.metadata
+        items, others = [], {}
+        chunks: dict[object, list[dcp.ChunkStorageMetadata]] = {}
+        for name, value in self.state_dict.items():
+            if type(value) is not DTensor or type(value.to_local()) is not torch.Tensor:
+                others[name] = value
+            elif value.device_mesh.get_coordinate() is not None:
+                kind = value.shape, value.placements, id(value.device_mesh)
+                if kind not in chunks:
+                    chunks[kind] = value.__create_chunk_list__()
+                saved: Any = self.metadata.state_dict_metadata[name]
+                items += create_read_items_for_chunk_list(name, saved, chunks[kind])
+        return dcp.LoadPlan(items + create_default_local_load_plan(others, self.metadata).items)
+
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        self.original_state_dict[read_item.dest_index.fqn] = torch.load(value, weights_only=False)
+
+
+def _load(item: ReadItem, content: memoryview, planner: dcp.LoadPlanner) -> None:
+    if item.type == LoadItemType.BYTE_IO:
+        planner.load_bytes(item, io.BytesIO(content))
+    else:
+        saved = torch.load(image.Window(content), "cpu", weights_only=True)  # type: ignore[arg-type]
+        _copy(item, saved, planner.resolve_tensor(item).detach(), planner)
+
+
+def _copy(
+    item: ReadItem, saved: torch.Tensor, target: torch.Tensor, planner: dcp.LoadPlanner
+) -> None:
+    for dimension, (start, length) in enumerate(
+        zip(item.storage_offsets, item.lengths, strict=True)
+    ):
+        if length < saved.size(dimension):
+            saved = saved.narrow(dimension, start, length)
+    if saved.shape != target.shape:
+        shapes = f"{list(saved.shape)} into {list(target.shape)}"
+        raise InvalidRequest(f'cannot load "{item.storage_index.fqn}" of shape {shapes}')
+    target.copy_(saved)
+    planner.commit_tensor(item, target)

@@ -1,0 +1,256 @@
+"""Kills ranks, writers and the daemon under a job that checkpoints, and checks that it resumes.
+
+The job trains on until every kill has been dealt. It must then have exactly the weights of a run
+that nothing disturbed, and so must every step that it left on disk.
+"""
+
+import argparse
+import collections
+import contextlib
+import datetime
+import multiprocessing
+import os
+import random
+import signal
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.nn.parallel import DistributedDataParallel
+
+import shmd
+from tests.harness import training
+from tests.harness.daemon import Daemon
+from tests.harness.waiting import is_running, wait_for
+
+RANKS = 2
+# How often each is drawn. The job is relaunched after one that has "rank" or "daemon" in it.
+FAULTS = {
+    "a rank": 3,
+    "all ranks": 1,
+    "a writer": 3,
+    "ranks and writers": 3,
+    "the server": 2,
+    "the whole daemon": 1,
+}
+# Forked from this process, which has imported everything.
+context = multiprocessing.get_context("fork")
+
+
+def persists(step):
+    return step % 3 != 0
+
+
+class Job:
+    def __init__(self, daemon, root, name):
+        self.daemon, self.root, self.folder = daemon, root, root / name
+        self.ranks, self.writers, self.attempts = [], set(), 0
+        # Rank 0 sets the step that it resumed from, and the last for which `save` has returned.
+        self.resumed, self.saved = context.RawValue("q", -1), context.RawValue("q", 0)
+        # The step to end with, or -1 to go on.
+        self.last = context.RawValue("q", -1)
+
+    def launch(self, saving=True):
+        self.attempts += 1
+        self.resumed.value = -1
+        self.ranks = [context.Process(target=self._rank, args=(n, saving)) for n in range(RANKS)]
+        for rank in self.ranks:
+            rank.start()
+
+    def live_writers(self):
+        self.writers |= {pid for rank in self.ranks for pid in training.writers_of(rank.pid)}
+        self.writers = set(filter(is_running, self.writers))
+        return sorted(self.writers)
+
+    def stop(self):
+        self.live_writers()
+        for rank in self.ranks:
+            rank.kill()
+        for rank in self.ranks:
+            rank.join(20)
+
+    def until(self, condition, what):
+        def checked():
+            failed = [rank for rank in self.ranks if rank.exitcode]
+            assert not failed, "".join(p.read_text() for p in self.root.glob(self._error("*")))
+            return condition()
+
+        return wait_for(checked, what, timeout=90)
+
+    def finish(self):
+        self.until(lambda: all(rank.exitcode == 0 for rank in self.ranks), "the job ends")
+
+    def _error(self, rank):
+        return f"{self.folder.name}-error-{self.attempts}-{rank}"
+
+    def _rank(self, rank, saving):
+        try:
+            self._train(rank, saving)
+        except BaseException:
+            (self.root / self._error(rank)).write_text(traceback.format_exc())
+            os._exit(1)
+
+    def _train(self, rank, saving):
+        store = f"file://{self.folder}-store-{self.attempts}"
+        dist.init_process_group("gloo", store, datetime.timedelta(seconds=60), RANKS, rank)
+        checkpoints = shmd.Checkpoints(self.folder, client=self.daemon.client())
+        # Another seed each time, so that whatever is not loaded shows.
+        state = training.make(self.attempts, DistributedDataParallel)
+        data = state[f"data{rank}"] = Data(rank)
+        step = checkpoints.load(state) or 0
+        if not step:
+            state |= training.make(0, DistributedDataParallel)
+        if rank == 0:
+            self.resumed.value = step
+        weights = {}
+        while True:
+            dist.broadcast(last := torch.tensor(self.last.value), 0)
+            if 0 <= last <= step:
+                break
+            step += 1
+            training.train(state, data.next())
+            weights[step] = training.weights(state)
+            if saving:
+                checkpoints.save(step, state, persist=persists(step))
+            if rank == 0:
+                self.saved.value = step
+        checkpoints.wait()
+        if rank == 0:
+            torch.save(weights | {step: training.weights(state)}, f"{self.folder}.weights")
+        dist.destroy_process_group()
+
+
+class Data:
+    """A state that each rank has to itself."""
+
+    def __init__(self, rank):
+        self.generator = torch.Generator().manual_seed(rank)
+
+    def next(self):
+        return int(torch.randint(1 << 30, (), generator=self.generator))
+
+    def state_dict(self):
+        return {"generator": self.generator.get_state()}
+
+    def load_state_dict(self, state):
+        self.generator.set_state(state["generator"])
+
+
+def deal(fault, job, dice):
+    """Returns the least step that the job must resume from, or None if it runs on."""
+    daemon = job.daemon
+    if fault == "a writer":
+        training.kill(dice.choice(job.until(job.live_writers, "there is a writer")))
+        return None
+    if fault == "the server":
+        daemon.replace_server()
+        return None
+    if fault == "the whole daemon":
+        daemon.kill_everything()
+        job.stop()
+        daemon.start()
+        return max(steps_on_disk(job), default=0)
+    writers = job.live_writers()
+    if fault == "a rank":
+        dice.choice(job.ranks).kill()
+        time.sleep(dice.uniform(0, 0.01))  # the other goes on for a moment, as under torchrun
+    job.stop()
+    if fault == "ranks and writers":
+        training.kill(*writers, *job.writers)
+    return job.saved.value
+
+
+def steps_on_disk(job):
+    return sorted(int(path.name[5:]) for path in job.folder.glob("step-*"))
+
+
+def campaign(daemon, root, kills, dice):
+    job, dealt = Job(daemon, root, "killed"), collections.Counter()
+    # The steps that a crash of the whole daemon may have taken before they were written.
+    excused = set()
+    try:
+        job.launch()
+        least = 0
+        for _ in range(kills):
+            job.until(lambda: job.resumed.value >= 0, "the job resumes")
+            assert job.resumed.value >= least, f"resumed from {job.resumed.value}, not {least}"
+            # Mostly once it is under way again, but also in its first save.
+            goal = job.saved.value + dice.choice([0, 1, 1, 2, 4])
+            job.until(lambda goal=goal: job.saved.value >= goal, "the job goes on")
+            time.sleep(dice.uniform(0, 0.04))
+            (fault,) = dice.choices(list(FAULTS), list(FAULTS.values()))
+            dealt[fault] += 1
+            if (floor := deal(fault, job, dice)) is not None:
+                if fault == "the whole daemon":
+                    excused |= set(range(job.saved.value - 4, job.saved.value + 2))
+                    job.saved.value = floor
+                least = floor
+                job.launch()
+        job.until(lambda: job.resumed.value >= 0, "the job resumes")
+        assert job.resumed.value >= least, f"resumed from {job.resumed.value}, not {least}"
+        job.last.value = job.saved.value + 3
+        job.finish()
+        wait_for(lambda: not job.live_writers(), "every writer ends")
+    finally:
+        job.stop()
+        training.kill(*job.writers)
+    verify(job, excused)
+    return dealt, job
+
+
+def verify(job, excused):
+    found = torch.load(f"{job.folder}.weights")
+    last = max(found)
+    undisturbed = Job(job.daemon, job.root, "undisturbed")
+    undisturbed.last.value = last
+    try:
+        undisturbed.launch(saving=False)
+        undisturbed.finish()
+    finally:
+        undisturbed.stop()
+    expected = torch.load(f"{undisturbed.folder}.weights")
+    assert found[last] == expected[last], "the weights differ"
+
+    written = steps_on_disk(job)
+    lost = set(filter(persists, range(1, last + 1))) - set(written) - excused
+    assert not lost, f"steps {sorted(lost)} never reached the disk"
+    model = training.make()["model"]
+    for step in written:
+        state = {"model": {"module": model.state_dict()}}
+        dcp.load(state, checkpoint_id=job.folder / f"step-{step}")
+        assert training.weights({"model": model}) == expected[step], f"step {step} differs"
+    assert os.listdir(job.folder / "shmd-run") == ["id"], "a write left files behind"
+    segments = job.daemon.client().list()
+    assert sum(s.kind == "checkpoint" for s in segments) <= 3 * (RANKS + 1), "memory has leaked"
+    assert not any(s.kind == "checkpoint guard" for s in segments), "a step is kept for ever"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos.resume", description=__doc__)
+    parser.add_argument("--kills", type=int, default=300)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    warnings.filterwarnings("ignore", "the shmd daemon .* was replaced|torch.distributed is")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    training.make(), shmd.Checkpoints  # these import what ranks need
+    began = time.monotonic()
+    with contextlib.ExitStack() as stack:
+        daemon = stack.enter_context(Daemon("--capacity=16MiB"))
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        dealt, job = campaign(daemon, root, options.kills, random.Random(options.seed))
+        print(f"{dealt.total()} kills in {time.monotonic() - began:.0f} s:", dict(dealt))
+        print(
+            f"{job.attempts} launches, {job.saved.value} steps, {len(steps_on_disk(job))} on disk"
+        )
+    print("The weights are those of a run that was never interrupted.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,189 @@
+import os
+import shutil
+import signal
+import sys
+import zipfile
+
+import pytest
+import torch
+
+from tests.harness import training
+from tests.harness.programs import run
+from tests.harness.waiting import wait_for
+
+pytestmark = pytest.mark.integration
+
+
+@pytest.fixture(autouse=True)
+def _imported():
+    """Before any rank is forked."""
+    import lightning  # noqa: F401
+
+
+def make(folder, plugin=True, hook=None, steps=6, **options):
+    import lightning
+
+    from shmd.integrations.lightning import CheckpointIO
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.layer, self.trained = torch.nn.Linear(3, 1), []
+
+        def training_step(self, batch, index):
+            if hook:
+                hook(self.global_step)
+            self.trained.append(self.global_step)
+            self.log("score", float(self.global_step * 3 % 5))
+            return self.layer(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_steps=steps,
+        plugins=[CheckpointIO()] * plugin,
+        callbacks=[lightning.pytorch.callbacks.ModelCheckpoint(folder, **options)],
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    return trainer, Model()
+
+
+def fit(me, folder, options):
+    trainer, model = make(folder, every_n_train_steps=1, **options)
+    trainer.fit(model, torch.utils.data.DataLoader(torch.ones(1, 3)), ckpt_path="last")
+    return model.trained, model.layer.weight.tolist()
+
+
+def contents(folder):
+    return {
+        path.name: (path.is_symlink(), torch.load(path, mmap=True)["global_step"])
+        for path in folder.iterdir()
+    }
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"save_last": True},
+        {"save_last": True, "monitor": "score", "save_top_k": 2},
+        {"filename": "best", "monitor": "score", "save_top_k": 2, "mode": "max"},
+        {"save_last": "link", "save_top_k": -1},
+    ],
+    ids=str,
+)
+def test_the_folder_ends_as_it_does_without_the_plugin(rank, tmp_path, options):
+    job = rank()
+    for steps in (6, 9):
+        theirs = job.run(fit, tmp_path / "theirs", {**options, "steps": steps, "plugin": False})
+        assert job.run(fit, tmp_path / "ours", {**options, "steps": steps}) == theirs
+        assert contents(tmp_path / "ours") == contents(tmp_path / "theirs")
+    assert all(zipfile.ZipFile(path).testzip() is None for path in (tmp_path / "ours").iterdir())
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+def test_last_is_found_though_it_had_not_reached_the_disk(rank, tmp_path, folder, deleted):
+    def die(step):
+        if step == 2:
+            wait_for(lambda: not list(folder.glob("*.partial")))
+            os.kill(*training.writers_of(os.getpid()), signal.SIGSTOP)
+        if step == 3:
+            training.kill(*training.writers_of(os.getpid()))
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    _, expected = rank().run(fit, tmp_path / "undisturbed", {"plugin": False})
+    doomed = rank().start(fit, folder, {"save_last": True, "hook": die})
+    doomed.process.join(60)
+    assert torch.load(folder / "last.ckpt")["global_step"] == 2
+    # The old file has not been deleted ahead of its successor.
+    assert [path.name for path in folder.glob("epoch*")] == ["epoch=1-step=2.ckpt"]
+    if deleted:
+        shutil.rmtree(folder)
+    trained = list(range(0 if deleted else 3, 6))
+    assert rank().run(fit, folder, {"save_last": True}) == (trained, expected)
+
+
+def test_loading_is_from_memory_unless_the_file_is_another(daemon, rank, folder):
+    def job(me):
+        from shmd.integrations.lightning import CheckpointIO
+
+        trainer, model = make(folder, steps=1, save_top_k=0)
+        trainer.fit(model, torch.utils.data.DataLoader(torch.ones(1, 3)))
+        trainer.save_checkpoint(folder / "by hand.ckpt")
+        type(model).load_from_checkpoint(folder / "by hand.ckpt")
+
+        plugin, path, base = CheckpointIO(), folder / "x.ckpt", torch.arange(6.0)
+        plugin.save_checkpoint({"a": base, "b": base[2:], "c": base.to(torch.uint16)[:0]}, path)
+        plugin.wait()
+        assert torch.load(path)["b"].tolist() == [2, 3, 4, 5]
+        os.truncate(path, 100)
+        loaded = plugin.load_checkpoint(path)
+        loaded["a"].zero_()
+        assert (loaded["b"].tolist(), loaded["c"].dtype) == ([0] * 4, torch.uint16)
+        assert plugin.load_checkpoint(path)["a"].tolist() == base.tolist()
+        torch.save("another", path)
+        assert plugin.load_checkpoint(path) == "another"
+        plugin.remove_checkpoint(path)
+        with pytest.raises(FileNotFoundError):
+            plugin.load_checkpoint(path)
+
+    rank().run(job)
+
+
+DDP = """
+import logging, os, sys, warnings
+import torch
+from shmd.integrations.lightning import CheckpointIO
+import lightning
+
+warnings.simplefilter("ignore")
+for name in ("lightning.pytorch", "lightning.fabric", "lightning"):
+    logging.getLogger(name).setLevel(logging.ERROR)
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = torch.nn.Linear(3, 1)
+
+    def on_train_start(self):
+        self.print("from", self.all_gather(self.global_step).tolist(), flush=True)
+
+    def training_step(self, batch, index):
+        return self.layer(batch * (self.global_rank + 1)).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+def fit(folder, steps):
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy=sys.argv[1], max_steps=steps, logger=False,
+        enable_progress_bar=False, enable_model_summary=False, plugins=[CheckpointIO()],
+        callbacks=[lightning.pytorch.callbacks.ModelCheckpoint(folder, save_last=True)],
+    )
+    trainer.fit(model := Model(), torch.utils.data.DataLoader(torch.ones(1, 3)), ckpt_path="last")
+    return trainer.is_global_zero, model.layer.weight.tolist()
+
+fit("resumed", 3)
+first, weights = fit("resumed", 5)
+same = fit("whole", 5)[1] == weights != Model().layer.weight.tolist()
+if first:
+    print(same, sorted(os.listdir("resumed")))
+"""
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
+def test_under_ddp(daemon, tmp_path, strategy):
+    (tmp_path / "train.py").write_text(DDP)
+    env = {**daemon.env, "TMPDIR": str(tmp_path)}
+    output = run([sys.executable, "train.py", strategy], env, cwd=tmp_path)
+    assert output.splitlines() == [
+        "from [0, 0]",
+        "from [3, 3]",
+        "from [0, 0]",
+        "True ['epoch=4-step=5.ckpt', 'last.ckpt']",
+    ]
