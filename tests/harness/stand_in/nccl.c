@@ -1,4 +1,4 @@
-// As much of NCCL as DistributedDataParallel and barriers use, under torch's own ProcessGroupNCCL.
+// As much of NCCL as DDP, barriers, send and receive use, under torch's own ProcessGroupNCCL.
 // Ranks exchange files in the node's folder. A call waits for the other ranks as it is launched,
 // and its result is pending on its stream like a kernel's.
 #include "driver.h"
@@ -12,28 +12,46 @@ enum { SUM };
 #define PATIENCE_MS 60000
 
 struct unique_id { unsigned long value, rest[15]; };
-struct communicator { unsigned long id; int rank, size, calls; };
+struct communicator {
+  unsigned long id;
+  int rank, size, calls, sent[MAX_GPUS], received[MAX_GPUS];
+  _Atomic int aborted;
+};
 
 static size_t bytes_in(size_t count, int type) {
   static const int widths[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
   return count * widths[type];
 }
 
-// Every rank's `size` bytes, in order of rank, or NULL if one never comes.
-static char *exchange(struct communicator *group, const void *own, size_t size) {
-  char name[80], draft[96], *all = malloc(size * group->size + 1);
-  int folder = open_folder(), call = group->calls++, waited = 0;
-  snprintf(name, sizeof name, "nccl.%lx.%d.%d", group->id, call, group->rank);
+static void post(int folder, const char *name, const void *bytes, size_t size) {
+  char draft[96];
   snprintf(draft, sizeof draft, "%s.draft", name);
   int file = openat(folder, draft, O_CREAT | O_WRONLY | O_CLOEXEC, 0644);
-  if (write(file, own, size) != (ssize_t)size) misuse("cannot write a message");
+  if (write(file, bytes, size) != (ssize_t)size) misuse("cannot write a message");
   close(file), renameat(folder, draft, folder, name);
+}
+
+// Whether the message came. As in NCCL, a peer's death does not end the wait, and an abort does.
+static int collect(struct communicator *group, int folder, const char *name, char *to, size_t size) {
+  int file, waited = 0;
+  while ((file = openat(folder, name, O_RDONLY | O_CLOEXEC)) < 0) {
+    if (group->aborted || waited++ > PATIENCE_MS) return 0;
+    usleep(1000);
+  }
+  if (lseek(file, 0, SEEK_END) != (off_t)size) misuse("ranks disagree on a message's size");
+  int whole = pread(file, to, size, 0) == (ssize_t)size;
+  return close(file), whole;
+}
+
+// Every rank's `size` bytes, in order of rank, or NULL if one never comes.
+static char *exchange(struct communicator *group, const void *own, size_t size) {
+  char name[80], *all = malloc(size * group->size + 1);
+  int folder = open_folder(), call = group->calls++;
+  snprintf(name, sizeof name, "nccl.%lx.%d.%d", group->id, call, group->rank);
+  post(folder, name, own, size);
   for (int rank = 0; all && rank < group->size; rank++) {
     snprintf(name, sizeof name, "nccl.%lx.%d.%d", group->id, call, rank);
-    while ((file = openat(folder, name, O_RDONLY | O_CLOEXEC)) < 0 && waited++ < PATIENCE_MS)
-      usleep(1000);
-    if (read(file, all + rank * size, size) != (ssize_t)size) free(all), all = NULL;
-    close(file);
+    if (!collect(group, folder, name, all + rank * size, size)) free(all), all = NULL;
   }
   return close(folder), all;
 }
@@ -99,11 +117,35 @@ int ncclBcast(char *buffer, size_t count, int type, int root, struct communicato
   return deliver(buffer, all, root * size, group->rank == root ? 0 : size, stream);
 }
 
+int ncclSend(char *input, size_t count, int type, int peer, struct communicator *group,
+             void *stream) {
+  size_t size = bytes_in(count, type);
+  char name[80], *bytes = malloc(size + 1);
+  int folder = open_folder(), error = size && stand_in_read(stream, input, size, bytes);
+  snprintf(name, sizeof name, "nccl.%lx.%d>%d.%d", group->id, group->rank, peer, group->sent[peer]++);
+  if (!error) post(folder, name, bytes, size);
+  return close(folder), free(bytes), error ? UNHANDLED_CUDA_ERROR : SUCCESS;
+}
+
+int ncclRecv(char *output, size_t count, int type, int peer, struct communicator *group,
+             void *stream) {
+  size_t size = bytes_in(count, type);
+  char name[80], *bytes = malloc(size + 1);
+  int folder = open_folder(), number = group->received[peer]++;
+  snprintf(name, sizeof name, "nccl.%lx.%d>%d.%d", group->id, peer, group->rank, number);
+  int came = collect(group, folder, name, bytes, size);
+  unlinkat(folder, name, 0), close(folder);
+  return came ? deliver(output, bytes, 0, size, stream) : (free(bytes), REMOTE_ERROR);
+}
+
 int ncclCommCount(struct communicator *group, int *size) { return *size = group->size, SUCCESS; }
 int ncclCommUserRank(struct communicator *group, int *rank) { return *rank = group->rank, SUCCESS; }
 int ncclCommGetAsyncError(struct communicator *group, int *error) { return *error = SUCCESS; }
 int ncclCommFinalize(struct communicator *group) { return SUCCESS; }
 int ncclCommDestroy(struct communicator *group) { return SUCCESS; }
-int ncclCommAbort(struct communicator *group) { return SUCCESS; }
+int ncclCommAbort(struct communicator *group) {
+  group->aborted = 1;
+  return SUCCESS;
+}
 int ncclGroupStart(void) { return SUCCESS; }
 int ncclGroupEnd(void) { return SUCCESS; }

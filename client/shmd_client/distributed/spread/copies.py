@@ -217,14 +217,15 @@ class _Turns:
             mapping = self._untouched()
             note = json.loads(mapping.segment.spec.note) | {"origin": _origin_of(mapping)}
             offer = [mapping.segment.spec.nbytes, json.dumps(note)]
-        nbytes, note = steps.gather(offer)[chain[0]]
+        pools, offers = zip(*steps.gather([self._request.spec.pool, offer]), strict=True)
+        nbytes, note = offers[chain[0]]
         steps.begin()
         if steps.index in chain[1:]:
             self._progress.show(lambda: "making room")
             like = pb.Spec(kind=self._request.spec.kind, pool=self._request.spec.pool)
             like.note = note.encode()
             mapping = building.allocate(self._link, like, nbytes, f'"{self._request.name}"')
-        relay = Relay(steps, chain, mapping) if mapping else None
+        relay = Relay(steps, chain, [pools[i] for i in chain], mapping) if mapping else None
         steps.gather(None)
         steps.on_failure = relay.abort if relay else None
         steps.begin()

@@ -19,8 +19,8 @@ from shmd_client.memory.mapping import Mapping
 from shmd_client.tensors.storage import bytes_of
 from shmd_protos.errors import PeerDied, Timeout
 
-# By the device that the backend takes. Over gloo, the ranks' reports may have to wait behind two.
-PIECE_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}
+# Each piece costs a few messages, and over gloo the ranks' reports may have to wait behind two.
+MIN_PIECE, MAX_PIECE = 4 << 20, 32 << 20
 
 _PIECE_TAG, _SIGNAL_TAG, _UNUSED_TAG = TAG + 1, TAG + 2, TAG + 3
 # One piece is arriving, and the two before it are leaving.
@@ -29,17 +29,24 @@ _POLL_SECONDS = 0.0002
 
 
 class Relay:
-    """This rank's part. `chain` lists ranks by their index in the group, the source first."""
+    """This rank's part. `chain` lists ranks by their index in the group, the source first.
 
-    def __init__(self, steps: Lockstep, chain: Sequence[int], mapping: Mapping) -> None:
+    `pools` has the pool of each one's segment.
+    """
+
+    def __init__(
+        self, steps: Lockstep, chain: Sequence[int], pools: Sequence[str], mapping: Mapping
+    ) -> None:
         self._steps, self._position = steps, chain.index(steps.index)
         self._before = chain[self._position - 1] if self._position else None
         self._after = chain[self._position + 1] if self._position + 1 < len(chain) else None
         nbytes = mapping.segment.spec.nbytes
         whole = bytes_of(mapping.storage(0, nbytes), 0, nbytes)
-        self._backend, self._device = routes.for_bytes(steps.group, whole.device)
+        self._backend, self._device = routes.for_bytes(steps.group, whole.device, pools)
         self._over_gloo = self._device.type == "cpu"
-        self._pieces = whole.split(PIECE_BYTES[self._device.type])
+        # The last rank is one piece late for each link, which should be a small part of the whole.
+        piece = nbytes // (8 * (len(chain) - 1) * MIN_PIECE) * MIN_PIECE
+        self._pieces = whole.split(min(max(piece, MIN_PIECE), MAX_PIECE))
         # Only where the backend cannot reach the segment.
         self._stages: list[Tensor] = []
         if self._device != whole.device:

@@ -1,6 +1,7 @@
 """Which of a process group's backends carries the ranks' reports, and which the bytes."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,12 +28,18 @@ def for_reports(group: dist.ProcessGroup) -> Any:
     return _gloo(group)
 
 
-def for_bytes(group: dist.ProcessGroup, memory: torch.device) -> tuple[Any, torch.device]:
-    """The backend for a segment on the device `memory`, and the device whose tensors it takes."""
+def for_bytes(
+    group: dist.ProcessGroup, memory: torch.device, pools: Sequence[str]
+) -> tuple[Any, torch.device]:
+    """The backend for a segment on the device `memory`, and the device whose tensors it takes.
+
+    `pools` has that of each rank that takes part. NCCL refuses two ranks on one GPU.
+    """
     nccl = _backend(group, "cuda", "nccl")
-    if nccl and (memory != _CPU or not _backend(group, "cpu", "gloo")):
-        own = memory if memory != _CPU else torch.device("cuda", torch.cuda.current_device())
-        return nccl, group.bound_device_id or own
+    if nccl and memory != _CPU and len(set(pools)) == len(pools):
+        return nccl, group.bound_device_id or memory
+    if nccl and memory == _CPU and not _backend(group, "cpu", "gloo"):
+        return nccl, group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
     return _gloo(group), _CPU
 
 

@@ -24,7 +24,7 @@ from tests.harness.group import World
 from tests.harness.waiting import wait_for
 
 BACKENDS = pytest.mark.parametrize("backend", ["gloo", "shmd"])
-# Two whole pieces and a part of one.
+# Four whole pieces and a part of one.
 LENGTH = 5_000_003
 
 
@@ -465,6 +465,6 @@ def test_every_rank_shows_the_transfers_progress_and_rank_0_logs_it(world, job):
         group = world("abb").start(load)
         shows(pairs[0][0], b"has taken")
         for screen, _ in pairs:
-            shows(screen, b"copied 8.0 MiB of 19.1 MiB")
+            shows(screen, b"copied 4.0 MiB of 19.1 MiB")
         job.go()
         group.results()
