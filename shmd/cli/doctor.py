@@ -138,8 +138,8 @@ def _daemon(given: str | None) -> Iterator[Finding]:
         yield _ok_or_warning(
             "pool",
             f"{pool.device} uses {format_size(pool.used)} of {format_size(pool.capacity)}",
-            "`shmd top` shows the largest segments. Free some with `shmd rm`, or raise the "
-            "pool's capacity.",
+            "`shmd top` shows the largest segments. Their holders must let go of held ones, and "
+            "`shmd rm NAME` frees a kept one. Or raise the pool's capacity.",
             good=pool.used <= _NEARLY_FULL * pool.capacity,
         )
     same_pids = listing.has_our_pids(link)

@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import os
 import pwd
+import shlex
 import shutil
 import subprocess
 import sys
@@ -241,6 +242,8 @@ def _run(*command: str, hint: str = "") -> str:
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
     except subprocess.CalledProcessError as error:
-        raise CannotStart(f"`{' '.join(command)}` failed: {error.stderr.strip()}{hint}") from error
+        raise CannotStart(
+            f"`{shlex.join(command)}` failed: {error.stderr.strip()}{hint}"
+        ) from error
     except OSError as error:
         raise CannotStart(f"cannot run {command[0]}: {error.strerror}") from error

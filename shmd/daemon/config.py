@@ -70,6 +70,20 @@ class Source:
     # Exit after this many seconds with no client and no segment.
     idle_exit: float | None = None
 
+    @property
+    def how_to_change(self) -> str:
+        """For a refusal that has named a setting."""
+        if self.idle_exit is not None:
+            return (
+                "A client started this daemon, so it reads no settings. Put them in a file, run "
+                "`shmd serve --config FILE --socket-dir DIR --metrics off`, and give your "
+                "programs SHMD_ADDRESS=DIR."
+            )
+        flag = " Its --capacity overrides the file's for the cpu pool." if self.capacity else ""
+        if self.path is None:
+            return f"Put that in a file, and restart the daemon with --config FILE.{flag}"
+        return f"The daemon rereads {self.path} on SIGHUP, which its unit's reload sends.{flag}"
+
     def reread(self) -> "Source":
         if self.path is None:
             return self

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import shlex
 import socket
 import time
 from collections.abc import Iterator
@@ -17,7 +18,8 @@ _LOCK_PATIENCE = 1.0
 
 class AddressTaken(CannotStart):
     def __init__(self, address: Address) -> None:
-        super().__init__(f"another daemon is serving {address}; see `shmd status`")
+        status = f"shmd status --address {shlex.quote(str(address))}"
+        super().__init__(f"another daemon is serving {address}; see `{status}`")
 
 
 @contextlib.contextmanager

@@ -45,7 +45,7 @@ def test_doctor_names_the_daemon_and_covers_every_subject(daemon, doctor):
 def test_doctor_fails_where_no_daemon_answers_and_still_checks_the_rest(doctor, tmp_path):
     report = doctor("--address", str(tmp_path))
     assert f"fail daemon: no daemon answers at {tmp_path}" in report
-    assert f"-> Start one with `shmd serve --socket-dir {tmp_path}`" in report
+    assert f"-> Start one with `shmd serve --socket-dir {tmp_path} --metrics off`" in report
     assert "ok kernel" in report
 
 

@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -110,4 +111,4 @@ def _launch(address: Address) -> None:
         raise DaemonUnavailable(f"cannot start a daemon at {address}: {error}") from error
     if launcher.returncode:
         reason = (launcher.stdout + launcher.stderr).strip()[-2000:]
-        raise DaemonUnavailable(f"`{' '.join(command)}` failed: {reason}")
+        raise DaemonUnavailable(f"`{shlex.join(command)}` failed: {reason}")

@@ -5,6 +5,7 @@ import errno
 import functools
 import math
 import os
+import shlex
 import threading
 import time
 from collections.abc import Callable
@@ -398,7 +399,7 @@ class Link:
             raise errors.with_remedy(
                 errors.PermissionDenied,
                 f"{self.address} is held by uid {connection.peer_uid}, not by you",
-                "Run `shmd serve --socket-dir DIR` and set SHMD_ADDRESS=DIR.",
+                "Run `shmd serve --socket-dir DIR --metrics off` and set SHMD_ADDRESS=DIR.",
             )
         return connection
 
@@ -529,15 +530,17 @@ def _silent(address: Address, past_timeout: bool = False) -> errors.DaemonUnavai
 
 
 def _no_answer(address: Address, failure: OSError) -> errors.DaemonUnavailable:
+    # Without metrics, as another daemon on the node may have their port.
+    serve = f"`shmd serve --socket-dir {shlex.quote(str(address))} --metrics off`"
     if address.location == SYSTEM_FOLDER:
         remedy = (
             "Start it with `systemctl start shmd` or `shmd serve`. If shmd is not meant to be "
             f"installed here, delete {address}, and clients will start their own."
         )
     elif address.abstract:
-        remedy = "A Client starts one unless SHMD_AUTOSTART=0; or run `shmd serve`."
+        remedy = f"A Client with no address starts one unless SHMD_AUTOSTART=0; or run {serve}."
     else:
-        remedy = f"Start one with `shmd serve --socket-dir {address}`."
+        remedy = f"Start one with {serve}."
     problem = f"no daemon answers at {address} ({failure.strerror or failure})"
     return errors.with_remedy(errors.DaemonUnavailable, problem, remedy)
 

@@ -13,7 +13,7 @@ from shmd_client import libc, native
 from shmd_client.connection.link import Link
 from shmd_client.memory.arguments import numpy_dtype
 from shmd_client.memory.backing import back
-from shmd_client.memory.mapping import Mapping
+from shmd_client.memory.mapping import Mapping, why_unmappable
 from shmd_protos.errors import Mismatch, OutOfMemory
 from shmd_protos.units import format_size
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -50,8 +50,7 @@ class CpuMapping(Mapping):
             raise confinement.denied("this process may not map the daemon's memory") from error
         except OSError as error:
             raise OutOfMemory(
-                f"cannot map {format_size(segment.size)} ({error.strerror}): this process has "
-                "reached vm.max_map_count, or its limit on address space (ulimit -v)"
+                f"cannot map {format_size(segment.size)} ({error.strerror}): {why_unmappable()}"
             ) from error
         self.address = self._region.address
 

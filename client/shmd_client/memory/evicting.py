@@ -14,6 +14,7 @@ from typing import TypeVar
 from shmd_client import libc
 from shmd_client.connection.link import Link
 from shmd_client.memory import reservations
+from shmd_client.memory.mapping import why_unmappable
 from shmd_protos.errors import OutOfMemory, Timeout, limit_reached, out_of_memory
 from shmd_protos.framing import close_all
 from shmd_protos.v1 import descriptors_pb2 as wire
@@ -85,10 +86,7 @@ def _set_aside(
     try:
         mmap.mmap(-1, eviction.size + mmap.PAGESIZE, flags, libc.PROT_NONE).close()
     except OSError:
-        shortage = (
-            "this process has reached vm.max_map_count, or its limit on address space (ulimit -v)"
-        )
-        raise out_of_memory(what, eviction.size, None, shortage) from None
+        raise out_of_memory(what, eviction.size, None, why_unmappable()) from None
     try:
         close_all(os.pipe())  # as many as it takes to receive the segment and back it
     except OSError:

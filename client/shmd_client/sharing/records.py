@@ -183,5 +183,5 @@ class _Spool:
             raise OutOfMemory(
                 f"{self._what} needs {format_size(self.size)} for its first {len(self.starts):,} "
                 f'records, and pool "cpu" has a capacity of {format_size(pool.capacity)}. Store '
-                "less, or raise the pool's capacity."
+                "less, or use a daemon with a larger one: `shmd serve --capacity SIZE`."
             )

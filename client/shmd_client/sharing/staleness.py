@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from shmd_protos.advice import removal
 from shmd_protos.labels import creator_of
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -41,7 +42,7 @@ def warn_if_stale(segment: pb.Segment, note: bytes, stacklevel: int) -> None:
             f'"{segment.name}" was built by {creator_of(segment)} with {theirs["where"]}, '
             f"which is not the same code as this call's {ours['where']}. This call gets what that "
             "process built. To build anew, pass another version=, or free the name with "
-            "client.remove() or `shmd rm`.",
+            f"{removal(segment.name)}.",
             StaleWarning,
             stacklevel=stacklevel + 1,
         )

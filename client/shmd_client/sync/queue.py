@@ -160,7 +160,11 @@ class Queue(Primitive):
                 return
             status, current, _ = result
             if status == _TIMED_OUT:
-                raise Full(self._waited(seconds, "room") if seconds else f"{self} is full")
+                problem = self._waited(seconds, "room") if seconds else f"{self} is full"
+                raise Full(
+                    f"{problem}. It has its maxsize of {self.maxsize:,} items: get some, or give "
+                    "put a longer timeout= if another process is getting them."
+                )
             if status == _NO_ROOM:
                 self._extend(mapping, ring, message.size_of(parts))
             else:

@@ -8,16 +8,26 @@ _MAX_DIMENSIONS = 64
 _MAX_NOTE_BYTES = 4096
 # No pool bounds a sparse segment's length. No process could map more than this.
 _MAX_SPARSE_BYTES = 128 << 40
+_WAYS_OUT = {
+    "clients": "A process counts until it exits: end some, or start fewer workers.",
+    "connections": "End some processes, or call client.close() in those that are idle.",
+    "waiters": "Let some finish first, or make these calls from fewer threads and processes.",
+}
 
 
-def check_limit(limit: str, allowed: int, count: int, what: str, remedy: str = "") -> None:
+def check_limit(limit: str, allowed: int, count: int, what: str, how_to_change: str = "") -> None:
     if count >= allowed:
-        raise past_limit(limit, allowed, count, what, remedy)
+        raise past_limit(limit, allowed, count, what, _WAYS_OUT[limit], how_to_change)
 
 
-def past_limit(limit: str, allowed: int, count: int, what: str, remedy: str = "") -> LimitReached:
-    message = f"you have {count:,} {what}, and the daemon allows one user {allowed:,}{remedy}"
-    return limit_reached(limit, allowed, message)
+def past_limit(
+    limit: str, allowed: int, count: int, what: str, way_out: str, how_to_change: str
+) -> LimitReached:
+    message = (
+        f"you have {count:,} {what}, and the daemon allows one user {allowed:,}. {way_out} "
+        f"Or raise `{limit}` under [limits]. {how_to_change}"
+    )
+    return limit_reached(limit, allowed, message.rstrip())
 
 
 def check_id(request_id: str) -> None:

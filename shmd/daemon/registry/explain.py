@@ -3,15 +3,22 @@
 import heapq
 import itertools
 import math
+from collections import Counter
+from collections.abc import Collection
+from typing import TypeVar
 
 from shmd.daemon.registry.eviction import fair_share
-from shmd.daemon.registry.state import Claim, Pool, Segment, User
+from shmd.daemon.registry.state import Claim, Limits, Pool, Segment, User
 from shmd_protos import errors
+from shmd_protos.advice import how_to_let_go, removal
 from shmd_protos.errors import Mismatch, OutOfMemory
 from shmd_protos.locks import pid_of
 from shmd_protos.units import format_duration, format_size
 from shmd_protos.v1 import shmd_pb2 as pb
 
+T = TypeVar("T")
+
+_SAMPLE = 1000
 _ENDINGS = {
     "released": "when its last holder let go; pass keep= to make it outlive its holders",
     "expired": "when its keep ran out",
@@ -41,11 +48,13 @@ def mismatch(entry: Segment | Claim, asked: pb.Spec) -> Mismatch:
     return Mismatch(
         f'"{entry.name}" exists as {describe(entry.spec)}, created by {entry.creator_label}, '
         f"but this call asks for {describe(asked)}. Use another name, or free this one with "
-        "client.remove() or `shmd rm`."
+        f"{removal(entry.name)}."
     )
 
 
-def out_of_memory(pool: Pool, user: User, name: str, size: int, now: float) -> OutOfMemory:
+def out_of_memory(
+    pool: Pool, user: User, name: str, size: int, now: float, limits: Limits
+) -> OutOfMemory:
     if pool.quota is not None and pool.over_quota(user.uid, size) > 0:
         where, limit, used = f'your quota in pool "{pool.name}"', pool.quota, pool.used_by[user.uid]
         setting = "quota"
@@ -57,13 +66,15 @@ def out_of_memory(pool: Pool, user: User, name: str, size: int, now: float) -> O
     if setting == "capacity" and used > pool.used_by[user.uid]:
         share = format_size(int(fair_share(limit, pool.used_by, user.uid)))
         message += f"What other users keep is safe up to a fair share of {share} each. "
-    if largest := _largest(pool, user, now):
-        message += f"Your largest: {largest}. Free one with `shmd rm`, or raise"
+    if size > limit:
+        message += "Ask for less, or raise"
+    elif largest := _largest(pool, user, now):
+        message += f"{largest}Or raise"
     else:
         message += "None of it is yours. Raise"
-    return errors.out_of_memory(
-        name and f'"{name}"', size, free, f"{message} the pool's {setting}."
-    )
+    table = "cpu" if pool.name == "cpu" else "gpu"
+    message += f" the pool's {setting}, under [pools.{table}]. {limits.how_to_change}"
+    return errors.out_of_memory(name and f'"{name}"', size, free, message.rstrip())
 
 
 def gpu_full(
@@ -83,16 +94,92 @@ def gpu_full(
     shortage = (
         f"{pool.name} has {left} of {format_size(total)} free. Its pool uses {format_size(used)}; "
         "the rest is in processes' contexts and own tensors. "
-        + (f"Your largest: {largest}. " if largest else "")
+        + largest
         + "`shmd doctor` lists the processes, and torch.cuda.empty_cache() frees torch's reserve."
     )
     return errors.out_of_memory(name and f'"{name}"', size, free, shortage)
 
 
+def most_segments(user: User) -> str:
+    """What the user's segments mostly are, and how to have fewer."""
+    owners = [_owner(s) for s in _sample(user.segments.values()) if not s.condemned]
+    if not owners:
+        return "Wait for other users to free some."
+    kind = Counter(owner.spec.kind for owner in owners).most_common(1)[0][0]
+    of_kind = Counter(owner for owner in owners if owner.spec.kind == kind)
+    example, parts = of_kind.most_common(1)[0]
+    carries = parts > 1
+    what = f"belong to a {kind}" if carries else f'are of kind "{kind}"'
+    return f"The greatest number {what}, such as {title(example)}: {_way_out(example, carries)}."
+
+
+def most_tickets(user: User) -> str:
+    sample = _sample(user.tickets.values())
+    carrier = Counter(t.parent and _owner(t.parent) for t in sample).most_common(1)[0][0]
+    if carrier:
+        where = f"{carrier.spec.kind} {title(carrier)}"
+        return f"The greatest number are for what is in {where}: {_way_out(carrier, True)}."
+    example = next(ticket.segment for ticket in sample if not ticket.parent)
+    return (
+        f"Each pickle of a shmd tensor or handle, such as {title(example)}, has one until it is "
+        "unpickled: receive what was sent, or send names and attach to them."
+    )
+
+
+def _sample(things: Collection[T]) -> list[T]:
+    """Looking at each of 100,000 would hold up other clients."""
+    return list(itertools.islice(things, 0, None, len(things) // _SAMPLE + 1))
+
+
+def _owner(segment: Segment) -> Segment:
+    """The queue or channel that a ring, an item or a version is in. Otherwise itself."""
+    if segment.parent:
+        return segment.parent
+    if not segment.name or segment.unnamed:
+        for bound in segment.bounds:
+            if isinstance(bound, Segment):
+                return bound.parent or bound
+    return segment
+
+
 def _largest(pool: Pool, user: User, now: float, but: Segment | None = None) -> str:
-    own = (s for s in user.segments.values() if s.pool is pool and not s.condemned and s is not but)
-    largest = heapq.nlargest(3, own, key=lambda segment: segment.size)
-    return ", ".join(f"{title(s)} {format_size(s.size)} ({_why_alive(s, now)})" for s in largest)
+    """Whole sentences, with the way to free the first. Empty if the user has nothing there."""
+    sizes: dict[Segment, int] = {}
+    for segment in user.segments.values():
+        if segment.pool is pool and not segment.condemned and segment is not but:
+            owner = _owner(segment)
+            sizes[owner] = sizes.get(owner, 0) + segment.size
+    if not (largest := heapq.nlargest(3, sizes, key=sizes.__getitem__)):
+        return ""
+    each = (f"{title(s)} {format_size(sizes[s])} ({_why_alive(s, now)})" for s in largest)
+    first = largest[0]
+    way_out = _way_out(first, carries=bool(first.carried or first.generations))
+    return f"Your largest: {', '.join(each)}. To free the first, {way_out}. "
+
+
+def _way_out(segment: Segment, carries: bool) -> str:
+    """Every step that it takes. Removing a name frees nothing that a process still holds."""
+    kind, steps = segment.spec.kind, []
+    if carries and segment.leases and kind == "queue":
+        return "get items from that queue; one that is created with maxsize= makes put wait instead"
+    if carries and segment.leases and kind == "channel":
+        return (
+            "have its readers drop old versions, and lower history=; a publish needs room for "
+            "one version more than that"
+        )
+    if segment.claim:
+        return "let the call that is filling it end"
+    if segment.leases:
+        steps.append(how_to_let_go(kind))
+    if carrier := next((b for b in segment.bounds if isinstance(b, Segment)), None):
+        steps.append(f"take it out of {carrier.spec.kind} {title(carrier)}")
+    elif any(ticket.lent for ticket in segment.tickets):
+        steps.append("unpickle each copy that was sent")
+    # What only a timer keeps gives way by itself.
+    stays = segment.keep == math.inf or segment.unevictable or not steps
+    if stays and segment.name and not segment.unnamed:
+        steps.append(f"remove its name with {removal(segment.name)}")
+    return ", and ".join(steps) or how_to_let_go(kind)
 
 
 def absence(user: User, request: pb.AcquireRequest, now: float) -> str:
@@ -129,4 +216,4 @@ def _why_alive(segment: Segment, now: float) -> str:
     if segment.deadline() > now:
         marked = ", unevictable" if segment.unevictable else ""
         return f"kept for {format_duration(segment.deadline() - now)} more{marked}"
-    return f"version {segment.generation}" if segment.parent else "in transit"
+    return "in transit"

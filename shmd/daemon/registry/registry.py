@@ -35,8 +35,9 @@ ORPHAN_TICKET_SECONDS = 600.0
 _MAX_RECEIPTS = 256
 _ENDED_DESCRIPTIONS = 1024
 _MAX_GENERATION = 2**63 - 1
-_MORE_SEGMENTS = (
-    ". Each costs it a descriptor: free some, or start it with a higher `ulimit -Hn` (LimitNOFILE)."
+_MORE_DESCRIPTORS = (
+    "Each segment costs the daemon a descriptor: for many more, start it with a higher "
+    "`ulimit -Hn` (LimitNOFILE). One that a client starts has that client's."
 )
 
 # Gives a new segment its memory, that of the former segment with the given id if there is one.
@@ -169,7 +170,8 @@ class Registry(Lifetimes):
             segment.keep = request.keep
             self.bind(user, segment)
             return Grant(segment, "created")
-        check_limit("waiters", self.limits.waiters, len(user.claims), "names being filled")
+        allowed, how = self.limits.waiters, self.limits.how_to_change
+        check_limit("waiters", allowed, len(user.claims), "names being filled", how)
         claim = Claim(request.request_id, client, request.name, request.variant, spec, request.keep)
         if spec.HasField("nbytes"):
             claim.segment = self._create(client, request, spec, now)
@@ -218,7 +220,7 @@ class Registry(Lifetimes):
             return
         plan = eviction.plan(user, eviction.of_memory(pool, user, more), now, spared=[segment])
         if plan.unmet:
-            raise explain.out_of_memory(pool, user, segment.name, more, now)
+            raise explain.out_of_memory(pool, user, segment.name, more, now, self.limits)
         self.evict(plan.victims, now)
         segment.size += more
         pool.charge_bytes(user.uid, more)
@@ -352,7 +354,7 @@ class Registry(Lifetimes):
         parent = None if named else user.segments.get(request.parent)
         plan = eviction.plan(user, self.shortages(user, pool, size), now, spared=[parent])
         if plan.unmet in ("quota", "capacity"):
-            raise explain.out_of_memory(pool, user, name, size, now)
+            raise explain.out_of_memory(pool, user, name, size, now, self.limits)
         if plan.unmet:
             raise self._limit_reached(plan.unmet, user)
         cached = pool.cached_for(client, size) if recycle else None
@@ -374,14 +376,23 @@ class Registry(Lifetimes):
         return segment
 
     def _limit_reached(self, limit: str, user: User) -> errors.LimitReached:
-        if limit == "descriptors":
-            message = f"the daemon has {len(self.segments):,} segments, all that it can"
-            return errors.limit_reached(limit, None, message + _MORE_SEGMENTS)
+        limits, how = self.limits, self.limits.how_to_change
         if limit == "tickets":
-            return past_limit(limit, self.limits.tickets, len(user.tickets), "unredeemed tickets")
+            count, way_out = len(user.tickets), explain.most_tickets(user)
+            return past_limit(limit, limits.tickets, count, "unredeemed tickets", way_out, how)
+        way_out = explain.most_segments(user)
+        if limit == "descriptors":
+            message = (
+                f"the daemon has {len(self.segments):,} segments, all that it can, and "
+                f"{len(user.segments):,} are yours. {way_out} {_MORE_DESCRIPTORS}"
+            )
+            return errors.limit_reached(limit, None, message)
         count = sum(pool.descriptors_by[user.uid] for pool in self.pools.values())
         counted = "segments, counting a GPU's twice" if count > len(user.segments) else "segments"
-        return past_limit(limit, self.limits.segments, count, counted, _MORE_SEGMENTS)
+        # This near to the daemon's own limit, a higher setting alone would gain little.
+        if limits.segments >= limits.all_segments * 3 // 4:
+            how = f"{how} {_MORE_DESCRIPTORS}".lstrip()
+        return past_limit(limit, limits.segments, count, counted, way_out, how)
 
     def _publish_claim(self, client: Client, segment: Segment, claim_id: str, now: float) -> None:
         claim = client.user.claims.get(claim_id)
@@ -456,7 +467,7 @@ class Registry(Lifetimes):
                 "max_keep",
                 pool.max_keep,
                 f'pool "{pool.name}" allows a keep of at most {format_duration(pool.max_keep)}, '
-                f"not {format_duration(keep)}",
+                f"not {format_duration(keep)}. Pass keep={pool.max_keep:.15g} or less.",
             )
 
 

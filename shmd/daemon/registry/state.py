@@ -26,6 +26,8 @@ class Limits:
     connections: int = 8192
     waiters: int = 8192
     tickets: int = 200_000
+    # For refusals: how this daemon is given other settings.
+    how_to_change: str = ""
 
 
 @dataclass(eq=False, slots=True)

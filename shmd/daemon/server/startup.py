@@ -58,7 +58,7 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     loop.set_exception_handler(_crash)
     leases.check_kernel()
     channel = socket.socket(fileno=launch.channel)
-    runtime = Runtime(_limits(settings), Journal(channel))
+    runtime = Runtime(_limits(settings, launch.source), Journal(channel))
     cpu = runtime.add_pool(CpuBackend(), settings.pool("cpu"))
     # A full collection stops every call, and would spend most of its time on imported modules.
     gc.freeze()
@@ -99,7 +99,7 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     await asyncio.gather(server.wait_for_termination(), watching)
 
 
-def _limits(settings: config.Settings) -> Limits:
+def _limits(settings: config.Settings, source: config.Source) -> Limits:
     """Divide the descriptors between segments and connections, and let no user have them all."""
     descriptors = raise_file_limit()
     segments = descriptors * 3 // 4
@@ -107,7 +107,8 @@ def _limits(settings: config.Settings) -> Limits:
         "segments": min(Limits.segments, segments * 3 // 4),
         "connections": min(Limits.connections, max(descriptors // 12, 64)),
     }
-    return Limits(all_segments=segments, **{**defaults, **settings.limits})
+    chosen = {**defaults, **settings.limits}
+    return Limits(all_segments=segments, how_to_change=source.how_to_change, **chosen)
 
 
 def _expose(metrics: Metrics, settings: config.Settings, strict: bool) -> str:

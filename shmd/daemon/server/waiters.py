@@ -36,8 +36,8 @@ class Waiters:
 
     def add(self, client: Client, request: pb.AcquireRequest, now: float) -> asyncio.Future[Grant]:
         """Cancelling the future ends the wait."""
-        allowed = self._registry.limits.waiters
-        check_limit("waiters", allowed, self._counts[client.user], "waiting calls")
+        allowed, how = self._registry.limits.waiters, self._registry.limits.how_to_change
+        check_limit("waiters", allowed, self._counts[client.user], "waiting calls", how)
         waiter = _Waiter(client, request, now, asyncio.get_running_loop().create_future())
         self._by_name.setdefault((client.user, request.name), {})[waiter] = None
         self._counts[client.user] += 1
