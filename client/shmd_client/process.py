@@ -63,8 +63,8 @@ no_fork = threading.RLock()
 # registered before shmd's are running, so code that a destructor can reach must not rely on it.
 pid = os.getpid()
 
-# How many times this process and its ancestors have forked. It changes only under `no_fork`.
-forks = 0
+# Holds the object that `since_last_fork` returns.
+_since_last_fork: list[object] = []
 
 _actions: defaultdict[AfterFork | AtExit, list[Callable[[], object]]] = defaultdict(list)
 _uninherited: "weakref.WeakSet[_Closable]" = weakref.WeakSet()
@@ -78,6 +78,14 @@ def register(step: AfterFork | AtExit, action: Callable[[], object]) -> None:
 def close_in_children(end: _Closable) -> None:
     """A child's copy of a socket would keep the leases queued in it, and hide our death."""
     _uninherited.add(end)
+
+
+def since_last_fork() -> object:
+    """The same object until this process next forks."""
+    with no_fork:
+        if not _since_last_fork:
+            _since_last_fork.append(object())
+        return _since_last_fork[0]
 
 
 def is_interrupting() -> bool:
@@ -119,12 +127,6 @@ def _arrange_exit(_: object = None) -> None:
         multiprocessing.util.Finalize(None, _run, (step,), exitpriority=step.value)  # noqa: TID251
 
 
-def _before_fork() -> None:
-    global forks
-    no_fork.acquire()
-    forks += 1
-
-
 def _after_fork_in_child() -> None:
     global pid
     pid = os.getpid()
@@ -136,8 +138,10 @@ def _after_fork_in_child() -> None:
     _run(*AfterFork)
 
 
+# A C function, which a Ctrl-C cannot cut short. Registered first, it runs with `no_fork` held.
+os.register_at_fork(before=_since_last_fork.clear)  # noqa: TID251
 os.register_at_fork(  # noqa: TID251
-    before=_before_fork, after_in_parent=no_fork.release, after_in_child=_after_fork_in_child
+    before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=_after_fork_in_child
 )
 _arrange_exit()
 # A multiprocessing child drops all finalizers when it starts, which is after it has been forked

@@ -13,7 +13,6 @@ import torch
 from shmd_protos.errors import ShmdError
 
 _LOADER, _BACKEND = "shmd.DataLoader", 'the "shmd" backend'
-_ITERATOR = "torch.utils.data.dataloader._MultiProcessingDataLoaderIter"
 
 # What each feature needs. A name's key is the attribute of this module that gives its value.
 _FEATURES = {
@@ -46,10 +45,6 @@ _FEATURES = {
     },
     "shmd.spawn": {"when_cuda_starts": "torch.cuda._lazy_call"},
     _LOADER: {
-        "get_iterator": "torch.utils.data.DataLoader._get_iterator",
-        "check_worker_number": "torch.utils.data.DataLoader.check_worker_number_rationality",
-        "WorkerIterator": _ITERATOR,
-        "shutdown_workers": f"{_ITERATOR}._shutdown_workers",
         "ExceptionWrapper": "torch._utils.ExceptionWrapper",
         "default_collate_fn_map": "torch.utils.data._utils.collate.default_collate_fn_map",
         "collate_tensor_fn": "torch.utils.data._utils.collate.collate_tensor_fn",
@@ -98,18 +93,16 @@ OLDEST_NAMES = ("_shutdown_backend",)
 
 if TYPE_CHECKING:
     from torch._utils import ExceptionWrapper as ExceptionWrapper
-    from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
     neg_view = torch._neg_view
     cuda_tensor_over: Callable[[dict[str, Any], Any], torch.Tensor]
-    WorkerIterator = _MultiProcessingDataLoaderIter
 
 
 def __getattr__(alias: str) -> Any:
     if alias not in _ALIASES:
         raise AttributeError(f"module {__name__!r} has no attribute {alias!r}")
     if NAMES[_ALIASES[alias]] == _LOADER:
-        # An override would go unused in silence, and a worker's error is its death.
+        # All at once, in the main process: in a worker, the error would be its death.
         _require(_LOADER)
     globals()[alias] = value = find(_ALIASES[alias])
     return value

@@ -37,18 +37,16 @@ Offer = tuple[int, int, int, list[int]]
 _NO_OFFER: Offer = 0, 0, 0, []
 
 
-def _exposures() -> int:
-    """Grows whenever another process may have got hold of one of this process's batches."""
-    # The lock waits out a fork that has been counted but not yet made.
-    with process.no_fork:
-        return process.forks + reducers.tickets_made[KIND]
+def _exposures() -> object:
+    """Changes whenever another process may have got hold of one of this process's batches."""
+    return process.since_last_fork(), reducers.tickets_made[KIND]
 
 
 class _Batch(NamedTuple):
     mapping: Mapping
     # Every storage of the batch is over this array, and keeps it alive.
     memory: weakref.ref[Memory]
-    exposures: int
+    exposures: object
 
 
 class Spares:
