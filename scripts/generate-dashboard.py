@@ -116,6 +116,13 @@ ROWS = {
         ),
         graph("Memory saved", WOULD_COST, "bytes", ("{{pool}}", f"sum by (pool) ({SAVED})")),
         graph(
+            "Sample caches",
+            "Memory that caches have filled, which is part of the pool's use.",
+            "bytes",
+            ("{{instance}}", f"sum by (instance) (shmd_sample_cache_bytes{{{POOL}}})"),
+            stacked=True,
+        ),
+        graph(
             "Segments",
             "Filling: not published yet. Kept: alive with no holder.",
             "short",

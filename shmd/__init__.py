@@ -22,6 +22,10 @@ from shmd_protos.version import __version__ as __version__
 _LAZY = {
     "DataLoader": "shmd_client.loader.dataloader",
     "Barrier": "shmd_client.sync.barrier",
+    "Cache": "shmd_client.sharing.cache",
+    "CacheFullWarning": "shmd_client.sharing.cache",
+    "CacheStats": "shmd_client.sharing.cache",
+    "CachedDataset": "shmd_client.cached_dataset",
     "Channel": "shmd_client.sharing.channel",
     "CheckpointError": "shmd_client.checkpoints.disk",
     "Checkpoints": "shmd_client.checkpoints.steps",
@@ -42,6 +46,7 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
+    from shmd_client.cached_dataset import CachedDataset as CachedDataset
     from shmd_client.checkpoints.disk import CheckpointError as CheckpointError
     from shmd_client.checkpoints.steps import Checkpoints as Checkpoints
     from shmd_client.client import Client as Client
@@ -50,6 +55,9 @@ if TYPE_CHECKING:
     from shmd_client.loader.context import loader_context as loader_context
     from shmd_client.loader.dataloader import DataLoader as DataLoader
     from shmd_client.memory.mapping import PrivateMemoryWarning as PrivateMemoryWarning
+    from shmd_client.sharing.cache import Cache as Cache
+    from shmd_client.sharing.cache import CacheFullWarning as CacheFullWarning
+    from shmd_client.sharing.cache import CacheStats as CacheStats
     from shmd_client.sharing.channel import Channel as Channel
     from shmd_client.sharing.private import private_bytes as private_bytes
     from shmd_client.sharing.records import Records as Records

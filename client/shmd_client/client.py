@@ -21,6 +21,8 @@ from shmd_client.memory import arguments, segments
 from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.mapping import Mapping
 from shmd_client.sharing import building, objects, records
+from shmd_client.sharing import cache as caches
+from shmd_client.sharing.cache import Cache
 from shmd_client.sharing.channel import Channel
 from shmd_client.sharing.records import Records
 from shmd_client.sync import handle
@@ -213,6 +215,21 @@ class Client:
             request.variant = building.variant_of(version, spec.pool)
             return records.records(self._link, request, build, across)
 
+    def cache(
+        self,
+        name: str,
+        capacity: int | str,
+        *,
+        version: str | int = "",
+        keep: float | str | None = None,
+    ) -> Cache:
+        """Values that are built at first use, by any process. It takes memory only as it fills."""
+        variant = building.variant_of(version, "cpu")
+        spec = Cache.spec_for(capacity, variant)
+        request = self._request(name, spec, None, create=True, keep=keep)
+        request.variant = variant
+        return Cache.open(self._link, request, self._timeout)
+
     def channel(self, name: str, *, history: int = 1, keep: float | str | None = None) -> Channel:
         """Versions of an object. Each `publish` through this handle leaves the newest `history`."""
         request = self._request(name, Channel.spec(0), None, create=True, keep=keep)
@@ -242,6 +259,7 @@ class Client:
         request = pb.RemoveRequest(request_id=new_id(), name=name, missing_ok=bool(missing_ok))
         self._link.call("Remove", request, pb.RemoveReply)
         handle.let_go(self._link, name)
+        caches.let_go(self._link, name)
         objects.let_go(self._link, name)
 
     def list(self, prefix: str = "") -> builtins.list[listing.SegmentInfo]:

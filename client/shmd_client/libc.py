@@ -1,6 +1,7 @@
 """mmap and its kin. Python's own module keeps a descriptor per mapping."""
 
 import ctypes
+import functools
 import os
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -9,10 +10,14 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.mprotect.argtypes = _libc.madvise.argtypes
+_libc.malloc.restype = ctypes.c_void_p
+_libc.malloc.argtypes = [ctypes.c_size_t]
+_libc.free.argtypes = [ctypes.c_void_p]
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 PROT_NONE = 0
 MAP_NORESERVE = 0x4000
+MADV_DONTDUMP = 16
 MADV_COLLAPSE = 25
 
 munmap = _libc.munmap
@@ -36,6 +41,16 @@ def trim_heap() -> None:
     """Give the kernel what malloc is keeping. Only glibc keeps much, and only it has the call."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
+
+
+@functools.cache
+def let_heap_keep_batches() -> None:
+    """Have glibc keep up to 60 MiB of freed memory for reuse, instead of a few hundred KiB.
+
+    It keeps twice the size of the largest block that has been freed, if that is under 32 MiB. So
+    this frees one, untouched. Unlike mallopt, that leaves the user's own settings in force.
+    """
+    _libc.free(_libc.malloc(30 << 20))
 
 
 def madvise(address: int, size: int, advice: int) -> bool:

@@ -9,6 +9,8 @@ from shmd_protos.errors import InvalidRequest
 MAX_NAME_BYTES = 1024
 MAX_NAMESPACE_BYTES = 255
 MAX_FULL_NAME_BYTES = MAX_NAME_BYTES + MAX_NAMESPACE_BYTES + 2
+# The one kind of segment that the daemon knows by name, to report its bytes.
+CACHE_KIND = "cache"
 
 
 def check_text(text: object, what: str, limit: int) -> str:

@@ -103,7 +103,7 @@ def ls(
                 _title(info),
                 *[user_name(info.uid)] * others,
                 _contents(info, devices.get(info.device, info.device)),
-                format_size(info.nbytes),
+                _size(info),
                 _why_alive(info),
             ]
             for info in found
@@ -117,6 +117,15 @@ def ls(
 def _title(info: SegmentInfo) -> str:
     name = info.name or f"(unnamed {info.id:016x})"
     return name + (f" @{info.version}" if info.version else "") + " (removed)" * info.removed
+
+
+def _size(info: SegmentInfo) -> str:
+    limit = "" if info.capacity is None else f" of {format_size(info.capacity)}"
+    return format_size(info.nbytes) + limit
+
+
+def _charged(entry: pb.Entry) -> int:
+    return entry.segment.charged or entry.segment.size
 
 
 def _why_alive(info: SegmentInfo) -> str:
@@ -197,7 +206,7 @@ def _view(link: Link, width: int, height: int) -> Text:
     room = height - len(pools) - 6  # the heading, two more tables' headings and the blank lines
     users = _users(reply, entries, max(room // 3, 1))
     count = max(room - len(users) + 1, 1)
-    largest = heapq.nlargest(count, entries, key=lambda entry: entry.segment.size)
+    largest = heapq.nlargest(count, entries, key=_charged)
     view = Text(no_wrap=True, overflow="ellipsis")
     for first, *rest in ([heading], pools, users, _segments(link, reply, largest, width)):
         view.append("\n\n" if view else "").append(first, style="bold")
@@ -209,7 +218,7 @@ def _users(reply: pb.StatusReply, entries: Sequence[pb.Entry], limit: int) -> li
     used, kept, segments = (Counter[tuple[str, str]]() for _ in range(3))
     unlisted = Counter({pool.name: pool.used for pool in reply.pools})
     for entry in entries:
-        pool, size = entry.segment.spec.pool, entry.segment.size
+        pool, size = entry.segment.spec.pool, _charged(entry)
         key = user_name(entry.uid), pool
         used[key] += size
         kept[key] += size * (entry.state == "kept")
@@ -241,7 +250,7 @@ def _segments(
             _title(info),
             user_name(info.uid),
             devices.get(info.device, info.device),
-            format_size(info.nbytes),
+            _size(info),
             _why_alive(info),
         ]
         for info in sorted(listing.describe(link, largest), key=lambda info: -info.nbytes)

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 import shmd
 import shmd_client.distributed.group  # noqa: F401
+from tests.chaos.cache_workload import samples
 
 DataLoader = shmd.DataLoader  # loaded here, once, so that a new process starts at once
 
@@ -198,7 +199,7 @@ def glutton(client, chooser, folder):
 
 
 CAST = [
-    *[tensors, messages, versions, objects, ledger, meetings] * 2,
+    *[tensors, messages, versions, objects, ledger, meetings, samples] * 2,
     batches,
     collectives,
     glutton,

@@ -138,6 +138,35 @@ class Channel:
         assert channel.publish(None) == 7
 
 
+class Cache:
+    def items():
+        """Every kind of key and of value, and enough of them for an index of several levels."""
+        keys = [-1, 2**64, "text", "\udcff", b"bytes", (), (1, "1", b"1")]
+        values = [b"raw", "pickled", grid().t(), np.arange(6).reshape(2, 3).T, bytes(50_000)]
+        values += [bytearray(600), torch.nn.Parameter(grid())]
+        return [*zip(keys, values, strict=True), *((n, n) for n in range(300))]
+
+    def make(client, name):
+        dataset = shmd.CachedDataset(range(300), name, "3MiB", version=2, client=client, **KEPT)
+        for key, value in [*Cache.items(), ("aliased", arrays())]:
+            dataset.cache.get(key, giving(value))
+
+    def check(client, name):
+        cache = client.cache(name, "3MiB", version=2)
+        assert (cache.stats().misses, len(cache), client.list(name)[0].nbytes) == (
+            308,
+            308,
+            2 << 20,
+        )
+        for key, expected in Cache.items():
+            assert_same(cache.get(key, None), expected)
+        assert_whole(cache.get("aliased", None))
+        cache.get("next", giving(bytes(2 << 20)))
+        assert (cache.get("next", None), len(cache)) == (bytes(2 << 20), 309)
+        with pytest.raises(shmd.Mismatch, match="dataset of 300"):
+            shmd.CachedDataset(range(3), name, "3MiB", version=2, client=client)
+
+
 class Counter:
     def make(client, name):
         client.counter(name, **KEPT).add(-(2**40))
@@ -207,5 +236,5 @@ class Queue:
 
 SAMPLES = {
     kind.__name__.lower(): kind
-    for kind in (Tensor, Object, Records, Channel, Counter, Event, Lock, Barrier, Queue)
+    for kind in (Tensor, Object, Records, Channel, Cache, Counter, Event, Lock, Barrier, Queue)
 }

@@ -153,6 +153,13 @@ def test_an_older_client_works_beside_a_new_one(start_daemon, rank, old_rank, ve
     assert_all_ends_well(daemon, version, old, new)
 
 
+def test_an_older_daemon_serves_a_cache_and_charges_all_of_it(start_daemon, tree, tmp_path):
+    daemon = start_daemon(env=importing_from(tree), prefix=["env", "-C", str(tmp_path)])
+    with daemon.client().cache("cache", "8MiB") as cache:
+        cache.get(0, lambda: bytes(5 << 20))
+        assert (cache.get(0, None), daemon.used()) == (bytes(5 << 20), 8 << 20)
+
+
 def test_a_running_daemon_is_upgraded_by_sighup(
     start_daemon, rank, old_rank, version, tree, tmp_path
 ):

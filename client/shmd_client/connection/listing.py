@@ -39,6 +39,8 @@ class SegmentInfo:
     creator_label: str = ""
     holder_labels: list[str] = field(default_factory=list)
     unevictable: bool = False
+    # For a cache, the most that it may grow to. Its `nbytes` is what it has taken so far.
+    capacity: int | None = None
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,8 @@ def _info(entry: pb.Entry, holders: list[int]) -> SegmentInfo:
         shape=tuple(spec.shape),
         dtype=spec.dtype,
         device=spec.pool,
-        nbytes=spec.nbytes,
+        nbytes=segment.charged or spec.nbytes,
+        capacity=spec.nbytes if segment.charged else None,
         state=entry.state,
         holders=holders,
         expires=entry.expires if entry.HasField("expires") else None,

@@ -79,6 +79,39 @@ def close_all(descriptors: list[int], /) -> None:
     """Close them and empty the list."""
 
 def copy_past_cache(to: int, source: int, length: int, /) -> None: ...
+def copy_bytes(to: int, source: int, length: int, /) -> None: ...
+def view_bytes(address: int, length: int, /) -> memoryview:
+    """Read-only. It does not keep the memory alive."""
+
+def cache_header_size(capacity: int, /) -> int: ...
+
+class CacheTable:
+    """A cache's keys and values, in the segment at `address`, which `memory` keeps mapped."""
+
+    def __new__(
+        cls,
+        memory: object,
+        address: int,
+        capacity: int,
+        loads: Callable[[bytes | memoryview], Any],
+        loads_with_arrays: Callable[[bytes | memoryview, int], Any],
+        refuse_key: Callable[[object], object],
+        /,
+    ) -> Self: ...
+    def find(self, key: object, /) -> Any:
+        """A copy of the value, or the table itself if there is none. Counts a hit or a miss."""
+
+    def has(self, key: object, /) -> bool: ...
+    def put(
+        self, key: object, kind: int, size: int, parts: tuple[bytes | tuple[int, int], ...], /
+    ) -> int:
+        """0 once the key has a value. Otherwise how far the segment must first be backed."""
+
+    def extend(self, backed: int, /) -> int:
+        """Notes that the segment is backed at least so far, and returns how far it is."""
+
+    def counts(self) -> tuple[int, int, int, int]:
+        """Hits, misses, items, and bytes in use."""
 
 _View = tuple[int, int, int, bytes | None, object] | None
 _Reduction = tuple[int, int, float]

@@ -22,4 +22,5 @@ from shmd_client.tensors.storage import restore as restore
 from shmd_client.tensors.storage import sparse as sparse
 from shmd_client.tensors.storage import storage_over as storage_over
 from shmd_client.tensors.storage import tensor_of as tensor_of
+from shmd_client.tensors.storage import uninitialised as uninitialised
 from shmd_client.tensors.storage import view as view

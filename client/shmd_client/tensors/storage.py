@@ -13,6 +13,8 @@ from shmd_client.memory.mapping import Mapping
 from shmd_client.tensors.arguments import find_dtype
 from shmd_protos.errors import Mismatch
 
+_CPU = torch.device("cpu")
+
 
 def storage_over(memory: npt.NDArray[np.uint8], offset: int, nbytes: int) -> torch.UntypedStorage:
     """It keeps `memory` alive."""
@@ -25,6 +27,11 @@ def private_storage(data: bytearray) -> torch.UntypedStorage:
         return torch.UntypedStorage(0)
     # A clone, since torch can neither resize nor share a storage that it did not allocate.
     return torch.frombuffer(data, dtype=torch.uint8).clone().untyped_storage()
+
+
+def uninitialised(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    """On the CPU, whatever the default device is."""
+    return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=_CPU)
 
 
 def tensor_of(mapping: Mapping, through: str | None = None) -> torch.Tensor:

@@ -174,6 +174,12 @@ class Operations:
             self._registry.trim(self._registry.pools["cpu"], user)
         return _DONE
 
+    def grow(self, caller: Caller, request: wire.Grow) -> Answer:
+        with self._runtime.transaction() as now:
+            client = self._runtime.client_for(caller.token)
+            self._registry.grow(client, request.segment, request.charged, now)
+        return _DONE
+
     def protect(self, caller: Caller, request: wire.Protect) -> Answer:
         with self._runtime.transaction():
             client = self._runtime.client_for(caller.token)
@@ -223,9 +229,8 @@ class Operations:
         ):
             return False
         pool = self._registry.pools.get(request.spec.pool)
-        return bool(
-            pool and self._registry.shortages(client.user, pool, pool.round_up(request.spec.nbytes))
-        )
+        nbytes = request.spec.sparse or request.spec.nbytes
+        return bool(pool and self._registry.shortages(client.user, pool, pool.round_up(nbytes)))
 
     async def _grant(
         self, caller: Caller, request: Wanted, finish: Callable[[Client, Grant, str], T]

@@ -221,7 +221,7 @@ class Runtime:
             self._memory[segment.id] = self._memory.pop(recycled_from)
         else:
             try:
-                self._memory[segment.id] = self.backends[segment.spec.pool].create(segment.size)
+                self._memory[segment.id] = self.backends[segment.spec.pool].create(segment.length)
             except OSError as error:
                 raise _out_of_descriptors(error) from error
         self._watcher.add(segment, self._file_of(segment))

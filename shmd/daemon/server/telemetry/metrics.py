@@ -22,7 +22,7 @@ from shmd.daemon.persistence.launch import Launch
 from shmd.daemon.registry.state import Reason
 from shmd.daemon.server.gpus import Gpus
 from shmd.daemon.server.runtime import Runtime
-from shmd_protos.names import user_name
+from shmd_protos.names import CACHE_KIND, user_name
 from shmd_protos.version import __version__
 
 log = logging.getLogger(__name__)
@@ -77,12 +77,14 @@ class Metrics(Collector):
         runtime, registry, now = self._runtime, self._runtime.registry, time.monotonic()
         pools = registry.pools
         states = {(pool, state): 0 for pool in pools for state in _STATES}
-        saved, kept, longest = (dict.fromkeys(pools, 0.0) for _ in range(3))
+        saved, kept, longest, caches = (dict.fromkeys(pools, 0.0) for _ in range(4))
         leases = 0
         for segment in registry.segments.values():
             pool, holders = segment.spec.pool, len(segment.leases)
             states[pool, segment.state] += 1
             leases += holders
+            if segment.spec.kind == CACHE_KIND:
+                caches[pool] += segment.size
             if holders:
                 saved[pool] += (holders - 1) * segment.size
             elif segment.idle_since is not None:
@@ -102,6 +104,7 @@ class Metrics(Collector):
             gauge("pool_kept_bytes", "Used memory that has no holder.", "pool", kept),
             gauge("longest_kept_seconds", "Longest time without a holder.", "pool", longest),
             gauge("saved_bytes", "What private copies would have cost on top.", "pool", saved),
+            gauge("sample_cache_bytes", "Used memory that is in sample caches.", "pool", caches),
             gauge("segments", "Segments by state.", "pool state", states),
             gauge("leases", "Pairs of a holder and a segment.", "", {(): leases}),
             gauge("clients", "Live client processes.", "", {(): len(registry.clients)}),

@@ -1,0 +1,252 @@
+"""The sample cache on JPEG files, beside no cache, a dict in each worker, and LMDB."""
+
+import contextlib
+import functools
+import os
+import pickle
+import random
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from unittest import mock
+
+import lmdb
+import numpy as np
+import torch
+from PIL import Image
+
+import shmd
+from benchmarks.measure import Row, faster, medians, within
+from shmd_protos.units import format_size
+from tests.harness.daemon import Daemon
+from tests.harness.memory import memory_of
+from tests.harness.rank import Rank
+
+FILES, SAMPLES, BATCH, WORKERS = 32, 512, 32, 2
+SAMPLE_BYTES = 224 * 224 * 3
+
+
+class Photos(torch.utils.data.Dataset):
+    """Files of ImageNet's usual size, decoded and resized. Each serves for several samples."""
+
+    def __init__(self, folder: Path, length: int = SAMPLES) -> None:
+        self.folder, self.length = folder, length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        with Image.open(self.folder / f"{index % FILES}.jpg") as image:
+            resized = image.resize((224, 224), Image.Resampling.BILINEAR)
+        return torch.from_numpy(np.array(resized)), index
+
+
+class InDict(Photos):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.samples: dict[int, tuple[torch.Tensor, int]] = {}
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        if index not in self.samples:
+            self.samples[index] = super().__getitem__(index)
+        pixels, label = self.samples[index]
+        return pixels.clone(), label
+
+
+class InLmdb(Photos):
+    """Each sample as a pickle of an array and a label, read with one transaction and one copy."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.path = str(folder / type(self).__name__)
+        photos = [Photos(folder)[index][0].numpy() for index in range(FILES)]
+        with lmdb.open(self.path, map_size=1 << 32) as store, store.begin(write=True) as writer:
+            for index in range(SAMPLES):
+                writer.put(b"%d" % index, self.encode(photos[index % FILES], index))
+
+    @functools.cached_property
+    def reader(self) -> lmdb.Transaction:
+        return lmdb.open(self.path, readonly=True, lock=False).begin(buffers=True)
+
+    def encode(self, pixels: np.ndarray, label: int) -> bytes:
+        return pickle.dumps((pixels, label), 5)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        pixels, label = pickle.loads(self.reader.get(b"%d" % index))
+        return torch.from_numpy(pixels), label
+
+
+class RawInLmdb(InLmdb):
+    """Only the pixels, for a reader that knows every sample's shape and label already."""
+
+    def encode(self, pixels: np.ndarray, label: int) -> bytes:
+        return pixels.tobytes()
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        pixels = np.ndarray((224, 224, 3), np.uint8, self.reader.get(b"%d" % index))
+        return torch.from_numpy(pixels.copy()), index
+
+
+def make_photos(folder: Path) -> None:
+    generator = np.random.default_rng(0)
+    for number in range(FILES):
+        coarse = Image.fromarray(generator.integers(216, size=(24, 32, 3), dtype=np.uint8))
+        grain = generator.integers(40, size=(375, 500, 1), dtype=np.uint8)
+        pixels = np.array(coarse.resize((500, 375))).clip(0, 215) + grain
+        Image.fromarray(pixels).save(folder / f"{number}.jpg", quality=90)
+
+
+def epoch_of(dataset: torch.utils.data.Dataset, **options: object) -> Callable[[], None]:
+    options = {"shuffle": True, "num_workers": WORKERS, **options}
+    loader = shmd.DataLoader(dataset, BATCH, multiprocessing_context="fork", **options)
+
+    def epoch() -> None:
+        for _ in loader:
+            pass
+
+    return epoch
+
+
+def rows() -> Iterator[Row]:
+    with (
+        Daemon() as daemon,
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.dict(os.environ, SHMD_ADDRESS=daemon.address),
+    ):
+        make_photos(folder := Path(scratch))
+        yield from first_epoch(folder)
+        yield from warm_epoch(folder)
+        yield from copies(daemon, folder)
+        yield from half(folder)
+        yield from hits()
+        yield from many_items()
+
+
+def first_epoch(folder: Path) -> Iterator[Row]:
+    def cold() -> None:
+        dataset = shmd.CachedDataset(Photos(folder), "cold", "1GiB")
+        epoch_of(dataset)()
+        assert dataset.cache.stats().misses == len(dataset.cache) == SAMPLES
+        shmd.Client().remove("cold")
+        dataset.cache.close()
+
+    ours, plain = medians(cold, epoch_of(Photos(folder)), rounds=5)
+    yield within(f"First epoch of {SAMPLES:,} JPEGs", ours, "no cache", plain, 1.15)
+
+
+def warm_epoch(folder: Path) -> Iterator[Row]:
+    dataset = shmd.CachedDataset(Photos(folder), "warm", "1GiB")
+    work = f"Warm epoch of {SAMPLES:,} JPEGs"
+    # A dict is of no use unless its worker persists, so all workers do.
+    cached, plain, in_lmdb, raw_in_lmdb, in_dict = (
+        epoch_of(source, persistent_workers=True)
+        for source in (dataset, *(kind(folder) for kind in (Photos, InLmdb, RawInLmdb, InDict)))
+    )
+    ours, theirs = medians(cached, plain, rounds=2)
+    yield faster(work, ours, "no cache", theirs, 5)
+    # By then each worker's dict has nearly every sample.
+    for _ in range(6):
+        in_dict()
+    ours, stored, raw, private = medians(cached, in_lmdb, raw_in_lmdb, in_dict, rounds=41)
+    yield faster(work, ours, "LMDB", stored, 1)
+    yield faster(work, ours, "LMDB of raw pixels", raw, 1)
+    yield faster(work, ours, "a dict in each worker", private, None)
+    dataset.cache.close()
+
+
+def copies(daemon: Daemon, folder: Path) -> Iterator[Row]:
+    def work(me, job: int, rank: int, length: int) -> None:
+        torch.set_num_threads(1)
+        dataset = shmd.CachedDataset(Photos(folder, length), "/sweep", "1GiB")
+        sampler = torch.utils.data.DistributedSampler(dataset, 2, rank, seed=job)
+        # Batches of one number a sample, so that what is measured is the cache.
+        options = {"sampler": sampler, "shuffle": False, "collate_fn": len}
+        me.epoch = epoch_of(dataset, persistent_workers=True, **options)
+        for epoch in range(3):
+            sampler.set_epoch(epoch)
+            me.epoch()
+
+    length = SAMPLES
+    with contextlib.ExitStack() as stack:
+        ranks = [stack.enter_context(contextlib.closing(Rank(daemon.address))) for _ in range(4)]
+        for rank in [r.start(work, *divmod(n, 2), length) for n, r in enumerate(ranks)]:
+            rank.result()
+        pids = [str(rank.pid) for rank in ranks]
+        for rank in ranks:
+            pids += Path(f"/proc/{rank.pid}/task/{rank.pid}/children").read_text().split()
+        assert len(pids) == 4 + 4 * WORKERS
+        used = sum(memory_of(pid)["Pss_Shmem"] for pid in pids)
+        for rank in ranks:
+            rank.exit()
+    size = length * SAMPLE_BYTES
+    title, peer = "2 jobs of 2 ranks with 2 workers each, by PSS", f"one copy {format_size(size)}"
+    yield Row(
+        title, format_size(used), peer, f"{used / size:.3f} copies", "< 1.1", used < 1.1 * size
+    )
+
+
+def half(folder: Path) -> Iterator[Row]:
+    dataset = shmd.CachedDataset(Photos(folder), "half", SAMPLES * SAMPLE_BYTES // 2)
+    epoch = epoch_of(dataset)
+    with dataset.cache as cache, warnings.catch_warnings():
+        warnings.simplefilter("ignore", shmd.CacheFullWarning)
+        epoch()
+        before = cache.stats().hits
+        epoch()
+        rate = (cache.stats().hits - before) / SAMPLES
+    yield Row("Capacity for half the data", "", "", f"{rate:.1%} hits", ">= 48%", rate >= 0.48)
+
+
+def hits() -> Iterator[Row]:
+    def loop(call: Callable[..., object], *arguments: object) -> Callable[[], None]:
+        # Without the cost of a lambda or of a star, which would hide a part of the difference.
+        first, second = (*arguments, None, None)[:2]
+
+        def with_none() -> None:
+            for _ in range(calls):
+                call()
+
+        def with_one() -> None:
+            for _ in range(calls):
+                call(first)
+
+        def with_two() -> None:
+            for _ in range(calls):
+                call(first, second)
+
+        return (with_none, with_one, with_two)[len(arguments)]
+
+    calls = 2000
+    with shmd.Client().cache("hits", "1GiB") as cache:
+        tensor = cache.get(0, lambda: torch.ones(3, 224, 224, dtype=torch.uint8))
+        ours, clone = medians(loop(cache.get, 0, None), loop(tensor.clone), rounds=11)
+        yield within("Hit on a 150 KB tensor", ours / calls, "clone()", clone / calls, 3)
+        small = {"100 bytes": bytes(100), "a dict of 100 bytes": {"path": "x" * 68, "label": 7}}
+        for what, value in small.items():
+            pickled = pickle.dumps(cache.get(what, lambda v=value: v))
+            ours, loads = medians(
+                loop(cache.get, what, None), loop(pickle.loads, pickled), rounds=51
+            )
+            yield within(f"Hit on {what}", ours / calls, "pickle.loads", loads / calls, 2)
+
+
+def many_items() -> Iterator[Row]:
+    def reader(cache: shmd.Cache, count: int) -> Callable[[], None]:
+        get, build = cache.get, lambda: b"sixteen bytes..."
+        for key in range(count):
+            get(key, build)
+        assert len(cache) == count
+        chosen = [random.Random(n).choices(range(count), k=calls) for n in range(rounds + 1)]
+
+        def read() -> None:
+            for key in chosen.pop():
+                get(key, None)
+
+        return read
+
+    calls, rounds, client = 50_000, 9, shmd.Client()
+    with client.cache("1M", "2GiB") as small, client.cache("10M", "2GiB") as large:
+        many, few = medians(reader(large, 10_000_000), reader(small, 1_000_000), rounds=rounds)
+    work = "Random hit among 10 million small items"
+    yield within(work, many / calls, "among 1 million", few / calls, 2)
