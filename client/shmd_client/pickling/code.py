@@ -75,11 +75,15 @@ _REDUCERS: dict[type, Any] = cloudpickle.Pickler.dispatch_table.maps[0]
 
 def is_importable(obj: Any) -> bool:
     try:
-        found = sys.modules[obj.__module__]
+        module = obj.__module__
+        # A package may name a submodule that it imports only on demand, as NumPy does for recarray.
+        if module not in sys.modules and module.partition(".")[0] in sys.modules:
+            importlib.import_module(module)
+        found = sys.modules[module]
         for name in obj.__qualname__.split("."):
             found = getattr(found, name)
         return found is obj
-    except (AttributeError, KeyError):
+    except (AttributeError, KeyError, ImportError):
         return False
 
 
