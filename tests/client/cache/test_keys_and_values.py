@@ -219,6 +219,9 @@ def test_it_needs_no_torch(client):
         cache = shmd.Client({client.address!r}).cache("/no-torch", "4MiB")
         for _ in range(2):
             assert cache.get(0, lambda: (numpy.arange(3), 1))[0].tolist() == [0, 1, 2]
-        assert cache.stats().hits == 1 and "torch" not in sys.modules
+        # Its class says that it is from numpy.rec, which nothing has imported.
+        cache.get(1, lambda: numpy.arange(3).view(numpy.recarray))
+        assert "numpy.rec" in sys.modules and type(cache.get(1, None)) is numpy.recarray
+        assert cache.stats().hits == 2 and "torch" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
