@@ -33,7 +33,7 @@ def rows() -> Iterator[Row]:
     if os.geteuid() or not all(map(shutil.which, ("ip", "tc", "nsenter"))):
         return
     with cluster() as ranks:
-        work, times = "Load 512 MiB on 3 more nodes", run(ranks, 512 << 20, rounds=7)
+        work, times = "Load 512 MiB on 3 more nodes", run(ranks, 512 << 20, rounds=11)
         yield from compare(work, times)
         # A virtual machine may first have to get these pages from its host.
         yield faster(f"{work}, the first time", times["shmd"][0], BARE, times[BARE][0], None)
