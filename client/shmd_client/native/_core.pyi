@@ -39,13 +39,17 @@ def barrier_wait(
 # of the ring that the caller takes to be current; the timeout; and `check`.
 _QueueCall = tuple[int, int, int, int, int, int, int, float, Callable[[], object]]
 
-def queue_put(*call: Unpack[tuple[Unpack[_QueueCall], list[Any]]]) -> tuple[int, int] | None:
+def queue_put(*call: Unpack[tuple[Unpack[_QueueCall], list[Any]]]) -> tuple[int, int, int] | None:
     """Takes the parts last. Empties that list, or returns a status and the current ring's id."""
 
 def queue_get(
-    *call: Unpack[tuple[Unpack[_QueueCall], Callable[[int], object]]],
-) -> tuple[int, int] | list[Any]:
-    """Takes an allocator last. Returns the parts, or a status and the current ring's id."""
+    *call: Unpack[tuple[Unpack[_QueueCall], Callable[[int], object], Callable[..., object]]],
+) -> tuple[int, int, int] | list[Any]:
+    """Takes an allocator and `message.redeem` last.
+
+    Returns the parts and what `redeem` returned, or a status and the ids of the current ring and
+    of the one before it.
+    """
 
 def queue_extend(*call: Unpack[tuple[Unpack[_QueueCall], int]]) -> bool:
     """Takes the next ring's id last. False if another putter has extended the queue first."""
