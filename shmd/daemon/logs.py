@@ -57,6 +57,9 @@ class _Stream(io.TextIOBase):
             # A server may inherit a file that an earlier one has moved aside.
             path = os.readlink(f"/proc/self/fd/{_STDERR}")
             self._path = path.removesuffix(" (deleted)").removesuffix(".old")
+        if bounded or not self._is_file:
+            # gRPC's C code writes straight to the descriptor, past both the queue and the bound.
+            os.environ["GRPC_VERBOSITY"] = "NONE"
 
     def fileno(self) -> int:
         return _STDERR

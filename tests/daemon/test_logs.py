@@ -45,7 +45,9 @@ def test_a_stalled_log_costs_lines_and_stops_neither_process(kind, tmp_path):
         stack.callback(os.close, reader)
         stack.callback(os.close, writer)
         command = [*SHMD, "serve", "--socket-dir", str(tmp_path), "--metrics", "127.0.0.1:0"]
-        keeper = stack.enter_context(subprocess.Popen(command, stderr=writer))
+        # gRPC's C code has a log of its own, which a user's shell may have turned up.
+        env = {**os.environ, "GRPC_VERBOSITY": "debug", "GRPC_TRACE": "http"}
+        keeper = stack.enter_context(subprocess.Popen(command, stderr=writer, env=env))
         stack.callback(keeper.kill)
         server, port = read_until(reader, r"pid (\d+)\) serving.* on \S+:(\d+)\s").groups()
         client = shmd.Client(str(tmp_path))
