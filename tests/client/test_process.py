@@ -33,7 +33,7 @@ if __name__ == "__main__":
     os.write(1, b"parent ")
 """
 AFTER_FORK = ["RESET_LINKS", "FORGET_GPU_WORK", "DISTRUST_HANDLES", "DROP_LOADERS"]
-AT_EXIT = ["STOP_LOADERS", "FINISH_GPU_WORK", "SAY_GOODBYE"]
+AT_EXIT = ["STOP_LOADERS", "FINISH_GPU_WORK", "FINISH_CHECKPOINTS", "SAY_GOODBYE"]
 
 
 @pytest.mark.parametrize("start", ["os.fork", "fork", "spawn"])

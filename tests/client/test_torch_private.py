@@ -20,8 +20,11 @@ NOT_TORCHS = {
     "_DupFd",
     "_args_from_interpreter_flags",
     "_core",
+    "_daemon_id",
     "_exit",
     "_extra_reducers",
+    "_getframe",
+    "_is_owned",
     "_pa_array",
     "_replace",
 }
