@@ -29,6 +29,17 @@ def test_a_caller_sees_its_own_releases(start_daemon, rank):
     daemon.wait_until_empty()
 
 
+def test_a_long_history_is_gone_when_the_call_that_drops_it_returns(start_daemon):
+    client = start_daemon().client()
+    channel = client.channel("c", history=COUNT)
+    for version in range(10 * SLICE):
+        channel.publish(version)
+    channel.rewind(5 * SLICE)
+    assert channel.versions() == list(range(1, 5 * SLICE + 1))
+    client.remove("c")
+    assert client.pools()[0].used == 4096
+
+
 def test_a_waiter_takes_over_with_the_room_that_the_dead_creator_held(start_daemon, rank):
     daemon = start_daemon("--capacity", f"{COUNT * 4}KiB")
     creator, waiter = rank(daemon), rank(daemon)

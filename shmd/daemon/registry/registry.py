@@ -1,7 +1,7 @@
 """What each request and each departure does to the state."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from shmd.daemon.registry import eviction, explain
 from shmd.daemon.registry.checks import (
@@ -244,7 +244,8 @@ class Registry(Lifetimes):
         self.add_receipt(Receipt(request.request_id, client, segment.generation))
         return segment.generation
 
-    def remove(self, client: Client, request: pb.RemoveRequest, now: float) -> bool:
+    def remove(self, client: Client, request: pb.RemoveRequest, now: float) -> bool | None:
+        """None means that the budget ran out: commit, and ask again."""
         if request.WhichOneof("target") == "abandon":
             return self._abandon(client, request.abandon, now)
         check_id(request.request_id)
@@ -261,8 +262,10 @@ class Registry(Lifetimes):
             entries = [e for e in entries if e is user.segments.get(request.only_segment)]
         if not entries and not request.missing_ok:
             raise errors.NotFound(explain.missing(user, request.name, now))
+        parents = [entry for entry in entries if isinstance(entry, Segment)]
+        if any(self._shorten_history(parent, request, now) for parent in parents):
+            return None
         if request.HasField("above"):
-            parents = [entry for entry in entries if isinstance(entry, Segment)]
             entries = [later for p in parents for later in _generations_above(p, request.above)]
         loose = []
         for entry in entries:
@@ -429,6 +432,23 @@ class Registry(Lifetimes):
             self.unname(old, now, "released")
         self.settle(replaced + outdated, now, "released")
 
+    def _shorten_history(self, parent: Segment, request: pb.RemoveRequest, now: float) -> bool:
+        """If more generations are to go than the budget allows, drops some and returns True."""
+        if len(parent.generations) <= self.budget:
+            return False
+        # In this order, what is left meanwhile is a history that the channel could have had.
+        if request.HasField("above"):
+            going = _generations_above(parent, request.above)
+        else:
+            going = iter(parent.generations.values())
+        some = list(itertools.islice(going, int(self.budget)))
+        if next(going, None) is None:
+            return False
+        for generation in some:
+            self.unname(generation, now, "removed")
+        self.settle(some, now, "removed")
+        return True
+
     def _abandon(self, client: Client, request_id: str, now: float) -> bool:
         check_id(request_id)
         # The request may still be on its way, on another connection: the receipt turns it back.
@@ -471,9 +491,9 @@ class Registry(Lifetimes):
             )
 
 
-def _generations_above(parent: Segment, number: int) -> list[Segment]:
+def _generations_above(parent: Segment, number: int) -> Iterator[Segment]:
     newest_first = reversed(parent.generations.values())
-    return list(itertools.takewhile(lambda later: later.generation > number, newest_first))
+    return itertools.takewhile(lambda later: later.generation > number, newest_first)
 
 
 def _replaced_by(parent: Segment, number: int) -> list[Segment]:
@@ -487,7 +507,7 @@ def _replaced_by(parent: Segment, number: int) -> list[Segment]:
     number = number or next(reversed(parent.generations), 0) + 1
     if number > _MAX_GENERATION:
         raise errors.InvalidRequest(f"a version is below 2**63, not {number}")
-    replaced = _generations_above(parent, number - 1)
+    replaced = list(_generations_above(parent, number - 1))
     if replaced:
         live = {client.key for client in parent.user.clients}
         # What a release before 0.3.0 stored has only the creator's pid for a key.

@@ -1,5 +1,6 @@
 """Everything that a client can ask of the daemon, whichever socket the request came by."""
 
+import asyncio
 import functools
 import logging
 import os
@@ -160,10 +161,13 @@ class Operations:
             client = self._runtime.client_for(caller.token)
             return pb.PublishReply(generation=self._registry.publish(client, request, now))
 
-    def remove(self, caller: Caller, request: pb.RemoveRequest) -> pb.RemoveReply:
-        with self._runtime.transaction(request.name, caller.token) as now:
-            client = self._runtime.client_for(caller.token)
-            removed = self._registry.remove(client, request, now)
+    async def remove(self, caller: Caller, request: pb.RemoveRequest) -> pb.RemoveReply:
+        while True:
+            with self._runtime.transaction(request.name, caller.token) as now:
+                client = self._runtime.client_for(caller.token)
+                if (removed := self._registry.remove(client, request, now)) is not None:
+                    break
+            await asyncio.sleep(0)
         if removed and request.name and not request.HasField("above"):
             log.info('"%s" removed by %s (uid %d)', request.name, client.label, client.user.uid)
         return pb.RemoveReply(removed=removed)
@@ -271,7 +275,7 @@ class Operations:
                     await self._gpus.back(grant.segment)
                 except ShmdError:
                     # So that the name is free again.
-                    self.remove(caller, pb.RemoveRequest(abandon=request.request_id))
+                    await self.remove(caller, pb.RemoveRequest(abandon=request.request_id))
                     raise
             with runtime.transaction():
                 result = grant.result

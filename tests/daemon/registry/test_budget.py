@@ -98,6 +98,22 @@ def test_each_transaction_is_small_and_a_server_can_start_after_any(prepare):
     assert not registry.segments and not registry.pools["cpu"].used
 
 
+@pytest.mark.parametrize("above", [None, 100])
+def test_a_long_history_is_removed_or_rewound_in_small_transactions(above):
+    books = Books()
+    registry, client = books.registry, books.hello(1)
+    channel(books, client)
+    parent = registry.find(client, pb.AcquireRequest(name="/channel"))
+    request = pb.RemoveRequest(request_id="remove", name=parent.name, above=above)
+    registry.budget, registry.effects = BUDGET, Effects()
+    while (removed := registry.remove(client, request, 0.0)) is None:
+        assert len(registry.effects.changed) <= BUDGET
+        assert (1 if above else COUNT) in parent.generations
+        registry.effects = Effects()
+    assert removed and len(registry.effects.changed) < 2 * BUDGET
+    assert list(parent.generations) == list(range(1, (above or 0) + 1))
+
+
 def test_a_victim_that_is_yet_to_be_freed_cannot_be_had():
     books = Books()
     registry, client = books.registry, books.hello(1)
