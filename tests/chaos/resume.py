@@ -8,6 +8,7 @@ import argparse
 import collections
 import contextlib
 import datetime
+import faulthandler
 import multiprocessing
 import os
 import random
@@ -47,6 +48,8 @@ def persists(step):
 
 
 class Job:
+    patience = 90
+
     def __init__(self, daemon, root, name):
         self.daemon, self.root, self.folder = daemon, root, root / name
         self.ranks, self.writers, self.attempts = [], set(), 0
@@ -80,7 +83,14 @@ class Job:
             assert not failed, "".join(p.read_text() for p in self.root.glob(self._error("*")))
             return condition()
 
-        return wait_for(checked, what, timeout=90)
+        try:
+            return wait_for(checked, what, timeout=self.patience)
+        except AssertionError:
+            for rank in self.ranks:
+                if rank.is_alive():
+                    os.kill(rank.pid, signal.SIGABRT)  # it prints where it is
+                    rank.join(5)
+            raise
 
     def finish(self):
         self.until(lambda: all(rank.exitcode == 0 for rank in self.ranks), "the job ends")
@@ -89,6 +99,7 @@ class Job:
         return f"{self.folder.name}-error-{self.attempts}-{rank}"
 
     def _rank(self, rank, saving):
+        faulthandler.enable()
         try:
             self._train(rank, saving)
         except BaseException:
@@ -122,7 +133,9 @@ class Job:
         checkpoints.wait()
         if rank == 0:
             torch.save(weights | {step: training.weights(state)}, f"{self.folder}.weights")
-        dist.destroy_process_group()
+        dist.barrier()
+        # Until the process ends. DDP's destructor would wait for gloo's threads holding the GIL.
+        self.state = state
 
 
 class Data:

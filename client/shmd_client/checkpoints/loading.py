@@ -8,22 +8,24 @@ import os
 import pickle
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
-from shmd_client.checkpoints import archive, disk, image, parts, store
+from shmd_client.checkpoints import archive, disk, image, store
 from shmd_client.checkpoints.catalog import Whole
 from shmd_client.checkpoints.disk import Folder, Save
 from shmd_client.checkpoints.fitting import Fit
 from shmd_client.checkpoints.group import Ranks
+from shmd_client.checkpoints.parts import Part
 from shmd_client.connection.link import Link
 from shmd_client.memory.mapping import Mapping
 from shmd_protos.errors import InvalidRequest, NotFound, ShmdError
@@ -36,12 +38,13 @@ class Vanished(NotFound):
 class Source:
     """The files of one save, as this rank can reach them."""
 
-    def __init__(self, link: Link, folder: Folder, save: Save, names: set[str]) -> None:
+    def __init__(
+        self, link: Link, folder: Folder, save: Save, found: Iterable[Part], names: set[str]
+    ) -> None:
+        """`found` is what this node had in memory, and `names` are the files that are wanted."""
         self._folder, self._save = folder, save
         self.path = folder.step(save.step)
-        wanted = [
-            p for p in parts.find(link, folder.path) if Save.of(p) == save and p.file in names
-        ]
+        wanted = [p for p in found if Save.of(p) == save and p.file in names]
         self._images = {
             part.file: (part, mapping)
             for part, mapping in store.open_images(link, folder.path, wanted).items()
@@ -127,7 +130,7 @@ def _check_sizes(source: Source, metadata: dcp.Metadata) -> None:
 
 def check_on_disk(link: Link, folder: Folder, save: Save) -> None:
     """Raises if a file is missing or short. It does not read the tensors."""
-    source = Source(link, folder, save, set())
+    source = Source(link, folder, save, (), set())
     with _blaming(source.path, disk.METADATA):
         _check_sizes(source, _parse(bytes(source.content(disk.METADATA)), source.path))
 
@@ -135,9 +138,11 @@ def check_on_disk(link: Link, folder: Folder, save: Save) -> None:
 class StepReader(dcp.StorageReader):
     """It checks all that a rank is to read as it plans, so that damage stops every rank in time."""
 
-    def __init__(self, link: Link, folder: Folder, whole: Whole, ranks: Ranks) -> None:
+    def __init__(
+        self, link: Link, folder: Folder, whole: Whole, found: Iterable[Part], ranks: Ranks
+    ) -> None:
         """Collective."""
-        self._sources = functools.partial(Source, link, folder, whole.save)
+        self._sources = functools.partial(Source, link, folder, whole.save, list(found))
         self._whole, self._ranks = whole, ranks
         self.path = folder.step(whole.save.step)
         self._source: Source | None = None
@@ -305,6 +310,7 @@ class Planner(dcp.DefaultLoadPlanner):
 
     def __init__(self) -> None:
         super().__init__(flatten_state_dict=False)
+        self._shards: dict[str, torch.Tensor] = {}
 
     @torch.no_grad()
     def create_local_plan(self) -> dcp.LoadPlan:
@@ -312,18 +318,40 @@ class Planner(dcp.DefaultLoadPlanner):
         items, others = [], {}
         chunks: dict[object, list[dcp.ChunkStorageMetadata]] = {}
         for name, value in self.state_dict.items():
-            if type(value) is not DTensor or type(value.to_local()) is not torch.Tensor:
+            if type(value) is not DTensor or type(shard := value.to_local()) is not torch.Tensor:
                 others[name] = value
             elif value.device_mesh.get_coordinate() is not None:
+                self._shards[name] = shard
                 kind = value.shape, value.placements, id(value.device_mesh)
                 if kind not in chunks:
                     chunks[kind] = value.__create_chunk_list__()
                 saved: Any = self.metadata.state_dict_metadata[name]
-                items += create_read_items_for_chunk_list(name, saved, chunks[kind])
+                items += _reads_for(name, saved, chunks[kind])
         return dcp.LoadPlan(items + create_default_local_load_plan(others, self.metadata).items)
+
+    def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
+        shard = self._shards.get(index.fqn)
+        return super().lookup_tensor(index) if shard is None else shard
+
+    def transform_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> Any:
+        whole = tensor.shape == read_item.lengths
+        return tensor if whole else super().transform_tensor(read_item, tensor)
 
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         self.original_state_dict[read_item.dest_index.fqn] = torch.load(value, weights_only=False)
+
+
+def _reads_for(
+    name: str, saved: dcp.TensorStorageMetadata, local: list[dcp.ChunkStorageMetadata]
+) -> list[ReadItem]:
+    """With as many ranks as before, a shard is one saved chunk, and needs no search."""
+    if len(local) != 1 or local[0] not in saved.chunks or not local[0].sizes.numel():
+        return create_read_items_for_chunk_list(name, saved, local)
+    (chunk,) = local
+    origin = torch.Size([0] * len(chunk.sizes))
+    source = MetadataIndex(name, chunk.offsets, saved.chunks.index(chunk))
+    target = MetadataIndex(name, chunk.offsets, 0)
+    return [ReadItem(LoadItemType.TENSOR, target, origin, source, origin, chunk.sizes)]
 
 
 def _load(item: ReadItem, content: memoryview, planner: dcp.LoadPlanner) -> None:

@@ -65,6 +65,8 @@ class Checkpoints:
         self._run, self._turns = Run(self._folder, store, self._history), Turns()
         # The group for which the planner's memory of earlier saves holds.
         self._planned_for: object = None
+        # What this node had in memory at the last survey.
+        self._found: dict[parts.Part, bool] = {}
 
     @property
     def folder(self) -> str:
@@ -144,7 +146,7 @@ class Checkpoints:
                 newest = ", ".join(map(str, list(found)[-5:]))
                 others = f"Its newest are {newest}." if found else "It has none."
                 raise NotFound(f"{self.folder} has no whole step {step}. {others}")
-            return StepReader(self._link, self._folder, found[step], ranks)
+            return StepReader(self._link, self._folder, found[step], self._found, ranks)
 
     def __reduce__(self) -> tuple[Any, ...]:
         options: dict[str, Any] = {
@@ -171,8 +173,9 @@ class Checkpoints:
         def inventory() -> catalog.Inventory:
             check()
             with run.lock:
-                run.resume(found := run.parts())
-            return saving.inventory_of(found)
+                self._found = run.parts()
+                run.resume(self._found)
+            return saving.inventory_of(self._found)
 
         def survey() -> list[Whole]:
             # The last writer may have been killed just short of this. A load can do without it.
@@ -187,7 +190,7 @@ class Checkpoints:
     def _load(self, state: dict[str, Any], ranks: Ranks) -> int | None:
         if not (found := self._survey(ranks, lambda: saving.check_state(state))):
             return None
-        StepReader(self._link, self._folder, found[-1], ranks).load(state)
+        StepReader(self._link, self._folder, found[-1], self._found, ranks).load(state)
         return found[-1].save.step
 
     def _is_sound(self, whole: Whole) -> bool:

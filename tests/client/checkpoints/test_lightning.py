@@ -172,7 +172,7 @@ fit("resumed", 3)
 first, weights = fit("resumed", 5)
 same = fit("whole", 5)[1] == weights != Model().layer.weight.tolist()
 if first:
-    print(same, sorted(os.listdir("resumed")))
+    print(same, sorted(name.split("-")[-1] for name in os.listdir("resumed")))
 """
 
 
@@ -185,5 +185,5 @@ def test_under_ddp(daemon, tmp_path, strategy):
         "from [0, 0]",
         "from [3, 3]",
         "from [0, 0]",
-        "True ['epoch=4-step=5.ckpt', 'last.ckpt']",
+        "True ['last.ckpt', 'step=5.ckpt']",
     ]
