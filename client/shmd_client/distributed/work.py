@@ -54,12 +54,15 @@ class Work(dist.Work):
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         return True
 
+    @untraced
     def is_completed(self) -> bool:
         return self._done
 
+    @untraced
     def is_success(self) -> bool:
         return self._error is None
 
+    @untraced
     def exception(self) -> BaseException | None:
         return self._error
 
@@ -68,6 +71,7 @@ class Work(dist.Work):
         self.wait()
         return self._tensors
 
+    @untraced
     def source_rank(self) -> int:
         return self.source
 

@@ -6,10 +6,12 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import shmd
-from shmd_client.distributed.work import Work
+from shmd_client.distributed.work import Work, _Forward
 
 # Each rank imports torch._dynamo and compiles, which takes as long as a framework's start.
 pytestmark = pytest.mark.integration
+# Older compilers know a process group by its exact type, and break the graph at any other.
+KNOWS_SUBCLASSES = torch.__version__ >= (2, 13)
 
 
 def every_operation(x, group, rank, later):
@@ -81,7 +83,7 @@ def test_compiled_code_gives_what_gloo_gives_and_none_of_ours_is_compiled(world,
         ]:
             assert torch.equal(compiled(function)(x, ours, *args), function(x, gloo, *args))
         for group in (None, dist.new_group()):
-            got = compiled(in_one_graph, fullgraph=True)(x, group)
+            got = compiled(in_one_graph, fullgraph=KNOWS_SUBCLASSES)(x, group)
             assert torch.equal(got, in_one_graph(x, gloo))
         expected = gradients(gloo, lambda network: network, me.rank)
         assert torch.equal(gradients(ours, compiled, me.rank), expected)
@@ -89,8 +91,9 @@ def test_compiled_code_gives_what_gloo_gives_and_none_of_ours_is_compiled(world,
             compiled(lambda x: dist.broadcast(x + 1, me.rank))(x)
         seen = {code() for code in convert_frame.input_codes.seen} - {None}
         assert in_one_graph.__code__ in seen
-        # That one only returns True, and is left plain because every blocking call ends with it.
-        seen.discard(Work.wait.__code__)
+        # The first only returns True, and is left plain because every blocking call ends with it.
+        # The second only looks up a method, and torch 2.6 insists that it is written in Python.
+        seen -= {Work.wait.__code__, _Forward.__get__.__code__}
         return [repr(code) for code in seen if "shmd_client" in code.co_filename]
 
     assert world(layout, timeout=120).run(run) == [[], []]
