@@ -124,7 +124,9 @@ _Watch = Callable[[float], None]
 _Summaries = list[tuple[int, int, int]] | None
 
 def copy_view(target: _View, source: _View, /) -> None: ...
-def combine_rows(rows: Sequence[_View], element: int, op: int, divisor: int, /) -> None: ...
+def combine_rows(
+    target: _View, rows: Sequence[_View], element: int, op: int, divisor: int, /
+) -> None: ...
 
 class Shortcut:
     def __init__(

@@ -108,41 +108,44 @@ SHMD_RAW_FUNCTION(copy_view)
     Py_RETURN_NONE;
 }
 
-/* Finds the bytes of each of `job->count` views, which must be contiguous and equally long. */
-static bool parse_rows(PyObject *rows, struct shmd_combination *job, const char **sources)
+/* Finds the bytes of a view that must be contiguous and `nbytes` long. It raises if false. */
+static bool parse_row(PyObject *object, size_t nbytes, const char **bytes)
 {
-    for (int index = 0; index < job->count; index++) {
-        struct shmd_view row;
-        if (!shmd_parse_view(PyList_GetItem(rows, index), &row))
-            return false;
-        if (row.layout || (index && row.nbytes != job->nbytes)) {
-            PyErr_Format(PyExc_ValueError, "rows must be contiguous and equally long");
-            return false;
-        }
-        job->nbytes = row.nbytes;
-        sources[index] = row.nbytes ? shmd_bytes_at(&row, 0) : NULL;
+    struct shmd_view row;
+    if (!shmd_parse_view(object, &row))
+        return false;
+    if (row.layout || row.nbytes != nbytes) {
+        PyErr_Format(PyExc_ValueError, "rows must be contiguous and equally long");
+        return false;
     }
+    *bytes = nbytes ? shmd_bytes_at(&row, 0) : NULL;
     return true;
 }
 
-/* Leaves the result in the first row. */
+/* The target may be one of the rows. */
 SHMD_RAW_FUNCTION(combine_rows)
 {
+    struct shmd_view target;
     uint64_t given[3];
-    if (!shmd_argument_count(count, 4) || !shmd_integers(arguments + 1, 3, given))
+    if (!shmd_argument_count(count, 5) || !shmd_parse_view(arguments[0], &target) ||
+        !shmd_integers(arguments + 2, 3, given))
         return NULL;
-    int height = PyList_Check(arguments[0]) ? (int)PyList_Size(arguments[0]) : 0;
+    int height = PyList_Check(arguments[1]) ? (int)PyList_Size(arguments[1]) : 0;
     int element = (int)given[0], op = (int)given[1], divisor = (int)given[2];
-    if (height < 1 || divisor < 1 || op == SHMD_PREMUL_SUM || !shmd_can_combine(element, op))
+    if (target.layout || height < 1 || divisor < 1 || op == SHMD_PREMUL_SUM ||
+        !shmd_can_combine(element, op))
         return PyErr_Format(PyExc_ValueError, "cannot combine these rows");
     const char **sources = PyMem_Malloc((size_t)height * sizeof *sources);
     if (!sources)
         return PyErr_NoMemory();
-    struct shmd_combination job = {
-        .op = op, .count = height, .sources = sources, .divisor = divisor};
-    bool parsed = parse_rows(arguments[0], &job, sources);
-    if (parsed && job.nbytes) {
-        job.target = (char *)sources[0];
+    bool parsed = true;
+    for (int row = 0; parsed && row < height; row++)
+        parsed = parse_row(PyList_GetItem(arguments[1], row), target.nbytes, &sources[row]);
+    if (parsed && target.nbytes) {
+        struct shmd_combination job = {
+            .op = op, .count = height, .sources = sources, .divisor = divisor,
+            .nbytes = target.nbytes, .target = shmd_bytes_at(&target, 0),
+        };
         Py_BEGIN_ALLOW_THREADS
         shmd_instruction_sets()->by_element[element](&job);
         Py_END_ALLOW_THREADS

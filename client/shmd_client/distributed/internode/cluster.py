@@ -224,7 +224,7 @@ class Cluster:
             yield True
             yield True
             leaders.wait(transfer)
-            result = view_of(self._combined(reduction, rows))
+            self._combine(reduction, rows, result := target)
         else:
             parts = own.view(_widened(dtype)).tensor_split(nodes)
             rows, transfer = self._swap_parts(leaders, [part.view(torch.uint8) for part in parts])
@@ -232,7 +232,7 @@ class Cluster:
             leaders.wait(transfer)
             sizes = [len(part) * dtype.itemsize for part in parts]
             whole = self._staging.take(source.nbytes)
-            whole.split(sizes)[leaders.index].copy_(self._combined(reduction, rows))
+            self._combine(reduction, rows, view_of(whole).split(sizes)[leaders.index])
             transfer = leaders.spread(whole, sizes)
             yield True
             leaders.wait(transfer)
@@ -252,7 +252,8 @@ class Cluster:
         yield True
         if leaders:
             leaders.wait(transfer)
-            result = view_of(self._combined(reduction, rows))
+            result = view_of(self._staging.take(sizes[leaders.index] // growth))
+            self._combine(reduction, rows, result)
             shares = result.split(sources[rank].nbytes for rank in self._near)
         self._local.exchange(_INTERNAL, shares, self._leader_only(target), False)
 
@@ -268,19 +269,25 @@ class Cluster:
         op = calls.SUM if reduction.op in (calls.AVG, calls.PREMUL_SUM) else reduction.op
         own = self._staging.take(given.nbytes if self._leaders else 0)
         partial = Reduction(calls.ELEMENTS.index(wide), op)
-        self._local.reduce_into(_INTERNAL, partial, given, view_of(own))
+        if len(self._near) > 2:
+            self._local.reduce_into(_INTERNAL, partial, given, view_of(own))
+        else:  # Sharing out so little arithmetic would cost more in copies than it saves.
+            inputs = [given, EMPTY][: len(self._near)]
+            self._local.reduce_scatter(_INTERNAL, partial, inputs, view_of(own))
         return own
 
-    def _combined(self, reduction: Reduction, rows: Sequence[Tensor]) -> Tensor:
-        """The bytes of the final result, from each node's. It overwrites one of the rows."""
+    def _combine(self, reduction: Reduction, rows: Sequence[Tensor], target: View) -> None:
+        """Writes the final result, from each node's. It may overwrite one of the rows."""
         dtype = calls.ELEMENTS[reduction.element]
         wide, op = _widened(dtype), calls.SUM if reduction.op == calls.PREMUL_SUM else reduction.op
         views = [view_of(row) for row in rows]
-        native.core.combine_rows(views, calls.ELEMENTS.index(wide), op, self._size)
-        if wide == dtype:
-            return rows[0]
-        result = self._staging.take(len(rows[0]) // wide.itemsize * dtype.itemsize)
-        return result.view(dtype).copy_(rows[0].view(wide)).view(torch.uint8)
+        result = target if wide == dtype and not target.layout else views[0]
+        native.core.combine_rows(result, views, calls.ELEMENTS.index(wide), op, self._size)
+        if wide != dtype and target.nbytes:
+            rounded = self._staging.take(target.nbytes).view(dtype).copy_(rows[0].view(wide))
+            result = view_of(rounded)
+        if result is not target:
+            native.core.copy_view(target, result)
 
     def _swap_parts(
         self, leaders: Leaders, parts: Sequence[Tensor]
