@@ -8,6 +8,7 @@ which daemon that was. The kernel lists it for as long as the process or a forke
 import contextlib
 import functools
 import hashlib
+import itertools
 import os
 import re
 import socket
@@ -16,16 +17,23 @@ import weakref
 from pathlib import Path
 from typing import NamedTuple
 
-from shmd_client import native, process
+from shmd_client import process
 from shmd_client.connection.link import Link
 from shmd_protos import errors
 from shmd_protos.address import Address
 
 
-class Mark(native.core.Descriptor):
-    """Every mapping of a name refers to it, so it is closed with the last of them."""
+class Mark(socket.SocketType):
+    """Every mapping of a name refers to it, so it is closed with the last of them.
 
+    A process that holds one name at a time makes one for each attach. So it is the bare type,
+    without `socket.socket`'s Python, which would cost more than the system calls.
+    """
+
+    __slots__ = ("__weakref__", "name")
     name: str
+    # No Python either, in which a Ctrl-C would be lost.
+    __del__ = socket.SocketType.close
 
 
 class _Holder(NamedTuple):
@@ -37,22 +45,27 @@ class _Holder(NamedTuple):
 _marks: dict[tuple[Link, int | None], weakref.ref[Mark]] = {}
 # The daemon that each link has been checked against. Its predecessors can gain no new holders.
 _checked: dict[Link, int | None] = {}
+_serials = itertools.count()
 
 
 def take(link: Link) -> Mark | None:
     """For a new mapping of a name to keep. Raises as `check` does."""
-    check(link)
     key = link, link.daemon_id
+    if _checked.get(link) != key[1]:
+        check(link)
     if (known := _marks.get(key)) and (mark := known()):
         return mark
-    name = f"{_prefix(*key)}/{_job()}/{process.pid}/{os.urandom(4).hex()}"
-    # A process with no descriptor to spare still gets its tensor, and tries again with the next.
-    with contextlib.suppress(OSError), process.no_fork, socket.socket(socket.AF_UNIX) as bound:
-        bound.bind(f"\0{name}")
-        mark = Mark(bound.fileno())
-        mark.name, _marks[key] = name, weakref.ref(mark)
-        return mark
-    return None
+    # A forked child may still have the last one, so each has a new name.
+    name = f"{_stem(*key, process.pid)}{next(_serials)}"
+    try:
+        with process.no_fork:
+            mark = Mark(socket.AF_UNIX)
+            mark.bind(f"\0{name}")
+    except OSError:
+        # With no descriptor to spare it still gets its tensor, and tries again with the next.
+        return None
+    mark.name, _marks[key] = name, weakref.ref(mark)
+    return mark
 
 
 def check(link: Link) -> None:
@@ -83,6 +96,12 @@ def _holders_of_other_daemons(link: Link, daemon_id: int | None) -> list[_Holder
     place, _, current = _prefix(link, daemon_id).rpartition("/")
     found = re.findall(rf" @({place}/(\d+)/(\w*)/(\d+)/\w+)$", sockets, re.MULTILINE)
     return [_Holder(mark, job, int(pid)) for mark, daemon, job, pid in found if daemon != current]
+
+
+@functools.lru_cache(maxsize=16)
+def _stem(link: Link, daemon_id: int | None, pid: int) -> str:
+    """Random too, since processes in different PID namespaces may have one pid."""
+    return f"{_prefix(link, daemon_id)}/{_job()}/{pid}/{os.urandom(4).hex()}"
 
 
 @functools.lru_cache(maxsize=16)
