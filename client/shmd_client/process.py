@@ -127,6 +127,13 @@ def _arrange_exit(_: object = None) -> None:
         multiprocessing.util.Finalize(None, _run, (step,), exitpriority=step.value)  # noqa: TID251
 
 
+def _release_no_fork(_: object) -> None:
+    """A child that a signal handler started never returns to the code that held the lock."""
+    with contextlib.suppress(RuntimeError):
+        while True:
+            no_fork.release()
+
+
 def _after_fork_in_child() -> None:
     global pid
     pid = os.getpid()
@@ -147,3 +154,4 @@ _arrange_exit()
 # A multiprocessing child drops all finalizers when it starts, which is after it has been forked
 # and has unpickled its arguments.
 multiprocessing.util.register_after_fork(_arrange_exit, _arrange_exit)
+multiprocessing.util.register_after_fork(_release_no_fork, _release_no_fork)

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -336,3 +337,43 @@ def test_a_handler_that_interrupts_a_collective_is_refused_and_the_group_goes_on
         assert daemon.client().event("refused").wait(20)
         world[1].run(lambda me: dist.all_reduce(torch.ones(1)))
         assert world[0].result() == 1
+
+
+def test_a_handler_that_interrupts_a_receive_is_refused_and_the_message_arrives(daemon):
+    def receive(me):
+        tensor = torch.zeros(1)
+        return refusals_of(me, lambda: dist.recv(tensor, 1)), tensor.item()
+
+    with World([daemon] * 2) as world:
+        world[0].start(receive)
+        wait_until_asleep(world[0])
+        world[0].signal(signal.SIGUSR1)
+        assert daemon.client().event("refused").wait(20)
+        world[1].run(lambda me: dist.send(torch.ones(1), 0))
+        assert world[0].result() == (1, 1)
+
+
+def test_a_handler_runs_a_loader_and_ranks_while_its_thread_keeps_forks_out(daemon, rank):
+    def collate_on_a_thread(samples):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(shmd.Client().share, torch.tensor(samples)).result()
+
+    def check(me):
+        shared, results = me.client.share(torch.ones(1)), []
+
+        def handler():
+            options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 15}
+            loader = shmd.DataLoader(range(4), 2, collate_fn=collate_on_a_thread, **options)
+            results.append([batch.tolist() for batch in loader])
+            results.append(shmd.spawn(lambda rank, t: t.add_(1).item(), (shared,), backend=None))
+
+        def wanted(_):
+            return mapping._in_use and not results
+
+        interrupt(lambda: me.client.acquire("x", 1), handler, wanted)
+        return results, shared.item()
+
+    process = rank(env={"SHMD_ADDRESS": daemon.address})
+    assert process.run(check) == ([[[0, 1], [2, 3]], [2]], 2)
+    process.exit()
+    daemon.wait_until_empty()

@@ -197,7 +197,8 @@ def unpack(message: bytearray, spares: Spares | None = None) -> tuple[Any, Any]:
         for segment_id, ticket in lent.items():
             mapping = mapped(segment_id, readonly=False)
             if ticket:
-                mapping = segments.redeem(ticket[0], segment_id, ticket[1], readonly=False)
+                link = segments.link_for(ticket[1], ticket[0])
+                mapping = segments.redeem(link, segment_id, ticket[1], readonly=False)
             assert mapping
             memories[segment_id] = spares.watch(mapping) if spares else mapping.whole()
         for segment_id, offset, nbytes, views in table:

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import shmd
+from shmd_client.pickling.reducers import mapping_of
 
 
 @pytest.fixture
@@ -67,3 +68,24 @@ def test_a_daemon_that_is_out_of_reach_is_not_taken_for_another(start_daemon, ra
     stranger = rank(other).hold("t", 1)
     with pytest.raises(shmd.NotFound):
         stranger.run(lambda me: pickle.loads(sent))
+
+
+def test_batches_and_results_from_another_path_arrive_by_the_receivers_own(daemon, rank, mount):
+    def make(*_):
+        """In a worker or a rank, which has the daemon at the other path."""
+        return shmd.Client(mount).share(torch.ones(1))
+
+    def links_of(*tensors):
+        return {mapping_of(tensor).link.address.location for tensor in tensors}
+
+    def receive(me):
+        mine = me.client.share(torch.zeros(1))
+        (batch,) = shmd.DataLoader([0], num_workers=1, collate_fn=make)
+        ((made, back),) = shmd.spawn(lambda _, t: (make(), t.add_(1)), [mine], backend=None)
+        assert (batch.item(), made.item(), mine.item()) == (1, 1, 1)
+        return links_of(batch, made, back)
+
+    receiver = rank(env={"SHMD_ADDRESS": daemon.address})
+    assert receiver.run(receive) == {daemon.address}
+    receiver.exit()
+    daemon.wait_until_empty()
