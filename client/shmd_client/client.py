@@ -16,7 +16,7 @@ import numpy.typing as npt
 from shmd_client.adapters import TorchMissing, devices, pinning, tensors
 from shmd_client.connection import listing
 from shmd_client.connection.discovery import find_daemon, find_namespace
-from shmd_client.connection.link import link_to, new_id
+from shmd_client.connection.link import link_to, new_id, within_timeout
 from shmd_client.memory import arguments, segments
 from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.mapping import Mapping
@@ -165,6 +165,7 @@ class Client:
             pinning.pin(mapping)
         return tensors.tensor_of(mapping, through)
 
+    @within_timeout
     def share(self, obj: T, *, readonly: bool = False) -> T:
         """A copy of `obj` whose tensors and arrays are in shared memory."""
         return cast(T, objects.share(self._link, obj, bool(readonly)))
@@ -253,6 +254,7 @@ class Client:
         """A queue of up to `maxsize` objects; with 0, of as many as the pool has room for."""
         return self._open(Queue, name, Queue.spec_for(maxsize), keep)
 
+    @within_timeout
     def remove(self, name: str, *, missing_ok: bool = False) -> None:
         """Free the name at once, and its memory when its holders let go."""
         name = full_name(name, self._namespace)
@@ -262,11 +264,13 @@ class Client:
         caches.let_go(self._link, name)
         objects.let_go(self._link, name)
 
+    @within_timeout
     def list(self, prefix: str = "") -> builtins.list[listing.SegmentInfo]:
         """This user's segments. A prefix with no leading slash is within this namespace."""
         full = "" if prefix == "" else full_name(prefix, self._namespace)
         return [_localised(info) for info in listing.segments(self._link, full)]
 
+    @within_timeout
     def pools(self) -> builtins.list[listing.PoolInfo]:
         return [_localised(info) for info in listing.pools(listing.status(self._link))]
 

@@ -1,6 +1,7 @@
 """Calls to one daemon: connecting, saying hello and goodbye, and retrying across its restarts."""
 
 import contextlib
+import contextvars
 import errno
 import functools
 import math
@@ -9,7 +10,7 @@ import shlex
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from google.protobuf.message import Message
 
@@ -27,6 +28,7 @@ from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
 from shmd_system import confinement
 
+F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 S = TypeVar("S", bound=Socket)
@@ -52,10 +54,26 @@ _PURSUITS = 10
 _links: dict[Address, "Link"] = {}
 # Called with a link whose daemon has turned out to be a new one that knows nothing of the old.
 on_new_daemon: list[Callable[["Link"], None]] = []
+# The user's timeout, during a call that waits for no name. It bounds only the daemon's silence.
+call_timeout = contextvars.ContextVar("call_timeout", default=0.0)
 
 
 class SilentPastTimeout(errors.DaemonUnavailable, errors.Timeout):
     """A Timeout too, so that a loop that polls with a short one outlasts a short pause."""
+
+
+def within_timeout(method: F) -> F:
+    """Runs the method with its object's `timeout` as the `call_timeout`."""
+
+    @functools.wraps(method)
+    def wrapper(self: Any, *args: Any, **keywords: Any) -> Any:
+        token = call_timeout.set(self.timeout)
+        try:
+            return method(self, *args, **keywords)
+        finally:
+            call_timeout.reset(token)
+
+    return cast(F, wrapper)
 
 
 def new_id() -> str:
@@ -123,15 +141,16 @@ class Link:
         began, waits = time.monotonic(), (request.wait, request.wait_filling)
 
         def check() -> float:
-            left = began + waits[0] - time.monotonic()
+            timeout = waits[0] or call_timeout.get()
+            left = began + timeout - time.monotonic()
             # A wait that has outlived its timeout is for a live init, and is in no hurry.
-            hurried = waits[0] > _NO_WAIT and left > -2 * FIRST_CHECK
+            hurried = timeout > _NO_WAIT and left > -2 * FIRST_CHECK
             self._ping(_patience_for(left) if hurried else PATIENCE)
             if remind:
                 remind()
             # Seldom in a long wait, of which a daemon may have thousands.
             spent = time.monotonic() - began
-            pause = min(spent / 4, _CHECK_EVERY, waits[0] - spent if hurried else math.inf)
+            pause = min(spent / 4, _CHECK_EVERY, timeout - spent if hurried else math.inf)
             return max(pause, FIRST_CHECK)
 
         def attempt(patience: float) -> T:
@@ -413,9 +432,10 @@ class Link:
         """`timeout` is the user's. With `waits`, the daemon may take that long to answer."""
         began = tried = time.monotonic()
         left, pause = patience, 0.0
+        limit = timeout or call_timeout.get()
         # A daemon that is starting or restarting gets its full time, whatever the timeout.
-        if _NO_WAIT < timeout < patience and (self._presence or not self.may_start):
-            left = _patience_for(timeout)
+        if _NO_WAIT < limit < patience and (self._presence or not self.may_start):
+            left = min(_patience_for(limit), patience)
         first, spent = left, 0.0
         while True:
             try:

@@ -50,7 +50,7 @@ REGISTERED: dict[type, Callable[[Any], Any]] = vars(ForkingPickler)["_extra_redu
 tickets_made: Counter[str] = Counter()
 
 _received: weakref.WeakValueDictionary[tuple[int, str], Mapping] = weakref.WeakValueDictionary()
-_redeemed_early: weakref.WeakValueDictionary[str, Mapping] = weakref.WeakValueDictionary()
+_held_early: weakref.WeakValueDictionary[str, Mapping] = weakref.WeakValueDictionary()
 _carrier = contextvars.ContextVar[tuple[Mapping | None, list[Ticket]]]("carrier")
 
 
@@ -201,9 +201,12 @@ def abandoning_on_failure(send: Callable[P, T]) -> Callable[P, T]:
     return wrapper
 
 
-def redeem_early(ticket: Ticket) -> Mapping:
-    """Unpickling the ticket then makes no call, for as long as the caller keeps the result."""
-    mapping = _redeemed_early[ticket.id] = _rebuild_mapping(*ticket)
+def hold(ticket: Ticket) -> Mapping:
+    """Map a ticket's segment, and leave the ticket to the caller to end.
+
+    Unpickling the ticket then makes no call, for as long as the caller keeps the result.
+    """
+    mapping = _held_early[ticket.id] = _mapping_for(*ticket, end=False)
     return mapping
 
 
@@ -240,13 +243,20 @@ def reduce_mapping(mapping: Mapping) -> Any:
 
 
 def _rebuild_mapping(link: Link, segment_id: int, ticket: str, readonly: bool) -> Mapping:
+    held = _held_early.pop(ticket, None)
+    return held or _mapping_for(link, segment_id, ticket, readonly, end=True)
+
+
+def _mapping_for(link: Link, segment_id: int, ticket: str, readonly: bool, end: bool) -> Mapping:
     """All that comes from one of a sender's mappings shares one here, and no other load does."""
-    if held := _redeemed_early.pop(ticket, None):
-        return held
     link = segments.link_for(ticket, link)
     origin = segment_id, ticket.rpartition(".")[0]
     mapping = segments.redeem(
-        link, segment_id, ticket, readonly, _received.get(origin) if readonly else None
+        link,
+        segment_id,
+        ticket if end else "",
+        readonly,
+        _received.get(origin) if readonly else None,
     )
     if not mapping.reusable and not mapping.segment.generation:
         _received[origin] = mapping

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shmd_client.connection import listing
-from shmd_client.connection.link import Link, new_id
+from shmd_client.connection.link import Link, new_id, within_timeout
 from shmd_client.memory import segments
 from shmd_client.memory.backing import HUGE_PAGE
 from shmd_client.sharing import building, layout
@@ -45,6 +45,7 @@ class Channel(Handle):
         return channel
 
     @building.releasing_on_failure
+    @within_timeout
     def publish(self, obj: object, version: int | None = None) -> int:
         """Copy `obj` in as the newest version, and return its number. Never waits for readers."""
         generation = 0 if version is None else parse_count(version, "a version", 1, _MAX_VERSION)
@@ -84,11 +85,13 @@ class Channel(Handle):
                 raise
             raise NothingNewer(str(error)) from None
 
+    @within_timeout
     def get(self, version: int) -> Any:
         """One of `versions()`. Never waits."""
         generation = parse_count(version, "a version", 1, _MAX_VERSION)
         return self._read(pb.AcquireRequest(generation=generation))[1]
 
+    @within_timeout
     def versions(self) -> list[int]:
         """Those that `get` can return, oldest first."""
         parent = self.mapping
@@ -98,6 +101,7 @@ class Channel(Handle):
                 raise NotFound(f'"{self.name}" was removed after this process opened it.')
         return sorted(e.segment.generation for e in entries if e.parent == parent.segment.id)
 
+    @within_timeout
     def rewind(self, version: int) -> None:
         """Drop the versions above this one, so that their numbers can be published again."""
         parent = self.mapping

@@ -23,11 +23,11 @@ from shmd_client.pickling.reducers import (
     Ticket,
     abandon,
     carried_by,
+    hold,
     mapping_of,
-    redeem_early,
 )
 from shmd_client.pickling.walker import Call, Walker
-from shmd_protos.errors import DaemonUnavailable, NotFound, ShmdError
+from shmd_protos.errors import DaemonUnavailable, Mismatch, NotFound, ShmdError
 from shmd_protos.v1 import shmd_pb2 as pb
 
 if TYPE_CHECKING:
@@ -141,19 +141,31 @@ class Redeemed(NamedTuple):
 
 def redeem(link: Link, message: bytes, resumed: bool) -> Redeemed:
     """End a message's tickets, and hold their segments. If this raises, the item stays."""
-    length, _ = _END.unpack_from(message, -_END.size)
+    length, version = _END.unpack_from(message, -_END.size)
+    if version != _TICKETS_FORMAT:
+        raise Mismatch(
+            f"the queue's next item lists its tickets in format {version}, and this process knows "
+            f"format {_TICKETS_FORMAT}. Get it with the release of shmd that put it."
+        )
     listed = pickle.loads(message[-_END.size - length : -_END.size])
-    tickets, mappings = [Ticket(link, *fields) for fields in listed], []
+    tickets = [Ticket(link, *fields) for fields in listed]
     try:
-        for ticket in tickets:
-            mappings.append(redeem_early(ticket))
+        # Before any ticket ends: a stopped daemon still carries out the call that we gave up on.
+        mappings = [hold(ticket) for ticket in tickets]
     except DaemonUnavailable:
         raise
     except ShmdError as error:
-        abandon(tickets[len(mappings) :])
+        abandon(tickets)
         if resumed and isinstance(error, NotFound):
             return Redeemed([], [], lost=True)
         return Redeemed([], [error.with_traceback(None)])
+    for index, (ticket, mapping) in enumerate(zip(tickets, mappings, strict=True)):
+        try:
+            segments.redeem(link, ticket.segment_id, ticket.id, ticket.readonly, mapping)
+        except ShmdError:  # the item is ours all the same
+            for rest in tickets[index:]:
+                link.abandon(rest.id, at_once=False)
+            break
     return Redeemed(mappings, [])
 
 

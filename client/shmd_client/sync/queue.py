@@ -15,6 +15,7 @@ import numpy as np
 
 from shmd_client import native
 from shmd_client.adapters import tensors
+from shmd_client.connection.link import call_timeout
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
 from shmd_client.sync import message
@@ -80,7 +81,7 @@ class Queue(Primitive):
             encoder = _idle_encoders.pop()
         except IndexError:
             encoder = message.Encoder()
-        parts = None
+        parts, limit = None, call_timeout.set(seconds or self.timeout)
         try:
             parts = encoder.encode(item, mapping, self._item)
             self._send(mapping, parts, seconds)
@@ -89,14 +90,43 @@ class Queue(Primitive):
             if parts != []:
                 encoder.abandon()
             raise
+        finally:
+            call_timeout.reset(limit)
         if encoder.reusable:
             encoder.tickets.clear()
             _idle_encoders.append(encoder)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        mapping, presence = self.mapping, self._presence
+        mapping = self.mapping
         seconds = (self.timeout if timeout is None else self._seconds(timeout)) if block else 0.0
-        began, left = time.monotonic(), seconds
+        limit = call_timeout.set(seconds or self.timeout)
+        try:
+            return self._receive(mapping, seconds)
+        finally:
+            call_timeout.reset(limit)
+
+    def put_nowait(self, item: object) -> None:
+        self.put(item, block=False)
+
+    def get_nowait(self) -> Any:
+        return self.get(block=False)
+
+    def qsize(self) -> int:
+        mapping = self.mapping
+        return native.core.queue_length(mapping.address)
+
+    def empty(self) -> bool:
+        return not self.qsize()
+
+    def full(self) -> bool:
+        return 0 < self.maxsize <= self.qsize()
+
+    def close(self) -> None:
+        super().close()
+        self._tail = self._head = self._first
+
+    def _receive(self, mapping: Mapping, seconds: float) -> Any:
+        presence, began, left = self._presence, time.monotonic(), seconds
         while True:
             ring = self._head
             result = native.core.queue_get(
@@ -127,26 +157,6 @@ class Queue(Primitive):
             self._head = _find_ring(mapping, current, ring)
             _keep_freed_pages(self._head.capacity)
             left = began + seconds - time.monotonic()
-
-    def put_nowait(self, item: object) -> None:
-        self.put(item, block=False)
-
-    def get_nowait(self) -> Any:
-        return self.get(block=False)
-
-    def qsize(self) -> int:
-        mapping = self.mapping
-        return native.core.queue_length(mapping.address)
-
-    def empty(self) -> bool:
-        return not self.qsize()
-
-    def full(self) -> bool:
-        return 0 < self.maxsize <= self.qsize()
-
-    def close(self) -> None:
-        super().close()
-        self._tail = self._head = self._first
 
     def _send(self, mapping: Mapping, parts: list[Any], seconds: float) -> None:
         presence, began, left = self._presence, time.monotonic(), seconds

@@ -1,6 +1,8 @@
 """A daemon that is paused, as by `docker pause`, and a client that is."""
 
 import contextlib
+import gc
+import itertools
 import os
 import signal
 import socket
@@ -12,6 +14,7 @@ import pytest
 
 import shmd
 from shmd_client.connection import link
+from shmd_client.memory import segments
 from shmd_protos.address import DESCRIPTOR_SOCKET
 from tests.harness.waiting import wait_for
 
@@ -183,3 +186,67 @@ def test_one_thread_reports_what_was_given_up_and_it_ends_with_the_daemon(daemon
     daemon.stop()
     assert process.run(fail_often)[0] == 1
     wait_for(lambda: process.run(pursuers) == 0)
+
+
+def test_the_clients_timeout_bounds_the_calls_that_take_none(daemon, rank):
+    def call_all(me):
+        link.PATIENCE, link._LEAST_PATIENCE = 600, 0.2
+        link.Link.exchange.__defaults__ = (600, 0.0)
+        client = shmd.Client(me.client.address, timeout=0.2)
+        channel, queue, shared = me.channel, me.queue, me.shared
+        channel.timeout = queue.timeout = client.timeout
+        calls = [
+            lambda: client.share(np.ones(1)),
+            lambda: client.remove("absent"),
+            client.list,
+            client.pools,
+            lambda: channel.publish(np.ones(1)),
+            lambda: channel.get(1),
+            channel.versions,
+            lambda: channel.rewind(0),
+            lambda: queue.put(shared),
+            queue.get,
+        ]
+        for call in calls:
+            with pytest.raises(shmd.DaemonUnavailable, match="does not answer"):
+                call()
+
+    def prepare(me):
+        me.channel, me.queue = me.client.channel("c"), me.client.queue("q")
+        me.shared = me.client.share(np.ones(1))
+        me.queue.put(me.client.share(np.ones(1)))
+
+    process = rank()
+    process.run(prepare)
+    with paused(daemon.server_pid):
+        process.run(call_all)
+
+
+@pytest.mark.parametrize("answered", [0, 1, 2, 3])
+def test_a_pause_at_any_call_of_a_get_leaves_its_item_whole(daemon, rank, answered):
+    def get_until_paused(me, server):
+        link._LEAST_PATIENCE = 0.3
+        redeem, calls = segments.redeem, itertools.count()
+
+        def pause_and_redeem(*args):
+            if next(calls) == answered:
+                os.kill(server, signal.SIGSTOP)
+            return redeem(*args)
+
+        me.queue, segments.redeem = me.client.queue("q"), pause_and_redeem
+        with contextlib.suppress(shmd.DaemonUnavailable):
+            return [array.item() for array in me.queue.get(timeout=0.3)]
+
+    client, getter = daemon.client(), rank()
+    queue = client.queue("q")
+    queue.put([client.share(np.full(1, number)) for number in range(2)])
+    try:
+        item = getter.run(get_until_paused, daemon.server_pid)
+        getter.run(lambda me: gc.collect())
+    finally:
+        os.kill(daemon.server_pid, signal.SIGCONT)
+    client.list()  # by now the daemon has read the call that was given up
+    assert (item or [array.item() for array in queue.get_nowait()]) == [0, 1]
+    assert queue.empty()
+    wait_for(lambda: len(client.list()) == 1)
+    queue.close()

@@ -172,10 +172,12 @@ def get_and_die(me, tickets_ended):
     def die_or_redeem(link, segment_id, ticket, readonly, known=None):
         if ticket and not tickets_ended:
             os.kill(os.getpid(), signal.SIGKILL)
-        ended.append(redeem(link, segment_id, ticket, readonly, known))
-        if ticket and len(ended) == tickets_ended:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return ended[-1]
+        mapping = redeem(link, segment_id, ticket, readonly, known)
+        if ticket:
+            ended.append(ticket)
+            if len(ended) == tickets_ended:
+                os.kill(os.getpid(), signal.SIGKILL)
+        return mapping
 
     module.segments.redeem = die_or_redeem
     queue.get()
@@ -212,6 +214,17 @@ def test_an_item_is_whole_or_gone_when_its_getter_is_killed_halfway(client, peer
         assert [tensor.item() for tensor in queue.get_nowait()] == [7, 7]
     assert queue.get_nowait() == "next"
     wait_for(lambda: kinds(client) == ["queue"])
+
+
+def test_an_item_of_a_later_format_is_refused_and_stays(client, monkeypatch):
+    queue = client.queue("q")
+    with monkeypatch.context() as later:
+        later.setattr(module.message, "_TICKETS_FORMAT", 2)
+        queue.put(client.acquire("t", 1).fill_(7))
+    with pytest.raises(shmd.Mismatch, match="format 2"):
+        queue.get()
+    monkeypatch.setattr(module.message, "_TICKETS_FORMAT", 2)
+    assert queue.get_nowait().item() == 7
 
 
 class Unpickles:
