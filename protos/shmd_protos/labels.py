@@ -1,26 +1,9 @@
 """How logs, listings and errors name a client. Nothing is decided by these names."""
 
-import os
-import sys
-
 from shmd_protos.locks import pid_of
 from shmd_protos.v1 import shmd_pb2 as pb
 
 MAX_DESCRIPTION_BYTES = 200
-
-
-def describe_this_process() -> str:
-    """For operators, where the daemon cannot see our pid."""
-    program = os.path.basename(str(sys.argv[0])) if sys.argv else ""
-    if program == "__main__.py":
-        program = os.path.basename(os.path.dirname(sys.argv[0]))
-    if program in ("", "-", "-c", "-m"):
-        program = "python"
-    rank = os.environ.get("RANK", "")
-    who = program[:24] + (f" rank {rank[:9]}" if rank.isdecimal() else "")
-    text = f"{who}, pid {os.getpid()} on {os.uname().nodename}"
-    printable = "".join(letter if letter.isprintable() else "?" for letter in text)
-    return printable.encode()[:MAX_DESCRIPTION_BYTES].decode(errors="ignore")
 
 
 def label_of(key: int, description: str = "") -> str:

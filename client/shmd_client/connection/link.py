@@ -16,14 +16,13 @@ from google.protobuf.message import Message
 
 from shmd_client import process
 from shmd_client.connection.discovery import find_daemon, nobody_listens, start_daemon
-from shmd_client.connection.presence import Presence
+from shmd_client.connection.presence import Presence, describe_this_process
 from shmd_client.transport.locking import if_free
 from shmd_client.transport.rpc import FIRST_CHECK, Check, GrpcConnection
 from shmd_client.transport.sockets import DescriptorConnection, Silence, Socket, Use
 from shmd_protos import errors
 from shmd_protos.address import SYSTEM_FOLDER, Address
 from shmd_protos.framing import parse_reply
-from shmd_protos.labels import describe_this_process
 from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
 from shmd_system import confinement

@@ -2,11 +2,13 @@
 
 import mmap
 import os
+import sys
 import warnings
 from dataclasses import dataclass
 
 from shmd_client import libc
 from shmd_protos import locks
+from shmd_protos.labels import MAX_DESCRIPTION_BYTES
 from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_system import confinement
 
@@ -52,3 +54,17 @@ class Presence:
             return locks.is_locked(self.probe, key)
         except OSError as error:
             raise confinement.no_locks(error) from error
+
+
+def describe_this_process() -> str:
+    """For operators, where the daemon cannot see our pid."""
+    program = os.path.basename(str(sys.argv[0])) if sys.argv else ""
+    if program == "__main__.py":
+        program = os.path.basename(os.path.dirname(sys.argv[0]))
+    if program in ("", "-", "-c", "-m"):
+        program = "python"
+    rank = os.environ.get("RANK", "")
+    who = program[:24] + (f" rank {rank[:9]}" if rank.isdecimal() else "")
+    text = f"{who}, pid {os.getpid()} on {os.uname().nodename}"
+    printable = "".join(letter if letter.isprintable() else "?" for letter in text)
+    return printable.encode()[:MAX_DESCRIPTION_BYTES].decode(errors="ignore")
