@@ -134,7 +134,7 @@ class Job:
         if rank == 0:
             torch.save(weights | {step: training.weights(state)}, f"{self.folder}.weights")
         dist.barrier()
-        # Until the process ends. DDP's destructor would wait for gloo's threads holding the GIL.
+        # Until the process ends. Taking the group down is torch's work, and is not on trial here.
         self.state = state
 
 
@@ -237,7 +237,8 @@ def verify(job, excused):
         state = {"model": {"module": model.state_dict()}}
         dcp.load(state, checkpoint_id=job.folder / f"step-{step}")
         assert training.weights({"model": model}) == expected[step], f"step {step} differs"
-    assert os.listdir(job.folder / "shmd-run") == ["id"], "a write left files behind"
+    left = os.listdir(job.folder / "shmd-run")
+    assert left == ["id"], f"a write left files behind: {left}"
     segments = job.daemon.client().list()
     assert sum(s.kind == "checkpoint" for s in segments) <= 3 * (RANKS + 1), "memory has leaked"
     assert not any(s.kind == "checkpoint guard" for s in segments), "a step is kept for ever"

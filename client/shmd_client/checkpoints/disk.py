@@ -206,6 +206,9 @@ class Folder:
         """If it has all its files. Any number of processes may try at once, and be killed."""
         files, target = self.staging(save), self.step(save.step)
         if not save.files <= set(_names_in(files)):
+            if self.save_of(save.step) == save:  # whoever committed it may have got no further
+                sync(self.path)
+                self.discard(save)
             return
         with contextlib.suppress(FileNotFoundError):  # another has done it
             for name in set(os.listdir(files)) - save.files:

@@ -210,6 +210,7 @@ class Checkpoints:
             owed, run.owed = run.owed, ""
             if owed and owed != folder.run():
                 raise disk.CheckpointError(f"{folder.path} was deleted, with the steps saved in it")
+            folder.sweep()
             for save in folder.staged():
                 folder.commit(save)
                 if save.id in run.saves and os.path.exists(folder.staging(save)):

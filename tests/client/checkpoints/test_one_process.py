@@ -243,6 +243,18 @@ def test_the_writer_outlives_the_trainers_process_group_and_then_ends(rank, fold
     assert state["n"] == 4
 
 
+def test_what_a_writer_killed_after_its_commit_leaves_is_cleared(client, folder):
+    from shmd_client.checkpoints.disk import Folder
+
+    checkpoints, run = shmd.Checkpoints(folder, client=client), Folder(str(folder))
+    checkpoints.save(1, filled(1))
+    checkpoints.wait()
+    for end in ("", ".discarded"):
+        os.makedirs(f"{os.path.dirname(run.staging(run.save_of(1)))}{end}/replaced")
+        checkpoints.wait()
+        assert (os.listdir(folder / "shmd-run"), on_disk(folder)) == (["id"], [1])
+
+
 def test_a_clean_exit_waits_for_the_disk(rank, folder):
     trainer = rank()
     trainer.run(lambda me: shmd.Checkpoints(folder).save(1, filled(1)))
