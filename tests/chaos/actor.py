@@ -1,6 +1,7 @@
 """One process under attack."""
 
 import contextlib
+import ctypes
 import os
 import random
 import signal
@@ -18,6 +19,12 @@ from tests.harness.rank import context
 
 # How long a workload carries on with what it got from a daemon that has since been killed.
 _STEPS_AFTER_OUTAGE = 20
+
+
+class Outages(ctypes.Structure):
+    """Each count is odd from just before the keeper's death, or a long pause, until it is over."""
+
+    _fields_ = (("keeper", ctypes.c_uint64), ("pause", ctypes.c_uint64))
 
 
 class Actor:
@@ -85,18 +92,24 @@ def _act(workload, address, folder, seed, outages, steps, report):
 
 def _work(workload, outages, steps):
     """Killing the keeper may cost names, and so cause errors. It may never cost data or a wait."""
-    began, spare = outages.value, _STEPS_AFTER_OUTAGE
+    began, spare, pauses = outages.keeper, _STEPS_AFTER_OUTAGE, outages.pause
+
+    latest = pauses
 
     def disturbed():
-        return began % 2 or outages.value != began
+        return began % 2 or outages.keeper != began
 
     try:
         with contextlib.closing(workload):
             for _ in workload:
                 steps.value += 1
                 time.sleep(0.005)
+                # A loader's worker may have met the pause a few batches ahead.
+                if steps.value % 4 == 0:
+                    pauses, latest = latest, outages.pause
                 if disturbed() and not (spare := spare - 1):
                     return
-    except (shmd.ShmdError, NameLost):
-        if not disturbed():
+    except (shmd.ShmdError, NameLost) as error:
+        paused = pauses % 2 or outages.pause != pauses
+        if not disturbed() and not (paused and isinstance(error, shmd.DaemonUnavailable)):
             raise

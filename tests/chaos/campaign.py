@@ -9,7 +9,7 @@ import time
 from collections import Counter
 
 from tests.chaos import census, conditions, workloads
-from tests.chaos.actor import Actor
+from tests.chaos.actor import Actor, Outages
 from tests.harness.rank import context
 from tests.harness.waiting import wait_for
 
@@ -31,8 +31,7 @@ class Campaign:
         self._actors = []
         self._dying = []
         self._reads_log = True
-        # Odd from just before the keeper is killed until another serves.
-        self._outages = context.RawValue("Q")
+        self._outages = context.RawValue(Outages)
 
     @property
     def kills(self):
@@ -72,7 +71,7 @@ class Campaign:
         for count in range(1, 1 << 62):
             if self.kills >= until:
                 break
-            time.sleep(self._chooser.uniform(0, 0.04))
+            time.sleep(self._chooser.uniform(0, 0.015))
             self._check_actors()
             (fault,) = self._chooser.choices(list(weights), list(weights.values()))
             if fault() is not False:
@@ -81,7 +80,7 @@ class Campaign:
                 self._kill_keeper()
             if count % 1000 == 80:
                 self._pause_daemon_for_long()
-            if count % 200 == 0:
+            if count % 400 == 0:
                 self._check_progress()
                 print(f"{self.kills} kills", file=sys.stderr)
         self._check_progress()
@@ -126,9 +125,11 @@ class Campaign:
 
     def _pause_daemon_for_long(self):
         """Until a client has given up on it twice."""
+        self._outages.pause += 1
         with self._daemon.paused(server=True, keeper=self._chooser.random() < 0.5):
             self._kill_rank()
             self._check_progress([a for a in self._actors if a.workload is conditions.impatient])
+        self._outages.pause += 1
         self.faults["pause daemon past a timeout"] += 1
 
     def _block_or_read_log(self):
@@ -148,14 +149,14 @@ class Campaign:
 
     def _kill_keeper(self):
         """With no systemd to park with, names are forgotten. Memory must stay with its holders."""
-        self._outages.value += 1
+        self._outages.keeper += 1
         if self._chooser.random() < 0.5:
             self._daemon.kill_everything()
         else:
             self._daemon.process.kill()
             self._daemon.process.wait(20)
         self._daemon.start()
-        self._outages.value += 1
+        self._outages.keeper += 1
         self.faults["kill keeper"] += 1
 
     def _check_actors(self):

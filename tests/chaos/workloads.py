@@ -20,7 +20,7 @@ from tests.chaos.cache_workload import samples
 DataLoader = shmd.DataLoader  # loaded here, once, so that a new process starts at once
 
 SIZES = (1, 1000, 70_000, 600_000)
-_REFUSED = 2
+_REFUSED, _UNANSWERED = 2, 3
 
 
 class NameLost(AssertionError):
@@ -147,12 +147,13 @@ def collectives(client, chooser, folder):
             while ranks:
                 pid, status = os.wait()
                 ranks.remove(pid)
-                if os.waitstatus_to_exitcode(status) == _REFUSED:
+                if (code := os.waitstatus_to_exitcode(status)) in (_REFUSED, _UNANSWERED):
                     for other in ranks:
                         os.kill(other, signal.SIGKILL)
                         os.waitpid(other, 0)
-                    raise NameLost("a rank got an error from the daemon")
-                assert os.waitstatus_to_exitcode(status) <= 0, "a rank failed"
+                    kind = NameLost if code == _REFUSED else shmd.DaemonUnavailable
+                    raise kind("a rank got an error from the daemon")
+                assert code <= 0, "a rank failed"
                 # Until both have joined, the other may be waiting in torch's rendezvous.
                 if ranks and not {"0", "1"} <= set(os.listdir(meeting_place)):
                     os.kill(*ranks, signal.SIGKILL)
@@ -177,9 +178,9 @@ def _rank(rank, meeting_place, parent):
             check(tensor, 2 * step + 1)
     except (shmd.PeerDied, shmd.OutOfMemory):
         pass
-    except shmd.ShmdError:
+    except shmd.ShmdError as error:
         traceback.print_exc()
-        status = _REFUSED
+        status = _UNANSWERED if isinstance(error, shmd.DaemonUnavailable) else _REFUSED
     except BaseException:
         traceback.print_exc()
         status = 1
