@@ -19,7 +19,6 @@ import numpy.typing as npt
 from shmd_client import process
 from shmd_client.connection.link import Link
 from shmd_client.memory import segments
-from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.mapping import Mapping, mapped
 from shmd_client.pickling import reducers
 from shmd_protos.errors import NotFound
@@ -65,9 +64,7 @@ class Spares:
             spare = None
             for batch in [batch for batch in self._delivered if batch.memory() is None]:
                 self._delivered.remove(batch)
-                # A GPU may still be reading from pinned pages.
-                pinned = isinstance(batch.mapping, CpuMapping) and batch.mapping.pinned
-                if batch.exposures == _exposures() and not pinned:
+                if batch.exposures == _exposures():
                     spare = batch.mapping
             segment_id, size = (spare.segment.id, spare.size) if spare else (0, 0)
             if spare:
@@ -108,7 +105,8 @@ class Offers:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._exposures = _exposures()
+        # As of its first segment. A fork before that, as by a worker_init_fn, gave none away.
+        self._exposures: object = None
         self._filled: dict[int, _Batch] = {}
         # What came with the task in hand.
         self._offer = _NO_OFFER
@@ -127,7 +125,11 @@ class Offers:
         self._filled.clear()
 
     def take(self, size: int) -> tuple[Mapping, Memory] | None:
-        """The segment on offer, if it will do, and the array through which to use it."""
+        """The segment on offer, if it will do, and the array through which to use it.
+
+        Call it before allocating any other.
+        """
+        self._exposures = self._exposures or _exposures()
         segment_id, offered_size, results, _ = self._offer
         if self._taken or offered_size != size or results < self._withdrawn_before:
             return None

@@ -17,8 +17,9 @@ ROWS = torch.arange(40.0)[:, None].expand(-1, MIB // 4)
 
 
 def number_in(batch):
-    (number,) = batch.unique().tolist()
-    return int(number)
+    lowest, highest = batch.aminmax()
+    assert lowest == highest
+    return int(lowest)
 
 
 @pytest.mark.parametrize("collate", [data.default_collate, torch.stack])
@@ -31,6 +32,16 @@ def test_a_few_segments_serve_a_whole_epoch(daemon, collate):
         # What the manual says to allow: num_workers * (prefetch_factor + 1) + 1.
         assert len(set(segments)) <= 4
         wait_for(lambda: daemon.used() < MIB)
+
+
+def test_a_worker_that_forks_before_its_first_batch_still_fills_spares(some_daemon):
+    def run_a_child(_):
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(child, 0)
+
+    loader = shmd.DataLoader(ROWS, num_workers=1, worker_init_fn=run_a_child)
+    assert len({mapping_of(batch).segment.id for batch in loader}) <= 4
 
 
 @pytest.mark.parametrize(
