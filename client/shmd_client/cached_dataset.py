@@ -1,5 +1,6 @@
 """A dataset whose samples are read once on a node, by whichever process needs each first."""
 
+import operator
 import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -54,7 +55,7 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
         return len(self.dataset)
 
     def __getitem__(self, index: Key) -> Any:
-        sample = self.cache.get(index, lambda: self.dataset[index])
+        sample = self.cache.get(index, lambda: self.dataset[_plain(index)])
         return sample if self.transform is None else self.transform(sample)
 
     def __getitems__(self, indices: Sequence[Key]) -> list[Any]:
@@ -67,7 +68,7 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
         indices = list(indices)
         samples = [self.cache._find(index, _MISSING) for index in indices]
         if missing := [place for place, sample in enumerate(samples) if sample is _MISSING]:
-            built = self._read([indices[place] for place in missing])
+            built = self._read([_plain(indices[place]) for place in missing])
             for place, sample in zip(missing, built, strict=True):
                 self.cache._store(indices[place], sample)
                 samples[place] = sample
@@ -80,3 +81,10 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
         # It has collated them, and there is no telling which part of that is which sample.
         self._reads_batches = False
         return [self.dataset[index] for index in indices]
+
+
+def _plain(index: Key) -> Key:
+    """Indices that are one key must get one sample, and `tensor([5])` would add a dimension."""
+    if isinstance(index, torch.Tensor):
+        return operator.index(index)
+    return index

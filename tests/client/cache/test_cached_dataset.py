@@ -57,6 +57,19 @@ def test_under_subsets_and_distributed_samplers(client, cached):
     assert (images.reads.add(0), len(dataset + dataset), len(list(dataset))) == (24, 48, 24)
 
 
+@pytest.mark.parametrize("batched", [False, True])
+def test_an_index_means_one_sample_whatever_its_type(cached, batched):
+    rows = torch.arange(12).reshape(4, 3)
+    dataset = cached(Subset(rows, torch.arange(4)) if batched else rows)
+    # Each of these indices is a tensor of shape (1,), for which `rows` would give shape (1, 3).
+    odd = Subset(dataset, (torch.arange(4) % 2).nonzero())
+    assert next(iter(DataLoader(odd, 2))).tolist() == rows[1::2].tolist()
+    assert [dataset[index].tolist() for index in (0, 1, 2, 3, -1)] == rows[[0, 1, 2, 3, 3]].tolist()
+    for index in (4, -5):
+        with pytest.raises(IndexError):
+            dataset[index]
+
+
 def test_a_dataset_that_reads_batches_is_asked_once_for_what_is_missing(client, cached):
     images = Batched(client)
     dataset = cached(images, transform=augment)
