@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import gc
+import operator
 import pickle
+import sys
 import types
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -49,11 +51,32 @@ class IntoSegment(Policy):
         raise TypeError(f"store the name of {handle}, and open it with client.{handle.KIND}()")
 
     def other(self, obj: Any) -> Any:
-        return self.handle(obj) if issubclass(type(obj), Handle) else super().other(obj)
+        if issubclass(type(obj), Handle):
+            return self.handle(obj)
+        if _has_palette_with_alpha(obj):
+            # Pillow's own pickle makes every colour opaque, so the palette is put in again.
+            put = functools.partial(type(obj).putpalette, rawmode="RGBA")
+            opaque = [_Reduced(obj.__reduce__())]
+            return operator.getitem, (opaque, 0), bytes(obj.getpalette("RGBA")), None, None, put
+        return super().other(obj)
 
     def add(self, span: Span) -> int:
         self.spans.append(span)
         return len(self.spans) - 1
+
+
+def _has_palette_with_alpha(obj: Any) -> bool:
+    if not issubclass(type(obj), getattr(sys.modules.get("PIL.Image"), "Image", ())):
+        return False
+    return bool(obj.mode in ("P", "PA") and obj.palette and obj.palette.mode == "RGBA")
+
+
+@dataclass(frozen=True)
+class _Reduced:
+    reduced: Any
+
+    def __reduce__(self) -> Any:
+        return self.reduced
 
 
 class WithinProcess(IntoSegment):

@@ -162,6 +162,15 @@ def test_an_image(cache, mode):
     assert through(cache, image) == image
 
 
+def test_an_image_keeps_the_alpha_of_its_palette(client, cache):
+    pixels = np.random.default_rng(0).integers(256, size=(8, 8, 4), dtype=np.uint8)
+    image = PIL.Image.fromarray(pixels).quantize(16)
+    image.info["note"] = "kept"
+    beside_overlaps = through(cache, (image, pixels, pixels[1:]))[0]
+    for found in (through(cache, image), beside_overlaps, client.records("r", lambda: [image])[0]):
+        assert found.convert("RGBA") == image.convert("RGBA") and found == image
+
+
 def test_each_hit_is_a_private_and_ordinary_copy(cache):
     source = np.arange(4)
     source.flags.writeable = False
