@@ -29,6 +29,8 @@ enum {
     SMALL_PICKLE = 512,
     /* From this size, a copy lets other threads run. */
     LONG_COPY = 1 << 20,
+    NODE_SIZE = FANOUT * sizeof(uint64_t),
+    SPARE_NODES = 4,
 };
 
 /* How a value is stored. cache_values.py has the same numbers. */
@@ -290,32 +292,47 @@ static uint64_t count_with(Table *self, uint64_t latest)
 
 enum outcome { VACANT, PRESENT, NO_ROOM };
 
+/* Room for nodes, taken along with a large value. During its copy, others may fill its slot and
+ * use up the backed memory, and the whole value would be lost for want of a node. */
+struct spare {
+    uint64_t offset, size;
+};
+
+static uint64_t take_node(Table *self, struct spare *spare)
+{
+    if (!spare->size)
+        return take(self, NODE_SIZE);
+    spare->size -= NODE_SIZE;
+    spare->offset += NODE_SIZE;
+    return spare->offset - NODE_SIZE;
+}
+
 /* Adds nodes until the key's path ends in an empty slot. Only a newer entry can then fill that. */
-static enum outcome clear_path(Table *self, const struct key *key)
+static enum outcome clear_path(Table *self, const struct key *key, struct spare *spare)
 {
     for (struct place place; (place = descend(self, key->bytes)).held;) {
         const struct entry *other = entry_at(self, place.held);
         if (has_key(other, key))
             return PRESENT;
-        uint64_t offset = take(self, FANOUT * sizeof(word));
+        uint64_t offset = take_node(self, spare);
         if (!offset)
             return NO_ROOM;
         /* Room that was given back is not zeros. */
-        word *node = memset(self->base + offset, 0, FANOUT * sizeof(word));
+        word *node = memset(self->base + offset, 0, NODE_SIZE);
         atomic_init(node + digit(other->key, hash_of(other->key), place.depth + 1), place.held);
         if (!atomic_compare_exchange_strong(place.slot, &place.held, offset + IS_NODE))
-            give_back(self, offset, FANOUT * sizeof(word));
+            give_back(self, offset, NODE_SIZE);
     }
     return VACANT;
 }
 
 /* Makes a finished entry visible, if the outcome is VACANT. */
-static enum outcome commit(Table *self, const struct key *key, uint64_t offset)
+static enum outcome commit(Table *self, const struct key *key, uint64_t offset, struct spare *spare)
 {
     uint64_t latest;
     do {
         latest = link_latest(self);
-        enum outcome outcome = clear_path(self, key);
+        enum outcome outcome = clear_path(self, key, spare);
         if (outcome != VACANT)
             return outcome;
         entry_at(self, offset)->number = count_with(self, latest) + 1;
@@ -378,6 +395,8 @@ static int64_t store(Table *self, const struct key *key, uint64_t form, PyObject
         size += (uint64_t)length;
     }
     size += -size % alignof(struct entry);
+    struct spare spare = {.size = size >= LONG_COPY ? SPARE_NODES * NODE_SIZE : 0};
+    size += spare.size;
 
     link_latest(self);
     if (look_up(self, key))
@@ -386,7 +405,7 @@ static int64_t store(Table *self, const struct key *key, uint64_t form, PyObject
     uint64_t end = atomic_load(&self->header->top) + size;
     if (end > atomic_load(&self->header->backed))
         return (int64_t)end;
-    enum outcome outcome = clear_path(self, key);
+    enum outcome outcome = clear_path(self, key, &(struct spare){0});
     uint64_t offset = outcome == VACANT ? take(self, size) : 0;
     if (offset) {
         struct entry *entry = entry_at(self, offset);
@@ -396,13 +415,19 @@ static int64_t store(Table *self, const struct key *key, uint64_t form, PyObject
             bounds_of(PyTuple_GetItem(parts, index), &from, &length);
             copy(to, from, (size_t)length);
         }
-        if ((outcome = commit(self, key, offset)) == VACANT)
+        uint64_t unused = spare.size;
+        spare.offset = offset + size - unused;
+        if ((outcome = commit(self, key, offset, &spare)) == VACANT) {
+            give_back(self, spare.offset, spare.size);
             return 0;
-        give_back(self, offset, size);
+        }
+        /* Not if a node of the index now lies in it. */
+        if (spare.size == unused)
+            give_back(self, offset, size);
     }
     if (outcome == PRESENT)
         return 0;
-    return (int64_t)(atomic_load(&self->header->top) + size + FANOUT * sizeof(word));
+    return (int64_t)(atomic_load(&self->header->top) + size + NODE_SIZE);
 }
 
 /* The type. _core.pyi describes its methods. */

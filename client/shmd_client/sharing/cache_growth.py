@@ -2,14 +2,13 @@
 
 import contextlib
 import mmap
-import os
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from shmd_client import native
+from shmd_client import native, process
 from shmd_client.connection.link import ignore_reply
-from shmd_client.memory import backing
+from shmd_client.memory import backing, threads
 from shmd_client.memory.mapping import Mapping
 from shmd_client.sharing.cache_values import Encoded
 from shmd_client.transport.sockets import Descriptor
@@ -21,7 +20,7 @@ from shmd_system import headroom
 if TYPE_CHECKING:
     from shmd_client.native._core import CacheTable
 
-# Words of the header: the token of the process whose turn it is to grow, and its wake-up word.
+# Words of the header: the token of the thread whose turn it is to grow, and its wake-up word.
 _TURN, _WAKEUP = 0, 8
 
 # A piece is 1/64 of what the cache has already, within these bounds.
@@ -77,7 +76,12 @@ class Growth:
         """
         core, word = native.core, self._mapping.address + _TURN
         wakeup = self._mapping.address + _WAKEUP
-        token, deadline = int.from_bytes(os.urandom(7), "big") + 1, time.monotonic() + seconds
+        token = hash((process.pid, threads.caller())) % (1 << 56) + 1
+        deadline = time.monotonic() + seconds
+        if core.load(word) == token:
+            # A signal handler or a finalizer, and what it interrupted cannot go on meanwhile.
+            yield
+            return
         try:
             while not core.replace(word, 0, token):
                 left = deadline - time.monotonic()
@@ -127,7 +131,13 @@ class Growth:
 
 
 def _check_spare_memory(size: int) -> None:
-    for level in headroom.measure():
+    try:
+        levels = headroom.measure()
+    except TimeoutError:
+        raise  # from the caller's alarm
+    except OSError as error:
+        raise OutOfMemory(f"it cannot tell how much memory is free: {error}") from None
+    for level in levels:
         spare = min(level.limit // 10, _MOST_LEFT_FREE)
         if level.free < size + spare:
             raise OutOfMemory(

@@ -127,6 +127,36 @@ def test_a_writer_that_dies_or_stops_while_growing_holds_up_nobody(client, rank,
     assert (cache.stats().used // MIB, client.list("c")[0].nbytes) == (10, 12 * MIB)
 
 
+def test_a_signal_handler_does_not_wait_for_the_miss_that_it_interrupted(client, rank):
+    def work(me):
+        def back(*arguments):
+            backing.back = real
+            signal.raise_signal(signal.SIGUSR1)
+            real(*arguments)
+
+        cache_growth._TURN_SECONDS = 3600
+        signal.signal(signal.SIGUSR1, lambda *_: me.cache.get(2, lambda: value_of(2, 3 * MIB)))
+        real, backing.back = backing.back, back
+        me.cache.get(1, lambda: value_of(1, MIB))
+
+    cache = client.cache("c", "1GiB")
+    open_in(rank, client).run(work)
+    assert (cache.get(1, never), cache.get(2, never)) == (value_of(1, MIB), value_of(2, 3 * MIB))
+
+
+@pytest.mark.filterwarnings("ignore::shmd.CacheFullWarning")
+def test_a_large_value_is_kept_if_others_use_up_the_room_during_its_copy(client):
+    cache, value = client.cache("c", 64 * MIB), bytes(64 * MIB - 100_000)
+    with concurrent.futures.ThreadPoolExecutor(1) as threads:
+        large = threads.submit(cache.get, 0, lambda: value)
+        while cache.stats().used < MIB and not large.done():
+            pass
+        # This key takes the same slot of the root, and leaves no room for a node to part the two.
+        cache.get(10, lambda: bytes(64 * MIB - cache.stats().used - 100))
+        large.result(20)
+    assert 0 in cache
+
+
 def test_a_hit_needs_no_daemon_even_for_a_later_value_or_after_a_fork(daemon, rank):
     def read(me):
         sockets.Socket.__init__ = sockets.Socket.has_input = None  # or any look at the daemon

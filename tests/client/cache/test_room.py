@@ -4,6 +4,7 @@ import json
 import mmap
 import os
 import re
+import resource
 import warnings
 from pathlib import Path
 
@@ -133,6 +134,16 @@ def test_in_a_full_cgroup_it_leaves_the_job_room_to_run(client, rank):
             job.kill()
         assert oom_kills(cgroup) == 0
     assert sizes == {MIB} and 100 < items < 270 and cgroup.name in warning
+
+
+def test_with_no_descriptor_to_spare_a_miss_still_returns(client, rank):
+    def work(me):
+        cache = me.client.cache("/no-descriptors", "1GiB")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+        with pytest.warns(shmd.CacheFullWarning, match="Too many open files"):
+            return len(cache.get(0, lambda: bytes(MIB)))
+
+    assert rank(client).run(work) == MIB
 
 
 def test_a_value_of_hundreds_of_megabytes(client):
