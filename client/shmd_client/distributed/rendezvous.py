@@ -28,6 +28,14 @@ def gather(store: Store, index: int, size: int, value: Any) -> list[Any]:
     return [value for _, value in roster]
 
 
+def absent(store: Store, size: int) -> list[int]:
+    """Who a `gather` that has timed out was waiting for. Without rank 0, nobody else can tell."""
+    number = store.add(_MEETINGS, 0)
+    if not number or store.check([_key(number, "roster")]):
+        return [0]
+    return [index for index in range(1, size) if not store.check([_key(number, index)])] or [0]
+
+
 def _lead(store: Store, size: int, entry: list[Any]) -> list[Any]:
     number = store.add(_MEETINGS, 1)
     # Wakes those who wait in the last meeting, whose rank 0 may have died before its roster.

@@ -1,7 +1,10 @@
 """Gives a new CPU segment all its pages, so that a shortage is an error now, not a SIGBUS later."""
 
+import contextlib
+import functools
 import mmap
 import os
+from collections.abc import Callable, Iterator
 
 from shmd_client import libc
 from shmd_client.connection.link import Link
@@ -28,25 +31,43 @@ def back(link: Link, descriptor: int, address: int, size: int, name: str, start:
     `address` is a shared, writable mapping of the file from its beginning.
     """
     global _unchecked
-
-    def work(offset: int) -> None:
-        try:
-            _back_chunk(descriptor, address, offset, min(_CHUNK, size - offset))
-        except OSError as error:
-            raise OutOfMemory(f"the kernel cannot supply {format_size(size)}: {error}") from None
-
     _unchecked += size - start
     if _unchecked < _CHECK_EVERY:
-        work(start)
+        _back_or_raise(descriptor, address, size, size, start)
         return
-    with reserve(link, size - start, size, f'"{name}"' if name else "A new segment") as renew:
+    with in_stages(link, descriptor, address, size, name, start) as back_to:
         _unchecked = 0
-        for begin in range(start, size, _RECHECK_EVERY):
-            if begin > start:
-                renew(size - begin)
-            end = min(begin + _RECHECK_EVERY, size)
+        back_to(size)
+
+
+@contextlib.contextmanager
+def in_stages(
+    link: Link, descriptor: int, address: int, size: int, name: str, start: int = 0
+) -> Iterator[Callable[[int], None]]:
+    """Sets aside all that `back` would take. Yields a function that backs it up to an offset."""
+    backed, checked_to = start, start + _RECHECK_EVERY
+
+    def back_to(stop: int) -> None:
+        nonlocal backed, checked_to
+        while backed < min(stop, size):
+            if backed == checked_to:
+                renew(size - backed)
+                checked_to += _RECHECK_EVERY
+            end = min(stop + -stop % HUGE_PAGE, checked_to, size)
+            work = functools.partial(_back_or_raise, descriptor, address, size, end)
             # The time goes into the kernel zeroing pages, which scales with cores.
-            threads.for_each(work, range(begin, end, _CHUNK), worth=(end - begin) // _CHUNK)
+            threads.for_each(work, range(backed, end, _CHUNK), worth=(end - backed) // _CHUNK)
+            backed = end
+
+    with reserve(link, size - start, size, f'"{name}"' if name else "A new segment") as renew:
+        yield back_to
+
+
+def _back_or_raise(descriptor: int, address: int, size: int, end: int, offset: int) -> None:
+    try:
+        _back_chunk(descriptor, address, offset, min(_CHUNK, end - offset))
+    except OSError as error:
+        raise OutOfMemory(f"the kernel cannot supply {format_size(size)}: {error}") from None
 
 
 def _back_chunk(descriptor: int, address: int, offset: int, length: int) -> None:

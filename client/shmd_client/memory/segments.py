@@ -12,7 +12,7 @@ from typing import NamedTuple
 from shmd_client.adapters import cuda_mapping
 from shmd_client.connection import listing, marks
 from shmd_client.connection.link import Link, ignore_reply, new_id
-from shmd_client.memory import evicting, threads
+from shmd_client.memory import backing, evicting, threads
 from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.mapping import Mapping, mapped, register
 from shmd_client.process import no_fork
@@ -246,6 +246,31 @@ def allocate(
         return _prepared(
             send() if prepare else evicting.submit(link, submission, send, room), prepare
         )
+
+
+@contextlib.contextmanager
+def allocate_in_stages(
+    link: Link, spec: pb.Spec
+) -> Iterator[tuple[Mapping, Callable[[int], None]]]:
+    """As `allocate`, but a CPU's memory is only set aside, so that filling it can begin at once.
+
+    Call the function that comes with it before writing up to an offset.
+    """
+    submission = pb.Submission(allocate=pb.AllocateRequest(request_id=new_id(), spec=spec))
+    send = functools.partial(
+        link.submit, submission, functools.partial(_receive, link, False, True)
+    )
+    with contextlib.ExitStack() as room:
+        with _abandoned_on_failure(link, submission.allocate.request_id):
+            received = evicting.submit(link, submission, send, room)
+            if received.unbacked and spec.pool == "cpu":
+                file = room.enter_context(contextlib.closing(received.unbacked))
+                mapping = _opened(received.mapping)
+                stages = backing.in_stages(link, file.number, mapping.address, mapping.size, "")
+                back_to = room.enter_context(stages)
+            else:
+                mapping, back_to = _prepared(received), lambda stop: None
+        yield mapping, back_to
 
 
 def redeem(

@@ -64,7 +64,8 @@ def once(
             "build is a function of no arguments that makes the data, so that only one process "
             f"has to, not {reprlib.repr(build)}"
         )
-    request.spec.note = staleness.note_for(build)
+    note = staleness.note_for(build)
+    request.spec.note = note if readonly else staleness.as_writable(note)
     with Progress(request.name) as progress:
 
         def run() -> Mapping:

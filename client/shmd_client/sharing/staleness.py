@@ -32,6 +32,15 @@ def note_for(build: Callable[..., object]) -> bytes:
     return json.dumps(note).encode()
 
 
+def as_writable(note: bytes) -> bytes:
+    """For an object that is loaded with readonly=False, and so may drift from its other copies."""
+    return json.dumps(json.loads(note) | {"writable": True}).encode()
+
+
+def is_writable(note: bytes) -> bool:
+    return "writable" in json.loads(note)
+
+
 def warn_if_stale(segment: pb.Segment, note: bytes, stacklevel: int) -> None:
     if segment.spec.note == note:
         return

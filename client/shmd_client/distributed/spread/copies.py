@@ -8,6 +8,7 @@ waited for it on another, would wait for ever. Claims are only tried, and while 
 group keeps just those that come before it in an order of sites that all jobs share.
 """
 
+import contextlib
 import hashlib
 import json
 import math
@@ -24,9 +25,10 @@ from shmd_client.distributed.spread.lockstep import Lockstep
 from shmd_client.distributed.spread.relay import Relay
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
-from shmd_client.sharing import building
+from shmd_client.sharing import staleness
 from shmd_client.sharing.digest import digest_of
 from shmd_client.sharing.progress import Progress
+from shmd_protos.advice import removal
 from shmd_protos.errors import Mismatch, NotFound, Timeout
 from shmd_protos.units import format_duration
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -55,26 +57,29 @@ class Spread(Lockstep):
         """As `segments.obtain`, where `build` runs in one rank at most."""
         self.subject, self.doing = f'Loading "{request.name}"', progress.doing
         progress.show(lambda: self.heard)
-        self._introduce(request)
+        if self._introduce(request, readonly):
+            request.spec.note = staleness.as_writable(request.spec.note)
         mapping = _Turns(self, link, request, readonly, build, progress).run()
         self.doing = lambda: "unpickling"
         self.begin("last")
         return mapping
 
-    def _introduce(self, request: pb.AcquireRequest) -> None:
+    def _introduce(self, request: pb.AcquireRequest, readonly: bool) -> bool:
+        """Returns whether any rank is to get a copy that it can write to."""
         spec = request.spec
         version = request.variant.removesuffix(f"@{spec.pool}")
         where = "the CPU" if spec.pool == "cpu" else "a GPU"
         # Not the full name, since nodes may have different namespaces.
         call = f'{spec.kind} "{self._name}" of version "{version}" on {where} (format {FORMAT})'
-        calls = self.gather([self.titles[self.index], call])
-        self.titles = [title for title, _ in calls]
-        for title, other in calls:
+        calls = self.gather([self.titles[self.index], call, readonly])
+        self.titles = [title for title, *_ in calls]
+        for title, other, _ in calls:
             if other != calls[0][1]:
                 raise Mismatch(
                     f"{self.titles[0]} asks for {calls[0][1]}, and {title} for {other}. All ranks "
                     "of a group make the same call."
                 )
+        return not all(readonly for *_, readonly in calls)
 
 
 class _State(NamedTuple):
@@ -82,6 +87,9 @@ class _State(NamedTuple):
     # Which build its copy came from, or "" if it has none.
     origin: str
     claimed: bool
+    # The id of its copy, and whether that may have been written to since it was built.
+    copy: int = 0
+    writable: bool = False
 
 
 class _Yield(Exception):
@@ -106,7 +114,7 @@ class _Turns:
         # The ranks that are to try for a claim, or to keep theirs.
         self._claimants: list[int] = []
         self._digests: dict[str, str] = {}
-        self._has_claimed = self._all_have_it = False
+        self._has_claimed = self._all_have_it = self._has_spread = False
 
     def run(self) -> Mapping:
         while not self._all_have_it:
@@ -142,7 +150,7 @@ class _Turns:
         """Returns a segment for this rank's claim, once it has built or received one."""
         states = self._gather(claimed)
         holders = [index for index, state in enumerate(states) if state.origin]
-        self._compare({states[index].origin: index for index in reversed(holders)})
+        self._compare({index: states[index] for index in holders})
         # The first rank of each site that lacks a copy acts for it.
         lacking = {s.site: index for index, s in reversed(list(enumerate(states))) if not s.origin}
         agents = [lacking[site] for site in sorted(lacking)]
@@ -162,7 +170,9 @@ class _Turns:
 
     def _gather(self, claimed: bool) -> list[_State]:
         if self._mapping:
-            mine = _State("", _origin_of(self._mapping), False)
+            segment = self._mapping.segment
+            writable = any(map(staleness.is_writable, (segment.spec.note, self._request.spec.note)))
+            mine = _State("", _origin_of(self._mapping), False, segment.id, writable)
         else:
             # Only now, since making room for it could evict the very copy that is wanted.
             self._beacon = self._beacon or peers.node_beacon(self._link, self._request.wait)
@@ -190,8 +200,11 @@ class _Turns:
     def _timed_out(self, whom: str) -> Timeout:
         return Timeout(f"the wait for {whom} ran out after {format_duration(self._request.wait)}")
 
-    def _compare(self, holder_of: dict[str, int]) -> None:
-        """Copies from one build are alike. Those from several have to be read."""
+    def _compare(self, holders: dict[int, _State]) -> None:
+        """Copies from one build are alike, unless they were written to. Others have to be read."""
+        # Not once this call has sent copies, which nobody has had the time to change.
+        each = not self._has_spread and any(state.writable for state in holders.values())
+        holder_of = {f"{s.copy:x}" if each else s.origin: i for i, s in reversed(holders.items())}
         if len(holder_of) < 2 or holder_of.keys() <= self._digests.keys():
             return
         steps, mine = self._steps, None
@@ -204,15 +217,18 @@ class _Turns:
         self._digests = {origin: digests[index] for origin, index in holder_of.items()}
         first, *others = sorted(holder_of.values())
         if differing := [index for index in others if digests[index] != digests[first]]:
+            name, other = self._request.name, differing[0]
+            apart = holders[first].origin != holders[other].origin
             raise Mismatch(
-                f'{steps.titles[first]} and {steps.titles[differing[0]]} have copies of "'
-                f'{self._request.name}" that were built apart and differ. Pass another version=, '
-                "or free the wrong one with client.remove() or `shmd rm` on its node."
+                f'{steps.titles[first]} and {steps.titles[other]} have copies of "{name}" that '
+                f"were {'built apart' if apart else 'written to'} and differ. Pass another "
+                f"version=, or free the wrong one on its node, with {removal(name)}."
             )
 
     def _transfer(self, chain: list[int]) -> Mapping | None:
         """All make room before any byte moves, and nobody publishes until all have them all."""
-        steps, offer, mapping = self._steps, None, None
+        steps, offer, mapping, back_to = self._steps, None, None, None
+        self._has_spread = True
         if steps.index == chain[0]:
             mapping = self._untouched()
             note = json.loads(mapping.segment.spec.note) | {"origin": _origin_of(mapping)}
@@ -220,17 +236,20 @@ class _Turns:
         pools, offers = zip(*steps.gather([self._request.spec.pool, offer]), strict=True)
         nbytes, note = offers[chain[0]]
         steps.begin()
-        if steps.index in chain[1:]:
-            self._progress.show(lambda: "making room")
-            like = pb.Spec(kind=self._request.spec.kind, pool=self._request.spec.pool)
-            like.note = note.encode()
-            mapping = building.allocate(self._link, like, nbytes, f'"{self._request.name}"')
-        relay = Relay(steps, chain, [pools[i] for i in chain], mapping) if mapping else None
-        steps.gather(None)
-        steps.on_failure = relay.abort if relay else None
-        steps.begin()
-        if relay:
-            relay.run(self._progress.copying(nbytes))
+        with contextlib.ExitStack() as room:
+            if steps.index in chain[1:]:
+                self._progress.show(lambda: "making room")
+                ours = self._request.spec
+                spec = pb.Spec(kind=ours.kind, pool=ours.pool, nbytes=nbytes, note=note.encode())
+                if staleness.is_writable(ours.note):
+                    spec.note = staleness.as_writable(spec.note)
+                mapping, back_to = room.enter_context(segments.allocate_in_stages(self._link, spec))
+            relay = Relay(steps, chain, [pools[i] for i in chain], mapping) if mapping else None
+            steps.gather(None)
+            steps.on_failure = relay.abort if relay else None
+            steps.begin()
+            if relay:
+                relay.run(self._progress.copying(nbytes), back_to)
         self._progress.show(lambda: steps.heard)
         steps.gather(None)
         steps.on_failure = None

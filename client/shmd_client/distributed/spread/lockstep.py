@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 from shmd_client import torch_private
+from shmd_client.distributed.group import Group
 from shmd_client.distributed.internode.leaders import NO_TIMEOUT
 from shmd_client.distributed.spread import routes
 from shmd_client.memory import segments
@@ -40,8 +41,8 @@ _GRACE_SECONDS = 3.0
 _FRAME = 1024
 _MAX_TEXT = 2000
 
-# A rank may be silent for the group's timeout in a brief step, and for ever in the others. Those
-# run the user's code, which may hold the GIL.
+# A rank may be silent for the group's timeout, or for ever while it runs the user's code, which may
+# hold the GIL. Rank 0 does that in a long step, and every rank in the last.
 Step = Literal["brief", "long", "last"]
 # Has one of the keys "result", "doing" and "failure".
 Report = dict[str, Any]
@@ -160,6 +161,8 @@ class Lockstep:
         """Returns the last answer."""
         began = reminded = time.monotonic()
         exchange = self._ask if self.index else self._answer
+        # A shmd group receives in Python, so a build that holds the GIL makes the others look late.
+        patient = {"last", "long"} if self.index or isinstance(backend, Group) else {"last"}
         while True:
             step, report, answer = self._steps.get(), None, {"doing": ""}
             while "doing" in answer:
@@ -167,7 +170,7 @@ class Lockstep:
                     with contextlib.suppress(queue.Empty):
                         report = self._reports.get(timeout=_PULSE_SECONDS)
                 mine = self._own_failure or report or {"doing": self.doing()}
-                answer = exchange(_Wire(backend, step != "brief"), mine)
+                answer = exchange(_Wire(backend, step in patient), mine)
                 self.heard = answer.get("doing", self.heard)
                 if not self.index and time.monotonic() > reminded + segments.REMINDER_SECONDS:
                     reminded = time.monotonic()

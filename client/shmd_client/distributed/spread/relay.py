@@ -55,14 +55,19 @@ class Relay:
         # Kept until they end, even if `run` raises: gloo stalls on a buffer that has gone.
         self._pending: dict[tuple[int, int], list[Any]] = {}
 
-    def run(self, report: Callable[[int], None]) -> None:
-        """Calls `report` with the length of each piece."""
+    def run(self, report: Callable[[int], None], back_to: Callable[[int], None] | None) -> None:
+        """Calls `report` with the length of each piece.
+
+        A receiver has `back_to`, and gets the pages for a piece while the one before it arrives.
+        """
         before, after, count = self._before, self._after, len(self._pieces)
         if not self._over_gloo:
             self._connect()
         for number in range(count + 2):
             self._steps.check()
-            if before is not None and number < count:
+            if back_to and before is not None and number < count:
+                # NCCL is quicker than one thread can zero pages, so many do them all beforehand.
+                back_to((number + 1 if self._over_gloo else count) * len(self._pieces[0]))
                 self._post(before, number, self._buffer(number))
             if 0 <= number - 1 < count:
                 report(self._pass_on(number - 1))

@@ -63,8 +63,10 @@ def _gloo(group: dist.ProcessGroup) -> Any:
     timeout = nccl.options._timeout if nccl else dist.default_pg_timeout
     try:
         prefix = rendezvous.gather(store, index, size, new_id())[0]
-    except dist.DistStoreError as error:
-        raise Timeout(f"not every rank of the group has made this call: {error}") from None
+    except RuntimeError as error:  # a FileStore's timeout is no DistStoreError
+        ranks = dist.get_process_group_ranks(group)
+        whom = ", ".join(f"rank {ranks[each]}" for each in rendezvous.absent(store, size)[:8])
+        raise Timeout(f"{whom} has died, or did not make this call in time") from error
     gloo: Any = dist.ProcessGroupGloo
     _added_gloo[group] = gloo(PrefixStore(prefix, store), index, size, timeout)
     return _added_gloo[group]

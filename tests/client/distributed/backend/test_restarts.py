@@ -91,6 +91,18 @@ def test_ranks_that_were_killed_at_any_call_leave_nothing_that_misleads(order, a
         gather_in_order(store, order, "new")
 
 
+@pytest.mark.parametrize("after_a_whole_group", [False, True])
+@pytest.mark.parametrize(("came", "absent"), [([0, 2], [1, 3]), ([1, 2, 3], [0]), ([3, 0, 1], [2])])
+def test_those_who_did_not_come_can_be_named(came, absent, after_a_whole_group):
+    store = dist.HashStore()
+    if after_a_whole_group:
+        gather_in_order(store, (0, 1, 2, 3), "old")
+    for index in sorted(came):
+        with pytest.raises(Killed):
+            rendezvous.gather(Mortal(store, 99), index, 4, "new")
+    assert rendezvous.absent(store, 4) == absent
+
+
 @pytest.fixture
 def port():
     agent = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, timeout=LIMIT)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import datetime
+import errno
 import os
 import select
 import signal
@@ -17,8 +18,9 @@ import torch.distributed as dist
 
 import shmd
 from shmd_client.distributed.spread import relay
-from shmd_client.memory import segments
+from shmd_client.memory import backing, segments
 from shmd_client.sharing import progress
+from tests.harness import cgroup
 from tests.harness.daemon import Daemon
 from tests.harness.group import World
 from tests.harness.waiting import wait_for
@@ -227,6 +229,26 @@ def test_copies_that_were_built_apart_serve_only_if_they_are_alike(world, nodes,
     assert job.copies(nodes) == "aabbc"
 
 
+@pytest.mark.parametrize("declared", ["by the group", "by the builder", "by the last call"])
+def test_copies_of_one_build_that_were_written_to_are_not_mixed(world, nodes, job, declared):
+    def first(me):
+        pair = dist.new_group([0, 1])
+        if me.rank == 0 and declared == "by the builder":
+            job.load(me, group=None, readonly=False)
+        if me.rank < 2:
+            job.load(me, group=pair, readonly=declared != "by the group" or me.rank == 0)
+            job.load(me, group=pair, readonly=False)  # they are still alike
+        if me.rank == 0:
+            me.loaded["ramp"][-1] = 0
+
+    group = world("abc")
+    group.run(first)
+    for error in group.run(lambda me: job.error(me, readonly=declared != "by the last call")):
+        assert type(error) is shmd.Mismatch and "written to and differ" in str(error)
+        assert f"`shmd rm {job.name}`" in str(error)
+    assert job.copies(nodes) == "ab"
+
+
 DIGESTS = """
 import shmd
 from shmd_client.memory.mapping import containing
@@ -271,6 +293,33 @@ def test_a_node_with_no_room_fails_every_rank_and_is_named(world, nodes, job):
         assert f"in rank 2 (pid {group[2].pid} " in str(error)
     job.assert_nothing_is_left(nodes)
     assert group.run(total) == [4] * 4
+
+
+def test_a_job_at_its_memory_limit_fails_every_rank_before_any_byte_moves(world, nodes, job):
+    with cgroup.memory_cgroup(64 << 20) as limited, world("abc") as group:
+        cgroup.enter(limited, group[1].pid)
+        for error in group.run(job.error, lambda: torch.ones(20_000_000)):
+            assert type(error) is shmd.OutOfMemory and "in rank 1 (pid" in str(error)
+        job.assert_nothing_is_left(nodes)
+        assert group.run(total) == [3] * 3 and not cgroup.oom_kills(limited)
+
+
+def test_pages_come_as_the_bytes_do_and_a_late_shortage_fails_every_rank(world, nodes, job):
+    def run_short(me):
+        def pass_on(self, piece, theirs=relay.Relay._pass_on):
+            backing._back_chunk = refuse
+            return theirs(self, piece)
+
+        def refuse(*arguments):
+            raise OSError(errno.ENOSPC, "no space")
+
+        relay.Relay._pass_on = pass_on
+
+    group = world("abc")
+    group[1].run(run_short)
+    for error in group.run(job.error):
+        assert type(error) is shmd.OutOfMemory and "in rank 1 (pid" in str(error)
+    job.assert_nothing_is_left(nodes)
 
 
 def test_bad_calls_fail_every_rank_and_the_group_goes_on(world, nodes, job):
@@ -378,6 +427,22 @@ def test_a_rank_that_never_calls_is_named_at_the_groups_timeout(world, job):
 
     error, _ = world("ab").run(load)
     assert type(error) is shmd.Timeout and "rank 1 was silent" in str(error)
+
+
+def test_a_rank_that_stops_during_the_build_fails_the_others(world, job):
+    def load(me):
+        dist.barrier()
+        group = dist.new_group(timeout=datetime.timedelta(seconds=2))
+        return job.error(me, job.held_build, group=group)
+
+    group = world("abc").start(load)
+    wait_for(job.builders)
+    group[2].signal(signal.SIGSTOP)
+    assert isinstance(group[1].result(20), shmd.PeerDied | shmd.Timeout)
+    job.go()
+    error = group[0].result()
+    group[2].kill()
+    assert type(error) is shmd.Timeout and "rank 2 (pid" in str(error)
 
 
 @pytest.mark.parametrize("how", ["timeout", "ctrl-c"])

@@ -128,3 +128,14 @@ def test_a_death_in_a_transfer_over_nccl_is_named_and_leaves_no_copy(start):
         each.start(fail, index)
     ranks[0].result(40), ranks[2].result(40)
     wait_for(lambda: not any(node.client().list("weights") for node in nodes.values()))
+
+
+def test_a_rank_that_dies_before_an_nccl_groups_first_call_is_named(start):
+    def fail(me):
+        dist.distributed_c10d._get_default_store().set_timeout(datetime.timedelta(seconds=1))
+        with pytest.raises(shmd.Timeout, match="rank 1 has died"):
+            load(me, "weights")
+
+    ranks, _ = start("ab", "nccl")
+    ranks[1].kill()
+    ranks[0].run(fail)
