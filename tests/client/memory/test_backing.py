@@ -15,18 +15,20 @@ from shmd_client.memory import backing, reservations, segments
 from shmd_protos.v1 import shmd_pb2 as pb
 from shmd_system import headroom
 from tests.harness.needs import need
+from tests.harness.waiting import wait_for
 
 MIB = 1 << 20
 
 
 def allocated(daemon):
-    """Bytes that the kernel has given to the daemon's segments."""
-    total = 0
+    """Bytes that the kernel has given to the daemon's segments. One may be open twice."""
+    blocks = {}
     for path in Path(f"/proc/{daemon.server_pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
             if os.readlink(path) == "/memfd:shmd (deleted)":
-                total += path.stat().st_blocks * 512
-    return total
+                status = path.stat()
+                blocks[status.st_ino] = status.st_blocks
+    return 512 * sum(blocks.values())
 
 
 def smaps(tensor):
@@ -45,6 +47,7 @@ def test_every_page_is_backed_before_acquire_returns(module_daemon, monkeypatch,
             libc, "MADV_COLLAPSE", 9999 if collapse == "fails" else mmap.MADV_NORMAL
         )
     module_daemon.wait_until_empty()
+    wait_for(lambda: not allocated(module_daemon), "the last segment's file is closed")
     tensor = module_daemon.client().acquire("x", nbytes, torch.uint8)
     assert allocated(module_daemon) == nbytes + -nbytes % mmap.PAGESIZE
     assert not tensor.any()
