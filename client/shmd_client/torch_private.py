@@ -3,7 +3,9 @@
 Each is looked up at its first use, so a torch that lacks one loses only the feature that needs it.
 """
 
+import contextlib
 import functools
+import operator
 import pkgutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -121,6 +123,10 @@ def _require(feature: str) -> None:
 @functools.cache
 def find(name: str) -> Any:
     feature = NAMES[name]
+    # Not by importing, if that can be helped: before Python 3.12, an import in a signal handler
+    # breaks the import that it has interrupted, and resolve_name tries even a function as a module.
+    with contextlib.suppress(AttributeError):
+        return operator.attrgetter(name.removeprefix("torch."))(torch)
     try:
         return pkgutil.resolve_name(name)
     except (AttributeError, ImportError):

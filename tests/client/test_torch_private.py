@@ -3,6 +3,7 @@ import importlib
 import pkgutil
 import re
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -132,3 +133,14 @@ def use_the_backend(client):
 def test_a_missing_name_fails_only_its_feature_and_is_named(module_daemon, rank, name, use):
     message = rank(module_daemon).run(without, name, use)
     assert f"has no {name}, which shmd needs for {torch_private.NAMES[name]}." in message
+
+
+def test_a_first_save_imports_nothing_so_a_signal_handler_may_make_it(module_daemon, rank):
+    def first_save(me):
+        attempts = []
+        sys.meta_path.insert(0, types.SimpleNamespace(find_spec=lambda n, *_: attempts.append(n)))
+        me.client.channel("first").publish({"w": torch.ones(2)})
+        me.client.queue("q").put(me.client.share(torch.nn.Linear(1, 1)))
+        return attempts
+
+    assert rank(module_daemon).run(first_save) == []
