@@ -5,8 +5,15 @@ Earlier releases import this module too, so of shmd it imports only the public p
 """
 
 import concurrent.futures
+import contextlib
+import fcntl
 import os
 import pickle
+import shutil
+import tempfile
+import warnings
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -167,6 +174,65 @@ class Cache:
             shmd.CachedDataset(range(3), name, "3MiB", version=2, client=client)
 
 
+class Checkpoints:
+    """Step 1 is only on disk, 2 there and in memory, 3 still to be written, and 4 never to be."""
+
+    def state(step):
+        model = torch.nn.Linear(6, 4)
+        model.load_state_dict({"weight": grid() * step, "bias": torch.full((4,), step)})
+        return {"model": model, "half": (grid() * step).bfloat16().t(), "seen": {7: [step]}}
+
+    def assert_is(state, step):
+        expected = Checkpoints.state(step)
+        assert torch.equal(state["model"].weight, expected["model"].weight)
+        assert torch.equal(state["half"], expected["half"])
+        assert state["seen"] == expected["seen"]
+
+    def make(client, name):
+        with tempfile.TemporaryDirectory(prefix="shmd-sample-", dir="/tmp") as folder:
+            checkpoints = shmd.Checkpoints(folder, history=3, client=client, **KEPT)
+            for step in (1, 2):
+                checkpoints.save(step, Checkpoints.state(step))
+            checkpoints.wait()
+            checkpoints = shmd.Checkpoints(folder, history=3, client=client, **KEPT)
+            with mock.patch("sys.executable", shutil.which("true")):  # a writer that does nothing
+                checkpoints.save(3, Checkpoints.state(3))
+                checkpoints.save(4, Checkpoints.state(4), persist=False)
+            paths = sorted(Path(checkpoints.folder).rglob("*"))
+            files = {str(path): path.read_bytes() if path.is_file() else None for path in paths}
+            client.load(name, giving((checkpoints.folder, files)), **KEPT)
+
+    def check(client, name):
+        import torch.distributed.checkpoint as dcp
+
+        folder, files = client.load(name, giving(None))
+        with contextlib.ExitStack() as stack:
+            # Its path identifies a run, so test runs on one machine have to take turns at it.
+            stack.callback(os.close, turn := os.open(os.path.dirname(folder), os.O_RDONLY))
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            shutil.rmtree(folder, ignore_errors=True)
+            os.mkdir(folder, 0o700)
+            stack.callback(shutil.rmtree, folder)
+            for path, content in files.items():
+                os.mkdir(path) if content is None else Path(path).write_bytes(content)
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "torch.distributed is")
+
+            checkpoints = shmd.Checkpoints(folder, client=client)
+            assert checkpoints.steps() == [1, 2, 3, 4]
+            assert checkpoints.load(state := Checkpoints.state(0) | {"seen": {}}) == 4
+            Checkpoints.assert_is(state, 4)
+            checkpoints.wait()
+            for step in (1, 2, 3):
+                reader = {"storage_reader": checkpoints.reader(step)}
+                for source in (reader, {"checkpoint_id": f"{folder}/step-{step}"}):
+                    dcp.load(flat := {"half": torch.empty(6, 4)}, **source)
+                    assert torch.equal(flat["half"], grid().t() * step)
+            for step in (5, 6):
+                checkpoints.save(step, Checkpoints.state(step), persist=False)
+            assert checkpoints.steps() == [1, 2, 3, 5, 6]
+
+
 class Counter:
     def make(client, name):
         client.counter(name, **KEPT).add(-(2**40))
@@ -236,5 +302,8 @@ class Queue:
 
 SAMPLES = {
     kind.__name__.lower(): kind
-    for kind in (Tensor, Object, Records, Channel, Cache, Counter, Event, Lock, Barrier, Queue)
+    for kind in (
+        *(Tensor, Object, Records, Channel, Cache, Checkpoints),
+        *(Counter, Event, Lock, Barrier, Queue),
+    )
 }

@@ -77,6 +77,11 @@ def stamped(metadata: bytes, save: Save) -> bytes:
     return b"%b%b%b %08x\n" % (metadata, _STAMP, text, zlib.crc32(text))
 
 
+def ending(save: str) -> bytes:
+    """Of each rank's file. Another save's has the same layout, and sound checksums of its own."""
+    return b"%b%b\n" % (_STAMP, save.encode())
+
+
 def check_stamp(content: bytes, path: str) -> None:
     """`content` is the metadata of the step at `path`. One that dcp wrote has no stamp."""
     stamp = _stamp_in(content[-_STAMP_BYTES:])
@@ -122,11 +127,26 @@ def staging_of(part: Part) -> str:
 def is_committed(part: Part) -> bool:
     if part.run:
         return Folder(part.folder).save_of(part.step) == Save.of(part)
+    with contextlib.suppress(OSError):
+        return save_at(os.path.join(part.folder, part.file)) == part.save
+    return False
+
+
+def save_at(path: str) -> str:
+    """The id of a file that stands alone, or nothing. Another program's is given one by its time."""
     try:
-        with open(os.path.join(part.folder, part.file), "rb") as file:
-            return part.save.encode() in file.read(64)  # it names the archive's root
-    except OSError:
-        return False
+        with contextlib.suppress(PermissionError), open(path, "rb") as file:
+            if root := re.search(rb"([0-9a-f]{24})/data\.pkl", file.read(64)):
+                return root[1].decode()
+        return f"{max(os.stat(path).st_mtime_ns, 0):016x}"
+    except FileNotFoundError:
+        return ""
+
+
+def is_due(part: Part) -> bool:
+    """For a file that stands alone. Its job may have died, and gone further on another node."""
+    path = os.path.join(part.folder, part.file)
+    return os.path.exists(staging_of(part)) and save_at(path) < part.save
 
 
 class Folder:
@@ -215,7 +235,8 @@ class Folder:
                 with contextlib.suppress(OSError):
                     os.unlink(os.path.join(files, name))
             sync(files)
-            if os.path.lexists(target):
+            # The last rename replaces an empty folder by itself.
+            if os.path.islink(target) or _names_in(target):
                 if (there := self.save_of(save.step)) and there.id >= save.id:
                     return self.discard(save)
                 self._check_replaceable(save.step)

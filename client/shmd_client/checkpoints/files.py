@@ -35,7 +35,12 @@ class Files:
 
     def finish_earlier_jobs(self) -> None:
         """Write whatever files this user has waiting on this node, in whichever folder."""
-        unwritten = [p for p, guarded in parts.find(self._link).items() if guarded and not p.run]
+        # A job that cannot see a part's folder, as in another container, takes away its guard.
+        unwritten = [
+            part
+            for part, guarded in parts.find(self._link).items()
+            if not part.run and (guarded or os.path.exists(disk.staging_of(part)))
+        ]
         unwritten.sort(key=lambda part: part.folder)
         for _, found in itertools.groupby(unwritten, lambda part: part.folder):
             helper = Store(self._link, 0, self._timeout)
@@ -54,7 +59,9 @@ class Files:
             self._store.adopt(found)
             older = sorted({*found, *self._store.own})
             self._store.make_room(older[: -self._history])
-            part = Part(parts.new_save(after=older[-1].save if older else ""), folder, name)
+            with disk.explained(f"write {path}"):
+                there = disk.save_at(os.path.join(folder, name))
+            part = Part(parts.new_save(max([there, *(old.save for old in older)])), folder, name)
             image = Image()
             image.add_object(obj, root=part.save)
             with disk.explained(f"write {path}"):
@@ -79,8 +86,8 @@ class Files:
             if any(isinstance(job, str) for job in self._jobs_for(path)[-1:]):
                 newest = []  # it is about to be deleted
             for part, mapping in store.open_images(self._link, folder, newest).items():
-                # Otherwise the user has deleted the file, or put another in its place.
-                if os.path.exists(disk.staging_of(part)) or disk.is_committed(part):
+                # Otherwise the file has been deleted, or another put in its place.
+                if disk.is_due(part) or disk.is_committed(part):
                     window: Any = Window(mapping.whole().data[: part.nbytes])
                     return torch.load(window, **options)
             self._store.wait(self._jobs_for(path))

@@ -26,6 +26,33 @@ def is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
+def _has_stateful(value: object) -> bool:
+    if is_stateful(type(value)):  # a config may hold a class, or answer to any attribute
+        return True
+    if isinstance(value, (list, tuple)):
+        return any(map(_has_stateful, value))
+    return isinstance(value, Mapping) and any(map(_has_stateful, value.values()))
+
+
+def resolved(state: dict[str, Any]) -> dict[str, Any]:
+    """With each object's `state_dict()` in its place.
+
+    dcp does that only at the top. It would pickle a list of optimizers, and load copies that the
+    program does not use.
+    """
+
+    def inner(value: Any) -> Any:
+        if not _has_stateful(value):
+            return value
+        if is_stateful(type(value)):
+            return value.state_dict()
+        if isinstance(value, Mapping):
+            return {key: inner(item) for key, item in value.items()}
+        return list(map(inner, value))
+
+    return {k: v.state_dict() if is_stateful(v) else inner(v) for k, v in state.items()}
+
+
 def outline_of(value: object) -> Any:
     if isinstance(value, torch.Tensor):
         return None
@@ -96,21 +123,40 @@ class Fit:
             outline = outlines[rank] if len(outlines) == ranks else _in_common(outlines)
         else:
             outline = _from_paths(metadata)
+        # The object whose `state_dict()` is being fitted. Paths then start with its whole name.
+        self._owner: Any = None
         self._finishes = {}
         for key, value in state.items():
-            self._owner = value if is_stateful(value) else None
-            live = value.state_dict() if self._owner is not None else value
-            self._finishes[key] = self._fit(live, outline.get(_plain(key)), (key,))
+            fit = self._fit_object if is_stateful(value) else self._fit
+            self._finishes[key] = fit(value, outline.get(_plain(key)), (key,))
 
     def apply(self) -> None:
         for key, finish in self._finishes.items():
-            if is_stateful(self._state[key]):
-                self._state[key].load_state_dict(finish())
-            else:
-                self._state[key] = finish()
+            self._state[key] = finish()
+
+    def _fit_object(self, live: Any, outline: Any, path: Path) -> Finish:
+        self._owner = live
+        finish = self._fit(live.state_dict(), outline, (".".join(map(str, path)),))
+        self._owner = None
+
+        def load() -> Any:
+            live.load_state_dict(finish())
+            return live
+
+        return load
 
     def _fit(self, live: Any, outline: Any, path: Path) -> Finish:
         name = ".".join(map(str, path))
+        if self._owner is None and _has_stateful(live):
+            if name in self._saved:
+                raise self._mismatch(f'its "{name}" was pickled whole, so cannot be loaded in place')
+            if is_stateful(type(live)):
+                return self._fit_object(live, outline, path)
+            if isinstance(outline, list) and len(outline) != len(live):
+                raise self._mismatch(f'it has {len(outline)} of "{name}", not {len(live)}')
+            if isinstance(live, tuple):
+                items_of = self._fit(list(live), outline, path)
+                return lambda: getattr(live, "_make", tuple)(items_of())
         if name in self._saved and not isinstance(outline, (dict, list)):
             self.leaves[name] = self._leaf(live, name, path)
             return lambda: self.leaves[name]

@@ -63,6 +63,9 @@ class Source:
             with self._open(name) as file:
                 empty = not os.fstat(file.fileno()).st_size
                 mapped = b"" if empty else mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+            ending = disk.ending(self._save.id)
+            if self._save.ranks and name != disk.METADATA and mapped[-len(ending) :] != ending:
+                raise disk.damaged(self.path, f"{name} is cut short, or is from another save")
             self._files[name] = memoryview(mapped)
         return self._files[name]
 
@@ -94,7 +97,7 @@ class Source:
             raise disk.damaged(self.path, f"it has no file {name}") from None
         finally:
             # After opening, in case the step is being replaced.
-            if save.ranks and folder.save_of(save.step) != save:
+            if folder.save_of(save.step) != (save if save.ranks else None):
                 raise Vanished(f"{self.path} was dropped, deleted or replaced while it was read")
 
 

@@ -177,6 +177,7 @@ class StepWriter(dcp.StorageWriter):
                 span = image.add_tensor(data)
             offsets = item.index.offset
             places.append((item.index.fqn, None if offsets is None else tuple(offsets), *span))
+        image.add_bytes(disk.ending(part.save))
         with run.lock:
             if part.persist and not os.path.isdir(disk.staging_of(part)):
                 raise disk.CheckpointError(
@@ -262,10 +263,7 @@ class Planner(dcp.DefaultSavePlanner):
         is_coordinator: bool = False,
     ) -> None:
         check_state(self.state)
-        state = {
-            key: value.state_dict() if fitting.is_stateful(value) else value
-            for key, value in self.state.items()
-        }
+        state = fitting.resolved(self.state)
         self._outline = fitting.outline_of(state)
         super().set_up_planner(state, storage_meta, is_coordinator)
 

@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -63,8 +64,9 @@ class Checkpoints:
     def _start(self) -> None:
         store = Store(self._link, self._keep, self._client.timeout)
         self._run, self._turns = Run(self._folder, store, self._history), Turns()
-        # The group for which the planner's memory of earlier saves holds.
-        self._planned_for: object = None
+        # The group for which the planner's memory of earlier saves holds. A strong reference would
+        # keep its threads past `destroy_process_group`, to be stopped while Python exits.
+        self._planned_for: weakref.ref[Any] | None = None
         # What this node had in memory at the last survey.
         self._found: dict[parts.Part, bool] = {}
 
@@ -76,8 +78,9 @@ class Checkpoints:
     def save(self, step: int, state: dict[str, Any], *, persist: bool = True) -> None:
         """Copy `state` to shared memory. With `persist`, another process then writes it to disk."""
         with self._turn() as ranks:
-            run, group = self._run, None if ranks.alone else ranks.group or dist.group.WORLD
-            planner = run.planner if group is self._planned_for else saving.Planner()
+            run = self._run
+            group = None if ranks.alone else weakref.ref(ranks.group or dist.group.WORLD)
+            planner = run.planner if group == self._planned_for else saving.Planner()
             # A planner is used again only after a save that has succeeded.
             run.planner, planner.state = saving.Planner(), state
             writer = StepWriter(run, step, bool(persist))
@@ -191,7 +194,11 @@ class Checkpoints:
         if not (found := self._survey(ranks, lambda: saving.check_state(state))):
             return None
         StepReader(self._link, self._folder, found[-1], self._found, ranks).load(state)
-        return found[-1].save.step
+        step, highest = found[-1].save.step, max(whole.save.step for whole in found)
+        if step < highest and not ranks.rank:
+            text = "loaded step %d of %s, since it was saved after step %d"
+            log.warning(text, step, self.folder, highest)
+        return step
 
     def _is_sound(self, whole: Whole) -> bool:
         try:

@@ -95,8 +95,11 @@ def _persist(link: Link, part: Part, image: int) -> None:
                 folder.commit(disk.Save.of(part))
             else:
                 _write(part, image, os.open(staging, os.O_WRONLY))
-                os.rename(staging, target)
-                disk.sync(part.folder)
+                if disk.is_due(part):
+                    os.rename(staging, target)
+                    disk.sync(part.folder)
+                else:
+                    os.unlink(staging)
         except OSError as error:
             # NFS has an error of its own for what has been deleted, so look rather than ask errno.
             if os.path.exists(staging) or isinstance(error, PermissionError):

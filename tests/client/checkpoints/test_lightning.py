@@ -2,11 +2,13 @@ import os
 import shutil
 import signal
 import sys
+import time
 import zipfile
 
 import pytest
 import torch
 
+import shmd
 from tests.harness import training
 from tests.harness.programs import run
 from tests.harness.waiting import wait_for
@@ -107,6 +109,70 @@ def test_last_is_found_though_it_had_not_reached_the_disk(rank, tmp_path, folder
     assert rank().run(fit, folder, {"save_last": True}) == (trained, expected)
 
 
+def plug_in(me):
+    from shmd.integrations.lightning import CheckpointIO
+
+    me.plugin = CheckpointIO()
+
+
+def save(me, path, value, wait=True):
+    me.plugin.save_checkpoint({"value": value}, path)
+    if wait:
+        me.plugin.wait()
+
+
+@pytest.fixture
+def unwritten(rank, folder, stop_writer):
+    """A file that has "first" in it, and whose dead job has left "second" in memory."""
+    job, path = rank(), folder / "last.ckpt"
+    job.run(plug_in)
+    job.run(save, path, "first")
+    writer = stop_writer(job.pid)
+    job.run(save, path, "second", False)
+    job.kill()
+    training.kill(writer)
+    return path
+
+
+@pytest.mark.parametrize("plugin", [True, False])
+def test_a_dead_jobs_write_does_not_replace_a_later_file(
+    daemon, start_daemon, rank, unwritten, plugin
+):
+    if plugin:
+        elsewhere = rank(start_daemon())
+        elsewhere.run(plug_in)
+        elsewhere.run(save, unwritten, "later")
+    else:
+        torch.save({"value": "later"}, unwritten)
+    job = rank(daemon)
+    job.run(plug_in)
+    assert job.run(lambda me: me.plugin.load_checkpoint(unwritten)) == {"value": "later"}
+    assert (torch.load(unwritten), os.listdir(unwritten.parent)) == (
+        {"value": "later"},
+        ["last.ckpt"],
+    )
+
+
+def test_a_job_that_cannot_see_the_folder_does_not_cancel_its_write(rank, folder, unwritten):
+    hidden = folder.rename(folder.with_name("hidden"))
+    rank().run(plug_in)
+    hidden.rename(folder)
+    rank().run(plug_in)
+    assert torch.load(unwritten) == {"value": "second"}
+
+
+def test_what_is_at_the_path_does_not_stop_this_or_later_saves(rank, tmp_path):
+    job, path = rank(), tmp_path / "from a clock that is ahead.ckpt"
+    job.run(plug_in)
+    for bad in (tmp_path, tmp_path / ("x" * 300)):
+        with pytest.raises(shmd.CheckpointError, match=f"cannot write {bad}"):
+            job.run(save, bad, 0, False)
+    path.touch()
+    os.utime(path, (0, time.time() + 3600))
+    job.run(save, path, 1)
+    assert torch.load(path) == {"value": 1}
+
+
 def test_loading_is_from_memory_unless_the_file_is_another(daemon, rank, folder):
     def job(me):
         from shmd.integrations.lightning import CheckpointIO
@@ -135,13 +201,13 @@ def test_loading_is_from_memory_unless_the_file_is_another(daemon, rank, folder)
 
 
 DDP = """
-import logging, os, sys, warnings
+import importlib, logging, os, sys, warnings
 import torch
 from shmd.integrations.lightning import CheckpointIO
-import lightning
 
+lightning = importlib.import_module(sys.argv[2])
 warnings.simplefilter("ignore")
-for name in ("lightning.pytorch", "lightning.fabric", "lightning"):
+for name in (sys.argv[2], "lightning.fabric", "lightning_fabric", "lightning"):
     logging.getLogger(name).setLevel(logging.ERROR)
 
 class Model(lightning.LightningModule):
@@ -163,7 +229,7 @@ def fit(folder, steps):
     trainer = lightning.Trainer(
         accelerator="cpu", devices=2, strategy=sys.argv[1], max_steps=steps, logger=False,
         enable_progress_bar=False, enable_model_summary=False, plugins=[CheckpointIO()],
-        callbacks=[lightning.pytorch.callbacks.ModelCheckpoint(folder, save_last=True)],
+        callbacks=[lightning.callbacks.ModelCheckpoint(folder, save_last=True)],
     )
     trainer.fit(model := Model(), torch.utils.data.DataLoader(torch.ones(1, 3)), ckpt_path="last")
     return trainer.is_global_zero, model.layer.weight.tolist()
@@ -176,11 +242,18 @@ if first:
 """
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
-def test_under_ddp(daemon, tmp_path, strategy):
+@pytest.mark.parametrize(
+    ("strategy", "package"),
+    [
+        ("ddp", "lightning.pytorch"),
+        ("ddp_fork", "lightning.pytorch"),
+        ("ddp_fork", "pytorch_lightning"),
+    ],
+)
+def test_under_ddp(daemon, tmp_path, strategy, package):
     (tmp_path / "train.py").write_text(DDP)
     env = {**daemon.env, "TMPDIR": str(tmp_path)}
-    output = run([sys.executable, "train.py", strategy], env, cwd=tmp_path)
+    output = run([sys.executable, "train.py", strategy, package], env, cwd=tmp_path)
     assert output.splitlines() == [
         "from [0, 0]",
         "from [3, 3]",

@@ -142,6 +142,24 @@ def test_a_state_comes_back_with_the_structure_that_was_saved(client, folder):
     assert state["x"].tolist() == [5, 5]
 
 
+def test_objects_inside_lists_and_dicts_are_loaded_in_place(client, folder):
+    def nested(state):
+        model, optimizer, scheduler = state.values()
+        return {"nets": {"g": model, "kind": torch.nn.Linear}, "all": [(optimizer, scheduler)]}
+
+    checkpoints = shmd.Checkpoints(folder, client=client)
+    state, fresh = training.train(training.make(), 1, 2, 3), training.make(seed=1)
+    checkpoints.save(3, nested(state), persist=False)
+    assert checkpoints.load(given := nested(fresh)) == 3
+    trained = [training.weights(training.train(one, 4, 5, 6)) for one in (state, fresh)]
+    assert (trained[0], given) == (trained[1], nested(fresh))
+    with pytest.raises(shmd.Mismatch, match='has 1 of "all", not 2'):
+        checkpoints.load({"all": given["all"] * 2})
+    dcp.save(given, checkpoint_id=folder / "other/step-1")
+    with pytest.raises(shmd.Mismatch, match=r'"nets\.g" was pickled whole'):
+        shmd.Checkpoints(folder / "other", client=client).load(given)
+
+
 @pytest.mark.integration
 @pytest.mark.parametrize("workers", [0, 2])
 def test_torchdatas_loader_goes_on_where_it_was(client, folder, workers):
@@ -193,7 +211,7 @@ def test_bad_arguments(client, folder):
     assert checkpoints.steps() == []
 
 
-def test_history_rewinds_and_saving_a_step_again(client, folder):
+def test_history_rewinds_and_saving_a_step_again(client, folder, caplog):
     checkpoints = shmd.Checkpoints(folder, client=client)
     for step in range(1, 7):
         checkpoints.save(step, filled(step), persist=step % 3 == 0)
@@ -201,6 +219,7 @@ def test_history_rewinds_and_saving_a_step_again(client, folder):
     assert (checkpoints.steps(), on_disk(folder)) == ([3, 5, 6], [3, 6])
     dcp.save(filled(4), storage_writer=checkpoints.writer(4))
     assert (checkpoints.steps()[-2:], loaded(checkpoints)) == ([6, 4], 4)
+    assert f"loaded step 4 of {folder}, since it was saved after step 6" in caplog.text
     checkpoints.save(3, filled(30))
     checkpoints.save(3, filled(3))
     checkpoints.wait()
@@ -253,6 +272,27 @@ def test_what_a_writer_killed_after_its_commit_leaves_is_cleared(client, folder)
         os.makedirs(f"{os.path.dirname(run.staging(run.save_of(1)))}{end}/replaced")
         checkpoints.wait()
         assert (os.listdir(folder / "shmd-run"), on_disk(folder)) == (["id"], [1])
+
+
+def test_two_writers_that_commit_over_an_empty_folder_keep_the_step(folder, monkeypatch):
+    from shmd_client.checkpoints.disk import Folder, Save
+
+    run, save, rename = Folder(str(folder)), Save("0" * 24, 1, 1), os.rename
+    (folder / "step-1").mkdir(parents=True)
+    run.stage(save)
+    for name in save.files:
+        (folder / run.staging(save) / name).touch()
+
+    def overtaken(*paths):
+        monkeypatch.setattr(os, "rename", rename)
+        other = Folder(str(folder))
+        other.discard = lambda save: None  # it has yet to get that far
+        other.commit(save)
+        rename(*paths)
+
+    monkeypatch.setattr(os, "rename", overtaken)
+    run.commit(save)
+    assert set(os.listdir(folder / "step-1")) == save.files
 
 
 def test_a_clean_exit_waits_for_the_disk(rank, folder):
@@ -399,6 +439,28 @@ def test_damage_is_named_and_nothing_is_loaded(client, folder):
                 assert checkpoints.steps() == [1]
         path.write_bytes(good)
     assert outcomes[0] > outcomes[2]
+
+
+def test_a_file_of_another_save_is_not_loaded(client, folder):
+    checkpoints = shmd.Checkpoints(folder, client=client)
+    for step in (1, 2):
+        checkpoints.save(step, filled(step))
+    checkpoints.wait()
+    forget(client)
+    shutil.copy(folder / "step-1/__0_0.distcp", folder / "step-2")
+    with pytest.raises(shmd.CheckpointError, match=r"step-2 is damaged.*from another save"):
+        loaded(checkpoints)
+    assert checkpoints.steps() == [1]
+
+
+def test_a_step_of_dcps_that_is_replaced_while_it_is_read_is_not_mixed(client, folder):
+    dcp.save(filled(1), checkpoint_id=folder / "step-1")
+    checkpoints = shmd.Checkpoints(folder, client=client)
+    reader = checkpoints.reader(1)
+    checkpoints.save(1, filled(2))
+    checkpoints.wait()
+    with pytest.raises(dcp.CheckpointException, match="replaced while it was read"):
+        dcp.load(filled(0), storage_reader=reader)
 
 
 def test_the_formats_of_a_later_release_are_refused(daemon, folder, monkeypatch):

@@ -1,5 +1,6 @@
 import os
 import signal
+import weakref
 
 import pytest
 import torch
@@ -178,6 +179,20 @@ def test_one_ranks_error_is_raised_in_all_and_the_job_goes_on(daemon, start_daem
     with World([daemon, start_daemon("--capacity=2MiB")], "gloo") as world:
         assert world.run(job) == [[1, 3]] * 2
     assert os.listdir(folder / "shmd-run") == ["id"]
+
+
+def test_the_default_group_is_not_kept_past_its_end(rank, folder):
+    def job(me):
+        checkpoints = shmd.Checkpoints(folder)
+        for step in (1, 2):
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            group = weakref.ref(dist.group.WORLD)
+            checkpoints.save(step, {"n": step}, persist=False)
+            assert checkpoints.load({"n": 0}) == step
+            dist.destroy_process_group()
+            assert group() is None
+
+    rank().run(job)
 
 
 def test_a_subgroup_saves_by_itself(daemon, folder):
