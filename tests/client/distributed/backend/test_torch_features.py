@@ -128,6 +128,21 @@ def test_a_device_mesh_reduces_along_each_dimension(world, layout):
     assert world(layout).run(along_both) == [[101, 11], [1010, 11], [101, 1100], [1010, 1100]]
 
 
+@pytest.mark.parametrize("layout", ["aa", "ab"])
+def test_a_functional_collectives_result_may_meet_a_plain_tensor(world, layout):
+    def run(me):
+        def tensor():
+            total = functional.all_reduce(torch.arange(4.0), "sum", dist.group.WORLD)
+            return (total + 1 if me.rank else total).view(2, 2)[:, 0]
+
+        dist.all_reduce(summed := tensor())
+        dist.broadcast(copied := tensor(), 0)
+        (dist.send if me.rank else dist.recv)(sent := tensor(), 1 - me.rank)
+        return [each.tolist() for each in (summed, copied, sent)]
+
+    assert world(layout, timeout=10).run(run) == [[[1, 9], [0, 4], [1, 5]]] * 2
+
+
 def test_subgroups_number_their_own_ranks(world):
     def run(me):
         group, tensor = dist.new_group([0, 2]), torch.tensor([me.rank])
