@@ -78,7 +78,11 @@ class NoDaemon:
             return None
         connection.close()
         server = int(re.findall(r"\(pid (\d+)\) serving", wait_for(self.log))[-1])
-        return int(Path(f"/proc/{server}/stat").read_text().rpartition(") ")[2].split()[1])
+        parent = int(Path(f"/proc/{server}/stat").read_text().rpartition(") ")[2].split()[1])
+        # A server whose keeper has died is the child of init, which no test may signal.
+        if self.own.location.encode() not in Path(f"/proc/{parent}/cmdline").read_bytes():
+            raise ProcessLookupError(f"the keeper of pid {server} has ended")
+        return parent
 
     def close(self):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
