@@ -220,7 +220,8 @@ class Checkpoints:
 
             checkpoints = shmd.Checkpoints(folder, client=client)
             assert checkpoints.steps() == [1, 2, 3, 4]
-            assert checkpoints.load(state := Checkpoints.state(0) | {"seen": {}}) == 4
+            state = Checkpoints.state(0) | {"seen": {}}
+            assert checkpoints.load(state) == 4
             Checkpoints.assert_is(state, 4)
             checkpoints.wait()
             for step in (1, 2, 3):

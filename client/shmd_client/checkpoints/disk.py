@@ -133,7 +133,7 @@ def is_committed(part: Part) -> bool:
 
 
 def save_at(path: str) -> str:
-    """The id of a file that stands alone, or nothing. Another program's is given one by its time."""
+    """The id of a file that stands alone, or nothing. Another program's gets one by its time."""
     try:
         with contextlib.suppress(PermissionError), open(path, "rb") as file:
             if root := re.search(rb"([0-9a-f]{24})/data\.pkl", file.read(64)):

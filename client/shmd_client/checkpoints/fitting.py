@@ -149,7 +149,9 @@ class Fit:
         name = ".".join(map(str, path))
         if self._owner is None and _has_stateful(live):
             if name in self._saved:
-                raise self._mismatch(f'its "{name}" was pickled whole, so cannot be loaded in place')
+                raise self._mismatch(
+                    f'its "{name}" was pickled whole, so cannot be loaded in place'
+                )
             if is_stateful(type(live)):
                 return self._fit_object(live, outline, path)
             if isinstance(outline, list) and len(outline) != len(live):

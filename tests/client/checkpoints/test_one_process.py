@@ -150,7 +150,8 @@ def test_objects_inside_lists_and_dicts_are_loaded_in_place(client, folder):
     checkpoints = shmd.Checkpoints(folder, client=client)
     state, fresh = training.train(training.make(), 1, 2, 3), training.make(seed=1)
     checkpoints.save(3, nested(state), persist=False)
-    assert checkpoints.load(given := nested(fresh)) == 3
+    given = nested(fresh)
+    assert checkpoints.load(given) == 3
     trained = [training.weights(training.train(one, 4, 5, 6)) for one in (state, fresh)]
     assert (trained[0], given) == (trained[1], nested(fresh))
     with pytest.raises(shmd.Mismatch, match='has 1 of "all", not 2'):
