@@ -46,6 +46,9 @@ _FEATURES = {
         "storage_class_name": "torch.TypedStorage._pickle_storage_type",
     },
     "shmd.spawn": {"when_cuda_starts": "torch.cuda._lazy_call"},
+    "giving the backend a tensor subclass": {
+        "PendingTensor": "torch.distributed._functional_collectives.AsyncCollectiveTensor",
+    },
     _LOADER: {
         "ExceptionWrapper": "torch._utils.ExceptionWrapper",
         "default_collate_fn_map": "torch.utils.data._utils.collate.default_collate_fn_map",

@@ -7,20 +7,22 @@ import pytest
 from tests.chaos import census
 from tests.harness.programs import ROOT
 
-# Each goes into the server alone.
+# Each goes into the server alone, and hits names that even the shortest campaign makes.
 PLANT = """
-import sys
+import re, sys
 if "shmd.daemon.server" in sys.orig_argv[-1]:
     from shmd.daemon.registry.lifetimes import Lifetimes
     from shmd.daemon.registry.registry import Registry
 """
 LEAK = """
-    free = Lifetimes.free
-    Lifetimes.free = lambda self, s, *args: [] if s.name.endswith("/rows") else free(self, s, *args)
+    condemn = Lifetimes._condemn
+    Lifetimes._condemn = lambda self, segments, *args: condemn(
+        self, [s for s in segments if not s.name.endswith("/pair")], *args
+    )
 """
 EARLY_FREE = """
     add = Registry.add_lease
-    Registry.add_lease = lambda self, s, key: "/t1000-" in s.name or add(self, s, key)
+    Registry.add_lease = lambda self, s, key: re.search("/t[0-9]+-", s.name) or add(self, s, key)
 """
 
 
@@ -65,5 +67,5 @@ def test_the_census_finds_a_stray_process_and_its_mapping(daemon, monkeypatch):
 def test_it_catches_a_planted_fault(tmp_path, fault, complaint):
     (tmp_path / "sitecustomize.py").write_text(PLANT + fault)
     output, status = campaign("--kills=3", "--rounds=1", PYTHONPATH=str(tmp_path))
-    assert status == 1
+    assert status == 1, output
     assert complaint in output

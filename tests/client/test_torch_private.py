@@ -26,6 +26,7 @@ NOT_TORCHS = {
     "_extra_reducers",
     "_getframe",
     "_is_owned",
+    "_make",
     "_pa_array",
     "_replace",
 }

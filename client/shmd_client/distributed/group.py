@@ -25,7 +25,7 @@ from shmd_client.distributed.p2p.gloo import GlooMessage, GlooReceive, GlooSend
 from shmd_client.distributed.p2p.queues import Message
 from shmd_client.distributed.peers import Member
 from shmd_client.distributed.shortcuts import with_shortcut
-from shmd_client.distributed.views import Foreign, view_of
+from shmd_client.distributed.views import Foreign, awaited, view_of
 from shmd_client.distributed.work import callable_from_cpp, seconds
 from shmd_protos.errors import InvalidRequest
 
@@ -54,6 +54,9 @@ def _routed(method: Callable[..., Any]) -> Any:
                     return method(self, *args, **keywords)
             return method(self, *args, **keywords)
         except Foreign:
+            given = [args, list(keywords.values())]
+            if (plain := awaited(given)) is not given:
+                return route(self, *plain[0], **dict(zip(keywords, plain[1], strict=True)))
             group = self._fallback
         except _ShortForm:
             group = self

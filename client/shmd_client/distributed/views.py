@@ -2,12 +2,14 @@
 
 import array
 import itertools
+import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from shmd_client import torch_private
 from shmd_protos.errors import InvalidRequest
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
@@ -47,6 +49,22 @@ def blank(nbytes: int) -> torch.Tensor:
 
 def numbers(values: Any) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.int64, device="cpu")
+
+
+def awaited(argument: Any) -> Any:
+    """With the plain tensor in place of each result of a functional collective.
+
+    Whether a rank has such a wrapper depends on what it has done with the result, so ranks that
+    chose their path by it would miss each other. With no wrapper, it returns `argument` itself.
+    """
+    if isinstance(argument, (list, tuple)):
+        items = [awaited(item) for item in argument]
+        return argument if all(map(operator.is_, items, argument)) else items
+    if isinstance(argument, torch.Tensor):
+        plain = type(argument).__torch_dispatch__ is _PLAIN_DISPATCH
+        if not plain and isinstance(argument, torch_private.PendingTensor):
+            return argument.trigger_wait()
+    return argument
 
 
 def view_of(tensor: torch.Tensor, written: bool = False) -> View:

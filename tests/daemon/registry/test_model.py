@@ -346,10 +346,12 @@ class Histories(RuleBasedStateMachine):
         key = client.user.uid, name
         claims = [i for i, c in model.claims.items() if (model.clients[c[0]], c[1]) == key]
         request = pb.RemoveRequest(request_id=self.new_id(), name=name, missing_ok=True)
-        for _ in range(2):
-            assert self.registry.remove(client, request, model.now) == bool(
-                claims or key in model.names
-            )
+        # A call that runs out of budget has dropped a version, and the server then asks again.
+        answers = [self.registry.remove(client, request, model.now) for _ in model.versions]
+        answers += [self.registry.remove(client, request, model.now) for _ in range(2)]
+        found = bool(claims or key in model.names)
+        assert answers[-2:] == [found, found]
+        assert set(itertools.dropwhile(lambda answer: answer is None, answers)) == {found}
         if claims:
             del model.claims[claims[0]]
         elif number := model.names.pop(key, None):

@@ -138,9 +138,12 @@ def test_a_functional_collectives_result_may_meet_a_plain_tensor(world, layout):
         dist.all_reduce(summed := tensor())
         dist.broadcast(copied := tensor(), 0)
         (dist.send if me.rank else dist.recv)(sent := tensor(), 1 - me.rank)
-        return [each.tolist() for each in (summed, copied, sent)]
+        dist.all_gather(gathered := [tensor(), tensor()], tensor())
+        dist.group.WORLD.allreduce(tensors=[named := tensor()]).wait()
+        return [each.tolist() for each in (summed, copied, sent, *gathered, named)]
 
-    assert world(layout, timeout=10).run(run) == [[[1, 9], [0, 4], [1, 5]]] * 2
+    expected = [[1, 9], [0, 4], [1, 5], [0, 4], [1, 5], [1, 9]]
+    assert world(layout, timeout=10).run(run) == [expected] * 2
 
 
 def test_subgroups_number_their_own_ranks(world):
