@@ -75,6 +75,7 @@ def test_the_program_that_opens_a_reference_page_runs(module_daemon, tmp_path, n
     module_daemon.wait_until_empty()
 
 
+@pytest.mark.integration
 @pytest.mark.timeout(600)
 def test_the_readmes_commands_work_in_a_fresh_checkout(tmp_path, no_daemon):
     need_program("make")

@@ -29,6 +29,7 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
+@pytest.mark.integration
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_the_example_runs_from_a_clean_install(source, tmp_path, no_daemon):
@@ -54,6 +55,7 @@ def test_the_list_without_torch_has_every_other_dependency():
     assert [missing.name for missing in declared ^ set(map(Requirement, listed))] == ["torch"]
 
 
+@pytest.mark.integration
 @pytest.mark.timeout(600)
 def test_the_documented_install_without_torch_serves_arrays(tmp_path, no_daemon):
     """It downloads the packages, so it runs only where CI is set."""
