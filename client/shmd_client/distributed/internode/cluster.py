@@ -180,18 +180,26 @@ class Cluster:
         lengths = table.view(-1, 2, len(far))
         step = _step(max(len(ranks) * (self._size - len(ranks)) for ranks in self._nodes))
         for at in range(0, longest, step):
-            gives, expects = (lengths - at).clamp_(0, step).unbind(1)
-            outgoing = _packed([sources[rank].part(at, step) for rank in far])
-            gathered = self._to_leader(view_of(outgoing), gives.sum(1).tolist())
-            shares: Views = [None] * len(near)
-            if self._leaders:
-                relayed = view_of(self._relay(self._leaders, gathered, gives, expects))
-                shares = relayed.split(expects.sum(1).tolist())
-            windows = [targets[rank].part(at, step) for rank in far]
-            incoming = view_of(blank(sum(_sizes(windows))))
-            self._local.exchange(_INTERNAL, shares, self._leader_only(incoming), False)
-            for window, part in zip(windows, incoming.split(_sizes(windows)), strict=True):
-                native.core.copy_view(window, part)
+            with self._staging.alone():
+                self._route_window(
+                    [sources[rank].part(at, step) for rank in far],
+                    [targets[rank].part(at, step) for rank in far],
+                    *(lengths - at).clamp_(0, step).unbind(1),
+                )
+
+    def _route_window(
+        self, sources: list[View], targets: list[View], gives: Tensor, expects: Tensor
+    ) -> None:
+        take, sizes = self._staging.take, gives.sum(1).tolist()
+        gathered = self._to_leader(view_of(_packed(sources, take)), sizes, take(sum(sizes)))
+        shares: Views = [None] * len(self._near)
+        if self._leaders:
+            relayed = view_of(self._relay(self._leaders, gathered, gives, expects))
+            shares = relayed.split(expects.sum(1).tolist())
+        incoming = view_of(take(sum(_sizes(targets))))
+        self._local.exchange(_INTERNAL, shares, self._leader_only(incoming), False)
+        for target, part in zip(targets, incoming.split(_sizes(targets)), strict=True):
+            native.core.copy_view(target, part)
 
     def _relay(self, leaders: Leaders, gathered: Tensor, gives: Tensor, expects: Tensor) -> Tensor:
         """Pieces come by near rank and then far rank, and the result is in that order too."""
@@ -200,14 +208,15 @@ class Cluster:
             [int(block.sum()) for block in sizes.split(counts, dim=1)] for sizes in (gives, expects)
         ]
         # On the wire each node's pieces go by receiver and then by sender.
-        outgoing, received = _transposed(gathered, gives), blank(sum(totals[1]))
+        take = self._staging.take
+        outgoing, received = _packed(_transposed(gathered, gives), take), take(sum(totals[1]))
         leaders.wait(leaders.swap(outgoing.split(totals[0]), received.split(totals[1])))
         blocks = view_of(received).split(totals[1])
         rows = [
             block.split(sizes.sum(1).tolist())
             for block, sizes in zip(blocks, expects.split(counts, dim=1), strict=True)
         ]
-        return _packed([view for column in zip(*rows, strict=True) for view in column])
+        return _packed([view for column in zip(*rows, strict=True) for view in column], take)
 
     def _all_reduce(self, reduction: Reduction, source: View, target: View) -> Stages:
         leaders, dtype = self._leaders, calls.ELEMENTS[reduction.element]
@@ -355,7 +364,7 @@ def _step(pieces: int) -> int:
     return max(_STAGE // pieces // 128 * 128, 128)
 
 
-def _packed(views: Sequence[View], allocate: Callable[[int], Tensor] = blank) -> Tensor:
+def _packed(views: Sequence[View], allocate: Callable[[int], Tensor]) -> Tensor:
     sizes = _sizes(views)
     whole = allocate(sum(sizes))
     for part, view in zip(view_of(whole).split(sizes), views, strict=True):
@@ -363,7 +372,7 @@ def _packed(views: Sequence[View], allocate: Callable[[int], Tensor] = blank) ->
     return whole
 
 
-def _transposed(data: Tensor, sizes: Tensor) -> Tensor:
+def _transposed(data: Tensor, sizes: Tensor) -> list[View]:
     """`data` is a matrix of pieces with these sizes, row by row. Gives it column by column."""
     pieces, width = view_of(data).split(sizes.flatten().tolist()), sizes.shape[1]
-    return _packed([piece for column in range(width) for piece in pieces[column::width]])
+    return [piece for column in range(width) for piece in pieces[column::width]]

@@ -1,5 +1,6 @@
 """Overlaps the windows of a call, so that a node works on one while the network carries others."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 
@@ -33,6 +34,13 @@ class Staging:
         active: list[tuple[Stages, list[Tensor]]] = []
         while active := [*itertools.islice(waiting, 1), *active]:
             active = [each for each in active if self._advance(*each)]
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """A window that overlaps no other."""
+        self._taken = []
+        yield
+        self._free += self._taken
 
     def take(self, nbytes: int) -> Tensor:
         """A buffer for the window that is running, until that ends."""
