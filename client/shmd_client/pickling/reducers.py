@@ -26,6 +26,7 @@ from shmd_client.connection.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping, containing
 from shmd_client.pickling.walker import Call, Policy, bounds_of
+from shmd_protos.errors import NotFound
 
 if TYPE_CHECKING:
     import torch
@@ -232,6 +233,11 @@ def is_sent_by_value(storage: torch.UntypedStorage) -> bool:
 def reduce_mapping(mapping: Mapping) -> Any:
     # Pickle remembers objects, so however many tensors share a mapping, they share one ticket.
     carrier, tickets = _carrier.get((None, []))
+    if carrier and carrier.forgotten:
+        raise NotFound(
+            "the queue or loader that was to carry this belonged to a daemon that has been "
+            "replaced. Open the queue again with client.queue(), or make a new loader."
+        )
     parent = carrier.segment.id if carrier and carrier.daemon_id == mapping.daemon_id else 0
     mapping.finish()
     tickets_made[mapping.segment.spec.kind] += 1

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import shmd
+from shmd_client.sync import handle
 from shmd_client.sync import queue as module
 from tests.harness.waiting import wait_for
 
@@ -139,6 +140,24 @@ def test_undelivered_items_end_with_the_queue(daemon, rank):
     producer.run(produce)
     producer.kill()
     daemon.wait_until_empty()
+
+
+@pytest.mark.filterwarnings("ignore:.*daemon")
+@pytest.mark.parametrize(
+    "make",
+    [lambda _: torch.ones(1 << 21), lambda c: c.share(torch.ones(1)), lambda c: c.event("e")],
+    ids=["a large item", "a shared tensor", "a handle"],
+)
+def test_a_queue_of_a_replaced_daemon_takes_nothing_from_the_new_one(daemon, monkeypatch, make):
+    monkeypatch.setattr(handle, "_TRUST_SECONDS", 600)  # as if the put came just afterwards
+    client = daemon.client()
+    queue = client.queue("q")
+    queue.put(0)
+    daemon.kill_everything()
+    daemon.start()
+    with pytest.raises(shmd.NotFound, match=r"has been replaced.*client\.queue"):
+        queue.put(make(client))
+    assert not any(info.tickets for info in client.list())
 
 
 def test_rings_and_tickets_survive_a_server_restart(daemon, rank):
