@@ -100,12 +100,18 @@ class _Reservation:
         self._announce(nbytes)
         while not self._fits(nbytes, began):
             self._pause()
+            self._announce(nbytes)
 
     def withdraw(self) -> None:
         locks.set_process_lock(self._file, fcntl.F_UNLCK, self._slot, _SLOT)
         self._announced = 0
 
     def _announce(self, nbytes: int) -> None:
+        # A daemon that replaces a lost one has a new file, and newcomers look only there.
+        self._link.notice_replacement()
+        if (file := self._link.presence.probe) != self._file:
+            self.withdraw()
+            self._file = file
         units = min(-(-nbytes // _UNIT), _ROW - 1)
         for row in self._rows:
             start = self._slot + row * _ROW

@@ -10,6 +10,7 @@ import torch
 import shmd
 from shmd_client.memory import backing, reservations
 from tests.harness.cgroup import enter, memory_cgroup, oom_kills
+from tests.harness.waiting import wait_for
 
 MIB = 1 << 20
 
@@ -140,6 +141,43 @@ def test_a_creator_has_its_share_until_it_dies_and_only_in_its_own_cgroup(job, r
         second.run(create)
     finally:
         over.set()
+
+
+@pytest.mark.parametrize("when", ["waiting for room", "backing"])
+def test_a_creators_share_follows_it_to_a_new_daemon(job, tmp_path, when):
+    began, replaced, stalled = (tmp_path / name for name in ("began", "replaced", "stalled"))
+
+    def create_slowly(me):
+        def back_chunk(descriptor, address, offset, length):
+            if when == "backing" and not offset:
+                began.touch()
+                return wait_for(replaced.exists, timeout=60)
+            stalled.touch()
+            time.sleep(100)
+
+        backing._back_chunk, reservations._FREEING_SECONDS = back_chunk, 60
+        backing._CHUNK = backing._RECHECK_EVERY = 2 * MIB
+        me.client.acquire("first", 152 * MIB, torch.uint8)
+
+    def hold(me):
+        me.held = me.client.acquire("held", 150 * MIB, torch.uint8)
+
+    def create(me):
+        reservations._SETTLING_SECONDS = 0.1
+        me.client.acquire("second", 150 * MIB, torch.uint8)
+
+    holder, first, second = job(), job(), job()
+    if when == "waiting for room":
+        holder.run(hold)
+    first.start(create_slowly)
+    wait_for(began.exists if when == "backing" else lambda: job.daemon.client().list("first"))
+    job.daemon.kill_everything()
+    job.daemon.start()
+    replaced.touch()
+    holder.kill()
+    wait_for(stalled.exists)
+    with pytest.raises(shmd.OutOfMemory, match=r"15\d.0 MiB that others are taking"):
+        second.run(create)
 
 
 @pytest.mark.parametrize("piece", [512 * MIB, 100 * MIB, MIB // 2])
