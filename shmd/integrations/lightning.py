@@ -45,6 +45,8 @@ class CheckpointIO(_Base):  # type: ignore[misc]
         self._options: dict[str, Any] = {"history": history, "keep": keep, "client": client}
         self._files = Files(client._link, history, keep, client.timeout)
         self._at_once = False
+        # One that has saved since it began to run. Every rank knows it, though only one writes.
+        self._trainer: Any = None
         for package in _PACKAGES:
             if package in sys.modules:
                 _join(package)
@@ -80,7 +82,11 @@ class CheckpointIO(_Base):  # type: ignore[misc]
         self._files.wait(None if timeout is None else arguments.parse_timeout(timeout))
 
     def teardown(self) -> None:
+        trainer, self._trainer = self._trainer, None
         self._files.close()
+        # The other ranks may open the files next. After an exception, they might never come.
+        if trainer and trainer.state.status == "running":
+            trainer.strategy.barrier()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(type(self), **self._options), ()
@@ -130,6 +136,8 @@ def _join(package: str) -> None:
             if plugin := _plugin_of(self):
                 stack.callback(setattr, plugin, "_at_once", False)
                 plugin._at_once = _is_needed_at_once(self, str(filepath))
+                if self.state.status == "running":
+                    plugin._trainer = self
             return their_save(self, filepath, *args, **options)
 
     @functools.wraps(their_exists)

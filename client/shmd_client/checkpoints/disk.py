@@ -99,6 +99,15 @@ def _stamp_in(tail: bytes) -> dict[str, Any] | None:
     return None
 
 
+def _tail_of(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(os.fstat(file.fileno()).st_size - _STAMP_BYTES, 0))
+            return file.read()
+    except OSError:
+        return b""
+
+
 def sync(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -188,12 +197,7 @@ class Folder:
 
     def save_of(self, step: int) -> Save | None:
         """None for a step that is absent or has no stamp."""
-        try:
-            with open(os.path.join(self.step(step), METADATA), "rb") as file:
-                file.seek(max(os.fstat(file.fileno()).st_size - _STAMP_BYTES, 0))
-                stamp = _stamp_in(file.read())
-        except OSError:
-            return None
+        stamp = _stamp_in(_tail_of(os.path.join(self.step(step), METADATA)))
         known = stamp and stamp["format"] == FORMAT
         return Save(stamp["save"], step, stamp["ranks"]) if stamp and known else None
 
@@ -202,11 +206,11 @@ class Folder:
         return sorted(int(name[1]) for name in found if name)
 
     def committed(self) -> list[Save]:
-        """A step with no stamp counts as just after those with lower numbers."""
+        """A step that shmd did not write counts as just after those with lower numbers."""
         saves: list[Save] = []
         newest = ""
         for step in self.steps():
-            saves.append(self.save_of(step) or Save(newest, step, 0))
+            saves.append(self.save_of(step) or Save(self._id_in_data(step) or newest, step, 0))
             newest = max(newest, saves[-1].id)
         return saves
 
@@ -261,6 +265,12 @@ class Folder:
         for name in _names_in(self._run):
             if name.endswith(".discarded"):
                 shutil.rmtree(os.path.join(self._run, name), ignore_errors=True)
+
+    def _id_in_data(self, step: int) -> str:
+        """It gives a step's place in time though its metadata is damaged."""
+        tail = _tail_of(os.path.join(self.step(step), file_of(0)))
+        found = re.search(ending("([0-9a-f]{24})") + rb"\Z", tail)
+        return found[1].decode() if found else ""
 
     def _check_replaceable(self, step: int) -> None:
         """Saving a step again replaces a checkpoint, but nothing else of the user's."""

@@ -2,11 +2,14 @@
 
 dcp loads only the keys that a state already has, and turns keys into strings. A new optimizer has
 no moments yet, so dcp would leave it without any, and say nothing. We therefore store each rank's
-outline, which is its state with None for every leaf, and rebuild from that.
+outline, which is its state with None for every leaf, and rebuild from that. The one other leaf is
+the number of "params" in each of an optimizer's groups.
 """
 
+import contextlib
+import pickle
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -15,6 +18,8 @@ from shmd_protos.errors import Mismatch
 
 # An attribute of the metadata. It has only built-in types, so dcp opens it without shmd.
 _OUTLINES = "shmd_outlines"
+# In an outline, a key of any other type is a tuple of this, its text and its pickle.
+_PICKLED = "shmd_pickled_key"
 
 Path = tuple[Any, ...]
 # Gives a value once its leaves have been loaded. Until it is called, no container is changed.
@@ -53,14 +58,14 @@ def resolved(state: dict[str, Any]) -> dict[str, Any]:
     return {k: v.state_dict() if is_stateful(v) else inner(v) for k, v in state.items()}
 
 
-def outline_of(value: object) -> Any:
+def outline_of(value: object, name: object = None) -> Any:
     if isinstance(value, torch.Tensor):
         return None
     if isinstance(value, Mapping):
-        return {_plain(key): outline_of(inner) for key, inner in value.items()}
+        return {_plain(key): outline_of(inner, key) for key, inner in value.items()}
     if isinstance(value, list) and _is_taken_apart(value):
         return [outline_of(inner) for inner in value]
-    return None
+    return len(value) if isinstance(value, list) and name == "params" else None
 
 
 def _is_taken_apart(value: object) -> bool:
@@ -73,7 +78,23 @@ def _is_taken_apart(value: object) -> bool:
 def _plain(key: object) -> object:
     if type(key) is tuple and all(_plain(inner) is inner for inner in key):
         return key
-    return key if type(key) in (str, int, float, bool, bytes, type(None)) else str(key)
+    if type(key) in (str, int, float, bool, bytes, type(None)):
+        return key
+    with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+        return _PICKLED, str(key), pickle.dumps(key)
+    return str(key)
+
+
+def _is_pickled(key: object) -> bool:
+    return type(key) is tuple and key[:1] == (_PICKLED,)
+
+
+def _text_of(key: Any) -> str:
+    return str(key[1] if _is_pickled(key) else key)
+
+
+def _original(key: Any) -> object:
+    return pickle.loads(key[2]) if _is_pickled(key) else key
 
 
 def store_outlines(metadata: dcp.Metadata, outlines: Sequence[Any]) -> None:
@@ -81,12 +102,23 @@ def store_outlines(metadata: dcp.Metadata, outlines: Sequence[Any]) -> None:
     setattr(metadata, _OUTLINES, [outlines[0] if one == outlines[0] else one for one in outlines])
 
 
-def _in_common(outlines: Sequence[Any]) -> Any:
-    first = outlines[0]
+class _OfSomeRanks(NamedTuple):
+    """The outline under a key that not all ranks had. Only a state that has the key gets it."""
+
+    outline: Any
+
+
+def _merged(outlines: Sequence[Any]) -> Any:
     if not all(isinstance(outline, dict) for outline in outlines):
-        return first
-    keys = (key for key in first if all(key in outline for outline in outlines))
-    return {key: _in_common([outline[key] for outline in outlines]) for key in keys}
+        return outlines[0]
+    by_key: dict[Any, list[Any]] = {}
+    for outline in outlines:
+        for key, inner in outline.items():
+            by_key.setdefault(key, []).append(inner)
+    return {
+        key: _merged(found) if len(found) == len(outlines) else _OfSomeRanks(_merged(found))
+        for key, found in by_key.items()
+    }
 
 
 def _from_paths(metadata: dcp.Metadata) -> Any:
@@ -120,7 +152,7 @@ class Fit:
         # With no outlines, we cannot tell this rank's keys from those of another pipeline stage.
         self._exact = bool(outlines)
         if outlines:
-            outline = outlines[rank] if len(outlines) == ranks else _in_common(outlines)
+            outline = outlines[rank] if len(outlines) == ranks else _merged(outlines)
         else:
             outline = _from_paths(metadata)
         # The object whose `state_dict()` is being fitted. Paths then start with its whole name.
@@ -147,6 +179,12 @@ class Fit:
 
     def _fit(self, live: Any, outline: Any, path: Path) -> Finish:
         name = ".".join(map(str, path))
+        if isinstance(outline, _OfSomeRanks):
+            outline = outline.outline
+        if isinstance(self._owner, torch.optim.Optimizer) and path[1:2] == ("param_groups",):
+            count = len(outline) if len(path) == 2 and isinstance(outline, list) else outline
+            if isinstance(count, int) and isinstance(live, list) and count != len(live):
+                raise self._mismatch(f'it has {count} of "{name}", not {len(live)}')
         if self._owner is None and _has_stateful(live):
             if name in self._saved:
                 raise self._mismatch(
@@ -168,8 +206,6 @@ class Fit:
                 self._fit(items[index] if index < len(items) else None, inner, (*path, index))
                 for index, inner in enumerate(outline)
             ]
-            if len(items) > len(outline) and isinstance(self._owner, torch.optim.Optimizer):
-                raise self._mismatch(f'it has {len(outline)} of "{name}", not {len(items)}')
             return lambda: _refilled(items, [finish() for finish in finishes])
         if isinstance(outline, dict) or isinstance(live, Mapping):
             return self._fit_mapping(live if isinstance(live, Mapping) else {}, outline, path)
@@ -178,17 +214,21 @@ class Fit:
         raise self._mismatch(f'it has no "{name}"')
 
     def _fit_mapping(self, live: Mapping[Any, Any], outline: Any, path: Path) -> Finish:
-        saved = {str(key): key for key in outline or ()}
+        saved = {_text_of(key): key for key in outline or ()}
         keys = {str(key): key for key in live}
         if isinstance(self._owner, torch.optim.Optimizer) and path[1:] == ("state",):
             # A parameter that had not been stepped has no state, whatever it has now.
             keys = {text: key for text, key in keys.items() if text in saved}
-        extra = [text for text in saved if text not in keys]
+        extra = [
+            text
+            for text, key in saved.items()
+            if text not in keys and not isinstance(outline[key], _OfSomeRanks)
+        ]
         if isinstance(self._owner, torch.nn.Module) and len(path) == 1:
             if extra and self._exact:
                 raise self._mismatch(f'it has "{path[0]}.{extra[0]}", which this module lacks')
         elif not keys or (self._exact and self._owner is not None):
-            keys |= {text: saved[text] for text in extra}
+            keys |= {text: _original(saved[text]) for text in extra}
         finishes = {
             key: self._fit(
                 live.get(key), outline[saved[text]] if text in saved else None, (*path, key)

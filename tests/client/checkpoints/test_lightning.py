@@ -209,6 +209,7 @@ lightning = importlib.import_module(sys.argv[2])
 warnings.simplefilter("ignore")
 for name in (sys.argv[2], "lightning.fabric", "lightning_fabric", "lightning"):
     logging.getLogger(name).setLevel(logging.ERROR)
+logging.getLogger("shmd").addFilter(lambda record: "the disk is slower" not in record.msg)
 
 class Model(lightning.LightningModule):
     def __init__(self):
@@ -221,6 +222,14 @@ class Model(lightning.LightningModule):
 
     def training_step(self, batch, index):
         return self.layer(batch * (self.global_rank + 1)).square().mean()
+
+    def on_fit_end(self):
+        callback = self.trainer.checkpoint_callback
+        for path in (callback.best_model_path, callback.last_model_path):
+            assert torch.load(path, mmap=True)["global_step"] == self.global_step
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["slow to write"] = torch.ones(4 << 20)
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())

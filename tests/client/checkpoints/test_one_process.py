@@ -8,7 +8,9 @@ import shutil
 import signal
 import subprocess
 import zipfile
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -142,6 +144,17 @@ def test_a_state_comes_back_with_the_structure_that_was_saved(client, folder):
     assert state["x"].tolist() == [5, 5]
 
 
+def test_keys_of_any_class_come_back_as_they_were(client, folder):
+    keys = [np.int64(3), np.float32(0.1), signal.SIGHUP, Path("a"), (np.int8(1), torch.int8)]
+    checkpoints = shmd.Checkpoints(folder, client=client)
+    counts = {key: {"n": number} for number, key in enumerate(keys)}
+    checkpoints.save(1, {"own": Growing(counts=counts)}, persist=False)
+    for known in ({}, {keys[2]: {}}):
+        checkpoints.load({"own": (own := Growing(counts=known))})
+        assert own.state == {"counts": counts}
+        assert set(map(type, own.state["counts"])) == set(map(type, keys))
+
+
 def test_objects_inside_lists_and_dicts_are_loaded_in_place(client, folder):
     def nested(state):
         model, optimizer, scheduler = state.values()
@@ -189,6 +202,27 @@ def test_a_state_that_does_not_fit_is_left_as_it_was(client, folder):
         with pytest.raises(shmd.Mismatch, match=f"step-1 does not fit.*{why}"):
             checkpoints.load(state := filled(0) | more)
         assert (state["n"], state["x"].any()) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("saved", "live"),
+    [([[0]], [[0, 1]]), ([[0, 1]], [[0]]), ([[0], [1]], [[0]]), ([[0]], [[0], [1]])],
+)
+def test_an_optimizer_with_other_groups_is_found_before_the_model_is_loaded(
+    client, folder, saved, live
+):
+    def state_of(groups):
+        parameters = list((model := torch.nn.Linear(2, 2)).parameters())
+        groups = [{"params": [parameters[index] for index in group]} for group in groups]
+        return {"model": model, "optimizer": torch.optim.Adam(groups)}
+
+    checkpoints = shmd.Checkpoints(folder, client=client)
+    checkpoints.save(1, state_of(saved), persist=False)
+    state = state_of(live)
+    before = state["model"].weight.tolist()
+    with pytest.raises(shmd.Mismatch, match=r'has \d of "optimizer.param_groups'):
+        checkpoints.load(state)
+    assert state["model"].weight.tolist() == before
 
 
 def test_bad_arguments(client, folder):
@@ -440,6 +474,19 @@ def test_damage_is_named_and_nothing_is_loaded(client, folder):
                 assert checkpoints.steps() == [1]
         path.write_bytes(good)
     assert outcomes[0] > outcomes[2]
+
+
+def test_damage_after_a_rewind_does_not_bring_back_the_abandoned_steps(client, folder):
+    checkpoints = shmd.Checkpoints(folder, client=client)
+    for step in (5, 9, 6):
+        checkpoints.save(step, filled(step))
+    checkpoints.wait()
+    forget(client)
+    (folder / "step-5/.metadata").unlink()
+    assert loaded(checkpoints) == 6
+    (folder / "step-6/.metadata").write_bytes(b"")
+    with pytest.raises(shmd.CheckpointError, match="step-6 is damaged"):
+        loaded(checkpoints)
 
 
 def test_a_file_of_another_save_is_not_loaded(client, folder):

@@ -85,6 +85,27 @@ def test_what_is_replicated_is_stored_once_and_a_ranks_own_key_is_its_own(daemon
         assert 8 * MIB < daemon.used() - before < 9 * MIB
 
 
+def test_a_ranks_own_optimizer_is_loaded_on_another_number_of_ranks(daemon, folder):
+    def job(me, saving):
+        weight = torch.nn.Parameter(torch.zeros(1))
+        top, nested = torch.optim.Adam([weight]), torch.optim.Adam([weight])
+        state = {f"optimizer {me.rank}": top, "by rank": {me.rank: nested}}
+        if saving:
+            weight.grad = torch.tensor([10.0 + me.rank])
+            top.step()
+            nested.step()
+            shmd.Checkpoints(folder).save(1, state, persist=False)
+        else:
+            shmd.Checkpoints(folder).load(state)
+        assert list(state["by rank"]) == [me.rank]
+        return [optimizer.state[weight]["exp_avg"].item() for optimizer in (top, nested)]
+
+    with World([daemon] * 3, "gloo") as world:
+        saved = world.run(job, True)
+    with World([daemon] * 2, "gloo") as world:
+        assert world.run(job, False) == saved[:2]
+
+
 def test_two_nodes(start_daemon, folder, stop_writer):
     first, second, spare = (start_daemon() for _ in range(3))
 
