@@ -230,6 +230,7 @@ class Group(dist.ProcessGroup):
     def getGroupName(self) -> str:
         return str(self._name)
 
+    @untraced
     def setGroupName(self, name: str) -> None:
         self._name = name
         torch_private.name_group(self._fallback, name)
@@ -243,14 +244,17 @@ class Group(dist.ProcessGroup):
     def get_group_store(self) -> Any:
         return self._store
 
+    @untraced
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         self._membership.parts()[0].timeout = seconds(timeout, math.inf)
         self._tell_fallback("set_timeout", timeout)
 
+    @untraced
     def shutdown(self) -> None:
         self._membership.leave(math.inf, EXIT_SECONDS)
         self._tell_fallback("shutdown")
 
+    @untraced
     def abort(self) -> None:
         self._membership.leave(0, 0)
         self._tell_fallback("abort")
@@ -282,6 +286,9 @@ class Group(dist.ProcessGroup):
         if operation == "send" and peer is not None:
             return GlooSend(message, peer)
         return GlooReceive(message)
+
+
+create = untraced(Group)
 
 
 def _attach_fallbacks(

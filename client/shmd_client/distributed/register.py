@@ -14,6 +14,6 @@ def _create(request: Any, options: Any) -> Any:
     from shmd_client import torch_private
 
     torch_private.require_backend()
-    from shmd_client.distributed.group import Group
+    from shmd_client.distributed.group import create
 
-    return Group(request, options)
+    return create(request, options)

@@ -91,7 +91,7 @@ class LocalGroup:
                 f"an earlier collective failed, so this group has to be destroyed: {self.failure}"
             )
 
-    def check_time(self, waited: float, late: Callable[[], Sequence[Member]]) -> None:
+    def check_time(self, waited: float, late: Callable[[], Sequence[object]]) -> None:
         timeout = seconds(self.options and self.options.timeout, self.timeout)
         if waited >= timeout or time.monotonic() > self.closing:
             whom = ", ".join(map(str, late()[:8])) or "the other ranks"

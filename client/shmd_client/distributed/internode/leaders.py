@@ -25,6 +25,9 @@ INSTANT = datetime.timedelta(milliseconds=1)
 # For gloo, which closes its connections when it times out. shmd times these waits itself.
 NO_TIMEOUT = datetime.timedelta(days=3650)
 
+# A work of gloo's, and the leader at its other end, if there is only one.
+_Posted = tuple[Any, int | None]
+
 
 class Leaders:
     def __init__(
@@ -44,7 +47,9 @@ class Leaders:
         self._loss: str | None = None
         self._listener = threading.Thread(target=self._listen, name="shmd-listener", daemon=True)
         self._listener.start()
-        self._transfers: queue.SimpleQueue[tuple[PendingWork, list[Any]] | None]
+        self._transfers: queue.SimpleQueue[tuple[PendingWork, list[_Posted]] | None]
+        # gloo tells of a work only by ending a wait for it, so we know just the first that is late.
+        self._awaited: int | None = None
         self._transfers = queue.SimpleQueue()
         self._follower = threading.Thread(target=self._follow, name="shmd-transfers", daemon=True)
         self._follower.start()
@@ -54,7 +59,7 @@ class Leaders:
         # Receives first. gloo sends only once it has heard of the receive, and that news would
         # queue behind our own bytes: the two directions of a link would then take turns.
         return self._start(
-            post([tensors[other]], other, _DATA_TAG)
+            (post([tensors[other]], other, _DATA_TAG), other)
             for post, tensors in ((self._gloo.recv, expected), (self._gloo.send, given))
             # Each begins with the next one, so that they do not all send to the same.
             for other in self._others[self.index :] + self._others[: self.index]
@@ -67,7 +72,7 @@ class Leaders:
         if len(senders) == 1 and self.size > 2:  # gloo passes it along a tree
             options = dist.BroadcastOptions()
             options.rootRank, options.timeout = senders[0], NO_TIMEOUT
-            return self._start([self._gloo.broadcast([whole], options)])
+            return self._start([(self._gloo.broadcast([whole], options), None)])
         parts = whole.split(sizes)
         return self.swap([parts[self.index]] * self.size, parts)
 
@@ -76,7 +81,7 @@ class Leaders:
         while not transfer.sleep(_SLICE.total_seconds()):
             self._local.check()
             waited = time.monotonic() - began
-            self._local.check_time(waited, lambda: [self._members[i] for i in self._others])
+            self._local.check_time(waited, self._late)
         if error := transfer.exception():
             self._local.check()
             raise self._local.died(self._cause(error)) from error
@@ -119,8 +124,12 @@ class Leaders:
     def _lost(self, other: int) -> str:
         return f"{self._members[other]} has died or exited, or cannot be reached"
 
-    def _start(self, works: Iterable[Any]) -> PendingWork:
-        transfer, posted = PendingWork("transfer", []), list[Any]()
+    def _late(self) -> list[str]:
+        other = self._awaited
+        return [] if other is None else [f"{self._members[other]} or a rank of its node"]
+
+    def _start(self, works: Iterable[_Posted]) -> PendingWork:
+        transfer, posted = PendingWork("transfer", []), list[_Posted]()
         try:
             posted.extend(works)
         except RuntimeError as error:
@@ -134,8 +143,9 @@ class Leaders:
         """A wait for gloo's send or receive ignores Ctrl-C, and cannot be taken in slices."""
         for transfer, works in iter(self._transfers.get, None):
             while works:
+                self._awaited = works[0][1]
                 try:
-                    works.pop(0).wait(NO_TIMEOUT)
+                    works.pop(0)[0].wait(NO_TIMEOUT)
                 except RuntimeError as error:
                     transfer.finish(error)
             transfer.finish()

@@ -55,6 +55,13 @@ def in_one_graph(x, group):
     return x * 2
 
 
+def in_a_group_of_its_own(x, backend):
+    group = dist.new_group(backend=backend)
+    dist.all_reduce(x := x + 1, group=group)
+    dist.destroy_process_group(group)
+    return x * 2
+
+
 def gradients(group, compiler, rank):
     torch.manual_seed(0)
     network = DistributedDataParallel(torch.nn.Linear(4, 4), process_group=group)
@@ -94,6 +101,9 @@ def test_compiled_code_gives_what_gloo_gives_and_none_of_ours_is_compiled(world,
         # The first only returns True, and is left plain because every blocking call ends with it.
         # The second only looks up a method, and torch 2.6 insists that it is written in Python.
         seen -= {Work.wait.__code__, _Forward.__get__.__code__}
-        return [repr(code) for code in seen if "shmd_client" in code.co_filename]
+        ours = [repr(code) for code in seen if "shmd_client" in code.co_filename]
+        got = compiled(in_a_group_of_its_own)(x, "shmd")
+        assert torch.equal(got, in_a_group_of_its_own(x, "gloo"))
+        return ours
 
     assert world(layout, timeout=120).run(run) == [[], []]

@@ -129,7 +129,9 @@ WAYS = {
 def test_each_kind_of_parallelism_gives_gloos_weights_and_those_of_one_process(world, layout):
     def with_both(me, way):
         with torch.autograd.profiler.profile() as profile:
-            ours = way(me, "shmd")
+            profiled = way(me, "shmd")
+        # The profiler turns the backend's shortcut off.
+        assert torch.equal(ours := way(me, "shmd"), profiled)
         names = {event.name for event in profile.function_events}
         return (
             ours,
@@ -147,6 +149,6 @@ def test_each_kind_of_parallelism_gives_gloos_weights_and_those_of_one_process(w
             tolerance = 0 if layout == "aa" else 1e-13
             torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance, msg=way.__name__)
             torch.testing.assert_close(ours, alone, rtol=0, atol=1e-13, msg=way.__name__)
-            assert calls, way
+            assert any(call.startswith("shmd:") for call in calls), (way, calls)
             if layout == "aa":
                 assert all(call.startswith("shmd:") for call in calls), (way, calls)
