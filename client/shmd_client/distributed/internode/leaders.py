@@ -47,9 +47,9 @@ class Leaders:
         self._loss: str | None = None
         self._listener = threading.Thread(target=self._listen, name="shmd-listener", daemon=True)
         self._listener.start()
-        self._transfers: queue.SimpleQueue[tuple[PendingWork, list[_Posted]] | None]
         # gloo tells of a work only by ending a wait for it, so we know just the first that is late.
         self._awaited: int | None = None
+        self._transfers: queue.SimpleQueue[tuple[PendingWork, list[_Posted]] | None]
         self._transfers = queue.SimpleQueue()
         self._follower = threading.Thread(target=self._follow, name="shmd-transfers", daemon=True)
         self._follower.start()

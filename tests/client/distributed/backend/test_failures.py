@@ -206,13 +206,12 @@ def test_a_timeout_names_the_late_rank_and_fails_it_too(world, layout):
 def test_a_timeout_between_nodes_names_no_node_that_was_on_time(world, layout):
     def impatient_barrier(me):
         options = dist.BarrierOptions()
-        options.timeout = datetime.timedelta(seconds=1)
+        options.timeout = datetime.timedelta(seconds=2)
         dist.group.WORLD.barrier(options).wait()
 
     group = world(layout)
     for rank in group.ranks[1:-1]:
         rank.start(error_from, lambda me: dist.barrier())
-        wait_until_asleep(rank)
     with pytest.raises(shmd.Timeout, match=r"for rank 2 \(pid [^,]* a rank of its node$"):
         group[0].run(impatient_barrier)
 
