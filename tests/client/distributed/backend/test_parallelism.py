@@ -131,7 +131,8 @@ def test_each_kind_of_parallelism_gives_gloos_weights_and_those_of_one_process(w
         with torch.autograd.profiler.profile() as profile:
             profiled = way(me, "shmd")
         # The profiler turns the backend's shortcut off.
-        assert torch.equal(ours := way(me, "shmd"), profiled)
+        ours = way(me, "shmd")
+        assert torch.equal(ours, profiled)
         names = {event.name for event in profile.function_events}
         return (
             ours,
