@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import sys
 import uuid
 
@@ -21,6 +22,8 @@ for variable in list(os.environ):
         del os.environ[variable]
 # Or each of the suite's hundreds of daemons would compile its source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# A shell starts a background job with SIGINT ignored, which every process of a test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

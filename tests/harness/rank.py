@@ -1,6 +1,5 @@
 import multiprocessing
 import os
-import signal
 import traceback
 import types
 
@@ -67,7 +66,6 @@ class Rank:
 
 
 def _serve(pipe, address, env, uid):
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     # The fork server keeps the environment of whichever test first started it.
     os.environ.pop("SHMD_ADDRESS", None)
     os.environ.update(env)
