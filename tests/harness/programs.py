@@ -17,6 +17,8 @@ from tests.harness.waiting import is_running, wait_for
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
+# Any program that saves checkpoints says this, and rightly, whenever the machine's disk is busy.
+_SLOW_DISK = re.compile(r"^the disk is slower than the saves: .*\n", re.MULTILINE)
 
 
 def without_gloo_greetings(output):
@@ -32,7 +34,7 @@ def without_gloo_greetings(output):
 
 
 def run(command, env, timeout=100, **options):
-    """The program's output. It must succeed, with nothing on stderr."""
+    """The program's output. It must succeed, and complain of nothing but a slow disk."""
     env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **env}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=env, start_new_session=True, **pipes, **options) as process:
@@ -45,7 +47,7 @@ def run(command, env, timeout=100, **options):
                     process.wait(5)
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
-    assert (process.returncode, errors) == (0, ""), f"{output}\n{errors}"
+    assert (process.returncode, _SLOW_DISK.sub("", errors)) == (0, ""), f"{output}\n{errors}"
     return without_gloo_greetings(output)
 
 
