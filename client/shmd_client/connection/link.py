@@ -113,6 +113,8 @@ class Link:
         self._abandoned: list[str] = []
         self._pursuing = threading.Lock()
         self._silent_until = 0.0
+        # Until then, or the next hello, silence is that of a server which has yet to start.
+        self._restarting_until = 0.0
 
     def __reduce__(self) -> tuple[object, ...]:
         return _unpickle, (self.address.location, self.may_start)
@@ -246,7 +248,7 @@ class Link:
                 _put_back(self._idle_descriptor, connection)
                 return
             connection.close()
-            self.close_idle()
+            self._lose_server()
         if (now := time.monotonic()) > self._silent_until:
             try:
                 self._greet(_GLANCE)
@@ -258,6 +260,11 @@ class Link:
     def close_idle(self) -> None:
         while connection := _take(self._idle_grpc) or _take(self._idle_descriptor):
             connection.close()
+
+    def _lose_server(self) -> None:
+        """With no broken connection left to tell them, later calls must still know of a restart."""
+        self._restarting_until = time.monotonic() + PATIENCE
+        self.close_idle()
 
     def _identify(self) -> None:
         """Bring `daemon_id` up to date, but neither start a daemon nor wait for one to appear."""
@@ -301,7 +308,7 @@ class Link:
                 self._flush_abandoned(math.inf)
                 failures = 0
             except (OSError, errors.ShmdError):
-                self.close_idle()
+                self._lose_server()
                 failures += 1
             finally:
                 self._pursuing.release()
@@ -368,6 +375,7 @@ class Link:
         except BaseException:
             connection.close()
             raise
+        self._restarting_until = 0.0
         return connection
 
     def _hello(self, connection: DescriptorConnection, patience: float) -> None:
@@ -434,7 +442,7 @@ class Link:
         limit = timeout or call_timeout.get()
         # A daemon that is starting or restarting gets its full time, whatever the timeout.
         if _NO_WAIT < limit < patience and (self._presence or not self.may_start):
-            left = min(_patience_for(limit), patience)
+            left = min(_patience_for(max(limit, self._restarting_until - began)), patience)
         first, spent = left, 0.0
         while True:
             try:
@@ -451,7 +459,7 @@ class Link:
                     raise
                 # A copy with no traceback, whose frames would keep our callers' tensors in a cycle.
                 failure = type(error)(*error.args)
-            self.close_idle()
+            self._lose_server()
             _raise_if_permanent(failure, self.address)
             now = time.monotonic()
             # No one try counts for much: this process may have been stopped during it.

@@ -15,8 +15,9 @@ import pytest
 import shmd
 from shmd_client.connection import link
 from shmd_client.memory import segments
+from shmd_client.sync import handle
 from shmd_protos.address import DESCRIPTOR_SOCKET
-from tests.harness.waiting import wait_for
+from tests.harness.waiting import is_running, wait_for
 
 
 @contextlib.contextmanager
@@ -31,8 +32,8 @@ def paused(*pids):
 
 
 def be_impatient(me):
-    link.PATIENCE = 1.5
-    link.Link.exchange.__defaults__ = (1.5, 0.0)
+    link.PATIENCE = 4.0
+    link.Link.exchange.__defaults__ = (4.0, 0.0)
 
 
 def pursuers(me):
@@ -114,7 +115,7 @@ def test_a_short_timeout_is_kept_and_threads_do_not_queue_to_say_hello(daemon, r
 
     def wait(me):
         link.PATIENCE = 600
-        me.client.attach_array("absent", timeout=2.5)
+        me.client.attach_array("absent", timeout=6)
 
     waiter = rank().start(wait)
     daemon.wait_for_waiters(1)
@@ -146,11 +147,33 @@ def test_a_suspended_job_and_a_stopped_keeper_cause_no_error(daemon, rank, tmp_p
             wait_for((tmp_path / "calling").exists)
             time.sleep(0.05)
             with paused(waiter.pid, caller.pid):
-                time.sleep(2)
+                time.sleep(5)
             time.sleep(0.3)  # the daemon is the last to wake
         assert caller.result() >= 1
         (tmp_path / "filled").touch()
         assert (creator.result(), waiter.result()) == (None, 0)
+
+
+def test_a_restart_that_a_handle_has_noticed_gets_its_time_whatever_the_timeout(daemon, rank):
+    def prepare(me):
+        link._LEAST_PATIENCE, link.PATIENCE, handle._TRUST_SECONDS = 0.1, 60, 0
+        me.queue, me.item = me.client.queue("q"), me.client.share(np.ones(1))
+
+    def put(me):
+        me.queue.put(me.item, timeout=0.01)
+
+    putter = rank()
+    putter.run(prepare)
+    server = daemon.server_pid
+    # The next server is slow to come, and meanwhile the keeper's socket takes connections.
+    with paused(daemon.process.pid):
+        os.kill(server, signal.SIGKILL)
+        wait_for(lambda: not is_running(server))
+        putter.start(put)
+        time.sleep(1.5)
+    putter.result()
+    with paused(daemon.server_pid), pytest.raises(shmd.DaemonUnavailable, match="does not answer"):
+        putter.start(put).result(20)
 
 
 def test_a_full_backlog_is_a_daemon_that_does_not_answer(tmp_path, monkeypatch):
