@@ -149,6 +149,7 @@ def test_a_user_past_a_limit_is_refused_and_others_are_not(start_daemon, rank, l
         rank(daemon, uid=ALICE).run(exceed)
     assert type(caught.value) is shmd.LimitReached
     assert (caught.value.limit, caught.value.allowed) == (limit, 4)
+    assert f"`{limit}` under [limits]. The daemon rereads {daemon.config}" in str(caught.value)
     assert rank(daemon, uid=BOB).run(lambda me: me.client.acquire("x", 1).item()) == 0
 
 

@@ -16,6 +16,7 @@ from shmd_client.memory.mapping import Mapping
 from shmd_client.sharing import cache_values
 from shmd_client.sharing.cache_growth import Growth
 from shmd_client.sync.handle import Handle
+from shmd_protos.advice import removal
 from shmd_protos.errors import InvalidRequest, Mismatch
 from shmd_protos.names import CACHE_KIND
 from shmd_protos.units import format_size, parse_bytes
@@ -175,7 +176,7 @@ class Cache(Handle):
             raise Mismatch(
                 f"{self} holds samples of a dataset of {theirs:,}, and this dataset has "
                 f"{length:,}, so it would get the wrong ones. Use another name or version=, or "
-                "free this one with client.remove() or `shmd rm`."
+                f"free this one with {removal(self.name)}."
             )
 
 

@@ -109,8 +109,8 @@ def rebuild(arrays: Arrays, structure: bytes, buffers: int, what: str) -> Any:
 
 def damaged(what: str) -> InvalidRequest:
     return InvalidRequest(
-        f"{what} is damaged: its header does not match its size. Free it with client.remove() or "
-        "`shmd rm`, and build it again."
+        f"{what} is damaged: its header does not match its size. Free it with "
+        "client.remove(name) or `shmd rm NAME`, and build it again."
     )
 
 
@@ -119,5 +119,5 @@ def check_format(found: int, what: str) -> None:
         raise Mismatch(
             f"{what} is stored in {f'format {found}' if found else 'an unknown format'}, and this "
             f"release of shmd reads format {FORMAT}. Use one release for all its users, or free it "
-            "with client.remove() or `shmd rm`."
+            "with client.remove(name) or `shmd rm NAME`."
         )

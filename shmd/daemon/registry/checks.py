@@ -15,7 +15,7 @@ _WAYS_OUT = {
 }
 
 
-def check_limit(limit: str, allowed: int, count: int, what: str, how_to_change: str = "") -> None:
+def check_limit(limit: str, allowed: int, count: int, what: str, how_to_change: str) -> None:
     if count >= allowed:
         raise past_limit(limit, allowed, count, what, _WAYS_OUT[limit], how_to_change)
 

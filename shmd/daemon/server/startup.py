@@ -67,10 +67,10 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     metrics = Metrics(runtime, gpus, launch)
     exposed = _expose(metrics, settings, strict=not launch.restarts and not runtime.registry.users)
     address = Address(launch.address)
-    operations, limit = Operations(runtime, gpus), runtime.registry.limits.connections
+    operations = Operations(runtime, gpus)
     owner = os.geteuid() if address.abstract else None
     listener = socket.socket(fileno=launch.listener)
-    descriptors = DescriptorSocket(listener, operations, metrics, limit, owner)
+    descriptors = DescriptorSocket(listener, operations, metrics, runtime.registry.limits, owner)
     server = await grpc_service.start(operations, descriptors.connections, metrics, address)
     # Only now, because a client takes an answer to Hello to mean that gRPC is up too.
     descriptors.listen()

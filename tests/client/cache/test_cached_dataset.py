@@ -112,6 +112,8 @@ def test_another_length_is_a_mismatch_and_harms_nothing(client, cached):
             cached(other)
     assert (first[1], cached(["x"], version=2)[0]) == ("b", "x")
     assert len(client.cache("images", "64MiB")) == 2
+    with pytest.raises(shmd.Mismatch, match=f"`shmd rm /{client.namespace}/images`"):
+        cached([])
 
 
 def test_bad_arguments_leave_no_cache(client, cached):

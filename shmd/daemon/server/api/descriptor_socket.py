@@ -12,6 +12,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from shmd.daemon.registry.checks import check_limit
+from shmd.daemon.registry.state import Limits
 from shmd.daemon.server.operations import Answer, Caller, Operations
 from shmd.daemon.server.telemetry.events import log_refusal
 from shmd.daemon.server.telemetry.metrics import Metrics
@@ -57,13 +58,13 @@ class DescriptorSocket:
         listener: socket.socket,
         operations: Operations,
         metrics: Metrics,
-        limit: int,
+        limits: Limits,
         owner: int | None,
     ) -> None:
-        """Each user may have `limit` connections. With an `owner`, only that uid and root may."""
+        """With an `owner`, only that uid and root may connect."""
         # By the `reply_to` that Hello gave out.
         self.connections: dict[str, Connection] = {}
-        self._listener, self._limit, self._owner = listener, limit, owner
+        self._listener, self._limits, self._owner = listener, limits, owner
         self._counts: Counter[int] = Counter()
         self._calls = {c: (getattr(operations, c), metrics.timer(c.capitalize())) for c in _CALLS}
         self._loop = asyncio.get_running_loop()
@@ -90,7 +91,8 @@ class DescriptorSocket:
         try:
             if self._owner is not None and caller.uid not in (0, self._owner):
                 raise PermissionDenied(f"this daemon serves only uid {self._owner}")
-            check_limit("connections", self._limit, self._counts[caller.uid] - 1, "connections")
+            allowed, how = self._limits.connections, self._limits.how_to_change
+            check_limit("connections", allowed, self._counts[caller.uid] - 1, "connections", how)
         except ShmdError as error:
             connection.refuse(error)
             self._close(connection)
