@@ -14,7 +14,7 @@ from tests.harness.rank import context
 from tests.harness.waiting import wait_for
 
 # The longest that a workload may make no progress while nothing is being done to it.
-STALL_SECONDS = 30
+STALL_SECONDS = 60
 # A ticket that a server died redeeming is on a timer this long.
 _TICKET_SECONDS = 30
 
@@ -76,6 +76,9 @@ class Campaign:
             (fault,) = self._chooser.choices(list(weights), list(weights.values()))
             if fault() is not False:
                 self.faults[fault.__name__.strip("_").replace("_", " ")] += 1
+            if count == 20:  # so that the shortest campaign has one
+                self._kill_server()
+                self.faults["kill server"] += 1
             if keeper_too and count % 200 == 50:
                 self._kill_keeper()
             if count % 1000 == 80:

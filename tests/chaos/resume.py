@@ -9,6 +9,7 @@ import collections
 import contextlib
 import datetime
 import faulthandler
+import logging
 import multiprocessing
 import os
 import random
@@ -251,6 +252,8 @@ def main():
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     warnings.filterwarnings("ignore", "the shmd daemon .* was replaced|torch.distributed is")
+    # Writers that outlive the daemon may commit a later step than the next job resumes from.
+    logging.getLogger("shmd").addFilter(lambda line: "since it was saved after" not in line.msg)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     training.make(), shmd.Checkpoints  # these import what ranks need

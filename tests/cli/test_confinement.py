@@ -45,12 +45,13 @@ def test_a_descriptor_dropped_below_the_limit_is_a_denial(tmp_path, command):
 
 def test_a_forbidden_mapping_is_not_a_shortage(client):
     forbidden = PermissionError(errno.EACCES, "Permission denied")
-    client.acquire_array("kept", 1, keep=5)
+    client.acquire_array("kept", 1, keep=600)
     with (
         mock.patch.object(native.core, "Region", side_effect=forbidden),
         pytest.raises(shmd.PermissionDenied, match=r"may not map.*SELinux"),
     ):
         client.attach_array("kept")
+    client.remove("kept")
 
 
 def test_a_setuid_launcher_is_named_when_it_hides_names_and_sockets(daemon, rank):

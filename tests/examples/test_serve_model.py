@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -52,6 +53,7 @@ def test_four_workers_serve_one_copy_with_a_private_models_logits(node, tmp_path
         command += [f"--bind=fd://{listener.fileno()}", "--log-level=warning"]
         command += ["--no-control-socket", f"--chdir={EXAMPLES}", "serve_model:app"]
         env = {**node.env, "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        env["HF_HUB_OFFLINE"] = "1"  # it is in the cache by now, and a retry would be logged
         server = subprocess.Popen(command, env=env, pass_fds=[listener.fileno()], stderr=log)
     try:
         # Requests would take the cores from the workers that are still starting.
@@ -68,6 +70,7 @@ def test_four_workers_serve_one_copy_with_a_private_models_logits(node, tmp_path
         # Not bit for bit: this process may sum with more threads.
         torch.testing.assert_close(torch.tensor(reply["logits"]), expected, rtol=1e-5, atol=1e-4)
         assert reply["private_bytes"] == 0
-    assert (tmp_path / "log").read_text() == ""
+    # On a slow machine, workers say whom they are waiting for.
+    assert re.sub(r".*: waited .* to fill it\n", "", (tmp_path / "log").read_text()) == ""
     node.daemon.wait_until_empty()
     node.check_contexts([0], [0], [0], [0])

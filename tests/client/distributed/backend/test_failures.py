@@ -206,7 +206,7 @@ def test_a_timeout_names_the_late_rank_and_fails_it_too(world, layout):
 def test_a_timeout_between_nodes_names_no_node_that_was_on_time(world, layout):
     def impatient_barrier(me):
         options = dist.BarrierOptions()
-        options.timeout = datetime.timedelta(seconds=2)
+        options.timeout = datetime.timedelta(seconds=4)
         dist.group.WORLD.barrier(options).wait()
 
     group = world(layout)

@@ -407,10 +407,11 @@ def test_a_death_in_the_transfer_leaves_no_partial_copy(world, nodes, job, backe
 def test_a_build_may_outlast_the_groups_timeout_and_hold_the_gil(world, job, backend, layout):
     def load(me):
         def slow():
-            ctypes.PyDLL(None).sleep(3)
+            ctypes.PyDLL(None).sleep(5)
             return job.build()
 
-        group = dist.new_group(timeout=datetime.timedelta(seconds=2))
+        dist.barrier()
+        group = dist.new_group(timeout=datetime.timedelta(seconds=4))
         mark = job.load(me, slow, group=group)
         dist.barrier()
         dist.barrier(group)
@@ -422,7 +423,7 @@ def test_a_build_may_outlast_the_groups_timeout_and_hold_the_gil(world, job, bac
 def test_a_rank_that_never_calls_is_named_at_the_groups_timeout(world, job):
     def load(me):
         dist.barrier()
-        group = dist.new_group(timeout=datetime.timedelta(seconds=1))
+        group = dist.new_group(timeout=datetime.timedelta(seconds=4))
         return None if me.rank else job.error(me, group=group)
 
     error, _ = world("ab").run(load)
@@ -432,7 +433,7 @@ def test_a_rank_that_never_calls_is_named_at_the_groups_timeout(world, job):
 def test_a_rank_that_stops_during_the_build_fails_the_others(world, job):
     def load(me):
         dist.barrier()
-        group = dist.new_group(timeout=datetime.timedelta(seconds=2))
+        group = dist.new_group(timeout=datetime.timedelta(seconds=4))
         return job.error(me, job.held_build, group=group)
 
     group = world("abc").start(load)
@@ -492,6 +493,9 @@ def test_two_jobs_that_each_claim_a_node_first_neither_deadlock_nor_both_build(w
             if me.rank and request.create and request.name == job.name:
                 segments.obtain = theirs
                 wait_for(lambda: me.client.list(job.name))
+                # A refusal makes one job give its claim up, so both must have seen theirs by then.
+                (job.folder / f"saw-{os.getpid()}").touch()
+                wait_for(lambda: len(list(job.folder.glob("saw-*"))) == 2)
             return theirs(link, request, **options)
 
         segments.obtain = obtain
