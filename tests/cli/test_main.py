@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 import shmd
-from shmd.cli.main import app
+from shmd.cli.main import make_app
 from shmd.cli.output import plain
 from tests.harness.daemon import SHMD
 from tests.harness.programs import ROOT
@@ -19,6 +19,7 @@ COMMANDS = ("serve", "ls", "rm", "status", "top", "doctor", "install", "uninstal
 
 def test_every_command_has_help_that_fits_80_columns():
     def help_of(*command):
+        app = make_app(only_serve=command == ("serve",))
         done = CliRunner().invoke(app, [*command, "--help"], prog_name="shmd", terminal_width=80)
         assert done.exit_code == 0
         assert max(map(len, done.output.splitlines())) <= 80
@@ -50,7 +51,7 @@ def test_with_no_daemon_each_command_fails_in_one_line_and_starts_none(no_daemon
 
 
 def test_the_command_does_not_import_torch():
-    check = "import sys, shmd.cli.main; sys.exit('torch' in sys.modules)"
+    check = "import sys, shmd.cli.main as cli; cli.make_app(); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], timeout=60).returncode == 0
 
 

@@ -9,7 +9,7 @@ import typing
 import typer.main
 
 import shmd
-from shmd.cli.main import app
+from shmd.cli.main import make_app
 from shmd_protos import address, errors, framing
 from tests.harness.programs import ROOT
 
@@ -107,7 +107,7 @@ def _parameters(arguments):
 
 
 def _command():
-    root = typer.main.get_command(app)
+    root = typer.main.get_command(make_app())
     for name, command in root.commands.items():
         prefix = f"command shmd {name}"
         yield prefix

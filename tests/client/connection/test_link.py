@@ -1,5 +1,6 @@
 import math
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -110,9 +111,9 @@ def test_a_program_that_we_execute_inherits_no_descriptor(client):
     assert b"memfd:shmd" not in listing[0]
 
 
-def test_the_client_never_imports_grpc_and_the_daemon_never_torch(daemon):
+def test_the_client_never_imports_grpc_and_the_daemon_never_torch_or_numpy(daemon):
     program = "import shmd, sys; shmd.Client().acquire('x', 1); print('grpc' in sys.modules)"
     assert run([sys.executable, "-c", program], daemon.env).strip() == "False"
     for pid in (daemon.process.pid, daemon.server_pid):
         with open(f"/proc/{pid}/maps") as maps:
-            assert "libtorch" not in maps.read()
+            assert re.findall("libtorch|/numpy/", maps.read()) == []
