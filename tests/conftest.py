@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -30,6 +31,9 @@ def pytest_collection_modifyitems(items):
     # So that a rank can run a test module's functions without importing that module.
     for name in {item.module.__name__ for item in items} & sys.modules.keys():
         cloudpickle.register_pickle_by_value(sys.modules[name])
+    # Hundreds of tests collect garbage, which would spend 0.2 s on imported modules each time.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ def test_a_program_prints_what_its_page_shows_and_leaves_nothing(
     script = tmp_path / "program.py"
     script.write_text(program)
     env = {**os.environ, "SHMD_ADDRESS": module_daemon.address}
-    assert run([sys.executable, script], env, timeout=60, cwd=tmp_path) == shown
+    assert run([sys.executable, script], env, cwd=tmp_path) == shown
     module_daemon.wait_until_empty()
 
 

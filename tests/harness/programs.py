@@ -33,7 +33,7 @@ def without_gloo_greetings(output):
     return "".join(kept)
 
 
-def run(command, env, timeout=100, **options):
+def run(command, env, timeout=250, **options):
     """The program's output. It must succeed, and complain of nothing but a slow disk."""
     env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **env}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

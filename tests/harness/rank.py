@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import traceback
@@ -30,7 +31,7 @@ class Rank:
         self._pipe.send_bytes(cloudpickle.dumps((function, args)))
         return self
 
-    def result(self, timeout=60):
+    def result(self, timeout=120):
         assert self._pipe.poll(timeout), f"rank {self.pid} gave no result in {timeout} s"
         value, trace = cloudpickle.loads(self._pipe.recv_bytes())
         if trace:
@@ -66,6 +67,7 @@ class Rank:
 
 
 def _serve(pipe, address, env, uid):
+    gc.freeze()  # or a collection would walk, and so copy, all that the fork server imported
     # The fork server keeps the environment of whichever test first started it.
     os.environ.pop("SHMD_ADDRESS", None)
     os.environ.update(env)

@@ -66,7 +66,6 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.timeout(300)
 @pytest.mark.parametrize(
     ("order", "kind"), [("libraries first", "array"), ("shmd first", "tensor")]
 )

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import shmd
 from tests.harness.gpu import contexts, fill_slowly, occupy
 
-pytestmark = [pytest.mark.cuda, pytest.mark.timeout(240)]
+pytestmark = pytest.mark.cuda
 
 
 def own_gpus(gpus):

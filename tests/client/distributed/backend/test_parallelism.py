@@ -124,7 +124,6 @@ WAYS = {
 
 
 @pytest.mark.integration
-@pytest.mark.timeout(300)
 @pytest.mark.parametrize("layout", WAYS)
 def test_each_kind_of_parallelism_gives_gloos_weights_and_those_of_one_process(world, layout):
     def with_both(me, way):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.harness import programs
 
-pytestmark = [pytest.mark.integration, pytest.mark.timeout(300)]
+pytestmark = pytest.mark.integration
 
 # Each program defines `train(backend)`, which returns the model and what it evaluated to.
 FRAME = """

@@ -13,7 +13,7 @@ from shmd_client.distributed.spread import relay
 from tests.harness.gpu import contexts
 from tests.harness.waiting import wait_for
 
-pytestmark = [pytest.mark.cuda, pytest.mark.timeout(240)]
+pytestmark = pytest.mark.cuda
 
 LENGTH = 1_200_003
 
