@@ -38,7 +38,7 @@ demo: setup
 test: setup
 	$(BIN)/python -m pytest --numprocesses=3 --dist=loadfile -m "not cuda and not integration" $(ARGS)
 
-# With real frameworks, installers, Slurm and runc, which are slow to start.
+# The examples, earlier releases, frameworks, installers, Slurm and runc, which are slow to start.
 test-integration: setup
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m "integration and not cuda" $(ARGS)
 

@@ -17,7 +17,7 @@ from tests.harness.programs import ROOT
 from tests.harness.release import COMMITS, ReleasedRank, check_out, importing_from
 from tests.harness.waiting import wait_for
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
+pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore:.*deprecated")]
 MARKS = itertools.count(10)
 
 

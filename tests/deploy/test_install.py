@@ -11,6 +11,8 @@ import pytest
 from tests.deploy.systemd import REPOSITORY, SHIPPED, booted, run, scratch_folder
 from tests.harness.waiting import wait_for
 
+pytestmark = pytest.mark.integration
+
 NAMESPACES = ("--pid", "--fork", "--net", "--ipc", "--uts")
 SHMD = "/opt/shmd/bin/shmd"
 FILES = "/etc/systemd/system/shmd.service /etc/sysusers.d/shmd.conf /usr/local/bin/shmd /run/shmd"
@@ -62,7 +64,6 @@ def test_only_root_may_install(node):
     assert (done.returncode, "only root" in done.stderr) == (1, True)
 
 
-@pytest.mark.integration
 def test_install_upgrade_and_uninstall(node, rank):
     assert "shmd is running" in node(f"umask 077; {SHMD} install").stdout
     assert node("systemctl is-enabled shmd").stdout == "enabled\n"
@@ -131,7 +132,6 @@ def gpu_node(node):
     assert nice == "0\n"
 
 
-@pytest.mark.integration
 def test_on_a_node_with_gpus_systemd_is_never_reloaded(gpu_node):
     node, main_pid = gpu_node, "systemctl show --value --property=MainPID shmd"
     for _ in range(2):

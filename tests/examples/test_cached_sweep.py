@@ -1,7 +1,11 @@
 import re
 import sys
 
+import pytest
+
 from tests.harness.programs import EXAMPLES, run
+
+pytestmark = pytest.mark.integration
 
 
 def test_two_jobs_learn_from_images_that_are_decoded_about_once(daemon):

@@ -5,6 +5,8 @@ import pytest
 
 from tests.harness.programs import EXAMPLES, run
 
+pytestmark = pytest.mark.integration
+
 COMMAND = [sys.executable, EXAMPLES / "gpu_buffers.py"]
 
 

@@ -12,7 +12,7 @@ from tests.harness.waiting import is_running, wait_for
 
 jupyter = pytest.importorskip("jupyter_client")
 
-pytestmark = [pytest.mark.integration, pytest.mark.timeout(240)]
+pytestmark = pytest.mark.integration
 
 
 class Notebook:

@@ -2,7 +2,11 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.harness.programs import EXAMPLES, run
+
+pytestmark = pytest.mark.integration
 
 
 def test_every_process_on_two_nodes_gets_the_exact_total(node):

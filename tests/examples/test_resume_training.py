@@ -1,6 +1,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.harness.programs import EXAMPLES, run, torchrun
+
+pytestmark = pytest.mark.integration
 
 
 def test_a_job_that_loses_a_rank_ends_with_the_weights_of_one_that_does_not(node, tmp_path):

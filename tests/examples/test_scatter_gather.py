@@ -1,6 +1,10 @@
 import sys
 
+import pytest
+
 from tests.harness.programs import EXAMPLES, run
+
+pytestmark = pytest.mark.integration
 
 
 def test_results_return_both_ways_after_their_producers_have_exited(node):

@@ -14,6 +14,8 @@ from tests.harness.needs import need
 from tests.harness.programs import EXAMPLES
 from tests.harness.waiting import wait_for
 
+pytestmark = pytest.mark.integration
+
 MODEL = "distilbert/distilgpt2"
 
 
@@ -26,7 +28,6 @@ def private_logits():
         return model(**tokens).logits[0, -1], sum(p.nbytes for p in model.parameters())
 
 
-@pytest.mark.integration
 @pytest.mark.timeout(600)  # the first run downloads the model
 def test_four_workers_serve_one_copy_with_a_private_models_logits(node, tmp_path):
     pytest.importorskip("gunicorn")

@@ -6,6 +6,8 @@ import pytest
 from tests.harness.programs import EXAMPLES, run, torchrun
 from tests.harness.waiting import wait_for
 
+pytestmark = pytest.mark.integration
+
 ROWS = str([[3.0] * 5, [-2.0] * 5])
 
 

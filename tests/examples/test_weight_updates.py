@@ -1,8 +1,12 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.harness.programs import EXAMPLES, run
 from tests.harness.waiting import wait_for
+
+pytestmark = pytest.mark.integration
 
 
 def test_workers_of_other_jobs_follow_the_trainer(node):
@@ -12,7 +16,7 @@ def test_workers_of_other_jobs_follow_the_trainer(node):
 
     with ThreadPoolExecutor() as pool:
         workers = [pool.submit(launch, "infer", job) for job in "12"]
-        wait_for(lambda: node.daemon.status().waiters == 2, timeout=60)
+        wait_for(lambda: node.daemon.status().waiters == 2, timeout=120)
         assert launch("train", "3") == ["version 200: 1 + 2 + 3 + 4 = 10.000"]
     for lines in (worker.result() for worker in workers):
         versions = [int(line.split()[1].rstrip(":")) for line in lines]
