@@ -49,6 +49,8 @@ _GLANCE, _AFTER_SILENCE = 0.25, 10.0
 _MAX_IDLE = 4
 # How often in a row the thread that reports abandoned requests may find no daemon before it ends.
 _PURSUITS = 10
+# How a connection ends when its server is being replaced.
+_BROKEN = (ConnectionResetError, BrokenPipeError)
 
 _links: dict[Address, "Link"] = {}
 # Called with a link whose daemon has turned out to be a new one that knows nothing of the old.
@@ -248,7 +250,7 @@ class Link:
                 _put_back(self._idle_descriptor, connection)
                 return
             connection.close()
-            self._lose_server()
+            self._start_afresh(restarting=True)
         if (now := time.monotonic()) > self._silent_until:
             try:
                 self._greet(_GLANCE)
@@ -261,9 +263,10 @@ class Link:
         while connection := _take(self._idle_grpc) or _take(self._idle_descriptor):
             connection.close()
 
-    def _lose_server(self) -> None:
+    def _start_afresh(self, restarting: bool) -> None:
         """With no broken connection left to tell them, later calls must still know of a restart."""
-        self._restarting_until = time.monotonic() + PATIENCE
+        if restarting:
+            self._restarting_until = time.monotonic() + PATIENCE
         self.close_idle()
 
     def _identify(self) -> None:
@@ -272,8 +275,8 @@ class Link:
         for _ in range(3):
             try:
                 self._greet(PATIENCE)
-            except (ConnectionResetError, BrokenPipeError):
-                continue  # a server is being replaced
+            except _BROKEN:
+                continue
             except (OSError, errors.ShmdError):
                 pass
             return
@@ -307,8 +310,8 @@ class Link:
                 time.sleep(_BRIEF)
                 self._flush_abandoned(math.inf)
                 failures = 0
-            except (OSError, errors.ShmdError):
-                self._lose_server()
+            except (OSError, errors.ShmdError) as error:
+                self._start_afresh(restarting=isinstance(error, _BROKEN))
                 failures += 1
             finally:
                 self._pursuing.release()
@@ -459,7 +462,7 @@ class Link:
                     raise
                 # A copy with no traceback, whose frames would keep our callers' tensors in a cycle.
                 failure = type(error)(*error.args)
-            self._lose_server()
+            self._start_afresh(restarting=isinstance(failure, _BROKEN))
             _raise_if_permanent(failure, self.address)
             now = time.monotonic()
             # No one try counts for much: this process may have been stopped during it.

@@ -157,6 +157,7 @@ def test_a_suspended_job_and_a_stopped_keeper_cause_no_error(daemon, rank, tmp_p
 def test_a_restart_that_a_handle_has_noticed_gets_its_time_whatever_the_timeout(daemon, rank):
     def prepare(me):
         link._LEAST_PATIENCE, link.PATIENCE, handle._TRUST_SECONDS = 0.1, 60, 0
+        link.Link.exchange.__defaults__ = (60, 0.0)
         me.queue, me.item = me.client.queue("q"), me.client.share(np.ones(1))
 
     def put(me):
@@ -168,6 +169,7 @@ def test_a_restart_that_a_handle_has_noticed_gets_its_time_whatever_the_timeout(
     # The next server is slow to come, and meanwhile the keeper's socket takes connections.
     with paused(daemon.process.pid):
         os.kill(server, signal.SIGKILL)
+        wait_for(lambda: os.listdir(f"/proc/{server}/task") == [str(server)])
         wait_for(lambda: not is_running(server))
         putter.start(put)
         time.sleep(1.5)
@@ -177,19 +179,23 @@ def test_a_restart_that_a_handle_has_noticed_gets_its_time_whatever_the_timeout(
 
 
 def test_a_full_backlog_is_a_daemon_that_does_not_answer(tmp_path, monkeypatch):
-    monkeypatch.setattr(link, "PATIENCE", 0.2)
+    monkeypatch.setattr(link, "PATIENCE", 60)
+    monkeypatch.setattr(link, "_LEAST_PATIENCE", 0.2)
     with contextlib.ExitStack() as stack:
         listener, first = (
             stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
             for _ in range(2)
         )
-        client = shmd.Client(tmp_path)
+        client = shmd.Client(tmp_path, timeout=0.2)
         with client._link.address.socket_path(DESCRIPTOR_SOCKET) as path:
             listener.bind(path)
             listener.listen(0)
             first.connect(path)
-        with pytest.raises(shmd.DaemonUnavailable, match="does not answer"):
-            client.pools()
+        began = time.monotonic()
+        for _ in range(2):
+            with pytest.raises(shmd.DaemonUnavailable, match="does not answer"):
+                client.pools()
+        assert time.monotonic() - began < 30, "it was taken for a restart"
 
 
 def test_one_thread_reports_what_was_given_up_and_it_ends_with_the_daemon(daemon, rank):
