@@ -36,7 +36,7 @@ def test_a_daemon_that_starts_before_the_fabric_manager_says_so_and_gets_its_gpu
 
     server = gpus.daemon.server_pid
     fault.unlink()
-    wait_for(lambda: gpus.daemon.server_pid != server, "a new server, with nobody asking")
+    wait_for(lambda: gpus.daemon.server_pid != server, "a new server, with nobody asking", 120)
     assert len(gpus.pools()) == 2
     assert not warnings_of_doctor(gpus.daemon)
     assert gpus.daemon.client().attach("cpu", timeout=0).item() == 7

@@ -34,19 +34,19 @@ def test_a_pool_counts_rounded_sizes_against_its_capacity(gpus):
 
 def test_status_and_metrics_show_contexts_and_none_is_the_daemons(gpus):
     daemon, name = gpus.daemon, gpus.pool().name
-    before = gpus.pool()
+    before = gpus.measured()
     rank = gpus.rank().hold(*mebibytes("x", 64), keep="forever")
-    during = gpus.pool()
+    during = gpus.measured()
     assert len(during.contexts) == len(before.contexts) + 1
     assert during.device_used > before.device_used + 64 * MIB
     assert daemon.metric("shmd_gpu_contexts", pool=name) == len(during.contexts)
     assert daemon.metric("shmd_gpu_memory_used_bytes", pool=name) > 64 * MIB
     assert daemon.metric("shmd_pool_used_bytes", pool=name) == 64 * MIB
     rank.kill()
-    wait_for(lambda: len(gpus.pool().contexts) == len(before.contexts))
-    kept = gpus.pool().device_used
+    wait_for(lambda: len(gpus.measured().contexts) == len(before.contexts))
+    kept = gpus.measured().device_used
     daemon.client().remove("x")
-    wait_for(lambda: gpus.pool().device_used <= kept - 64 * MIB, "the GPU has its memory back")
+    wait_for(lambda: gpus.measured().device_used <= kept - 64 * MIB, "the GPU has its memory back")
     if gpus.is_real:
         daemon.stop()
         assert len(cuda.measure([name])[name].contexts) == len(before.contexts)
@@ -143,7 +143,7 @@ class TestWithTheStandIn:
     @pytest.mark.parametrize("victim", [None, "server", "creator"])
     def test_a_slow_allocation_blocks_nobody_and_outlasts_a_death(self, gpus, victim):
         creator = gpus.rank().hold("warm", 1, device="cuda:0")
-        idle = gpus.pool().device_used
+        idle = gpus.measured().device_used
         with gpus.stalling("cuMemCreate") as reached:
             creator.start(lambda me: me.client.acquire("x", 2, device="cuda:0").tolist())
             reached()
@@ -155,10 +155,10 @@ class TestWithTheStandIn:
                 wait_for(lambda: not names(gpus.daemon))
         if victim != "creator":
             assert creator.result() == [0, 0]
-            wait_for(lambda: gpus.pool().device_used == idle)
+            wait_for(lambda: gpus.measured().device_used == idle)
             creator.kill()
         gpus.rank().hold("after the first", 1, device="cuda:0").kill()
-        wait_for(lambda: gpus.pool().device_used == 0)
+        wait_for(lambda: gpus.measured().device_used == 0)
         gpus.daemon.wait_until_empty()
 
     def test_a_silent_nvml_costs_only_its_figures(self, gpus):
@@ -178,7 +178,9 @@ class TestWithTheStandIn:
     def test_a_contexts_memory_may_be_unknown(self, gpus):
         gpus.env["STAND_IN_NO_PROCESS_MEMORY"] = "1"
         rank = gpus.rank().hold("x", 1, device="cuda:0")
-        assert [(c.pid, c.HasField("memory")) for c in gpus.pool().contexts] == [(rank.pid, False)]
+        assert [(c.pid, c.HasField("memory")) for c in gpus.measured().contexts] == [
+            (rank.pid, False)
+        ]
 
     @pytest.mark.parametrize(
         ("fault", "reason", "pools"),

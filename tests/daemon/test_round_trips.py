@@ -45,10 +45,7 @@ def test_after_a_first_name_was_created(module_daemon, work, expected):
 def test_a_name_that_is_published_at_once_is_backed_when_acquire_returns(daemon):
     held = daemon.client().acquire("x", 8 * mmap.PAGESIZE, "uint8")
     daemon.status()  # by now the server has closed its copy of the lease
-    folder = f"/proc/{daemon.server_pid}/fd"
-    paths = [f"{folder}/{number}" for number in os.listdir(folder)]
-    (file,) = [path for path in paths if os.path.realpath(path) == "/memfd:shmd (deleted)"]
-    assert os.stat(file).st_blocks * 512 == held.nbytes
+    assert daemon.backed_bytes() == held.nbytes
 
 
 @pytest.mark.parametrize("keep", [None, "forever"])

@@ -62,7 +62,8 @@ def steady_form(scrape):
 @pytest.mark.cuda
 @pytest.mark.stand_in
 def test_a_scrape_is_the_golden_one(busy, tmp_path):
-    scrape = busy.scrape()
+    # NVML's figures are left out when they are late.
+    scrape = wait_for(lambda: "shmd_gpu_contexts{" in (text := busy.scrape()) and text)
     assert "secret" not in scrape
     lint = [need_program("promtool"), "check", "metrics"]
     subprocess.run(lint, input=scrape, text=True, check=True, timeout=60)
@@ -141,6 +142,10 @@ def test_every_panel_and_alert_finds_data_in_a_real_prometheus(busy, rank, tmp_p
             found = ask("query", query=filled(query, **variables))["result"]
             return [v for v in (float(series["value"][1]) for series in found) if math.isfinite(v)]
 
+        def wait_for_values(query, **variables):
+            """A scrape that outlasts the short interval leaves no series until the next."""
+            return wait_for(lambda: values(query, **variables), query)
+
         def has_rates():
             caller.run(lambda me: len(me.client.acquire("again", 1)))
             return any(values('rate(shmd_acquires_total{result="created"}[1m])'))
@@ -149,9 +154,9 @@ def test_every_panel_and_alert_finds_data_in_a_real_prometheus(busy, rank, tmp_p
         panels = {p["title"]: p["targets"] for p in DASHBOARD["panels"] if p["type"] != "row"}
         for title, targets in panels.items():
             for query in (target["expr"] for target in targets):
-                assert values(query) and values(query, node=target), (title, query)
+                assert wait_for_values(query) and wait_for_values(query, node=target)
                 assert not values(query, node="elsewhere"), (title, query)
-        assert values(panels["Memory saved"][0]["expr"], pool="cpu") == [2 << 20]
+        assert wait_for_values(panels["Memory saved"][0]["expr"], pool="cpu") == [2 << 20]
 
         for variable in DASHBOARD["templating"]["list"][1:]:
             selector, label = re.fullmatch(
@@ -163,6 +168,6 @@ def test_every_panel_and_alert_finds_data_in_a_real_prometheus(busy, rank, tmp_p
         # promtool's cases invent their series, so they would pass with a misspelled metric.
         for rule in ALERTS:
             for selector in re.findall(r"\b(?:up|shmd_\w+|process_\w+)(?:{.*?})?", rule["expr"]):
-                assert values(selector), (rule["alert"], selector)
+                wait_for_values(selector)
         busy.stop()
         wait_for(lambda: "ShmdDown" in [a["labels"]["alertname"] for a in ask("alerts")["alerts"]])

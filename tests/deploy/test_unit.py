@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from shmd_client.connection import link
 from tests.deploy.systemd import SHIPPED, run
 from tests.harness.needs import need_program
 from tests.harness.waiting import is_running, wait_for
@@ -15,14 +16,16 @@ from tests.harness.waiting import is_running, wait_for
 class Job:
     """A holder, a kept tensor, and a call that waits throughout."""
 
-    def __init__(self, unit, rank):
+    def __init__(self, unit, rank, patience=link.PATIENCE):
         unit.systemctl("start", "shmd")
         self.unit, self._rank = unit, rank
         self.holder = rank(unit).hold("held", 4, init=lambda tensor: tensor.fill_(7))
         self.holder.run(
             lambda me: me.client.acquire("kept", 4, init=lambda t: t.fill_(9), keep="forever").shape
         )
-        self.waiter = rank(unit).start(lambda me: me.client.attach("late").tolist())
+        self.waiter = rank(unit)
+        self.waiter.run(lambda me: setattr(link, "PATIENCE", patience))
+        self.waiter.start(lambda me: me.client.attach("late").tolist())
 
     def check(self):
         def look(me):
@@ -142,8 +145,8 @@ def test_stop_forgets_names_and_leaves_holders_their_memory(unit, job, rank):
 
 
 def test_the_watchdog_replaces_a_hung_server_and_a_hung_keeper(unit, rank):
-    unit.override("WatchdogSec=3", "LimitCORE=0")
-    job = Job(unit, rank)
+    unit.override("WatchdogSec=5", "LimitCORE=0")
+    job = Job(unit, rank, patience=30)  # it must outlast the watchdog and two starts
     unit.replaced_by(lambda: unit.kill_server(signal.SIGSTOP))
     assert "does not respond" in unit.log()
     assert unit.show("NRestarts") == "0"

@@ -20,6 +20,15 @@ from tests.harness.waiting import is_running, wait_for
 SHMD = [sys.executable, "-m", "shmd"]
 
 
+def _segments_of(pid):
+    found = []
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # a connection that has just been closed
+            if os.readlink(descriptor) == "/memfd:shmd (deleted)":
+                found.append(descriptor)
+    return found
+
+
 class Daemon:
     """`shmd serve` in a folder of its own. `prefix` is a command to run it under."""
 
@@ -138,12 +147,12 @@ class Daemon:
 
     def open_segments(self):
         """How many segment descriptors the keeper and the server have, as the kernel sees it."""
-        count = 0
-        for pid in (self.process.pid, self.server_pid):
-            for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-                with contextlib.suppress(FileNotFoundError):
-                    count += os.readlink(descriptor) == "/memfd:shmd (deleted)"
-        return count
+        return sum(len(_segments_of(pid)) for pid in (self.process.pid, self.server_pid))
+
+    def backed_bytes(self):
+        """What the kernel has given to the daemon's one segment."""
+        (file,) = _segments_of(self.server_pid)
+        return file.stat().st_blocks * 512
 
     def wait_until_empty(self):
         wait_for(lambda: self.used() == 0, "the pools are empty")

@@ -69,6 +69,10 @@ class Gpus:
     def pool(self, ordinal=0):
         return self.pools()[ordinal]
 
+    def measured(self):
+        """The first pool with NVML's figures, which Status leaves out when they are late."""
+        return wait_for(lambda: (pool := self.pool()).HasField("device_used") and pool)
+
     def need(self, count):
         if self.is_real and real_gpus() < count:
             pytest.skip(f"needs {count} GPUs")

@@ -34,13 +34,6 @@ def fill(cache, count, size):
     return [str(warning.message) for warning in caught]
 
 
-def pages_of(daemon):
-    """Bytes that the kernel has given to the daemon's one segment."""
-    files = Path(f"/proc/{daemon.server_pid}/fd").iterdir()
-    (file,) = (f for f in files if os.path.realpath(f) == "/memfd:shmd (deleted)")
-    return file.stat().st_blocks * 512
-
-
 @pytest.mark.parametrize(
     ("capacity", "size"), [(mmap.PAGESIZE, 10), (100_001, 100), (5 * MIB + 1, 0), (9 * MIB, 50_000)]
 )
@@ -67,9 +60,9 @@ def test_a_value_that_cannot_fit_takes_nothing_from_those_that_can(client):
 def test_only_what_is_filled_is_taken_and_shown(start_daemon):
     daemon = start_daemon("--capacity", "64MiB")
     cache = daemon.client().cache("/images", "40GiB", keep=60)
-    assert daemon.used() == pages_of(daemon) <= 64 << 10
+    assert daemon.used() == daemon.backed_bytes() <= 64 << 10
     assert fill(cache, 100, 150_000) == []
-    assert daemon.used() == pages_of(daemon) == 16 * MIB
+    assert daemon.used() == daemon.backed_bytes() == 16 * MIB
     assert daemon.metric("shmd_sample_cache_bytes", pool="cpu") == 16 * MIB
     for view in (daemon.run("ls"), daemon.run("top", "--once")):
         (line,) = (line for line in view.stdout.splitlines() if "/images" in line)
@@ -87,10 +80,12 @@ def test_it_has_huge_pages_and_is_left_out_of_core_dumps(client):
     setting = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
     release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
     need(release >= (6, 1) and setting.exists() and "[deny]" not in setting.read_text(), "THP")
-    cache = client.cache("c", "1GiB")
-    fill(cache, 60, 150_000)
-    entry = Path("/proc/self/smaps").read_text().split(f"\n{cache.mapping.address:x}-")[1]
-    assert int(re.search(r"ShmemPmdMapped:\s+(\d+)", entry)[1]) << 10 == 10 * MIB
+    for name in "abc":  # the kernel may have no huge page at hand just then
+        fill(cache := client.cache(name, "1GiB"), 60, 150_000)
+        entry = Path("/proc/self/smaps").read_text().split(f"\n{cache.mapping.address:x}-")[1]
+        if (huge := int(re.search(r"ShmemPmdMapped:\s+(\d+)", entry)[1]) << 10) == 10 * MIB:
+            break
+    assert huge == 10 * MIB
     assert "dd" in re.search(r"VmFlags:(.*)", entry)[1].split()
 
 

@@ -41,14 +41,14 @@ def with_context(gpus):
     """A rank, and how much of the GPU is in use with it."""
     rank = gpus.rank()
     rank.run(lambda me: (torch.ones(1, device="cuda").item(), torch.cuda.empty_cache()))
-    return rank, gpus.pool().device_used
+    return rank, gpus.measured().device_used
 
 
 @pytest.mark.parametrize("share", [0.2, 0.55, 0.85])
 def test_a_model_that_is_built_on_the_gpu_ends_there_once(gpus, share):
     builder, idle = with_context(gpus)
     assert builder.start(load_filling, share).result(500) == (0, 0, [0])
-    pool = gpus.pool()
+    pool = gpus.measured()
     assert pool.used > (share - 0.05) * pool.capacity / 0.9
     assert pool.device_used - idle == pytest.approx(pool.used, abs=gpus.is_real * 256 * MIB)
     assert gpus.rank().run(load_filling, share) == (0, 0, [0])
@@ -150,7 +150,7 @@ def test_a_load_that_fails_leaves_the_gpu_as_it_was(gpus, build, error, words):
 
     rank, idle = with_context(gpus)
     assert rank.run(fail) == ([], 0)
-    wait_for(lambda: gpus.pool().device_used == idle)
+    wait_for(lambda: gpus.measured().device_used == idle)
     assert gpus.rank().run(load_filling, 0.85) == (0, 0, [0])
 
 

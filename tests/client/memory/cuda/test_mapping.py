@@ -283,7 +283,7 @@ def test_a_mapping_that_fails_halfway_leaves_nothing(gpus):
 
     assert gpus.rank(STAND_IN_REFUSES_ACCESS="0").run(attempt) == 0
     gpus.daemon.wait_until_empty()
-    wait_for(lambda: gpus.pool().device_used == 0)
+    wait_for(lambda: gpus.measured().device_used == 0)
 
 
 def test_plain_cuda_is_torchs_current_device(gpus):
