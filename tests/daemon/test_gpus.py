@@ -32,6 +32,7 @@ def test_a_pool_counts_rounded_sizes_against_its_capacity(gpus):
         rank.hold("more", 0, device="cuda:0")
 
 
+@pytest.mark.whole_gpu
 def test_status_and_metrics_show_contexts_and_none_is_the_daemons(gpus):
     daemon, name = gpus.daemon, gpus.pool().name
     before = gpus.measured()
@@ -55,6 +56,7 @@ def test_status_and_metrics_show_contexts_and_none_is_the_daemons(gpus):
         assert [(c.pid, c.memory) for c in during.contexts] == [(rank.pid, 8 * MIB)]
 
 
+@pytest.mark.whole_gpu
 def test_the_keepers_descriptor_alone_keeps_the_memory(gpus):
     daemon, maker = gpus.daemon, gpus.rank()
     maker.hold("x", 1 << 20, device="cuda:0", init=lambda t: t.fill_(1), keep="forever").exit()
@@ -67,6 +69,7 @@ def test_the_keepers_descriptor_alone_keeps_the_memory(gpus):
     assert gpus.rank().run(lambda me: me.client.attach("x").sum().item()) == 1 << 20
 
 
+@pytest.mark.whole_gpu
 def test_a_gpu_that_others_have_filled_evicts_timed_tensors_and_then_gives_figures(gpus):
     gpus.start_daemon(config='[pools.gpu]\ncapacity = "100%"')
     rank = gpus.rank().hold(*mebibytes("forever", 16), keep="forever")

@@ -16,6 +16,7 @@ def filled(devices):
 
 
 @pytest.mark.cuda
+@pytest.mark.whole_gpu
 def test_every_worker_fills_every_buffer_and_no_process_has_two_contexts(gpus):
     devices = [pool.device for pool in gpus.pools()]
     gpus.need_peers(len(devices))

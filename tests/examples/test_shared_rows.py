@@ -18,6 +18,7 @@ def test_against_a_daemon(daemon):
 
 
 @pytest.mark.cuda
+@pytest.mark.core_path
 def test_from_and_back_to_gpus(gpus):
     assert run(torchrun(EXAMPLES / "shared_rows.py"), gpus.program_env).strip() == ROWS
     gpus.daemon.wait_until_empty()

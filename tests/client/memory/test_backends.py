@@ -15,7 +15,9 @@ from tests.harness.rank import context
 from tests.harness.waiting import wait_for
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+@pytest.fixture(
+    params=["cpu", pytest.param("cuda:0", marks=[pytest.mark.cuda, pytest.mark.core_path])]
+)
 def node(request, rank):
     if request.param == "cpu":
         daemon = request.getfixturevalue("daemon")

@@ -44,6 +44,7 @@ def with_context(gpus):
     return rank, gpus.measured().device_used
 
 
+@pytest.mark.whole_gpu
 @pytest.mark.parametrize("share", [0.2, 0.55, 0.85])
 def test_a_model_that_is_built_on_the_gpu_ends_there_once(gpus, share):
     builder, idle = with_context(gpus)
