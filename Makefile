@@ -1,5 +1,8 @@
 PYTHON ?= python3
-CUDA_TORCH := 2.14.1
+# The two ends of the supported range. By default these Pythons come from conda-forge.
+NEWEST_PYTHON ?= .tools/python-3.15/bin/python
+OLDEST_PYTHON ?= .tools/python-3.10/bin/python
+UV := .tools/uv/bin/uv
 BIN := .venv/bin
 USER_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
@@ -13,19 +16,32 @@ setup: .venv/ready
 native:
 	@$(BIN)/python hatch_build.py
 
-.venv/ready: pyproject.toml requirements-dev.txt
+.venv/ready: pyproject.toml requirements-dev.txt requirements-test.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable .
 	touch $@
 
-# The same packages, but for torch, whose CUDA build takes 5.5 GB.
-.venv-cuda/ready: pyproject.toml requirements-dev.txt Makefile
-	test -x .venv-cuda/bin/python || $(PYTHON) -m venv .venv-cuda
-	sed 's/^torch==.*/torch==$(CUDA_TORCH)/' requirements-dev.txt > .venv-cuda/requirements.txt
-	.venv-cuda/bin/python -m pip install --quiet -r .venv-cuda/requirements.txt
-	.venv-cuda/bin/python -m pip install --quiet --no-build-isolation --editable .
+# Both ends have PyPI's torch, a CUDA build of over 5 GB, which uv installs much faster than pip.
+# $(1) is the Python and $(2) the list of requirements.
+define install-end
+	test -x $(@D)/bin/python || $(1) -m venv $(@D)
+	$(UV) pip install --quiet --python $(@D) --upgrade --requirements $(2) --editable .
 	touch $@
+endef
+
+.venv-cuda/ready: pyproject.toml requirements-newest.txt requirements-test.txt | $(UV) $(NEWEST_PYTHON)
+	$(call install-end,$(NEWEST_PYTHON),requirements-newest.txt)
+
+.venv-oldest/ready: pyproject.toml requirements-oldest.txt requirements-test.txt | $(UV) $(OLDEST_PYTHON)
+	$(call install-end,$(OLDEST_PYTHON),requirements-oldest.txt)
+
+$(UV):
+	$(PYTHON) -m venv .tools/uv
+	.tools/uv/bin/python -m pip install --quiet uv==0.14.0
+
+.tools/python-%/bin/python:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/python-$* --channel conda-forge python=$*
 
 .venv/bench-ready: .venv/ready requirements-bench.txt
 	$(BIN)/python -m pip install --quiet -r requirements-bench.txt
