@@ -17,6 +17,7 @@ native:
 	@$(BIN)/python hatch_build.py
 
 .venv/ready: pyproject.toml requirements-dev.txt requirements-test.txt
+	@$(PYTHON) -c 'import sys; sys.exit("t" in sys.abiflags and "shmd does not support free-threaded Python")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable .

@@ -9,6 +9,7 @@ import runpy
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -49,6 +50,11 @@ def build_in_place() -> None:
 
 def build(library: Path, objects: Path) -> None:
     """`objects` is a folder of object files, which later builds reuse."""
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        raise SystemExit(
+            f"shmd does not support free-threaded Python, which {sys.executable} is: its native "
+            "module needs the stable ABI and the GIL. Install it with the ordinary build of Python."
+        )
     include = Path(sysconfig.get_paths()["include"])
     if not shutil.which(_compiler()[0]) or not (include / "Python.h").exists():
         raise SystemExit(

@@ -56,6 +56,12 @@ def test_a_missing_compiler_is_named(checkout):
     assert failed.returncode and "needs a C compiler (no-such-compiler)" in failed.stderr
 
 
+def test_free_threaded_python_is_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.setitem(sysconfig.get_config_vars(), "Py_GIL_DISABLED", 1)
+    with pytest.raises(SystemExit, match="does not support free-threaded Python"):
+        hatch_build.build(tmp_path / "library.so", tmp_path)
+
+
 def test_a_call_outside_the_stable_abi_fails_the_build(checkout):
     (checkout / "extra.c").write_text(EXTRA % "PyGILState_Check()")
     failed = python(checkout, "hatch_build.py")
