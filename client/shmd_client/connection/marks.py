@@ -5,6 +5,7 @@ that holds any name bears a mark: an abstract socket, which nobody connects to, 
 which daemon that was. The kernel lists it for as long as the process or a forked child has it open.
 """
 
+import _socket
 import contextlib
 import functools
 import hashlib
@@ -23,7 +24,7 @@ from shmd_protos import errors
 from shmd_protos.address import Address
 
 
-class Mark(socket.SocketType):
+class Mark(_socket.socket):
     """Every mapping of a name refers to it, so it is closed with the last of them.
 
     A process that holds one name at a time makes one for each attach. So it is the bare type,
@@ -33,7 +34,7 @@ class Mark(socket.SocketType):
     __slots__ = ("__weakref__", "name")
     name: str
     # No Python either, in which a Ctrl-C would be lost.
-    __del__ = socket.SocketType.close
+    __del__ = _socket.socket.close
 
 
 class _Holder(NamedTuple):
