@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import logging
 import os
 import shlex
 import socket
@@ -12,8 +13,11 @@ from collections.abc import Iterator
 from shmd.daemon.errors import CannotStart
 from shmd_protos.address import DESCRIPTOR_SOCKET, GRPC_SOCKET, Address
 
+log = logging.getLogger(__name__)
+
 # A server outlives its killed keeper by a moment, and holds the lock until it has gone.
 _LOCK_PATIENCE = 1.0
+_SECRET_BYTES = 32
 
 
 class AddressTaken(CannotStart):
@@ -49,6 +53,21 @@ def creating_with(mode: int) -> Iterator[None]:
         yield
     finally:
         os.umask(former)
+
+
+def secret_of(address: Address) -> bytes:
+    """Random bytes that each daemon in a folder leaves to the next, in the file that it locks."""
+    if address.abstract:
+        return b""
+    try:
+        with open(os.open(f"{address}/daemon.lock", os.O_RDWR | os.O_NOFOLLOW), "r+b") as file:
+            if not (secret := file.read(_SECRET_BYTES)):
+                file.write(secret := os.urandom(_SECRET_BYTES))
+    except OSError as error:
+        # Running jobs matter more, and their marks work unsigned.
+        log.warning("cannot keep a secret in %s/daemon.lock: %s", address, error.strerror)
+        return b""
+    return secret
 
 
 def _lock_folder(address: Address, stack: contextlib.ExitStack) -> int:

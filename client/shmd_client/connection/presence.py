@@ -4,7 +4,7 @@ import mmap
 import os
 import sys
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shmd_client import libc
 from shmd_protos import locks
@@ -24,6 +24,8 @@ class Presence:
     probe: int
     # The address of the mapping that is its lease.
     page: int
+    # Signs the marks of this user. It is empty where the daemon has no folder to keep one in.
+    secret: bytes = field(repr=False)
 
     @classmethod
     def take(cls, reply: wire.DescriptorReply, descriptors: list[int]) -> "Presence":
@@ -36,7 +38,8 @@ class Presence:
         # The probe is never closed: another thread may be using it, and it pins the inode number.
         descriptors.remove(probe)
         welcome = reply.welcome
-        return cls(welcome.token, welcome.presence, os.fstat(probe).st_ino, probe, page)
+        daemon_id = os.fstat(probe).st_ino
+        return cls(welcome.token, welcome.presence, daemon_id, probe, page, welcome.secret)
 
     def drop(self) -> None:
         """Only for one that was never used."""

@@ -120,13 +120,15 @@ class DescriptorReply(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., segment: _Optional[_Union[_shmd_pb2.Segment, _Mapping]] = ..., claimed: bool = ..., published: _Optional[_Union[_shmd_pb2.PublishReply, _Mapping]] = ..., error: _Optional[_Union[_shmd_pb2.ErrorFields, _Mapping]] = ..., eviction: _Optional[_Union[_shmd_pb2.Eviction, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("token", "presence", "pid", "reply_to")
+    __slots__ = ("token", "presence", "pid", "reply_to", "secret")
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     PRESENCE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     REPLY_TO_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
     token: str
     presence: int
     pid: int
     reply_to: str
-    def __init__(self, token: _Optional[str] = ..., presence: _Optional[int] = ..., pid: _Optional[int] = ..., reply_to: _Optional[str] = ...) -> None: ...
+    secret: bytes
+    def __init__(self, token: _Optional[str] = ..., presence: _Optional[int] = ..., pid: _Optional[int] = ..., reply_to: _Optional[str] = ..., secret: _Optional[bytes] = ...) -> None: ...

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import hmac
 import logging
 import os
 import secrets
@@ -58,10 +59,11 @@ _DONE = Answer(wire.DescriptorReply(message="ok"))
 class Operations:
     """Each public method is the call of that name in shmd.proto or descriptors.proto."""
 
-    def __init__(self, runtime: Runtime, gpus: Gpus) -> None:
+    def __init__(self, runtime: Runtime, gpus: Gpus, secret: bytes) -> None:
         self._runtime = runtime
         self._registry = runtime.registry
         self._gpus = gpus
+        self._secret = secret
 
     def hello(self, caller: Caller, request: wire.Hello) -> Answer:
         descriptors: list[int] = []
@@ -77,6 +79,8 @@ class Operations:
         welcome = wire.Welcome(
             token=client.token, presence=client.key, pid=client.pid, reply_to=caller.reply_to
         )
+        if self._secret:
+            welcome.secret = hmac.digest(self._secret, b"%d" % caller.uid, "sha256")
         reply = wire.DescriptorReply(welcome=welcome)
         return Answer(reply, descriptors, functools.partial(close_all, descriptors))
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from shmd.daemon import config, logs
+from shmd.daemon import config, election, logs
 from shmd.daemon.backends.cpu import CpuBackend
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.persistence import handover, systemd
@@ -67,7 +67,7 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     metrics = Metrics(runtime, gpus, launch)
     exposed = _expose(metrics, settings, strict=not launch.restarts and not runtime.registry.users)
     address = Address(launch.address)
-    operations = Operations(runtime, gpus)
+    operations = Operations(runtime, gpus, election.secret_of(address))
     owner = os.geteuid() if address.abstract else None
     listener = socket.socket(fileno=launch.listener)
     descriptors = DescriptorSocket(listener, operations, metrics, runtime.registry.limits, owner)
