@@ -30,6 +30,8 @@ class Image:
         self._frames: list[tuple[int, bytes]] = []
         self._tensors: list[tuple[int, torch.Tensor]] = []
         self._table: list[bytes] = []
+        # Their memos hold the temporaries that pickling made, which may own a storage's bytes.
+        self._picklers: list[pickle.Pickler] = []
 
     @property
     def rows(self) -> int:
@@ -54,6 +56,7 @@ class Image:
         """As `torch.save`."""
         pickler = _Pickler(buffer := io.BytesIO())
         pickler.dump(obj)
+        self._picklers.append(pickler)
         contents = [bytes_of(storage, 0, storage.nbytes()) for storage in pickler.storages]
         sizes = [content.nbytes for content in contents]
         return self._add(archive.lay_out(buffer.getvalue(), sizes, root), contents)
