@@ -11,6 +11,7 @@ import subprocess
 import termios
 import urllib.request
 
+import numpy as np
 import pytest
 
 import shmd
@@ -86,3 +87,25 @@ def test_the_log_of_a_daemon_that_a_client_started_is_bounded(no_daemon, rank, t
     assert "starting another" in log.read_text()
     assert sorted(log.parent.iterdir()) == [log, old]
     user.run(lambda me: [me.client.remove(name) for name in ("second", "third")])
+
+
+def test_every_way_to_make_a_name_is_logged_and_counted_once(daemon):
+    client = daemon.client()
+    ways = {
+        "small": lambda name: client.acquire_array(name, 1),
+        "filled": lambda name: client.acquire_array(name, 1, init=lambda _: None, keep=60),
+        "load": lambda name: client.load(name, lambda: np.ones(4)),
+        "plain load": lambda name: client.load(name, dict),
+        "records": lambda name: client.records(name, lambda: range(4)),
+        "cache": lambda name: client.cache(name, "1MiB"),
+        "barrier": lambda name: client.barrier(name, 2),
+        **{way: getattr(client, way) for way in ("channel", "queue", "lock", "event", "counter")},
+    }
+    held = []
+    for count, (way, make) in enumerate(ways.items(), 1):
+        name = f"/{way} %s %(x)d {{0}} [red]"
+        held += [make(name), make(name)]
+        lines = [line for line in daemon.log().splitlines() if f'"{name}"' in line]
+        assert len(lines) == 1, way
+        assert re.search(rf" INFO .* created by pid {os.getpid()}$", lines[0])
+        assert daemon.metric("shmd_acquires_total", result="created") == count, way

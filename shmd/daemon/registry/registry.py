@@ -412,6 +412,8 @@ class Registry(Lifetimes):
         segment.name, segment.variant, segment.keep = claim.name, claim.variant, claim.keep
         segment.unnamed = None
         self.bind(client.user, segment)
+        if not claim.segment:
+            self.effects.created.append(segment)
         self.settle([segment], now, "released", client.key)
 
     def _publish_generation(
