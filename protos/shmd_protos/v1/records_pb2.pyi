@@ -43,7 +43,7 @@ class ClientRecord(_message.Message):
     def __init__(self, key: _Optional[int] = ..., token: _Optional[str] = ..., said_goodbye: bool = ..., description: _Optional[str] = ...) -> None: ...
 
 class SegmentRecord(_message.Message):
-    __slots__ = ("segment", "variant", "keep", "idle_since", "parent", "unnamed", "creator", "unevictable", "cgroups")
+    __slots__ = ("segment", "variant", "keep", "idle_since", "parent", "unnamed", "creator", "unevictable", "cgroups", "condemned", "condemned_with")
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
     VARIANT_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,8 @@ class SegmentRecord(_message.Message):
     CREATOR_FIELD_NUMBER: _ClassVar[int]
     UNEVICTABLE_FIELD_NUMBER: _ClassVar[int]
     CGROUPS_FIELD_NUMBER: _ClassVar[int]
+    CONDEMNED_FIELD_NUMBER: _ClassVar[int]
+    CONDEMNED_WITH_FIELD_NUMBER: _ClassVar[int]
     segment: _shmd_pb2.Segment
     variant: str
     keep: float
@@ -62,7 +64,9 @@ class SegmentRecord(_message.Message):
     creator: int
     unevictable: bool
     cgroups: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, segment: _Optional[_Union[_shmd_pb2.Segment, _Mapping]] = ..., variant: _Optional[str] = ..., keep: _Optional[float] = ..., idle_since: _Optional[float] = ..., parent: _Optional[int] = ..., unnamed: _Optional[str] = ..., creator: _Optional[int] = ..., unevictable: bool = ..., cgroups: _Optional[_Iterable[int]] = ...) -> None: ...
+    condemned: str
+    condemned_with: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, segment: _Optional[_Union[_shmd_pb2.Segment, _Mapping]] = ..., variant: _Optional[str] = ..., keep: _Optional[float] = ..., idle_since: _Optional[float] = ..., parent: _Optional[int] = ..., unnamed: _Optional[str] = ..., creator: _Optional[int] = ..., unevictable: bool = ..., cgroups: _Optional[_Iterable[int]] = ..., condemned: _Optional[str] = ..., condemned_with: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ClaimRecord(_message.Message):
     __slots__ = ("id", "client", "name", "variant", "spec", "keep", "segment")

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
 from shmd.daemon.registry.eviction import fair_share
 from shmd.daemon.registry.state import (
@@ -24,6 +25,8 @@ MAX_CACHED = 1024
 _MAX_ENDINGS = 1024
 # How many generations, and how many tickets, an ending segment lets go of at a time.
 _STEP = 16
+# How many condemned segments one journal entry speaks for. Their ids take 8 KiB of its packet.
+_CONDEMNED_PER_ENTRY = 1024
 
 Timed = Segment | Ticket | Cached
 
@@ -72,6 +75,8 @@ class Lifetimes:
         self.budget = math.inf
         self.condemned: list[Freed] = []
         self._condemned_at = 0.0
+        # The journal knows of this many of them, counted from the first.
+        self._journaled = 0
 
     @property
     def within_budget(self) -> bool:
@@ -167,7 +172,7 @@ class Lifetimes:
         self.reap(now)
 
     def evict(self, victims: Iterable[Segment], now: float) -> None:
-        self._condemn(victims, now, "evicted", None)
+        self.condemn(victims, now, "evicted")
         self.reap(now)
 
     def reap(self, now: float) -> None:
@@ -185,8 +190,24 @@ class Lifetimes:
                     orphans.append(ticket.segment)
             if not (segment.generations or segment.carried or segment.tickets):
                 self._free(self.condemned.pop(), now)
+                self._journaled = min(self._journaled, len(self.condemned))
             if orphans:
                 self._condemn_unkept(orphans, now, reason, ending.last_holder)
+        if len(self.condemned) > self._journaled:
+            self._journal_backlog()
+
+    def _journal_backlog(self) -> None:
+        """Their room is given away in this transaction, so the next server must not revive them.
+
+        Writing each one's entry would stall every caller. So the first of each run lists the rest,
+        and as it is freed after them, its entry lasts for as long as it is needed.
+        """
+        unknown = (ending.segment for ending in self.condemned[self._journaled :])
+        for _, alike in itertools.groupby(unknown, key=attrgetter("condemned")):
+            while run := list(itertools.islice(alike, _CONDEMNED_PER_ENTRY)):
+                run[0].condemned_with = tuple(segment.id for segment in run[1:])
+                self.effects.changed[run[0]] = True
+        self._journaled = len(self.condemned)
 
     def _condemn_unkept(
         self, segments: Iterable[Segment], now: float, reason: Reason, holder: int | None
@@ -194,7 +215,7 @@ class Lifetimes:
         # Every timer starts before any is read: one of these may be the parent of another.
         for segment in self._start_timers(segments, now):
             if not (segment.condemned or any(s.is_kept(now) for s in _with_ancestors(segment))):
-                self._condemn([segment], now, reason, holder)
+                self.condemn([segment], now, reason, holder)
 
     def _start_timers(self, segments: Iterable[Segment], now: float) -> list[Segment]:
         """Returns those that nobody holds."""
@@ -208,10 +229,10 @@ class Lifetimes:
                 self.timers.set(segment, segment.idle_since + segment.keep)
         return idle
 
-    def _condemn(
-        self, segments: Iterable[Segment], now: float, reason: Reason, holder: int | None
+    def condemn(
+        self, segments: Iterable[Segment], now: float, reason: Reason, holder: int | None = None
     ) -> None:
-        """Kept cheap, since one request may have thousands of victims."""
+        """`reap` must follow. Kept cheap, since one request may have thousands of victims."""
         self._condemned_at = now
         for segment in segments:
             segment.condemned = reason

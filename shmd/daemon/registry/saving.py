@@ -59,6 +59,9 @@ def encode(thing: Durable | User) -> bytes:
                 segment.cgroups.extend(thing.cgroups)
             if thing.idle_since is not None:
                 segment.idle_since = thing.idle_since
+            if thing.condemned:
+                segment.condemned = thing.condemned
+                segment.condemned_with.extend(thing.condemned_with)
         case Claim():
             claim = entry.claim
             claim.id, claim.client, claim.keep = thing.id, thing.client.key, thing.keep
@@ -83,7 +86,7 @@ def restore(
     leases_on: Callable[[Segment], set[int]],
     now: float,
 ) -> None:
-    """Fill an empty registry. Whatever lost its last holder meanwhile is freed."""
+    """Fill an empty registry. What was condemned, or has lost its last holder since, is freed."""
     by_kind: dict[str | None, list[saved.Record]] = {}
     for entry in stored:
         by_kind.setdefault(entry.WhichOneof("body"), []).append(entry)
@@ -112,8 +115,13 @@ def restore(
     for receipt in (entry.receipt for entry in by_kind.get("receipt", ())):
         registry.add_receipt(Receipt(receipt.id, clients[receipt.client], receipt.result))
     registry.effects.changed.clear()
+    for record in (entry.segment for entry in by_kind.get("segment", ())):
+        if record.condemned:
+            listed = map(segments.get, (record.segment.id, *record.condemned_with))
+            ending = [segment for segment in listed if segment and not segment.condemned]
+            registry.condemn(ending, now, cast(Reason, record.condemned))
     for segment in segments.values():
-        for key in leases_on(segment):
+        for key in () if segment.condemned else leases_on(segment):
             registry.add_lease(segment, key)
     registry.settle(list(segments.values()), now, "released")
 

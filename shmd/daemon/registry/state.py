@@ -107,6 +107,8 @@ class Segment:
     unevictable: bool = False
     # Why it ends, once it is off its pool's books and out of reach. It may not be freed yet.
     condemned: Reason | None = None
+    # The ids of others that end for that reason and are freed before it, for its journal entry.
+    condemned_with: tuple[int, ...] = ()
 
     @property
     def held(self) -> bool:
@@ -218,6 +220,7 @@ Durable = Client | Segment | Claim | Ticket | Receipt
 class Effects:
     """What the registry's decisions ask of the server."""
 
+    # New segments. One that is allocated first and given its name later comes here both times.
     created: list[Segment] = field(default_factory=list)
     freed: list[Freed] = field(default_factory=list)
     # The ids of former segments whose memory must go: not every freed one, as some are cached.

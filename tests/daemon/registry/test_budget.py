@@ -2,7 +2,7 @@
 
 import pytest
 
-from shmd.daemon.registry import saving
+from shmd.daemon.registry import lifetimes, saving
 from shmd.daemon.registry.registry import ORPHAN_TICKET_SECONDS
 from shmd.daemon.registry.state import Effects
 from shmd_protos.errors import NotFound
@@ -66,24 +66,25 @@ def queue(books, client):
     return lambda: let_go(books.registry, [carrier])
 
 
+def write(journal, registry):
+    """Ends a transaction, and returns how many things it changed."""
+    effects, registry.effects = registry.effects, Effects()
+    for thing, exists in effects.changed.items():
+        journal.pop(saving.key_of(thing), None)
+        if exists:
+            journal[saving.key_of(thing)] = records_pb2.Record.FromString(saving.encode(thing))
+    return len(effects.changed)
+
+
 @pytest.mark.parametrize("prepare", [timers, eviction, channel, queue, sender])
 def test_each_transaction_is_small_and_a_server_can_start_after_any(prepare):
     books, journal, sizes = Books(), {}, []
     registry, client, late = books.registry, books.hello(1), 2 * ORPHAN_TICKET_SECONDS
-
-    def commit():
-        effects, registry.effects = registry.effects, Effects()
-        for thing, exists in effects.changed.items():
-            journal.pop(saving.key_of(thing), None)
-            if exists:
-                journal[saving.key_of(thing)] = records_pb2.Record.FromString(saving.encode(thing))
-        return len(effects.changed)
-
     end = prepare(books, client)
-    commit()
+    write(journal, registry)
     registry.budget = BUDGET
     end()
-    while size := commit():
+    while size := write(journal, registry):
         sizes.append(size)
         if len(sizes) == 5:
             successor = Books().registry
@@ -96,6 +97,28 @@ def test_each_transaction_is_small_and_a_server_can_start_after_any(prepare):
         registry.expire(late)
     assert len(sizes) > 5 and max(sizes) < 60
     assert not registry.segments and not registry.pools["cpu"].used
+
+
+def test_no_victim_of_two_overlapping_evictions_is_revived_after_any_transaction(monkeypatch):
+    monkeypatch.setattr(lifetimes, "_CONDEMNED_PER_ENTRY", 70)
+    books, journal = Books(), {}
+    registry, victims = books.registry, kept(books, books.hello(1))
+    spared = victims.pop()
+    write(journal, registry)
+    registry.budget = 3 * BUDGET
+
+    def survivors():
+        assert write(journal, registry) < 4 * BUDGET
+        saving.restore(successor := Books().registry, journal.values(), lambda _: set(), 0.0)
+        assert {freed.reason for freed in successor.effects.freed} <= {"evicted"}
+        return set(successor.segments)
+
+    registry.evict(victims[:200], 0.0)
+    assert survivors() == {segment.id for segment in (*victims[200:], spared)}
+    registry.evict(victims[200:], 0.0)
+    while registry.condemned:
+        assert survivors() == {spared.id}
+        registry.reap(0.0)
 
 
 @pytest.mark.parametrize("above", [None, 100])

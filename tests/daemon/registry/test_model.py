@@ -148,7 +148,7 @@ class Histories(RuleBasedStateMachine):
 
     def commit(self):
         """As the server does: one transaction after another, until all that has ended is freed."""
-        registry = self.registry
+        registry, successors = self.registry, []
         while True:
             for thing, exists in registry.effects.changed.items():
                 self.stored.pop(saving.key_of(thing), None)
@@ -156,9 +156,14 @@ class Histories(RuleBasedStateMachine):
                     self.stored[saving.key_of(thing)] = saving.encode(thing)
             registry.effects = Effects()
             if not registry.condemned and registry.timers.earliest() > self.model.now:
-                return
+                break
+            successors.append(self.restored())
             registry.reap(self.model.now)
             registry.expire(self.model.now)
+        # A server that took over after any of those transactions would end up with the same.
+        for successor in successors:
+            successor.expire(self.model.now)
+            assert successor.segments.keys() == registry.segments.keys()
 
     @rule(budget=st.sampled_from([1, 3, math.inf]))
     def set_budget(self, budget):
@@ -381,13 +386,17 @@ class Histories(RuleBasedStateMachine):
 
     @rule()
     def restart(self):
-        self.registry = self.new_registry()
+        self.registry = self.restored()
+
+    def restored(self):
+        registry = self.new_registry()
         stored = map(records_pb2.Record.FromString, self.stored.values())
 
         def leases_on(segment):
             return {key for key, number in self.model.leases if number == segment.id}
 
-        saving.restore(self.registry, stored, leases_on, self.model.now)
+        saving.restore(registry, stored, leases_on, self.model.now)
+        return registry
 
     @invariant()
     def agrees_with_the_model(self):
