@@ -55,6 +55,16 @@ def test_the_list_without_torch_has_every_other_dependency():
     assert [missing.name for missing in declared ^ set(map(Requirement, listed))] == ["torch"]
 
 
+def test_the_oldest_end_has_the_lower_bound_of_every_dependency():
+    lines = (ROOT / "requirements-oldest.txt").read_text().splitlines()
+    pinned = dict(line.split("==") for line in lines if "==" in line)
+    for declared in map(Requirement, importlib.metadata.requires("shmd")):
+        (bound,) = declared.specifier
+        # A bound of 12.535 is met by its first release, whatever the third number of that is.
+        assert f"{pinned.pop(declared.name)}.".startswith(f"{bound.version}."), declared
+    assert pinned == {}
+
+
 @pytest.mark.integration
 @pytest.mark.timeout(600)
 def test_the_documented_install_without_torch_serves_arrays(tmp_path, no_daemon):

@@ -21,7 +21,8 @@ from shmd_client.memory import mapping, threads
 from tests.harness.group import World
 from tests.harness.waiting import wait_for, wait_until_asleep
 
-NAMES = map(str, itertools.count())
+# Ranks get this by pickle, which takes no itertools.count from Python 3.14 on.
+NAMES = map(str, range(sys.maxsize))
 
 
 def interrupt(call, handler, wanted):

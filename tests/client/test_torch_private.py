@@ -121,9 +121,10 @@ def use_the_backend(client):
         ),
         ("torch.utils.data._utils.collate.collate_tensor_fn", use_the_loader),
         ("torch._utils.ExceptionWrapper", use_the_loader),
-        (
+        pytest.param(
             "torch._C._jit_debug_module_iterators",
             lambda _: shmd.private_bytes(torch.jit.trace(torch.nn.ReLU(), torch.ones(1))),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="no TorchScript"),
         ),
         ("torch._C._autograd._profiler_enabled", use_the_backend),
         ("torch.distributed.BroadcastOptions", use_the_backend),

@@ -4,6 +4,7 @@ import json
 import math
 import sys
 
+import numpy as np
 import pytest
 
 from shmd.daemon import config
@@ -38,6 +39,17 @@ def upgraded():
         daemon.__exit__()
 
 
+@pytest.fixture
+def numpy_2_names(monkeypatch):
+    """The samples were pickled by NumPy 2, which moved some modules. No upgrade goes back to 1."""
+    if np.lib.NumpyVersion(np.__version__) < "2.0.0":
+        monkeypatch.setitem(sys.modules, "numpy.rec", np.rec)
+        monkeypatch.setitem(sys.modules, "numpy._core", np.core)
+        monkeypatch.setitem(sys.modules, "numpy._core.multiarray", np.core.multiarray)
+        monkeypatch.setitem(sys.modules, "numpy._core.numeric", np.core.numeric)
+
+
+@pytest.mark.usefixtures("numpy_2_names")
 @pytest.mark.parametrize(
     ("release", "name"), [(r, name) for r in sorted(STORED) for name in STORED[r]["names"]]
 )

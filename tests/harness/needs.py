@@ -16,5 +16,14 @@ def need_program(name):
     return shutil.which(name)
 
 
+def torchscript():
+    """`torch.jit`, if it can still make a script. No machine can help that, so CI skips too."""
+    import torch
+
+    if not hasattr(torch.jit, "script"):
+        pytest.skip(f"torch {torch.__version__} has no TorchScript")
+    return torch.jit
+
+
 def need_root():
     need(os.geteuid() == 0, "root")

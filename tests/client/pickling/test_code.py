@@ -12,6 +12,7 @@ from torch.nn.utils import parametrizations, parametrize
 
 import shmd
 from tests.harness import importable
+from tests.harness.needs import torchscript
 
 
 def hooked():
@@ -90,7 +91,7 @@ def test_a_shared_models_patched_method_uses_the_shared_weights(client):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_reducer_that_the_user_registers_for_a_type_of_torchs_is_used(client, monkeypatch):
-    script = torch.jit.script(nn.ReLU())
+    script = scripted(nn.ReLU())
     monkeypatch.setitem(copyreg.dispatch_table, type(script), lambda _: (str, ("its own",)))
     assert client.share(script) == "its own"
 
@@ -117,12 +118,16 @@ def test_a_parametrised_layer_that_has_its_own_pickling(client):
     assert shmd.private_bytes(list(layer.parameters())) == 0
 
 
+def scripted(model):
+    return torchscript().script(model)
+
+
 def exported(model):
     return torch.export.export(model, (torch.ones(1, 4),))
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("convert", [torch.jit.script, exported, lambda m: exported(m).module()])
+@pytest.mark.parametrize("convert", [scripted, exported, lambda m: exported(m).module()])
 def test_torchscript_and_exported_programs_are_refused_with_advice_that_works(client, convert):
     def build():
         torch.manual_seed(0)
@@ -161,17 +166,17 @@ def in_a_cache(weight):
 
 def frozen_and_quantised(weight):
     layers = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(1000, 1000)))
-    return torch.jit.freeze(torch.jit.script(layers.eval()))
+    return torchscript().freeze(scripted(layers.eval()))
 
 
 HIDING = {
     "mkldnn": torch.Tensor.to_mkldnn,
     "cache": in_a_cache,
     "frozen and quantised": frozen_and_quantised,
-    "traced module": lambda w: torch.jit.trace(nn.Linear(500, 500, bias=False), w[0]),
-    "traced function": lambda w: torch.jit.trace(lambda x: x @ w, w[0]),
-    "frozen": lambda w: torch.jit.freeze(torch.jit.script(nn.Linear(500, 500, bias=False).eval())),
-    "script attribute": lambda w: torch.jit.script(WithATable(w)),
+    "traced module": lambda w: torchscript().trace(nn.Linear(500, 500, bias=False), w[0]),
+    "traced function": lambda w: torchscript().trace(lambda x: x @ w, w[0]),
+    "frozen": lambda w: torchscript().freeze(scripted(nn.Linear(500, 500, bias=False).eval())),
+    "script attribute": lambda w: scripted(WithATable(w)),
     "exported": lambda w: torch.export.export(nn.Linear(500, 500, bias=False), (torch.ones(500),)),
     "closure": lambda w: lambda x: x @ w,
     "default": lambda w: lambda x, w=w: x @ w,

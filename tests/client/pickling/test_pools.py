@@ -17,6 +17,13 @@ from shmd_client.pickling import walker
 from shmd_client.spawn.child import Payload
 from tests.harness.programs import run
 
+# In a module of its own, because dill cannot pickle a function by value under Python 3.15.
+WORK = """
+def bump(things):
+    for thing in things:
+        thing += 1
+    return things[0]
+"""
 JOB = """
 import importlib, sys
 LIBRARIES = "billiard", "joblib", "loky", "multiprocess", "pathos.pools"
@@ -27,11 +34,7 @@ client = shmd.Client()
 imported = {name.partition(".")[0] for name in LIBRARIES} & sys.modules.keys()
 assert bool(imported) == (sys.argv[1] == "libraries first")
 import billiard, joblib, loky, multiprocess, pathos.pools, numpy as np
-
-def bump(things):
-    for thing in things:
-        thing += 1
-    return things[0]
+from work import bump
 
 def by_joblib(things, backend="loky"):
     return joblib.Parallel(2, backend=backend)([joblib.delayed(bump)(things)])[0]
@@ -41,7 +44,8 @@ def by_loky(things):
         return pool.submit(bump, things).result()
 
 def by_pool(pool, things):
-    result = pool.map(bump, [things])[0]
+    # pathos's `map` would wrap the function in a lambda.
+    result = pool.pipe(bump, things) if hasattr(pool, "pipe") else pool.map(bump, [things])[0]
     pool.close()
     pool.join()
     return result
@@ -70,6 +74,7 @@ if __name__ == "__main__":
     ("order", "kind"), [("libraries first", "array"), ("shmd first", "tensor")]
 )
 def test_a_workers_writes_are_seen_and_its_result_is_shared(daemon, tmp_path, order, kind):
+    (tmp_path / "work.py").write_text(WORK)
     (tmp_path / "job.py").write_text(JOB)
     lines = run([sys.executable, tmp_path / "job.py", order, kind], daemon.env, 280).splitlines()
     assert len(lines) == 6
