@@ -261,7 +261,7 @@ def _software() -> Finding:
     try:
         return Finding("version", f"{python}, torch {importlib.metadata.version('torch')}")
     except importlib.metadata.PackageNotFoundError:
-        return _warning("version", f"{python}, no torch", "Clients need it: `pip install torch`.")
+        return Finding("version", f"{python}, no torch: NumPy arrays work, and tensors need it")
 
 
 def _kernel() -> Finding:

@@ -1,4 +1,5 @@
 import ctypes
+import importlib.metadata
 import json
 import mmap
 import os
@@ -161,3 +162,12 @@ def test_doctor_lists_each_gpus_contexts_within_80_columns(gpus, doctor, termina
         assert "cuda:1" in "".join(lines)
         # Only a path, which doctor keeps whole, may be longer.
         assert [line for line in lines if len(line) > 80 and " " in line.strip()] == []
+
+
+def test_doctor_finds_nothing_wrong_with_a_python_that_has_no_torch(doctor):
+    def uninstall(me):
+        absent = importlib.metadata.PackageNotFoundError("torch")
+        mock.patch("importlib.metadata.version", side_effect=absent).start()
+
+    (line,) = (line for line in doctor(before=uninstall).splitlines() if "no torch" in line)
+    assert line.startswith("ok version: ") and "NumPy arrays work" in line
