@@ -2,6 +2,8 @@
 
 import shlex
 
+from shmd_protos.names import IMAGE_KIND, LABEL_KIND
+
 # The kinds that a process holds until `close()`, even when it keeps no handle.
 _CLOSED = ("barrier", "cache", "channel", "counter", "event", "lock", "queue")
 
@@ -12,6 +14,11 @@ def how_to_let_go(kind: str) -> str:
         return f"call close() on each {kind} that is done with, in every process that opened it"
     if kind == "batch":
         return "keep no batches in a list, or lower the loader's num_workers or prefetch_factor"
+    if kind in (IMAGE_KIND, LABEL_KIND):
+        return (
+            "lower history= for those checkpoints, or call their wait() and then drop the object "
+            "that saves them"
+        )
     if kind == "group":
         return "call destroy_process_group() on each group that is done with"
     drop = f"drop every reference to each {kind} that is done with, in every process that has it"

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from shmd.cli import output
 from shmd_client.checkpoints import disk, parts
@@ -55,6 +55,22 @@ def segments_of(steps: Iterable[Step], entries: Iterable[pb.Entry]) -> set[int]:
     ids = {label.segment.id for label in labels} | {part.segment for part in found}
     guards = {f"{label.segment.name}/unwritten" for label in labels}
     return ids | {entry.segment.id for entry in entries if entry.segment.name in guards}
+
+
+def unwritten_among(entries: Collection[pb.Entry]) -> set[int]:
+    """The ids of the guards, labels and images of parts that are still to be written."""
+    guards = {
+        (entry.uid, entry.segment.name): entry.segment.id
+        for entry in entries
+        if entry.segment.spec.kind == parts.GUARD and not entry.removed
+    }
+    ids = set(guards.values())
+    for entry in entries if guards else ():
+        # Also a label that was removed, since its guard keeps it all the same.
+        part = parts.described_by(entry.segment.spec)
+        if part and (entry.uid, f"{entry.segment.name}/unwritten") in guards:
+            ids |= {entry.segment.id, part.segment}
+    return ids
 
 
 def _on_disk(part: Part) -> str:

@@ -11,7 +11,7 @@ import termios
 import time
 import tty
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Annotated
 
 import typer
@@ -27,7 +27,7 @@ from shmd_client.connection.discovery import find_namespace
 from shmd_client.connection.link import Link
 from shmd_client.connection.listing import SegmentInfo
 from shmd_protos.errors import DaemonUnavailable, InvalidRequest
-from shmd_protos.names import full_name, user_name
+from shmd_protos.names import IMAGE_KIND, full_name, user_name
 from shmd_protos.units import format_duration, format_size
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -96,6 +96,7 @@ def ls(
     in_steps = checkpoints.segments_of(steps, entries)
     if found := [info for info in found if info.id not in in_steps]:
         devices = _devices_of(listing.status(link))
+        unwritten = checkpoints.unwritten_among(entries)
         others = any(info.uid != os.geteuid() for info in found)
         headings = ["NAME", *["USER"] * others, "HOLDS", "SIZE", "ALIVE BECAUSE"]
         rows = (
@@ -104,7 +105,7 @@ def ls(
                 *[user_name(info.uid)] * others,
                 _contents(info, devices.get(info.device, info.device)),
                 _size(info),
-                _why_alive(info),
+                _why_alive(info, unwritten),
             ]
             for info in found
         )
@@ -128,9 +129,12 @@ def _charged(entry: pb.Entry) -> int:
     return entry.segment.charged or entry.segment.size
 
 
-def _why_alive(info: SegmentInfo) -> str:
+def _why_alive(info: SegmentInfo, unwritten: Container[int]) -> str:
     if info.state == "filling":
         return f"being filled by {info.creator_label}"
+    # Ahead of its holders, since it would stay if they all let go.
+    if info.id in unwritten:
+        return "checkpoint waiting for the disk"
     if info.holders:
         shown, more = info.holders[:_SHOWN_PIDS], len(info.holders) - _SHOWN_PIDS
         who = f"pid {', '.join(map(str, shown))}"
@@ -140,6 +144,8 @@ def _why_alive(info: SegmentInfo) -> str:
         return held + (f", then kept {format_duration(info.keep)}" if info.keep else "")
     if info.parent:
         return "in its channel's history"
+    if info.kind == IMAGE_KIND and info.tickets:
+        return "checkpoint kept in memory"
     if info.expires == math.inf:
         return "kept forever"
     if info.expires is not None:
@@ -207,8 +213,9 @@ def _view(link: Link, width: int, height: int) -> Text:
     users = _users(reply, entries, max(room // 3, 1))
     count = max(room - len(users) + 1, 1)
     largest = heapq.nlargest(count, entries, key=_charged)
+    segments = _segments(link, reply, largest, checkpoints.unwritten_among(entries), width)
     view = Text(no_wrap=True, overflow="ellipsis")
-    for first, *rest in ([heading], pools, users, _segments(link, reply, largest, width)):
+    for first, *rest in ([heading], pools, users, segments):
         view.append("\n\n" if view else "").append(first, style="bold")
         view.append("".join(f"\n{line}" for line in rest))
     return view
@@ -242,7 +249,11 @@ def _users(reply: pb.StatusReply, entries: Sequence[pb.Entry], limit: int) -> li
 
 
 def _segments(
-    link: Link, reply: pb.StatusReply, largest: Sequence[pb.Entry], width: int
+    link: Link,
+    reply: pb.StatusReply,
+    largest: Sequence[pb.Entry],
+    unwritten: Container[int],
+    width: int,
 ) -> list[str]:
     devices = _devices_of(reply)
     rows = [
@@ -251,7 +262,7 @@ def _segments(
             user_name(info.uid),
             devices.get(info.device, info.device),
             _size(info),
-            _why_alive(info),
+            _why_alive(info, unwritten),
         ]
         for info in sorted(listing.describe(link, largest), key=lambda info: -info.nbytes)
     ]

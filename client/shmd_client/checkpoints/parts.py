@@ -18,10 +18,11 @@ from collections.abc import Iterable
 from shmd_client.connection import listing
 from shmd_client.connection.link import Link, new_id
 from shmd_protos.errors import InvalidRequest, Mismatch
+from shmd_protos.names import GUARD_KIND, IMAGE_KIND, LABEL_KIND
 from shmd_protos.v1 import shmd_pb2 as pb
 
 PREFIX = "/shmd.checkpoints/"
-IMAGE, LABEL, GUARD = "checkpoint", "checkpoint label", "checkpoint guard"
+IMAGE, LABEL, GUARD = IMAGE_KIND, LABEL_KIND, GUARD_KIND
 LAYOUT = "layout=1"
 # The path has to fit in a label's note.
 _MAX_PATH_BYTES = 3000

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import math
+import shlex
 from collections import Counter
 from collections.abc import Collection
 from typing import TypeVar
@@ -13,12 +14,14 @@ from shmd_protos import errors
 from shmd_protos.advice import how_to_let_go, removal
 from shmd_protos.errors import Mismatch, OutOfMemory
 from shmd_protos.locks import pid_of
+from shmd_protos.names import GUARD_KIND, LABEL_KIND
 from shmd_protos.units import format_duration, format_size
 from shmd_protos.v1 import shmd_pb2 as pb
 
 T = TypeVar("T")
 
 _SAMPLE = 1000
+_PLACES = ("first", "second", "third")
 _ENDINGS = {
     "released": "when its last holder let go; pass keep= to make it outlive its holders",
     "expired": "when its keep ran out",
@@ -143,23 +146,37 @@ def _owner(segment: Segment) -> Segment:
 
 
 def _largest(pool: Pool, user: User, now: float, but: Segment | None = None) -> str:
-    """Whole sentences, with the way to free the first. Empty if the user has nothing there."""
+    """Whole sentences, with the way to free one. Empty if the user has nothing there."""
     sizes: dict[Segment, int] = {}
     for segment in user.segments.values():
         if segment.pool is pool and not segment.condemned and segment is not but:
             owner = _owner(segment)
             sizes[owner] = sizes.get(owner, 0) + segment.size
-    if not (largest := heapq.nlargest(3, sizes, key=sizes.__getitem__)):
+    if not sizes:
         return ""
+    largest = heapq.nlargest(len(_PLACES), sizes, key=lambda s: (sizes[s], not _gives_way(s)))
     each = (f"{title(s)} {format_size(sizes[s])} ({_why_alive(s, now)})" for s in largest)
-    first = largest[0]
-    way_out = _way_out(first, carries=bool(first.carried or first.generations))
-    return f"Your largest: {', '.join(each)}. To free the first, {way_out}. "
+    chosen = min(largest, key=_gives_way)
+    way_out = _way_out(chosen, carries=bool(chosen.carried or chosen.generations))
+    place = _PLACES[largest.index(chosen)]
+    return f"Your largest: {', '.join(each)}. To free the {place}, {way_out}. "
+
+
+def _gives_way(segment: Segment) -> bool:
+    """Whether only a timer keeps it. Eviction has counted on it, so freeing it would not help."""
+    return not (segment.leases or segment.bounds or segment.unevictable or segment.keep == math.inf)
 
 
 def _way_out(segment: Segment, carries: bool) -> str:
     """Every step that it takes. Removing a name frees nothing that a process still holds."""
     kind, steps = segment.spec.kind, []
+    if _waits_for_disk(segment):
+        # The names of all of one step's parts start with these three components.
+        step = shlex.quote("/".join(segment.name.split("/")[:4]))
+        return (
+            "let it be written: call wait() on its checkpoints, in a new job if its own has ended "
+            f"(`shmd ls` shows the folder). `shmd rm --prefix {step}` gives that step up instead"
+        )
     if carries and segment.leases and kind == "queue":
         return "get items from that queue; one that is created with maxsize= makes put wait instead"
     if carries and segment.leases and kind == "channel":
@@ -207,7 +224,15 @@ def missing(user: User, name: str, now: float) -> str:
     return message
 
 
+def _waits_for_disk(segment: Segment) -> bool:
+    """A checkpoint's label has a guard that keeps it, until its part has been written."""
+    guards = segment.parents() if segment.spec.kind == LABEL_KIND else [segment]
+    return any(guard.spec.kind == GUARD_KIND and not guard.unnamed for guard in guards)
+
+
 def _why_alive(segment: Segment, now: float) -> str:
+    if _waits_for_disk(segment):
+        return "a checkpoint that is still to be written to disk"
     if segment.leases:
         first, more = min(segment.leases, key=pid_of), len(segment.leases) - 1
         return f"held by {segment.user.label(first)}" + (f" and {more} more" if more else "")
