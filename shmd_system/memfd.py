@@ -11,8 +11,14 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def create(label: str) -> int:
-    descriptor: int = _libc.memfd_create(label.encode(), _CLOEXEC | _ALLOW_SEALING)
-    if descriptor < 0:
+    return create_in([], label)
+
+
+def create_in(descriptors: list[int], label: str) -> int:
+    """Also appends the descriptor to the list, in a step that Ctrl-C cannot divide."""
+    descriptors.extend(map(_libc.memfd_create, [label.encode()], [_CLOEXEC | _ALLOW_SEALING]))
+    if descriptors[-1] < 0:
+        descriptors.pop()
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
-    return descriptor
+    return descriptors[-1]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 _FLOCK = struct.Struct("hhqqi4x")
 _PID_BITS = 22  # the kernel's PID_MAX_LIMIT
-# Clients use the offsets beyond, on the presence page only, to reserve memory.
+# Clients use the offsets beyond to reserve memory on the presence page, and elsewhere for marks.
 END_OF_KEYS = 1 << 62
 
 
@@ -20,8 +20,8 @@ def pid_of(key: int) -> int:
     return key & ((1 << _PID_BITS) - 1)
 
 
-def lock(descriptor: int, key: int) -> None:
-    fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, key, 1, 0))
+def lock(descriptor: int, key: int, length: int = 1) -> None:
+    fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, key, length, 0))
 
 
 def is_locked(descriptor: int, key: int) -> bool:

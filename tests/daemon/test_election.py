@@ -34,7 +34,7 @@ def test_stale_sockets_are_no_obstacle_and_holders_are_told_what_was_forgotten(d
 
     def look(me):
         warned = pytest.warns(RuntimeWarning, match="still holds /default/x")
-        with warned, pytest.raises(shmd.NotFound):
+        with warned, pytest.raises(shmd.DaemonUnavailable, match="still held"):
             me.client.attach("x", timeout=0)
         return me.tensor.item()
 

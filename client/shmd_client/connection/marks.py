@@ -1,146 +1,214 @@
-"""Keeps a name from silently meaning two segments after its daemon has been lost.
+"""Keeps a name from meaning two segments after its daemon has been lost.
 
-A lost daemon's holders keep their memory, and its successor has never heard of them. So a process
-that holds any name bears a mark: an abstract socket, which nobody connects to, whose name says
-which daemon that was. The kernel lists it for as long as the process or a forked child has it open.
+A lost daemon's holders keep their memory, and its successor has never heard of them. So each
+mapping of a name bears a mark: a lock that lasts as long as the mapping does, in this process or a
+forked child. It costs no descriptor, and others read it from the kernel, across namespaces and
+while its holder is stopped. The lock's range says what is held:
+
+    start    2**62 + the daemon's id (32 bits) and a hash of the name (29 bits)
+    length   1 + the holder's pid (22 bits) and a signature of the name and the inode (38 bits)
+
+Both hashes are keyed with the user's secret. Other users can see a mark, but learn no name from it,
+and a copy on a file of their own has the wrong signature.
 """
 
-import _socket
 import contextlib
-import functools
+import errno
 import hashlib
-import itertools
+import mmap
 import os
-import re
-import socket
-import warnings
-import weakref
-from pathlib import Path
-from typing import NamedTuple
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
 
-from shmd_client import process
+from shmd_client import native, process
+from shmd_client.connection import lock_table, survivors
 from shmd_client.connection.link import Link
-from shmd_protos import errors
+from shmd_protos import errors, locks
 from shmd_protos.address import Address
+from shmd_protos.v1 import shmd_pb2 as pb
+from shmd_system import memfd
+
+_NAME_BITS, _SIGNATURE_BITS, _USER_BITS = 29, 38, 30
+_NAME_MASK, _SIGNATURE_MASK = (1 << _NAME_BITS) - 1, (1 << _SIGNATURE_BITS) - 1
+
+# The kinds that processes share in order to see each other's writes. Records, caches and the
+# segments of checkpoints and process groups are simply made again.
+_KINDS = frozenset({"tensor", "object", "barrier", "lock", "event", "counter", "queue", "channel"})
+# In the note of an object that was loaded with readonly=False.
+_WRITABLE = b'"writable": true'
+# Goes before the name in the mark of an object that is still as it was built. Another reader can
+# build its own, so only a writer is refused, whose writes this holder would never see.
+_AS_BUILT = "as built "
+
+# A page for a mark counts against vm.max_map_count, so a process has only so many. Each refers to
+# this object, whose references count them without a finalizer that could swallow a Ctrl-C.
+_MAX_PAGES, _PAGE_COUNTER = 4096, object()
 
 
-class Mark(_socket.socket):
-    """Every mapping of a name refers to it, so it is closed with the last of them.
+class _Daemon:
+    """The marks that this process makes for one daemon, and those that it has found of others."""
 
-    A process that holds one name at a time makes one for each attach. So it is the bare type,
-    without `socket.socket`'s Python, which would cost more than the system calls.
+    def __init__(self, link: Link) -> None:
+        presence = link.presence
+        self.id, self.address = presence.daemon_id, link.address
+        self._number = self.id % (1 << survivors.DAEMON_BITS)
+        # All memfds are on one device.
+        self._device = os.fstat(presence.probe).st_dev
+        self._keyed = hashlib.blake2b(key=presence.secret or _identity(link.address), digest_size=8)
+        self._user = int.from_bytes(self._keyed.digest(), "little") % (1 << _USER_BITS)
+        self._sign: object = None
+        # By the hash of the name. A lost daemon can gain no new marks, so this only ever shrinks.
+        # It is None while there are survivors whose marks cannot be read.
+        self.lost: dict[int, list[lock_table.Lock]] | None = self._look()
+
+    def mark(self, name: str, file: int) -> object:
+        """Returns the sign that sends others to look for marks, which the mapping must keep."""
+        digest = self._keyed.copy()
+        digest.update(name.encode())
+        hashed = int.from_bytes(digest.digest(), "little") & _NAME_MASK
+        start = locks.END_OF_KEYS | self._number << _NAME_BITS | hashed
+        length = 1 + (process.pid << _SIGNATURE_BITS | _signature(digest, os.fstat(file).st_ino))
+        locks.lock(file, start, length)
+        if self._sign is None:
+            # With no descriptor to spare it still gets its tensor, and tries again with the next.
+            with contextlib.suppress(OSError):
+                self._sign = survivors.leave_sign(self.address, self._user, self._number)
+        return self._sign
+
+    def holders(self, name: str) -> set[int] | None:
+        """The pids that hold the name from an earlier daemon. None if they cannot be known."""
+        if self._last_seen_with(name) != set():
+            self.lost = self._look()
+        return self._last_seen_with(name)
+
+    def _last_seen_with(self, name: str) -> set[int] | None:
+        if (lost := self.lost) is None:
+            return None
+        digest = self._keyed.copy()
+        digest.update(name.encode())
+        return {
+            (mark.length - 1) >> _SIGNATURE_BITS
+            for mark in lost.get(int.from_bytes(digest.digest(), "little") & _NAME_MASK, ())
+            if (mark.length - 1) & _SIGNATURE_MASK == _signature(digest.copy(), mark.inode)
+        }
+
+    def _look(self) -> dict[int, list[lock_table.Lock]] | None:
+        certain = False
+        with _unless_forbidden():
+            if not (certain := survivors.exist(self.address, self._user, self._number)):
+                return {}
+        with _unless_forbidden():
+            lost = defaultdict(list)
+            for mark in lock_table.read(self._device, locks.END_OF_KEYS):
+                if (mark.start - locks.END_OF_KEYS) >> _NAME_BITS != self._number:
+                    lost[mark.start & _NAME_MASK].append(mark)
+            return lost
+        return None if certain else {}
+
+
+_daemons: dict[Link, _Daemon] = {}
+
+
+def take(link: Link, name: str, spec: pb.Spec, readonly: bool, lease: int | None = None) -> object:
+    """Mark the name as held. A new mapping keeps the result.
+
+    A tensor's mark is on its `lease`, which is quickest. Any other is on a page of its own, and
+    ends when the result is dropped, so a handle that is of no more use can give up its name.
     """
-
-    __slots__ = ("__weakref__", "name")
-    name: str
-    # No Python either, in which a Ctrl-C would be lost.
-    __del__ = _socket.socket.close
-
-
-class _Holder(NamedTuple):
-    mark: str
-    job: str
-    pid: int
-
-
-_marks: dict[tuple[Link, int | None], weakref.ref[Mark]] = {}
-# The daemon that each link has been checked against. Its predecessors can gain no new holders.
-_checked: dict[Link, int | None] = {}
-_serials = itertools.count()
-
-
-def take(link: Link) -> Mark | None:
-    """For a new mapping of a name to keep. Raises as `check` does."""
-    key = link, link.daemon_id
-    if _checked.get(link) != key[1]:
-        check(link)
-    if (known := _marks.get(key)) and (mark := known()):
-        return mark
-    # A forked child may still have the last one, so each has a new name.
-    name = f"{_stem(*key, process.pid)}{next(_serials)}"
-    try:
-        with process.no_fork:
-            mark = Mark(socket.AF_UNIX)
-            mark.bind(f"\0{name}")
-    except OSError:
-        # With no descriptor to spare it still gets its tensor, and tries again with the next.
+    if (kind := spec.kind) not in _KINDS:
         return None
-    mark.name, _marks[key] = name, weakref.ref(mark)
-    return mark
-
-
-def check(link: Link) -> None:
-    """Refuse, or warn, while processes hold names of an earlier daemon at the link's address."""
-    daemon_id = link.daemon_id
-    if _checked.get(link) == daemon_id:
-        return
-    holders = _holders_of_other_daemons(link, daemon_id)
-    # This process has been warned of what it holds itself, which is enough unless it is one of a
-    # job's steps: there it would part from the steps that are yet to start.
-    if "SLURM_STEP_ID" not in os.environ:
-        own = {mark.name for known in list(_marks.values()) if (mark := known())}
-        holders = [holder for holder in holders if holder.mark not in own]
-    # A node's daemon serves jobs that have nothing to do with each other, and those must go on.
-    job = _job()
-    if ours := [each for each in holders if link.address.abstract or (job and each.job == job)]:
-        raise errors.with_remedy(errors.DaemonUnavailable, _problem(link, ours), _remedy(link))
-    _checked[link] = daemon_id
-    if holders:
-        warnings.warn(f"{_problem(link, holders)}.", RuntimeWarning, stacklevel=2)
-
-
-def _holders_of_other_daemons(link: Link, daemon_id: int | None) -> list[_Holder]:
+    if kind == "object" and readonly and _WRITABLE not in spec.note:
+        name = _AS_BUILT + name
+    daemon = _daemon_of(link)
+    if lease is None or (kind != "tensor" and sys.getrefcount(_PAGE_COUNTER) < _MAX_PAGES):
+        pages: list[int] = []
+        with contextlib.suppress(OSError), process.no_fork:
+            try:
+                page = memfd.create_in(pages, "mark")
+                region = native.core.Region(page, 1, mmap.MAP_PRIVATE)
+                return daemon.mark(name, page), region, _PAGE_COUNTER
+            finally:
+                native.core.close_all(pages)
     try:
-        sockets = os.fsdecode(Path("/proc/net/unix").read_bytes())
+        return None if lease is None else daemon.mark(name, lease)
     except OSError:
-        return []
-    place, _, current = _prefix(link, daemon_id).rpartition("/")
-    found = re.findall(rf" @({place}/(\d+)/(\w*)/(\d+)/\w+)$", sockets, re.MULTILINE)
-    return [_Holder(mark, job, int(pid)) for mark, daemon, job, pid in found if daemon != current]
+        return None  # a sandbox may have no locks
 
 
-@functools.lru_cache(maxsize=16)
-def _stem(link: Link, daemon_id: int | None, pid: int) -> str:
-    """Random too, since processes in different PID namespaces may have one pid."""
-    return f"{_prefix(link, daemon_id)}/{_job()}/{pid}/{os.urandom(4).hex()}"
+def check(link: Link, request: pb.AcquireRequest, readonly: bool) -> None:
+    """Raises while processes hold the request's name from an earlier daemon at this address."""
+    if link.daemon_id is None or (daemon := _daemon_of(link)).lost == {}:
+        return
+    if request.spec.kind not in _KINDS:
+        return
+    reader = request.spec.kind == "object" and readonly
+    pids = daemon.holders(request.name)
+    if pids == set() and not reader:
+        pids = daemon.holders(_AS_BUILT + request.name)
+    if pids or (pids is None and not reader):
+        problem = _problem(link, request.name, pids)
+        error = errors.with_remedy(errors.DaemonUnavailable, problem, _remedy(link))
+        raise errors.with_fields(error, _still_held=True)
 
 
-@functools.lru_cache(maxsize=16)
-def _prefix(link: Link, daemon_id: int | None) -> str:
-    return f"shmd-holder/{_digest(f'{os.geteuid()} {_identity(link.address)}')}/{daemon_id}"
+def is_refusal(error: BaseException) -> bool:
+    """Whether it came from `check`. Any other DaemonUnavailable means that no daemon answers."""
+    return hasattr(error, "_still_held")
 
 
-def _identity(address: Address) -> str:
-    """Containers on the host's network may each have a folder of their own at one path."""
-    with contextlib.suppress(OSError):
-        if not address.abstract:
-            folder = os.stat(address.location)
-            return f"{os.path.realpath(address.location)} {folder.st_dev} {folder.st_ino}"
-    return address.location
+def _daemon_of(link: Link) -> _Daemon:
+    daemon = _daemons.get(link)
+    if daemon is None or daemon.id != link.daemon_id:
+        daemon = _daemons[link] = _Daemon(link)
+    return daemon
 
 
-def _job() -> str:
-    job = os.environ.get("SLURM_JOB_ID")
-    return _digest(job) if job else ""
+def _signature(of_name: "hashlib.blake2b", inode: int) -> int:
+    of_name.update(b"\0%d" % inode)
+    return int.from_bytes(of_name.digest(), "little") & _SIGNATURE_MASK
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
+def _identity(address: Address) -> bytes:
+    """In place of a secret: what sets this user and address apart from all others."""
+    place = address.location if address.abstract else ""
+    with _unless_forbidden():
+        found = os.stat("/proc/self/ns/net" if address.abstract else address.location)
+        place += f" {found.st_dev} {found.st_ino}"
+    return hashlib.sha256(os.fsencode(f"{os.geteuid()} {place}")).digest()
 
 
-def _problem(link: Link, holders: list[_Holder]) -> str:
-    pids = sorted({holder.pid for holder in holders})
-    more = f" and {len(pids) - 10} more" if len(pids) > 10 else ""
+@contextlib.contextmanager
+def _unless_forbidden() -> Iterator[None]:
+    """Skips a block that this kernel or sandbox does not allow. A passing shortage still raises."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, TimeoutError):
+            raise  # from the caller's alarm
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            message = (
+                "this process has no file descriptor to spare. Close some, or raise `ulimit -n`."
+            )
+            raise errors.limit_reached("descriptors", None, message) from None
+
+
+def _problem(link: Link, name: str, pids: set[int] | None) -> str:
+    gone = f"an earlier daemon at {link.address} has gone"
+    if pids is None:
+        return f'{gone}, and with no /proc/locks to read, its clients may still hold "{name}"'
+    listed = [f"{pid}" for pid in sorted(pids)]
+    more = f" and {len(listed) - 10} more" if len(listed) > 10 else ""
     return (
-        f"an earlier daemon at {link.address} has gone, and its names are still held by pid "
-        f"{', '.join(map(str, pids[:10]))}{more}, or by children forked from there. The same names "
-        "would now be other memory"
+        f'{gone}, and "{name}" is still held by pid {", ".join(listed[:10])}{more}, or by children '
+        f"forked from there (this process is pid {process.pid}). The same name would now be other "
+        "memory"
     )
 
 
 def _remedy(link: Link) -> str:
     remedy = "End those processes, or have them drop their tensors and close their handles."
-    if link.address.abstract and _job():
+    if link.address.abstract and "SLURM_JOB_ID" in os.environ:
         remedy += (
             " Slurm kills a daemon with the step that started it. To share between steps, run "
             "`shmd serve --socket-dir DIR --metrics off &` in the batch script and export "

@@ -16,7 +16,6 @@ import numpy.typing as npt
 
 from shmd_client.adapters import tensors
 from shmd_client.connection import link as links
-from shmd_client.connection import marks
 from shmd_client.connection.link import Link
 from shmd_client.process import no_fork
 from shmd_protos.advice import how_to_let_go
@@ -86,7 +85,8 @@ class Mapping(Memory):
         self.segment = segment
         self.readonly = readonly
         self.daemon_id = link.daemon_id
-        self.mark = marks.take(link) if segment.name else None
+        # Keeps others from taking the name anew, should the daemon be lost. See `marks.take`.
+        self.mark: object = None
         self.size = segment.size
         # Whether a later request may be given this mapping, private writes and all. Not an
         # object's: a server merges an adapter into what it loads, and an optimizer steps in place.
@@ -210,7 +210,7 @@ def _warn_of_forgotten(link: Link) -> None:
         warnings.warn(
             f"the shmd daemon at {link.address} was replaced and has forgotten its names. This "
             f"process still holds {', '.join(names[:20])}{more}: the data is intact and shared "
-            "with its old holders, but acquiring those names now gives new memory.",
+            "with its old holders, and nobody can acquire it until they have all let go.",
             RuntimeWarning,
             stacklevel=2,
         )

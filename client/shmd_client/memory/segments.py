@@ -17,7 +17,14 @@ from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.mapping import Mapping, mapped, register
 from shmd_client.process import no_fork
 from shmd_client.transport.sockets import Descriptor
-from shmd_protos.errors import DaemonUnavailable, InvalidRequest, LimitReached, NotFound, Timeout
+from shmd_protos.errors import (
+    DaemonUnavailable,
+    InvalidRequest,
+    LimitReached,
+    NotFound,
+    Timeout,
+    with_remedy,
+)
 from shmd_protos.labels import creator_of
 from shmd_protos.units import format_duration
 from shmd_protos.v1 import descriptors_pb2 as wire
@@ -93,7 +100,7 @@ def obtain(
         ready = wire.DescriptorRequest()
         ready.open.acquire.CopyFrom(request)
         ready.open.readonly = readonly
-        use = functools.partial(_map, link, readonly)
+        use = functools.partial(_map_unless_held, link, request, readonly)
         if mapping := link.exchange(ready, use, timeout=request.wait):
             return _opened(mapping)
     for earlier in interrupted:
@@ -138,7 +145,8 @@ def _submit(
 ) -> Mapping | None:
     """None if it gave way to a later request."""
     link, creating = creation.link, request.create and request.spec.pool == "cpu"
-    marks.check(link)
+    check = functools.partial(marks.check, link, request, readonly)
+    check()
     submission = pb.Submission(acquire=request, readonly=readonly)
     submission.acquire.request_id = creation.claim
     # With a `keep`, the name would outlast a failure to map it.
@@ -147,6 +155,17 @@ def _submit(
         and not (init or build or readonly or request.keep)
         and request.spec.nbytes <= _SMALL_BYTES
     )
+    reminder = _Reminder(link, request.name)
+
+    # The request is sent again to whichever daemon comes next, so both of these check once more.
+    def remind() -> None:
+        check()
+        reminder()
+
+    def receive(reply: wire.DescriptorReply, descriptors: list[int]) -> _Received:
+        check()
+        return _receive(link, readonly, zeros, reply, descriptors)
+
     try:
         if request.create:
             _creations.add(creation)
@@ -154,10 +173,7 @@ def _submit(
             _abandoned_on_failure(link, creation.claim, request.wait),
             contextlib.ExitStack() as room,
         ):
-            receive = functools.partial(_receive, link, readonly, zeros)
-            send = functools.partial(
-                link.submit, submission, receive, _Reminder(link, request.name)
-            )
+            send = functools.partial(link.submit, submission, receive, remind)
             try:
                 received = evicting.submit(link, submission, send, room)
             except (InvalidRequest, NotFound):
@@ -170,7 +186,7 @@ def _submit(
                 return _prepared(received)
             filled = None if build else _prepared(received)
             room.close()
-            mapping = _fill(creation, filled, readonly, init, build)
+            mapping = _fill(creation, request, filled, readonly, init, build)
             if mapping:
                 mapping.segment.name = request.name
             else:
@@ -182,13 +198,14 @@ def _submit(
 
 def _fill(
     creation: _Creation,
+    request: pb.AcquireRequest,
     filled: Mapping | None,
     readonly: bool,
     init: Callable[[Mapping], object] | None,
     build: Callable[[], Mapping] | None,
 ) -> Mapping | None:
     """Fill and publish a name that was claimed. None if it gave way before it began."""
-    link = creation.link
+    link, claimed_at = creation.link, creation.link.daemon_id
     if init or build:
         creation.can_give_way = False
     if creation.gave_way:
@@ -200,9 +217,11 @@ def _fill(
         init(filled)
     filled.finish()
     # Before publishing, so that nobody can see the name and then see it vanish.
-    mapping = redeem(link, filled.segment.id, "", readonly) if readonly else filled
-    # What `build` returns has had no name so far.
-    filled.mark = mapping.mark = marks.take(link)
+    mapping = filled
+    if readonly:
+        mapping = redeem(link, filled.segment.id, "", readonly, daemon_id=filled.daemon_id)
+    if not mapping.segment.name:  # as with all that `build` returns
+        filled.mark = mapping.mark = marks.take(link, request.name, mapping.segment.spec, readonly)
     creation.publication = pb.PublishRequest(
         request_id=new_id(), segment=filled.segment.id, claim=creation.claim
     )
@@ -211,6 +230,7 @@ def _fill(
             link.publish(creation.publication)
     except NotFound:
         if not creation.published:
+            _raise_if_lost(link, claimed_at, f'The claim to "{request.name}"')
             raise
     return None if creation.gave_way else mapping
 
@@ -274,18 +294,32 @@ def allocate_in_stages(
 
 
 def redeem(
-    link: Link, segment_id: int, ticket: str, readonly: bool, known: Mapping | None = None
+    link: Link,
+    segment_id: int,
+    ticket: str,
+    readonly: bool,
+    known: Mapping | None = None,
+    *,
+    daemon_id: int | None = None,
 ) -> Mapping:
-    """End the ticket and hold its segment. With no ticket, something else must be keeping it."""
+    """End the ticket and hold its segment. With no ticket, something else must be keeping it.
+
+    `daemon_id` says whose segment it is, where no ticket does.
+    """
+    last_seen = link.daemon_id
     mapping = known or mapped(segment_id, readonly)
     request = wire.DescriptorRequest()
     call = request.redeem
     call.segment, call.ticket = segment_id, ticket
     call.readonly, call.mapped = readonly, mapping is not None
-    if mapping is None:
-        return _opened(link.exchange(request, functools.partial(_map, link, readonly)))
-    if ticket:
-        link.exchange(request, ignore_reply)
+    try:
+        if mapping is None:
+            return _opened(link.exchange(request, functools.partial(_map, link, readonly)))
+        if ticket:
+            link.exchange(request, ignore_reply)
+    except NotFound:
+        _raise_if_lost(link, daemon_id or daemon_of(ticket) or last_seen, f"Segment {segment_id:x}")
+        raise
     return mapping
 
 
@@ -298,14 +332,46 @@ def lend(mapping: Mapping, parent: int = 0) -> str:
         ticket = f"{mapping.label}.{ticket}"
     call.segment, call.ticket, call.parent = mapping.segment.id, ticket, parent
     with _abandoned_on_failure(mapping.link, ticket):
-        mapping.link.exchange(request, ignore_reply)
+        try:
+            mapping.link.exchange(request, ignore_reply)
+        except NotFound:
+            name, kind = mapping.segment.name, mapping.segment.spec.kind
+            _raise_if_lost(mapping.link, mapping.daemon_id, f'"{name}"' if name else f"This {kind}")
+            raise
         return ticket
 
 
 def link_for(ticket: str, senders: Link) -> Link:
     """This process's way to the daemon that has the ticket, whatever path its sender used."""
-    daemon_id = ticket.partition("@")[2]
-    return senders.to_daemon(int(daemon_id, 16)) if daemon_id else senders
+    return senders.to_daemon(daemon_id) if (daemon_id := daemon_of(ticket)) else senders
+
+
+def daemon_of(ticket: str) -> int:
+    """The id of the daemon that gave the ticket, or 0 if the ticket does not say."""
+    return int(ticket.partition("@")[2] or "0", 16)
+
+
+def _raise_if_lost(link: Link, daemon_id: int | None, subject: str) -> None:
+    """For a NotFound. A daemon knows of no other, and takes whatever it lacks to have ended."""
+    if daemon_id and daemon_id != link.daemon_id:
+        raise with_remedy(
+            NotFound,
+            f"{subject} belongs to a daemon that has been lost and replaced, or that this process "
+            f"cannot reach: the one at {link.address} has never had it",
+            "Its holders keep their memory, but cannot pass it on. Create or share it again.",
+        ) from None
+
+
+def _map_unless_held(
+    link: Link,
+    request: pb.AcquireRequest,
+    readonly: bool,
+    reply: wire.DescriptorReply,
+    descriptors: list[int],
+) -> Mapping | None:
+    """It checks only now, since the call may be what finds that the daemon has been replaced."""
+    marks.check(link, request, readonly)
+    return _map(link, readonly, reply, descriptors)
 
 
 def _map(
@@ -314,12 +380,17 @@ def _map(
     """Runs under `no_fork`, so what is slow is left to `_opened`."""
     if not descriptors:
         return None
-    mapping = mapped(reply.segment.id, readonly)
-    if mapping is None and reply.segment.spec.pool != "cpu":
-        return cuda_mapping.CudaMapping(link, reply.segment, readonly, descriptors)
-    if mapping is None:
-        mapping = CpuMapping(link, reply.segment, readonly, descriptors[0])
+    segment = reply.segment
+    if mapping := mapped(segment.id, readonly):
+        return mapping
+    spec, name = segment.spec, segment.name
+    mark = marks.take(link, name, spec, readonly, descriptors[0]) if name else None
+    if spec.pool == "cpu":
+        mapping = CpuMapping(link, segment, readonly, descriptors[0])
         register(mapping)
+    else:
+        mapping = cuda_mapping.CudaMapping(link, segment, readonly, descriptors)
+    mapping.mark = mark
     return mapping
 
 
@@ -367,7 +438,8 @@ def _abandoned_on_failure(link: Link, request_id: str, timeout: float = 0.0) -> 
     try:
         yield
     except BaseException as error:
-        link.abandon(request_id, at_once=not isinstance(error, DaemonUnavailable))
+        answers = marks.is_refusal(error) or not isinstance(error, DaemonUnavailable)
+        link.abandon(request_id, at_once=answers)
         if isinstance(error, NotFound | Timeout):
             confinement.mention_setuid(error)
         raise

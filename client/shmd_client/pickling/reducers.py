@@ -263,6 +263,7 @@ def _mapping_for(link: Link, segment_id: int, ticket: str, readonly: bool, end: 
         ticket if end else "",
         readonly,
         _received.get(origin) if readonly else None,
+        daemon_id=segments.daemon_of(ticket),
     )
     if not mapping.reusable and not mapping.segment.generation:
         _received[origin] = mapping

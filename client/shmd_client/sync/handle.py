@@ -9,11 +9,12 @@ from typing import Any, ClassVar, TypeVar
 
 from shmd_client import process
 from shmd_client.connection import link as links
+from shmd_client.connection import marks
 from shmd_client.connection.link import Link
 from shmd_client.memory import arguments, segments
 from shmd_client.memory.mapping import Mapping
 from shmd_client.pickling.reducers import reduce_mapping
-from shmd_protos.errors import InvalidRequest, Mismatch, NotFound
+from shmd_protos.errors import DaemonUnavailable, InvalidRequest, Mismatch, NotFound
 from shmd_protos.v1 import shmd_pb2 as pb
 
 H = TypeVar("H", bound="Handle")
@@ -72,7 +73,12 @@ class Handle:
     @classmethod
     def open(cls: type[H], link: Link, request: pb.AcquireRequest, timeout: float) -> H:
         """`timeout` is the client's, for waits that are given none."""
-        mapping = _held[link, request.name] = segments.obtain(link, request)
+        try:
+            mapping = _held[link, request.name] = segments.obtain(link, request)
+        except DaemonUnavailable as error:
+            if marks.is_refusal(error):
+                _give_up_unless_open(link, request.name)
+            raise
         return cls(mapping, timeout)
 
     @property
@@ -135,9 +141,11 @@ class Handle:
         """Runs at first use, after a fork, and a few times a second of use."""
         mapping.link.notice_replacement()
         if mapping.forgotten:
+            # No handle here can use it again, so it need not keep anyone from the name.
+            mapping.mark = None
             raise NotFound(
-                f"{self} belonged to a daemon that has been replaced, and whoever opens that name "
-                f"now gets a new one. Open it again with client.{self.KIND}()."
+                f"{self} belonged to a daemon that has been replaced. Open it again with "
+                f"client.{self.KIND}(), which gives a new one once its other holders have let go."
             )
         self._trusted_until = time.monotonic() + _TRUST_SECONDS
 
@@ -149,6 +157,15 @@ def held(link: Link, name: str) -> Mapping | None:
 def let_go(link: Link, name: str) -> None:
     """After `remove`: from now on only handles keep the object in this process."""
     _held.pop((link, name), None)
+
+
+def _give_up_unless_open(link: Link, name: str) -> None:
+    """With no handle to close, a lost daemon's object would keep its name from use for good."""
+    with process.no_fork:
+        old = _held.get((link, name))
+        if old and old.forgotten and not any(handle._mapping is old for handle in _handles):
+            old.mark = None
+            _held.pop((link, name), None)
 
 
 def _parameters(mapping: Mapping) -> dict[str, str]:

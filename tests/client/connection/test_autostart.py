@@ -207,8 +207,10 @@ def test_a_holder_is_warned_when_its_daemon_has_forgotten_everything(no_daemon, 
     os.killpg(os.getpgid(keeper), signal.SIGKILL)
 
     def again(me):
-        with pytest.warns(RuntimeWarning, match=r"still holds /slurm-\w+/x"):
-            return me.client.acquire("x", 1).item(), me.tensor.item()
+        warned = pytest.warns(RuntimeWarning, match=r"still holds /slurm-\w+/x")
+        with warned, pytest.raises(shmd.DaemonUnavailable, match="still held"):
+            me.client.acquire("x", 1)
+        return me.client.acquire("y", 1).item(), me.tensor.item()
 
     assert holder.run(again) == (0, 6)
 

@@ -1,111 +1,373 @@
 """A daemon is lost while processes still hold its names."""
 
+import contextlib
+import mmap
 import multiprocessing
 import os
+import pickle
 import signal
+import socket
+import subprocess
+import sys
 import warnings
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import shmd
-from shmd_client.connection import listing
+from shmd_client.connection import listing, lock_table
+from shmd_protos import locks
+from shmd_system import memfd
+from tests.harness.needs import need_program, need_root
 from tests.harness.waiting import is_running, wait_for
 
-
-def lose(no_daemon):
-    keeper = no_daemon.keeper_pid()
-    os.killpg(os.getpgid(keeper), signal.SIGKILL)
-    wait_for(lambda: not is_running(keeper))
+OTHER_USER = 54321
 
 
-def fresh_value(me):
-    """Nobody is refused, and nothing is warned of."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        return me.client.acquire_array("x", 1)[0]
+def weights():
+    return {"w": np.zeros(1)}
 
 
-def test_no_name_is_given_until_the_last_holder_of_any_kind_has_gone(no_daemon, rank):
-    def job():
-        return rank(no_daemon, env=no_daemon.variables)
+# Each gives something that holds the name, which is that of its kind.
+OPEN = {
+    "tensor": lambda client: client.acquire("tensor", 1),
+    "array": lambda client: client.acquire_array("array", 1 << 20, init=lambda a: None, keep=60),
+    "readonly": lambda client: client.acquire_array("readonly", 1, readonly=True),
+    "object": lambda client: client.load("object", weights, readonly=False),
+    "lock": lambda client: client.lock("lock"),
+    "barrier": lambda client: client.barrier("barrier", 1),
+    "counter": lambda client: client.counter("counter"),
+    "event": lambda client: client.event("event"),
+    "queue": lambda client: client.queue("queue"),
+    "channel": lambda client: client.channel("channel"),
+}
 
-    def load(me):
-        me.model = me.client.load("model", lambda: {"w": np.ones(4)})
 
+class Node:
+    """Starts processes, and loses their daemon. One that clients start comes back by itself."""
+
+    def __init__(self, rank, on, env):
+        self._rank, self.on, self._env = rank, on, env
+
+    def process(self, **options):
+        process = self._rank(self.on, env=self._env, **options)
+        process.run(lambda me: warnings.filterwarnings("ignore", "the shmd daemon .* was replaced"))
+        return process
+
+    def lose(self):
+        if self._env:
+            keeper = self.on.keeper_pid()
+            os.killpg(os.getpgid(keeper), signal.SIGKILL)
+            wait_for(lambda: not is_running(keeper))
+        else:
+            self.on.kill_everything()
+            self.on.start()
+
+
+@pytest.fixture(params=["in a folder", "started by a client"])
+def any_node(request, rank):
+    if request.param == "in a folder":
+        return request.getfixturevalue("node")
+    no_daemon = request.getfixturevalue("no_daemon")
+    return Node(rank, no_daemon, no_daemon.variables)
+
+
+@pytest.fixture
+def node(rank, daemon):
+    return Node(rank, daemon, {})
+
+
+def value(me, name="x"):
+    return me.client.acquire_array(name, 1)[0]
+
+
+def hold(me, name="x"):
+    me.array = me.client.acquire_array(name, 1)
+    me.array[0] = 7
+
+
+def refused_by(*holders):
+    pids = ", ".join(map(str, sorted(holder.pid for holder in holders)))
+    return pytest.raises(shmd.DaemonUnavailable, match=f"still held by pid {pids}, or")
+
+
+def test_no_kind_of_name_is_given_until_its_last_holder_has_gone(any_node):
+    def open_all(me):
+        me.held = [open_(me.client) for open_ in OPEN.values()]
+
+    def let_go(me):
+        for each in me.held:
+            getattr(each, "close", dict)()
+        del me.held
+
+    def others(me):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            return value(me), shmd.Client(namespace="another-job").acquire("tensor", 1).item()
+
+    def all_refused_by(*holders):
+        for asker in late, creator:
+            for open_ in OPEN.values():
+                with refused_by(*holders):
+                    asker.run(lambda me, call: call(me.client), open_)
+            with refused_by(*holders):
+                asker.run(lambda me: me.client.attach("tensor"))
+            with refused_by(*holders):
+                asker.run(lambda me: me.client.attach_array("array", readonly=True))
+            with refused_by(*holders):
+                asker.run(lambda me: me.client.load("object", weights))
+
+    creator, peer, late = (any_node.process() for _ in range(3))
+    creator.run(open_all)
+    peer.run(open_all)
+    assert late.run(value) == 0
+    peer.signal(signal.SIGSTOP)
+    any_node.lose()
+
+    assert any_node.process().run(others) == (0, 0)
+    all_refused_by(creator, peer)
+    wait_for(lambda: late.run(lambda me: me.client.list()) == [])
+    creator.run(let_go)
+    all_refused_by(peer)
+    peer.kill()
+    late.run(open_all)
+    assert late.run(lambda me: me.client.counter("counter").add()) == 1
+    assert creator.run(lambda me: me.client.counter("counter").value) == 1
+
+
+def test_what_can_be_built_again_is_built_again(node):
+    def build_all(me, number):
+        me.model = me.client.load("model", lambda: {"w": np.full(1, number)})
+        me.rows = me.client.records("rows", lambda: [number])
+        return me.model["w"][0], me.rows[0], me.client.cache("c", "1MiB").get(0, lambda: number)
+
+    holder, late = node.process(), node.process()
+    assert holder.run(build_all, 1) == (1, 1, 1)
+    node.lose()
+    # The holder would never see this one's writes.
+    with refused_by(holder):
+        late.run(lambda me: me.client.load("model", weights, readonly=False))
+    assert late.run(build_all, 2) == holder.run(build_all, 3) == (2, 2, 2)
+
+
+def test_a_reader_of_what_another_has_trained_keeps_it_from_being_built_again(node):
+    def load(me, readonly):
+        me.model = me.client.load("model", weights, readonly=readonly)
+
+    trainer, reader = node.process(), node.process()
+    trainer.run(load, False)
+    reader.run(load, True)
+    trainer.kill()
+    node.lose()
+    with refused_by(reader):
+        node.process().run(load, True)
+
+
+def test_a_forked_child_and_a_receiver_hold_a_name_as_long_as_they_have_it(any_node):
     def leave_it_to_a_child(me):
-        tensor = me.client.acquire_array("inherited", 1)
+        array = me.client.acquire_array("x", 1)
         me.lifeline, far_end = multiprocessing.Pipe()
         if not (child := os.fork()):
             me.lifeline.close()
             far_end.poll(60)
-            os._exit(int(tensor[0]))
+            os._exit(int(array[0]))
         return child
 
-    def refused_by(*holders):
-        pids = ", ".join(map(str, sorted(holder.pid for holder in holders)))
-        for call in (
-            lambda me: me.client.acquire_array("x", 1, keep=60),
-            lambda me: me.client.attach_array("x"),
-            lambda me: me.client.load("model", dict),
-            lambda me: me.client.counter("n"),
-        ):
-            with pytest.raises(shmd.DaemonUnavailable, match=f"still held by pid {pids}, or"):
-                late.run(call)
-
-    tensor, model, counter, parent, done = job().hold("x", 1), job(), job(), job(), job()
-    model.run(load)
-    counter.run(lambda me: setattr(me, "counter", me.client.counter("n")))
+    parent, receiver, late = (any_node.process() for _ in range(3))
     child = parent.run(leave_it_to_a_child)
-    assert done.run(fresh_value) == 0
-    lose(no_daemon)
-
-    late = job()
-    refused_by(tensor, model, counter, parent)
-    with pytest.raises(shmd.DaemonUnavailable, match="still held"):
-        done.run(fresh_value)
-    assert late.run(lambda me: me.client.list()) == []
-    tensor.kill()
-    model.run(lambda me: delattr(me, "model"))
-    refused_by(counter, parent)
-    counter.run(lambda me: me.counter.close())
-    refused_by(parent)
+    sent = parent.run(lambda me: bytes(ForkingPickler.dumps(me.client.acquire("y", 1))))
+    receiver.run(lambda me: setattr(me, "tensor", pickle.loads(sent)))
+    any_node.lose()
+    parent.run(value, "z")
+    with refused_by(parent):
+        late.run(value)
+    with refused_by(receiver):
+        late.run(value, "y")
     parent.run(lambda me: me.lifeline.close())
     wait_for(lambda: not is_running(child))
-    assert late.run(fresh_value) == done.run(fresh_value) == 0
+    receiver.run(lambda me: delattr(me, "tensor"))
+    assert late.run(value) == parent.run(value) == late.run(value, "y") == 0
 
 
-def test_a_wait_that_spans_the_loss_does_not_end_in_new_memory(no_daemon, rank):
-    holder = rank(no_daemon, env=no_daemon.variables).hold("x", 1)
-    waiter = rank(no_daemon, env=no_daemon.variables)
-    filler = rank(no_daemon, env=no_daemon.variables)
+def test_thousands_of_names_cost_no_descriptors_and_each_is_free_when_it_is_dropped(node):
+    def hold_many(me):
+        hold(me)
+        before = len(os.listdir("/proc/self/fd"))
+        me.many = [me.client.acquire_array(str(number), 1) for number in range(2000)]
+        return len(os.listdir("/proc/self/fd")) - before
+
+    holder, late = node.process(), node.process()
+    assert holder.run(hold_many) == 0
+    node.lose()
+    holder.run(lambda me: setattr(me, "many", me.many[::500]))
+    for number in 0, 500, 1500:
+        with refused_by(holder):
+            late.run(value, str(number))
+        assert late.run(value, str(number + 1)) == 0
+
+
+def test_processes_that_have_been_told_of_the_loss_can_open_their_handles_again(node):
+    def use_until_told(me):
+        with pytest.raises(shmd.NotFound, match="replaced") as me.error:
+            wait_for(lambda: me.counter.value < 0)
+
+    def add(me):
+        return me.client.counter("n").add()
+
+    with_handle, without = node.process(), node.process()
+    with_handle.run(lambda me: setattr(me, "counter", me.client.counter("n")))
+    assert without.run(add) == 1
+    node.lose()
+    with refused_by(with_handle, without):
+        without.run(add)
+    for process in without, with_handle:
+        with refused_by(with_handle):
+            process.run(add)
+    with_handle.run(use_until_told)
+    assert (without.run(add), with_handle.run(add)) == (1, 2)
+
+
+def test_a_wait_that_spans_the_loss_does_not_end_in_new_memory(any_node):
+    watcher, filler, creator, attacher = (any_node.process() for _ in range(4))
     filler.start(lambda me: me.client.acquire_array("y", 1, init=lambda _: signal.pause()))
-    wait_for(lambda: len(holder.run(lambda me: me.client.list())) == 2)
-    waiter.start(lambda me: me.client.acquire_array("y", 1, keep=60))
-    wait_for(lambda: holder.run(lambda me: listing.status(me.client._link).waiters))
-    lose(no_daemon)
-    with pytest.raises(shmd.DaemonUnavailable, match="still held"):
-        waiter.result()
-    wait_for(lambda: waiter.run(lambda me: me.client.list()) == [])
+    wait_for(lambda: watcher.run(lambda me: me.client.list()))
+    creator.start(lambda me: me.client.acquire_array("y", 1, keep=60))
+    wait_for(lambda: watcher.run(lambda me: listing.status(me.client._link).waiters) == 1)
+    attacher.start(lambda me: me.client.attach_array("y"))
+    wait_for(lambda: watcher.run(lambda me: listing.status(me.client._link).waiters) == 2)
+    any_node.lose()
+    for waiter in creator, attacher:
+        with refused_by(filler):
+            waiter.result(30)
+    wait_for(lambda: watcher.run(lambda me: me.client.list()) == [])
 
 
-def test_a_shared_daemon_refuses_the_holders_job_and_warns_the_rest(start_daemon, rank):
-    daemon, elsewhere = start_daemon(), start_daemon()
+def test_only_the_loss_of_this_very_daemon_refuses_anyone(node, start_daemon, rank):
+    holder = node.process()
+    holder.run(hold)
+    node.on.replace_server()
+    assert node.process().run(value) == 7
+    node.lose()
+    assert rank(start_daemon()).run(value) == 0
+    node.lose()
+    with refused_by(holder):
+        node.process().run(value)
 
-    def in_job(number, on=daemon):
-        return rank(on, env={"SLURM_JOB_ID": number})
 
-    def warned_once(me):
-        with pytest.warns(RuntimeWarning, match=f"still held by pid {pid},"):
-            me.client.acquire_array("x", 1)
-        return fresh_value(me)
+def test_a_holder_in_another_container_is_seen(node):
+    need_root()
+    mount = f'mount -t tmpfs none /run && mkdir /run/shmd && mount -B -o ro {node.on.address} "$0"'
+    namespaces = ["--mount", "--pid", "--ipc", "--net", "--kill-child", "--mount-proc"]
+    contained = [need_program("unshare"), *namespaces, "sh", "-c", f'{mount} && exec "$@"']
+    contained += ["/run/shmd", sys.executable, "-uc"]
+    program = "import shmd; x = shmd.Client().acquire_array('x', 1); print(x); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*contained, program], **pipes) as holder:
+        try:
+            assert holder.stdout.readline() == "[0.]\n"
+            node.lose()
+            late = subprocess.run([*contained, program], input=b"\n", capture_output=True)
+            assert b"still held by pid 1," in late.stderr
+            with pytest.raises(shmd.DaemonUnavailable, match="still held by pid 1,"):
+                node.process().run(value)
+        finally:
+            holder.kill()
 
-    pid = in_job("1").hold("x", 1, init=lambda t: t.fill_(5)).pid
-    daemon.replace_server()
-    assert in_job("1").run(fresh_value) == 5
-    daemon.kill_everything()
-    daemon.start()
-    with pytest.raises(shmd.DaemonUnavailable, match=f"still held by pid {pid},"):
-        in_job("1").run(fresh_value)
-    assert in_job("2").run(warned_once) == rank(daemon).run(warned_once) == 0
-    assert in_job("1", elsewhere).run(fresh_value) == 0
+
+def test_another_user_cannot_imitate_a_holder(any_node, rank):
+    need_root()
+
+    def copy_what_is_public(me, folder):
+        """Every sign and mark that the kernel shows, each on a file or socket of this user's."""
+        me.copies, me.names = [], []
+        for line in Path("/proc/locks").read_text().splitlines():
+            if "OFDLCK" in line and not line.endswith("EOF"):
+                start, last = map(int, line.split()[-2:])
+                me.copies.append(memfd.create("copy"))
+                locks.lock(me.copies[-1], start, last - start + 1)
+        if folder:
+            me.copies.append(os.open(folder, os.O_RDONLY))
+            locks.lock(me.copies[-1], 0, 0)
+        for line in Path("/proc/net/unix").read_text().splitlines():
+            if (name := line.split()[-1]) not in known and name.startswith("@shmd-client/"):
+                me.names.append(name)
+        return len(me.copies) + len(me.names)
+
+    def bind(me):
+        for name in me.names:
+            me.copies.append(socket.socket(socket.AF_UNIX))
+            with contextlib.suppress(OSError):
+                me.copies[-1].bind(f"\0{name[1:]}")
+
+    holder, other = any_node.process(), any_node.process(uid=OTHER_USER)
+    known = Path("/proc/net/unix").read_text()
+    holder.run(hold)
+    assert other.run(copy_what_is_public, any_node.on.address)
+    any_node.lose()
+    holder.kill()
+    other.run(bind)
+    assert any_node.process().run(value) == 0
+
+
+def test_users_have_secrets_of_their_own_that_outlast_the_daemon(node):
+    need_root()
+
+    def secrets():
+        users = node.process(), node.process(uid=OTHER_USER)
+        return [user.run(lambda me: me.client._link.presence.secret) for user in users]
+
+    before = secrets()
+    holder = node.process(uid=OTHER_USER)
+    holder.run(hold)
+    node.lose()
+    assert secrets() == before and len(set(before)) == 2
+    assert node.process().run(value) == 0
+    with refused_by(holder):
+        node.process(uid=OTHER_USER).run(value)
+
+
+def test_where_the_marks_cannot_be_read_any_survivor_counts(node):
+    def without_the_table(me, call):
+        with mock.patch.object(lock_table, "read", side_effect=FileNotFoundError(2, "absent")):
+            return call(me)
+
+    holder, late = node.process(), node.process()
+    holder.run(hold)
+    node.lose()
+    with pytest.raises(shmd.DaemonUnavailable, match="no /proc/locks"):
+        late.run(without_the_table, value)
+    assert late.run(without_the_table, lambda me: me.client.load("m", weights)["w"][0]) == 0
+    holder.kill()
+    assert late.run(without_the_table, value) == 0
+
+
+def test_a_reference_whose_daemon_was_lost_says_so(node):
+    def send(me):
+        me.tensor = getattr(me, "tensor", None) or me.client.acquire("x", 1).fill_(1)
+        return bytes(ForkingPickler.dumps(me.tensor))
+
+    def fill_across_the_loss(me, readonly):
+        def pause(array):
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+        me.client.acquire_array(f"filled {readonly}", mmap.PAGESIZE, init=pause, readonly=readonly)
+
+    sender, fillers = node.process(), [node.process(), node.process()]
+    sent = sender.run(send)
+    for readonly, filler in enumerate(fillers):
+        filler.start(fill_across_the_loss, readonly)
+        wait_for(lambda pid=filler.pid: "T (stopped)" in Path(f"/proc/{pid}/status").read_text())
+    node.lose()
+    for filler in fillers:
+        filler.signal(signal.SIGCONT)
+    for process in (
+        *fillers,
+        sender.start(send),
+        node.process().start(lambda me: pickle.loads(sent)),
+    ):
+        with pytest.raises(shmd.NotFound, match="a daemon that has been lost") as caught:
+            process.result()
+        assert "transit" not in str(caught.value)

@@ -7,12 +7,11 @@ import os
 import weakref
 
 from shmd_client import libc
-from shmd_client.connection import marks
 from shmd_client.connection.link import ignore_reply
 from shmd_client.memory.cpu import PIECE, CpuMapping
 from shmd_client.memory.cuda import devices, pending
 from shmd_client.memory.mapping import Mapping, register
-from shmd_protos.errors import InvalidRequest, OutOfMemory, ShmdError
+from shmd_protos.errors import InvalidRequest, OutOfMemory
 from shmd_protos.units import format_size
 from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_system.cuda_driver import Gpu
@@ -56,7 +55,7 @@ def protected_view(of: Mapping) -> Mapping:
     mapping = of.link.exchange(_request(of, mapped=False), map_shared)
     mapping.readonly = mapping.protected = True
     mapping.reusable = False
-    mapping.mark = marks.take(of.link)  # a builder pins its segment before that has its name
+    mapping.mark = of  # which a builder pins before it has its name, and so its own mark
     _lock_pages(mapping)
     libc.mprotect(mapping.address, mapping.segment.size, mmap.PROT_READ)
     register(mapping)
@@ -104,17 +103,13 @@ def register_range(address: int, size: int, flags: int = _PORTABLE) -> range:
 
 
 def _can_protect(gpu: Gpu) -> bool:
-    driver = devices.driver()
-    feature = driver.api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED
-    try:
-        return bool(driver.call("cuDeviceGetAttribute", feature, gpu.handle))
-    except ShmdError:
-        return False
+    return devices.has_feature(gpu, "READ_ONLY_HOST_REGISTER_SUPPORTED")
 
 
 def _release(pinned_by: int, starts: range, address: int, length: int) -> None:
     if os.getpid() == pinned_by:
-        pending.release(functools.partial(_unpin, starts, address, length))
+        unpin = functools.partial(_unpin, starts, address, length)
+        pending.release(unpin, needs_idle_gpus=True)
     else:
         libc.munmap(address, length)
 
