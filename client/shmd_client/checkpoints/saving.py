@@ -173,8 +173,12 @@ class StepWriter(dcp.StorageWriter):
                 span = image.add_bytes(data.getvalue())
             elif data.is_meta:
                 raise InvalidRequest(f'"{item.index.fqn}" is on the meta device, and has no values')
-            else:
+            elif _is_the_states_own(data, item, planner):
                 span = image.add_tensor(data)
+            else:
+                # The image reads its tensors only at the end, and a planner may have put the next
+                # one in the same buffer by then.
+                span = image.add_tensor(data.detach().to("cpu", copy=True))
             offsets = item.index.offset
             places.append((item.index.fqn, None if offsets is None else tuple(offsets), *span))
         image.add_bytes(disk.ending(part.save))
@@ -310,6 +314,17 @@ def check_state(state: object) -> None:
         raise InvalidRequest(
             f'a state is a dict, such as {{"model": model}}, not {reprlib.repr(state)}'
         )
+
+
+def _is_the_states_own(data: torch.Tensor, item: WriteItem, planner: Any) -> bool:
+    """Whether a planner has resolved an item to the memory that the state has it in."""
+    if type(planner) in (Planner, dcp.DefaultSavePlanner):
+        return True
+    try:
+        own = dcp.DefaultSavePlanner.lookup_object(planner, item.index)
+        return bool(own.untyped_storage() is data.untyped_storage())
+    except Exception:  # the planner has its state elsewhere, or it is no dense tensor
+        return False
 
 
 def _shape_of(value: object) -> object:

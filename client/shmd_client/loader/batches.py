@@ -243,6 +243,8 @@ class _Slots(ByReference):
             return REGISTERED[torch.Tensor](tensor)
         if shared or not is_plain(tensor):
             return super().tensor(tensor)
+        if self.hooks_met and _borrows_its_bytes(tensor):
+            tensor = tensor.clone()  # the next hook may write to the same buffer
         self.tensors.append(tensor)
         return walker.slot, (len(self.tensors) - 1,)
 
@@ -271,6 +273,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
         and not (tensor.is_nested or tensor.is_quantized or tensor.requires_grad)
         and not (tensor.is_conj() or tensor.is_neg())
     )
+
+
+def _borrows_its_bytes(tensor: torch.Tensor) -> bool:
+    """As from NumPy. Those of the arena are left out, since each is written once."""
+    return not (tensor.untyped_storage().resizable() or containing(tensor.data_ptr()))
 
 
 def _rebuild_array(

@@ -15,6 +15,7 @@ from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
 from shmd_client.pickling import walker
 from shmd_client.pickling.reducers import REGISTERED, ByReference, carried_by
+from shmd_client.sharing import scratch, spans
 from shmd_protos.v1 import shmd_pb2 as pb
 
 T = TypeVar("T")
@@ -39,6 +40,8 @@ class DatasetTransfer:
                 carrier = walker.Call(pickle.loads, walker.dumps(self._carrier, policy))
                 return Wrapped, (value, carrier)
             body = self._dumps(value, policy)
+            if contested := scratch.contested([*map(spans.of_storage, policy.found)], policy.hooks):
+                body = self._dumps(value, policy := _Slots(contested))
             self._copy([storage for storage in policy.found if id(storage) not in self._copies])
             places = [self._copies[id(storage)][1] for storage in policy.found]
             return _unpack, (body, walker.dumps((self._carrier, places), policy))
@@ -72,8 +75,11 @@ class Wrapped(Generic[T]):
 class _Slots(ByReference):
     """What torch shares already, in /dev/shm or on a GPU, goes as with torch's loader."""
 
-    def __init__(self) -> None:
+    def __init__(self, contested: scratch.Checksums | None = None) -> None:
         self.found: list[torch.UntypedStorage] = []
+        # For each of those, `hooks_met` when it was found.
+        self.hooks: list[int] = []
+        self._contested = contested
 
     def tensor(self, tensor: torch.Tensor) -> Any:
         if tensor.is_cuda and not tensors.involves_a_segment(tensor, self.is_shared):
@@ -85,7 +91,10 @@ class _Slots(ByReference):
             return super().ordinary_storage(storage)
         if storage.is_shared():
             return REGISTERED[torch.UntypedStorage](storage)
+        if self._contested and scratch.will_change(spans.of_storage(storage), self._contested):
+            storage = storage.clone()
         self.found.append(storage)
+        self.hooks.append(self.hooks_met)
         return walker.slot, (len(self.found) - 1,)
 
 

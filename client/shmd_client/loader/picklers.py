@@ -40,6 +40,7 @@ def _dumps_as_loky(package: str, obj: object, policy: ByReference) -> bytes:
     theirs = getattr(pickler, "reducer_override", lambda _: NotImplemented)
 
     def reducer_override(part: Any) -> Any:
+        policy.meet(part)
         kind: Any = type(part)
         if kind in pickler.dispatch_table:
             return NotImplemented

@@ -6,11 +6,11 @@ dense tensor, and a torch storage.
 
 from __future__ import annotations
 
-import collections
 import copyreg
 import functools
 import io
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -26,11 +26,24 @@ if TYPE_CHECKING:
     import torch
 
 _OWN_PICKLING = ("__reduce__", "__reduce_ex__", "__setstate__")
+_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__")
+# The arrays that these give to pickle stay as they are for as long as their object lives.
+_TRUSTED_PACKAGES = sys.stdlib_module_names | {"numpy", "torch", "shmd_client"}
+# How many of the last objects an error looks at, to say where it happened.
+_TRAIL = 8
 
 
 class Policy:
-    """Each method returns what `__reduce__` would, or NotImplemented to leave it to pickle."""
+    """Each method returns what `__reduce__` would, or NotImplemented to leave it to pickle.
 
+    An array need not own its bytes. Those of a quantised Embedding belong to the module, which may
+    itself be a temporary that some `__getstate__` made. So a policy holds every object that it has
+    met, and whoever copies bytes after the walk must hold the policy until then.
+    """
+
+    # How many objects so far had pickling code of their own. Such code may fill one buffer again
+    # and again, so from the first on, an array's bytes may change before the walk is over.
+    hooks_met = 0
     # Those of a plain tensor or Parameter. multiprocessing drops them, and programs count on that.
     keeps_attributes = True
 
@@ -52,6 +65,23 @@ class Policy:
     @functools.cached_property
     def code(self) -> CodeByValue:
         return CodeByValue()
+
+    @functools.cached_property
+    def met(self) -> list[Any]:
+        return []
+
+    def meet(self, obj: Any) -> None:
+        """A pickler calls this for each object, before anything reduces that."""
+        kind: Any = type(obj)
+        self.met.append(obj)
+        if _has_hooks(kind) or (kind in copyreg.dispatch_table and not _is_trusted(kind)):
+            self.hooks_met += 1
+
+    def steady(self, chunk: Any) -> Any:
+        """A piece of pickle to keep for later. Pickle passes a large buffer on without a copy."""
+        return (
+            bytes(chunk.raw()) if self.hooks_met and type(chunk) is pickle.PickleBuffer else chunk
+        )
 
     def reduce(self, obj: Any) -> Any:
         """One step of the walk. pickle takes none for numbers, strings and plain containers."""
@@ -82,6 +112,16 @@ def is_array_kind(kind: type) -> bool:
     return issubclass(kind, np.ndarray) or (torch_is_imported() and issubclass(kind, tensors.KINDS))
 
 
+@functools.lru_cache(1024)
+def _has_hooks(kind: type) -> bool:
+    foreign = (base for base in kind.__mro__ if not _is_trusted(base))
+    return any(name in vars(base) for base in foreign for name in _HOOKS)
+
+
+def _is_trusted(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] in _TRUSTED_PACKAGES
+
+
 def bounds_of(array: npt.NDArray[Any]) -> tuple[int, int]:
     """The address of its lowest byte, and the one after its highest."""
     first = array.__array_interface__["data"][0]
@@ -96,10 +136,9 @@ class Walker(pickle.Pickler):
     def __init__(self, file: Any, policy: Policy, protocol: int = 5, **options: Any) -> None:
         super().__init__(file, protocol, **options)
         self.policy = policy
-        self._trail: collections.deque[object] = collections.deque(maxlen=8)
 
     def reducer_override(self, obj: Any) -> Any:
-        self._trail.append(obj)
+        self.policy.meet(obj)
         return self.policy.reduce(obj)
 
     def walk(self, obj: object, what: str) -> None:
@@ -109,9 +148,7 @@ class Walker(pickle.Pickler):
         except (MemoryError, ShmdError):
             raise
         except Exception as error:
-            raise unpicklable.explain(obj, what, self._trail, error) from error
-        finally:
-            self._trail.clear()
+            raise unpicklable.explain(obj, what, self.policy.met[-_TRAIL:], error) from error
 
 
 def dumps(obj: object, policy: Policy, protocol: int = 5) -> bytes:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import pickle
-import types
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,10 +37,9 @@ Encoded = tuple[int, int, tuple[bytes | tuple[int, int], ...], object]
 def encode(value: object, what: str) -> Encoded:
     if type(value) is bytes:
         return _BYTES, len(value), (value,), None
-    chunks: list[Any] = []
-    policy, file = _AfterPickle(), types.SimpleNamespace(write=chunks.append)
-    Walker(file, policy, buffer_callback=lambda buffer: buffer is not _ARRAYS).walk(value, what)
-    arrays = policy.following
+    policy = _AfterPickle()
+    Walker(policy, policy, buffer_callback=lambda buffer: buffer is not _ARRAYS).walk(value, what)
+    chunks, arrays = policy.chunks, policy.following
     if policy.found_overlaps():
         chunks, arrays = [record_items.encode_whole(value, what)], []
     parts: list[bytes | tuple[int, int]] = []
@@ -55,7 +53,7 @@ def encode(value: object, what: str) -> Encoded:
             parts.append((spans.address_of(flat), len(flat)))
             size += len(flat)
     parts += [(span.start, len(span)) for span in arrays]
-    return _PICKLE_AND_ARRAYS if arrays else _PICKLE, size, tuple(parts), (chunks, arrays)
+    return _PICKLE_AND_ARRAYS if arrays else _PICKLE, size, tuple(parts), (chunks, policy)
 
 
 def loads_with_arrays(data: bytes | memoryview, address: int) -> Any:

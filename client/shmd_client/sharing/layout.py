@@ -31,9 +31,12 @@ NOWHERE: Row = (0, 0, 0, 0)
 
 
 class Arrangement:
-    """An offset for each span, from `start` on."""
+    """An offset for each span, from `start` on. It holds `owners`, which keep their bytes valid."""
 
-    def __init__(self, members: Sequence[Span], start: int, on_cpu: bool) -> None:
+    def __init__(
+        self, members: Sequence[Span], start: int, on_cpu: bool, owners: object = None
+    ) -> None:
+        self._owners = owners
         self.placed: list[tuple[int, Region]] = []
         self.rows: dict[Span, Row] = {}
         self.size = start
@@ -59,6 +62,7 @@ class Arrangement:
         self.write(PrivateMemory(staged))
         span = spans.of_array(staged)
         self.placed, self.rows = [(0, Region([span], span.start, span.stop))], {}
+        self._owners = None
 
 
 def arrange(parts: Parts, on_cpu: bool = True) -> Arrangement:
@@ -66,7 +70,7 @@ def arrange(parts: Parts, on_cpu: bool = True) -> Arrangement:
     chunks = [np.frombuffer(chunk, np.uint8) for chunk in parts.chunks]
     length = sum(map(len, chunks))
     start = _HEADER.size + _ROW.size * len(parts.spans) + length
-    arrangement = Arrangement(parts.spans, start, on_cpu)
+    arrangement = Arrangement(parts.spans, start, on_cpu, parts.owners)
     header = _HEADER.pack(_MAGIC, FORMAT, parts.buffers, len(parts.spans), length)
     table = b"".join(_ROW.pack(*arrangement.rows.get(span, NOWHERE)) for span in parts.spans)
     offset = 0

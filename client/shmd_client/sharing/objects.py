@@ -34,7 +34,7 @@ def share(link: Link, obj: object, readonly: bool) -> Any:
     parts = take_apart(obj, what, WithinProcess)
     found: dict[spans.Span, Place] = {}
     for device, members in spans.by_device(parts.spans).items():
-        arrangement = layout.Arrangement(members, 0, device == "cpu")
+        arrangement = layout.Arrangement(members, 0, device == "cpu", parts.owners)
         spec = pb.Spec(kind=KIND, pool=arguments.pool_of(device), nbytes=arrangement.size)
         mapping = segments.allocate(link, spec)
         arrangement.write(mapping)

@@ -16,7 +16,7 @@ import numpy.typing as npt
 
 from shmd_client.pickling.code import is_importable
 from shmd_client.pickling.walker import Policy, Walker, is_array_kind
-from shmd_client.sharing import spans, unpickler
+from shmd_client.sharing import scratch, spans, unpickler
 from shmd_client.sharing.spans import Span
 from shmd_client.sync.handle import Handle
 
@@ -25,9 +25,12 @@ if TYPE_CHECKING:
 
 
 class IntoSegment(Policy):
-    def __init__(self) -> None:
+    def __init__(self, contested: scratch.Checksums | None = None) -> None:
         self.spans: list[Span] = []
+        # For each span, `hooks_met` when it was added.
+        self.hooks: list[int] = []
         self.handles: list[Any] = []
+        self._contested = contested
 
     def array(self, array: npt.NDArray[Any]) -> Any:
         span = spans.of_array(array)
@@ -61,8 +64,12 @@ class IntoSegment(Policy):
         return super().other(obj)
 
     def add(self, span: Span) -> int:
-        self.spans.append(span)
+        self.spans.append(self.rescued(span))
+        self.hooks.append(self.hooks_met)
         return len(self.spans) - 1
+
+    def rescued(self, span: Span) -> Span:
+        return scratch.rescued(span, self._contested) if self._contested else span
 
 
 def _has_palette_with_alpha(obj: Any) -> bool:
@@ -108,16 +115,32 @@ class Parts:
     buffers: int
     # Also by index. Only a pickle that stays in this process has any.
     handles: list[Any]
+    # The object and all that its pickling made. The spans' bytes are valid only while these live.
+    owners: list[Any]
 
 
 def take_apart(obj: object, what: str, kind: type[IntoSegment] = IntoSegment) -> Parts:
+    parts, hooks = _walk(obj, what, kind())
+    if contested := scratch.contested(parts.spans, hooks):
+        del parts
+        parts, _ = _walk(obj, what, kind(contested))
+    return parts
+
+
+def _walk(obj: object, what: str, policy: IntoSegment) -> tuple[Parts, list[int]]:
+    """Also returns the policy's `hooks_met` at each span."""
     chunks: list[Any] = []
-    buffers: list[pickle.PickleBuffer] = []
-    file, policy = types.SimpleNamespace(write=chunks.append), kind()
-    walker = Walker(file, policy, buffer_callback=buffers.append)
+    buffers: list[Span] = []
+    hooks: list[int] = []
+
+    def out_of_band(buffer: pickle.PickleBuffer) -> None:
+        buffers.append(policy.rescued(spans.of_array(np.frombuffer(buffer.raw(), np.uint8))))
+        hooks.append(policy.hooks_met)
+
+    walker = Walker(types.SimpleNamespace(write=chunks.append), policy, buffer_callback=out_of_band)
     unpickler.without_collection(functools.partial(walker.walk, obj, what))
-    out_of_band = [spans.of_array(np.frombuffer(buffer.raw(), np.uint8)) for buffer in buffers]
-    return Parts(chunks, policy.spans + out_of_band, len(buffers), policy.handles)
+    parts = Parts(chunks, policy.spans + buffers, len(buffers), policy.handles, [obj, policy.met])
+    return parts, policy.hooks + hooks
 
 
 def view_of(tensor: torch.Tensor) -> tuple[Any, ...]:

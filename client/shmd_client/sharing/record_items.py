@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import types
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,10 +20,9 @@ if TYPE_CHECKING:
 
 def encode(item: object, what: str) -> list[Any]:
     """Pieces of one pickle. A large one may be the item's own memory, so store them at once."""
-    chunks: list[Any] = []
     policy = Inline()
-    Walker(types.SimpleNamespace(write=chunks.append), policy).walk(item, what)
-    return [encode_whole(item, what)] if policy.found_overlaps() else chunks
+    Walker(policy, policy).walk(item, what)
+    return [encode_whole(item, what)] if policy.found_overlaps() else policy.chunks
 
 
 def encode_whole(item: object, what: str) -> bytes:
@@ -46,7 +44,17 @@ class _Compact(IntoSegment):
 
 
 class Inline(IntoSegment):
-    """Puts each array's bytes in the pickle, which is the fastest to read but forgets overlaps."""
+    """Puts each array's bytes in the pickle, which is the fastest to read but forgets overlaps.
+
+    It is also the file that the pickle is written to.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.chunks: list[Any] = []
+
+    def write(self, chunk: Any) -> None:
+        self.chunks.append(self.steady(chunk))
 
     def tensor(self, tensor: torch.Tensor) -> Any:
         tensor = compact(tensor)

@@ -22,7 +22,7 @@ class Span:
     start: int
     stop: int
     itemsize: int
-    # Keeps the bytes where they are.
+    # The array or storage. It may only borrow the bytes, from something in `Parts.owners`.
     owner: Any
 
     def __len__(self) -> int:

@@ -55,7 +55,7 @@ class Encoder(ByReference):
 
     def __init__(self) -> None:
         self._chunks: list[bytes] = []
-        file = types.SimpleNamespace(write=self._chunks.append)
+        file = types.SimpleNamespace(write=lambda chunk: self._chunks.append(self.steady(chunk)))
         self._walker = Walker(file, self, buffer_callback=lambda buffer: buffer is not _PLACEHOLDER)
         self._carrier: Mapping | None = None
         self._carrying: contextlib.ExitStack | None = None
@@ -86,7 +86,8 @@ class Encoder(ByReference):
             self._chunks.clear()
             self._walker.clear_memo()
             if self._carrying:
-                self._storages = []
+                self._storages, self.hooks_met = [], 0
+                self.met.clear()
                 self.code.forget()
                 self._carrying.close()
                 self._carrying = None
@@ -116,7 +117,8 @@ class Encoder(ByReference):
             spec = tensors.tensor_spec(tensor.shape, tensor.dtype, tensor.device)
             copy = tensors.tensor_of(segments.allocate(self._carrier.link, spec)).copy_(source)
             return _restore, (copy, *flags)
-        if not source.is_contiguous() or source.is_conj() or source.is_neg():
+        # What a hook gives may be overwritten by the next, or end with a temporary that owns it.
+        if self.hooks_met or not source.is_contiguous() or source.is_conj() or source.is_neg():
             source = source.clone()  # dense, with its dimensions in the same order in memory
         storage, start = source.untyped_storage(), source.storage_offset() * source.itemsize
         if storage.nbytes() != source.nbytes:

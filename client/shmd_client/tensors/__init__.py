@@ -16,6 +16,7 @@ from shmd_client.tensors.parts import hidden_in as hidden_in
 from shmd_client.tensors.parts import involves_a_segment as involves_a_segment
 from shmd_client.tensors.parts import storage_by_value as storage_by_value
 from shmd_client.tensors.parts import take_apart as take_apart
+from shmd_client.tensors.storage import bytes_of as bytes_of
 from shmd_client.tensors.storage import host_bytes as host_bytes
 from shmd_client.tensors.storage import private_storage as private_storage
 from shmd_client.tensors.storage import restore as restore
