@@ -215,7 +215,8 @@ def _fill(
     assert filled
     if init:
         init(filled)
-    filled.finish()
+    if init or build:
+        filled.finish()
     # Before publishing, so that nobody can see the name and then see it vanish.
     mapping = filled
     if readonly:
