@@ -73,6 +73,7 @@ _FEATURES = {
         "finished_groups": "torch.distributed.distributed_c10d._world.pg_map",
         "BackendType": "torch.distributed.ProcessGroup.BackendType",
         "get_backend": "torch.distributed.ProcessGroup._get_backend",
+        "start_coalescing": "torch.distributed.ProcessGroup._start_coalescing",
         "register_backend": "torch.distributed.ProcessGroup._register_backend",
         "set_default_backend": "torch.distributed.ProcessGroup._set_default_backend",
         "name_group": "torch.distributed.ProcessGroup._set_group_name",
