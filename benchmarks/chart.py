@@ -9,9 +9,9 @@ from benchmarks.measure import Row
 
 
 def draw(rows: Iterable[Row], path: str) -> None:
-    bars = {f"{row.work} / {row.speedup[0]}": row.speedup[1] for row in rows if row.speedup}
+    bars = {f"{r.work} / {r.peer}".replace("`", ""): r.speedup for r in rows if r.speedup}
     ratios = list(bars.values())
-    figure = Figure(figsize=(9, 0.8 + 0.19 * len(bars)), layout="constrained")
+    figure = Figure(figsize=(13, 0.8 + 0.19 * len(bars)), layout="constrained")
     axes = figure.subplots()
     colours = ["#2a6f97" if ratio >= 1 else "#d1603d" for ratio in ratios]
     axes.barh(list(bars), [ratio - 1 for ratio in ratios], left=1, color=colours)
@@ -19,7 +19,7 @@ def draw(rows: Iterable[Row], path: str) -> None:
     axes.set(xscale="log", ylim=(len(bars) - 0.4, -0.6))
     axes.set_xlabel("The peer's time over shmd's")
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.tick_params(labelsize=8)
+    axes.tick_params(labelsize=7)
     axes.grid(axis="x", alpha=0.3)
     # Text as text, and no date or random ids, so that a new chart differs only in its bars.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "shmd"}):

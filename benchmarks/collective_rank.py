@@ -15,6 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks import links
+from benchmarks.peers import GLOO, OPEN_MPI
 
 WORLD = MPI.COMM_WORLD
 # From `measure` in suites/distributed.py. The ranks are divided evenly among the nodes.
@@ -77,13 +78,28 @@ def collective(name: str, nbytes: int, gloo: dist.ProcessGroup, rounds: int) -> 
             lambda: WORLD.Reduce_scatter_block(array, piece),
         ),
     }[name]
-    contenders = {"shmd": through_torch(None), "gloo": through_torch(gloo)}
+    contenders = {"shmd": through_torch(None), GLOO: through_torch(gloo)}
     # Open MPI knows nothing of the daemons, and would use shared memory between the nodes.
     if len(NODES) == 1:
-        contenders["Open MPI"] = through_mpi
+        contenders[OPEN_MPI] = through_mpi
+    check_agreement(contenders, whole, part)
     if (name, nbytes, WORLD.size) == ("all_reduce", 4096, 2):
         contenders["a backend that does nothing"] = through_torch(Idle(0, 1))
     return medians(contenders, rounds)
+
+
+def check_agreement(contenders: dict[str, Callable[[], object]], *tensors: torch.Tensor) -> None:
+    """Whole numbers add up exactly in any order. It leaves zeros, whose sums never overflow."""
+    inputs = [torch.randint(100, tensor.shape, dtype=torch.uint8) for tensor in tensors]
+    wanted = None
+    for name, call in contenders.items():
+        for tensor, values in zip(tensors, inputs, strict=True):
+            tensor.copy_(values)
+        call()
+        wanted = wanted or [tensor.clone() for tensor in tensors]
+        assert all(map(torch.equal, tensors, wanted)), f"{name} and shmd gave different results"
+    for tensor in tensors:
+        tensor.zero_()
 
 
 def ddp_step(gloo: dist.ProcessGroup, rounds: int) -> dict[str, float]:
@@ -105,7 +121,7 @@ def ddp_step(gloo: dist.ProcessGroup, rounds: int) -> dict[str, float]:
 
         return step
 
-    contenders = {"shmd": stepper(None), "gloo": stepper(gloo)}
+    contenders = {"shmd": stepper(None), GLOO: stepper(gloo)}
     if WORLD.size == 2:
         contenders["no communication"] = stepper(gloo, silent=True)
     return medians(contenders, rounds)
@@ -117,6 +133,7 @@ def main() -> None:
     if node["network"]:
         links.enter(node["network"])
     torch.set_num_threads(1)
+    torch.manual_seed(WORLD.rank)
     store = f"file://{PLAN['store']}"
     dist.init_process_group("shmd", store, rank=WORLD.rank, world_size=WORLD.size)
     gloo, rounds = dist.new_group(backend="gloo"), PLAN["rounds"]

@@ -1,4 +1,4 @@
-"""The sample cache on JPEG files, beside no cache, a dict in each worker, and LMDB."""
+"""The sample cache on JPEG files, beside no cache, a dict in each worker, LMDB and np.memmap."""
 
 import contextlib
 import functools
@@ -7,6 +7,7 @@ import pickle
 import random
 import tempfile
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
@@ -14,37 +15,22 @@ from unittest import mock
 import lmdb
 import numpy as np
 import torch
-from PIL import Image
 
 import shmd
-from benchmarks.measure import Row, faster, medians, within
-from shmd_protos.units import format_size
+from benchmarks.measure import Row, faster, medians, memory, within
+from benchmarks.peers import keep_freed_pages
+from benchmarks.photos import FILES, Photos, make_photos
 from tests.harness.daemon import Daemon
 from tests.harness.memory import memory_of
 from tests.harness.rank import Rank
 
-FILES, SAMPLES, BATCH, WORKERS = 32, 512, 32, 2
+SAMPLES, BATCH, WORKERS = 512, 32, 2
 SAMPLE_BYTES = 224 * 224 * 3
-
-
-class Photos(torch.utils.data.Dataset):
-    """Files of ImageNet's usual size, decoded and resized. Each serves for several samples."""
-
-    def __init__(self, folder: Path, length: int = SAMPLES) -> None:
-        self.folder, self.length = folder, length
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        with Image.open(self.folder / f"{index % FILES}.jpg") as image:
-            resized = image.resize((224, 224), Image.Resampling.BILINEAR)
-        return torch.from_numpy(np.array(resized)), index
 
 
 class InDict(Photos):
     def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
+        super().__init__(folder, SAMPLES)
         self.samples: dict[int, tuple[torch.Tensor, int]] = {}
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
@@ -58,9 +44,9 @@ class InLmdb(Photos):
     """Each sample as a pickle of an array and a label, read with one transaction and one copy."""
 
     def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
+        super().__init__(folder, SAMPLES)
         self.path = str(folder / type(self).__name__)
-        photos = [Photos(folder)[index][0].numpy() for index in range(FILES)]
+        photos = [Photos(folder, FILES)[index][0].numpy() for index in range(FILES)]
         with lmdb.open(self.path, map_size=1 << 32) as store, store.begin(write=True) as writer:
             for index in range(SAMPLES):
                 writer.put(b"%d" % index, self.encode(photos[index % FILES], index))
@@ -88,13 +74,32 @@ class RawInLmdb(InLmdb):
         return torch.from_numpy(pixels.copy()), index
 
 
-def make_photos(folder: Path) -> None:
-    generator = np.random.default_rng(0)
-    for number in range(FILES):
-        coarse = Image.fromarray(generator.integers(216, size=(24, 32, 3), dtype=np.uint8))
-        grain = generator.integers(40, size=(375, 500, 1), dtype=np.uint8)
-        pixels = np.array(coarse.resize((500, 375))).clip(0, 215) + grain
-        Image.fromarray(pixels).save(folder / f"{number}.jpg", quality=90)
+class ViewsOfLmdb(RawInLmdb):
+    """Views of LMDB's own mapping, so that collation makes the only copy."""
+
+    @functools.cached_property
+    def reader(self) -> lmdb.Transaction:
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return super().reader
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        pixels = np.ndarray((224, 224, 3), np.uint8, self.reader.get(b"%d" % index))
+        return torch.from_numpy(pixels), index
+
+
+class InMemmap(Photos):
+    """Views of one array in a file, so that collation makes the only copy."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, SAMPLES)
+        photos = [Photos(folder, FILES)[index][0].numpy() for index in range(FILES)]
+        np.stack([photos[index % FILES] for index in range(SAMPLES)]).tofile(folder / "array")
+        shape = (SAMPLES, 224, 224, 3)
+        # As a plain array, since indexing the subclass runs Python code.
+        self.array = np.asarray(np.memmap(folder / "array", np.uint8, "c", shape=shape))
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return torch.from_numpy(self.array[index]), index
 
 
 def epoch_of(dataset: torch.utils.data.Dataset, **options: object) -> Callable[[], None]:
@@ -125,34 +130,57 @@ def rows() -> Iterator[Row]:
 
 def first_epoch(folder: Path) -> Iterator[Row]:
     def cold() -> None:
-        dataset = shmd.CachedDataset(Photos(folder), "cold", "1GiB")
+        dataset = shmd.CachedDataset(Photos(folder, SAMPLES), "cold", "1GiB")
         epoch_of(dataset)()
         assert dataset.cache.stats().misses == len(dataset.cache) == SAMPLES
         shmd.Client().remove("cold")
         dataset.cache.close()
 
-    ours, plain = medians(cold, epoch_of(Photos(folder)), rounds=5)
+    ours, plain = medians(cold, epoch_of(Photos(folder, SAMPLES)), rounds=5)
     yield within(f"First epoch of {SAMPLES:,} JPEGs", ours, "no cache", plain, 1.15)
 
 
 def warm_epoch(folder: Path) -> Iterator[Row]:
-    dataset = shmd.CachedDataset(Photos(folder), "warm", "1GiB")
-    work = f"Warm epoch of {SAMPLES:,} JPEGs"
+    dataset = shmd.CachedDataset(Photos(folder, SAMPLES), "warm", "1GiB")
+    # By peer, its dataset and the target.
+    peers = {
+        "LMDB of pickles": (InLmdb(folder), 1),
+        "LMDB of raw pixels, copied": (RawInLmdb(folder), 1),
+        "views of LMDB, decoded beforehand, under shmd's loader": (ViewsOfLmdb(folder), None),
+        "views of `np.memmap`, decoded beforehand, under shmd's loader": (InMemmap(folder), None),
+        "a dict in each worker": (InDict(folder), None),
+    }
+    sources = [source for source, _ in peers.values()]
+    plain = Photos(folder, SAMPLES)
+    assert len({checksum(source) for source in (plain, dataset, *sources)}) == 1
+
     # A dict is of no use unless its worker persists, so all workers do.
-    cached, plain, in_lmdb, raw_in_lmdb, in_dict = (
-        epoch_of(source, persistent_workers=True)
-        for source in (dataset, *(kind(folder) for kind in (Photos, InLmdb, RawInLmdb, InDict)))
+    cached = epoch_of(dataset, persistent_workers=True)
+    uncached, *others = (
+        epoch_of(source, persistent_workers=True, worker_init_fn=lambda _: keep_freed_pages())
+        for source in (plain, *sources)
     )
-    ours, theirs = medians(cached, plain, rounds=2)
-    yield faster(work, ours, "no cache", theirs, 5)
+    work = f"Warm epoch of {SAMPLES:,} cached JPEGs"
+    ours, theirs = medians(cached, uncached, rounds=2)
+    yield faster(work, ours, "decoding them again with Pillow, under shmd's loader", theirs, 5)
     # By then each worker's dict has nearly every sample.
     for _ in range(6):
-        in_dict()
-    ours, stored, raw, private = medians(cached, in_lmdb, raw_in_lmdb, in_dict, rounds=41)
-    yield faster(work, ours, "LMDB", stored, 1)
-    yield faster(work, ours, "LMDB of raw pixels", raw, 1)
-    yield faster(work, ours, "a dict in each worker", private, None)
+        others[-1]()
+    ours, *times = medians(cached, *others, rounds=31)
+    for (peer, (_, target)), theirs in zip(peers.items(), times, strict=True):
+        yield faster(work, ours, peer, theirs, target)
     dataset.cache.close()
+
+
+def checksum(dataset: torch.utils.data.Dataset) -> int:
+    """Of every pixel and label, in order."""
+    total = 0
+    for batch in shmd.DataLoader(
+        dataset, BATCH, num_workers=WORKERS, multiprocessing_context="fork"
+    ):
+        for tensor in batch:
+            total = zlib.crc32(tensor.numpy(), total)
+    return total
 
 
 def copies(daemon: Daemon, folder: Path) -> Iterator[Row]:
@@ -179,15 +207,12 @@ def copies(daemon: Daemon, folder: Path) -> Iterator[Row]:
         used = sum(memory_of(pid)["Pss_Shmem"] for pid in pids)
         for rank in ranks:
             rank.exit()
-    size = length * SAMPLE_BYTES
-    title, peer = "2 jobs of 2 ranks with 2 workers each, by PSS", f"one copy {format_size(size)}"
-    yield Row(
-        title, format_size(used), peer, f"{used / size:.3f} copies", "< 1.1", used < 1.1 * size
-    )
+    title = "2 jobs of 2 ranks with 2 workers each, by PSS"
+    yield memory(title, used, "one copy", length * SAMPLE_BYTES, under=1.1)
 
 
 def half(folder: Path) -> Iterator[Row]:
-    dataset = shmd.CachedDataset(Photos(folder), "half", SAMPLES * SAMPLE_BYTES // 2)
+    dataset = shmd.CachedDataset(Photos(folder, SAMPLES), "half", SAMPLES * SAMPLE_BYTES // 2)
     epoch = epoch_of(dataset)
     with dataset.cache as cache, warnings.catch_warnings():
         warnings.simplefilter("ignore", shmd.CacheFullWarning)
@@ -221,14 +246,14 @@ def hits() -> Iterator[Row]:
     with shmd.Client().cache("hits", "1GiB") as cache:
         tensor = cache.get(0, lambda: torch.ones(3, 224, 224, dtype=torch.uint8))
         ours, clone = medians(loop(cache.get, 0, None), loop(tensor.clone), rounds=11)
-        yield within("Hit on a 150 KB tensor", ours / calls, "clone()", clone / calls, 3)
+        yield within("Hit on a 150 KB tensor", ours / calls, "`clone()`", clone / calls, 3)
         small = {"100 bytes": bytes(100), "a dict of 100 bytes": {"path": "x" * 68, "label": 7}}
         for what, value in small.items():
             pickled = pickle.dumps(cache.get(what, lambda v=value: v))
             ours, loads = medians(
                 loop(cache.get, what, None), loop(pickle.loads, pickled), rounds=51
             )
-            yield within(f"Hit on {what}", ours / calls, "pickle.loads", loads / calls, 2)
+            yield within(f"Hit on {what}", ours / calls, "`pickle.loads`", loads / calls, 2)
 
 
 def many_items() -> Iterator[Row]:

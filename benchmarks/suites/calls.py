@@ -32,18 +32,19 @@ def rows() -> Iterator[Row]:
                 rounds=31,
                 calls=50,
             )
-        peer = "empty grpcio call"
+        peer = "an empty grpcio call"
         yield within("Create a small tensor", create, peer, empty, 2)
-        yield within("Create a small tensor with an init", filled, peer, empty, None)
+        yield within("Create a small tensor with an `init`", filled, peer, empty, None)
         yield within("Attach a small tensor", attach, peer, empty, 0.5)
         rate = crowd(daemon)
         yield Row(
             f"{CLIENTS} clients create small tensors at once",
             f"{rate:,.0f} a second",
-            f"{peer} {1 / empty:,.0f} a second",
+            peer,
             f"{1 / rate / empty:.2f}x the time",
             f">= {CREATES_A_SECOND:,} a second",
             rate >= CREATES_A_SECOND,
+            f"{1 / empty:,.0f} a second",
         )
 
 

@@ -1,99 +1,245 @@
-"""Saving and loading 1 GiB of state, beside torch.distributed.checkpoint."""
+"""Saving and loading state, beside torch.distributed.checkpoint at its defaults and at its best."""
 
 import collections
+import contextlib
 import os
+import resource
 import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 import shmd
-from benchmarks.measure import Row, faster, within
+from benchmarks.measure import Row, faster, memory, within
+from benchmarks.tensors import check_equal
 from shmd_protos.units import format_size
 from tests.harness.daemon import Daemon
 from tests.harness.group import World
 from tests.harness.memory import memory_of
 from tests.harness.training import writers_of
 
-SIZE, TENSORS, HISTORY = 1 << 30, 256, 2
+SIZE, TENSORS, HISTORY, ROUNDS = 1 << 30, 256, 2, 3
+# Each has a weight and a bias, and AdamW keeps three tensors for each of those.
+SMALL_LAYERS = 250
+COPY = "one `copy_` into warm memory"
+DEFAULTS = "`dcp.async_save`, at its defaults"
+BEST = "`dcp.async_save` in a process, with one shared-memory stager and plan caching"
+STAGING = f"{BEST}, and `use_async_staging`, until the call returns"
 
 
 def rows() -> Iterator[Row]:
     for ranks in (1, 2):
-        # Not in /tmp, which is often memory.
-        with (
-            Daemon() as daemon,
-            tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
-            World([daemon] * ranks, "gloo", timeout=300) as world,
-        ):
-            results = [rank.result(600) for rank in world.start(measure, folder).ranks]
-        times, pool, _ = results[0]
-        size = f"1 GiB, {ranks} rank{'s' * (ranks > 1)}"
-        yield within(f"Pause to save {size}", times["save"], "one copy_", times["copy"], 1.5)
-        yield faster(f"Pause to save {size}", times["save"], "dcp.async_save", times["async"], 5)
-        yield faster(f"Load {size}", times["load"], "dcp.load, cached", times["dcp.load"], 4)
-        yield within(f"Until on disk, {size}", times["disk"], "dcp.save", times["dcp.save"], 1.2)
-        copies, private = pool / SIZE, sum(result[2] for result in results)
-        work, target = f"Pool for checkpoints of {size}", f"<= {HISTORY + 1}"
-        met = round(copies, 1) <= HISTORY + 1
-        yield Row(work, format_size(pool), "", f"{copies:.2f} copies", target, met)
-        work, copies = f"Private memory for checkpoints of {size}", private / SIZE
-        yield Row(work, format_size(private), "", f"{copies:.2f} copies", "< 0.1", copies < 0.1)
+        yield from large_rows(ranks)
+    times, _ = run(measure_small, 1, SMALL_LAYERS)
+    work = f"Pause to save a model and AdamW of {8 * SMALL_LAYERS:,} small tensors"
+    yield within(work, times["save"], COPY, times[COPY], None)
+    for peer in (DEFAULTS, BEST, STAGING):
+        yield faster(work, times["save"], peer, times[peer], None)
 
 
-def measure(me, folder):
-    """The state is sharded. A time runs from one barrier to the next, so is the slowest rank's."""
-    torch.set_num_threads(max(len(os.sched_getaffinity(0)) // me.size, 1))
-    shards = [torch.ones(SIZE // 4 // TENSORS // me.size) for _ in range(TENSORS)]
+def large_rows(ranks: int) -> Iterator[Row]:
+    times, sizes = run(measure_large, ranks, SIZE)
+    size = f"1 GiB, {ranks} rank{'s' * (ranks > 1)}"
+    yield within(f"Pause to save {size}", times["save"], COPY, times[COPY], 1.5)
+    for peer, target in ((DEFAULTS, 5), (BEST, None), (STAGING, None)):
+        yield faster(f"Pause to save {size}", times["save"], peer, times[peer], target)
+    peer = "`dcp.load`, from the page cache"
+    yield faster(f"Load {size}", times["load"], peer, times["dcp.load"], 4)
+    peer = "`dcp.save`, at its defaults"
+    yield within(f"Until on disk, {size}", times["disk"], peer, times["dcp.save"], 1.2)
+    pool, private = sizes[0][0], sum(private for _, private in sizes)
+    work, copies = f"Pool for checkpoints of {size}", pool / SIZE
+    met = round(copies, 1) <= HISTORY + 1
+    yield Row(work, format_size(pool), "", f"{copies:.2f} copies", f"<= {HISTORY + 1}", met)
+    yield memory(f"Private memory for checkpoints of {size}", private, "one copy", SIZE, under=0.1)
+
+
+def run(measure: Callable[..., Any], ranks: int, size: int) -> tuple[dict[str, float], list[Any]]:
+    """The median of the slowest rank's times, and whatever else each rank returned."""
+    # Not in /tmp, which is often memory.
+    with (
+        Daemon() as daemon,
+        tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
+        World([daemon] * ranks, "gloo", timeout=300) as world,
+    ):
+        results = [rank.result(600) for rank in world.start(measure, folder, size).ranks]
+        for rank in world.ranks:
+            rank.exit()  # which ends dcp's process too
+    samples, others = zip(*results, strict=True)
+    times = {
+        name: statistics.median(map(max, zip(*(each[name] for each in samples), strict=True)))
+        for name in samples[0]
+    }
+    return times, list(others)
+
+
+class Contest:
+    """One rank's ways to save a state. Each save is on disk before the next one starts."""
+
+    def __init__(self, me: Any, folder: str, state: dict[str, Any]) -> None:
+        torch.set_num_threads(max(len(os.sched_getaffinity(0)) // me.size, 1))
+        # dcp's processes meet at this address, and keep a descriptor open for each staged tensor.
+        os.environ["MASTER_ADDR"] = "127.0.0.1"
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        self.state, self.ours, self.theirs = state, f"{folder}/ours", f"{folder}/theirs"
+        self.samples: dict[str, list[float]] = collections.defaultdict(list)
+        self.checkpoints = shmd.Checkpoints(self.ours, history=HISTORY)
+        self.options = {DEFAULTS: {}, BEST: best_options(False), STAGING: best_options(True)}
+
+    def timed(self, name: str, work: Callable[[], Any]) -> Any:
+        dist.barrier()
+        began = time.perf_counter()
+        result = work()
+        self.samples[name].append(time.perf_counter() - began)
+        return result
+
+    def warm_up_ours(self) -> None:
+        for step in range(HISTORY + 1):
+            self.checkpoints.save(step, self.state, persist=not step)
+
+    def warm_up_theirs(self) -> None:
+        """The first save with a stager makes its memory, and the first of all starts a process."""
+        for peer in (BEST, STAGING):
+            with stderr_discarded():
+                self.save_theirs(peer)
+            self.delete(self.theirs)
+        self.samples.clear()
+
+    def save_ours(self, step: int) -> None:
+        def until_on_disk() -> None:
+            self.timed("save", lambda: self.checkpoints.save(step, self.state))
+            self.checkpoints.wait()
+
+        self.timed("disk", until_on_disk)
+
+    def save_theirs(self, peer: str) -> None:
+        options = {"checkpoint_id": self.theirs, **self.options[peer]}
+        pending = self.timed(peer, lambda: dcp.async_save(self.state, **options))
+        (pending.upload_completion if peer == STAGING else pending).result()
+
+    def delete(self, path: str) -> None:
+        dist.barrier()
+        if dist.get_rank() == 0:
+            shutil.rmtree(path)
+        dist.barrier()
+
+
+@contextlib.contextmanager
+def stderr_discarded() -> Iterator[None]:
+    """dcp's process logs three lines a save to the stderr that it inherits."""
+    with open(os.dup(2), "w") as original, open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), 2)
+
+
+def best_options(use_async_staging: bool) -> dict[str, Any]:
+    """Pinning and non-blocking copies need a GPU."""
+    staging = StagingOptions(
+        use_pinned_memory=False,
+        use_shared_memory=True,
+        use_async_staging=use_async_staging,
+        use_non_blocking_copy=False,
+    )
+    return {
+        "async_checkpointer_type": AsyncCheckpointerType.PROCESS,
+        "async_stager": DefaultStager(staging),
+        "planner": dcp.DefaultSavePlanner(enable_plan_caching=True),
+    }
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+def measure_large(me: Any, folder: str, size: int) -> tuple[dict[str, list[float]], Any]:
+    """The state is sharded. Also returns the bytes in the pool, and this rank's private bytes."""
+    shards = [torch.full((size // 4 // TENSORS // me.size,), float(n)) for n in range(TENSORS)]
     warm = [shard.clone() for shard in shards]
     mesh = init_device_mesh("cpu", (me.size,))
     state = {
         f"layer {n}": DTensor.from_local(shard, mesh, [Shard(0)]) if me.size > 1 else shard
         for n, shard in enumerate(shards)
     }
-    samples = collections.defaultdict(list)
 
-    def timed(name, work):
-        dist.barrier()
-        began = time.perf_counter()
-        result = work()
-        dist.barrier()
-        samples[name].append(time.perf_counter() - began)
-        return result
-
-    def delete(path):
-        if me.rank == 0:
-            shutil.rmtree(path)
+    def check_load(name: str, load: Callable[[], object]) -> None:
+        for shard in shards:
+            shard.zero_()
+        contest.timed(name, load)
+        assert all(map(torch.equal, shards, warm)), f"{name} gave another state"
 
     before = memory_of()["Anonymous"]
-    checkpoints = shmd.Checkpoints(f"{folder}/ours", history=HISTORY)
-    for step in range(HISTORY + 1):
-        checkpoints.save(step, state, persist=not step)
+    contest = Contest(me, folder, state)
+    contest.warm_up_ours()
     private = memory_of()["Anonymous"] - before
     private += sum(memory_of(pid)["Anonymous"] for pid in writers_of(os.getpid()))
-    checkpoints.wait()
-    pool, theirs = 0, f"{folder}/theirs"
-    for step in range(10, 13):
-        # The pause is that of a save that persists, while the writers start on the same cores.
-        timed(
-            "disk",
-            lambda n=step: (timed("save", lambda: checkpoints.save(n, state)), checkpoints.wait()),
-        )
+    contest.checkpoints.wait()
+    contest.warm_up_theirs()
+    pool = 0
+    for turn in range(ROUNDS):
+        for shard in shards:
+            shard.add_(1)
+        contest.save_ours(step := 10 + turn)
         pool = max(pool, me.client.pools()[0].used)
-        delete(f"{folder}/ours/step-{step}")
+        contest.delete(f"{contest.ours}/step-{step}")
         for _ in range(2):
-            timed("copy", lambda: [to.copy_(shard) for to, shard in zip(warm, shards, strict=True)])
-            timed("load", lambda: checkpoints.load(state))
-        timed("dcp.save", lambda: dcp.save(state, checkpoint_id=theirs))
-        timed("dcp.load", lambda: dcp.load(state, checkpoint_id=theirs))
-        delete(theirs)
-        timed("async", lambda: dcp.async_save(state, checkpoint_id=theirs)).result()
-        delete(theirs)
-    return {name: statistics.median(times) for name, times in samples.items()}, pool, private
+            contest.timed(COPY, lambda: copy_all(warm, shards))
+            check_load("load", lambda: contest.checkpoints.load(state))
+        contest.timed("dcp.save", lambda: dcp.save(state, checkpoint_id=contest.theirs))
+        contest.delete(contest.theirs)
+        for place, peer in enumerate(contest.options):
+            contest.save_theirs(peer)
+            # Each turn loads what another of the peers saved.
+            if place == turn % len(contest.options):
+                check_load("dcp.load", lambda: dcp.load(state, checkpoint_id=contest.theirs))
+            contest.delete(contest.theirs)
+    return contest.samples, (pool, private)
+
+
+def measure_small(me: Any, folder: str, layers: int) -> tuple[dict[str, list[float]], None]:
+    model = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(layers)))
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def train() -> None:
+        model(torch.ones(32)).sum().backward()
+        optimizer.step()
+
+    def check_saved(path: str) -> None:
+        saved = {name: torch.empty_like(tensor) for name, tensor in model.state_dict().items()}
+        dcp.load({"model": saved}, checkpoint_id=path)
+        check_equal(saved, model.state_dict())
+
+    train()
+    tensors = [*model.state_dict().values()]
+    tensors += [tensor for kept in optimizer.state.values() for tensor in kept.values()]
+    assert len(tensors) == 8 * layers
+    warm = [tensor.clone() for tensor in tensors]
+    contest = Contest(me, folder, {"model": model, "optimizer": optimizer})
+    contest.warm_up_ours()
+    contest.checkpoints.wait()
+    contest.warm_up_theirs()
+    for turn in range(ROUNDS):
+        train()
+        contest.save_ours(step := 10 + turn)
+        contest.timed(COPY, lambda: copy_all(warm, tensors))
+        for place, peer in enumerate(contest.options):
+            contest.save_theirs(peer)
+            if place == turn % len(contest.options):
+                check_saved(contest.theirs)
+            contest.delete(contest.theirs)
+    check_saved(f"{contest.ours}/step-{step}")
+    return contest.samples, None

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from benchmarks import links
 from benchmarks.measure import Row, faster, within
-from benchmarks.peers import mpirun
+from benchmarks.peers import GLOO, OPEN_MPI, mpirun
 from tests.harness.daemon import Daemon
 
 # An operation, and the bytes of its whole tensor.
@@ -30,14 +30,14 @@ DDP = ("ddp", 0)
 # How many times faster than a peer shmd should be, by work, ranks and peer. On one node it should
 # also beat gloo everywhere.
 TARGETS = {
-    (("all_reduce", SMALL), 2, "gloo"): 30,
-    (("all_reduce", SMALL), 4, "Open MPI"): 1,
-    (("all_reduce", SMALL), 8, "Open MPI"): 1,
-    (("all_reduce", MEDIUM), 2, "gloo"): 12,
-    (("all_reduce", MEDIUM), 2, "Open MPI"): 1,
-    (("all_reduce", LARGE), 2, "gloo"): 2,
-    (("all_reduce", LARGE), 2, "Open MPI"): 1.5,
-    (DDP, 2, "gloo"): 1.3,
+    (("all_reduce", SMALL), 2, GLOO): 30,
+    (("all_reduce", SMALL), 4, OPEN_MPI): 1,
+    (("all_reduce", SMALL), 8, OPEN_MPI): 1,
+    (("all_reduce", MEDIUM), 2, GLOO): 12,
+    (("all_reduce", MEDIUM), 2, OPEN_MPI): 1,
+    (("all_reduce", LARGE), 2, GLOO): 2,
+    (("all_reduce", LARGE), 2, OPEN_MPI): 1.5,
+    (DDP, 2, GLOO): 1.3,
 }
 
 
@@ -56,13 +56,13 @@ def on_one_node(ranks: int, works: Sequence[Work], rounds: int) -> Iterator[Row]
     for work, times in zip(works, measure(ranks, works, rounds), strict=True):
         ours, label = times.pop("shmd"), f"{title(work)}, {ranks} ranks"
         for peer, theirs in times.items():
-            if (work, ranks, peer) == (("all_reduce", SMALL), 2, "Open MPI"):
+            if (work, ranks, peer) == (("all_reduce", SMALL), 2, OPEN_MPI):
                 row = within(label, ours, peer, theirs, 1.5)
-                yield dataclasses.replace(row, speedup=(peer, theirs / ours))
+                yield dataclasses.replace(row, speedup=theirs / ours)
             elif peer == "a backend that does nothing":
                 yield within(label, ours, peer, theirs, None)
             else:
-                target = TARGETS.get((work, ranks, peer), 1 if peer == "gloo" else None)
+                target = TARGETS.get((work, ranks, peer), 1 if peer == GLOO else None)
                 yield faster(label, ours, peer, theirs, target)
 
 
@@ -70,7 +70,7 @@ def over_loopback() -> Iterator[Row]:
     works = [*ALL_REDUCES, *((name, LARGE) for name in NAMES if name != "all_reduce")]
     for work, times in zip(works, measure(4, works, 7, [None, None]), strict=True):
         target = 1.1 if work == ("all_reduce", LARGE) else None
-        yield faster(f"{title(work)}, 2 nodes of 2", times["shmd"], "gloo", times["gloo"], target)
+        yield faster(f"{title(work)}, 2 nodes of 2", times["shmd"], GLOO, times[GLOO], target)
 
 
 def over_a_slow_link() -> Iterator[Row]:
@@ -78,7 +78,7 @@ def over_a_slow_link() -> Iterator[Row]:
     with links.limited_link("1gbit") as networks:
         (times,) = measure(4, [work], 3, networks)
     label = f"{title(work)}, 2 nodes of 2 at 1 Gbit/s"
-    yield faster(label, times["shmd"], "gloo", times["gloo"], 1.3)
+    yield faster(label, times["shmd"], "gloo, on that link", times[GLOO], 1.3)
 
 
 def title(work: Work) -> str:

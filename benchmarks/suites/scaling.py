@@ -48,10 +48,11 @@ def growth(measure: Callable[[Daemon, int], Costs], usual: int) -> Iterator[Row]
         yield Row(
             work.format(f"{10 * usual:,} {measure.__name__}"),
             show(many),
-            f"{usual:,} {measure.__name__} {show(few)}",
+            f"{usual:,} {measure.__name__}",
             f"{many / few:.1f}x the {cost}",
             f"<= {AT_MOST}x",
             many / few <= AT_MOST,
+            show(few),
         )
 
 
@@ -92,16 +93,16 @@ def tensors(daemon: Daemon, count: int) -> Costs:
 
     def share(me, count):
         original = model(count)
-        return own_costs("share a model of {}", lambda: me.client.share(original))
+        return own_costs("`share` a model of {}", lambda: me.client.share(original))
 
     def load(me, count):
         me.model = me.client.load(str(count), lambda: model(count), keep=60)
 
     def build(me, count):
-        return own_costs("load a model of {}, building it", lambda: load(me, count))
+        return own_costs("`load` a model of {}, building it", lambda: load(me, count))
 
     def find(me, count):
-        return own_costs("load a model of {}, already there", lambda: load(me, count))
+        return own_costs("`load` a model of {}, already there", lambda: load(me, count))
 
     costs = in_new_processes(daemon, count, share, build)
     # This one is so short that a single stall of the machine would decide it.
@@ -232,7 +233,9 @@ def ranks(daemon: Daemon, count: int) -> Costs:
         }
         before = daemon.used()
         return costs | {
-            ("init_process_group, {}", "time"): wall(join, f"file://{daemon.root}/store", rounds=1),
+            ("`init_process_group`, {}", "time"): wall(
+                join, f"file://{daemon.root}/store", rounds=1
+            ),
             ("The shared memory of a group of {}", "memory"): daemon.used() - before,
             ("100 all-reduces of 4 KiB, {}", "time"): wall(reduce, "small", 100),
             ("10 all-reduces of 1 MiB, {}", "time"): wall(reduce, "large", 10),

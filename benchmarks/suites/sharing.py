@@ -1,30 +1,32 @@
-"""Publishing, loading models and reading records."""
+"""Publishing, sharing many tensors and reading records."""
 
 import contextlib
+import functools
 import gc
 import pickle
 import random
 from collections.abc import Iterator
+from pathlib import Path
 
+import safetensors.torch
 import torch
 
 from benchmarks.measure import Row, faster, medians, within
-from benchmarks.peers import vineyard_client
+from benchmarks.peers import tmpfs_folders, vineyard_client
+from benchmarks.tensors import check_equal
 from shmd_protos.units import format_size
 from tests.harness.daemon import Daemon
 from tests.harness.memory import memory_of
 from tests.harness.rank import Rank
 
-MODEL = "distilbert/distilgpt2"
-HOLDERS = 4
+TENSORS = 10_000
 RECORDS = 1_000_000
 
 
 def rows() -> Iterator[Row]:
     with Daemon() as daemon:
         yield from publish(daemon)
-        yield from load(daemon)
-        yield from hold(daemon)
+        yield from many_tensors(daemon)
         yield from read_records(daemon)
 
 
@@ -47,55 +49,36 @@ def publish(daemon: Daemon) -> Iterator[Row]:
             lambda: channel.publish(layers),
             rounds=11,
         )
-    work = "publish 256 MiB, repeated"
-    yield within(work, whole, "copy_ into warm memory", plain, 1.5)
-    yield faster(work, whole, "Vineyard put", theirs, 1)
-    yield within(f"{work}, as 256 tensors", split, "copy_ into warm memory", plain, 1.5)
+    work = "`publish` 256 MiB, repeated"
+    yield within(work, whole, "one `copy_` into warm memory", plain, 1.5)
+    yield faster(work, whole, "Vineyard's `put`, on a local socket", theirs, 1)
+    yield within(f"{work}, as 256 tensors", split, "one `copy_` into warm memory", plain, 1.5)
 
 
-def model_builder():
-    """From a folder, so that the peer's time has no network in it."""
-    import huggingface_hub
-    import transformers
+def many_tensors(daemon: Daemon) -> Iterator[Row]:
+    client = daemon.client()
+    tensors = {f"layer {n}": torch.rand(32, 32) for n in range(TENSORS)}
 
-    huggingface_hub.utils.disable_progress_bars()
-    transformers.logging.disable_progress_bar()
-    files = ["config.json", "generation_config.json", "model.safetensors"]
-    folder = huggingface_hub.snapshot_download(MODEL, allow_patterns=files)
-    kind = transformers.GPT2LMHeadModel
-    return lambda: kind.from_pretrained(folder)
+    def through_file(folder: Path) -> dict[str, torch.Tensor]:
+        safetensors.torch.save_file(tensors, folder / "tensors")
+        return safetensors.torch.load_file(folder / "tensors")
 
+    def load() -> dict[str, torch.Tensor]:
+        return client.load("tensors", lambda: tensors, keep=60)
 
-def load(daemon: Daemon) -> Iterator[Row]:
-    client, build = daemon.client(), model_builder()
-    client.load("model", build, keep=60)
-    ours, theirs = medians(lambda: client.load("model", build), build, rounds=15)
-    client.remove("model")
-    yield faster("load distilgpt2, already there", ours, "from_pretrained", theirs, 10)
-
-
-def hold(daemon: Daemon) -> Iterator[Row]:
-    def start(me):
-        me.build = model_builder()
-
-    def use(me):
-        me.model = me.client.load("model", me.build)
-        for parameter in me.model.parameters():
-            parameter.detach().numpy().max()  # reads every page
-        return sum(parameter.nbytes for parameter in me.model.parameters())
-
-    with contextlib.ExitStack() as stack:
-        ranks = [
-            stack.enter_context(contextlib.closing(Rank(daemon.address))) for _ in range(HOLDERS)
-        ]
-        for rank in [rank.start(start) for rank in ranks]:
-            rank.result()
-        before = sum(memory_of(rank.pid)["Pss"] for rank in ranks)
-        size = max(rank.result() for rank in [rank.start(use) for rank in ranks])
-        grown = sum(memory_of(rank.pid)["Pss"] for rank in ranks) - before
-    work, copies = f"{HOLDERS} processes hold distilgpt2, by PSS", grown / size
-    peer = f"one copy {format_size(size)}"
-    yield Row(work, format_size(grown), peer, f"{copies:.3f} copies", "< 1.1", copies < 1.1)
+    with tmpfs_folders() as folders:
+        for copy in (client.share(tensors), load(), *map(through_file, folders)):
+            check_equal(copy, tensors)
+        del copy
+        writes = [functools.partial(through_file, folder) for folder in folders]
+        ours, *theirs = medians(lambda: client.share(tensors), *writes, rounds=5)
+        peer = "safetensors on a tmpfs, `save_file` and `load_file`"
+        yield faster(f"`share` {TENSORS:,} small tensors", ours, peer, min(theirs), None)
+        reads = [functools.partial(safetensors.torch.load_file, f / "tensors") for f in folders]
+        ours, *theirs = medians(load, *reads, rounds=5)
+        work = f"Get {TENSORS:,} small tensors, already on the node"
+        yield faster(work, ours, "safetensors on a tmpfs, `load_file`", min(theirs), None)
+    client.remove("tensors")
 
 
 def sample(number: int) -> dict:
@@ -139,5 +122,5 @@ def read_records(daemon: Daemon) -> Iterator[Row]:
 
     gc.collect()
     mine, plain, best = (time / 20_000 for time in medians(ours, theirs, theirs_hot, rounds=15))
-    yield within("Read a random record", mine, "pickle.loads of that item", plain, 2)
-    yield within("Read a random record", mine, "pickle.loads of one cached item", best, 2)
+    yield within("Read a random record", mine, "`pickle.loads` of that item", plain, 2)
+    yield within("Read a random record", mine, "`pickle.loads` of one cached item", best, 2)

@@ -25,7 +25,7 @@ from tests.harness.waiting import wait_for
 
 NODES, TENSORS = 4, 64
 CLONE_NEWNET = 0x40000000
-BARE, OBJECTS = "dist.broadcast", "broadcast_object_list"
+BARE, OBJECTS = "`dist.broadcast`, on gloo", "`broadcast_object_list`, on gloo"
 TARGETS = {BARE: 0.85, OBJECTS: 2}
 
 
