@@ -4,12 +4,12 @@ The layers above supply the actions when they are imported. This module imports 
 process pays only for the features that it uses.
 """
 
+import _thread
 import contextlib
 import enum
 import multiprocessing.util
 import os
 import sys
-import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -56,8 +56,9 @@ class _Closable(Protocol):
 
 
 # Held while this process has a descriptor that a child must not get: a socket not yet tracked, or a
-# lease not yet mapped. fork() waits for it, so never block while holding it.
-no_fork = threading.RLock()
+# lease not yet mapped. fork() waits for it, so never block while holding it. It is not
+# threading's, which gevent turns into a lock that the hub, and so a finalizer there, cannot wait for.
+no_fork = _thread.RLock()
 
 # `os.getpid()` without the system call. It is still the parent's while fork hooks that were
 # registered before shmd's are running, so code that a destructor can reach must not rely on it.

@@ -1,10 +1,12 @@
 """Lets one call at a time work on checkpoints, though a signal's handler may want to save."""
 
+import _thread
 import contextlib
 import signal
 import threading
 from collections.abc import Iterator
 
+from shmd_client import greenlets
 from shmd_protos.errors import InvalidRequest
 
 # What schedulers and people send to say that a job is about to end.
@@ -13,10 +15,15 @@ _WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, sign
 
 class Turns:
     def __init__(self) -> None:
-        self._lock, self._taken = threading.RLock(), False
+        self._lock = _thread.RLock()
+        # The thread or greenlet whose turn it is, or 0.
+        self._taken = 0
 
     @contextlib.contextmanager
     def take(self) -> Iterator[None]:
+        me = greenlets.current()
+        if greenlets.present():  # the lock lets all of one thread's greenlets in
+            greenlets.wait_until(lambda: self._taken in (0, me))
         with _handlers_put_off(), self._lock:
             if self._taken:
                 raise InvalidRequest(
@@ -24,10 +31,10 @@ class Turns:
                     "signal's handler set a flag, and save from the training loop."
                 )
             try:
-                self._taken = True
+                self._taken = me
                 yield
             finally:
-                self._taken = False
+                self._taken = 0
 
 
 @contextlib.contextmanager

@@ -4,13 +4,12 @@ import contextlib
 import json
 import logging
 import os
-import select
 import socket
 import subprocess
 import sys
 import weakref
 
-from shmd_client import children, process
+from shmd_client import children, greenlets, process
 from shmd_client.checkpoints import writer_main
 from shmd_client.checkpoints.disk import CheckpointError
 from shmd_client.checkpoints.parts import Part
@@ -56,8 +55,7 @@ class Writer:
                     start_new_session=True,
                 )
         self._socket.setblocking(False)
-        self._poll = select.poll()
-        self._poll.register(self._socket, select.POLLIN)
+        self._poll = greenlets.Poll(self._socket.fileno())
         self.pid = self._process.pid
         # The numbers of the last job that it was sent, and of the last that it has done.
         self.sent = self.done = 0

@@ -10,7 +10,7 @@ import sys
 import time
 import urllib.parse
 
-from shmd_client import children
+from shmd_client import children, greenlets
 from shmd_client.transport.sockets import DescriptorConnection, uninherited_socket
 from shmd_protos.address import SYSTEM_FOLDER, Address
 from shmd_protos.errors import DaemonUnavailable, InvalidRequest
@@ -74,7 +74,7 @@ def start_daemon(address: Address) -> None:
             waited = time.monotonic() - began
             if waited > _START_SECONDS or _take(turn, address, int(waited / _TURN_SECONDS)):
                 break
-            time.sleep(0.02)
+            greenlets.sleep(0.02)
         if nobody_listens(address):
             _launch(address)
 

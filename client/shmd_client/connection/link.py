@@ -1,5 +1,6 @@
 """Calls to one daemon: connecting, saying hello and goodbye, and retrying across its restarts."""
 
+import _thread
 import contextlib
 import contextvars
 import errno
@@ -14,7 +15,7 @@ from typing import Any, TypeVar, cast
 
 from google.protobuf.message import Message
 
-from shmd_client import process
+from shmd_client import greenlets, process
 from shmd_client.connection.discovery import find_daemon, nobody_listens, start_daemon
 from shmd_client.connection.presence import Presence, describe_this_process
 from shmd_client.transport.locking import if_free
@@ -108,12 +109,13 @@ class Link:
         self._presence: Presence | None = None
         # Which presence took the place of the one with each token. The first is under "".
         self._successors: dict[str, Presence] = {}
-        self._hello_lock = threading.RLock()
+        # A thread's greenlets all get in. One of gevent's could not be waited for in its hub.
+        self._hello_lock = _thread.RLock()
         self._idle_grpc: list[GrpcConnection] = []
         self._idle_descriptor: list[DescriptorConnection] = []
         # The ids of requests that this process has given up, of which the daemon has yet to hear.
         self._abandoned: list[str] = []
-        self._pursuing = threading.Lock()
+        self._pursuing = greenlets.thread_lock()
         self._silent_until = 0.0
         # Until then, or the next hello, silence is that of a server which has yet to start.
         self._restarting_until = 0.0
@@ -209,7 +211,12 @@ class Link:
             if self._abandoned and not self._pursuing.locked():
                 # No thread starts at exit, which gives everything up anyway.
                 with contextlib.suppress(RuntimeError):
-                    threading.Thread(target=self._pursue, name="shmd-abandon", daemon=True).start()
+                    if greenlets.present():  # Thread.start would switch, which the hub may not
+                        greenlets.start_thread(self._pursue, ())
+                    else:
+                        threading.Thread(
+                            target=self._pursue, name="shmd-abandon", daemon=True
+                        ).start()
 
     def report_abandoned(self, timeout: float = 0.0) -> None:
         """Every call starts with this. If it fails here, it has nothing of its own to give up."""
@@ -307,7 +314,7 @@ class Link:
         failures = 0
         while self._abandoned and failures < _PURSUITS and self._pursuing.acquire(blocking=False):
             try:
-                time.sleep(_BRIEF)
+                greenlets.sleep(_BRIEF)
                 self._flush_abandoned(math.inf)
                 failures = 0
             except (OSError, errors.ShmdError) as error:
@@ -485,7 +492,7 @@ class Link:
                 # fault. It counts a little, in case the daemon keeps dying.
                 spent += min(time.monotonic() - now, patience / 10)
             tried, left = time.monotonic(), max(patience - spent, patience / 5)
-            time.sleep(pause)
+            greenlets.sleep(pause)
             pause = min(2 * pause + 0.002, 0.05)
 
 

@@ -7,7 +7,6 @@ and a process. The process's arguments are the first sign of which of those belo
 import contextlib
 import os
 import queue
-import select
 import socket
 import time
 import weakref
@@ -15,6 +14,7 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from shmd_client import greenlets
 from shmd_client.connection.discovery import find_daemon
 from shmd_client.connection.link import link_to
 from shmd_client.loader import batches, picklers, worker_main
@@ -117,11 +117,11 @@ class Workers:
         # By descriptor, the number of the worker at the other end.
         self._numbers: dict[int, int] = {}
         self._retired: set[int] = set()
-        self._poll = select.poll()
+        self._poll = greenlets.Poll()
         # Workers see a byte on theirs when they are to stop, and EOF when this process is gone.
         self._done, self._far_done = socket.socketpair()
         self._alarm, self._far_alarm = socket.socketpair()
-        self._poll.register(self._alarm, select.POLLIN)
+        self._poll.register(self._alarm.fileno())
         ends = self._done, self._far_done, self._alarm, self._far_alarm
         self._close_sockets = weakref.finalize(self, _close, self._pid, self._sockets, ends)
         self._close_sockets.atexit = False
@@ -146,7 +146,7 @@ class Workers:
         self._processes.append(process)
         self._spares.append(Spares())
         self._sockets.append(FramedSocket(near_end))
-        self._poll.register(near_end, select.POLLIN)
+        self._poll.register(near_end.fileno())
         return number, Worker(self, process, ends)
 
     def send(self, worker: int, task: Any) -> None:

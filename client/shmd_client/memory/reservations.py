@@ -9,13 +9,14 @@ user can forge one. Its offset says which cgroup it is for, and its length how m
 """
 
 import contextlib
+import contextvars
 import fcntl
 import random
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
+from shmd_client import greenlets
 from shmd_client.connection.link import Link, ignore_reply
 from shmd_protos import locks
 from shmd_protos.errors import ShmdError, out_of_memory
@@ -39,8 +40,8 @@ _SLOTS = (1 << 24) - 1
 
 # The module's own generator is the user's, and every rank may have given it the same seed.
 _random = random.SystemRandom()
-# What `reserve_ahead` has set aside for this thread's next `reserve`.
-_ahead = threading.local()
+# What `reserve_ahead` has set aside for the next `reserve` of this thread or greenlet.
+_ahead = contextvars.ContextVar["_Reservation | None"]("ahead", default=None)
 
 
 @contextlib.contextmanager
@@ -49,7 +50,8 @@ def reserve(link: Link, nbytes: int, size: int, what: str) -> Iterator[Callable[
 
     Yields a function to call with what is still to be taken, which checks the headroom again.
     """
-    ahead = vars(_ahead).pop("reservation", None)
+    if ahead := _ahead.get():
+        _ahead.set(None)
     reservation = ahead or _Reservation(link, size, what)
     try:
         (reservation.renew if ahead else reservation.admit)(nbytes)
@@ -68,10 +70,11 @@ def reserve_ahead(link: Link, size: int, what: str, freed: Mapping[int, int]) ->
     try:
         reservation.expected = freed
         reservation.admit(size)
-        reservation.expected, _ahead.reservation = {}, reservation
+        reservation.expected = {}
+        _ahead.set(reservation)
         yield
     finally:
-        _ahead.reservation = None
+        _ahead.set(None)
         reservation.withdraw()
 
 
@@ -157,7 +160,7 @@ class _Reservation:
         with contextlib.suppress(ShmdError):
             self._link.exchange(wire.DescriptorRequest(trim=wire.Trim()), ignore_reply)
         # Of two that stood in each other's way, one is then first.
-        time.sleep(_random.uniform(0.005, 0.035))
+        greenlets.sleep(_random.uniform(0.005, 0.035))
 
 
 def _row(cgroup_id: int) -> int:

@@ -5,11 +5,12 @@ child and has one thread under torchrun, and an executor refuses work while Pyth
 """
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from shmd_client import process
+from shmd_client import greenlets, process
 
 T = TypeVar("T")
 
@@ -21,8 +22,8 @@ _callers: dict[int, int] = {}
 
 
 def caller() -> int:
-    """This thread's id, or that of the thread that it works for. A finalizer may run in either."""
-    me = threading.get_ident()
+    """This thread's or greenlet's id, or that of the one it works for. A finalizer runs in any."""
+    me = greenlets.current()
     return _callers.get(me, me)
 
 
@@ -51,13 +52,17 @@ def for_each(work: Callable[[T], object], jobs: Iterable[T], worth: int) -> None
     if process.no_fork._is_owned():  # type: ignore[attr-defined]
         worth = 1
     wanted = min(len(os.sched_getaffinity(0)), worth, _MAX_THREADS) if worth > 1 else 1
-    locks = [threading.Lock() for _ in range(wanted - 1)]
+    locks = [greenlets.thread_lock() for _ in range(wanted - 1)]
     # A handler may also have interrupted `threading` itself, inside a lock that a new thread needs.
     # Then a daemon thread still starts, but does not run or end until the handler has returned.
-    threads = [threading.Thread(target=assist, args=(lock,), daemon=True) for lock in locks]
+    threads: list[threading.Thread] = []
     try:
-        for thread in threads:
-            thread.start()
+        for lock in locks:
+            if "gevent" in sys.modules:  # whose threads are greenlets, which share one core
+                greenlets.start_thread(assist, (lock,))
+            else:
+                threads.append(threading.Thread(target=assist, args=(lock,), daemon=True))
+                threads[-1].start()
     except RuntimeError:
         pass  # at the limit on threads: those that did start do it all
     finally:

@@ -11,6 +11,7 @@ from shmd_client.connection.link import ignore_reply
 from shmd_client.memory import backing, threads
 from shmd_client.memory.mapping import Mapping
 from shmd_client.sharing.cache_values import Encoded
+from shmd_client.sync import cooperative
 from shmd_client.transport.sockets import Descriptor
 from shmd_protos.errors import NotFound, OutOfMemory, ShmdError
 from shmd_protos.units import format_size
@@ -89,7 +90,7 @@ class Growth:
                     core.store(word, token)
                     break
                 if theirs := core.load(word):
-                    core.wait_while(word, theirs, wakeup, left, lambda: None)
+                    cooperative.wait_while(word, theirs, wakeup, left, lambda: None)
             yield
         finally:
             core.replace(word, token, 0)

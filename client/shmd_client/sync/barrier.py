@@ -4,10 +4,11 @@ import os
 import threading
 from typing import Any, NoReturn, cast
 
-from shmd_client import native
+from shmd_client import greenlets, native
 from shmd_client.connection.link import Link, new_id
 from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.mapping import Mapping
+from shmd_client.sync import cooperative
 from shmd_client.sync.handle import held
 from shmd_client.sync.primitive import Primitive, describe, parse_count
 from shmd_client.sync.roster import Role, Roster, end_of_slots, slots_for
@@ -77,7 +78,8 @@ class Barrier(Primitive):
         seconds = self.timeout if timeout is None else self._seconds(timeout)
         if self._party != presence.key:
             self._become_party()
-        index = native.core.barrier_wait(
+        wait = cooperative.barrier_wait if greenlets.present() else native.core.barrier_wait
+        index = wait(
             mapping.address, self.parties, self._slots, presence.probe,
             seconds, self._inspect, self._check,
         )  # fmt: skip

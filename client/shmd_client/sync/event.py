@@ -1,6 +1,7 @@
 """A flag that processes wait for."""
 
 from shmd_client import native
+from shmd_client.sync import cooperative
 from shmd_client.sync.primitive import Primitive
 from shmd_protos.errors import Timeout
 
@@ -29,7 +30,7 @@ class Event(Primitive):
         mapping, seconds = self.mapping, self._seconds(timeout)
         word = mapping.address
         state = native.core.load(word)
-        if state & 1 or native.core.wait_while(word, state, word + _WAKEUP, seconds, self._check):
+        if state & 1 or cooperative.wait_while(word, state, word + _WAKEUP, seconds, self._check):
             return True
         if timeout is None:
             raise Timeout(self._waited(seconds, "a process to set it"))

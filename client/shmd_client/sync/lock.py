@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from shmd_client import native, process
 from shmd_client.memory.mapping import Mapping
+from shmd_client.sync import cooperative
 from shmd_client.sync.primitive import Primitive, describe
 from shmd_protos.errors import InvalidRequest, PeerDied, Timeout
 
@@ -139,7 +140,7 @@ class Lock(Primitive):
             if owner == self._presence.key and seconds and _would_wait_for_itself(mapping):
                 return owner
             try:
-                if not native.core.wait_while(word, owner, word + _WAKEUP, left, check):
+                if not cooperative.wait_while(word, owner, word + _WAKEUP, left, check):
                     return owner
             except _OwnerDied:
                 if recover and self._take(word, owner, attempt):

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmd_client import native
+from shmd_client import greenlets, native
 from shmd_client.adapters import tensors
 from shmd_client.connection.link import call_timeout
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
-from shmd_client.sync import message
+from shmd_client.sync import cooperative, message
 from shmd_client.sync.primitive import Primitive, parse_count
 from shmd_protos.errors import InvalidRequest, NotFound, Timeout
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -127,9 +127,10 @@ class Queue(Primitive):
 
     def _receive(self, mapping: Mapping, seconds: float) -> Any:
         presence, began, left = self._presence, time.monotonic(), seconds
+        get = cooperative.queue_get if greenlets.present() else native.core.queue_get
         while True:
             ring = self._head
-            result = native.core.queue_get(
+            result = get(
                 mapping.address, self.maxsize, presence.key, presence.probe,
                 ring.id, ring.address, ring.capacity, left, self._check, _new_storage, self._redeem,
             )  # fmt: skip
@@ -160,9 +161,10 @@ class Queue(Primitive):
 
     def _send(self, mapping: Mapping, parts: list[Any], seconds: float) -> None:
         presence, began, left = self._presence, time.monotonic(), seconds
+        put = cooperative.queue_put if greenlets.present() else native.core.queue_put
         while True:
             ring = self._tail
-            result = native.core.queue_put(
+            result = put(
                 mapping.address, self.maxsize, presence.key, presence.probe,
                 ring.id, ring.address, ring.capacity, left, self._check, parts,
             )  # fmt: skip
@@ -188,7 +190,8 @@ class Queue(Primitive):
         fresh = segments.allocate(mapping.link, spec)
         ticket = segments.lend(fresh, mapping.segment.id)
         fresh.whole().data[: len(ticket)] = ticket.encode()
-        if native.core.queue_extend(
+        extend = cooperative.queue_extend if greenlets.present() else native.core.queue_extend
+        if extend(
             mapping.address, self.maxsize, self._presence.key, self._presence.probe,
             full.id, full.address, full.capacity, 0.0, self._check, fresh.segment.id,
         ):  # fmt: skip

@@ -1,7 +1,6 @@
 """gRPC calls over HTTP/2, one at a time, with no threads. grpcio is not safe across fork."""
 
 import contextlib
-import select
 import socket
 import urllib.parse
 from collections.abc import Callable
@@ -73,7 +72,7 @@ class GrpcConnection(Socket):
         """Sends a Submission, and returns once `answered_on` has input."""
         check_length(body)
         self.busy = answered_on.busy = True
-        self._poll.register(answered_on.raw, select.POLLIN)
+        self._poll.register(answers := answered_on.raw.fileno())
         try:
             reply = self._submissions = self._submissions or self._start("Submit", "")
             self._send(reply, frame(body), patience, last=False)
@@ -87,7 +86,7 @@ class GrpcConnection(Socket):
             if not answered_on.has_input():
                 raise ConnectionResetError(str(error) or repr(error)) from error
         finally:
-            self._poll.unregister(answered_on.raw)
+            self._poll.unregister(answers)
 
     def _start(self, method: str, token: str) -> _Reply:
         reply = _Reply(self._h2.get_next_available_stream_id())

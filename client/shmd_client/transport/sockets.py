@@ -3,13 +3,12 @@
 import contextlib
 import errno
 import math
-import select
 import socket
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from shmd_client import native, process
+from shmd_client import greenlets, native, process
 from shmd_protos import errors
 from shmd_protos.address import DESCRIPTOR_SOCKET, Address, peer_of
 from shmd_protos.framing import parse_reply, send_packet
@@ -26,6 +25,9 @@ T = TypeVar("T")
 # Gets a reply and its descriptors, which are closed when it returns. It must not block.
 Use = Callable[[wire.DescriptorReply, list[int]], T]
 
+# gevent's own would wait where this one raises BlockingIOError, and serves only one thread.
+_PlainSocket: type[socket.socket] = greenlets.original("socket", "socket")
+
 _EVEN_IF_CLOSED = contextlib.suppress(BrokenPipeError)
 
 
@@ -35,7 +37,7 @@ class Silence(Exception):
 
 def uninherited_socket(kind: socket.SocketKind) -> socket.socket:
     with process.no_fork:
-        made = socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
+        made = _PlainSocket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
         process.close_in_children(made)
     return made
 
@@ -53,8 +55,7 @@ class Socket:
         # From before a request is sent until its reply has been read. If the call ends in between,
         # the connection must be closed, or the next call would get this one's reply.
         self.busy = False
-        self._poll = select.poll()
-        self._poll.register(self.raw, select.POLLIN)
+        self._poll = greenlets.Poll(self.raw.fileno())
 
     def has_input(self) -> bool:
         """Or has been closed by the other side."""

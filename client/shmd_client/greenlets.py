@@ -1,0 +1,131 @@
+"""Waiting in a process that uses gevent, where a wait must let the thread's other greenlets run.
+
+gevent may patch the standard library before shmd is imported or after, as gunicorn does with
+`--preload`. So shmd uses the original sockets, locks and `poll` in either case, and asks at each
+wait whether this thread has gevent's hub. A greenlet is then switched out only where shmd waits.
+Nothing here imports gevent unless the program has.
+"""
+
+import contextlib
+import contextvars
+import importlib
+import math
+import select
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+# A wait for shared memory looks again after a tenth of the time that it has lasted, within these.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.02
+# As often as a native wait looks at its peers.
+_CHECK_SECONDS = 0.05
+
+_stay_until = contextvars.ContextVar("stay_until", default=0.0)
+
+
+def original(module: str, name: str) -> Any:
+    """A part of the standard library, as it is without gevent's patches."""
+    if get_original := getattr(sys.modules.get("gevent.monkey"), "get_original", None):
+        return get_original(module, name)
+    return getattr(importlib.import_module(module), name)
+
+
+# Starts a thread that runs while this one is busy or blocked, which a greenlet would not.
+start_thread: Callable[[Callable[..., object], tuple[Any, ...]], int]
+start_thread = original("_thread", "start_new_thread")
+thread_lock: Callable[[], threading.Lock] = original("_thread", "allocate_lock")
+
+_sleep = original("time", "sleep")
+_poll = original("select", "poll")
+
+
+def present() -> bool:
+    """Whether this thread may have other greenlets. It has none until gevent has made its hub."""
+    return "gevent" in sys.modules and _hub() is not None
+
+
+def current() -> int:
+    """The id of this greenlet, or of this thread if it has none."""
+    return id(sys.modules["gevent"].getcurrent()) if present() else threading.get_ident()
+
+
+def sleep(seconds: float) -> None:
+    (sys.modules["gevent"].sleep if _may_switch() else _sleep)(seconds)
+
+
+def wait_until(
+    ready: Callable[[], object], seconds: float = math.inf, check: Callable[[], object] = bool
+) -> bool:
+    """Whether `ready()` came true in time. `check` runs now and then, and at the end of that time.
+
+    This polls, because the hub cannot wait for a futex, and a thread for each waiter would undo
+    what greenlets are for.
+    """
+    began = checked = time.monotonic()
+    while not ready():
+        now = time.monotonic()
+        left = began + seconds - now
+        if left <= 0 or now - checked > _CHECK_SECONDS:
+            check()
+            checked = now
+        if left <= 0:
+            return False
+        sleep(min(max((now - began) / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE, left))
+    return True
+
+
+@contextlib.contextmanager
+def without_switching(seconds: float) -> Iterator[None]:
+    """For so long, a `Poll` in the block holds up the thread, and so no Timeout or kill can come."""
+    token = _stay_until.set(time.monotonic() + seconds)
+    try:
+        yield
+    finally:
+        _stay_until.reset(token)
+
+
+class Poll:
+    """As `select.poll`, for input. gevent's own is tied to one thread, and switches even at 0 ms."""
+
+    def __init__(self, *descriptors: int) -> None:
+        self._poll = _poll()
+        self._descriptors: set[int] = set()
+        for descriptor in descriptors:
+            self.register(descriptor)
+
+    def register(self, descriptor: int) -> None:
+        self._poll.register(descriptor, select.POLLIN)
+        self._descriptors.add(descriptor)
+
+    def unregister(self, descriptor: int) -> None:
+        self._poll.unregister(descriptor)
+        self._descriptors.discard(descriptor)
+
+    def poll(self, milliseconds: float) -> list[tuple[int, int]]:
+        if milliseconds and _may_switch():
+            staying = 1000 * (_stay_until.get() - time.monotonic())
+            events: list[tuple[int, int]] = self._poll.poll(min(max(staying, 0), milliseconds))
+            if events or staying >= milliseconds:
+                return events
+            cooperative = importlib.import_module("gevent.select").poll()
+            for descriptor in self._descriptors:
+                cooperative.register(descriptor, select.POLLIN)
+            cooperative.poll(milliseconds)
+            milliseconds = 0
+        events = self._poll.poll(milliseconds)
+        return events
+
+
+def _hub() -> object:
+    # `gevent.get_hub` would make one. Another thread may be halfway through importing gevent.
+    find = getattr(sys.modules.get("gevent.hub"), "_get_hub", None)
+    return find and find()
+
+
+def _may_switch() -> bool:
+    """Not in the hub itself, where signal handlers and finalizers may run."""
+    if "gevent" not in sys.modules or (hub := _hub()) is None:
+        return False
+    return hub is not sys.modules["gevent"].getcurrent()
