@@ -61,7 +61,7 @@ class _Surveyor(IntoSegment):
         except Exception:
             reduced = ""
         if isinstance(reduced, str):
-            reduced = None, (), gc.get_referents(obj)
+            reduced = None, (), _referents(obj)
         _, arguments, state, items, entries = (*reduced, None, None, None)[:5]
         attributes = None if isinstance(obj, np.ndarray) else getattr(obj, "__dict__", None)
         hidden = tensors.hidden_in(obj) if torch_is_imported() else None
@@ -73,6 +73,14 @@ class _Surveyor(IntoSegment):
             items,
             entries,
         )
+
+
+def _referents(obj: object) -> list[Any]:
+    found = gc.get_referents(obj)
+    if isinstance(obj, types.FrameType):
+        # In Python 3.10 a generator's frame refers to all the variables of its module.
+        return [one for one in found if one is not obj.f_globals and one is not obj.f_builtins]
+    return found
 
 
 def _contents(obj: Any) -> Any:
