@@ -36,8 +36,15 @@ def interrupt(call, handler, wanted):
             signal.raise_signal(signal.SIGUSR1)
         return trace
 
-    signal.signal(signal.SIGUSR1, lambda *_: handler())
-    faulthandler.dump_traceback_later(30, exit=True, file=sys.__stderr__)
+    def expect_progress():
+        faulthandler.dump_traceback_later(30, exit=True, file=sys.__stderr__)
+
+    def handle(*_):
+        expect_progress()  # or hundreds of handlers on a busy machine would add up to a hang
+        handler()
+
+    signal.signal(signal.SIGUSR1, handle)
+    expect_progress()
     sys.settrace(trace)
     try:
         return call()

@@ -99,7 +99,9 @@ def test_it_behaves_as_a_dicts_setdefault(client, steps):
         assert len(cache) == len(model)
 
 
-BAD_KEYS = [None, 1.0, True, np.True_, [1], (1, None), ((1,),), bytearray(1), np.arange(2), {1}]
+BAD_KEYS = [None, 1.0, True, [1], (1, None), ((1,),), bytearray(1), np.arange(2), {1}]
+if not hasattr(np.True_, "__index__"):  # earlier releases of NumPy offer it as an integer
+    BAD_KEYS.append(np.True_)
 
 
 def test_a_bad_key_or_build_is_refused(cache):
@@ -228,9 +230,10 @@ def test_it_needs_no_torch(client):
         cache = shmd.Client({client.address!r}).cache("/no-torch", "4MiB")
         for _ in range(2):
             assert cache.get(0, lambda: (numpy.arange(3), 1))[0].tolist() == [0, 1, 2]
-        # Its class says that it is from numpy.rec, which nothing has imported.
+        # In NumPy 2 its class says that it is from numpy.rec, which nothing has imported.
         cache.get(1, lambda: numpy.arange(3).view(numpy.recarray))
-        assert "numpy.rec" in sys.modules and type(cache.get(1, None)) is numpy.recarray
+        assert numpy.recarray.__module__ in sys.modules
+        assert type(cache.get(1, None)) is numpy.recarray
         assert cache.stats().hits == 2 and "torch" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)

@@ -43,12 +43,15 @@ def test_loaders_that_share_a_context_run_side_by_side(daemon):
     assert daemon.metric("shmd_client_crashes_total") == 0
 
 
-def test_threads_share_a_context(some_daemon):
-    context = shmd.loader_context("fork")
-    # Not an executor: a process that is forked from one of its threads exits with an error.
-    with ThreadPool(3) as pool:
-        epochs = pool.map(lambda _: epoch(loader_with(context, timeout=60)), range(6))
-        assert epochs == [EPOCH] * 6
+def test_threads_share_a_context(client, rank):
+    def epochs(me):
+        context = shmd.loader_context("fork")
+        # Not an executor: a process that is forked from one of its threads exits with an error.
+        with ThreadPool(3) as pool:
+            return pool.map(lambda _: epoch(loader_with(context, timeout=60)), range(6))
+
+    # Not in this process: once another test has used filelock, it lets no two threads fork at once.
+    assert rank(client).run(epochs) == [EPOCH] * 6
 
 
 def test_an_iterator_that_is_kept_after_its_epoch_holds_nothing(daemon):
@@ -71,9 +74,13 @@ def test_a_copy_of_a_loader_in_use_works_as_the_original(some_daemon, clone, met
 
 
 def test_a_context_can_be_logged_with_a_runs_settings():
+    default = shmd.loader_context("spawn")
+    if sys.version_info < (3, 11):  # whose dataclasses take no dict as a default, hashable or not
+        default = dataclasses.field(default_factory=lambda: shmd.loader_context("spawn"))
+
     @dataclasses.dataclass
     class Settings:
-        context: object = shmd.loader_context("spawn")
+        context: object = default
 
     assert json.dumps(vars(Settings())) == '{"context": {"start_method": "spawn"}}'
     assert dataclasses.asdict(Settings()) == vars(copy.deepcopy(Settings()))

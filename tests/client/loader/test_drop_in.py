@@ -56,6 +56,11 @@ class Calls(data.Dataset):
         return self.function(index)
 
 
+def forking_loader(*arguments, **options):
+    """torch's loader takes a lambda only by forking, which Python 3.14 no longer does unasked."""
+    return data.DataLoader(*arguments, multiprocessing_context="fork", **options)
+
+
 def pad(samples):
     rows = [sample["large"][: 1000 * sample["index"] + 150_000] for sample in samples]
     return torch.nn.utils.rnn.pad_sequence(rows), data.default_collate(samples)
@@ -114,7 +119,7 @@ def test_batches_of_several_megabytes_are_torchs(sample):
     def run(kind):
         return list(kind(Calls(sample, 12), 4, num_workers=1, generator=torch.Generator()))
 
-    assert_same(run(shmd.DataLoader), run(data.DataLoader))
+    assert_same(run(shmd.DataLoader), run(forking_loader))
 
 
 @pytest.mark.parametrize("length", [10, LARGE])
@@ -128,7 +133,7 @@ def test_masking_labels_that_were_made_from_the_inputs_array_leaves_the_inputs(l
         batch["labels"][:, :5] = -100
         return batch
 
-    assert_same(run(shmd.DataLoader), run(data.DataLoader))
+    assert_same(run(shmd.DataLoader), run(forking_loader))
 
 
 def test_it_is_a_dataloader_with_torchs_arguments():

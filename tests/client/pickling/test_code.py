@@ -122,8 +122,9 @@ def scripted(model):
     return torchscript().script(model)
 
 
-def exported(model):
-    return torch.export.export(model, (torch.ones(1, 4),))
+def exported(model, width=4):
+    torch.compiler.reset()  # or torch 2.6 refuses a process's ninth export
+    return torch.export.export(model, (torch.ones(1, width),))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -177,7 +178,7 @@ HIDING = {
     "traced function": lambda w: torchscript().trace(lambda x: x @ w, w[0]),
     "frozen": lambda w: torchscript().freeze(scripted(nn.Linear(500, 500, bias=False).eval())),
     "script attribute": lambda w: scripted(WithATable(w)),
-    "exported": lambda w: torch.export.export(nn.Linear(500, 500, bias=False), (torch.ones(500),)),
+    "exported": lambda w: exported(nn.Linear(500, 500, bias=False), 500),
     "closure": lambda w: lambda x: x @ w,
     "default": lambda w: lambda x, w=w: x @ w,
     "method": lambda w: w.matmul,
