@@ -43,6 +43,7 @@ _OPTIONS = [
     ("grpc.keepalive_time_ms", 2**31 - 1),
 ]
 _COUNT_SECONDS = 1.0
+_CANCEL_SECONDS = 0.1
 _DESCRIPTORS = "/proc/self/fd"
 
 
@@ -63,22 +64,24 @@ async def start(
         finally:
             timers[method.name](time.perf_counter() - began)
 
-    async def submit(method: MethodDescriptor, bodies: AsyncIterator[bytes], token: str) -> bytes:
-        async for body in bodies:
-            began, submission = time.perf_counter(), parse_request(pb.Submission, body)
-            if not (connection := connections.get(submission.reply_to)):
-                raise UnknownToken("reply_to must come from Hello, on a connection that is open")
-            try:
-                connection.send(await operations.submit(connection.caller, submission))
-            except ShmdError as error:
-                connection.refuse(error)
-            finally:
-                name = "Allocate" if submission.HasField("allocate") else "Acquire"
-                timers[name](time.perf_counter() - began)
+    async def submit(body: bytes) -> None:
+        began, submission = time.perf_counter(), parse_request(pb.Submission, body)
+        if not (connection := connections.get(submission.reply_to)):
+            raise UnknownToken("reply_to must come from Hello, on a connection that is open")
+        try:
+            connection.send(await operations.submit(connection.caller, submission))
+        except ShmdError as error:
+            connection.refuse(error)
+        finally:
+            name = "Allocate" if submission.HasField("allocate") else "Acquire"
+            timers[name](time.perf_counter() - began)
+
+    async def stream(method: MethodDescriptor, bodies: AsyncIterator[bytes], token: str) -> bytes:
+        await _serve_each(bodies, submit)
         return b""
 
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-        method.name: grpc.stream_unary_rpc_method_handler(partial(_handle, submit, method))
+        method.name: grpc.stream_unary_rpc_method_handler(partial(_handle, stream, method))
         if method.client_streaming
         else grpc.unary_unary_rpc_method_handler(partial(_handle, call, method))
         for method in _SERVICE.methods
@@ -105,6 +108,39 @@ async def start(
         raise CannotStart(f"cannot listen on {address}/{GRPC_SOCKET}: {error}") from error
     await server.start()
     return server
+
+
+async def _serve_each(
+    bodies: AsyncIterator[bytes], serve: Callable[[bytes], Awaitable[None]]
+) -> None:
+    """Serves a stream's messages in turn, and leaves nothing behind when its connection closes.
+
+    grpcio never frees the buffers of a read that is cancelled, or of a reply that it cannot send.
+    Every client process ends with its stream open, so each would cost up to 400 bytes for good.
+    """
+    serving = cancelled = False
+
+    async def read() -> None:
+        nonlocal serving
+        async for body in bodies:
+            if cancelled:
+                break
+            serving = True
+            await serve(body)
+            serving = False
+
+    reader = asyncio.ensure_future(read())
+    try:
+        await asyncio.shield(reader)
+    except asyncio.CancelledError:
+        # A read that is under way ends by itself, since the call has ended.
+        cancelled = True
+        if serving:
+            reader.cancel()
+        raise
+    # A closed connection first looks like the stream's regular end. Its cancellation comes a
+    # moment later, and must find us here and not replying.
+    await asyncio.sleep(_CANCEL_SECONDS)
 
 
 async def _handle(
