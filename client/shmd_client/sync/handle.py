@@ -99,6 +99,8 @@ class Handle:
         """Let go. The object lives on while another handle, process or `keep` holds it."""
         with process.no_fork:
             mapping, self._mapping = self._mapping, None
+            if mapping and mapping.forgotten:
+                mapping.mark = None  # at once, though a traceback may still have the mapping
             if mapping and _held.get((mapping.link, self.name)) is mapping:
                 del _held[mapping.link, self.name]
 
