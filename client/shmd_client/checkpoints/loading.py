@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import io
-import mmap
 import os
 import pickle
 import zipfile
@@ -20,6 +19,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
+from shmd_client import address_space
 from shmd_client.checkpoints import archive, disk, image, store
 from shmd_client.checkpoints.catalog import Whole
 from shmd_client.checkpoints.disk import Folder, Save
@@ -62,7 +62,7 @@ class Source:
         if name not in self._files:
             with self._open(name) as file:
                 empty = not os.fstat(file.fileno()).st_size
-                mapped = b"" if empty else mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+                mapped = b"" if empty else address_space.map_file(file.fileno(), file.name)
             ending = disk.ending(self._save.id)
             if self._save.ranks and name != disk.METADATA and mapped[-len(ending) :] != ending:
                 raise disk.damaged(self.path, f"{name} is cut short, or is from another save")

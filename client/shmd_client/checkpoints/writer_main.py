@@ -6,9 +6,9 @@ the file that this one was to succeed. It imports neither torch nor NumPy.
 """
 
 import contextlib
+import errno
 import fcntl
 import json
-import mmap
 import os
 import signal
 import socket
@@ -19,12 +19,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
+from shmd_client import address_space
 from shmd_client.checkpoints import disk, parts
 from shmd_client.checkpoints.archive import ROW, Gap
 from shmd_client.checkpoints.parts import Part
 from shmd_client.connection.link import Link, link_to
 from shmd_protos.address import Address
-from shmd_protos.errors import ShmdError
+from shmd_protos.errors import OutOfMemory, ShmdError
 
 # The exit status after a failure to write is this plus the errno, with the message on stderr.
 FAILED = 100
@@ -115,8 +116,11 @@ def _write_to_step(part: Part, image: int, path: str) -> None:
 
 
 def _write(part: Part, image: int, descriptor: int) -> None:
-    # Unmapped when it is collected: closing it would fail while a traceback has a view.
-    memory = memoryview(mmap.mmap(image, 0, prot=mmap.PROT_READ))
+    try:
+        # Unmapped when it is collected: closing it would fail while a traceback has a view.
+        memory = memoryview(address_space.map_file(image, "its image"))
+    except OutOfMemory as error:  # the trainer hears of a failure by its errno
+        raise OSError(errno.ENOMEM, str(error)) from error
     with open(descriptor, "wb", buffering=0) as file, ThreadPoolExecutor(1) as thread:
         checksums = thread.submit(_checksums, part, memory)
         try:

@@ -49,9 +49,8 @@ class CpuMapping(Mapping):
         except PermissionError as error:
             raise confinement.denied("this process may not map the daemon's memory") from error
         except OSError as error:
-            raise OutOfMemory(
-                f"cannot map {format_size(segment.size)} ({error.strerror}): {why_unmappable()}"
-            ) from error
+            reason = why_unmappable(self._length, error)
+            raise OutOfMemory(f"cannot map {format_size(segment.size)}: {reason}") from error
         self.address = self._region.address
 
     def unmap_with(self, unmap: Callable[[int, int], None]) -> None:

@@ -85,8 +85,9 @@ def _set_aside(
     what, flags = name and f'"{name}"', mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | libc.MAP_NORESERVE
     try:
         mmap.mmap(-1, eviction.size + mmap.PAGESIZE, flags, libc.PROT_NONE).close()
-    except OSError:
-        raise out_of_memory(what, eviction.size, None, why_unmappable()) from None
+    except OSError as error:
+        reason = why_unmappable(eviction.size, error)
+        raise out_of_memory(what, eviction.size, None, reason) from None
     try:
         close_all(os.pipe())  # as many as it takes to receive the segment and back it
     except OSError:

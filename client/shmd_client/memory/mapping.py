@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import bisect
 import os
-import resource
 import warnings
 import weakref
 from collections import Counter
@@ -14,13 +13,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import numpy.typing as npt
 
+from shmd_client import address_space
 from shmd_client.adapters import tensors
 from shmd_client.connection import link as links
 from shmd_client.connection.link import Link
 from shmd_client.process import no_fork
 from shmd_protos.advice import how_to_let_go
 from shmd_protos.errors import InvalidRequest
-from shmd_protos.units import format_size
 from shmd_protos.v1 import shmd_pb2 as pb
 
 if TYPE_CHECKING:
@@ -184,21 +183,19 @@ def containing(address: int) -> Mapping | None:
     return mapping if mapping and address < mapping.address + mapping.segment.size else None
 
 
-def why_unmappable() -> str:
+def why_unmappable(size: int, error: OSError) -> str:
     """For an mmap that failed. It samples, as this process may be unable to map a long list."""
-    message, raising = "this process has reached vm.max_map_count", "`sysctl -w vm.max_map_count=N`"
-    if (space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        message += f", or its limit of {format_size(space)} on address space (ulimit -v)"
-        raising += " or `ulimit -v unlimited`"
+    shortage = address_space.shortage(size, error)
     sample = [m.segment for ref in _refs[:: len(_refs) // 500 + 1] if (m := ref())]
-    if not sample:
-        return f"{message}. Raise the limit with {raising}."
+    if not (shortage.too_many and sample):
+        return str(shortage)
     kind = Counter(segment.spec.kind for segment in sample).most_common(1)[0][0]
     name = next(segment.name for segment in sample if segment.spec.kind == kind)
     example = name and f', such as "{name}"'
     return (
-        f'{message}. Of the segments that it maps, the greatest number are of kind "{kind}"'
-        f"{example}: {how_to_let_go(kind)}. Or raise the limit with {raising}."
+        f'{shortage.cause}. Of the segments that it maps, the greatest number are of kind "{kind}"'
+        f"{example}: {how_to_let_go(kind)}. Or raise the limit with "
+        "`sysctl -w vm.max_map_count=N`."
     )
 
 

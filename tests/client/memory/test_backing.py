@@ -111,6 +111,7 @@ def test_running_out_of_address_space_is_an_error(daemon, rank):
         resource.setrlimit(resource.RLIMIT_AS, (in_use + 64 * MIB, resource.RLIM_INFINITY))
         me.client.acquire("x", 128 * MIB, torch.uint8)
 
-    with pytest.raises(shmd.OutOfMemory, match="max_map_count"):
+    with pytest.raises(shmd.OutOfMemory, match=r"of its limit of .* \(ulimit -v\)") as raised:
         rank().run(confine)
+    assert "max_map_count" not in str(raised.value)
     daemon.wait_until_empty()
