@@ -21,8 +21,11 @@ from typing import Any
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.02
 # As often as a native wait looks at its peers.
 _CHECK_SECONDS = 0.05
+_EV_READ = 1
 
 _stay_until = contextvars.ContextVar("stay_until", default=0.0)
+# The hub's watchers of the descriptors that greenlets are waiting for.
+_watchers: set[Any] = set()
 
 
 def original(module: str, name: str) -> Any:
@@ -78,7 +81,7 @@ def wait_until(
 
 @contextlib.contextmanager
 def without_switching(seconds: float) -> Iterator[None]:
-    """For so long, a `Poll` in the block holds up the thread, and so no Timeout or kill can come."""
+    """For so long, a `Poll` in the block stops the thread, so that no Timeout or kill comes."""
     token = _stay_until.set(time.monotonic() + seconds)
     try:
         yield
@@ -87,7 +90,7 @@ def without_switching(seconds: float) -> Iterator[None]:
 
 
 class Poll:
-    """As `select.poll`, for input. gevent's own is tied to one thread, and switches even at 0 ms."""
+    """As `select.poll`, for input. gevent's is tied to one thread, and switches even at 0 ms."""
 
     def __init__(self, *descriptors: int) -> None:
         self._poll = _poll()
@@ -109,16 +112,34 @@ class Poll:
             events: list[tuple[int, int]] = self._poll.poll(min(max(staying, 0), milliseconds))
             if events or staying >= milliseconds:
                 return events
-            cooperative = importlib.import_module("gevent.select").poll()
-            for descriptor in self._descriptors:
-                cooperative.register(descriptor, select.POLLIN)
-            cooperative.poll(milliseconds)
+            _wait_in_hub(self._descriptors, milliseconds / 1000)
             milliseconds = 0
         events = self._poll.poll(milliseconds)
         return events
 
 
-def _hub() -> object:
+def stop_watching() -> None:
+    """For a forked child, which closes shmd's sockets. libev aborts if it watches a closed one."""
+    for watcher in list(_watchers):
+        watcher.stop()
+
+
+def _wait_in_hub(descriptors: set[int], seconds: float) -> None:
+    has_input = importlib.import_module("gevent.event").Event()
+    watchers = [_hub().loop.io(descriptor, _EV_READ) for descriptor in descriptors]
+    try:
+        _watchers.update(watchers)
+        for watcher in watchers:
+            watcher.start(has_input.set)
+        has_input.wait(seconds)
+    finally:
+        _watchers.difference_update(watchers)
+        for watcher in watchers:
+            watcher.stop()
+            watcher.close()
+
+
+def _hub() -> Any:
     # `gevent.get_hub` would make one. Another thread may be halfway through importing gevent.
     find = getattr(sys.modules.get("gevent.hub"), "_get_hub", None)
     return find and find()

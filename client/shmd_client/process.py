@@ -20,6 +20,8 @@ from typing import Protocol
 class AfterFork(enum.Enum):
     """What a forked child does, from the top, once it has closed what `close_in_children` lists."""
 
+    # It inherits the greenlets that were waiting for those.
+    STOP_WATCHING = enum.auto()
     # It gets its own connections and presence at its first call.
     RESET_LINKS = enum.auto()
     # It cannot use its parent's CUDA context. This comes before any step that drops a mapping.
@@ -57,7 +59,7 @@ class _Closable(Protocol):
 
 # Held while this process has a descriptor that a child must not get: a socket not yet tracked, or a
 # lease not yet mapped. fork() waits for it, so never block while holding it. It is not
-# threading's, which gevent turns into a lock that the hub, and so a finalizer there, cannot wait for.
+# threading's, which gevent turns into a lock that a finalizer in its hub cannot wait for.
 no_fork = _thread.RLock()
 
 # `os.getpid()` without the system call. It is still the parent's while fork hooks that were

@@ -56,6 +56,7 @@ def environment_of(client, **more):
         "a_fork_during_a_wait",
         "a_call_in_the_hub",
         "a_real_thread",
+        "spawn",
     ],
 )
 def test_other_greenlets_run_during_a_wait(client, scenario, order):

@@ -10,17 +10,16 @@ import torch
 LENGTH = 100_000
 
 _scratch = np.zeros(LENGTH, np.uint8)
+# The Owners' memory stays, so that a late read gives wrong values and not a crash.
+_blocks = []
 
 
 class Owner:
     """Lends pickle its bytes by address, and spoils them as it ends, as a freed block may be."""
 
-    # The memory itself stays, so that a late read gives wrong values and not a crash.
-    _blocks = []
-
     def __init__(self, value, form):
         self._block, self._form = np.full(LENGTH, value, np.uint8), form
-        self._blocks.append(self._block)
+        _blocks.append(self._block)
 
     def __del__(self):
         self._block[:] = 255
@@ -79,9 +78,8 @@ def values_in(parts):
 
 
 def _in_form(array, form):
-    return {"array": np.asarray, "tensor": torch.from_numpy, "buffer": pickle.PickleBuffer}[form](
-        array
-    )
+    forms = {"array": np.asarray, "tensor": torch.from_numpy, "buffer": pickle.PickleBuffer}
+    return forms[form](array)
 
 
 def _arrived(data):

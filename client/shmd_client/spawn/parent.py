@@ -93,6 +93,8 @@ class _Rank(Generic[T]):
         self.number = number
         self.process: subprocess.Popen[bytes] | None = None
         self.connection, self._far_end = multiprocessing.Pipe()
+        for end in (self.connection, self._far_end):
+            os.set_blocking(end.fileno(), True)  # gevent's sockets are not
         self.failed = False
         self.raised: Raised | None = None
         self.exception: BaseException | None = None

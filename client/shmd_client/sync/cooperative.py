@@ -21,7 +21,7 @@ _PUTTER, _GETTER = 0, 256
 _TURN_SECONDS = 1.0
 _TIMED_OUT = 1, 0, 0
 
-# queue.c keeps a list, for each thread, of the gets in progress, and its entries are on the C stack.
+# queue.c lists each thread's gets in progress, and that list's entries are on the C stack.
 # Greenlets take turns on one stack, so only one of them at a time may be inside `queue_get`.
 _thread = greenlets.original("_thread", "_local")()
 
@@ -119,7 +119,7 @@ def _in_turn(
 
     def is_free() -> bool:
         owner = native.core.load(address + side)
-        return not is_blocked() and not (owner and locks.is_locked(probe, owner))
+        return not is_blocked() and not (owner and _is_alive(probe, owner))
 
     deadline = time.monotonic() + seconds
     while greenlets.wait_until(is_possible, deadline - time.monotonic(), check):
@@ -131,6 +131,15 @@ def _in_turn(
         with contextlib.suppress(_GiveUp):
             return act(*call[:7], 0.0, _give_up, *call[9:])
     return _TIMED_OUT
+
+
+def _is_alive(probe: int, key: int) -> bool:
+    try:
+        return locks.is_locked(probe, key)
+    except TimeoutError:
+        raise  # from the caller's alarm
+    except OSError:
+        return True  # as in wait.c: if the kernel will not say, nobody is declared dead
 
 
 def _give_up() -> NoReturn:

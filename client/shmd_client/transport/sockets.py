@@ -140,3 +140,6 @@ class DescriptorConnection(Socket):
                     "has descriptors to spare"
                 ) from None
             raise
+
+
+process.register(process.AfterFork.STOP_WATCHING, greenlets.stop_watching)

@@ -199,6 +199,7 @@ def a_stopped_daemon():
 def a_fork_during_a_wait():
     reader = waiting(lambda: client.attach_array("x"))
     if not (child := os.fork()):
+        gevent.sleep(0.001)  # the hub goes on without the sockets that the child has closed
         reader.kill()
         client.acquire_array("x", 1, init=lambda array: array.fill(5), keep=20)
         os._exit(0)
@@ -217,6 +218,13 @@ def a_real_thread():
     reader = waiting(lambda: client.attach_array("x"))
     held = gevent.get_hub().threadpool.apply(client.acquire_array, ("x", 2))
     assert len(held) == len(reader.get()) == 2
+
+
+def spawn():
+    flag = client.event("x")
+    parent = waiting(lambda: shmd.spawn(lambda rank: flag.wait(), nprocs=1, backend=None))
+    flag.set()
+    assert parent.get() == [True]
 
 
 def autostart():
