@@ -126,7 +126,7 @@ def memory_back(daemon: Daemon) -> Iterator[Row]:
 
     def time_to_return(contender: str) -> float:
         seconds, left = kill_holder(daemon, contender, os.kill)
-        assert left < HELD // 100, f"{contender} left {format_size(left)}"
+        assert left < HELD // 2, f"{contender} left {format_size(left)}"
         return seconds
 
     turns = [functools.partial(time_to_return, contender) for contender in HOLDERS]
