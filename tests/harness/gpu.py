@@ -6,6 +6,8 @@ Only ranks and programs touch CUDA, never the test's own process, which must sta
 import contextlib
 import functools
 import multiprocessing
+import os
+import re
 import subprocess
 import sys
 import warnings
@@ -14,7 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shmd.daemon.backends.cuda import CudaBackend
+from shmd.daemon.backends.cuda_worker import Allocator
 from shmd_client.memory.cuda import devices
 from shmd_protos.names import is_gpu_pool
 from shmd_system.cuda_driver import Driver
@@ -51,6 +53,17 @@ class Gpus:
 
     def rank(self, **env):
         return self._start_rank(self.daemon, env={**self.env, **env})
+
+    def nccl_env(self, index):
+        """For rank `index` of a group that uses NCCL, with the GPU that `own_gpu` gives.
+
+        NCCL refuses two ranks on one GPU. So where there are too few, each rank claims to be on a
+        host of its own, and they talk over loopback.
+        """
+        env = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        if self.is_real and index >= real_gpus():
+            env["NCCL_HOSTID"] = f"host-{index}"
+        return {**self.env, **env, "NCCL_NET": "Socket"}
 
     @property
     def program_env(self):
@@ -125,10 +138,23 @@ def contexts():
     return [ordinal for ordinal, (_, active) in enumerate(states) if active]
 
 
+def own_gpu(index):
+    return torch.device("cuda", index % torch.cuda.device_count())
+
+
+def open_gpus(pid):
+    """The numbers of the GPUs whose device files a process has open."""
+    links = []
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            links.append(os.readlink(descriptor))
+    return {int(found[1]) for link in links if (found := re.search(r"/nvidia(\d+)$", link))}
+
+
 def occupy(nbytes):
     """Take memory on cuda:0 outside shmd, as torch's own tensors do, until the process ends."""
     driver = devices.driver()
-    return CudaBackend(driver, driver.gpus[0]).export(nbytes)
+    return Allocator(driver, driver.gpus[0]).export(nbytes, rdma=False)
 
 
 def in_forked_child(function):

@@ -2,9 +2,11 @@
 
 import ctypes
 import signal
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.harness.gpu import contexts, in_forked_child
 
@@ -39,6 +41,24 @@ def test_work_is_pending_for_all_but_the_work_that_follows_it(gpus):
     assert reader.run(lambda me: me.tensor.tolist()) == [0, 0]
     assert writer.run(follow) == ([3, 3], [3, 3])
     assert reader.run(lambda me: me.tensor.tolist()) == [3, 3]
+
+
+def test_a_receive_blocks_the_gpu_and_not_the_host(gpus, tmp_path):
+    def join(me, index):
+        gpu = torch.device("cuda", index)
+        dist.init_process_group("nccl", f"file://{tmp_path}/s", None, 2, index, device_id=gpu)
+        me.tensor = torch.full([2], index * 7.0, device=gpu)
+
+    def post(me):
+        dist.irecv(me.tensor, 1)
+        me.waiting = ThreadPoolExecutor(1).submit(torch.cuda.synchronize)
+        return bool(wait([me.waiting], timeout=0.2).done)
+
+    receiver, sender = (gpus.rank().start(join, index) for index in range(2))
+    receiver.result(), sender.result()
+    assert not receiver.run(post)
+    sender.run(lambda me: dist.send(me.tensor, 0))
+    assert receiver.run(lambda me: me.waiting.result(20) or me.tensor.tolist()) == [7, 7]
 
 
 def test_a_kernel_writes_only_its_own_elements(gpus):

@@ -60,26 +60,33 @@ int cuInit(unsigned flags) {
     int gpu = 0;
     for (; gpu < gpu_count(); gpu++) {
       gpu_name(gpu, name);
-      if (*entry == 'G' ? !strncmp(entry, name, strlen(entry)) : atoi(entry) == gpu) break;
+      int is_uuid = !strncmp(entry, "GPU-", 4) || !strncmp(entry, "MIG-", 4);
+      if (is_uuid ? !strncmp(entry + 4, name + 4, strlen(entry + 4)) : atoi(entry) == gpu) break;
     }
     if (gpu == gpu_count()) break;
     visible[devices++] = gpu;
   }
   free(list);
   REQUIRE(devices, NO_DEVICE);
+  for (int device = 0; device < devices; device++) open_gpu(visible[device]);
   started_in = getpid();
   return SUCCESS;
 }
 
-int cuDriverGetVersion(int *version) { return *version = 13000, SUCCESS; }
+int cuDriverGetVersion(int *version) {
+  return *version = setting("STAND_IN_OLD_DRIVER", 0) ? 12020 : 13000, SUCCESS;
+}
+
 int cuDeviceGetCount(int *count) { ENTER; return *count = devices, SUCCESS; }
 int cuDeviceGet(int *device, int at) { ENTER; DEVICE(at); return *device = at, SUCCESS; }
 int cuDeviceTotalMem(size_t *size, int at) { ENTER; DEVICE(at); return *size = gpu_memory(), 0; }
 
 int cuDeviceGetName(char *name, int room, int device) {
   ENTER; DEVICE(device);
-  snprintf(name, room, "Stand-in%s", setting("STAND_IN_MIG", 0) ? " MIG 1g.5gb" : "");
-  return SUCCESS;
+  int folder = open_folder();
+  int mig = setting("STAND_IN_MIG", 0) || !faccessat(folder, "mig-mode", F_OK, 0);
+  snprintf(name, room, "Stand-in%s", mig ? " MIG 1g.5gb" : "");
+  return close(folder), SUCCESS;
 }
 
 int cuDeviceGetUuid(unsigned char uuid[16], int device) {
@@ -92,6 +99,7 @@ int cuDeviceGetUuid(unsigned char uuid[16], int device) {
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
   ENTER; DEVICE(device);
+  if (attribute == 133) return *value = setting("STAND_IN_MPS", 0), SUCCESS;
   // Virtual memory, descriptors, RDMA, and pinning for reading only.
   int known = attribute == 102 || attribute == 103 || attribute == 110 || attribute == 113;
   REQUIRE(known && setting("STAND_IN_UNKNOWN_ATTRIBUTE", 0) != attribute, INVALID_VALUE);
@@ -177,6 +185,7 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, long fla
   if (!strcmp(name, "cuGetProcAddress")) name = "cuGetProcAddress_v2";
   dladdr(&contexts, &self);
   *function = dlsym(dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD), name);
+  if (setting("STAND_IN_OLD_DRIVER", 0) && !strcmp(name, "cuCtxRecordEvent")) *function = NULL;
   if (found) *found = !*function;
   return SUCCESS;
 }

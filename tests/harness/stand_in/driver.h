@@ -79,6 +79,9 @@ int poll_mark(struct mark *mark);
 void finish(struct mark *mark);
 void check_idle(struct slot *range);
 int copy(char *to, const char *from, size_t size, struct mark *stream);
+int receive(struct mark *stream, char *address, size_t size, const char *message,
+            _Atomic int *aborted);
+void finish_excluding_other_threads(void);
 
 #pragma GCC visibility pop
 

@@ -196,7 +196,8 @@ int cuMemHostUnregister(char *start) {
   ENTER; REQUIRE(current() >= 0, INVALID_CONTEXT); NO_CAPTURE;
   struct slot *range = find(REGISTERED, start);
   REQUIRE(range && range->start == start, NOT_REGISTERED);
-  check_idle(range);
+  // As measured on an H100: it waits for all work, and no other thread can launch any meanwhile.
+  finish_excluding_other_threads();
   if (msync(start, range->size, MS_ASYNC)) misuse("unmapped before it was unregistered");
   return range->kind = FREE, SUCCESS;
 }

@@ -1,6 +1,6 @@
 // As much of NCCL as DDP, barriers, send and receive use, under torch's own ProcessGroupNCCL.
-// Ranks exchange files in the node's folder. A call waits for the other ranks as it is launched,
-// and its result is pending on its stream like a kernel's.
+// Ranks exchange files in the node's folder. A collective waits for the other ranks as it is
+// launched, and its result is pending on its stream like a kernel's. A receive returns at once.
 #include "driver.h"
 
 #include <sys/random.h>
@@ -83,6 +83,20 @@ int ncclCommInitRankConfig(struct communicator **made, int size, struct unique_i
   return free(gpus), sharing > 1 ? INVALID_USAGE : SUCCESS;  // each rank needs a GPU of its own
 }
 
+// Every rank of `group` calls it. Those of one colour, unless that is negative, form a new group.
+int ncclCommSplit(struct communicator *group, int colour, int key, struct communicator **made) {
+  struct wish { int colour, key; } own = {colour, key};
+  struct wish *all = (struct wish *)exchange(group, &own, sizeof own);
+  REQUIRE(all, REMOTE_ERROR);
+  struct communicator part = {(group->id * 31 + group->calls) * 31 + colour};
+  for (int other = 0; other < group->size; other++) {
+    int is_before = all[other].key < key || (all[other].key == key && other < group->rank);
+    if (all[other].colour == colour) part.size++, part.rank += is_before;
+  }
+  *made = colour < 0 ? NULL : memcpy(malloc(sizeof part), &part, sizeof part);
+  return free(all), SUCCESS;
+}
+
 #define ADD(type) \
   for (size_t i = count; i < count * group->size; i++) ((type *)all)[i % count] += ((type *)all)[i]
 
@@ -129,13 +143,11 @@ int ncclSend(char *input, size_t count, int type, int peer, struct communicator 
 
 int ncclRecv(char *output, size_t count, int type, int peer, struct communicator *group,
              void *stream) {
-  size_t size = bytes_in(count, type);
-  char name[80], *bytes = malloc(size + 1);
-  int folder = open_folder(), number = group->received[peer]++;
+  char name[80];
+  int number = group->received[peer]++;
   snprintf(name, sizeof name, "nccl.%lx.%d>%d.%d", group->id, peer, group->rank, number);
-  int came = collect(group, folder, name, bytes, size);
-  unlinkat(folder, name, 0), close(folder);
-  return came ? deliver(output, bytes, 0, size, stream) : (free(bytes), REMOTE_ERROR);
+  int error = receive(stream, output, bytes_in(count, type), name, &group->aborted);
+  return error ? UNHANDLED_CUDA_ERROR : SUCCESS;
 }
 
 int ncclCommCount(struct communicator *group, int *size) { return *size = group->size, SUCCESS; }

@@ -31,6 +31,14 @@ static void gpu_name(int gpu, char name[41]) {
   name[4] = name[39] = digit;
 }
 
+// Like /dev/nvidiaN, which the driver and NVML open as they start. An open GPU cannot be reset.
+static int open_gpu(int gpu) {
+  char name[16];
+  snprintf(name, sizeof name, "nvidia%d", gpu);
+  int folder = open_folder(), file = openat(folder, name, O_CREAT | O_RDONLY | O_CLOEXEC, 0666);
+  return close(folder), file;
+}
+
 // A call stalls while the folder has a file of its name, and says so with another file.
 static void stall(const char *call) {
   char stalled[64];

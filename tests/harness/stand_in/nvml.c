@@ -8,7 +8,7 @@ struct memory {
   unsigned long long total, reserved, free, used;
 };
 
-static int started;
+static int started, opened[MAX_GPUS];
 
 static size_t look(long handle, struct context_owner *owners, unsigned room, unsigned *contexts) {
   int folder = open_folder();
@@ -19,8 +19,15 @@ static size_t look(long handle, struct context_owner *owners, unsigned room, uns
 }
 
 int nvmlInitWithFlags(unsigned flags) {
-  started = !flags && !setting("STAND_IN_NO_NVML", 0);
-  return started ? SUCCESS : DRIVER_NOT_LOADED;
+  if (flags || setting("STAND_IN_NO_NVML", 0)) return DRIVER_NOT_LOADED;
+  for (int gpu = 0; !started && gpu < gpu_count(); gpu++) opened[gpu] = open_gpu(gpu);
+  return started++, SUCCESS;
+}
+
+int nvmlShutdown(void) {
+  if (!started) return UNINITIALIZED;
+  for (int gpu = 0; started == 1 && gpu < gpu_count(); gpu++) close(opened[gpu]);
+  return started--, SUCCESS;
 }
 
 int nvmlInit(void) { return nvmlInitWithFlags(0); }

@@ -2,6 +2,8 @@
 //
 // A kernel or a copy is computed as it is launched, and what it writes is held back. Later work
 // that is ordered after it sees the write. Other streams, other processes and the host do not.
+//
+// A receive occupies its stream until its message comes, and so holds up whoever waits for that.
 #include "driver.h"
 
 #define MARKS 4096
@@ -10,6 +12,7 @@
 #define QUEUE_BYTES (2ul << 30)
 // Work ends by itself for a caller that keeps asking, or that caller would never stop.
 #define POLLS 50
+#define DEADLOCK_MS 60000
 
 // The first are the devices' default streams, which like torch's other streams wait for none.
 static struct mark { int used, is_stream, device, polls; } marks[MARKS];
@@ -20,6 +23,9 @@ static struct work {
   size_t size;
   // For a write, where it lands and what it writes. With `before`, only bytes that differ from it.
   char *target, *bytes, *before;
+  // For a receive whose message has yet to come, its file, and the flag that gives up on it.
+  char *message;
+  _Atomic int *aborted;
   unsigned char precedes[MARKS];
 } *queue;
 static size_t queue_length, queue_bytes, pageable_bytes;
@@ -42,6 +48,39 @@ static void apply(const struct work *work, const char *address, size_t size, cha
     if (work->bytes[skip + i] != work->before[skip + i]) into[i] = work->bytes[skip + i];
 }
 
+static int has_come(struct work *work) {
+  if (!work->message) return 1;
+  int folder = open_folder(), file = openat(folder, work->message, O_RDONLY | O_CLOEXEC);
+  if (file >= 0) {
+    if (lseek(file, 0, SEEK_END) != (off_t)work->size) misuse("ranks disagree on a message's size");
+    if (pread(file, work->bytes = malloc(work->size + 1), work->size, 0) < 0) misuse("unreadable");
+    queue_bytes += work->size;
+    close(file), unlinkat(folder, work->message, 0);
+  }
+  close(folder);
+  if (file >= 0 || *work->aborted) free(work->message), work->message = NULL;
+  return !work->message;
+}
+
+// Whether a receive that precedes `mark` still waits. With an address, only one that writes there.
+static int is_blocked(struct mark *mark, const char *address, size_t size) {
+  EACH(work) {
+    int matters = !address || (work->address < address + size && address < work->address + work->size);
+    if ((!mark || PRECEDES(work, mark)) && matters && !has_come(work)) return 1;
+  }
+  return 0;
+}
+
+static void wait_for_receives(struct mark *mark, const char *address, size_t size, int let_others) {
+  for (int waited = 0; is_blocked(mark, address, size); waited++) {
+    if (waited > DEADLOCK_MS) misuse("deadlock: waited for a receive whose send never came");
+    int depth = 0;
+    while (let_others && !pthread_mutex_unlock(&lock)) depth++;
+    usleep(1000);
+    while (depth--) pthread_mutex_lock(&lock);
+  }
+}
+
 static void complete(struct work **link) {
   struct work *work = *link;
   apply(work, work->address, work->size, work->target);
@@ -55,7 +94,8 @@ static char *duplicate(const char *bytes, size_t size) {
 }
 
 static void launch(struct mark *stream, struct work launched) {
-  while (queue_length >= QUEUE_LENGTH || queue_bytes >= QUEUE_BYTES) complete(&queue);
+  while (queue_length >= QUEUE_LENGTH || queue_bytes >= QUEUE_BYTES)
+    has_come(queue) ? complete(&queue) : wait_for_receives(NULL, NULL, 0, 1);
   struct work **last = &queue;
   while (*last) last = &(*last)->next;
   *last = (struct work *)duplicate((char *)&launched, sizeof launched);
@@ -88,12 +128,16 @@ void order(struct mark *later, struct mark *earlier, int replace) {
 }
 
 void finish(struct mark *mark) {
+  wait_for_receives(mark, NULL, 0, 1);
   for (struct work **link = &queue; *link;)
     if (!mark || PRECEDES(*link, mark)) complete(link);
     else link = &(*link)->next;
 }
 
+void finish_excluding_other_threads(void) { wait_for_receives(NULL, NULL, 0, 0), finish(NULL); }
+
 int poll_mark(struct mark *mark) {
+  REQUIRE(!is_blocked(mark, NULL, 0), NOT_READY);
   if (++mark->polls % POLLS == 0) finish(mark);
   EACH(work) REQUIRE(!PRECEDES(work, mark), NOT_READY);
   return SUCCESS;
@@ -116,6 +160,7 @@ int stand_in_read(struct mark *stream, const char *address, size_t size, char *b
   char *source = reach(address, size, READ);
   REQUIRE(source, fault());
   stream = stream_or_default(stream);
+  wait_for_receives(stream, address, size, 1);
   memcpy(bytes, source, size);
   EACH(work) if (PRECEDES(work, stream)) apply(work, address, size, bytes);
   if (stream != captured) launch(stream, (struct work){NULL, address, size});
@@ -133,6 +178,15 @@ int stand_in_write(struct mark *stream, char *address, size_t size, const char *
   if (stream == captured) return SUCCESS;
   char *kept = duplicate(bytes, size);
   return launch(stream, (struct work){NULL, address, size, target, kept, duplicate(before, size)}), 0;
+}
+
+int receive(struct mark *stream, char *address, size_t size, const char *message,
+            _Atomic int *aborted) {
+  ENTER; IN_CONTEXT;
+  char *target = size ? reach(address, size, READ_WRITE) : NULL;
+  REQUIRE(target || !size, fault());
+  struct work posted = {NULL, address, size, target, .message = strdup(message), aborted};
+  return launch(stream_or_default(stream), posted), SUCCESS;
 }
 
 static int is_pageable(const char *address) {
@@ -160,6 +214,7 @@ int copy(char *to, const char *from, size_t size, struct mark *stream) {
     return memmove(target, source, size), SUCCESS;
   }
   if (stream == captured) return SUCCESS;
+  wait_for_receives(stream, from, size, 1);
   char *bytes = duplicate(source, size);
   EACH(work) if (PRECEDES(work, stream)) apply(work, from, size, bytes);
   launch(stream, (struct work){NULL, from, size});
@@ -185,12 +240,32 @@ int cuStreamSynchronize(struct mark *stream) {
   return finish(stream_or_default(stream)), SUCCESS;
 }
 
+int cuEventCreate(struct mark **event, unsigned flags) {
+  ENTER; IN_CONTEXT;
+  return *event = new_mark(0), SUCCESS;
+}
+
+int cuEventQuery(struct mark *event) {
+  ENTER; IN_CONTEXT; NO_CAPTURE;
+  return poll_mark(event);
+}
+
+static void record_context(struct mark *event) {
+  EACH(work) PRECEDES(work, event) = 0;
+  for (struct mark *mark = marks; mark < marks + MARKS; mark++)
+    if (mark->used && mark->is_stream && mark->device == current()) order(event, mark, 0);
+}
+
+int cuCtxRecordEvent(void *context, struct mark *event) {
+  ENTER; IN_CONTEXT; NO_CAPTURE;
+  REQUIRE(event->device == current(), INVALID_CONTEXT);
+  return record_context(event), SUCCESS;
+}
+
 int cuCtxSynchronize(void) {
   ENTER; IN_CONTEXT; NO_CAPTURE;
   struct mark *all = new_mark(0);
-  for (struct mark *mark = marks; mark < marks + MARKS; mark++)
-    if (mark->used && mark->is_stream && mark->device == current()) order(all, mark, 0);
-  return finish(all), drop_mark(all), SUCCESS;
+  return record_context(all), finish(all), drop_mark(all), SUCCESS;
 }
 
 // For tests: how much has been copied to or from host memory that is not pinned.
