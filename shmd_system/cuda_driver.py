@@ -7,7 +7,7 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
-from shmd_protos.errors import DeviceUnavailable, OutOfMemory, with_fields
+from shmd_protos.errors import DeviceUnavailable, OutOfMemory, ShmdError, with_fields
 
 NO_DEVICE, NOT_READY = "CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_SYSTEM_NOT_READY"
 _HINTS = {
@@ -44,11 +44,8 @@ class Driver:
 
     def __init__(self, side: str) -> None:
         self.side = side
-        try:
-            # First, so that a node with no driver does not pay for importing the bindings.
-            ctypes.CDLL("libcuda.so.1")
-        except OSError as error:
-            raise DeviceUnavailable(f"{side} finds no NVIDIA driver ({error})") from None
+        # First, so that a node with no driver does not pay for importing the bindings.
+        load_library(side)
         try:
             self.api: Any = importlib.import_module("cuda.bindings.driver")
         except ImportError as error:
@@ -70,8 +67,7 @@ class Driver:
         message = f"{function} failed in {self.side} with {status.name}."
         if status.name == NO_DEVICE:
             message = f"{self.side} sees no GPU{visibility()}"
-        kind = OutOfMemory if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceUnavailable
-        raise with_fields(kind(message + _HINTS.get(status.name, "")), status=status.name)
+        raise error_for(status.name, message + _HINTS.get(status.name, ""))
 
     @property
     def descriptor_type(self) -> Any:
@@ -89,6 +85,20 @@ class Driver:
         identity = uuid.UUID(bytes=bytes(self.call(f"cuDeviceGetUuid{suffix}", handle).bytes))
         model = self.call("cuDeviceGetName", 256, handle).partition(b"\0")[0]
         return Gpu(ordinal, f"{'MIG' if b' MIG ' in model else 'GPU'}-{identity}", handle)
+
+
+def load_library(side: str) -> None:
+    """Raises if there is no driver. It opens no GPU."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise DeviceUnavailable(f"{side} finds no NVIDIA driver ({error})") from None
+
+
+def error_for(status: str, message: str) -> ShmdError:
+    """`status` is the name of the driver's error."""
+    kind = OutOfMemory if status == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceUnavailable
+    return with_fields(kind(message), status=status)
 
 
 def visibility() -> str:

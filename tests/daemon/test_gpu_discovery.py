@@ -36,8 +36,8 @@ def test_a_daemon_that_starts_before_the_fabric_manager_says_so_and_gets_its_gpu
 
     server = gpus.daemon.server_pid
     fault.unlink()
-    wait_for(lambda: gpus.daemon.server_pid != server, "a new server, with nobody asking", 120)
-    assert len(gpus.pools()) == 2
+    wait_for(lambda: len(gpus.pools()) == 2, "the GPUs are found, with nobody asking", 120)
+    assert gpus.daemon.server_pid == server
     assert not warnings_of_doctor(gpus.daemon)
     assert gpus.daemon.client().attach("cpu", timeout=0).item() == 7
     rank.hold("x", 1, device="cuda:0")
@@ -57,6 +57,17 @@ def test_a_driver_that_comes_late_is_looked_for_only_when_a_gpu_is_asked_for(gpu
     assert not gpus.pools()
     assert daemon.server_pid == server
     rank.hold("x", 1, device="cuda:0")
+
+
+def test_gpus_that_come_and_go_are_found_when_one_is_asked_for(gpus):
+    """As at a change of MIG mode, which gives the GPUs other names."""
+    before = [pool.name for pool in gpus.pools()]
+    marker(gpus, "mig-mode").touch()
+    gpus.rank().hold("x", 1, device="cuda:1")
+    pools = {pool.name: (pool.device, pool.used > 0) for pool in gpus.pools()}
+    assert [pools[name] for name in before] == [("unavailable", False)] * 2
+    now = [pools[name.replace("GPU", "MIG")] for name in before]
+    assert now == [("cuda:0", False), ("cuda:1", True)]
 
 
 def test_a_gpu_that_nobody_uses_gets_no_allocation(gpus):

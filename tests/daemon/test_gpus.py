@@ -7,7 +7,7 @@ import torch
 
 import shmd
 from shmd.daemon.backends import cuda
-from tests.harness.gpu import occupy
+from tests.harness.gpu import occupy, open_gpus
 from tests.harness.waiting import is_running, wait_for
 
 pytestmark = pytest.mark.cuda
@@ -21,6 +21,40 @@ def mebibytes(name, count):
 
 def names(daemon):
     return [info.name.removeprefix("/default/") for info in daemon.client().list()]
+
+
+def children(pid):
+    tasks = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for task in tasks for child in task.read_text().split()]
+
+
+def held_open_by(daemon):
+    processes = [daemon.process.pid, daemon.server_pid]
+    try:
+        return set().union(*map(open_gpus, processes + children(daemon.server_pid)))
+    except (FileNotFoundError, ProcessLookupError):  # a thread or a child has just ended
+        return held_open_by(daemon)
+
+
+def test_the_daemon_keeps_a_gpu_open_only_while_it_has_segments_there(gpus):
+    daemon = gpus.daemon
+    gpus.measured()
+    wait_for(lambda: not held_open_by(daemon))
+    gpus.rank().hold("x", 1, device="cuda:0", init=lambda t: t.fill_(3), keep="forever").exit()
+    assert len(held_open_by(daemon)) == 1
+    daemon.client().remove("x")
+    wait_for(lambda: not held_open_by(daemon), "the GPU can be reset")
+    assert gpus.rank().run(lambda me: me.client.acquire("x", 1, device="cuda:0").item()) == 0
+
+
+@pytest.mark.parametrize("victim", ["worker", "server"])
+def test_the_process_that_calls_the_driver_is_replaced_and_never_left_behind(gpus, victim):
+    rank = gpus.rank().hold("old", 1, device="cuda:0", init=lambda t: t.fill_(5), keep=600)
+    (worker,) = children(gpus.daemon.server_pid)
+    os.kill(worker, signal.SIGKILL) if victim == "worker" else gpus.daemon.replace_server()
+    wait_for(lambda: not is_running(worker))
+    rank.hold("new", 1, device="cuda:0")
+    assert rank.run(lambda me: me.client.attach("old").item()) == 5
 
 
 def test_a_pool_counts_rounded_sizes_against_its_capacity(gpus):

@@ -1,5 +1,6 @@
-"""GPU memory: virtual-memory allocations, exported as descriptors. None of it needs a context."""
+"""GPU memory, and figures for whole GPUs. The server itself keeps no GPU open."""
 
+import array
 import contextlib
 import functools
 import importlib
@@ -7,27 +8,26 @@ import json
 import logging
 import mmap
 import os
+import socket
 import subprocess
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from shmd.daemon.backends import cuda_worker
 from shmd.daemon.backends.cpu import sealed_memfd
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
-from shmd_system.cuda_driver import Driver, Gpu
+from shmd_system import cuda_driver
 
 log = logging.getLogger(__name__)
 
-_FEATURES = {
-    "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED": "virtual memory management",
-    "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED": "exporting memory as a descriptor",
-}
-_REDISCOVER = (
-    "import sys; sys.path[:] = filter(None, sys.path); import shmd.daemon.backends.cuda as c; "
-    "import json; found, problems = c.discover(); print(json.dumps(None if found else problems))"
+# The empty entry of the path is the current folder, which is no place to import from.
+_WORKER = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    f"import {cuda_worker.__name__} as worker; worker.main()"
 )
-_REDISCOVER_SECONDS = 120.0
+_DISCOVER_SECONDS = 120.0
 
 
 class Problems(NamedTuple):
@@ -37,101 +37,116 @@ class Problems(NamedTuple):
     status: str = ""
 
 
+class _Worker:
+    """A process that runs `cuda_worker`. It is for one thread at a time."""
+
+    def __init__(self, environment: dict[str, str], timeout: float | None = None) -> None:
+        try:
+            self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            with theirs:
+                # In a session of its own, so that a Ctrl-C for the daemon does not reach it.
+                self._process = subprocess.Popen(
+                    [sys.executable, "-c", _WORKER],
+                    stdin=theirs.fileno(),
+                    env=os.environ | environment,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            message = f"the daemon cannot start a process to call the NVIDIA driver: {error}"
+            raise DeviceUnavailable(message) from error
+        self._socket.settimeout(timeout)
+
+    def ask(self, **request: object) -> tuple[dict[str, Any], list[int]]:
+        """The reply, and the descriptor that came with it, if any. Raises the driver's error."""
+        descriptors = array.array("i")
+        room = socket.CMSG_LEN(descriptors.itemsize)
+        try:
+            self._socket.send(json.dumps(request).encode())
+            packet, controls, flags, _ = self._socket.recvmsg(
+                cuda_worker.PACKET_BYTES, room, socket.MSG_CMSG_CLOEXEC
+            )
+            if not packet:
+                raise ConnectionError(f"it ended with status {self._process.wait()}")
+        except OSError as error:
+            message = f"the daemon's process that calls the NVIDIA driver gave no answer: {error}"
+            raise DeviceUnavailable(message) from error
+        if flags & socket.MSG_CTRUNC:
+            raise DeviceUnavailable("the daemon is at its limit on open files")
+        for _, _, data in controls:
+            descriptors.frombytes(data)
+        reply = json.loads(packet)
+        if "error" in reply:
+            raise cuda_driver.error_for(reply["status"], reply["error"])
+        return reply, descriptors.tolist()
+
+    def close(self) -> None:
+        self._socket.close()
+        self._process.kill()
+        self._process.wait()
+
+
+@dataclass
 class CudaBackend:
     """Whatever calls the driver may be slow, so only `create` belongs on the event loop."""
 
-    default_share = 0.9
-
-    def __init__(self, driver: Driver, gpu: Gpu) -> None:
-        self.name, self.device = gpu.pool, gpu.device
-        self._driver, self._gpu = driver, gpu
-        for feature, words in _FEATURES.items():
-            if not self._has(feature):
-                raise DeviceUnavailable(f"it does not support {words}")
-        self.granularity = self._granularity(rdma=False)
-        # Network cards can register only memory that was made for it.
-        self._rdma = False
-        with contextlib.suppress(DeviceUnavailable):
-            if self._has("GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED"):
-                self.granularity = max(self.granularity, self._granularity(rdma=True))
-                self._rdma = True
-        self.total: int = driver.call("cuDeviceTotalMem", gpu.handle)
+    name: str
+    device: str
+    total: int
+    granularity: int
+    rdma: bool
+    default_share: float = 0.9
+    _worker: _Worker | None = None
 
     def create(self, size: int) -> tuple[int, ...]:
         """Only the page whose mappings are the leases. `export` gives the second descriptor."""
         return (sealed_memfd("shmd", mmap.PAGESIZE),)
 
     def export(self, size: int) -> int:
-        """A descriptor that is the only reference to `size` new bytes."""
+        """A descriptor that is the only reference to `size` new bytes. It opens the GPU."""
+        with contextlib.suppress(DeviceUnavailable):
+            return self._export(size, self.rdma)
+        # A new process tries again, in case the last one died or its driver did not start.
+        self.close()
         try:
-            return self._export(size, self._rdma)
+            return self._export(size, self.rdma)
         except DeviceUnavailable as error:
-            if not self._rdma:
+            if not self.rdma:
                 raise
             descriptor = self._export(size, rdma=False)
-            self._rdma = False
+            self.rdma = False
             log.warning("%s gives only memory that RDMA cannot use: %s", self.name, error)
             return descriptor
 
+    def close(self) -> None:
+        """Lets go of the GPU until the next `export`. What was exported stays."""
+        if self._worker:
+            self._worker.close()
+        self._worker = None
+
     def _export(self, size: int, rdma: bool) -> int:
-        driver = self._driver
-        handle = driver.call("cuMemCreate", size, self._properties(rdma), 0)
-        try:
-            exported = driver.call(
-                "cuMemExportToShareableHandle", handle, driver.descriptor_type, 0
-            )
-        finally:
-            # At once: a handle would end with this server, and the descriptor outlives it.
-            driver.call("cuMemRelease", handle)
-        os.set_inheritable(int(exported), False)
-        return int(exported)
-
-    def _has(self, feature: str) -> bool:
-        attribute = getattr(self._driver.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{feature}")
-        return bool(self._driver.call("cuDeviceGetAttribute", attribute, self._gpu.handle))
-
-    def _granularity(self, rdma: bool) -> int:
-        least = self._driver.api.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        size = self._driver.call("cuMemGetAllocationGranularity", self._properties(rdma), least)
-        return int(size)
-
-    def _properties(self, rdma: bool) -> Any:
-        properties = self._driver.api.CUmemAllocationProp()
-        properties.type = self._driver.api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        properties.requestedHandleTypes = self._driver.descriptor_type
-        properties.allocFlags.gpuDirectRDMACapable = int(rdma)
-        self._driver.locate(properties.location, self._gpu)
-        return properties
+        self._worker = self._worker or _Worker({"CUDA_VISIBLE_DEVICES": self.name})
+        return self._worker.ask(call="export", size=size, rdma=rdma)[1][0]
 
 
-def cannot_use(pool: str, device: str, error: Exception) -> str:
+def cannot_use(pool: str, device: str, error: object) -> str:
     return f"the daemon cannot use {pool} ({device}): {error}"
 
 
 def discover() -> tuple[list[CudaBackend], Problems]:
     """A backend for each GPU that has the features, and why each of the others has none."""
     try:
-        driver = Driver("the daemon")
+        cuda_driver.load_library("the daemon")  # a node with no driver is spared the process
+        with contextlib.closing(_Worker({}, _DISCOVER_SECONDS)) as worker:
+            gpus = worker.ask(call="describe")[0]["gpus"]
     except (DeviceUnavailable, OutOfMemory) as error:
         return [], Problems({"": str(error)}, getattr(error, "status", ""))
     backends, problems = [], Problems({})
-    for gpu in driver.gpus:
-        try:
-            backends.append(CudaBackend(driver, gpu))
-        except (DeviceUnavailable, OutOfMemory) as error:
-            problems.by_pool[gpu.pool] = cannot_use(gpu.pool, gpu.device, error)
+    for gpu in gpus:
+        if "error" in gpu:
+            problems.by_pool[gpu["name"]] = cannot_use(gpu["name"], gpu["device"], gpu["error"])
+        else:
+            backends.append(CudaBackend(**gpu))
     return backends, problems
-
-
-def rediscover() -> Problems | None:
-    """Why a new process finds no GPU to use, or None if it finds one."""
-    command = [sys.executable, "-c", _REDISCOVER]
-    try:
-        done = subprocess.run(command, capture_output=True, timeout=_REDISCOVER_SECONDS, check=True)
-        problems = json.loads(done.stdout.rstrip().rpartition(b"\n")[2])
-    except (OSError, subprocess.SubprocessError, ValueError) as error:
-        raise DeviceUnavailable(str(error)) from error
-    return Problems(*problems) if problems else None
 
 
 @dataclass
@@ -146,8 +161,17 @@ class Usage:
 
 def measure(pools: Iterable[str]) -> dict[str, Usage]:
     """May block for as long as the driver is busy."""
-    nvml = _nvml()
-    return {pool: _measure(nvml, pool) for pool in pools} if nvml else {}
+    try:
+        nvml = importlib.import_module("pynvml")
+        nvml.nvmlInit()
+    except Exception as error:  # its errors have no base class until it is imported
+        _warn_once(f"no figures for whole GPUs, since NVML does not start: {error}")
+        return {}
+    try:
+        return {pool: _measure(nvml, pool) for pool in pools}
+    finally:
+        with contextlib.suppress(nvml.NVMLError):
+            nvml.nvmlShutdown()  # which closes the GPUs
 
 
 def _measure(nvml: Any, pool: str) -> Usage:
@@ -164,11 +188,5 @@ def _measure(nvml: Any, pool: str) -> Usage:
 
 
 @functools.cache
-def _nvml() -> Any:
-    try:
-        nvml = importlib.import_module("pynvml")
-        nvml.nvmlInit()
-    except Exception as error:  # its errors have no base class until it is imported
-        log.warning("no figures for whole GPUs, since NVML does not start: %s", error)
-        return None
-    return nvml
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)

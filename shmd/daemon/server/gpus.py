@@ -1,4 +1,4 @@
-"""Finds the GPUs and gives their segments memory, with every driver call on another thread.
+"""Finds the GPUs and gives their segments memory, without waiting for the driver.
 
 The registry books a GPU segment at once, like any other. Its memory follows, and the call that
 created it is answered only when the keeper has that too.
@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import signal
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from shmd.daemon.backends import cuda
 from shmd.daemon.config import Settings
 from shmd.daemon.registry import eviction, explain
-from shmd.daemon.registry.state import Segment, User
+from shmd.daemon.registry.state import Pool, Segment, User
 from shmd.daemon.server.runtime import Runtime
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
 from shmd_protos.names import is_gpu_pool
@@ -34,23 +33,26 @@ _FIGURES_SECONDS = 0.4
 # Freed memory returns when the last descriptor closes: the keeper's, or a dying holder's.
 _FREEING_SECONDS = 2.0
 _MAX_RETRY_SECONDS = 60.0
+# Opening a GPU takes about half a second, so one whose pool is empty stays open for this long.
+_LINGER_SECONDS = 5.0
 
 
 class Gpus:
     def __init__(self, runtime: Runtime, settings: Settings, restarts: int) -> None:
         self.problems = cuda.Problems({"": _STARTING})
-        self._runtime = runtime
+        self._runtime, self._settings = runtime, settings
         self._backends: dict[str, cuda.CudaBackend] = {}
         # A thread for each GPU, so that one that hangs holds up no other.
         self._threads: dict[str, ThreadPoolExecutor] = {}
         self._monitor = ThreadPoolExecutor(1, "nvml")
         self._measuring: asyncio.Future[dict[str, cuda.Usage]] | None = None
         self._backing: dict[Segment, asyncio.Task[None]] = {}
-        self._retrying: asyncio.Task[None] | None = None
+        self._closing: dict[str, asyncio.TimerHandle] = {}
+        self._retry: asyncio.TimerHandle | None = None
         self._retry_pause = 1.0
         self._expected_by = time.monotonic() + (_FIGURES_SECONDS if restarts else _DRIVER_SECONDS)
         self._loop = asyncio.get_running_loop()
-        self._discovery = self._loop.create_task(self._discover(settings))
+        self._discovery = self._loop.create_task(self._discover())
         # Restored pools serve their segments before their GPUs are found, within the same rules.
         for name, pool in runtime.registry.pools.items():
             pool.max_keep = settings.pool(name).max_keep
@@ -59,8 +61,8 @@ class Gpus:
         """Returns once segments can be made in `pool`, if that is a GPU's."""
         if not is_gpu_pool(pool) or pool in self._backends:
             return
-        # The caller's CUDA works, or it could not name a GPU. Perhaps ours would now.
-        search = self._retry() if self._discovery.done() and not self._backends else self._discovery
+        # The caller's CUDA works, or it could not name a GPU. Perhaps ours finds that GPU now.
+        search = self._discover_again()
         await asyncio.wait([search], timeout=_DRIVER_SECONDS + min(max(0, wait), 600))
         if pool not in self._backends:
             lines = self.problems.by_pool
@@ -117,57 +119,58 @@ class Gpus:
         await asyncio.wait([measuring], timeout=patience)
         return measuring.result() if measuring.done() else {}
 
-    async def _discover(self, settings: Settings) -> None:
-        try:
-            backends, self.problems = await self._loop.run_in_executor(self._monitor, cuda.discover)
-        except Exception as error:  # whatever the bindings do, the CPU pool must go on
-            problem = f"the daemon cannot use cuda-bindings: {error!r}"
-            backends, self.problems = [], cuda.Problems({"": problem})
+    async def _discover(self) -> None:
+        backends, problems = await self._loop.run_in_executor(self._monitor, cuda.discover)
+        found, pools = {backend.name for backend in backends}, self._runtime.registry.pools
+        for name in self._backends.keys() - found:
+            if found and not pools[name].used:  # it has gone, as at a change of MIG mode
+                del self._backends[name]
+                pools[name].device, pools[name].capacity = Pool.device, Pool.capacity
         for backend in backends:
-            pool = self._runtime.add_pool(backend, settings.pool(backend.name))
-            self._backends[pool.name] = backend
-            self._threads[pool.name] = ThreadPoolExecutor(1, pool.device)
-            log.info("pool %s (%s): %s", pool.name, pool.device, format_size(pool.capacity))
-        for name in filter(is_gpu_pool, settings.pools):
-            if backends and name not in self._backends:
+            self._add(backend)
+        for name in filter(is_gpu_pool, self._settings.pools):
+            if backends and name not in found:
                 problem = f"the configuration names {name}, which the daemon cannot see"
-                self.problems.by_pool.setdefault(name, problem)
-        for problem in self.problems.by_pool.values():
-            log.log(logging.WARNING if backends else logging.INFO, "%s", problem)
+                problems.by_pool.setdefault(name, problem)
+        for problem in problems.by_pool.values():
+            if problem not in self.problems.by_pool.values():
+                log.log(logging.WARNING if backends else logging.INFO, "%s", problem)
+        self.problems = problems
         if backends:
-            self._monitor.submit(cuda.measure, ())  # starts NVML before anyone is waiting for it
-        else:
-            self._retry_later()
-
-    def _retry_later(self) -> None:
-        """Only for a fault that is known to pass, so that a node with no GPU does no work."""
-
-        def retry() -> None:
-            self._retry().add_done_callback(lambda _: self._retry_later())
-
-        if self.problems.status == NOT_READY:
-            self._loop.call_later(self._retry_pause, retry)
+            self._monitor.submit(cuda.measure, ())  # loads NVML before anyone is waiting for it
+        # Only for a fault that is known to pass, so that a node with no GPU does no work.
+        if problems.status == NOT_READY:
+            self._retry = self._loop.call_later(self._retry_pause, self._discover_again)
             self._retry_pause = min(2 * self._retry_pause, _MAX_RETRY_SECONDS)
 
-    def _retry(self) -> asyncio.Task[None]:
-        if self._retrying is None or self._retrying.done():
-            self._retrying = self._loop.create_task(self._restart_if_gpus_work())
-        return self._retrying
+    def _discover_again(self) -> asyncio.Task[None]:
+        if self._discovery.done():
+            if self._retry:
+                self._retry.cancel()
+            self._discovery = self._loop.create_task(self._discover())
+        return self._discovery
 
-    async def _restart_if_gpus_work(self) -> None:
-        """A failed cuInit may fail for the life of its process, so new processes do the trying."""
-        try:
-            problems = await self._loop.run_in_executor(self._monitor, cuda.rediscover)
-        except DeviceUnavailable as error:
-            log.debug("cannot look for GPUs again: %s", error)
-            return
-        if problems:
-            self.problems = problems
-            return
-        log.info("the NVIDIA driver works now; making way for a server that can use it")
-        signal.raise_signal(signal.SIGTERM)
-        # Calls that wait for this must stay unanswered, to carry on with the next server.
-        await asyncio.Event().wait()
+    def _add(self, found: cuda.CudaBackend) -> None:
+        backend = self._backends.setdefault(found.name, found)
+        backend.device = found.device
+        pool = self._runtime.add_pool(backend, self._settings.pool(backend.name))
+        if backend is found:
+            self._threads.setdefault(pool.name, ThreadPoolExecutor(1, pool.device))
+            log.info("pool %s (%s): %s", pool.name, pool.device, format_size(pool.capacity))
+
+    def _close_when_unused(self, backend: cuda.CudaBackend) -> None:
+        """An open GPU cannot be reset. One that has segments is kept open by those anyway."""
+
+        def look() -> None:
+            is_recent = time.monotonic() < self._runtime.last_freed[backend.name] + _LINGER_SECONDS
+            if is_recent or self._runtime.registry.pools[backend.name].used:
+                self._closing[backend.name] = self._loop.call_later(1, look)
+            else:
+                self._threads[backend.name].submit(backend.close)
+
+        if earlier := self._closing.get(backend.name):
+            earlier.cancel()
+        self._closing[backend.name] = self._loop.call_later(_LINGER_SECONDS, look)
 
     async def _back(self, segment: Segment) -> None:
         name = segment.spec.pool
@@ -212,6 +215,7 @@ class Gpus:
         """Some virtual GPUs report the features and then fail here, which Status then tells."""
         backend, problems = self._backends[pool], self.problems.by_pool
         problems.pop(pool, None)
+        self._close_when_unused(backend)
         try:
             return await self._loop.run_in_executor(self._threads[pool], backend.export, size)
         except DeviceUnavailable as error:
