@@ -74,6 +74,7 @@ _FEATURES = {
         "BackendType": "torch.distributed.ProcessGroup.BackendType",
         "get_backend": "torch.distributed.ProcessGroup._get_backend",
         "start_coalescing": "torch.distributed.ProcessGroup._start_coalescing",
+        "check_batch": "torch.distributed.distributed_c10d._check_p2p_op_list",
         "register_backend": "torch.distributed.ProcessGroup._register_backend",
         "set_default_backend": "torch.distributed.ProcessGroup._set_default_backend",
         "name_group": "torch.distributed.ProcessGroup._set_group_name",
@@ -174,6 +175,18 @@ def replace_new_shared(allocate: Callable[[int], torch.UntypedStorage]) -> None:
         return allocate(size) if torch.device(device).type == "cpu" else theirs(size, device=device)
 
     torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[method-assign]
+
+
+def before_each_batch(prepare: Callable[[list[Any]], None]) -> None:
+    """`batch_isend_irecv` begins with this check, under whatever name it was imported."""
+    theirs = find(_ALIASES["check_batch"])
+
+    def check(p2p_op_list: list[Any]) -> None:
+        if isinstance(p2p_op_list, list):
+            prepare(p2p_op_list)
+        theirs(p2p_op_list)
+
+    torch.distributed.distributed_c10d._check_p2p_op_list = check
 
 
 def shut_down_when_destroyed(kind: type[Any]) -> None:

@@ -1,13 +1,9 @@
-"""The ProcessGroup: turns torch's calls into reductions, exchanges and messages.
-
-What shmd does not take goes to fallback backends: NCCL for CUDA tensors, and gloo for the rest.
-"""
+"""The ProcessGroup: turns torch's calls into reductions, exchanges and messages."""
 
 import datetime
 import functools
 import inspect
 import math
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,15 +11,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from shmd_client import torch_private
 from shmd_client.distributed.collectives import plans
 from shmd_client.distributed.compiling import untraced
+from shmd_client.distributed.fallbacks import Fallbacks
 from shmd_client.distributed.membership import EXIT_SECONDS, Membership
 from shmd_client.distributed.p2p.gloo import GlooMessage, GlooReceive, GlooSend
 from shmd_client.distributed.p2p.queues import Message
-from shmd_client.distributed.peers import Member
 from shmd_client.distributed.shortcuts import with_shortcut
 from shmd_client.distributed.views import Foreign, awaited, view_of
 from shmd_client.distributed.work import callable_from_cpp, seconds
@@ -57,7 +52,8 @@ def _routed(method: Callable[..., Any]) -> Any:
             given = [args, list(keywords.values())]
             if (plain := awaited(given)) is not given:
                 return route(self, *plain[0], **dict(zip(keywords, plain[1], strict=True)))
-            group = self._fallback
+            self._fallbacks.bind(given)
+            group = self._fallbacks.group
         except _ShortForm:
             group = self
         known = name if hasattr(dist.ProcessGroup, name) else _FORMER_NAMES[name]
@@ -86,11 +82,9 @@ class Group(dist.ProcessGroup):
         self._membership = membership = Membership(request)
         self._run = membership.run
         weakref.finalize(self, membership.leave, EXIT_SECONDS, EXIT_SECONDS)
-        # C++ reaches the fallback backends through this group, and Python through a second one,
-        # which has no overrides to lead it back here.
-        self._fallback = dist.ProcessGroup(request.store, self._index, self._size)
-        _attach_fallbacks([self, self._fallback], request, options, membership.members)
+        self._fallbacks = Fallbacks(self, request, options, membership.members)
         membership.settle(request)
+        self._fallbacks.add_nccl_when_cuda_starts()
         # The device_id that it was made with, or else the default group's. Not bound_device_id:
         # given that, torch makes subgroups by splitting NCCL's communicator, behind our back.
         self._gpu: torch.device | None = getattr(dist.group.WORLD, "_gpu", None)
@@ -99,7 +93,13 @@ class Group(dist.ProcessGroup):
         """torch tells a group that is written in Python its device_id only by asking for this."""
         if device.type == "cuda" and self not in torch_private.finished_groups:
             self._gpu = device
+            self._fallbacks.add_nccl()
+        self._fallbacks.bind(device)
         return super()._get_backend(device)
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._fallbacks.bind(device)
+        torch_private.start_coalescing(self, device)
 
     @_routed
     def allreduce(self, tensors: Tensors, opts: Any = None) -> dist.Work:
@@ -160,6 +160,12 @@ class Group(dist.ProcessGroup):
         return self._run("gather", plans.gather(tensor, parts, root, self._size), parts or [], opts)
 
     @_routed
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
+        root = self._root(opts)
+        plan = plans.gather(input, output if root == self._index else None, root, self._size)
+        return self._run("gather", plan, [output], opts)
+
+    @_routed
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> dist.Work:
         tensor, root = _only(outputs, opts), self._root(opts)
         parts = _only(inputs) if root == self._index else None
@@ -207,6 +213,7 @@ class Group(dist.ProcessGroup):
         if isinstance(opts, datetime.timedelta):
             raise _ShortForm
         if opts is not None and opts.device is not None and opts.device.type == "cuda":
+            self._fallbacks.add_nccl()  # which the ranks that have started CUDA will use
             raise Foreign
         if self._gpu is not None:
             torch.cuda.synchronize(self._gpu)
@@ -233,7 +240,7 @@ class Group(dist.ProcessGroup):
     @untraced
     def setGroupName(self, name: str) -> None:
         self._name = name
-        torch_private.name_group(self._fallback, name)
+        self._fallbacks.set_name(name)
 
     def getGroupDesc(self) -> str:
         return self._description
@@ -247,22 +254,17 @@ class Group(dist.ProcessGroup):
     @untraced
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         self._membership.parts()[0].timeout = seconds(timeout, math.inf)
-        self._tell_fallback("set_timeout", timeout)
+        self._fallbacks.set_timeout(timeout)
 
     @untraced
     def shutdown(self) -> None:
         self._membership.leave(math.inf, EXIT_SECONDS)
-        self._tell_fallback("shutdown")
+        self._fallbacks.close("shutdown")
 
     @untraced
     def abort(self) -> None:
         self._membership.leave(0, 0)
-        self._tell_fallback("abort")
-
-    def _tell_fallback(self, method: str, *args: Any) -> None:
-        """Older releases of torch lack these."""
-        if hasattr(self._fallback, method):
-            getattr(self._fallback, method)(*args)
+        self._fallbacks.close("abort")
 
     def _root(self, options: Any) -> int:
         return self._checked(0 if options is None else options.rootRank)
@@ -282,60 +284,13 @@ class Group(dist.ProcessGroup):
         # Even for a peer on this node: a receive from any rank cannot wait on two transports.
         view_of(tensor, operation == "recv")  # which refuses what a Message would
         members = self._membership.members
-        message = GlooMessage(self._fallback, members, tensor, peer, tag, local.timeout)
+        message = GlooMessage(self._fallbacks.group, members, tensor, peer, tag, local.timeout)
         if operation == "send" and peer is not None:
             return GlooSend(message, peer)
         return GlooReceive(message)
 
 
 create = untraced(Group)
-
-
-def _attach_fallbacks(
-    groups: Sequence[dist.ProcessGroup], request: Any, options: Any, members: Sequence[Member]
-) -> None:
-    """Register the same backends in each of `groups`, for torch's dispatcher to find."""
-    store = PrefixStore(members[0].nonce, request.store)
-    rank, size = request.group_rank, request.group_size
-    backends = {}
-    if gloo := _gloo(PrefixStore("gloo", store), rank, request.timeout, members):
-        backends["cpu"] = backends["cuda"] = (torch_private.BackendType.GLOO, gloo)
-    # Not device_count(), which NVML answers even where CUDA cannot start.
-    if dist.is_nccl_available() and torch.cuda.is_available():
-        # It makes no communicator and no context until its first call.
-        options = options or dist.ProcessGroupNCCL.Options()
-        options._timeout = request.timeout
-        options.global_ranks_in_group = request.global_ranks_in_group
-        options.group_name = request.group_id
-        nccl = dist.ProcessGroupNCCL(PrefixStore("nccl", store), rank, size, options)
-        backends["cuda"] = (torch_private.BackendType.NCCL, nccl)
-    for group in groups:
-        for device, (kind, backend) in backends.items():
-            torch_private.register_backend(group, torch.device(device), kind, backend)
-            torch_private.set_default_backend(group, kind)  # so NCCL, where there is one
-
-
-def _gloo(store: Store, rank: int, timeout: datetime.timedelta, members: Sequence[Member]) -> Any:
-    gloo: Any = dist.ProcessGroupGloo
-    size = len(members)
-    if len({member.node for member in members}) > 1:
-        return gloo(store, rank, size, timeout)
-    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-    if all(member.network and member.network == members[0].network for member in members):
-        # Not gloo's default, which warns where the host's name does not resolve.
-        place = {"interface": interface} if interface else {"hostname": "127.0.0.1"}
-        device = gloo.create_device(**place)
-    else:
-        # Containers that may have no route to each other. shmd's own operations need none, so
-        # connect only on first use, or do without where that is impossible.
-        place = {"interface": interface} if interface else {"hostname": members[rank].host}
-        try:
-            device = gloo.create_device(**place, lazy_init=True)
-        except (RuntimeError, TypeError):
-            return None
-    options = torch_private.GlooOptions()
-    options._devices, options._timeout = [device], timeout
-    return gloo(store, rank, size, options)
 
 
 torch_private.shut_down_when_destroyed(Group)

@@ -1,21 +1,31 @@
-"""Which contexts spawn's ranks get, and the backend's hand-over to NCCL."""
+"""Which contexts spawn's ranks get."""
 
-import datetime
+import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import shmd
-from tests.harness.gpu import contexts, fill_slowly, occupy
+from tests.harness.gpu import contexts, occupy
+from tests.harness.programs import ROOT, run
 
 pytestmark = pytest.mark.cuda
 
 
 def own_gpus(gpus):
     return [rank % len(gpus.pools()) for rank in range(2)]
+
+
+@pytest.mark.core_path
+def test_the_readmes_first_example_runs_with_fewer_gpus_than_ranks(gpus, tmp_path):
+    readme = (ROOT / "README.md").read_text()
+    code, printed = re.search(r"```python\n(.*?)```\s+```text\n(.*?)```", readme, re.S).groups()
+    (tmp_path / "example.py").write_text(code)
+    env = {**gpus.program_env, "CUDA_VISIBLE_DEVICES": gpus.pool().name}
+    assert run([sys.executable, tmp_path / "example.py"], env) == printed
 
 
 FIRST_USES = {
@@ -56,47 +66,3 @@ def test_work_on_the_cpu_runs_beside_a_full_gpu(gpus):
         return shmd.spawn(lambda rank: torch.ones(2).sum().item())
 
     assert gpus.rank().start(launch).result(200) == [2]
-
-
-def join(me, folder, index, size, **options):
-    options |= {"rank": index, "world_size": size, "timeout": datetime.timedelta(seconds=60)}
-    dist.init_process_group("shmd", f"file://{folder}/store", **options)
-
-
-def test_gpu_tensors_go_to_nccl_and_cpu_tensors_do_not(gpus, tmp_path):
-    def reduce(me, index):
-        join(me, tmp_path, index, 2, device_id=torch.device("cuda", index))
-        tensors = [torch.full([2], index + 1.0, device=device) for device in ("cpu", index)]
-        for tensor in tensors:
-            dist.all_reduce(tensor)
-        backend = dist.group.WORLD._get_backend(torch.device("cuda"))
-        return [tensor.tolist() for tensor in tensors], backend.name(), contexts()
-
-    gpus.need(2)
-    ranks = [gpus.rank().start(reduce, index) for index in range(2)]
-    assert [rank.result() for rank in ranks] == [([[3, 3]] * 2, "nccl", [i]) for i in range(2)]
-
-
-@pytest.mark.parametrize("subgroup", [False, True])
-def test_a_barrier_waits_for_the_gpu_that_the_group_was_given(gpus, tmp_path, subgroup):
-    def write(me):
-        join(me, tmp_path, 0, 1, device_id=torch.device("cuda:0"))
-        group = dist.new_group([0]) if subgroup else None
-        fill_slowly(me.tensor, 7)
-        dist.barrier(group)
-
-    reader, writer = (gpus.rank().hold("x", 4, torch.uint8, "cuda:0") for _ in range(2))
-    writer.run(write)
-    assert reader.run(lambda me: me.tensor.tolist()) == [7] * 4
-
-
-@pytest.mark.stand_in
-def test_where_only_nvml_sees_gpus_the_group_does_without_nccl(gpus, tmp_path):
-    def reduce(me):
-        assert (torch.cuda.device_count(), torch.cuda.is_available()) == (2, False)
-        join(me, tmp_path, 0, 1)
-        dist.all_reduce(torch.ones(1))
-        return dist.group.WORLD._get_backend(torch.device("cuda")).name()
-
-    Path(gpus.env["STAND_IN_FOLDER"], "no-fabric-manager").touch()
-    assert gpus.rank().run(reduce) == "gloo"

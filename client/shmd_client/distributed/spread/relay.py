@@ -15,6 +15,7 @@ from torch import Tensor
 from shmd_client.distributed.internode.leaders import INSTANT
 from shmd_client.distributed.spread import routes
 from shmd_client.distributed.spread.lockstep import TAG, Lockstep, has_timed_out
+from shmd_client.memory.cuda import torch_side
 from shmd_client.memory.mapping import Mapping
 from shmd_client.tensors.storage import bytes_of
 from shmd_protos.errors import PeerDied, Timeout
@@ -44,6 +45,11 @@ class Relay:
         whole = bytes_of(mapping.storage(0, nbytes), 0, nbytes)
         self._backend, self._device = routes.for_bytes(steps.group, whole.device, pools)
         self._over_gloo = self._device.type == "cpu"
+        self._mapping = mapping
+        if whole.is_cuda and not self._over_gloo:
+            # NCCL keeps the tensors of an aborted call, and those must not keep the segment.
+            borrowed = torch_side.storage_at(whole.data_ptr(), nbytes, whole.device.index, None)
+            whole = bytes_of(borrowed, 0, nbytes)
         # The last rank is one piece late for each link, which should be a small part of the whole.
         piece = nbytes // (8 * (len(chain) - 1) * MIN_PIECE) * MIN_PIECE
         self._pieces = whole.split(min(max(piece, MIN_PIECE), MAX_PIECE))

@@ -35,11 +35,17 @@ def for_bytes(
 
     `pools` has that of each rank that takes part. NCCL refuses two ranks on one GPU.
     """
+    if memory != _CPU:
+        torch.cuda.init()  # which gives a "shmd" group its NCCL
     nccl = _backend(group, "cuda", "nccl")
+    if nccl and len(pools) < group.size() and _first_call_needs_all_ranks(nccl):
+        nccl = None
     if nccl and memory != _CPU and len(set(pools)) == len(pools):
-        return nccl, group.bound_device_id or memory
+        if isinstance(group, Group):
+            group._fallbacks.bind(memory)
+        return nccl, nccl.bound_device_id or memory
     if nccl and memory == _CPU and not _backend(group, "cpu", "gloo"):
-        return nccl, group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
+        return nccl, nccl.bound_device_id or torch.device("cuda", torch.cuda.current_device())
     return _gloo(group), _CPU
 
 
@@ -48,7 +54,13 @@ def _backend(group: dist.ProcessGroup, device: str, name: str) -> Any:
         backend = torch_private.get_backend(group, torch.device(device))
     except RuntimeError:
         return None
-    return backend if backend.name() == name else None
+    # From torch 2.15, NCCL's backends are called "nccl2" and "nccl-lazy".
+    return backend if backend.name().startswith(name) else None
+
+
+def _first_call_needs_all_ranks(nccl: Any) -> bool:
+    """True of "nccl2" with `lazy_init`, until it has connected and so can be split."""
+    return nccl.name() == "nccl2" and not nccl.supports_splitting
 
 
 def _gloo(group: dist.ProcessGroup) -> Any:

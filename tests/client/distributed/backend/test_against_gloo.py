@@ -134,6 +134,16 @@ def gather(case):
     return outputs or []
 
 
+def gather_single(case):
+    whole = case.tensor(case.shape[0] * case.size) if case.rank == case.root else None
+    if case.ours and hasattr(dist, "gather_single"):
+        case.call(dist.gather_single, case.tensor(), whole, case.root)
+    else:  # gloo lacks it, as do older releases of torch
+        parts = None if whole is None else list(whole.tensor_split(case.size))
+        case.call(dist.gather, case.tensor(), parts, case.root)
+    return [] if whole is None else [whole]
+
+
 def scatter(case):
     inputs = case.tensors() if case.rank == case.root else None
     case.call(dist.scatter, tensor := case.tensor(), inputs, case.root)
@@ -179,6 +189,7 @@ def send_and_receive(case):
 COLLECTIVES = [
     *(all_reduce, reduce, reduce_scatter, reduce_scatter_tensor, broadcast, all_gather),
     *(all_gather_into_tensor, gather, scatter, all_to_all_single, all_to_all, send_and_receive),
+    gather_single,
 ]
 
 

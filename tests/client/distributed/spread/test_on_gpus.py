@@ -1,4 +1,4 @@
-"""`load` with a group, over NCCL and onto GPUs. Each rank has a GPU of its own."""
+"""`load` with a group, over NCCL and onto GPUs."""
 
 import datetime
 import os
@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import shmd
 from shmd_client.distributed.spread import relay
-from tests.harness.gpu import contexts
+from tests.harness.gpu import contexts, own_gpu
 from tests.harness.waiting import wait_for
 
 pytestmark = pytest.mark.cuda
@@ -23,18 +23,17 @@ def start(gpus, start_daemon, rank, tmp_path):
     """start("aab", backend) gives three ranks, of which the first two share a daemon."""
 
     def join(me, backend, index, size, bound):
-        me.rank, me.gpu = index, torch.device("cuda", index)
+        me.rank, me.gpu = index, own_gpu(index)
         relay.MIN_PIECE = relay.MAX_PIECE = 1 << 20
         torch.cuda.set_device(me.gpu)
         limit, options = datetime.timedelta(seconds=60), {"device_id": me.gpu} if bound else {}
         dist.init_process_group(backend, f"file://{tmp_path}/store", limit, size, index, **options)
 
-    def start(layout, backend, bound=False):
-        gpus.need(len(layout))
+    def start(layout, backend, bound=False, own_gpus=True):
+        gpus.need(len(layout) if own_gpus else 1)
         gpus.env["STAND_IN_GPUS"] = "3"
         nodes = {letter: start_daemon(env=gpus.env) for letter in set(layout)}
-        env = {**gpus.env, "GLOO_SOCKET_IFNAME": "lo"}
-        ranks = [rank(nodes[letter], env=env) for letter in layout]
+        ranks = [rank(nodes[node], env=gpus.nccl_env(index)) for index, node in enumerate(layout)]
         run(ranks, lambda me, index: join(me, backend, index, len(layout), bound))
         return ranks, nodes
 
@@ -54,7 +53,7 @@ def load(me, name, **options):
         return torch.arange(LENGTH, dtype=torch.int32), me.rank
 
     def post(self, *arguments, theirs=relay.Relay._post):
-        backends.add(self._backend.name())
+        backends.add(self._backend.name()[:4])
         theirs(self, *arguments)
 
     backends, relay.Relay._post = set(), post
@@ -92,7 +91,7 @@ def test_each_node_gets_a_copy_and_so_does_each_gpu(start, backend, bound, for_c
 
 
 def test_two_daemons_that_share_a_gpu_do_without_nccl(start):
-    ranks, _ = start("ab", "shmd")
+    ranks, _ = start("ab", "shmd", own_gpus=False)
     assert run(ranks, lambda me, index: load(me, "x", device="cuda:0")) == [(0, {"gloo"})] * 2
 
 
@@ -109,7 +108,7 @@ def test_an_nccl_subgroup_loads_by_itself_and_outlives_a_failure(start):
         dist.all_reduce(total := torch.ones(1, device=me.gpu), group=group)
         return result, total.item()
 
-    ranks, _ = start("aab", "nccl")
+    ranks, _ = start("aab", "nccl", own_gpus=False)
     assert run(ranks, in_subgroup) == [None, *[((1, {"nccl"}), 2)] * 2]
 
 
@@ -118,6 +117,12 @@ def test_a_death_in_a_transfer_over_nccl_is_named_and_leaves_no_copy(start):
         def die(self, piece, theirs=relay.Relay._pass_on):
             return os.kill(os.getpid(), signal.SIGKILL) if piece == 1 else theirs(self, piece)
 
+        def never_taken(self, peer, piece, theirs=relay.Relay._finish):
+            """The stand-in's sends end at once, where NCCL's wait for the receiver."""
+            return wait_for(self._steps.check) if piece == 2 else theirs(self, peer, piece)
+
+        if index == 0:
+            relay.Relay._finish = never_taken
         if index == 1:
             relay.Relay._pass_on = die
         with pytest.raises(shmd.PeerDied, match=r"rank 1 \(pid"):
@@ -136,6 +141,6 @@ def test_a_rank_that_dies_before_an_nccl_groups_first_call_is_named(start):
         with pytest.raises(shmd.Timeout, match="rank 1 has died"):
             load(me, "weights")
 
-    ranks, _ = start("ab", "nccl")
+    ranks, _ = start("ab", "nccl", own_gpus=False)
     ranks[1].kill()
     ranks[0].run(fail)
