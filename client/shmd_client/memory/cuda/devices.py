@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from shmd_client import children
-from shmd_protos.errors import DeviceUnavailable
+from shmd_protos.errors import DeviceUnavailable, ShmdError
 from shmd_protos.names import is_gpu_pool
 from shmd_system.cuda_driver import Driver, Gpu, visibility
 
@@ -73,6 +73,15 @@ def peers_of(ordinal: int) -> list[Gpu]:
     gpus, call = driver().gpus, driver().call
     home = gpus[ordinal]
     return [g for g in gpus if g != home and call("cuDeviceCanAccessPeer", g.handle, home.handle)]
+
+
+def has_feature(gpu: Gpu, name: str) -> bool:
+    """By the name of a device attribute. False if the driver is too old to know it."""
+    attribute = getattr(driver().api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    try:
+        return bool(driver().call("cuDeviceGetAttribute", attribute, gpu.handle))
+    except ShmdError:
+        return False
 
 
 def with_contexts(gpus: Sequence[Gpu]) -> list[Gpu]:

@@ -67,6 +67,13 @@ class CudaMapping(Mapping):
             # Also after a failure, whose traceback may keep this object for long.
             del self._lease
             self._exported.close()
+        if self.readonly and devices.has_feature(home, "MPS_ENABLED"):
+            warnings.warn(
+                f"{home.device} is shared through MPS, where a write to shmd's read-only memory "
+                "faults every client of that GPU, and not only the process that wrote.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
         for gpu, reason in self._refusals.items():
             warnings.warn(
                 f"the driver refuses {gpu.device} access to shmd's memory on {home.device}: "

@@ -1,43 +1,82 @@
 """Waits for this process's GPU work, and lets go of memory only after it.
 
-Unmapping does not wait for kernels, so a release must synchronise. That would ruin a CUDA graph
-that any thread is capturing, and the driver cannot tell whether one is. So torch's captures are
-watched, and a release that falls within one is put off until its end.
+Unmapping does not wait for kernels, so a release must. But it must not wait for long: a posted NCCL
+receive occupies the GPU until its send comes, and that send may depend on what this process does
+next. So a release that is not ready soon is left to a thread.
+
+Asking about pending work would ruin a CUDA graph that any thread is capturing, and the driver
+cannot tell whether one is. So torch's captures are watched, and a release that falls within one is
+put off until its end.
 """
 
+import _thread
+import contextlib
+import ctypes
 import functools
 import logging
+import math
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 
 from shmd_client import process
 from shmd_client.memory.cuda import devices
+from shmd_client.memory.cuda.fence import Fence
 from shmd_client.transport.locking import if_free
 from shmd_protos.errors import DeviceUnavailable, InvalidRequest, ShmdError, Timeout
 
 log = logging.getLogger("shmd")
 
-_CAPTURE_SECONDS = 60.0
+T = TypeVar("T")
 
-# Held while synchronising, so that no capture begins meanwhile.
+_CAPTURE_SECONDS = 60.0
+# Long enough for ordinary work, so that whoever lets go of a tensor finds it gone on the next line.
+_RELEASE_SECONDS = 1.0
+# An exit cuts work short. In a process group, that work may be waiting for a peer that has gone.
+_EXIT_SECONDS, _EXIT_SECONDS_IN_GROUP = 600.0, 30.0
+_POLL_SECONDS = 0.01
+
+
+@dataclass(eq=False)
+class _Release:
+    undo: Callable[[], None]
+    needs_idle_gpus: bool
+    fence: Fence | None = None
+
+
+# Held for each driver call that would ruin a capture, so that none begins meanwhile.
 _gate = threading.RLock()
 # The thread that is capturing each graph.
 _captures: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
-_releases: list[Callable[[], None]] = []
+_releases: list[_Release] = []
+# Held by the thread that polls for overdue releases, which also sets `_this_thread.polls`.
+_polling = threading.Lock()
+_this_thread = threading.local()
+_asked_main_thread = False
 
 
-def finish() -> None:
+def finish(timeout: float = math.inf) -> None:
     """Returns when every stream of this process has done what it has been given."""
-    if devices.is_usable():
-        between_captures(_synchronize)
+    if not devices.is_usable():
+        return
+    fence = between_captures(Fence)
+    if not _wait(functools.partial(between_captures, fence.is_reached), timeout):
+        raise Timeout(
+            f"the GPU has not finished this process's work in {timeout:g} s. A posted NCCL receive "
+            "occupies it until its send comes."
+        )
+    if _releases:
+        _drain()
+    if fence.failures:
+        raise DeviceUnavailable(fence.failures[0])
 
 
-def between_captures(action: Callable[[], object]) -> None:
+def between_captures(action: Callable[[], T]) -> T:
     """For driver calls that would ruin a capture. Waits for other threads' captures to end.
 
     Not a context manager: Ctrl-C could come in its Python, on either side of the block, and leave
@@ -48,8 +87,7 @@ def between_captures(action: Callable[[], object]) -> None:
         while True:
             with _gate:
                 if not _captures:
-                    action()
-                    return
+                    return action()
                 if threading.get_ident() in _captures.values():
                     raise InvalidRequest(
                         "this call waits for the GPU, which would ruin the CUDA graph that this "
@@ -63,13 +101,16 @@ def between_captures(action: Callable[[], object]) -> None:
                 )
             time.sleep(0.001)
     finally:
-        _drain()
+        _drain_new()
 
 
-def release(undo: Callable[[], None]) -> None:
-    """Call `undo` once no pending work can touch the memory: now, unless that is unsafe."""
-    _releases.append(undo)
-    _drain()
+def release(undo: Callable[[], None], *, needs_idle_gpus: bool = False) -> None:
+    """Call `undo` once no pending work can touch the memory: now, unless that is unsafe.
+
+    `needs_idle_gpus` is for a driver call that waits for all work, and lets no thread launch more.
+    """
+    _releases.append(_Release(undo, needs_idle_gpus))
+    _drain_new()
 
 
 @functools.cache
@@ -108,41 +149,97 @@ def _watch_captures(graph: Any) -> None:
 def _captured(graph: Any) -> None:
     with _gate:
         _captures.pop(graph, None)
-    _drain()
+    _drain_new()
 
 
 def _drain() -> None:
+    if_free(_gate, _release_ready)
+    _drain_new()
+
+
+def _drain_new() -> None:
     # A finalizer may have interrupted anything, so it waits for no lock: whoever has it comes here.
-    while _releases and not _captures:
-        if not if_free(_gate, _release_queued):
+    while not _captures and any(each.fence is None for each in _releases):
+        if not if_free(_gate, _release_ready):
             return
 
 
-def _release_queued() -> None:
+def _release_ready() -> None:
     if _captures:
         return
-    # Only these: a release that arrives meanwhile may have work that began after the wait.
+    # Only these: a release that arrives meanwhile may have work that began after the fence.
     batch = _releases[:]
-    # After a kernel has faulted this fails, but then nothing runs on that GPU any more.
-    _attempt(_synchronize)
-    # They stay queued until now, so that a Ctrl-C during the wait only puts them off.
-    for undo in batch:
-        if undo in _releases:
-            _releases.remove(undo)
-            _attempt(undo)
+    try:
+        if new := [each for each in batch if each.fence is None]:
+            # Work that has outlasted one wait is not waited for again.
+            is_stuck = any(each.fence and not each.fence.is_reached() for each in batch)
+            fence = Fence()
+            for each in new:
+                each.fence = fence
+            _wait(fence.is_reached, 0 if is_stuck else _RELEASE_SECONDS)
+        # They stay queued until now, so that a Ctrl-C during the wait only puts them off.
+        for each in batch:
+            if _is_ready(each) and each in _releases:
+                _releases.remove(each)
+                _attempt(each.undo)
+    finally:
+        if _releases and not _polling.locked():
+            # Not threading.Thread, whose locks a finalizer may have interrupted.
+            with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+                _thread.start_new_thread(_poll, ())
 
 
-def _synchronize() -> None:
-    """A GPU that fails is reported only once the others have been waited for."""
-    driver, failures = devices.driver(), []
-    for gpu in devices.with_contexts(driver.gpus):
-        try:
-            with devices.context_on_one_of([gpu]):
-                driver.call("cuCtxSynchronize")
-        except ShmdError as error:
-            failures.append(str(error))  # not the error, whose frames would keep leases
-    if failures:
-        raise DeviceUnavailable(failures[0])
+def _is_ready(release: _Release) -> bool:
+    if not (release.fence and release.fence.is_reached()):
+        return False
+    if not release.needs_idle_gpus:
+        return True
+    if getattr(_this_thread, "polls", False):
+        # The program could post a receive between this thread's look and its call.
+        _ask_main_thread()
+        return False
+    release.fence = Fence()
+    return release.fence.is_reached()
+
+
+def _poll() -> None:
+    def until_done() -> None:
+        while _releases:
+            time.sleep(_POLL_SECONDS)
+            _drain()
+
+    _this_thread.polls = True
+    # A release that came as the lock was being given up has started no other thread.
+    while _releases and if_free(_polling, until_done):
+        pass
+
+
+def _ask_main_thread() -> None:
+    """It drains before it runs any more Python."""
+    global _asked_main_thread
+    if not _asked_main_thread:
+        _asked_main_thread = True
+        if ctypes.pythonapi.Py_AddPendingCall(_PENDING_CALL, None):
+            _asked_main_thread = False
+
+
+def _drain_in_main_thread(unused: object) -> int:
+    global _asked_main_thread
+    _asked_main_thread = False
+    _drain()
+    return 0
+
+
+_PENDING_CALL = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_drain_in_main_thread)
+
+
+def _wait(is_over: Callable[[], bool], timeout: float) -> bool:
+    began = time.monotonic()
+    while not is_over():
+        if (waited := time.monotonic() - began) >= timeout:
+            return False
+        time.sleep(min(waited / 20, 0.001))  # which is late by a twentieth at most
+    return True
 
 
 def _attempt(step: Callable[[], None]) -> None:
@@ -154,12 +251,13 @@ def _attempt(step: Callable[[], None]) -> None:
 
 def _finish_at_exit() -> None:
     if devices.is_usable() and not _captures:
-        _attempt(finish)
+        in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+        _attempt(functools.partial(finish, _EXIT_SECONDS_IN_GROUP if in_group else _EXIT_SECONDS))
 
 
 def _forget_all() -> None:
-    global _gate
-    _gate = threading.RLock()
+    global _gate, _polling
+    _gate, _polling = threading.RLock(), threading.Lock()
     _captures.clear()
     _releases.clear()
 

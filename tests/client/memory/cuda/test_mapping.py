@@ -5,6 +5,7 @@ import itertools
 import os
 import pickle
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 
@@ -243,6 +244,20 @@ def test_all_gpus_are_granted_access_in_one_call(gpus):
     rank = gpus.rank().hold("x", 1, device="cuda:0")
     assert rank.run(lambda me: stand_in.library().stand_in_grant_calls()) == 1
     assert rank.run(lambda me: me.client.attach("x", device="cuda:3").item()) == 0
+
+
+@pytest.mark.stand_in
+def test_under_mps_a_reader_is_told_whom_a_write_would_fault(gpus):
+    def attach(me):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            me.client.attach("x")
+            assert not caught
+            assert me.client.attach("x", readonly=True).item() == 0
+        return ["faults every client" in str(warning.message) for warning in caught]
+
+    gpus.rank().hold("x", 1, device="cuda:0")
+    assert [gpus.rank(STAND_IN_MPS=mps).run(attach) for mps in "01"] == [[], [True]]
 
 
 def test_a_kernel_that_overruns_a_tensor_faults_and_spares_its_neighbours(gpus):

@@ -49,18 +49,20 @@ def test_sending_finishes_what_was_launched_before(gpus):
     assert watcher.run(lambda me: ForkingPickler.loads(data).tolist()) == [7] * 4
 
 
-@pytest.mark.parametrize("where", ["here", "on another thread"])
+@pytest.mark.parametrize("where", ["here", "on another thread", "with an old driver"])
 def test_letting_go_waits_for_pending_work(gpus, where):
     def let_go(me):
+        pending._RELEASE_SECONDS = 60  # other tests may be slowing the GPU
         fill_slowly(me.tensor, 7)
-        if where == "here":
-            del me.tensor
-        else:
+        if where == "on another thread":
             ThreadPoolExecutor(1).submit(delattr, me, "tensor").result()
+        else:
+            del me.tensor
         return me.client.list("x")[0].holders
 
     watcher = observer(gpus)
-    assert gpus.rank().hold(*BYTES, keep=60).run(let_go) == []
+    rank = gpus.rank(STAND_IN_OLD_DRIVER=str(int(where == "with an old driver")))
+    assert rank.hold(*BYTES, keep=60).run(let_go) == []
     assert watcher.run(read) == [7] * 4
 
 
@@ -173,12 +175,12 @@ def test_a_forked_child_cannot_use_it_but_can_drop_it_and_send_it_on(gpus):
 
 def test_a_release_that_ctrl_c_interrupts_is_only_put_off(gpus):
     def interrupt(me):
-        def interrupted():
-            pending._synchronize = synchronize
+        def interrupted(*arguments):
+            pending._wait = wait
             raise KeyboardInterrupt
 
         other = me.client.acquire("y", 1, device="cuda:0")
-        synchronize, pending._synchronize = pending._synchronize, interrupted
+        wait, pending._wait = pending._wait, interrupted
         sys.unraisablehook = lambda report: None
         del me.tensor
         during = len(me.client.list())
@@ -191,12 +193,13 @@ def test_a_release_that_ctrl_c_interrupts_is_only_put_off(gpus):
 @pytest.mark.stand_in
 def test_a_gpu_that_has_faulted_does_not_end_the_wait_for_another(gpus):
     def let_go(me):
+        pending._RELEASE_SECONDS = 60
         fill_slowly(me.client.attach("x", device="cuda:1"), 7)
         driver = devices.driver()
         call = driver.call
 
         def fail_once(function, *arguments):
-            if function != "cuCtxSynchronize":
+            if function != "cuEventQuery":
                 return call(function, *arguments)
             del driver.call
             raise shmd.DeviceUnavailable("CUDA_ERROR_ILLEGAL_ADDRESS")
@@ -223,7 +226,7 @@ def test_nothing_stays_with_the_driver(gpus):
 def test_ctrl_c_at_any_instant_of_a_release_leaves_other_threads_able_to_wait(gpus):
     def interrupt_often(me):
         chance, other = random.Random(0), ThreadPoolExecutor(1)
-        pending._synchronize = lambda: None  # so that more of the instants are around the lock
+        devices.with_contexts = lambda gpus: []  # so that more of the instants are around the lock
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         for _ in range(1000):
             with contextlib.suppress(KeyboardInterrupt):
@@ -238,7 +241,7 @@ def test_ctrl_c_at_any_instant_of_a_release_leaves_other_threads_able_to_wait(gp
 def test_ctrl_c_at_any_instant_of_a_wait_leaves_other_threads_able_to_wait(gpus):
     def interrupt_often(me):
         chance, other = random.Random(0), ThreadPoolExecutor(1)
-        pending._synchronize = lambda: None
+        devices.with_contexts = lambda gpus: []
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         kept = []  # as a notebook keeps the last traceback
         gc.disable()  # a finalizer would swallow the interrupt

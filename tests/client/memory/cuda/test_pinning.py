@@ -9,7 +9,7 @@ import torch
 
 import shmd
 from shmd_client import libc
-from shmd_client.memory.cuda import devices, pinning
+from shmd_client.memory.cuda import devices, pending, pinning
 from shmd_client.sharing import layout, spans
 from tests.harness import stand_in
 from tests.harness.gpu import contexts, fill_slowly, in_forked_child
@@ -38,6 +38,7 @@ def test_a_mapping_is_pinned_whole_and_once(gpus, size):
 
 def test_a_copy_from_the_gpu_ends_before_the_pages_are_unpinned(gpus):
     def copy(me):
+        pending._RELEASE_SECONDS = 60  # other tests may be slowing the GPU
         fill_slowly(me.client.acquire("x", 4, torch.uint8, pin=True), 7)
         return me.client.list("x")[0].holders
 
