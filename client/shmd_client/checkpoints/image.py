@@ -1,6 +1,7 @@
 """Puts a file together in shared memory, with one copy of each tensor's bytes."""
 
 import collections
+import contextlib
 import ctypes
 import functools
 import io
@@ -16,6 +17,7 @@ from shmd_client.memory import threads
 from shmd_client.memory.cuda import pinning
 from shmd_client.memory.mapping import Mapping
 from shmd_client.tensors.storage import bytes_of
+from shmd_protos.errors import DeviceUnavailable, OutOfMemory
 
 _CHUNK = 4 << 20
 _TOO_LARGE_TO_CACHE = 16 << 20
@@ -82,7 +84,9 @@ class Image:
         for gpu in gpus:
             torch.cuda.synchronize(gpu)  # other streams may still be writing the tensors
         if gpus:
-            with torch.cuda.device(next(iter(gpus))):
+            # Pinning only makes the copy faster. A driver may refuse it, and ROCm has no cuInit.
+            unpinnable = contextlib.suppress(DeviceUnavailable, OutOfMemory)
+            with torch.cuda.device(next(iter(gpus))), unpinnable:
                 pinning.pin(mapping)
         moves = []
         try:
