@@ -6,6 +6,7 @@ import cloudpickle
 import pytest
 
 from benchmarks.suites import gpu as suite
+from tests.harness.environment import borrowing_environment
 from tests.harness.programs import ROOT
 
 
@@ -20,6 +21,16 @@ def test_with_no_gpu_it_fails_rather_than_skips(command, complaint):
     )
     assert (result.returncode, result.stdout) == (1, "")
     assert complaint in result.stderr
+
+
+@pytest.mark.cuda
+@pytest.mark.stand_in
+def test_it_finds_the_backend_in_a_python_where_shmd_is_not_installed(gpus, tmp_path):
+    borrowing_environment(tmp_path)
+    chosen = ["-k", "test_work_on_the_cpu_leaves_the_driver_alone", "--numprocesses=0"]
+    command = [tmp_path / "bin/python", "scripts/test-gpu", *chosen]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
+    assert (result.returncode, result.stdout.count(" PASSED")) == (0, 1), result.stdout
 
 
 @pytest.mark.cuda
