@@ -17,8 +17,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from hatchling.builders.hooks.plugin.interface import BuildHookInterface
-
 ROOT = Path(__file__).resolve().parent
 FLAGS = ["-std=c11", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
 # Python.h declares only the stable ABI, so this refuses a call to anything else.
@@ -27,20 +25,26 @@ FLAGS.append("-Werror=implicit-function-declaration")
 sources = SimpleNamespace(**runpy.run_path(str(ROOT / "client/shmd_client/native/sources.py")))
 
 
-class NativeHook(BuildHookInterface):
-    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        self._scratch = tempfile.TemporaryDirectory()
-        if version == "editable":
-            build_in_place()
-            return
-        library = Path(self._scratch.name) / sources.LIBRARY.name
-        build(library, library.parent)
-        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-        build_data["force_include"][str(library)] = f"shmd_client/native/{library.name}"
-        build_data.update(pure_python=False, tag=f"cp310-abi3-{platform}")
+def get_build_hook() -> type:
+    """hatch asks for this. A build in place needs no hatchling, so it is imported only here."""
+    from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
-        self._scratch.cleanup()
+    class NativeHook(BuildHookInterface):
+        def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+            self._scratch = tempfile.TemporaryDirectory()
+            if version == "editable":
+                build_in_place()
+                return
+            library = Path(self._scratch.name) / sources.LIBRARY.name
+            build(library, library.parent)
+            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            build_data["force_include"][str(library)] = f"shmd_client/native/{library.name}"
+            build_data.update(pure_python=False, tag=f"cp310-abi3-{platform}")
+
+        def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+            self._scratch.cleanup()
+
+    return NativeHook
 
 
 def build_in_place() -> None:
