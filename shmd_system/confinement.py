@@ -4,21 +4,18 @@ Each of these looks like another fault from the system call that meets it.
 """
 
 import ctypes
+import errno
 import os
 
 from shmd_protos.errors import PermissionDenied, ShmdError, with_remedy
 
 _PR_GET_DUMPABLE = 3
-# gVisor's kernel gives this as its version, whichever release it is.
+# gVisor's kernel gives this as its version. It only words messages: what works is found by trying.
 _GVISOR_VERSION = "#1 SMP Sun Jan 10 15:06:54 PST 2016"
 # More than one, since other threads may have closed a few since the kernel found no room.
 _SPARE_DESCRIPTORS = 16
 
 OTHER_RUNTIME = "Use a runtime that gives processes a Linux kernel, such as runc or Kata."
-GVISOR_PROBLEM = (
-    "this process runs under gVisor, which lacks the file locks that count leases. No daemon runs "
-    "in it, and with one outside, nothing here can tell that another process has died"
-)
 _POLICY_REMEDY = (
     "Under SELinux, `ausearch -m avc -ts recent` shows the denial, and audit2allow makes a rule of "
     "it. A container may instead run with `--security-opt label=disable`."
@@ -27,6 +24,18 @@ _POLICY_REMEDY = (
 
 def is_gvisor() -> bool:
     return os.uname().version == _GVISOR_VERSION
+
+
+def naming_sandbox(problem: str) -> str:
+    """For something that the kernel was found to lack."""
+    return f"{problem} (this process runs under gVisor)" if is_gvisor() else problem
+
+
+def unseen_locks() -> str:
+    """For a client that cannot find even its own lease."""
+    return naming_sandbox(
+        "this process cannot see the daemon's file locks, so it cannot tell that another has died"
+    )
 
 
 def setuid_problem() -> str:
@@ -80,10 +89,10 @@ def no_access(folder: str) -> PermissionDenied:
 
 def no_locks(error: OSError) -> ShmdError:
     """For a failure to ask the kernel about a lock."""
-    if is_gvisor():
-        return with_remedy(ShmdError, GVISOR_PROBLEM, OTHER_RUNTIME)
     if isinstance(error, PermissionError):
         return denied("this process may not ask about the locks that show who is alive")
+    if error.errno in (errno.EINVAL, errno.EBADF):
+        return with_remedy(ShmdError, unseen_locks(), OTHER_RUNTIME)
     return ShmdError(f"the kernel does not say whether a process is alive: {error.strerror}")
 
 

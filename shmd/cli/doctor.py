@@ -268,10 +268,8 @@ def _kernel() -> Finding:
     try:
         leases.check_kernel()
     except CannotStart as error:
-        if confinement.is_gvisor():
-            return _failure("kernel", confinement.GVISOR_PROBLEM, confinement.OTHER_RUNTIME)
         remedy = "Use a runtime that gives processes the host's Linux kernel, and mount /proc."
-        return _failure("kernel", str(error), remedy)
+        return _failure("kernel", confinement.naming_sandbox(str(error)), remedy)
     return Finding("kernel", f"Linux {platform.release()} counts leases")
 
 

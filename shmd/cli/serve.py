@@ -80,9 +80,8 @@ def _check_kernel() -> None:
         leases.check_kernel()
     except CannotStart as error:
         if confinement.is_gvisor():
-            raise CannotStart(
-                f"{confinement.GVISOR_PROBLEM}. {confinement.OTHER_RUNTIME}"
-            ) from error
+            problem = confinement.naming_sandbox(str(error))
+            raise CannotStart(f"{problem}. {confinement.OTHER_RUNTIME}") from error
         raise
 
 

@@ -5,16 +5,22 @@ import ctypes
 import errno
 import os
 import socket
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 
 import shmd
+from shmd.daemon.backends import cpu
+from shmd.daemon.errors import CannotStart
+from shmd.daemon.server import leases
 from shmd_client import native
+from shmd_client.connection.presence import Presence
 from shmd_protos.address import DESCRIPTOR_SOCKET
 from shmd_protos.framing import send_packet
 from shmd_protos.v1 import descriptors_pb2 as wire
+from shmd_system import confinement, memfd
 from tests.harness.needs import need_root
 
 PR_SET_DUMPABLE = 4
@@ -83,3 +89,53 @@ def test_a_setuid_launcher_is_named_when_it_hides_names_and_sockets(daemon, rank
     process.run(launched)
     with pytest.raises(shmd.PermissionDenied, match=both):
         process.run(lambda me: me.client.list())
+
+
+def test_a_sandbox_that_has_the_locks_is_not_judged_by_its_name(rank):
+    def use(me):
+        with mock.patch.object(confinement, "is_gvisor", lambda: True), warnings.catch_warnings():
+            warnings.simplefilter("error")
+            leases.check_kernel()
+            me.client.lock("lock").acquire()
+
+    owner = rank()
+    owner.run(lambda me: me.client.lock("lock", keep=60).acquire())
+    owner.kill()
+    with pytest.raises(shmd.PeerDied):
+        rank().run(use)
+
+
+def test_a_sandbox_with_a_lock_table_of_its_own_takes_no_living_peer_for_dead(rank):
+    def enter_sandbox(me):
+        def take(reply, descriptors):
+            """There, the daemon's file is one on which nobody has a lock."""
+            descriptors[1] = memfd.create("sandboxed")
+            return real(reply, descriptors)
+
+        real = Presence.take
+        warned = pytest.warns(RuntimeWarning, match="cannot see the daemon's file locks")
+        with mock.patch.object(Presence, "take", take), warned:
+            return me.client.acquire_array("large", 64 << 20, "uint8")[-1]
+
+    owner, sandboxed = rank(), rank()
+    owner.run(lambda me: me.client.lock("lock").acquire())
+    assert sandboxed.run(enter_sandbox) == 0
+    with pytest.raises(shmd.ShmdError, match="cannot tell that another has died"):
+        sandboxed.run(lambda me: me.client.lock("lock").acquire(recover=True))
+    owner.run(lambda me: me.client.lock("lock").release())
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value", "problem"),
+    [
+        (cpu, "_SEALS", memfd.SEAL_SEAL, "lets a sealed memfd shrink"),
+        # An event that a memfd never has: IN_MOVE_SELF.
+        (leases, "_IN_CLOSE", 0x800, "does not report that a memfd was closed"),
+    ],
+)
+def test_a_kernel_that_takes_seals_or_watches_and_ignores_them_is_refused(
+    monkeypatch, module, name, value, problem
+):
+    monkeypatch.setattr(module, name, value)
+    with pytest.raises(CannotStart, match=problem):
+        leases.check_kernel()

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -23,11 +24,16 @@ def in_gvisor(tmp_path):
     return run
 
 
-def test_a_client_that_starts_a_daemon_and_doctor_both_name_gvisor(in_gvisor, no_daemon):
+def test_a_daemon_inside_works_or_client_and_doctor_both_name_gvisor(in_gvisor, no_daemon):
+    """Releases before March 2023 lack open-file-description locks."""
     program = """
-import sys, shmd
+import fcntl, os, sys, shmd
 try:
-    shmd.Client().acquire_array("x", 1)
+    fcntl.fcntl(os.open("/", os.O_RDONLY), fcntl.F_OFD_GETLK, bytes(32))
+except OSError:
+    print("no locks")
+try:
+    print(shmd.Client().acquire_array("x", 1))
 except shmd.DaemonUnavailable as error:
     print("client:", error)
 from shmd.cli.main import main
@@ -36,6 +42,9 @@ main()
 """
     done = in_gvisor(program, no_daemon.env)
     lines = done.stdout.splitlines()
+    if "no locks" not in lines:
+        assert "[0.]" in lines and not any(line.startswith("fail") for line in lines), done.stdout
+        return
     for start in ("client:", "fail  kernel", "warn  huge pages", "warn  process"):
         assert any(line.startswith(start) and "gVisor" in line for line in lines), done.stdout
     assert done.returncode == 1
@@ -45,7 +54,7 @@ def test_with_a_daemon_outside_arrays_work_and_the_rest_names_gvisor(in_gvisor, 
     program = """
 import shmd
 client = shmd.Client()
-client.attach_array("x")[0] += 1
+client.attach_array("x")[0] += 1 + client.acquire_array("large", 64 << 20, "uint8")[-1]
 try:
     shmd.private_bytes(client.attach_array("x", readonly=True))
 except shmd.ShmdError as error:
@@ -53,6 +62,6 @@ except shmd.ShmdError as error:
 """
     outside = daemon.client().acquire_array("x", 1)
     done = in_gvisor(program, daemon.env)
-    assert "RuntimeWarning: this process runs under gVisor" in done.stdout
+    assert re.search("RuntimeWarning: .* cannot see the daemon's file locks.*gVisor", done.stdout)
     assert "gVisor, which has no /proc/self/pagemap" in done.stdout
     assert (done.returncode, outside[0]) == (0, 1)

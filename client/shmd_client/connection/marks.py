@@ -54,13 +54,16 @@ class _Daemon:
         self.id, self.address = presence.daemon_id, link.address
         self._number = self.id % (1 << survivors.DAEMON_BITS)
         # All memfds are on one device.
-        self._device = os.fstat(presence.probe).st_dev
+        self._device = os.fstat(presence.file).st_dev
         self._keyed = hashlib.blake2b(key=presence.secret or _identity(link.address), digest_size=8)
         self._user = int.from_bytes(self._keyed.digest(), "little") % (1 << _USER_BITS)
         self._sign: object = None
         # By the hash of the name. A lost daemon can gain no new marks, so this only ever shrinks.
         # It is None while there are survivors whose marks cannot be read.
-        self.lost: dict[int, list[lock_table.Lock]] | None = self._look()
+        self.lost: dict[int, list[lock_table.Lock]] | None = {}
+        # A sandbox that hides locks also has inode numbers of its own, and so other daemon ids.
+        if presence.sees_locks:
+            self.lost = self._look()
 
     def mark(self, name: str, file: int) -> object:
         """Returns the sign that sends others to look for marks, which the mapping must keep."""

@@ -6,7 +6,7 @@ import sys
 import warnings
 from dataclasses import dataclass, field
 
-from shmd_client import libc
+from shmd_client import address_space, libc
 from shmd_protos import locks
 from shmd_protos.labels import MAX_DESCRIPTION_BYTES
 from shmd_protos.v1 import descriptors_pb2 as wire
@@ -20,7 +20,9 @@ class Presence:
     key: int
     # Differs between daemons, and stays the same while one keeps its state through restarts.
     daemon_id: int
-    # A descriptor of the presence page that is no lease, to ask about others' leases with.
+    # A descriptor of the presence page that is no lease.
+    file: int
+    # To ask about others' leases with. It is `file`, unless that would give wrong answers.
     probe: int
     # The address of the mapping that is its lease.
     page: int
@@ -30,26 +32,40 @@ class Presence:
     @classmethod
     def take(cls, reply: wire.DescriptorReply, descriptors: list[int]) -> "Presence":
         """Map the presence page for as long as this process lives, and not in its children."""
-        if confinement.is_gvisor():
-            warnings.warn(f"{confinement.GVISOR_PROBLEM}.", RuntimeWarning, stacklevel=1)
-        lease, probe = descriptors
-        page = libc.mmap(mmap.PAGESIZE, libc.PROT_NONE, mmap.MAP_SHARED, lease)
+        lease, file = descriptors
+        welcome, probe = reply.welcome, file
+        if _hides_locks(file, welcome.presence):
+            warnings.warn(f"{confinement.unseen_locks()}.", RuntimeWarning, stacklevel=1)
+            # Every question to this fails, where `file` might say that a living peer has died.
+            probe = os.open("/", os.O_PATH)
+        try:
+            page = libc.mmap(mmap.PAGESIZE, libc.PROT_NONE, mmap.MAP_SHARED, lease)
+        except PermissionError:
+            raise
+        except OSError as error:  # which the caller would take for a broken connection
+            what = "the page that shows the daemon that this process lives"
+            raise address_space.cannot_map(what, mmap.PAGESIZE, error) from error
         libc.madvise(page, mmap.PAGESIZE, mmap.MADV_DONTFORK)
-        # The probe is never closed: another thread may be using it, and it pins the inode number.
-        descriptors.remove(probe)
-        welcome = reply.welcome
-        daemon_id = os.fstat(probe).st_ino
-        return cls(welcome.token, welcome.presence, daemon_id, probe, page, welcome.secret)
+        # The file is never closed: another thread may be using it, and it pins the inode number.
+        descriptors.remove(file)
+        daemon_id = os.fstat(file).st_ino
+        return cls(welcome.token, welcome.presence, daemon_id, file, probe, page, welcome.secret)
 
     def drop(self) -> None:
         """Only for one that was never used."""
         libc.munmap(self.page, mmap.PAGESIZE)
-        os.close(self.probe)
+        for descriptor in {self.file, self.probe}:
+            os.close(descriptor)
 
     @property
     def pid(self) -> int:
         """In the daemon's PID namespace."""
         return locks.pid_of(self.key)
+
+    @property
+    def sees_locks(self) -> bool:
+        """False in a sandbox that hides the locks of the daemon and of its other clients."""
+        return self.probe == self.file
 
     def is_alive(self, key: int) -> bool:
         """Ask the kernel, not the daemon, whether the process with that key still lives."""
@@ -57,6 +73,17 @@ class Presence:
             return locks.is_locked(self.probe, key)
         except OSError as error:
             raise confinement.no_locks(error) from error
+
+
+def _hides_locks(file: int, own_key: int) -> bool:
+    """A sandbox may lack these locks, or keep a table of its own that the daemon's are not in."""
+    try:
+        return not locks.is_locked(file, own_key)
+    except OSError as error:
+        if isinstance(error, TimeoutError):
+            raise  # from the caller's alarm
+        # A security policy's denial has its own error, once a call needs to ask.
+        return not isinstance(error, PermissionError)
 
 
 def describe_this_process() -> str:

@@ -81,7 +81,7 @@ def reserve_ahead(link: Link, size: int, what: str, freed: Mapping[int, int]) ->
 class _Reservation:
     def __init__(self, link: Link, size: int, what: str) -> None:
         self._link, self._size, self._what = link, size, what
-        self._file = link.presence.probe
+        self._file = link.presence.file
         self._slot = locks.END_OF_KEYS + _random.randrange(_SLOTS) * _SLOT
         self._rows = {0, *map(_row, headroom.cgroup_ids())}
         self._announced = 0
@@ -112,7 +112,7 @@ class _Reservation:
     def _announce(self, nbytes: int) -> None:
         # A daemon that replaces a lost one has a new file, and newcomers look only there.
         self._link.notice_replacement()
-        if (file := self._link.presence.probe) != self._file:
+        if (file := self._link.presence.file) != self._file:
             self.withdraw()
             self._file = file
         units = min(-(-nbytes // _UNIT), _ROW - 1)
@@ -127,6 +127,8 @@ class _Reservation:
     def _others(self) -> Counter[int]:
         """The bytes that are announced in each row."""
         total: Counter[int] = Counter()
+        if not self._link.presence.sees_locks:
+            return total
         everyone = locks.END_OF_KEYS, locks.END_OF_KEYS + _SLOTS * _SLOT
         for start, end in locks.locked_spans(self._file, *everyone):
             if start // _SLOT != self._slot // _SLOT:

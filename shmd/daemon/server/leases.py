@@ -1,6 +1,7 @@
 """Hands out leases, and notices when the kernel has ended one."""
 
 import asyncio
+import contextlib
 import ctypes
 import itertools
 import logging
@@ -46,27 +47,57 @@ def new_lease(descriptor: int, key: int, readonly: bool) -> int:
 
 
 def check_kernel() -> None:
-    """Refuse to run where a mapping does not keep a lock, as in some sandboxes."""
+    """Try one lease from start to end, and refuse to run where that fails, as in some sandboxes."""
     try:
-        owner = sealed_memfd("shmd-probe", mmap.PAGESIZE)
-        lease = new_lease(owner, 1, readonly=False)
-        # Not Python's mmap, which keeps a descriptor and so would prove nothing.
-        _libc.mmap.restype = ctypes.c_void_p
-        length = ctypes.c_size_t(1)
-        address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, lease, ctypes.c_long())
-        os.close(lease)
-        while_mapped = locks.is_locked(owner, 1)
-        _libc.munmap(ctypes.c_void_p(address), length)
-        afterwards = locks.is_locked(owner, 1)
-        os.close(owner)
+        with contextlib.ExitStack() as stack:
+            owner = sealed_memfd("shmd-probe", mmap.PAGESIZE)
+            stack.callback(os.close, owner)
+            _check_seals(owner)
+            events = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+            if events >= 0:
+                stack.callback(os.close, events)
+            # A `Watcher` that gets no instance says so, and one that gets no watch sweeps.
+            watched = _libc.inotify_add_watch(events, b"/proc/self/fd/%d" % owner, _IN_CLOSE) >= 0
+            _check_locks(owner)
+            if watched:
+                _check_close_was_reported(events)
     except OSError as error:
         raise CannotStart(
-            f"shmd needs memfds, /proc/self/fd and open-file-description locks: {error}"
+            f"shmd needs sealed memfds, /proc/self/fd and open-file-description locks: {error}"
         ) from error
-    if not while_mapped or afterwards:
+
+
+def _check_seals(owner: int) -> None:
+    with contextlib.suppress(PermissionError):
+        os.ftruncate(owner, 0)
+        raise CannotStart(
+            "this kernel lets a sealed memfd shrink, so one holder could crash all the others"
+        )
+
+
+def _check_locks(owner: int) -> None:
+    lease = new_lease(owner, 1, readonly=False)
+    # Not Python's mmap, which keeps a descriptor and so would prove nothing.
+    _libc.mmap.restype = ctypes.c_void_p
+    length = ctypes.c_size_t(1)
+    address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, lease, ctypes.c_long())
+    os.close(lease)
+    while_mapped = locks.is_locked(owner, 1)
+    _libc.munmap(ctypes.c_void_p(address), length)
+    if not while_mapped or locks.is_locked(owner, 1):
         raise CannotStart(
             "this kernel does not keep an open-file-description lock exactly as long as its file "
             "is mapped, and shmd counts references that way"
+        )
+
+
+def _check_close_was_reported(events: int) -> None:
+    poll = select.poll()
+    poll.register(events, select.POLLIN)
+    if not poll.poll(1000 * _LAST_LOOK):
+        raise CannotStart(
+            "this kernel's inotify does not report that a memfd was closed, so shmd would never "
+            "free one"
         )
 
 

@@ -5,6 +5,7 @@ import mmap
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import socket
 import subprocess
@@ -18,7 +19,7 @@ import numpy as np
 import pytest
 
 import shmd
-from shmd_client.connection import listing, lock_table
+from shmd_client.connection import listing, lock_table, survivors
 from shmd_protos import locks
 from shmd_system import memfd
 from tests.harness.needs import need_program, need_root
@@ -108,17 +109,18 @@ def test_no_kind_of_name_is_given_until_its_last_holder_has_gone(any_node):
             warnings.simplefilter("error")
             return value(me), shmd.Client(namespace="another-job").acquire("tensor", 1).item()
 
-    def all_refused_by(*holders):
-        for asker in late, creator:
-            for open_ in OPEN.values():
-                with refused_by(*holders):
-                    asker.run(lambda me, call: call(me.client), open_)
-            with refused_by(*holders):
-                asker.run(lambda me: me.client.attach("tensor"))
-            with refused_by(*holders):
-                asker.run(lambda me: me.client.attach_array("array", readonly=True))
-            with refused_by(*holders):
-                asker.run(lambda me: me.client.load("object", weights))
+    def refusals(me):
+        found = []
+        for call in (
+            *OPEN.values(),
+            lambda client: client.attach("tensor"),
+            lambda client: client.attach_array("array", readonly=True),
+            lambda client: client.load("object", weights),
+        ):
+            with pytest.raises(shmd.DaemonUnavailable) as caught:
+                call(me.client)
+            found.append(re.search("still held by pid (.*?), or", str(caught.value))[1])
+        return {frozenset(map(int, pids.split(","))) for pids in found}
 
     creator, peer, late = (any_node.process() for _ in range(3))
     creator.run(open_all)
@@ -128,10 +130,10 @@ def test_no_kind_of_name_is_given_until_its_last_holder_has_gone(any_node):
     any_node.lose()
 
     assert any_node.process().run(others) == (0, 0)
-    all_refused_by(creator, peer)
+    assert creator.run(refusals) == {frozenset({creator.pid, peer.pid})}
     wait_for(lambda: late.run(lambda me: me.client.list()) == [])
     creator.run(let_go)
-    all_refused_by(peer)
+    assert late.run(refusals) == {frozenset({peer.pid})}
     peer.kill()
     late.run(open_all)
     assert late.run(lambda me: me.client.counter("counter").add()) == 1
@@ -329,14 +331,18 @@ def test_users_have_secrets_of_their_own_that_outlast_the_daemon(node):
         node.process(uid=OTHER_USER).run(value)
 
 
-def test_where_the_marks_cannot_be_read_any_survivor_counts(node):
+def test_in_a_sandbox_that_shows_no_marks_any_survivor_counts(any_node):
     def without_the_table(me, call):
-        with mock.patch.object(lock_table, "read", side_effect=FileNotFoundError(2, "absent")):
+        absent = FileNotFoundError(2, "absent")
+        with (
+            mock.patch.object(lock_table, "read", side_effect=absent),
+            mock.patch.object(survivors, "_unconnected_sockets", side_effect=absent),
+        ):
             return call(me)
 
-    holder, late = node.process(), node.process()
+    holder, late = any_node.process(), any_node.process()
     holder.run(hold)
-    node.lose()
+    any_node.lose()
     with pytest.raises(shmd.DaemonUnavailable, match="no /proc/locks"):
         late.run(without_the_table, value)
     assert late.run(without_the_table, lambda me: me.client.load("m", weights)["w"][0]) == 0
