@@ -112,4 +112,7 @@ def _work(workload, outages, steps):
     except (shmd.ShmdError, NameLost) as error:
         paused = pauses % 2 or outages.pause != pauses
         if not disturbed() and not (paused and isinstance(error, shmd.DaemonUnavailable)):
-            raise
+            # Others may have yet to let go of a lost daemon's names. A check of progress follows.
+            if not (began and "is still held by pid" in str(error)):
+                raise
+            time.sleep(0.05)

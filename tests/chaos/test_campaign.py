@@ -15,8 +15,8 @@ if "shmd.daemon.server" in sys.orig_argv[-1]:
     from shmd.daemon.registry.registry import Registry
 """
 LEAK = """
-    condemn = Lifetimes._condemn
-    Lifetimes._condemn = lambda self, segments, *args: condemn(
+    condemn = Lifetimes.condemn
+    Lifetimes.condemn = lambda self, segments, *args: condemn(
         self, [s for s in segments if not s.name.endswith("/pair")], *args
     )
 """
