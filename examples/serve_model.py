@@ -1,4 +1,8 @@
-"""Web server workers that serve one copy of a language model.
+"""Web server workers that serve one copy of a language model, converted to bfloat16.
+
+With plain `from_pretrained`, each worker would convert the weights and keep a copy of its own.
+Here one worker converts them. The others get that copy, and so does a worker or a whole server
+that is restarted.
 
 pip install gunicorn transformers
 gunicorn --workers 4 --timeout 300 --chdir examples serve_model:app
@@ -19,10 +23,14 @@ import shmd
 MODEL = "distilbert/distilgpt2"
 DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 
-# One worker runs the function and the others wait for it. If it dies, another takes over.
-model = shmd.Client().load(
-    f"/models/{MODEL}", lambda: AutoModelForCausalLM.from_pretrained(MODEL), device=DEVICE
-)
+
+def build() -> torch.nn.Module:
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+
+
+# One worker runs `build` and the others wait for it. If it dies, another takes over.
+# The copy outlives the last worker by a minute, so that a restarted server finds it.
+model = shmd.Client().load(f"/models/{MODEL}", build, version="bfloat16", device=DEVICE, keep=60)
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 
 
