@@ -93,7 +93,7 @@ class Poll:
     """As `select.poll`, for input. gevent's is tied to one thread, and switches even at 0 ms."""
 
     def __init__(self, *descriptors: int) -> None:
-        self._poll = _poll()
+        self._poll: select.poll = _poll()
         self._descriptors: set[int] = set()
         for descriptor in descriptors:
             self.register(descriptor)
@@ -109,13 +109,12 @@ class Poll:
     def poll(self, milliseconds: float) -> list[tuple[int, int]]:
         if milliseconds and _may_switch():
             staying = 1000 * (_stay_until.get() - time.monotonic())
-            events: list[tuple[int, int]] = self._poll.poll(min(max(staying, 0), milliseconds))
+            events = self._poll.poll(min(max(staying, 0), milliseconds))
             if events or staying >= milliseconds:
                 return events
             _wait_in_hub(self._descriptors, milliseconds / 1000)
             milliseconds = 0
-        events = self._poll.poll(milliseconds)
-        return events
+        return self._poll.poll(milliseconds)
 
 
 def stop_watching() -> None:
