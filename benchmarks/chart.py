@@ -9,9 +9,9 @@ from benchmarks.measure import Row
 
 
 def draw(rows: Iterable[Row], path: str) -> None:
-    bars = {f"{r.work} / {r.peer}".replace("`", ""): r.speedup for r in rows if r.speedup}
+    bars = {f"{r.work}\n{r.peer}".replace("`", ""): r.speedup for r in rows if r.speedup}
     ratios = list(bars.values())
-    figure = Figure(figsize=(13, 0.8 + 0.19 * len(bars)), layout="constrained")
+    figure = Figure(figsize=(12, 0.8 + 0.32 * len(bars)), layout="constrained")
     axes = figure.subplots()
     colours = ["#2a6f97" if ratio >= 1 else "#d1603d" for ratio in ratios]
     axes.barh(list(bars), [ratio - 1 for ratio in ratios], left=1, color=colours)
