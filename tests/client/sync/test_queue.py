@@ -188,10 +188,10 @@ def test_a_getter_killed_in_its_turn_leaves_the_item_for_the_next(client, peer):
 def get_and_die(me, tickets_ended):
     queue, redeem, ended = me.client.queue("q"), module.segments.redeem, []
 
-    def die_or_redeem(link, segment_id, ticket, readonly, known=None):
+    def die_or_redeem(link, segment_id, ticket, readonly, known=None, **options):
         if ticket and not tickets_ended:
             os.kill(os.getpid(), signal.SIGKILL)
-        mapping = redeem(link, segment_id, ticket, readonly, known)
+        mapping = redeem(link, segment_id, ticket, readonly, known, **options)
         if ticket:
             ended.append(ticket)
             if len(ended) == tickets_ended:
