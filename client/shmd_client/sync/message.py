@@ -39,6 +39,7 @@ MAX_MESSAGE = 4 << 20
 
 # A daemon that is running answers within this, even on a busy node.
 _ANSWER_SECONDS = 0.25
+_AS_USUAL = contextlib.nullcontext()
 _ALIGNMENT = 64
 _SMALL_PICKLE = 4096
 # Ends a message that has tickets: the length of their list, and the version of its format.
@@ -164,23 +165,16 @@ def redeem(link: Link, message: bytes, resumed: bool) -> Redeemed:
         if resumed and isinstance(error, NotFound):
             return Redeemed([], [], lost=True)
         return Redeemed([], [error.with_traceback(None)])
-    if greenlets.present():
-        # A gevent Timeout from here on would leave the item in the queue without its memory.
-        with greenlets.without_switching(_ANSWER_SECONDS):
-            _end(link, tickets, mappings)
-    else:
-        _end(link, tickets, mappings)
+    # A gevent Timeout from here on would leave the item in the queue without its memory.
+    with greenlets.without_switching(_ANSWER_SECONDS) if greenlets.present() else _AS_USUAL:
+        for index, (ticket, mapping) in enumerate(zip(tickets, mappings, strict=True)):
+            try:
+                segments.redeem(link, ticket.segment_id, ticket.id, ticket.readonly, mapping)
+            except ShmdError:  # the item is ours all the same
+                for rest in tickets[index:]:
+                    link.abandon(rest.id, at_once=False)
+                break
     return Redeemed(mappings, [])
-
-
-def _end(link: Link, tickets: list[Ticket], mappings: list[Mapping]) -> None:
-    for index, (ticket, mapping) in enumerate(zip(tickets, mappings, strict=True)):
-        try:
-            segments.redeem(link, ticket.segment_id, ticket.id, ticket.readonly, mapping)
-        except ShmdError:  # the item is ours all the same
-            for rest in tickets[index:]:
-                link.abandon(rest.id, at_once=False)
-            break
 
 
 def size_of(parts: list[Any]) -> int:
