@@ -96,7 +96,7 @@ MODULE_NAMES = ("_non_persistent_buffers_set", "_modules", "_c")
 # Methods of ProcessGroup that the backend overrides where torch has no public name for them.
 FORMER_NAMES = ("_allgather_base", "_reduce_scatter_base")
 # Used only with torch 2.6.
-OLDEST_NAMES = ("_shutdown_backend",)
+OLDEST_NAMES = ("_shutdown_backend", "_DistWrapper")
 
 if TYPE_CHECKING:
     from torch._utils import ExceptionWrapper as ExceptionWrapper
@@ -202,3 +202,24 @@ def shut_down_when_destroyed(kind: type[Any]) -> None:
         theirs(group)
 
     c10d._shutdown_backend = shut_down
+
+
+@functools.cache
+def let_any_group_save() -> None:
+    """Early releases of dcp take the coordinator's rank in its group for a rank in the world."""
+    if torch.__version__ >= (2, 8):  # type: ignore[operator]
+        return
+    wrapper: Any = torch.distributed.checkpoint.utils._DistWrapper
+    theirs = wrapper.__init__
+    if "global_coordinator_rank" in theirs.__code__.co_names:
+        return
+
+    def set_up(self: Any, *arguments: Any, **keywords: Any) -> None:
+        theirs(self, *arguments, **keywords)
+        # From here on, dcp uses the number only as the source or destination of a collective.
+        if self.use_dist and self.group is not None and self.rank >= 0:
+            self.coordinator_rank = torch.distributed.get_global_rank(
+                self.group, self.coordinator_rank
+            )
+
+    wrapper.__init__ = set_up

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
+from shmd_client import torch_private
 from shmd_client.checkpoints import catalog, disk, loading, parts, saving
 from shmd_client.checkpoints.catalog import Whole
 from shmd_client.checkpoints.disk import Folder
@@ -59,6 +60,8 @@ class Checkpoints:
             raise InvalidRequest(f"client is a shmd.Client, not {client!r}")
         self._client = Client() if client is None else client
         self._link = self._client._link
+        if group is not None:
+            torch_private.let_any_group_save()
         self._start()
 
     def _start(self) -> None:
