@@ -10,6 +10,15 @@ from torch.distributed.tensor import DTensor
 
 from tests.harness.waiting import is_running, wait_for
 
+# In torch 2.6, FSDP calls methods that only a GPU's stream has, and gloo takes AVG for SUM.
+FSDP_RUNS_ON_GLOO = hasattr(torch.cpu.Stream, "record_event")
+
+
+def let_fsdp_run_on_the_cpu():
+    if not FSDP_RUNS_ON_GLOO:
+        torch.cpu.Stream.record_event = lambda stream: torch.cpu.Event()
+        torch.cpu.Stream.wait_event = lambda stream, event: None
+
 
 def make(seed=0, wrap=lambda model: model):
     """A state of a model, its optimizer and their scheduler, none of which has taken a step."""

@@ -19,6 +19,7 @@ MIB = 1 << 20
 
 
 def sharded(model):
+    training.let_fsdp_run_on_the_cpu()
     return fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
 
 
@@ -49,13 +50,14 @@ def close(first, second):
 
 @pytest.mark.parametrize("persist", [False, True], ids=["memory", "disk"])
 def test_fsdp_resumes_on_any_number_of_ranks(daemon, start_daemon, folder, persist):
-    with World([daemon] * 2, "gloo") as world:
+    backend = "gloo" if training.FSDP_RUNS_ON_GLOO else "shmd"
+    with World([daemon] * 2, backend) as world:
         assert world.run(resume, folder, sharded, 0) == [None] * 2
         world.run(lambda me: advance(me, 1, 2, persist=persist))
         world.run(wait)
         expected = world.run(lambda me: training.weights(training.train(me.state, 3, 4)))[0]
     node = start_daemon() if persist else daemon
-    with World([node] * 3, "gloo") as world:
+    with World([node] * 3, backend) as world:
         assert world.run(resume, folder, sharded) == [2] * 3
         got = world.run(lambda me: training.weights(training.train(me.state, 3, 4)))[0]
         assert close(got, expected)

@@ -1,6 +1,7 @@
 """Frameworks build loaders of their own. With no /dev/shm, their batches are in the pool."""
 
 import sys
+import textwrap
 
 import pytest
 
@@ -32,6 +33,11 @@ def rows_of(batch):
 def epoch(batches):
     return [row for batch in batches for row in rows_of(batch)]
 """
+
+
+def as_main(program):
+    """From Python 3.14 on, workers start from a fork server, and so import the main module."""
+    return 'if __name__ == "__main__":' + textwrap.indent(program, "    ")
 
 
 @pytest.fixture
@@ -69,7 +75,7 @@ print(first, epoch(after))
 
 
 def test_accelerate(output_of):
-    assert output_of(ACCELERATE) == [
+    assert output_of(as_main(ACCELERATE)) == [
         "[0, 1, 2, 3, 4, 5, 6, 7] True",
         "[6, 7]",
         "[0, 1] [2, 3, 4, 5, 6, 7]",
@@ -112,7 +118,7 @@ print(saved.dataloader_multiprocessing_context)
 
 
 def test_transformers_trainer(output_of):
-    assert output_of(TRANSFORMERS) == [
+    assert output_of(as_main(TRANSFORMERS)) == [
         "[0, 1, 2, 3, 4, 5, 6, 7] True [0, 1, 2, 3, 4, 5, 6, 7]",
         "{'start_method': None} True",
         "shmd.loader_context(None)",
@@ -159,7 +165,7 @@ print(epoch(fabric.setup_dataloaders(shmd.DataLoader(ROWS, 2, num_workers=1))))
 
 
 def test_lightning(output_of):
-    assert output_of(LIGHTNING) == [
+    assert output_of(as_main(LIGHTNING)) == [
         "True",
         "['DistributedSampler', 'DistributedSampler']",
         "[0, 1, 2, 3, 4, 5, 6, 7]",
@@ -200,8 +206,8 @@ def resumes(dataset, method=None, **options):
     after.load_state_dict(pickle.loads(state))
     return first + epoch(after) == whole and sorted(epoch(after)) == sorted(whole) == [*range(8)]
 
-def outcomes(dataset):
-    batches = iter(loader(dataset, batch_size=None, snapshot_every_n_steps=None))
+def outcomes(dataset):  # which only a forked worker can be given
+    batches = iter(loader(dataset, "fork", batch_size=None, snapshot_every_n_steps=None))
     for _ in dataset:
         try:
             yield next(batches)

@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from tests.harness import training
+
 
 def model():
     """Sizes that three ranks do not divide, and that two do."""
@@ -143,6 +145,8 @@ def test_each_kind_of_parallelism_gives_gloos_weights_and_those_of_one_process(w
     assert not torch.allclose(alone, nn.utils.parameters_to_vector(untrained.parameters()))
     group = world(layout, timeout=120)
     for way in WAYS[layout]:
+        if "fsdp" in way.__name__ and not training.FSDP_RUNS_ON_GLOO:
+            continue
         group.start(with_both, way)
         for ours, theirs, calls in [rank.result(200) for rank in group.ranks]:
             # Two ranks have only one order in which to add.
