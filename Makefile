@@ -7,7 +7,7 @@ BIN := .venv/bin
 USER_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: setup native demo test test-integration test-cuda test-gpu test-pytorch sanitize lint bench chaos chaos-resume soak protos snapshot
+.PHONY: setup native demo test test-integration test-ends test-oldest test-newest test-cuda test-gpu test-pytorch sanitize lint bench chaos chaos-resume soak protos snapshot
 
 setup: .venv/ready
 	@$(BIN)/python hatch_build.py
@@ -58,6 +58,20 @@ test: setup
 # The examples, earlier releases, frameworks, installers, Slurm and runc, which are slow to start.
 test-integration: setup
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m "integration and not cuda" $(ARGS)
+
+# The examples and each feature's main test, at both ends of the supported range.
+test-ends: test-oldest test-newest
+
+# TESTS=tests runs the whole suite there instead.
+TESTS = $(shell grep ^tests/ tests/both_ends.txt)
+test-end = PATH="$(CURDIR)/$(1)/bin:$$PATH" $(1)/bin/python -m pytest --numprocesses=2 --dist=loadfile \
+	-m "not cuda" $(TESTS) $(ARGS)
+
+test-oldest: setup .venv-oldest/ready
+	$(call test-end,.venv-oldest)
+
+test-newest: setup .venv-cuda/ready
+	$(call test-end,.venv-cuda)
 
 # The GPU tests with no GPU: a CUDA build of torch, on stand-ins for NVIDIA's libraries.
 test-cuda: setup .venv-cuda/ready
