@@ -51,11 +51,13 @@ $(UV):
 demo: setup
 	$(BIN)/python examples/demo.py
 
-# Tests spend much of their time waiting, so it takes three at once to keep two cores busy.
+# Tests spend much of their time waiting, so it takes three at once to keep two cores busy. Files go
+# in order of name, because xdist's own order leaves those with one long test to the end.
 test: setup
-	$(BIN)/python -m pytest --numprocesses=3 --dist=loadfile -m "not cuda and not integration" $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder \
+		-m "not cuda and not integration" $(ARGS)
 
-# The examples, earlier releases, frameworks, installers, Slurm and runc, which are slow to start.
+# Whole programs, which are slow to start: ours, earlier releases, frameworks, systemd and Slurm.
 test-integration: setup
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m "integration and not cuda" $(ARGS)
 

@@ -17,7 +17,6 @@ from tests.harness.programs import ROOT, run, torchrun
 README = ROOT / "README.md"
 GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
 PAGES = [README, *sorted(ROOT.glob("docs/**/*.md"))]
-FRAMEWORK = re.compile(r"^(from|import) (accelerate|lightning|torchdata|transformers)\b", re.M)
 
 
 def tokens(page):
@@ -31,7 +30,7 @@ def programs():
         for block, after in zip(blocks, [*blocks[1:], None], strict=True):
             if block.info == "python":
                 shown = after.content if after and after.info == "text" else None
-                marks = [pytest.mark.integration] if FRAMEWORK.search(block.content) else []
+                marks = [] if page == README else [pytest.mark.integration]
                 name = f"{page.name}:{block.map[0] + 1}"
                 yield pytest.param(block.content, shown, id=name, marks=marks)
 
@@ -66,6 +65,7 @@ def test_a_program_prints_what_its_page_shows_and_leaves_nothing(
     module_daemon.wait_until_empty()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["coordination", "dataloader", "distributed", "spawn"])
 def test_the_program_that_opens_a_reference_page_runs(module_daemon, tmp_path, name):
     opening = next(block for block in tokens(ROOT / f"docs/{name}.md") if block.info == "python")

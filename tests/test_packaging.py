@@ -67,7 +67,7 @@ def test_the_oldest_end_has_the_lower_bound_of_every_dependency():
 
 def test_the_list_for_both_ends_names_tests_that_exist_from_every_part_of_the_client():
     listed = (ROOT / "tests/both_ends.txt").read_text()
-    lines = re.findall(r"^(tests/[\w/.]+)(?:::(\w+))?$", listed, re.M)
+    lines = re.findall(r"^(tests/[\w/.]+)(?:::(\w+)\S*)?$", listed, re.M)
     for path, name in lines:
         assert f"def {name}(" in (ROOT / path).read_text() if name else (ROOT / path).exists(), path
     parts = {file.parent.name for file in ROOT.glob("tests/client/*/test_*.py")}

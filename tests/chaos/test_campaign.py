@@ -36,6 +36,7 @@ def campaign(*flags, **variables):
             process.terminate()
 
 
+@pytest.mark.integration
 def test_a_short_campaign():
     output, status = campaign("--kills=200", "--rounds=2", "--seed=1")
     assert status == 0, output
@@ -57,6 +58,7 @@ def test_the_census_finds_a_stray_process_and_its_mapping(daemon, monkeypatch):
     assert stray.pid not in census.strays(expected=set())
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("fault", "complaint"),
     [(LEAK, "AssertionError: leaked"), (EARLY_FREE, "tensors failed")],

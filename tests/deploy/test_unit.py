@@ -12,6 +12,8 @@ from tests.deploy.systemd import SHIPPED, run
 from tests.harness.needs import need_program
 from tests.harness.waiting import is_running, wait_for
 
+pytestmark = pytest.mark.integration
+
 
 class Job:
     """A holder, a kept tensor, and a call that waits throughout."""

@@ -200,6 +200,7 @@ print(*joblib.Parallel(2)([joblib.delayed(epoch)(None)]))
 """
 
 
+@pytest.mark.integration
 def test_lokys_way_of_starting_and_pickling_is_kept_and_tensors_are_still_shared(daemon, tmp_path):
     (script := tmp_path / "program.py").write_text(UNDER_LOKY)
     expected = "[([0.0, 1.0], [2, 2], 0), ([2.0, 3.0], [2, 2], 0)]\n"

@@ -70,6 +70,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("order", "kind"), [("libraries first", "array"), ("shmd first", "tensor")]
 )

@@ -9,6 +9,8 @@ import transformers
 
 import shmd
 
+pytestmark = pytest.mark.integration
+
 # Every name that some configuration has for a size. Each takes those that it knows.
 SMALL = {
     **dict.fromkeys(["hidden_size", "d_model", "embedding_size", "projection_dim"], 32),
