@@ -24,11 +24,13 @@ NOT_TORCHS = {
     "_daemon_id",
     "_exit",
     "_extra_reducers",
+    "_get_hub",
     "_getframe",
     "_is_owned",
     "_make",
     "_pa_array",
     "_replace",
+    "_still_held",
 }
 
 
