@@ -8,6 +8,7 @@ import torch
 import shmd
 from shmd.daemon.backends import cuda
 from tests.harness.gpu import occupy, open_gpus
+from tests.harness.needs import need_root
 from tests.harness.waiting import is_running, wait_for
 
 pytestmark = pytest.mark.cuda
@@ -55,6 +56,23 @@ def test_the_process_that_calls_the_driver_is_replaced_and_never_left_behind(gpu
     wait_for(lambda: not is_running(worker))
     rank.hold("new", 1, device="cuda:0")
     assert rank.run(lambda me: me.client.attach("old").item()) == 5
+
+
+@pytest.mark.stand_in
+def test_as_a_containers_first_process_the_keeper_collects_dead_servers_children(gpus):
+    need_root()
+    daemon = gpus.start_daemon(prefix=["unshare", "--pid", "--fork", "--kill-child"])
+    (keeper,) = children(daemon.process.pid)
+    rank = gpus.rank()
+    for number in range(3):
+        rank.hold(str(number), 1, device="cuda:0")
+        (server,) = filter(is_running, children(keeper))
+        (worker,) = children(server)
+        os.kill(server, signal.SIGKILL)
+        wait_for(lambda worker=worker: not is_running(worker))
+    rank.hold("last", 1, device="cuda:0")
+    assert len(children(keeper)) <= 2  # the server, and the last one's child
+    os.kill(keeper, signal.SIGTERM)
 
 
 def test_a_pool_counts_rounded_sizes_against_its_capacity(gpus):

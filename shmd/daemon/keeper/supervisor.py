@@ -226,6 +226,11 @@ class _Keeper:
 
     def _run_server(self) -> int:
         """Returns its exit status, 0 if it was told to stop."""
+        if not self._check:
+            # As a container's first process, the keeper inherits the children of dead servers.
+            with contextlib.suppress(ChildProcessError):
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    pass
         channel, far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with channel:
             with far_end:

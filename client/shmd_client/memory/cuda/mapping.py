@@ -13,7 +13,7 @@ import torch
 from shmd_client import native
 from shmd_client.connection.link import Link
 from shmd_client.memory.cuda import devices, pending, torch_side
-from shmd_client.memory.mapping import Mapping, containing
+from shmd_client.memory.mapping import Mapping, containing, why_unmappable
 from shmd_client.transport.sockets import Descriptor
 from shmd_protos.errors import DeviceUnavailable, NotFound, OutOfMemory, ShmdError
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -39,7 +39,8 @@ class CudaMapping(Mapping):
         try:
             self._lease = native.core.Region(descriptors[0], mmap.PAGESIZE, mmap.MAP_PRIVATE)
         except OSError as error:
-            raise OutOfMemory(f"cannot map {self._title}: {error.strerror}") from error
+            cause = why_unmappable(mmap.PAGESIZE, error)
+            raise OutOfMemory(f"cannot map {self._title}: {cause}") from error
         self._exported = Descriptor(descriptors[-1])
         # The GPU that has the memory, then the others that can reach it.
         self.gpus: list[Gpu] = []

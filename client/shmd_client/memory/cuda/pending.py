@@ -24,7 +24,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from shmd_client import process
+from shmd_client import greenlets, process
 from shmd_client.memory.cuda import devices
 from shmd_client.memory.cuda.fence import Fence
 from shmd_client.transport.locking import if_free
@@ -41,6 +41,9 @@ _RELEASE_SECONDS = 1.0
 _EXIT_SECONDS, _EXIT_SECONDS_IN_GROUP = 600.0, 30.0
 _POLL_SECONDS = 0.01
 
+# A release runs in a finalizer, which must not switch to another greenlet.
+_sleep = greenlets.original("time", "sleep")
+
 
 @dataclass(eq=False)
 class _Release:
@@ -50,12 +53,12 @@ class _Release:
 
 
 # Held for each driver call that would ruin a capture, so that none begins meanwhile.
-_gate = threading.RLock()
+_gate = _thread.RLock()
 # The thread that is capturing each graph.
 _captures: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 _releases: list[_Release] = []
 # Held by the thread that polls for overdue releases, which also sets `_this_thread.polls`.
-_polling = threading.Lock()
+_polling = greenlets.thread_lock()
 _this_thread = threading.local()
 _asked_main_thread = False
 
@@ -65,7 +68,7 @@ def finish(timeout: float = math.inf) -> None:
     if not devices.is_usable():
         return
     fence = between_captures(Fence)
-    if not _wait(functools.partial(between_captures, fence.is_reached), timeout):
+    if not _wait(functools.partial(between_captures, fence.is_reached), timeout, greenlets.sleep):
         raise Timeout(
             f"the GPU has not finished this process's work in {timeout:g} s. A posted NCCL receive "
             "occupies it until its send comes."
@@ -99,7 +102,7 @@ def between_captures(action: Callable[[], T]) -> T:
                     f"waited {_CAPTURE_SECONDS:g} s for another thread to finish capturing a CUDA "
                     "graph, which this call would ruin."
                 )
-            time.sleep(0.001)
+            greenlets.sleep(0.001)
     finally:
         _drain_new()
 
@@ -176,7 +179,7 @@ def _release_ready() -> None:
             fence = Fence()
             for each in new:
                 each.fence = fence
-            _wait(fence.is_reached, 0 if is_stuck else _RELEASE_SECONDS)
+            _wait(fence.is_reached, 0 if is_stuck else _RELEASE_SECONDS, _sleep)
         # They stay queued until now, so that a Ctrl-C during the wait only puts them off.
         for each in batch:
             if _is_ready(each) and each in _releases:
@@ -186,7 +189,7 @@ def _release_ready() -> None:
         if _releases and not _polling.locked():
             # Not threading.Thread, whose locks a finalizer may have interrupted.
             with contextlib.suppress(RuntimeError):  # the interpreter is exiting
-                _thread.start_new_thread(_poll, ())
+                greenlets.start_thread(_poll, ())
 
 
 def _is_ready(release: _Release) -> bool:
@@ -205,7 +208,7 @@ def _is_ready(release: _Release) -> bool:
 def _poll() -> None:
     def until_done() -> None:
         while _releases:
-            time.sleep(_POLL_SECONDS)
+            _sleep(_POLL_SECONDS)
             _drain()
 
     _this_thread.polls = True
@@ -233,12 +236,12 @@ def _drain_in_main_thread(unused: object) -> int:
 _PENDING_CALL = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_drain_in_main_thread)
 
 
-def _wait(is_over: Callable[[], bool], timeout: float) -> bool:
+def _wait(is_over: Callable[[], bool], timeout: float, sleep: Callable[[float], None]) -> bool:
     began = time.monotonic()
     while not is_over():
         if (waited := time.monotonic() - began) >= timeout:
             return False
-        time.sleep(min(waited / 20, 0.001))  # which is late by a twentieth at most
+        sleep(min(waited / 20, 0.001))  # which is late by a twentieth at most
     return True
 
 
@@ -257,7 +260,7 @@ def _finish_at_exit() -> None:
 
 def _forget_all() -> None:
     global _gate, _polling
-    _gate, _polling = threading.RLock(), threading.Lock()
+    _gate, _polling = _thread.RLock(), greenlets.thread_lock()
     _captures.clear()
     _releases.clear()
 
