@@ -123,12 +123,18 @@ int ncclAllGather(char *input, char *output, size_t count, int type, struct comm
   return deliver(output, all, 0, bytes_in(count, type) * group->size, stream);
 }
 
-int ncclBcast(char *buffer, size_t count, int type, int root, struct communicator *group,
-              void *stream) {
+int ncclBroadcast(char *input, char *output, size_t count, int type, int root,
+                  struct communicator *group, void *stream) {
   char *all;
   size_t size = bytes_in(count, type);
-  TRY(gather(group, buffer, size, stream, &all));
-  return deliver(buffer, all, root * size, group->rank == root ? 0 : size, stream);
+  int is_root = group->rank == root;
+  TRY(gather(group, is_root ? input : output, size, stream, &all));
+  return deliver(output, all, root * size, is_root && input == output ? 0 : size, stream);
+}
+
+int ncclBcast(char *buffer, size_t count, int type, int root, struct communicator *group,
+              void *stream) {
+  return ncclBroadcast(buffer, buffer, count, type, root, group, stream);
 }
 
 int ncclSend(char *input, size_t count, int type, int peer, struct communicator *group,
