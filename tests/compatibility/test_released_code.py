@@ -134,6 +134,8 @@ def assert_all_ends_well(daemon, version, old, new):
         new.run(lambda me, name: samples.SAMPLES[name].check(me.client, f"/{name}"), name)
         new.run(lambda me, name: me.client.remove(f"/{name}"), name)
     new.exit()
+    if "checkpoints" in sample_names(version):  # whose steps are kept under names of their own
+        assert daemon.run("rm", "--prefix", "/shmd.checkpoints").returncode == 0
     daemon.wait_until_empty()
 
 
@@ -153,6 +155,7 @@ def test_an_older_client_works_beside_a_new_one(start_daemon, rank, old_rank, ve
     assert_all_ends_well(daemon, version, old, new)
 
 
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.1"], indirect=True)
 def test_an_older_daemon_serves_a_cache_and_charges_all_of_it(start_daemon, tree, tmp_path):
     daemon = start_daemon(env=importing_from(tree), prefix=["env", "-C", str(tmp_path)])
     with daemon.client().cache("cache", "8MiB") as cache:

@@ -8,7 +8,7 @@ from tests.harness.needs import need, need_program
 from tests.harness.programs import ROOT
 from tests.harness.rank import Rank, context
 
-COMMITS = {"0.1.0": "6dfc6bc", "0.2.1": "51dad06"}
+COMMITS = {"0.1.0": "6dfc6bc", "0.2.1": "51dad06", "0.3.0": "caa71ce"}
 _RANK = """
 import sys
 from multiprocessing.connection import Connection
@@ -18,9 +18,8 @@ _serve(Connection(int(sys.argv[1])), sys.argv[2], {}, None)
 
 
 def check_out(version, folder):
-    """Puts the release's three packages in `folder`, with the native module compiled."""
-    paths = ["shmd", "client", "protos", "hatch_build.py"]
-    command = [need_program("git"), "archive", COMMITS[version], *paths]
+    """Puts the release's source in `folder`, with the native module compiled."""
+    command = [need_program("git"), "archive", COMMITS[version], "--", ".", ":!tests"]
     archive = subprocess.run(command, cwd=ROOT, capture_output=True, timeout=60)
     need(not archive.returncode, f"a clone with the history back to {version}")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True, timeout=60)
