@@ -209,7 +209,9 @@ def let_any_group_save() -> None:
     """Early releases of dcp take the coordinator's rank in its group for a rank in the world."""
     if torch.__version__ >= (2, 8):  # type: ignore[operator]
         return
-    wrapper: Any = torch.distributed.checkpoint.utils._DistWrapper
+    from torch.distributed.checkpoint import utils
+
+    wrapper: Any = utils._DistWrapper
     theirs = wrapper.__init__
     if "global_coordinator_rank" in theirs.__code__.co_names:
         return
