@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import shmd
-from shmd_client.connection import link
+from shmd_client.connection import link, listing
 from shmd_client.memory import mapping, threads
 from tests.harness.group import World
 from tests.harness.waiting import wait_for, wait_until_asleep
@@ -136,6 +136,9 @@ def test_a_name_is_filled_once_or_the_handler_is_refused_at_once(daemon, rank, h
 
 def test_a_handler_that_attaches_or_removes_never_waits_for_its_own_thread(daemon, rank):
     def check(me):
+        # Or each of hundreds of listings would read the mappings of every process on the machine.
+        listing.has_our_pids = lambda link: False
+
         def handler():
             with contextlib.suppress(shmd.InvalidRequest, shmd.NotFound):
                 me.client.attach_array("x", timeout=60 if me.client.list("x") else 0)
