@@ -50,6 +50,18 @@ class Scratch:
         return _arrived, (_in_form(_scratch[:], self._form),)
 
 
+class Growing:
+    """All of them pickle through one tensor, which each resizes. That frees the bytes before."""
+
+    buffer = torch.empty(0)
+
+    def __init__(self, value):
+        self._value = value
+
+    def __reduce__(self):
+        return _arrived, (self.buffer.resize_(LENGTH * self._value).fill_(self._value)[:],)
+
+
 class Window:
     """Its state is a new view of memory that others have too, and that does not change."""
 

@@ -40,7 +40,7 @@ def encode(value: object, what: str) -> Encoded:
     policy = _AfterPickle()
     Walker(policy, policy, buffer_callback=lambda buffer: buffer is not _ARRAYS).walk(value, what)
     chunks, arrays = policy.chunks, policy.following
-    if policy.found_overlaps():
+    if policy.needs_whole_layout():
         chunks, arrays = [record_items.encode_whole(value, what)], []
     parts: list[bytes | tuple[int, int]] = []
     size = 0

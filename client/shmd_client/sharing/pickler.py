@@ -8,6 +8,7 @@ import operator
 import pickle
 import sys
 import types
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -19,18 +20,19 @@ from shmd_client.pickling.walker import Policy, Walker, is_array_kind
 from shmd_client.sharing import scratch, spans, unpickler
 from shmd_client.sharing.spans import Span
 from shmd_client.sync.handle import Handle
+from shmd_protos.errors import InvalidRequest
 
 if TYPE_CHECKING:
     import torch
 
 
 class IntoSegment(Policy):
-    def __init__(self, contested: scratch.Checksums | None = None) -> None:
+    def __init__(self, must_copy: Callable[[Span], bool] | None = None) -> None:
         self.spans: list[Span] = []
         # For each span, `hooks_met` when it was added.
         self.hooks: list[int] = []
         self.handles: list[Any] = []
-        self._contested = contested
+        self._must_copy = must_copy
 
     def array(self, array: npt.NDArray[Any]) -> Any:
         span = spans.of_array(array)
@@ -69,7 +71,12 @@ class IntoSegment(Policy):
         return len(self.spans) - 1
 
     def rescued(self, span: Span) -> Span:
-        return scratch.rescued(span, self._contested) if self._contested else span
+        """A span of a copy, if this one's bytes are not going to last."""
+        must_copy = self._must_copy and self.hooks_met and len(span) and self._must_copy(span)
+        return scratch.copy_of(span) if must_copy else span
+
+    def has_lost_bytes(self) -> bool:
+        return bool(self.hooks_met) and scratch.any_moved(self.spans)
 
 
 def _has_palette_with_alpha(obj: Any) -> bool:
@@ -120,10 +127,16 @@ class Parts:
 
 
 def take_apart(obj: object, what: str, kind: type[IntoSegment] = IntoSegment) -> Parts:
-    parts, hooks = _walk(obj, what, kind())
-    if contested := scratch.contested(parts.spans, hooks):
+    parts, hooks = _walk(obj, what, policy := kind())
+    if not policy.has_lost_bytes() and (final := scratch.contested(parts.spans, hooks)):
         del parts
-        parts, _ = _walk(obj, what, kind(contested))
+        policy = kind(functools.partial(scratch.will_change, final=final))
+        parts, _ = _walk(obj, what, policy)
+    if policy.has_lost_bytes():
+        del parts
+        parts, _ = _walk(obj, what, policy := kind(lambda span: True))
+    if policy.has_lost_bytes():
+        raise InvalidRequest(f"{what} resizes one of its own tensors while it is being pickled")
     return parts
 
 

@@ -22,7 +22,7 @@ def encode(item: object, what: str) -> list[Any]:
     """Pieces of one pickle. A large one may be the item's own memory, so store them at once."""
     policy = Inline()
     Walker(policy, policy).walk(item, what)
-    return [encode_whole(item, what)] if policy.found_overlaps() else policy.chunks
+    return [encode_whole(item, what)] if policy.needs_whole_layout() else policy.chunks
 
 
 def encode_whole(item: object, what: str) -> bytes:
@@ -72,8 +72,9 @@ class Inline(IntoSegment):
         # The reader's copy is its own to change, even if it was read from a read-only file.
         return (array if array.flags.writeable else array.copy("K")).__reduce_ex__(5)
 
-    def found_overlaps(self) -> bool:
-        return len(self.spans) > 1 and any(len(r.spans) > 1 for r in spans.regions_of(self.spans))
+    def needs_whole_layout(self) -> bool:
+        regions = spans.regions_of(self.spans) if len(self.spans) > 1 else []
+        return any(len(region.spans) > 1 for region in regions) or self.has_lost_bytes()
 
     def _bytes_of(self, span: spans.Span) -> pickle.PickleBuffer:
         """Unpickles as a bytearray."""

@@ -21,6 +21,15 @@ from shmd_client.sharing.spans import Span
 Checksums = dict[tuple[str, int, int], int]
 
 
+def any_moved(found: Sequence[Span]) -> bool:
+    """Whether a storage has been resized since its span was taken, which frees the old bytes."""
+    return any(
+        not 0 <= span.start - span.owner.data_ptr() <= span.owner.nbytes() - len(span)
+        for span in found
+        if len(span) and not isinstance(span.owner, np.ndarray)
+    )
+
+
 def contested(found: Sequence[Span], hooks: Sequence[int]) -> Checksums:
     """For spans that overlap, and between which an object's own pickling has run.
 
@@ -40,10 +49,7 @@ def will_change(span: Span, final: Checksums) -> bool:
     return _key(span) in final and zlib.crc32(_bytes_of(span).data) != final[_key(span)]
 
 
-def rescued(span: Span, final: Checksums) -> Span:
-    """A span of a copy, if this one's bytes are going to change."""
-    if not will_change(span, final):
-        return span
+def copy_of(span: Span) -> Span:
     if span.device == "cpu":
         copy = spans.of_array(_bytes_of(span).copy())
     else:

@@ -1,6 +1,7 @@
 """Makes storages and tensors over memory that torch did not allocate."""
 
 import math
+import types
 from typing import Any
 
 import numpy as np
@@ -105,4 +106,9 @@ def bytes_of(storage: torch.UntypedStorage, offset: int, nbytes: int) -> torch.T
 
 def host_bytes(storage: torch.UntypedStorage, offset: int, nbytes: int) -> npt.NDArray[np.uint8]:
     """The memory itself if it is the CPU's, and a copy if it is a GPU's."""
-    return bytes_of(storage, offset, nbytes).cpu().numpy()
+    if storage.device != _CPU or not nbytes:
+        return bytes_of(storage, offset, nbytes).cpu().numpy()
+    # Not through `Tensor.numpy`, after which the caller's storage could never be resized.
+    data = storage.data_ptr() + offset, False
+    interface = {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": data}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=storage))

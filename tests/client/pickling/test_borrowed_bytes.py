@@ -58,6 +58,22 @@ def test_bytes_that_an_array_only_borrows(client, call, kind, form):
 
 
 @pytest.mark.parametrize("call", CALLS)
+def test_bytes_that_a_later_resize_frees(client, monkeypatch, call):
+    def build():
+        monkeypatch.setattr(borrowers.Growing, "buffer", torch.empty(0))
+        return [borrowers.Growing(value) for value in (1, 2, 3)]
+
+    assert values_in(call(client, build)) == VALUES
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_the_callers_tensor_can_still_be_resized(client, call):
+    own = torch.ones(4)
+    assert values_in(call(client, lambda: [own])) == [[1]]
+    assert len(own.resize_(100)) == 100
+
+
+@pytest.mark.parametrize("call", CALLS)
 def test_a_quantised_embedding(client, call):
     quantization = pytest.importorskip("torch.ao.quantization")
 
