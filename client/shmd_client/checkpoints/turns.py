@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -44,7 +45,9 @@ def _handlers_put_off() -> Iterator[None]:
 
     def deliver() -> None:
         for number in dict.fromkeys(arrived):
-            signal.raise_signal(number)
+            # Not by raising it again: Python has told the wakeup descriptor, which asyncio reads.
+            if callable(handler := signal.getsignal(number)):
+                handler(number, sys._getframe())
 
     with contextlib.ExitStack() as stack:
         stack.callback(deliver)

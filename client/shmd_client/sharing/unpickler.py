@@ -104,13 +104,14 @@ class Arrays:
 
 def without_collection(work: Callable[[], Any]) -> Any:
     """For work that makes many objects and no garbage, which would be scanned again and again."""
-    collecting = gc.isenabled()
+    if not gc.isenabled():
+        # Another thread may be about to turn it back on, and this one must not undo that.
+        return work()
     try:
         gc.disable()
         return work()
     finally:
-        if collecting:
-            gc.enable()
+        gc.enable()
 
 
 def _placeholder(name: str) -> Callable[..., Any]:

@@ -1,3 +1,4 @@
+import asyncio
 import collections
 import errno
 import io
@@ -585,6 +586,24 @@ def test_a_handler_of_sigterm_can_save_even_during_a_save(rank, folder):
         return checkpoints.steps(), loaded(checkpoints)
 
     assert rank().run(job) == ([1, 2], 2)
+
+
+def test_a_signal_during_a_save_reaches_an_asyncio_handler_once(rank, folder):
+    class Signalling(Growing):
+        def state_dict(self):
+            signal.raise_signal(signal.SIGTERM)
+            return {}
+
+    async def main():
+        seen, loop, later = [], asyncio.get_running_loop(), asyncio.Event()
+        loop.add_signal_handler(signal.SIGTERM, seen.append, 1)
+        loop.add_signal_handler(signal.SIGWINCH, later.set)
+        shmd.Checkpoints(folder).save(1, {"other": Signalling()}, persist=False)
+        signal.raise_signal(signal.SIGWINCH)  # the loop runs handlers in the order of their signals
+        await later.wait()
+        return seen
+
+    assert rank().run(lambda me: asyncio.run(main())) == [1]
 
 
 def test_an_image_is_not_filled_again_while_another_job_reads_it(daemon, rank, folder):
