@@ -17,6 +17,7 @@ import errno
 import hashlib
 import mmap
 import os
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -40,6 +41,8 @@ _WRITABLE = b'"writable": true'
 # Goes before the name in the mark of an object that is still as it was built. Another reader can
 # build its own, so only a writer is refused, whose writes this holder would never see.
 _AS_BUILT = "as built "
+# In the note of an object, since a process that is sent one is not told its version otherwise.
+_VERSION = re.compile(rb'"version": "(\w+)"')
 
 # A page for a mark counts against vm.max_map_count, so a process has only so many. Each refers to
 # this object, whose references count them without a finalizer that could swallow a Ctrl-C.
@@ -54,7 +57,7 @@ class _Daemon:
         self.id, self.address = presence.daemon_id, link.address
         self._number = self.id % (1 << survivors.DAEMON_BITS)
         # All memfds are on one device.
-        self._device = os.fstat(presence.file).st_dev
+        self.device = os.fstat(presence.file).st_dev
         self._keyed = hashlib.blake2b(key=presence.secret or _identity(link.address), digest_size=8)
         self._user = int.from_bytes(self._keyed.digest(), "little") % (1 << _USER_BITS)
         self._sign: object = None
@@ -79,19 +82,19 @@ class _Daemon:
                 self._sign = survivors.leave_sign(self.address, self._user, self._number)
         return self._sign
 
-    def holders(self, name: str) -> set[int] | None:
-        """The pids that hold the name from an earlier daemon. None if they cannot be known."""
+    def holders(self, name: str) -> set[lock_table.Lock] | None:
+        """The marks on the name from an earlier daemon. None if they cannot be known."""
         if self._last_seen_with(name) != set():
             self.lost = self._look()
         return self._last_seen_with(name)
 
-    def _last_seen_with(self, name: str) -> set[int] | None:
+    def _last_seen_with(self, name: str) -> set[lock_table.Lock] | None:
         if (lost := self.lost) is None:
             return None
         digest = self._keyed.copy()
         digest.update(name.encode())
         return {
-            (mark.length - 1) >> _SIGNATURE_BITS
+            mark
             for mark in lost.get(int.from_bytes(digest.digest(), "little") & _NAME_MASK, ())
             if (mark.length - 1) & _SIGNATURE_MASK == _signature(digest.copy(), mark.inode)
         }
@@ -103,7 +106,7 @@ class _Daemon:
                 return {}
         with _unless_forbidden():
             lost = defaultdict(list)
-            for mark in lock_table.read(self._device, locks.END_OF_KEYS):
+            for mark in lock_table.read(self.device, locks.END_OF_KEYS):
                 if (mark.start - locks.END_OF_KEYS) >> _NAME_BITS != self._number:
                     lost[mark.start & _NAME_MASK].append(mark)
             return lost
@@ -121,8 +124,11 @@ def take(link: Link, name: str, spec: pb.Spec, readonly: bool, lease: int | None
     """
     if (kind := spec.kind) not in _KINDS:
         return None
-    if kind == "object" and readonly and _WRITABLE not in spec.note:
-        name = _AS_BUILT + name
+    if kind == "object":
+        if version := _VERSION.search(spec.note):
+            name = f"{version[1].decode()} {name}"
+        if readonly and _WRITABLE not in spec.note:
+            name = _AS_BUILT + name
     daemon = _daemon_of(link)
     if lease is None or (kind != "tensor" and sys.getrefcount(_PAGE_COUNTER) < _MAX_PAGES):
         pages: list[int] = []
@@ -146,13 +152,23 @@ def check(link: Link, request: pb.AcquireRequest, readonly: bool) -> None:
     if request.spec.kind not in _KINDS:
         return
     reader = request.spec.kind == "object" and readonly
-    pids = daemon.holders(request.name)
-    if pids == set() and not reader:
-        pids = daemon.holders(_AS_BUILT + request.name)
-    if pids or (pids is None and not reader):
-        problem = _problem(link, request.name, pids)
-        error = errors.with_remedy(errors.DaemonUnavailable, problem, _remedy(link))
-        raise errors.with_fields(error, _still_held=True)
+    # An object that an earlier release built has no version in its note, and so may be any.
+    names = [request.name]
+    if request.spec.kind == "object":
+        names.append(f"{version_of(request)} {request.name}")
+    if not reader:
+        names += [_AS_BUILT + name for name in names]
+    for name in names:
+        if (held := daemon.holders(name)) or (held is None and not reader):
+            problem = _problem(daemon, request.name, held)
+            error = errors.with_remedy(errors.DaemonUnavailable, problem, _remedy(link, request))
+            raise errors.with_fields(error, _still_held=True)
+
+
+def version_of(request: pb.AcquireRequest) -> str:
+    """A short form of an object's version, for its note. It is the same on every device."""
+    version = request.variant.removesuffix(f"@{request.spec.pool}")
+    return hashlib.blake2b(version.encode(), digest_size=8).hexdigest()
 
 
 def is_refusal(error: BaseException) -> bool:
@@ -196,21 +212,40 @@ def _unless_forbidden() -> Iterator[None]:
             raise errors.limit_reached("descriptors", None, message) from None
 
 
-def _problem(link: Link, name: str, pids: set[int] | None) -> str:
-    gone = f"an earlier daemon at {link.address} has gone"
-    if pids is None:
+def _problem(daemon: _Daemon, name: str, held: set[lock_table.Lock] | None) -> str:
+    gone = f"an earlier daemon at {daemon.address} has gone"
+    if held is None:
         return f'{gone}, and with no /proc/locks to read, its clients may still hold "{name}"'
-    listed = [f"{pid}" for pid in sorted(pids)]
-    more = f" and {len(listed) - 10} more" if len(listed) > 10 else ""
+    mappers = lock_table.mappers(daemon.device, {mark.inode for mark in held})
+    whom = []
+    if seen := {pid for pids in mappers.values() for pid in pids}:
+        whom.append(_listed(seen))
+    if unseen := {(m.length - 1) >> _SIGNATURE_BITS for m in held if not mappers[m.inode]}:
+        whom.append(
+            f"{_listed(unseen)}, or by children forked from there, in another container or "
+            "otherwise hidden from /proc"
+        )
     return (
-        f'{gone}, and "{name}" is still held by pid {", ".join(listed[:10])}{more}, or by children '
-        f"forked from there (this process is pid {process.pid}). The same name would now be other "
-        "memory"
+        f'{gone}, and "{name}" is still held by {", and by ".join(whom)} (this process is pid '
+        f"{process.pid}). The same name would now be other memory"
     )
 
 
-def _remedy(link: Link) -> str:
-    remedy = "End those processes, or have them drop their tensors and close their handles."
+def _listed(pids: set[int]) -> str:
+    more = f" and {len(pids) - 10} more" if len(pids) > 10 else ""
+    return f"pid {', '.join(map(str, sorted(pids)[:10]))}{more}"
+
+
+def _remedy(link: Link, request: pb.AcquireRequest) -> str:
+    if request.spec.kind in ("tensor", "object"):
+        remedy = "End the holders, or have them drop it."
+    elif request.spec.kind == "lock":
+        remedy = "End the holders, or have them release it and close their handles."
+    else:
+        remedy = (
+            "End the holders, or have them close their handles. One that kept no handle lets go "
+            f'with client.remove("{request.name}", missing_ok=True).'
+        )
     if link.address.abstract and "SLURM_JOB_ID" in os.environ:
         remedy += (
             " Slurm kills a daemon with the step that started it. To share between steps, run "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import json
 import reprlib
 import sys
 import traceback
@@ -14,6 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from shmd_client import libc
 from shmd_client.adapters import spread, tensors, torch_is_imported
+from shmd_client.connection import marks
 from shmd_client.connection.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Mapping
@@ -64,7 +66,8 @@ def once(
             "build is a function of no arguments that makes the data, so that only one process "
             f"has to, not {reprlib.repr(build)}"
         )
-    note = staleness.note_for(build)
+    fields = json.loads(staleness.note_for(build)) | {"version": marks.version_of(request)}
+    note = json.dumps(fields).encode()
     request.spec.note = note if readonly else staleness.as_writable(note)
     with Progress(request.name) as progress:
 

@@ -116,6 +116,10 @@ class Barrier(Primitive):
     def _is_idle(mapping: Mapping) -> bool:
         return True  # a wait of this process's has a handle, and another's holds the barrier
 
+    @staticmethod
+    def _has_state(mapping: Mapping) -> bool:
+        return False  # each wait raises, and takes its arrival back
+
     def _state(self) -> int:
         mapping = self.mapping
         return native.core.load(mapping.address)

@@ -4,6 +4,7 @@ import operator
 import reprlib
 
 from shmd_client import native
+from shmd_client.memory.mapping import Mapping
 from shmd_client.sync.primitive import Primitive
 from shmd_protos.errors import InvalidRequest
 
@@ -28,3 +29,7 @@ class Counter(Primitive):
     @property
     def value(self) -> int:
         return self.add(0)
+
+    @staticmethod
+    def _has_state(mapping: Mapping) -> bool:
+        return bool(native.core.load(mapping.address))

@@ -1,6 +1,7 @@
 """A flag that processes wait for."""
 
 from shmd_client import native
+from shmd_client.memory.mapping import Mapping
 from shmd_client.sync import cooperative
 from shmd_client.sync.primitive import Primitive
 from shmd_protos.errors import Timeout
@@ -35,6 +36,10 @@ class Event(Primitive):
         if timeout is None:
             raise Timeout(self._waited(seconds, "a process to set it"))
         return False
+
+    @staticmethod
+    def _has_state(mapping: Mapping) -> bool:
+        return bool(native.core.load(mapping.address) & 1)
 
     def _change_from(self, parity: int) -> None:
         mapping = self.mapping

@@ -76,8 +76,17 @@ class Handle:
         try:
             mapping = _held[link, request.name] = segments.obtain(link, request)
         except DaemonUnavailable as error:
-            if marks.is_refusal(error):
-                _give_up_unless_open(link, request.name)
+            old = _held.get((link, request.name))
+            if not (marks.is_refusal(error) and old and old.forgotten):
+                raise
+            # The name may have been of another kind, whose state this class cannot read.
+            if old.segment.spec.kind != cls.KIND:
+                raise
+            if cls._is_owned(old):
+                return cls(old, timeout)  # which is the only way to release it
+            # With no handle to close, it would otherwise keep its name from use for good.
+            if not cls._has_state(old) and not _is_open(old):
+                let_go(link, request.name)
             raise
         return cls(mapping, timeout)
 
@@ -99,9 +108,11 @@ class Handle:
         """Let go. The object lives on while another handle, process or `keep` holds it."""
         with process.no_fork:
             mapping, self._mapping = self._mapping, None
-            if mapping and mapping.forgotten:
+            if not mapping or self._is_owned(mapping):
+                return
+            if mapping.forgotten and not _is_open(mapping):
                 mapping.mark = None  # at once, though a traceback may still have the mapping
-            if mapping and _held.get((mapping.link, self.name)) is mapping:
+            if _held.get((mapping.link, self.name)) is mapping:
                 del _held[mapping.link, self.name]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -116,6 +127,19 @@ class Handle:
     @staticmethod
     def _is_idle(mapping: Mapping) -> bool:
         return False
+
+    @staticmethod
+    def _is_owned(mapping: Mapping) -> bool:
+        """Whether this process counts on keeping all others out, even with no handle open."""
+        return False
+
+    @staticmethod
+    def _has_state(mapping: Mapping) -> bool:
+        """Whether a new object in place of a lost daemon's would lose what the program relies on.
+
+        If so, only the program can give up the name. Otherwise a plain retry would hide the loss.
+        """
+        return True
 
     def _let_go_of_old_ones(self, own: tuple[Link, str], keep: int) -> None:
         recent = _recent[self.KIND]
@@ -143,10 +167,15 @@ class Handle:
         """Runs at first use, after a fork, and a few times a second of use."""
         mapping.link.notice_replacement()
         if mapping.forgotten:
-            # No handle here can use it again, so it need not keep anyone from the name.
-            mapping.mark = None
+            if self._is_owned(mapping):
+                advice = "This process still holds it. Release it, and open"
+            elif self._has_state(mapping):
+                advice = "To start afresh, close() it and open"
+            else:
+                # No handle here can use it again, so it need not keep anyone from the name.
+                mapping.mark, advice = None, "Open"
             raise NotFound(
-                f"{self} belonged to a daemon that has been replaced. Open it again with "
+                f"{self} belonged to a daemon that has been replaced. {advice} it again with "
                 f"client.{self.KIND}(), which gives a new one once its other holders have let go."
             )
         self._trusted_until = time.monotonic() + _TRUST_SECONDS
@@ -158,16 +187,13 @@ def held(link: Link, name: str) -> Mapping | None:
 
 def let_go(link: Link, name: str) -> None:
     """After `remove`: from now on only handles keep the object in this process."""
-    _held.pop((link, name), None)
+    if (old := _held.pop((link, name), None)) and old.forgotten:
+        old.mark = None
 
 
-def _give_up_unless_open(link: Link, name: str) -> None:
-    """With no handle to close, a lost daemon's object would keep its name from use for good."""
+def _is_open(mapping: Mapping) -> bool:
     with process.no_fork:
-        old = _held.get((link, name))
-        if old and old.forgotten and not any(handle._mapping is old for handle in _handles):
-            old.mark = None
-            _held.pop((link, name), None)
+        return any(handle._mapping is mapping for handle in _handles)
 
 
 def _parameters(mapping: Mapping) -> dict[str, str]:

@@ -7,19 +7,25 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable
 
 from shmd_client import native, process
+from shmd_client.connection.presence import Presence
 from shmd_client.memory.mapping import Mapping
 from shmd_client.sync import cooperative
 from shmd_client.sync.primitive import Primitive, describe
-from shmd_protos.errors import InvalidRequest, PeerDied, Timeout
+from shmd_protos.errors import InvalidRequest, NotFound, PeerDied, Timeout
 
 # Offsets. The first word is the owner's presence key, or 0.
 _WAKEUP, _LABEL = 8, 16
 
 # [the owner that `acquire` last tried to replace, whether it did], for undoing it after Ctrl-C.
 _Attempt = list[int]
+
+# The key that this process takes each lock with, and its pid, which tells it from a forked child.
+# The link has another key once the daemon has been replaced.
+_keys: "weakref.WeakKeyDictionary[Mapping, tuple[int, int]]" = weakref.WeakKeyDictionary()
 
 
 class NotOwned(InvalidRequest, RuntimeError):
@@ -71,13 +77,16 @@ class Lock(Primitive):
             if self._take(mapping.address, 0, attempt) or not (
                 owner := self._contend(mapping, seconds if blocking else 0.0, recover, attempt)
             ):
+                # A thread that met a lost daemon while the lock was free has given up its name.
+                if mapping.forgotten:
+                    self._release_lost(mapping)
                 native.core.store(mapping.address + _LABEL, self._label)
                 mapping.locked_by = threading.get_ident()
                 return True
         except BaseException:
             if attempt[1:] == [True]:
                 # A dead owner gets it back, so that the next caller is warned too.
-                native.core.store(mapping.address, attempt[0])
+                native.core.replace(mapping.address, self._presence.key, attempt[0])
                 native.core.notify(mapping.address + _WAKEUP)
             raise
         if blocking and (timeout is None or seconds == math.inf):
@@ -92,7 +101,15 @@ class Lock(Primitive):
         return False
 
     def release(self) -> None:
-        mapping = self.mapping
+        """A lock whose daemon has been replaced is released too, and then raises NotFound."""
+        try:
+            mapping = self.mapping
+        except NotFound:
+            if not ((lost := self._mapping) and self._is_owned(lost)):
+                raise
+            mapping = lost
+        if mapping.forgotten:
+            self._release_lost(mapping)
         word = mapping.address
         if not native.core.unlock(word, word + _WAKEUP, self._presence.key, os.getpid(), bool):
             owner = native.core.load(word)
@@ -111,6 +128,24 @@ class Lock(Primitive):
     @staticmethod
     def _is_idle(mapping: Mapping) -> bool:
         return not native.core.load(mapping.address)
+
+    @staticmethod
+    def _is_owned(mapping: Mapping) -> bool:
+        return _keys.get(mapping) == (native.core.load(mapping.address), os.getpid())
+
+    @staticmethod
+    def _has_state(mapping: Mapping) -> bool:
+        return False  # another process that owns it keeps the name itself
+
+    def _identify(self, mapping: Mapping, presence: Presence) -> None:
+        _keys[mapping] = presence.key, os.getpid()
+        super()._identify(mapping, presence)
+
+    def _release_lost(self, mapping: Mapping) -> None:
+        """Gives up the name along with the lock, and raises NotFound."""
+        word = mapping.address
+        native.core.unlock(word, word + _WAKEUP, *_keys[mapping], bool)
+        self._revalidate(mapping)
 
     def _after_exit(self, kept_mapped: Mapping, released: bool) -> None:
         if released:

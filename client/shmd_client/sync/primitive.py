@@ -7,6 +7,7 @@ import reprlib
 import sys
 from typing import Any
 
+from shmd_client.connection.presence import Presence
 from shmd_client.memory.mapping import Mapping
 from shmd_client.sync.handle import Handle
 from shmd_protos import locks
@@ -20,9 +21,14 @@ _RANK_BITS = 32
 class Primitive(Handle):
     def _revalidate(self, mapping: Mapping) -> None:
         # Before the check for a replaced daemon, since this may be what connects to the new one.
-        self._presence = mapping.link.presence
-        self._label = _label_of(self._presence.key)
+        presence = mapping.link.presence
+        # A call that is under way in another thread must keep the key that it began with.
+        if not mapping.forgotten:
+            self._identify(mapping, presence)
         super()._revalidate(mapping)
+
+    def _identify(self, mapping: Mapping, presence: Presence) -> None:
+        self._presence, self._label = presence, _label_of(presence.key)
 
     def _check(self) -> Mapping:
         """Called between the slices of a wait, to end it if the handle is closed or stale."""

@@ -125,6 +125,10 @@ class Queue(Primitive):
         super().close()
         self._tail = self._head = self._first
 
+    @staticmethod
+    def _has_state(mapping: Mapping) -> bool:
+        return bool(native.core.queue_length(mapping.address))
+
     def _receive(self, mapping: Mapping, seconds: float) -> Any:
         presence, began, left = self._presence, time.monotonic(), seconds
         get = cooperative.queue_get if greenlets.present() else native.core.queue_get

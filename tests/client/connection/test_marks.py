@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import warnings
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -91,8 +92,14 @@ def hold(me, name="x"):
 
 
 def refused_by(*holders):
-    pids = ", ".join(map(str, sorted(holder.pid for holder in holders)))
-    return pytest.raises(shmd.DaemonUnavailable, match=f"still held by pid {pids}, or")
+    pids = ", ".join(map(str, sorted(getattr(holder, "pid", holder) for holder in holders)))
+    return pytest.raises(shmd.DaemonUnavailable, match=rf"still held by pid {pids} \(this")
+
+
+def told_of_the_loss(call):
+    with pytest.raises(shmd.NotFound, match="replaced") as caught:
+        wait_for(lambda: call() and False)
+    return caught
 
 
 def test_no_kind_of_name_is_given_until_its_last_holder_has_gone(any_node):
@@ -119,7 +126,7 @@ def test_no_kind_of_name_is_given_until_its_last_holder_has_gone(any_node):
         ):
             with pytest.raises(shmd.DaemonUnavailable) as caught:
                 call(me.client)
-            found.append(re.search("still held by pid (.*?), or", str(caught.value))[1])
+            found.append(re.search(r"still held by pid (.*?) \(this", str(caught.value))[1])
         return {frozenset(map(int, pids.split(","))) for pids in found}
 
     creator, peer, late = (any_node.process() for _ in range(3))
@@ -184,7 +191,7 @@ def test_a_forked_child_and_a_receiver_hold_a_name_as_long_as_they_have_it(any_n
     receiver.run(lambda me: setattr(me, "tensor", pickle.loads(sent)))
     any_node.lose()
     parent.run(value, "z")
-    with refused_by(parent):
+    with refused_by(child):
         late.run(value)
     with refused_by(receiver):
         late.run(value, "y")
@@ -213,15 +220,14 @@ def test_thousands_of_names_cost_no_descriptors_and_each_is_free_when_it_is_drop
 
 def test_processes_that_have_been_told_of_the_loss_can_open_their_handles_again(node):
     def use_until_told(me):
-        with pytest.raises(shmd.NotFound, match="replaced") as me.error:
-            wait_for(lambda: me.counter.value < 0)
+        me.error = told_of_the_loss(lambda: me.counter.value)
 
     def add(me):
         return me.client.counter("n").add()
 
     with_handle, without = node.process(), node.process()
     with_handle.run(lambda me: setattr(me, "counter", me.client.counter("n")))
-    assert without.run(add) == 1
+    assert without.run(lambda me: me.client.counter("n").value) == 0
     node.lose()
     with refused_by(with_handle, without):
         without.run(add)
@@ -230,6 +236,151 @@ def test_processes_that_have_been_told_of_the_loss_can_open_their_handles_again(
             process.run(add)
     with_handle.run(use_until_told)
     assert (without.run(add), with_handle.run(add)) == (1, 2)
+
+
+def take_lock(me):
+    return me.client.lock("L").acquire(timeout=0)
+
+
+def test_a_lock_is_refused_while_one_thread_is_inside_and_another_has_met_the_loss(node):
+    def enter(me):
+        me.lock, me.leave, inside = me.client.lock("L"), threading.Event(), threading.Event()
+
+        def own():
+            with contextlib.suppress(shmd.NotFound), me.lock:
+                inside.set()
+                me.leave.wait()
+
+        me.owner = threading.Thread(target=own, daemon=True)
+        me.owner.start()
+        assert inside.wait(30)
+
+    owner, late = node.process(), node.process()
+    owner.run(enter)
+    owner.start(lambda me: me.lock.acquire())
+    node.lose()
+    with pytest.raises(shmd.NotFound, match="still holds it"):
+        owner.result(30)
+    with refused_by(owner):
+        late.run(take_lock)
+    owner.run(lambda me: (me.leave.set(), me.owner.join()))
+    assert late.run(take_lock) is True
+
+
+def test_nothing_but_its_release_or_its_owners_end_frees_a_lost_lock(node):
+    uses = {
+        "locked": lambda me, lock: told_of_the_loss(lock.locked),
+        "timed": lambda me, lock: told_of_the_loss(lambda: lock.acquire(timeout=0.01)),
+        "reopened": lambda me, lock: told_of_the_loss(me.client.lock("reopened").locked),
+        "closed": lambda me, lock: lock.close(),
+        "closed early": lambda me, lock: None,
+        "no handle": lambda me, lock: me.client.lock("no handle"),
+        "abandoned": lambda me, lock: told_of_the_loss(lock.locked),
+    }
+
+    def take_all(me):
+        me.locks = {name: me.client.lock(name) for name in uses}
+        assert all(lock.acquire() for lock in me.locks.values())
+        me.locks["closed early"].close()
+        me.locks["no handle"] = None
+
+    def take(me, name):
+        return me.client.lock(name).acquire(timeout=0)
+
+    owner, waiter, late = (node.process() for _ in range(3))
+    owner.run(take_all)
+    waiter.run(lambda me: setattr(me, "lock", me.client.lock("locked")))
+    node.lose()
+    waiter.run(lambda me: bool(told_of_the_loss(me.lock.locked)))
+    for name, use in uses.items():
+        owner.run(lambda me, name=name, use=use: bool(use(me, me.locks[name])))
+        with refused_by(owner):
+            late.run(take, name)
+        if name == "abandoned":
+            owner.kill()
+        else:
+            with pytest.raises(shmd.NotFound, match="Open it again"):
+                owner.run(lambda me, name=name: me.client.lock(name).release())
+        assert late.run(take, name) is True
+
+
+def test_a_waiter_does_not_enter_a_lost_lock_whose_name_its_process_has_given_up(node):
+    def meet_the_loss_just_before_taking(me):
+        take = shmd.Lock._take
+
+        def late_take(lock, *arguments):
+            os.kill(os.getpid(), signal.SIGSTOP)
+            told_of_the_loss(lock.locked)
+            return take(lock, *arguments)
+
+        with mock.patch.object(shmd.Lock, "_take", late_take):
+            return take_lock(me)
+
+    waiter = node.process().start(meet_the_loss_just_before_taking)
+    wait_for(lambda: "T (stopped)" in Path(f"/proc/{waiter.pid}/status").read_text())
+    node.lose()
+    waiter.signal(signal.SIGCONT)
+    with pytest.raises(shmd.NotFound, match="replaced"):
+        waiter.result(30)
+    assert node.process().run(take_lock) is True
+
+
+def test_what_has_contents_does_not_start_afresh_until_the_program_lets_go(node):
+    # How to give each kind contents, and how to read them.
+    kinds = {
+        "counter": (lambda counter: counter.add(41), lambda counter: counter.value),
+        "event": (lambda event: event.set(), lambda event: event.is_set()),
+        "queue": (lambda queue: queue.put(1), lambda queue: queue.qsize()),
+        "channel": (lambda channel: channel.publish(1), lambda channel: len(channel.versions())),
+    }
+
+    def fill(me):
+        me.handles = {kind: [OPEN[kind](me.client) for _ in range(2)] for kind in kinds}
+        for kind, (write, _) in kinds.items():
+            write(me.handles[kind][0])
+            write(getattr(me.client, kind)(f"bare {kind}"))
+
+    def read(me, kind, name):
+        return kinds[kind][1](getattr(me.client, kind)(name))
+
+    def close_one(me, kind):
+        handle = me.handles[kind].pop()
+        me.error = told_of_the_loss(lambda: kinds[kind][1](handle))
+        handle.close()
+
+    holder, late = node.process(), node.process()
+    holder.run(fill)
+    node.lose()
+    for kind in kinds:
+        holder.run(close_one, kind)
+        for name in kind, f"bare {kind}":
+            for process in holder, holder, late:
+                with refused_by(holder):
+                    process.run(read, kind, name)
+        holder.run(close_one, kind)
+        holder.run(lambda me, kind=kind: me.client.remove(f"bare {kind}", missing_ok=True))
+        assert late.run(read, kind, kind) == holder.run(read, kind, f"bare {kind}") == 0
+
+
+def test_only_the_version_that_is_held_is_refused(node):
+    def load(me, version, readonly=False):
+        me.model = me.client.load("model", weights, version=version, readonly=readonly)
+        return me.model["w"][0]
+
+    trainer, receiver, reader, late = (node.process() for _ in range(4))
+    trainer.run(load, 1)
+    sent = trainer.run(lambda me: bytes(ForkingPickler.dumps(me.model)))
+    receiver.run(lambda me: setattr(me, "model", pickle.loads(sent)))
+    reader.run(load, 2, True)
+    node.lose()
+    with refused_by(trainer, receiver):
+        late.run(load, "1", True)
+    trainer.kill()
+    with refused_by(receiver):
+        late.run(load, 1)
+    with refused_by(reader):
+        late.run(load, 2)
+    assert late.run(load, 3) == late.run(load, "") == late.run(load, 2, True) == 0
 
 
 def test_a_wait_that_spans_the_loss_does_not_end_in_new_memory(any_node):
@@ -272,8 +423,11 @@ def test_a_holder_in_another_container_is_seen(node):
             assert holder.stdout.readline() == "[0.]\n"
             node.lose()
             late = subprocess.run([*contained, program], input=b"\n", capture_output=True)
-            assert b"still held by pid 1," in late.stderr
-            with pytest.raises(shmd.DaemonUnavailable, match="still held by pid 1,"):
+            assert b"still held by pid 1, or by children" in late.stderr
+            # The host sees the holder, and gives the pid that it has here.
+            with refused_by(
+                int(Path(f"/proc/{holder.pid}/task/{holder.pid}/children").read_text())
+            ):
                 node.process().run(value)
         finally:
             holder.kill()
@@ -327,7 +481,8 @@ def test_users_have_secrets_of_their_own_that_outlast_the_daemon(node):
     node.lose()
     assert secrets() == before and len(set(before)) == 2
     assert node.process().run(value) == 0
-    with refused_by(holder):
+    # A process that has changed its uid hides its mappings, so the pid is the one in its mark.
+    with pytest.raises(shmd.DaemonUnavailable, match=f"still held by pid {holder.pid}, or"):
         node.process(uid=OTHER_USER).run(value)
 
 
