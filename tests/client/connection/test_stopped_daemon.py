@@ -257,10 +257,10 @@ def test_a_pause_at_any_call_of_a_get_leaves_its_item_whole(daemon, rank, answer
         link._LEAST_PATIENCE = 0.3
         redeem, calls = segments.redeem, itertools.count()
 
-        def pause_and_redeem(*args):
+        def pause_and_redeem(*args, **options):
             if next(calls) == answered:
                 os.kill(server, signal.SIGSTOP)
-            return redeem(*args)
+            return redeem(*args, **options)
 
         me.queue, segments.redeem = me.client.queue("q"), pause_and_redeem
         with contextlib.suppress(shmd.DaemonUnavailable):
