@@ -142,10 +142,10 @@ def test_a_job_restarts_at_another_size_wherever_a_rank_died(nodes, rank, port, 
     def start(layout):
         return [rank(nodes[letter], env=ENV) for letter in layout]
 
-    steps = ["meet", "_network", "_attach_fallbacks", "settle"]
+    steps = ["meet", "_network", "_gloo", "settle"]
     for step, (old, new) in zip(steps, itertools.cycle([("aab", "ab"), ("aa", "aba")])):
         ranks = start(old)
-        victim = 0 if step == "_attach_fallbacks" else len(old) - 1
+        victim = 0 if step == "_gloo" else len(old) - 1
         for index, each in enumerate(ranks):
             fatal = (step, in_subgroup) if index == victim else None
             each.start(join, port, index, len(old), fatal)
