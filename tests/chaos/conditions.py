@@ -85,6 +85,7 @@ def preempted(client, chooser, folder):
             time.sleep(0.05)
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
+        notes.close()
 
 
 def hoarder(client, chooser, folder):

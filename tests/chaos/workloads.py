@@ -54,31 +54,33 @@ def tensors(client, chooser, folder):
 
 def messages(client, chooser, folder):
     messages = client.queue("messages", maxsize=8)
-    for number in itertools.count():
-        with contextlib.suppress(queue.Empty, queue.Full, shmd.OutOfMemory):
-            if chooser.random() < 0.5:
-                value, tensor = messages.get(timeout=0.01)
-                check(tensor, value)
-            else:
-                tensor = torch.full((chooser.choice(SIZES),), number)
-                shared = chooser.random() < 0.5
-                messages.put((number, client.share(tensor) if shared else tensor), timeout=0.01)
-        yield
+    with contextlib.closing(messages):
+        for number in itertools.count():
+            with contextlib.suppress(queue.Empty, queue.Full, shmd.OutOfMemory):
+                if chooser.random() < 0.5:
+                    value, tensor = messages.get(timeout=0.01)
+                    check(tensor, value)
+                else:
+                    tensor = torch.full((chooser.choice(SIZES),), number)
+                    shared = chooser.random() < 0.5
+                    messages.put((number, client.share(tensor) if shared else tensor), timeout=0.01)
+            yield
 
 
 def versions(client, chooser, folder):
     channel, held = client.channel("weights", history=2), []
-    while True:
-        with contextlib.suppress(shmd.OutOfMemory, shmd.Timeout):
-            if chooser.random() < 0.5:
-                value = chooser.randrange(1 << 20)
-                channel.publish((value, [torch.full((size,), value) for size in SIZES[:3]]))
-            else:
-                held = [*held[-2:], channel.latest(timeout=0.01)[1]]
-        for value, parts in held:
-            for part in parts:
-                check(part, value)
-        yield
+    with contextlib.closing(channel):
+        while True:
+            with contextlib.suppress(shmd.OutOfMemory, shmd.Timeout):
+                if chooser.random() < 0.5:
+                    value = chooser.randrange(1 << 20)
+                    channel.publish((value, [torch.full((size,), value) for size in SIZES[:3]]))
+                else:
+                    held = [*held[-2:], channel.latest(timeout=0.01)[1]]
+            for value, parts in held:
+                for part in parts:
+                    check(part, value)
+            yield
 
 
 def objects(client, chooser, folder):
@@ -95,20 +97,21 @@ def objects(client, chooser, folder):
 
 def ledger(client, chooser, folder):
     lock, turns = client.lock("ledger"), client.counter("turns")
-    pair = client.acquire("pair", 2, torch.int64)
-    while True:
-        try:
-            lock.acquire()
-        except shmd.PeerDied:
-            lock.acquire(recover=True)
-            pair[1] = pair[0]
-        assert pair[0] == pair[1], "two processes had the lock"
-        pair[0] = turn = turns.add()
-        time.sleep(0.001)
-        assert pair[0] == turn, "two processes had the lock"
-        pair[1] = turn
-        lock.release()
-        yield
+    with contextlib.closing(turns):
+        pair = client.acquire("pair", 2, torch.int64)
+        while True:
+            try:
+                lock.acquire()
+            except shmd.PeerDied:
+                lock.acquire(recover=True)
+                pair[1] = pair[0]
+            assert pair[0] == pair[1], "two processes had the lock"
+            pair[0] = turn = turns.add()
+            time.sleep(0.001)
+            assert pair[0] == turn, "two processes had the lock"
+            pair[1] = turn
+            lock.release()
+            yield
 
 
 def meetings(client, chooser, folder):

@@ -194,6 +194,8 @@ def test_they_need_no_daemon_survive_a_restart_and_raise_after_a_replacement(dae
     for kind, handle in handles.items():
         with pytest.raises(shmd.NotFound, match=f"client.{kind}"):
             USE[kind](handle)
+        if kind == "counter":  # which is the only one with contents
+            handle.close()
         USE[kind](OPEN[kind](daemon.client(namespace=kind)))
 
 
