@@ -236,7 +236,7 @@ def test_a_group_for_the_cpu_alone_still_has_the_other_backends(world):
     assert world("aa", backend="cpu:shmd").run(run) == [[[2, 0], [0, 2]]] * 2
 
 
-def test_nccl_is_registered_for_cuda_where_there_is_a_gpu(world):
+def test_nccl_is_registered_for_cuda_in_a_process_that_has_started_it(world):
     """gloo stands in for NCCL, so this shows the wiring and no more."""
 
     def run(me):
@@ -248,7 +248,7 @@ def test_nccl_is_registered_for_cuda_where_there_is_a_gpu(world):
 
         nccl.Options = type("Options", (), {})
         dist.ProcessGroupNCCL, dist.is_nccl_available = nccl, lambda: True
-        torch.cuda.is_available = lambda: True
+        torch.cuda.is_available = torch.cuda.is_initialized = lambda: True
         group = dist.new_group(backend="cpu:shmd,cuda:nccl")
         for each in (group, group._fallbacks.group):
             assert each._get_backend(torch.device("cuda")) is made[0]
