@@ -137,6 +137,6 @@ print(b"shmd_" in metrics.getresponse().read())
     run_sidecar()
     late = second.execute(*python("print(client.acquire_array('state', 1))"))
     assert (late.returncode, late.stdout) == (1, "")
-    assert 'has gone, and "/default/state" is still held by pid 1,' in late.stderr
+    assert 'has gone, and "/default/state" is still held by pid 1 (' in late.stderr
     second.kill()
     run(trainer, [*python(TRAINER), "3"]).wait_for("state 1.0")

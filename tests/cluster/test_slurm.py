@@ -59,7 +59,7 @@ def test_steps_never_split_when_their_daemon_dies_with_the_first(slurm):
     job = slurm.submit(script, first=PRELUDE + first, holder=PRELUDE + holder, late=PRELUDE + late)
     pid, refused, again, intact, clean = job.finish()
     assert refused.startswith("refused DaemonUnavailable an earlier daemon")
-    assert f"held by pid {pid}," in refused
+    assert f"held by pid {pid} (" in refused
     assert "in the batch script" in refused
     assert again.startswith("holder DaemonUnavailable an earlier daemon")
     assert (intact, clean) == ("intact 7.0", "clean 0.0")
