@@ -1,6 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from tests.harness.programs import EXAMPLES, run, torchrun
 
@@ -24,5 +25,6 @@ def test_a_job_that_loses_a_rank_ends_with_the_weights_of_one_that_does_not(node
     assert sorted(path.name for path in tmp_path.glob("killed/step-*")) == ["step-10", "step-20"]
     assert node.daemon.run("rm", "--prefix", "/resume", "/shmd.checkpoints").returncode == 0
     node.daemon.wait_until_empty()
-    # gloo's own threads give every rank a context on GPU 0.
-    node.check_contexts(*[[0]] * 3, *[[1, 0]] * 3)
+    # In older releases of torch, gloo's own threads give every rank a context on GPU 0.
+    second = [1] if torch.__version__ >= "2.16" else [1, 0]
+    node.check_contexts(*[[0]] * 3, *[second] * 3)
