@@ -69,6 +69,11 @@ class Driver:
             message = f"{self.side} sees no GPU{visibility()}"
         raise error_for(status.name, message + _HINTS.get(status.name, ""))
 
+    def has_feature(self, gpu: Gpu, name: str) -> bool:
+        """By the name of a device attribute. Raises if the driver is too old to know it."""
+        attribute = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return bool(self.call("cuDeviceGetAttribute", attribute, gpu.handle))
+
     @property
     def descriptor_type(self) -> Any:
         return self.api.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR

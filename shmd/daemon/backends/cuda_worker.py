@@ -33,12 +33,12 @@ class Allocator:
     def describe(self) -> dict[str, Any]:
         """Raises if the GPU lacks a feature that shmd needs."""
         for feature, words in _FEATURES.items():
-            if not self._has(feature):
+            if not self._driver.has_feature(self._gpu, feature):
                 raise DeviceUnavailable(f"it does not support {words}")
         granularity, rdma = self._granularity(rdma=False), False
         # Network cards can register only memory that was made for it.
         with contextlib.suppress(DeviceUnavailable):
-            if self._has("GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED"):
+            if self._driver.has_feature(self._gpu, "GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED"):
                 granularity, rdma = max(granularity, self._granularity(rdma=True)), True
         total = self._driver.call("cuDeviceTotalMem", self._gpu.handle)
         return {"granularity": granularity, "rdma": rdma, "total": total}
@@ -53,10 +53,6 @@ class Allocator:
         finally:
             # At once: a handle would end with this process, and the descriptor outlives it.
             driver.call("cuMemRelease", handle)
-
-    def _has(self, feature: str) -> bool:
-        attribute = getattr(self._driver.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{feature}")
-        return bool(self._driver.call("cuDeviceGetAttribute", attribute, self._gpu.handle))
 
     def _granularity(self, rdma: bool) -> int:
         least = self._driver.api.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM

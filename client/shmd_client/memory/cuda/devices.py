@@ -77,9 +77,8 @@ def peers_of(ordinal: int) -> list[Gpu]:
 
 def has_feature(gpu: Gpu, name: str) -> bool:
     """By the name of a device attribute. False if the driver is too old to know it."""
-    attribute = getattr(driver().api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     try:
-        return bool(driver().call("cuDeviceGetAttribute", attribute, gpu.handle))
+        return driver().has_feature(gpu, name)
     except ShmdError:
         return False
 
