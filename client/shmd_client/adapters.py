@@ -7,11 +7,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from shmd_protos.errors import InvalidRequest
-
-
-class TorchMissing(InvalidRequest):
-    pass
+from shmd_client.torch_glue import TorchMissing
 
 
 class _OnFirstUse:
@@ -50,13 +46,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from shmd_client import tensors
-    from shmd_client.distributed.spread import copies as spread
+    from shmd_client import with_torch as tensors
     from shmd_client.memory.cuda import devices, pinning
     from shmd_client.memory.cuda import mapping as cuda_mapping
+    from shmd_client.spread import copies as spread
 else:
-    tensors = _OnFirstUse("shmd_client.tensors")
-    spread = _OnFirstUse("shmd_client.distributed.spread.copies")
+    tensors = _OnFirstUse("shmd_client.with_torch")
+    spread = _OnFirstUse("shmd_client.spread.copies")
     devices = _OnFirstUse("shmd_client.memory.cuda.devices")
     pinning = _OnFirstUse("shmd_client.memory.cuda.pinning")
     cuda_mapping = _OnFirstUse("shmd_client.memory.cuda.mapping")

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch.utils.data
 
-from shmd_client import libc
+from shmd_client.cache.cache import Key
 from shmd_client.client import Client
-from shmd_client.sharing.cache import Key
+from shmd_client.process import libc
 from shmd_protos.errors import InvalidRequest, Mismatch
 
 _MISSING = object()

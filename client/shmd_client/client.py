@@ -13,24 +13,26 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy.typing as npt
 
-from shmd_client.adapters import TorchMissing, devices, pinning, tensors
-from shmd_client.connection import listing
-from shmd_client.connection.discovery import find_daemon, find_namespace
-from shmd_client.connection.link import link_to, new_id, within_timeout
+from shmd_client.adapters import devices, pinning
+from shmd_client.cache import cache as caches
+from shmd_client.cache.cache import Cache
+from shmd_client.link import listing
+from shmd_client.link.discovery import find_daemon, find_namespace
+from shmd_client.link.link import link_to, new_id, within_timeout
 from shmd_client.memory import arguments, segments
 from shmd_client.memory.cpu import CpuMapping
-from shmd_client.memory.mapping import Mapping
-from shmd_client.sharing import building, objects, records
-from shmd_client.sharing import cache as caches
-from shmd_client.sharing.cache import Cache
-from shmd_client.sharing.channel import Channel
-from shmd_client.sharing.records import Records
-from shmd_client.sync import handle
+from shmd_client.memory.mapping import SegmentMapping
+from shmd_client.objects import building, objects, records
+from shmd_client.objects.channel import Channel
+from shmd_client.objects.records import Records
+from shmd_client.pickling import handle
+from shmd_client.process.tracebacks import releasing_on_failure
 from shmd_client.sync.barrier import Barrier
 from shmd_client.sync.counter import Counter
 from shmd_client.sync.event import Event
 from shmd_client.sync.lock import Lock
 from shmd_client.sync.queue import Queue
+from shmd_client.torch_glue import TorchMissing
 from shmd_protos.errors import DaemonUnavailable, InvalidRequest, Mismatch
 from shmd_protos.names import full_name, is_gpu_pool
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -99,14 +101,14 @@ class Client:
         `init(tensor)` runs in the one process that creates it, before any other sees it. The
         tensor lives while any process holds it or a view of it, and `keep` seconds longer.
         """
-        spec = tensors.tensor_spec(shape, dtype, device)
+        spec = arguments.tensor_spec(shape, dtype, device)
         if pin:
             pinning.check(readonly, spec.pool)
         request = self._request(name, spec, timeout, create=True, keep=keep)
-        mapping = self._obtain(request, readonly, init, tensors.tensor_of)
+        mapping = self._obtain(request, readonly, init, SegmentMapping.tensor)
         if pin:
             pinning.pin(mapping)
-        return tensors.tensor_of(mapping)
+        return mapping.tensor()
 
     def acquire_array(
         self,
@@ -124,7 +126,7 @@ class Client:
         request = self._request(name, spec, timeout, create=True, keep=keep)
         return _array_of(self._obtain(request, readonly, init, _array_of))
 
-    @building.releasing_on_failure
+    @releasing_on_failure
     def attach_array(
         self, name: str, *, readonly: bool = False, timeout: float | None = None
     ) -> npt.NDArray[Any]:
@@ -136,7 +138,7 @@ class Client:
                 return _array_of(mapping)
         raise Mismatch(f'"{request.name}" is on a GPU, where NumPy cannot reach it. Use attach.')
 
-    @building.releasing_on_failure
+    @releasing_on_failure
     def attach(
         self,
         name: str,
@@ -163,7 +165,7 @@ class Client:
             )
         if pin:
             pinning.pin(mapping)
-        return tensors.tensor_of(mapping, through)
+        return mapping.tensor(through)
 
     @within_timeout
     def share(self, obj: T, *, readonly: bool = False) -> T:
@@ -298,8 +300,12 @@ class Client:
         return f"shmd.Client({self.address!r}, namespace={self._namespace!r})"
 
     def _obtain(
-        self, request: pb.AcquireRequest, readonly: bool, init: Any, wrap: Callable[[Mapping], Any]
-    ) -> Mapping:
+        self,
+        request: pb.AcquireRequest,
+        readonly: bool,
+        init: Any,
+        wrap: Callable[[SegmentMapping], Any],
+    ) -> SegmentMapping:
         if init is not None and not callable(init):
             raise InvalidRequest(f"init is a function of the tensor, not {reprlib.repr(init)}")
         fill = None if init is None else lambda mapping: init(wrap(mapping))
@@ -332,7 +338,7 @@ class Client:
         )
 
 
-def _array_of(mapping: Mapping) -> npt.NDArray[Any]:
+def _array_of(mapping: SegmentMapping) -> npt.NDArray[Any]:
     return cast(CpuMapping, mapping).array()
 
 

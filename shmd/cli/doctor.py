@@ -25,20 +25,20 @@ from shmd.cli.install import CONFIG_FILE, check_config_file
 from shmd.cli.options import AddressOption, JsonOption
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.server import leases
-from shmd_client import libc, native
-from shmd_client.connection import listing
-from shmd_client.connection.discovery import find_daemon, find_namespace
-from shmd_client.connection.link import link_to
-from shmd_client.memory.backing import HUGE_PAGE
-from shmd_client.memory.cpu import open_pagemap
+from shmd_client import native
+from shmd_client.link import listing
+from shmd_client.link.discovery import find_daemon, find_namespace
+from shmd_client.link.link import link_to
+from shmd_client.memory.sizes import HUGE_PAGE
+from shmd_client.process import libc
 from shmd_protos.address import DESCRIPTOR_SOCKET, SYSTEM_FOLDER, Address
 from shmd_protos.errors import ShmdError
 from shmd_protos.names import user_name
+from shmd_protos.system import confinement, headroom, memfd
+from shmd_protos.system.cuda_driver import NOT_READY
 from shmd_protos.units import format_size
 from shmd_protos.v1 import shmd_pb2 as pb
 from shmd_protos.version import __version__
-from shmd_system import confinement, headroom, memfd
-from shmd_system.cuda_driver import NOT_READY
 
 _STYLES = {"ok": "green", "warn": "bold yellow", "fail": "bold red"}
 _INDENT = 18
@@ -277,7 +277,7 @@ def _identity() -> Iterator[Finding]:
     if problem := confinement.setuid_problem():
         yield _warning("process", problem, "Start every process that shares names as one user.")
     try:
-        open_pagemap().close()
+        confinement.open_pagemap().close()
     except ShmdError as error:
         yield _warning("process", error.problem, error.remedy)
 

@@ -16,8 +16,8 @@ import typer
 
 from shmd.daemon import config
 from shmd.daemon.errors import CannotStart
-from shmd_client.connection import listing
-from shmd_client.connection.link import link_to
+from shmd_client.link import listing
+from shmd_client.link.link import link_to
 from shmd_protos.address import DESCRIPTOR_SOCKET, SYSTEM_FOLDER, Address
 from shmd_protos.errors import DaemonUnavailable, InvalidRequest, PermissionDenied
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from shmd_client.connection.discovery import find_daemon
-from shmd_client.connection.link import Link, link_to
+from shmd_client.link.discovery import find_daemon
+from shmd_client.link.link import Link, link_to
 
 AddressOption = Annotated[
     str | None,

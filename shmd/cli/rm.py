@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from shmd.cli.options import AddressOption, connect
-from shmd_client.connection import listing
-from shmd_client.connection.discovery import find_namespace
-from shmd_client.connection.link import Link, new_id
+from shmd_client.link import listing
+from shmd_client.link.discovery import find_namespace
+from shmd_client.link.link import Link, new_id
 from shmd_protos.errors import InvalidRequest, NotFound, PermissionDenied
 from shmd_protos.names import full_name, user_name
 from shmd_protos.v1 import shmd_pb2 as pb

@@ -14,7 +14,7 @@ from shmd.daemon.election import AddressTaken
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.keeper import supervisor
 from shmd.daemon.server import leases
-from shmd_system import confinement
+from shmd_protos.system import confinement
 
 # The kernel drops those that the machine lacks, or that the cgroup's cpuset forbids.
 _ALL_CPUS = range(8192)

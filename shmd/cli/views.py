@@ -22,10 +22,10 @@ from rich.text import Text
 from shmd.cli import checkpoints, output
 from shmd.cli.options import AddressOption, JsonOption, connect
 from shmd.daemon.config import parse_duration
-from shmd_client.connection import listing
-from shmd_client.connection.discovery import find_namespace
-from shmd_client.connection.link import Link
-from shmd_client.connection.listing import SegmentInfo
+from shmd_client.link import listing
+from shmd_client.link.discovery import find_namespace
+from shmd_client.link.link import Link
+from shmd_client.link.listing import SegmentInfo
 from shmd_protos.errors import DaemonUnavailable, InvalidRequest
 from shmd_protos.names import IMAGE_KIND, full_name, user_name
 from shmd_protos.units import format_duration, format_size

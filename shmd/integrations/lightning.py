@@ -17,7 +17,7 @@ from shmd_client.checkpoints.files import Files
 from shmd_client.checkpoints.steps import MAX_HISTORY
 from shmd_client.client import Client
 from shmd_client.memory import arguments
-from shmd_client.sync.primitive import parse_count
+from shmd_client.memory.arguments import parse_count
 from shmd_protos.errors import NotFound
 
 __all__ = ["CheckpointIO"]

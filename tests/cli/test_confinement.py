@@ -16,11 +16,11 @@ from shmd.daemon.backends import cpu
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.server import leases
 from shmd_client import native
-from shmd_client.connection.presence import Presence
+from shmd_client.link.presence import Presence
 from shmd_protos.address import DESCRIPTOR_SOCKET
 from shmd_protos.framing import send_packet
+from shmd_protos.system import confinement, memfd
 from shmd_protos.v1 import descriptors_pb2 as wire
-from shmd_system import confinement, memfd
 from tests.harness.needs import need_root
 
 PR_SET_DUMPABLE = 4

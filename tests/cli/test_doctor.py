@@ -10,10 +10,10 @@ from unittest import mock
 import pytest
 
 from shmd.cli import doctor as checks
-from shmd_client import libc
 from shmd_client.memory.cuda import devices
+from shmd_client.process import libc
+from shmd_protos.system import headroom
 from shmd_protos.units import format_size
-from shmd_system import headroom
 from tests.harness.needs import need, need_root
 
 PR_SET_THP_DISABLE = 41

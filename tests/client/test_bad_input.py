@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import shmd
-from shmd_client.connection import link
+from shmd_client.link import link
 
 
 @pytest.fixture

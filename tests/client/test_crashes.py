@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from shmd_client.transport.sockets import Socket
+from shmd_client.link.sockets import Socket
 from tests.harness.programs import run
 from tests.harness.waiting import is_running, wait_for
 

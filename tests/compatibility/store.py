@@ -17,8 +17,8 @@ import zlib
 from pathlib import Path
 
 from shmd_protos.framing import close_all, receive_packet, send_packet
+from shmd_protos.system import memfd
 from shmd_protos.v1 import records_pb2 as records
-from shmd_system import memfd
 
 _FIRST_PASSED = 3
 

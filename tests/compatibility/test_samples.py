@@ -10,7 +10,7 @@ import pytest
 from shmd.daemon import config
 from shmd.daemon.config import Size
 from shmd.daemon.persistence.launch import Launch
-from shmd_client.connection import link
+from shmd_client.link import link
 from shmd_protos.address import Address
 from shmd_protos.v1 import records_pb2 as records
 from tests.compatibility import RELEASES, samples, store

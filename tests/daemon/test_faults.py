@@ -12,7 +12,7 @@ import pytest
 
 import shmd
 from shmd.daemon.persistence import handover
-from shmd_system import memfd
+from shmd_protos.system import memfd
 from tests.chaos.census import descriptors
 from tests.harness.waiting import wait_for
 

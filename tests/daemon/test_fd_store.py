@@ -9,7 +9,7 @@ import pytest
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.persistence import systemd
 from shmd_protos.framing import close_all, send_packet
-from shmd_system import memfd
+from shmd_protos.system import memfd
 from tests.harness.needs import need
 
 

@@ -16,7 +16,7 @@ import pytest
 
 import shmd
 from shmd.daemon.logs import MAX_FILE_BYTES
-from shmd_client.connection import listing
+from shmd_client.link import listing
 from tests.harness.daemon import SHMD
 from tests.harness.waiting import wait_for
 

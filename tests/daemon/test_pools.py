@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import shmd
-from shmd_system import headroom
+from shmd_protos.system import headroom
 from tests.harness.waiting import wait_for
 
 MIB = 1 << 20

@@ -155,9 +155,8 @@ def test_a_server_that_dies_in_redeem_neither_loses_nor_leaks_the_segment(
 
     def receive(me, segment, ticket):
         from shmd_client.memory import segments
-        from shmd_client.tensors.storage import tensor_of
 
-        return tensor_of(segments.redeem(me.client._link, segment, ticket, True)).item()
+        return segments.redeem(me.client._link, segment, ticket, True).tensor().item()
 
     assert rank(daemon).run(receive, *rank(daemon).run(send)) == 9
     left = [info.expires for info in daemon.client().list()]

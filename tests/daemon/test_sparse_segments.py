@@ -1,7 +1,7 @@
 import pytest
 
 import shmd
-from shmd_client.connection.link import ignore_reply
+from shmd_client.link.link import ignore_reply
 from shmd_client.memory import segments
 from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb

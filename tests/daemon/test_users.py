@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import shmd
-from shmd_client.connection.link import new_id
+from shmd_client.link.link import new_id
 from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
 from tests.harness.needs import need_root

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from shmd_client.connection import link
+from shmd_client.link import link
 from tests.deploy.systemd import SHIPPED, run
 from tests.harness.needs import need_program
 from tests.harness.waiting import is_running, wait_for

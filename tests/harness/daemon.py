@@ -12,7 +12,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 import shmd
-from shmd_client.transport.rpc import GrpcConnection
+from shmd_client.link.rpc import GrpcConnection
 from shmd_protos.address import Address
 from shmd_protos.v1 import shmd_pb2 as pb
 from tests.harness.waiting import is_running, wait_for

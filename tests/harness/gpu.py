@@ -19,7 +19,7 @@ import torch
 from shmd.daemon.backends.cuda_worker import Allocator
 from shmd_client.memory.cuda import devices
 from shmd_protos.names import is_gpu_pool
-from shmd_system.cuda_driver import Driver
+from shmd_protos.system.cuda_driver import Driver
 from tests.harness import stand_in
 from tests.harness.needs import need
 from tests.harness.waiting import wait_for

@@ -10,7 +10,7 @@ import sys
 import uuid
 from pathlib import Path
 
-from shmd_client.transport.sockets import Socket
+from shmd_client.link.sockets import Socket
 from shmd_protos.address import DESCRIPTOR_SOCKET, SYSTEM_FOLDER, Address
 from tests.harness.needs import need
 from tests.harness.waiting import is_running, wait_for

@@ -10,7 +10,9 @@ import shmd
 
 # Forked from a process that has imported torch, so that a rank starts in milliseconds.
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["shmd_client.client", "shmd_client.tensors", __name__, "pytest"])
+context.set_forkserver_preload(
+    ["shmd_client.client", "shmd_client.torch_glue.tensors", __name__, "pytest"]
+)
 
 
 class Rank:

@@ -1,6 +1,6 @@
 import pytest
 
-from shmd_system.headroom import Headroom, measure
+from shmd_protos.system.headroom import Headroom, measure
 
 MEMINFO = "MemTotal:       100 kB\nMemFree: 1 kB\nMemAvailable:    60 kB\n"
 

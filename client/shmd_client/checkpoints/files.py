@@ -15,8 +15,8 @@ from shmd_client.checkpoints.image import Image, Window
 from shmd_client.checkpoints.parts import Part
 from shmd_client.checkpoints.store import Store
 from shmd_client.checkpoints.turns import Turns
-from shmd_client.connection.link import Link
-from shmd_client.sharing.building import releasing_on_failure
+from shmd_client.link.link import Link
+from shmd_client.process.tracebacks import releasing_on_failure
 from shmd_protos.errors import NotFound, ShmdError
 
 log = logging.getLogger("shmd")

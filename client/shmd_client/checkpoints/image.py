@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
-from shmd_client import native, torch_private
+from shmd_client import native
 from shmd_client.checkpoints import archive
-from shmd_client.memory import threads
 from shmd_client.memory.cuda import pinning
-from shmd_client.memory.mapping import Mapping
-from shmd_client.tensors.storage import bytes_of
+from shmd_client.memory.mapping import SegmentMapping
+from shmd_client.process import threads
+from shmd_client.torch_glue import private as torch_private
+from shmd_client.torch_glue.tensors import bytes_of
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
 
 _CHUNK = 4 << 20
@@ -76,7 +77,7 @@ class Image:
         self.nbytes = start + laid_out.size
         return start, laid_out.size
 
-    def write(self, mapping: Mapping) -> None:
+    def write(self, mapping: SegmentMapping) -> None:
         memory = mapping.whole().data
         for offset, frame in (*self._frames, (self.nbytes, b"".join(self._table))):
             memory[offset : offset + len(frame)] = frame
@@ -120,7 +121,9 @@ def is_plain_memory(tensor: torch.Tensor) -> bool:
     )
 
 
-def tensor_at(mapping: Mapping, offset: int, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+def tensor_at(
+    mapping: SegmentMapping, offset: int, dtype: torch.dtype, shape: torch.Size
+) -> torch.Tensor:
     flat = torch.frombuffer(mapping.whole(), dtype=dtype, count=shape.numel(), offset=offset)
     return flat.view(shape)
 

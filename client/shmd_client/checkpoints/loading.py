@@ -19,15 +19,15 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
-from shmd_client import address_space
 from shmd_client.checkpoints import archive, disk, image, store
 from shmd_client.checkpoints.catalog import Whole
 from shmd_client.checkpoints.disk import Folder, Save
 from shmd_client.checkpoints.fitting import Fit
 from shmd_client.checkpoints.group import Ranks
 from shmd_client.checkpoints.parts import Part
-from shmd_client.connection.link import Link
-from shmd_client.memory.mapping import Mapping
+from shmd_client.link.link import Link
+from shmd_client.memory.mapping import SegmentMapping
+from shmd_client.process import address_space
 from shmd_protos.errors import InvalidRequest, NotFound, ShmdError
 
 
@@ -75,7 +75,7 @@ class Source:
             raise disk.damaged(self.path, f"{place.relative_path} is cut short")
         return found
 
-    def values(self, place: Any) -> tuple[Mapping, int] | None:
+    def values(self, place: Any) -> tuple[SegmentMapping, int] | None:
         """Where a dense tensor's bytes are, if that is in memory."""
         if (name := place.relative_path) not in self._images:
             return None

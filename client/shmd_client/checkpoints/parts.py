@@ -15,8 +15,8 @@ import os
 import time
 from collections.abc import Iterable
 
-from shmd_client.connection import listing
-from shmd_client.connection.link import Link, new_id
+from shmd_client.link import listing
+from shmd_client.link.link import Link, new_id
 from shmd_protos.errors import InvalidRequest, Mismatch
 from shmd_protos.names import GUARD_KIND, IMAGE_KIND, LABEL_KIND
 from shmd_protos.v1 import shmd_pb2 as pb

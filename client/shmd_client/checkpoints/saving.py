@@ -18,14 +18,14 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
-from shmd_client import torch_private
 from shmd_client.checkpoints import catalog, disk, fitting, parts
 from shmd_client.checkpoints.catalog import Inventory
 from shmd_client.checkpoints.disk import Folder, Save
 from shmd_client.checkpoints.image import Image
 from shmd_client.checkpoints.parts import Part
 from shmd_client.checkpoints.store import Store
-from shmd_client.sync.primitive import parse_count
+from shmd_client.memory.arguments import parse_count
+from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import InvalidRequest
 
 MAX_STEP = 2**63 - 1

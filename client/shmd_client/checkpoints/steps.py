@@ -13,7 +13,6 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
-from shmd_client import torch_private
 from shmd_client.checkpoints import catalog, disk, loading, parts, saving
 from shmd_client.checkpoints.catalog import Whole
 from shmd_client.checkpoints.disk import Folder
@@ -24,9 +23,10 @@ from shmd_client.checkpoints.store import Store
 from shmd_client.checkpoints.turns import Turns
 from shmd_client.client import Client
 from shmd_client.memory import arguments
-from shmd_client.sharing.building import releasing_on_failure
-from shmd_client.sharing.unpickler import without_collection
-from shmd_client.sync.primitive import parse_count
+from shmd_client.memory.arguments import parse_count
+from shmd_client.process.collector import without_collection
+from shmd_client.process.tracebacks import releasing_on_failure
+from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import InvalidRequest, NotFound, ShmdError
 
 log = logging.getLogger("shmd")

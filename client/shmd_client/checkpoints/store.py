@@ -16,11 +16,11 @@ from shmd_client.checkpoints import disk, parts
 from shmd_client.checkpoints.image import Image
 from shmd_client.checkpoints.parts import Part
 from shmd_client.checkpoints.writer import Job, Writer
-from shmd_client.connection.link import Link, ignore_reply
+from shmd_client.link.link import Link, ignore_reply
+from shmd_client.link.sockets import Descriptor
 from shmd_client.memory import segments
-from shmd_client.memory.mapping import Mapping
-from shmd_client.sharing import building
-from shmd_client.transport.sockets import Descriptor
+from shmd_client.memory.mapping import SegmentMapping
+from shmd_client.objects import building
 from shmd_protos import locks
 from shmd_protos.errors import LimitReached, NotFound, Timeout
 from shmd_protos.units import format_duration
@@ -35,7 +35,7 @@ _START_SECONDS = 2.0
 
 
 class _Buffer(NamedTuple):
-    mapping: Mapping
+    mapping: SegmentMapping
     # To ask the kernel who else has it.
     descriptor: Descriptor
 
@@ -47,7 +47,7 @@ class Store:
         self.link, self._keep, self._timeout = link, keep, timeout
         self.pid = os.getpid()
         # Held, so that their `keep` counts from the end of this process.
-        self._labels: dict[Part, Mapping] = {}
+        self._labels: dict[Part, SegmentMapping] = {}
         # The last listing: whether each part had its guard.
         self._found: dict[Part, bool] = {}
         self._buffers: dict[Part, _Buffer] = {}
@@ -236,10 +236,12 @@ class Store:
         others = locks.locked_keys(buffer.descriptor.number) - {self.link.presence.key}
         return fits and not others and not buffer.mapping.forgotten
 
-    def _publish(self, name: str, spec: pb.Spec, keep: float, keeps: int, ticket: str) -> Mapping:
+    def _publish(
+        self, name: str, spec: pb.Spec, keep: float, keeps: int, ticket: str
+    ) -> SegmentMapping:
         """A small named segment that keeps the segment `keeps`."""
 
-        def lend(parent: Mapping) -> None:
+        def lend(parent: SegmentMapping) -> None:
             call = wire.Lend(segment=keeps, ticket=ticket, parent=parent.segment.id)
             self.link.exchange(wire.DescriptorRequest(lend=call), ignore_reply)
 
@@ -247,7 +249,7 @@ class Store:
         request = pb.AcquireRequest(name=name, spec=spec, create=True, keep=keep)
         return segments.obtain(self.link, request, init=lend)
 
-    def _guard(self, part: Part, label: Mapping) -> None:
+    def _guard(self, part: Part, label: SegmentMapping) -> None:
         spec, keeps = pb.Spec(kind=parts.GUARD), (label.segment.id, f"{part.ticket}.guard")
         try:
             self._publish(part.guard, spec, math.inf, *keeps)
@@ -284,7 +286,7 @@ def _title(job: Job) -> str:
     return disk.Folder(job.folder).step(job.step) if job.run else os.path.join(job.folder, job.file)
 
 
-def open_images(link: Link, folder: str, wanted: Iterable[Part]) -> dict[Part, Mapping]:
+def open_images(link: Link, folder: str, wanted: Iterable[Part]) -> dict[Part, SegmentMapping]:
     """Those that are still there. While one is mapped, its owner will not fill it again."""
     mappings = {}
     for part in wanted:

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from shmd_client import greenlets
+from shmd_client.process import greenlets
 from shmd_protos.errors import InvalidRequest
 
 # What schedulers and people send to say that a job is about to end.

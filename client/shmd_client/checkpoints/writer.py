@@ -9,12 +9,13 @@ import subprocess
 import sys
 import weakref
 
-from shmd_client import children, greenlets, process
+from shmd_client import process
 from shmd_client.checkpoints import writer_main
 from shmd_client.checkpoints.disk import CheckpointError
 from shmd_client.checkpoints.parts import Part
+from shmd_client.process import children, greenlets
 from shmd_protos.address import Address
-from shmd_system import memfd
+from shmd_protos.system import memfd
 
 log = logging.getLogger("shmd")
 

@@ -19,11 +19,11 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
-from shmd_client import address_space
 from shmd_client.checkpoints import disk, parts
 from shmd_client.checkpoints.archive import ROW, Gap
 from shmd_client.checkpoints.parts import Part
-from shmd_client.connection.link import Link, link_to
+from shmd_client.link.link import Link, link_to
+from shmd_client.process import address_space
 from shmd_protos.address import Address
 from shmd_protos.errors import OutOfMemory, ShmdError
 

@@ -9,7 +9,8 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
-from shmd_client import native, torch_private
+from shmd_client import native
+from shmd_client.torch_glue import private as torch_private
 
 # The kind of method that pybind11 makes. The compiler binds no other that is written in C.
 as_method = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(

@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
-from shmd_client import torch_private
 from shmd_client.distributed.peers import Member
+from shmd_client.torch_glue import private as torch_private
 
 # The groups that wait for CUDA to start, in order, and the process that made each.
 _without_nccl: "weakref.WeakKeyDictionary[Fallbacks, int]" = weakref.WeakKeyDictionary()

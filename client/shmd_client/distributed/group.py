@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shmd_client import torch_private
 from shmd_client.distributed.collectives import plans
 from shmd_client.distributed.compiling import untraced
 from shmd_client.distributed.fallbacks import Fallbacks
@@ -22,6 +21,7 @@ from shmd_client.distributed.p2p.queues import Message
 from shmd_client.distributed.shortcuts import with_shortcut
 from shmd_client.distributed.views import Foreign, awaited, view_of
 from shmd_client.distributed.work import callable_from_cpp, seconds
+from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import InvalidRequest
 
 Tensors = list[Tensor]

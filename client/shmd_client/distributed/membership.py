@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from shmd_client import process
-from shmd_client.connection.discovery import find_daemon
-from shmd_client.connection.link import link_to
 from shmd_client.distributed import calls, peers
 from shmd_client.distributed.collectives.local import LocalGroup
 from shmd_client.distributed.internode.cluster import Cluster
 from shmd_client.distributed.p2p.queues import ProgressThread
 from shmd_client.distributed.runner import Runner
 from shmd_client.distributed.work import Work, seconds
+from shmd_client.link.discovery import find_daemon
+from shmd_client.link.link import link_to
 from shmd_protos.errors import InvalidRequest
 
 Transport = LocalGroup | Cluster

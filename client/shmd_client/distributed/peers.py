@@ -10,11 +10,11 @@ from collections.abc import Iterable, Sequence
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from shmd_client import native
-from shmd_client.connection.link import Link, new_id
-from shmd_client.connection.presence import Presence
 from shmd_client.distributed import rendezvous
+from shmd_client.link.link import Link, new_id
+from shmd_client.link.presence import Presence
 from shmd_client.memory import segments
-from shmd_client.memory.mapping import Mapping
+from shmd_client.memory.mapping import SegmentMapping
 from shmd_protos.errors import Mismatch
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -45,7 +45,7 @@ class Member:
         return f"rank {self.rank} (pid {self.pid} on {self.host})"
 
 
-def shared_segment(link: Link, name: str, nbytes: int, timeout: float) -> Mapping:
+def shared_segment(link: Link, name: str, nbytes: int, timeout: float) -> SegmentMapping:
     """Gets or creates it. Its note is a random token, which its creator chose."""
     spec = pb.Spec(kind="group", pool="cpu", nbytes=nbytes, note=new_id().encode())
     request = pb.AcquireRequest(
@@ -54,7 +54,7 @@ def shared_segment(link: Link, name: str, nbytes: int, timeout: float) -> Mappin
     return segments.obtain(link, request)
 
 
-def node_beacon(link: Link, timeout: float) -> Mapping:
+def node_beacon(link: Link, timeout: float) -> SegmentMapping:
     """Its note names this node, for as long as any process holds it.
 
     Host names, boot ids and inode numbers all repeat among containers and cloned machines. Ranks

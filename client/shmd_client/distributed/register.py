@@ -11,7 +11,7 @@ def register() -> None:
 
 
 def _create(request: Any, options: Any) -> Any:
-    from shmd_client import torch_private
+    from shmd_client.torch_glue import private as torch_private
 
     torch_private.require_backend()
     from shmd_client.distributed.group import create

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.distributed import Store  # type: ignore[attr-defined]
 
-from shmd_client.connection.link import new_id
+from shmd_client.link.link import new_id
 
 _MEETINGS = "shmd/meetings"
 

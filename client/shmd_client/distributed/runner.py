@@ -8,9 +8,10 @@ from collections.abc import Callable
 
 import torch
 
-from shmd_client import process, torch_private
+from shmd_client import process
 from shmd_client.distributed.work import FINISHED, PendingWork, Work
-from shmd_client.transport.locking import if_free
+from shmd_client.process.interrupts import if_free
+from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import InvalidRequest
 
 Job = Callable[[], object]

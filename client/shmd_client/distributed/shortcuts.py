@@ -13,10 +13,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shmd_client import native, torch_private
+from shmd_client import native
 from shmd_client.distributed import calls
 from shmd_client.distributed.compiling import as_method, untraced
 from shmd_client.distributed.work import FINISHED
+from shmd_client.torch_glue import private as torch_private
 
 # Values to try in a field, and the bytes that C++ must then have there.
 _FLAGS = {False: b"\0", True: b"\1"}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shmd_client import torch_private
+from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import InvalidRequest
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__

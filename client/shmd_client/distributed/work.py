@@ -19,9 +19,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.join import Join
 
-from shmd_client import torch_private
 from shmd_client.distributed.compiling import untraced
-from shmd_client.transport.locking import if_free
+from shmd_client.process.interrupts import if_free
+from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import InvalidRequest, ShmdError, Timeout
 from shmd_protos.units import format_duration
 

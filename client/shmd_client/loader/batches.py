@@ -12,16 +12,16 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from shmd_client import torch_private
-from shmd_client.connection.link import Link
+from shmd_client.link.link import Link
 from shmd_client.loader.picklers import Dumps
 from shmd_client.loader.spares import KIND, Memory, Offers, Spares
 from shmd_client.memory import segments
-from shmd_client.memory.backing import HUGE_PAGE
-from shmd_client.memory.mapping import Mapping, containing, mapped
+from shmd_client.memory.mapping import SegmentMapping, containing, mapped
+from shmd_client.memory.sizes import HUGE_PAGE
 from shmd_client.pickling import walker
 from shmd_client.pickling.reducers import REGISTERED, ByReference, Ticket, abandon, carried_by
-from shmd_client.tensors.storage import bytes_of, storage_over, tensor_over
+from shmd_client.torch_glue import private as torch_private
+from shmd_client.torch_glue.tensors import bytes_of, storage_over, tensor_over
 from shmd_protos.v1 import shmd_pb2 as pb
 
 # Up to here, copying through the socket costs less than the calls that a segment takes.
@@ -36,7 +36,7 @@ _Everything = ctypes.c_char * (1 << 48)
 _HEADER = struct.Struct("QQ?")
 
 # Where a run of bytes is: a segment, or None for the message; an offset in it; and a length.
-Place = tuple[Mapping | None, int, int]
+Place = tuple[SegmentMapping | None, int, int]
 
 
 class Arena:
@@ -50,13 +50,13 @@ class Arena:
         self._link = link
         self.offers = Offers(link)
         self._lock = threading.RLock()
-        self._open: tuple[Mapping, Memory] | None = None
+        self._open: tuple[SegmentMapping, Memory] | None = None
         self._used = 0
         self._fresh: set[int] = set()
         # Collation asks for one tensor at a time, so the last batch is the guess at the total.
         self._expected = 0
 
-    def take(self, nbytes: int, more: int = 0) -> tuple[Mapping, Memory, int]:
+    def take(self, nbytes: int, more: int = 0) -> tuple[SegmentMapping, Memory, int]:
         """A segment, the array through which to use it, and an offset.
 
         The bytes are an old batch's: the caller writes all of them. `more` is what the caller
@@ -73,12 +73,12 @@ class Arena:
             self._used += aligned(nbytes)
             return *self._open, offset
 
-    def _allocate(self, size: int) -> tuple[Mapping, Memory]:
+    def _allocate(self, size: int) -> tuple[SegmentMapping, Memory]:
         spec = pb.Spec(kind=KIND, pool="cpu", nbytes=size)
         mapping = segments.allocate(self._link, spec, recycle=True)
         return mapping, mapping.whole()
 
-    def is_fresh(self, mapping: Mapping) -> bool:
+    def is_fresh(self, mapping: SegmentMapping) -> bool:
         """Whether it was taken for this batch, and so has not been sent before."""
         return mapping.segment.id in self._fresh
 
@@ -124,7 +124,7 @@ class Packer:
     """With no arena, all that is not shared already goes inline."""
 
     def __init__(
-        self, carrier: Mapping, arena: Arena | None = None, dumps: Dumps = walker.dumps
+        self, carrier: SegmentMapping, arena: Arena | None = None, dumps: Dumps = walker.dumps
     ) -> None:
         self._carrier, self._arena, self._dumps = carrier, arena, dumps
 
@@ -150,7 +150,7 @@ class Packer:
         header = _HEADER.pack(sum(map(len, inline)), answered, pooled > 0)
         return b"".join([header, *inline, *pickles])
 
-    def _lend(self, mapping: Mapping, tickets: list[Ticket]) -> tuple[Link, str] | None:
+    def _lend(self, mapping: SegmentMapping, tickets: list[Ticket]) -> tuple[Link, str] | None:
         """None for a spare, which the receiver holds already."""
         if self._arena and self._arena.offers.is_taken(mapping):
             return None
@@ -229,7 +229,7 @@ class _Slots(ByReference):
             return self.tensor(obj)
         return super().reduce(obj)
 
-    def mapping_at(self, address: int) -> Mapping | None:
+    def mapping_at(self, address: int) -> SegmentMapping | None:
         """A read-only tensor is copied, since this process's writes to it are in private pages."""
         mapping = containing(address)
         if mapping is None or mapping.segment.spec.kind == KIND:

@@ -7,15 +7,14 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from shmd_client import tensors
 from shmd_client.loader import picklers
 from shmd_client.loader.batches import aligned
 from shmd_client.loader.picklers import Dumps
 from shmd_client.memory import segments
-from shmd_client.memory.mapping import Mapping
-from shmd_client.pickling import walker
+from shmd_client.memory.mapping import SegmentMapping
+from shmd_client.pickling import parts as tensors
+from shmd_client.pickling import scratch, spans, walker
 from shmd_client.pickling.reducers import REGISTERED, ByReference, carried_by
-from shmd_client.sharing import scratch, spans
 from shmd_protos.v1 import shmd_pb2 as pb
 
 T = TypeVar("T")
@@ -24,10 +23,10 @@ T = TypeVar("T")
 class DatasetTransfer:
     """torch would move every tensor to /dev/shm. Workers map this copy-on-write, as after fork."""
 
-    def __init__(self, carrier: Mapping, dumps: Dumps = walker.dumps) -> None:
+    def __init__(self, carrier: SegmentMapping, dumps: Dumps = walker.dumps) -> None:
         self._carrier, self._dumps = carrier, dumps
         # By the id of the original, which is kept so that no other takes its id.
-        self._copies: dict[int, tuple[torch.UntypedStorage, tuple[Mapping, int, int]]] = {}
+        self._copies: dict[int, tuple[torch.UntypedStorage, tuple[SegmentMapping, int, int]]] = {}
 
     def wrap(self, value: T) -> "Wrapped[T]":
         return Wrapped(value, self._carrier, self)
@@ -64,7 +63,7 @@ class Wrapped(Generic[T]):
     """A forked worker inherits the value. Only for any other is it pickled, and so copied."""
 
     value: T
-    carrier: Mapping
+    carrier: SegmentMapping
     transfer: DatasetTransfer | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -17,9 +17,9 @@ import numpy as np
 import numpy.typing as npt
 
 from shmd_client import process
-from shmd_client.connection.link import Link
+from shmd_client.link.link import Link
 from shmd_client.memory import segments
-from shmd_client.memory.mapping import Mapping, mapped
+from shmd_client.memory.mapping import SegmentMapping, mapped
 from shmd_client.pickling import reducers
 from shmd_protos.errors import NotFound
 
@@ -42,7 +42,7 @@ def _exposures() -> object:
 
 
 class _Batch(NamedTuple):
-    mapping: Mapping
+    mapping: SegmentMapping
     # Every storage of the batch is over this array, and keeps it alive.
     memory: weakref.ref[Memory]
     exposures: object
@@ -54,7 +54,7 @@ class Spares:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._delivered: deque[_Batch] = deque(maxlen=_WATCHED)
-        self._offered: dict[int, Mapping] = {}
+        self._offered: dict[int, SegmentMapping] = {}
         self._tasks = self._results = 0
 
     def offer(self) -> Offer:
@@ -72,7 +72,7 @@ class Spares:
             in_use = [*self._offered, *(batch.mapping.segment.id for batch in self._delivered)]
             return segment_id, size, self._results, in_use
 
-    def watch(self, mapping: Mapping) -> Memory:
+    def watch(self, mapping: SegmentMapping) -> Memory:
         """The array through which a batch that has just arrived must use its segment."""
         exposures, memory = _exposures(), mapping.whole()
         if mapping.size <= LARGEST:
@@ -124,7 +124,7 @@ class Offers:
     def let_go(self) -> None:
         self._filled.clear()
 
-    def take(self, size: int) -> tuple[Mapping, Memory] | None:
+    def take(self, size: int) -> tuple[SegmentMapping, Memory] | None:
         """The segment on offer, if it will do, and the array through which to use it.
 
         Call it before allocating any other.
@@ -146,7 +146,7 @@ class Offers:
         self._filled[segment_id] = _Batch(mapping, weakref.ref(memory), self._exposures)
         return mapping, memory
 
-    def is_taken(self, mapping: Mapping) -> bool:
+    def is_taken(self, mapping: SegmentMapping) -> bool:
         return self._taken and self._offer[0] == mapping.segment.id
 
     def answer(self, pooled: bool) -> int:

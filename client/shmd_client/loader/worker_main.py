@@ -12,15 +12,16 @@ from typing import Any
 
 import torch
 
-from shmd_client import native, process, torch_private
-from shmd_client.connection import link as links
+from shmd_client import native, process
+from shmd_client.link import link as links
 from shmd_client.loader import batches
 from shmd_client.loader.batches import Arena
 from shmd_client.loader.dataset_transfer import Wrapped
 from shmd_client.loader.framing import FramedSocket, Unbuffered
 from shmd_client.loader.picklers import Dumps
 from shmd_client.loader.spares import Offers
-from shmd_client.tensors.storage import tensor_over
+from shmd_client.torch_glue import private as torch_private
+from shmd_client.torch_glue.tensors import tensor_over
 
 # How long a worker that is stuck in the dataset's code outlives the main process.
 _ORPHAN_SECONDS = 2.0

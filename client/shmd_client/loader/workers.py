@@ -14,19 +14,18 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from shmd_client import greenlets
-from shmd_client.connection.discovery import find_daemon
-from shmd_client.connection.link import link_to
+from shmd_client.link.discovery import find_daemon
+from shmd_client.link.link import link_to
 from shmd_client.loader import batches, picklers, worker_main
 from shmd_client.loader.dataset_transfer import DatasetTransfer
 from shmd_client.loader.framing import FramedSocket, Unbuffered
 from shmd_client.loader.spares import Spares
 from shmd_client.memory import segments
-from shmd_client.memory.mapping import Mapping
-from shmd_client.process import AfterFork, AtExit, register
+from shmd_client.memory.mapping import SegmentMapping
+from shmd_client.process import AfterFork, AtExit, greenlets, register
 
 # This checks all the private names that workers need, where a missing one is not a worker's death.
-from shmd_client.torch_private import ExceptionWrapper
+from shmd_client.torch_glue.private import ExceptionWrapper
 from shmd_protos.errors import InvalidRequest
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -105,7 +104,7 @@ class Workers:
         self._pid = os.getpid()
         # The tickets of batches in transit end with this segment, so no death can leak a batch.
         spec = pb.Spec(kind="loader", pool="cpu", nbytes=0)
-        self._carrier: Mapping | None = segments.allocate(link_to(*find_daemon(None)), spec)
+        self._carrier: SegmentMapping | None = segments.allocate(link_to(*find_daemon(None)), spec)
         self._dumps = picklers.of(context)
         self._packer: batches.Packer | None = batches.Packer(self._carrier, None, self._dumps)
         self._transfer: DatasetTransfer | None = DatasetTransfer(self._carrier, self._dumps)

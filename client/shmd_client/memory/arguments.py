@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from shmd_client.adapters import tensors
+from shmd_client import torch_glue
 from shmd_protos.errors import InvalidRequest, Mismatch
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -72,7 +72,34 @@ def parse_shape(shape: Any) -> tuple[int, ...]:
 
 
 def pool_of(device: object) -> str:
-    return "cpu" if isinstance(device, str) and device == "cpu" else tensors.pool_of(device)
+    """Naming a GPU initialises CUDA."""
+    if isinstance(device, str) and device == "cpu":
+        return "cpu"
+    torch_glue.require()
+    from shmd_client.memory.cuda import devices
+
+    return devices.pool_of(device)
+
+
+def tensor_spec(shape: object, dtype: object, device: object) -> pb.Spec:
+    torch_glue.require()
+    from shmd_client.torch_glue.tensors import dtype_name, find_dtype
+
+    if (element := find_dtype(dtype)) is None:
+        raise InvalidRequest(
+            "a dtype is a torch dtype with whole bytes and no quantisation, a NumPy dtype that "
+            f'torch has, or a name such as "bfloat16", not {reprlib.repr(dtype)}'
+        )
+    spec = spec_of(shape, dtype_name(element), element.itemsize)
+    spec.pool = pool_of(device)
+    return spec
+
+
+def parse_count(value: Any, what: str, least: int, most: int) -> int:
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and least <= (count := operator.index(value)) <= most:
+            return count
+    raise InvalidRequest(f"{what} is an int from {least} to {most:,}, not {reprlib.repr(value)}")
 
 
 def parse_keep(keep: object) -> float:

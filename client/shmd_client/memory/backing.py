@@ -6,14 +6,12 @@ import mmap
 import os
 from collections.abc import Callable, Iterator
 
-from shmd_client import libc
-from shmd_client.connection.link import Link
-from shmd_client.memory import threads
+from shmd_client.link.link import Link
 from shmd_client.memory.reservations import reserve
+from shmd_client.memory.sizes import HUGE_PAGE
+from shmd_client.process import libc, threads
 from shmd_protos.errors import OutOfMemory
 from shmd_protos.units import format_size
-
-HUGE_PAGE = 2 << 20
 
 _CHUNK = 16 * HUGE_PAGE
 # Reading the cgroup's files costs more than backing a small tensor. The margin that a reservation

@@ -4,20 +4,21 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from shmd_client import libc, native
-from shmd_client.connection.link import Link
+from shmd_client import native
+from shmd_client.link.link import Link
 from shmd_client.memory.arguments import numpy_dtype
 from shmd_client.memory.backing import back
-from shmd_client.memory.mapping import Mapping, why_unmappable
+from shmd_client.memory.mapping import SegmentMapping, why_unmappable
+from shmd_client.process import libc
 from shmd_protos.errors import Mismatch, OutOfMemory
+from shmd_protos.system import confinement
 from shmd_protos.units import format_size
 from shmd_protos.v1 import shmd_pb2 as pb
-from shmd_system import confinement
 
 # One page past the file's end. A failed resize_ leaves a tensor with its larger shape, and a write
 # that then overruns should fault rather than land in whichever segment is mapped next.
@@ -29,14 +30,7 @@ _PRESENT, _SWAPPED, _FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 _PAGES_AT_ONCE = 1 << 18
 
 
-def open_pagemap() -> BinaryIO:
-    try:
-        return open("/proc/self/pagemap", "rb", buffering=0)
-    except (PermissionError, FileNotFoundError) as error:
-        raise confinement.no_pagemap(error) from error
-
-
-class CpuMapping(Mapping):
+class CpuMapping(SegmentMapping):
     pinned = False
 
     def __init__(self, link: Link, segment: pb.Segment, readonly: bool, descriptor: int) -> None:
@@ -85,7 +79,7 @@ class CpuMapping(Mapping):
             return 0
         first, last = start // mmap.PAGESIZE, -(-stop // mmap.PAGESIZE)
         total = 0
-        with open_pagemap() as pagemap:
+        with confinement.open_pagemap() as pagemap:
             for page in range(first, last, _PAGES_AT_ONCE):
                 count = min(_PAGES_AT_ONCE, last - page)
                 entries = np.frombuffer(os.pread(pagemap.fileno(), 8 * count, 8 * page), np.uint64)

@@ -11,15 +11,15 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from shmd_client import libc
-from shmd_client.connection.link import Link
+from shmd_client.link.link import Link
 from shmd_client.memory import reservations
 from shmd_client.memory.mapping import why_unmappable
+from shmd_client.process import libc
 from shmd_protos.errors import OutOfMemory, Timeout, limit_reached, out_of_memory
 from shmd_protos.framing import close_all
+from shmd_protos.system import headroom
 from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
-from shmd_system import headroom
 
 T = TypeVar("T")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import bisect
+import math
 import os
 import warnings
 import weakref
@@ -13,13 +14,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import numpy.typing as npt
 
-from shmd_client import address_space
-from shmd_client.adapters import tensors
-from shmd_client.connection import link as links
-from shmd_client.connection.link import Link
-from shmd_client.process import no_fork
+from shmd_client import torch_glue
+from shmd_client.link import link as links
+from shmd_client.link.link import Link
+from shmd_client.process import address_space, no_fork
 from shmd_protos.advice import how_to_let_go
-from shmd_protos.errors import InvalidRequest
+from shmd_protos.errors import InvalidRequest, Mismatch
 from shmd_protos.v1 import shmd_pb2 as pb
 
 if TYPE_CHECKING:
@@ -52,7 +52,10 @@ class Memory(abc.ABC):
     def storage(self, offset: int, nbytes: int, through: str | None = None) -> torch.UntypedStorage:
         """A GPU's is reached `through` the GPU with that pool name, if this process sees it."""
         self.check_range(offset, nbytes)
-        return tensors.storage_over(self.whole(), offset, nbytes)
+        torch_glue.require()
+        from shmd_client.torch_glue.tensors import storage_over
+
+        return storage_over(self.whole(), offset, nbytes)
 
     def finish(self) -> None:  # noqa: B027
         """Wait for writes that this process has launched but not yet made. A CPU has none."""
@@ -73,7 +76,7 @@ class PrivateMemory(Memory):
         return self._data
 
 
-class Mapping(Memory):
+class SegmentMapping(Memory):
     """Lets go of the segment when it is collected."""
 
     # For a Lock's segment: the thread that took it last. Here, since all its handles share this.
@@ -97,6 +100,22 @@ class Mapping(Memory):
     def prepare(self, descriptor: int) -> None:
         """Make new memory usable and all zeros. Only the creator calls this."""
 
+    def tensor(self, through: str | None = None) -> torch.Tensor:
+        """The whole segment, as its spec describes it."""
+        torch_glue.require()
+        from shmd_client.torch_glue.tensors import find_dtype, tensor_over
+
+        spec = self.segment.spec
+        dtype, shape = find_dtype(spec.dtype), tuple(spec.shape)
+        if dtype is None:
+            raise Mismatch(
+                f'"{self.segment.name}" has dtype {spec.dtype}, which this release of torch lacks. '
+                "it, use attach_array."
+            )
+        # An empty storage could not keep the mapping alive, so an empty tensor gets one element.
+        nbytes = max(math.prod(shape), 1) * dtype.itemsize
+        return tensor_over(self.storage(0, nbytes, through), dtype, shape)
+
     def open(self) -> None:
         """The part of mapping that may be slow, and so must not hold up a fork. A CPU has none."""
 
@@ -116,18 +135,18 @@ class Mapping(Memory):
 
 # A collected mapping's entries stay until they are replaced or swept. A callback that removed them
 # could run in the middle of another change, and would swallow a Ctrl-C that struck inside it.
-_by_id: dict[tuple[int, bool], weakref.ref[Mapping]] = {}
+_by_id: dict[tuple[int, bool], weakref.ref[SegmentMapping]] = {}
 _sweep_at = 0
 # Sorted by address.
 _starts: list[int] = []
-_refs: list[weakref.ref[Mapping]] = []
+_refs: list[weakref.ref[SegmentMapping]] = []
 # `no_fork` keeps other threads out of those tables, but not a signal handler or a finalizer. One
 # that finds them in use leaves its mapping here, for the next `register` to enter.
-_arrivals: list[weakref.ref[Mapping]] = []
+_arrivals: list[weakref.ref[SegmentMapping]] = []
 _in_use = False
 
 
-def register(mapping: Mapping) -> None:
+def register(mapping: SegmentMapping) -> None:
     global _in_use
     with no_fork:
         _arrivals.append(weakref.ref(mapping))
@@ -142,7 +161,7 @@ def register(mapping: Mapping) -> None:
             _in_use = False
 
 
-def _enter(ref: weakref.ref[Mapping]) -> None:
+def _enter(ref: weakref.ref[SegmentMapping]) -> None:
     global _sweep_at, _starts, _refs
     if not (mapping := ref()):
         return
@@ -159,7 +178,7 @@ def _enter(ref: weakref.ref[Mapping]) -> None:
         _sweep_at = 4 * len(live) + 256
 
 
-def mapped(segment_id: int, readonly: bool) -> Mapping | None:
+def mapped(segment_id: int, readonly: bool) -> SegmentMapping | None:
     for arrival in _arrivals.copy():
         if (m := arrival()) and m.reusable and (m.segment.id, m.readonly) == (segment_id, readonly):
             return m
@@ -167,7 +186,7 @@ def mapped(segment_id: int, readonly: bool) -> Mapping | None:
     return ref() if ref else None
 
 
-def containing(address: int) -> Mapping | None:
+def containing(address: int) -> SegmentMapping | None:
     global _in_use
     with no_fork:
         was_in_use = _in_use

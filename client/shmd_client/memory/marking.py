@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from shmd_client import torch_private
-from shmd_client.memory.mapping import Mapping, PrivateMemoryWarning, containing
+from shmd_client.memory.mapping import PrivateMemoryWarning, SegmentMapping, containing
+from shmd_client.torch_glue import private as torch_private
 
 
-def _share_memory(storage: torch.UntypedStorage, mapping: Mapping) -> torch.UntypedStorage:
+def _share_memory(storage: torch.UntypedStorage, mapping: SegmentMapping) -> torch.UntypedStorage:
     if mapping.readonly and not mapping.protected:
         warnings.warn(
             "share_memory() cannot make writes to a read-only shmd tensor shared: each process "
@@ -26,7 +26,7 @@ def _share_memory(storage: torch.UntypedStorage, mapping: Mapping) -> torch.Unty
     return storage  # torch would copy the bytes to /dev/shm and point the storage at the copy
 
 
-def _over_segments(name: str, ours: Callable[[torch.UntypedStorage, Mapping], Any]) -> None:
+def _over_segments(name: str, ours: Callable[[torch.UntypedStorage, SegmentMapping], Any]) -> None:
     theirs = getattr(torch.UntypedStorage, name)
 
     @functools.wraps(theirs)

@@ -16,13 +16,13 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
-from shmd_client import greenlets
-from shmd_client.connection.link import Link, ignore_reply
+from shmd_client.link.link import Link, ignore_reply
+from shmd_client.process import greenlets
 from shmd_protos import locks
 from shmd_protos.errors import ShmdError, out_of_memory
+from shmd_protos.system import headroom
 from shmd_protos.units import format_size
 from shmd_protos.v1 import descriptors_pb2 as wire
-from shmd_system import headroom
 
 # Left for the process itself, which the kernel would otherwise kill at its next allocation.
 _MARGIN = 16 << 20

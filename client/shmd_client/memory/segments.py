@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shmd_client.adapters import cuda_mapping
-from shmd_client.connection import listing, marks
-from shmd_client.connection.link import Link, ignore_reply, new_id
-from shmd_client.memory import backing, evicting, threads
+from shmd_client import torch_glue
+from shmd_client.link import listing, marks
+from shmd_client.link.link import Link, ignore_reply, new_id
+from shmd_client.link.sockets import Descriptor
+from shmd_client.memory import backing, evicting
 from shmd_client.memory.cpu import CpuMapping
-from shmd_client.memory.mapping import Mapping, mapped, register
-from shmd_client.process import no_fork
-from shmd_client.transport.sockets import Descriptor
+from shmd_client.memory.mapping import SegmentMapping, mapped, register
+from shmd_client.process import no_fork, threads
 from shmd_protos.errors import (
     DaemonUnavailable,
     InvalidRequest,
@@ -26,10 +26,10 @@ from shmd_protos.errors import (
     with_remedy,
 )
 from shmd_protos.labels import creator_of
+from shmd_protos.system import confinement
 from shmd_protos.units import format_duration
 from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
-from shmd_system import confinement
 
 log = logging.getLogger("shmd")
 
@@ -39,7 +39,7 @@ REMINDER_SECONDS = 60.0
 # which saves a call. Whoever touches a page first pays for it, and so little cannot matter.
 _SMALL_BYTES = 64 << 10
 
-Prepare = Callable[[Mapping, int], None]
+Prepare = Callable[[SegmentMapping, int], None]
 
 
 @dataclass(eq=False, slots=True)
@@ -58,7 +58,7 @@ class _Creation:
     can_give_way: bool
     gave_way: bool = False
     # What that request got. It is held so that this one finds the name there.
-    successor: Mapping | None = None
+    successor: SegmentMapping | None = None
     # Once it is filled, a later request can publish it.
     publication: pb.PublishRequest | None = None
     published: bool = False
@@ -68,7 +68,7 @@ _creations: set[_Creation] = set()
 
 
 class _Received(NamedTuple):
-    mapping: Mapping | None
+    mapping: SegmentMapping | None
     claimed: bool
     # The segment's file, if it is up to this process to prepare the memory.
     unbacked: Descriptor | None
@@ -79,9 +79,9 @@ def obtain(
     request: pb.AcquireRequest,
     *,
     readonly: bool = False,
-    init: Callable[[Mapping], object] | None = None,
-    build: Callable[[], Mapping] | None = None,
-) -> Mapping:
+    init: Callable[[SegmentMapping], object] | None = None,
+    build: Callable[[], SegmentMapping] | None = None,
+) -> SegmentMapping:
     """Get a name's segment. If this process turns out to be its creator, fill and publish it.
 
     With `spec.nbytes` set, `init` gets the new memory. Without, `build` returns a segment from
@@ -140,9 +140,9 @@ def _submit(
     creation: _Creation,
     request: pb.AcquireRequest,
     readonly: bool,
-    init: Callable[[Mapping], object] | None,
-    build: Callable[[], Mapping] | None,
-) -> Mapping | None:
+    init: Callable[[SegmentMapping], object] | None,
+    build: Callable[[], SegmentMapping] | None,
+) -> SegmentMapping | None:
     """None if it gave way to a later request."""
     link, creating = creation.link, request.create and request.spec.pool == "cpu"
     check = functools.partial(marks.check, link, request, readonly)
@@ -199,11 +199,11 @@ def _submit(
 def _fill(
     creation: _Creation,
     request: pb.AcquireRequest,
-    filled: Mapping | None,
+    filled: SegmentMapping | None,
     readonly: bool,
-    init: Callable[[Mapping], object] | None,
-    build: Callable[[], Mapping] | None,
-) -> Mapping | None:
+    init: Callable[[SegmentMapping], object] | None,
+    build: Callable[[], SegmentMapping] | None,
+) -> SegmentMapping | None:
     """Fill and publish a name that was claimed. None if it gave way before it began."""
     link, claimed_at = creation.link, creation.link.daemon_id
     if init or build:
@@ -244,10 +244,10 @@ def allocate(
     prepare: Prepare | None = None,
     parent: int = 0,
     generation: int = 0,
-) -> Mapping:
+) -> SegmentMapping:
     """A segment with no name, all zeros. With `recycle` it may hold this process's old data.
 
-    `prepare` gets the mapping and its descriptor, and takes the place of `Mapping.prepare`.
+    `prepare` gets the mapping and its descriptor, and takes the place of `SegmentMapping.prepare`.
     For a segment that is to be published under `parent`, what that would raise is raised before
     anything is evicted.
     """
@@ -272,7 +272,7 @@ def allocate(
 @contextlib.contextmanager
 def allocate_in_stages(
     link: Link, spec: pb.Spec
-) -> Iterator[tuple[Mapping, Callable[[int], None]]]:
+) -> Iterator[tuple[SegmentMapping, Callable[[int], None]]]:
     """As `allocate`, but a CPU's memory is only set aside, so that filling it can begin at once.
 
     Call the function that comes with it before writing up to an offset.
@@ -299,10 +299,10 @@ def redeem(
     segment_id: int,
     ticket: str,
     readonly: bool,
-    known: Mapping | None = None,
+    known: SegmentMapping | None = None,
     *,
     daemon_id: int | None = None,
-) -> Mapping:
+) -> SegmentMapping:
     """End the ticket and hold its segment. With no ticket, something else must be keeping it.
 
     `daemon_id` says whose segment it is, where no ticket does.
@@ -324,7 +324,7 @@ def redeem(
     return mapping
 
 
-def lend(mapping: Mapping, parent: int = 0) -> str:
+def lend(mapping: SegmentMapping, parent: int = 0) -> str:
     """A ticket for another process. It ends with the segment `parent`, if one is given."""
     request = wire.DescriptorRequest()
     # It names its daemon, in a place where a receiver of an earlier release does not mind.
@@ -369,7 +369,7 @@ def _map_unless_held(
     readonly: bool,
     reply: wire.DescriptorReply,
     descriptors: list[int],
-) -> Mapping | None:
+) -> SegmentMapping | None:
     """It checks only now, since the call may be what finds that the daemon has been replaced."""
     marks.check(link, request, readonly)
     return _map(link, readonly, reply, descriptors)
@@ -377,7 +377,7 @@ def _map_unless_held(
 
 def _map(
     link: Link, readonly: bool, reply: wire.DescriptorReply, descriptors: list[int]
-) -> Mapping | None:
+) -> SegmentMapping | None:
     """Runs under `no_fork`, so what is slow is left to `_opened`."""
     if not descriptors:
         return None
@@ -390,12 +390,15 @@ def _map(
         mapping = CpuMapping(link, segment, readonly, descriptors[0])
         register(mapping)
     else:
-        mapping = cuda_mapping.CudaMapping(link, segment, readonly, descriptors)
+        torch_glue.require()
+        from shmd_client.memory.cuda.mapping import CudaMapping
+
+        mapping = CudaMapping(link, segment, readonly, descriptors)
     mapping.mark = mark
     return mapping
 
 
-def _opened(mapping: Mapping | None) -> Mapping:
+def _opened(mapping: SegmentMapping | None) -> SegmentMapping:
     assert mapping
     if mapping.address:
         return mapping
@@ -422,7 +425,7 @@ def _receive(
     return _Received(mapping, reply.claimed, Descriptor(descriptors[0]) if unbacked else None)
 
 
-def _prepared(received: _Received, prepare: Prepare | None = None) -> Mapping:
+def _prepared(received: _Received, prepare: Prepare | None = None) -> SegmentMapping:
     if received.unbacked is None:
         return _opened(received.mapping)
     with contextlib.closing(received.unbacked) as descriptor:

@@ -22,9 +22,9 @@ import numpy as np
 import numpy.typing as npt
 
 from shmd_client.adapters import tensors
-from shmd_client.connection.link import Link
+from shmd_client.link.link import Link
 from shmd_client.memory import segments
-from shmd_client.memory.mapping import Mapping, containing
+from shmd_client.memory.mapping import SegmentMapping, containing
 from shmd_client.pickling.walker import Call, Policy, bounds_of
 from shmd_protos.errors import NotFound
 
@@ -50,15 +50,17 @@ REGISTERED: dict[type, Callable[[Any], Any]] = vars(ForkingPickler)["_extra_redu
 # By the kind of segment. A loader reuses a batch's segment only if no other process can have it.
 tickets_made: Counter[str] = Counter()
 
-_received: weakref.WeakValueDictionary[tuple[int, str], Mapping] = weakref.WeakValueDictionary()
-_held_early: weakref.WeakValueDictionary[str, Mapping] = weakref.WeakValueDictionary()
-_carrier = contextvars.ContextVar[tuple[Mapping | None, list[Ticket]]]("carrier")
+_received: weakref.WeakValueDictionary[tuple[int, str], SegmentMapping] = (
+    weakref.WeakValueDictionary()
+)
+_held_early: weakref.WeakValueDictionary[str, SegmentMapping] = weakref.WeakValueDictionary()
+_carrier = contextvars.ContextVar[tuple[SegmentMapping | None, list[Ticket]]]("carrier")
 
 
 class ByReference(Policy):
     """All that is not in a segment goes by value, unless a subclass has a better way."""
 
-    def mapping_at(self, address: int) -> Mapping | None:
+    def mapping_at(self, address: int) -> SegmentMapping | None:
         return containing(address)
 
     def is_shared(self, start: int, stop: int) -> bool:
@@ -121,7 +123,7 @@ class ByReference(Policy):
     def buffers_by_reference(self, obj: Any) -> Any:
         """For a mapping, and for an object that keeps bytes of a segment in no array."""
         kind: Any = type(obj)
-        if issubclass(kind, Mapping):
+        if issubclass(kind, SegmentMapping):
             return reduce_mapping(obj)
         if _is_pandas_column(kind):
             # If Arrow holds it, its __getstate__ copies the chunks into one.
@@ -147,7 +149,7 @@ class ByReference(Policy):
 def may_have_buffers(kind: Any) -> bool:
     standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
     by_protocol = kind.__reduce_ex__ is not object.__reduce_ex__ and not standard
-    return by_protocol or issubclass(kind, Mapping) or _is_pandas_column(kind)
+    return by_protocol or issubclass(kind, SegmentMapping) or _is_pandas_column(kind)
 
 
 def _is_pandas_column(kind: type) -> bool:
@@ -162,7 +164,7 @@ def _attributes_of(obj: object) -> Iterator[tuple[str, object]]:
 
 
 @contextlib.contextmanager
-def carried_by(carrier: Mapping) -> Iterator[list[Ticket]]:
+def carried_by(carrier: SegmentMapping) -> Iterator[list[Ticket]]:
     """Tickets made by pickling in this block end with `carrier`, not ten minutes after us.
 
     Yields the list of them, for a sender to abandon if it cannot send.
@@ -202,7 +204,7 @@ def abandoning_on_failure(send: Callable[P, T]) -> Callable[P, T]:
     return wrapper
 
 
-def hold(ticket: Ticket) -> Mapping:
+def hold(ticket: Ticket) -> SegmentMapping:
     """Map a ticket's segment, and leave the ticket to the caller to end.
 
     Unpickling the ticket then makes no call, for as long as the caller keeps the result.
@@ -211,7 +213,7 @@ def hold(ticket: Ticket) -> Mapping:
     return mapping
 
 
-def mapping_of(tensor: torch.Tensor) -> Mapping | None:
+def mapping_of(tensor: torch.Tensor) -> SegmentMapping | None:
     if tensor.is_nested or tensor.is_meta:
         return None
     try:
@@ -230,7 +232,7 @@ def is_sent_by_value(storage: torch.UntypedStorage) -> bool:
     return "sent_by_value" in vars(storage)
 
 
-def reduce_mapping(mapping: Mapping) -> Any:
+def reduce_mapping(mapping: SegmentMapping) -> Any:
     # Pickle remembers objects, so however many tensors share a mapping, they share one ticket.
     carrier, tickets = _carrier.get((None, []))
     if carrier and carrier.forgotten:
@@ -248,12 +250,14 @@ def reduce_mapping(mapping: Mapping) -> Any:
     return _rebuild_mapping, tuple(ticket)
 
 
-def _rebuild_mapping(link: Link, segment_id: int, ticket: str, readonly: bool) -> Mapping:
+def _rebuild_mapping(link: Link, segment_id: int, ticket: str, readonly: bool) -> SegmentMapping:
     held = _held_early.pop(ticket, None)
     return held or _mapping_for(link, segment_id, ticket, readonly, end=True)
 
 
-def _mapping_for(link: Link, segment_id: int, ticket: str, readonly: bool, end: bool) -> Mapping:
+def _mapping_for(
+    link: Link, segment_id: int, ticket: str, readonly: bool, end: bool
+) -> SegmentMapping:
     """All that comes from one of a sender's mappings shares one here, and no other load does."""
     link = segments.link_for(ticket, link)
     origin = segment_id, ticket.rpartition(".")[0]
@@ -270,7 +274,7 @@ def _mapping_for(link: Link, segment_id: int, ticket: str, readonly: bool, end: 
     return mapping
 
 
-def _rebuild_storage(mapping: Mapping, *place: Any) -> torch.UntypedStorage:
+def _rebuild_storage(mapping: SegmentMapping, *place: Any) -> torch.UntypedStorage:
     return mapping.storage(*place)
 
 
@@ -285,7 +289,7 @@ def _rebuild_tensor(
 
 
 def _rebuild_array(
-    mapping: Mapping,
+    mapping: SegmentMapping,
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
     offset: int,

@@ -23,21 +23,22 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from shmd_client import process, torch_private
-from shmd_client.connection.link import Link
+from shmd_client import process
 from shmd_client.distributed.register import register
+from shmd_client.link.link import Link
 from shmd_client.memory import segments
-from shmd_client.memory.mapping import Mapping
+from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.pickling import walker
 from shmd_client.pickling.code import CodeByValue
 from shmd_client.pickling.reducers import REGISTERED, ByReference, carried_by
+from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import PeerDied
 from shmd_protos.v1 import shmd_pb2 as pb
 
 _PR_SET_PDEATHSIG = 1
 
 # One for each daemon that a payload refers to. Its tickets end when the sender lets go of these.
-Carriers = dict[Link, Mapping]
+Carriers = dict[Link, SegmentMapping]
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Payload(ByReference):
         return super().ordinary_storage(storage)
 
     def other(self, obj: Any) -> Any:
-        if isinstance(obj, Mapping):
+        if isinstance(obj, SegmentMapping):
             if obj.link not in self._carriers:
                 spec = pb.Spec(kind="spawn", pool="cpu", nbytes=0)
                 self._carriers[obj.link] = segments.allocate(obj.link, spec)

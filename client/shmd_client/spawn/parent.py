@@ -17,12 +17,12 @@ from collections.abc import Callable, Iterable
 from multiprocessing.popen_spawn_posix import _DupFd
 from typing import Any, Generic, TypeVar
 
-from shmd_client import children
-from shmd_client.connection.discovery import find_namespace
+from shmd_client.link.discovery import find_namespace
 from shmd_client.pickling.walker import Walker
+from shmd_client.process import children
 from shmd_client.spawn.child import Carriers, Payload, Raised, Setup
 from shmd_protos.errors import InvalidRequest, PeerDied, ShmdError
-from shmd_system import memfd
+from shmd_protos.system import memfd
 
 T = TypeVar("T")
 

@@ -4,13 +4,15 @@ import os
 import threading
 from typing import Any, NoReturn, cast
 
-from shmd_client import greenlets, native
-from shmd_client.connection.link import Link, new_id
+from shmd_client import native
+from shmd_client.link.link import Link, new_id
+from shmd_client.memory.arguments import parse_count
 from shmd_client.memory.cpu import CpuMapping
-from shmd_client.memory.mapping import Mapping
+from shmd_client.memory.mapping import SegmentMapping
+from shmd_client.pickling.handle import held
+from shmd_client.process import greenlets
 from shmd_client.sync import cooperative
-from shmd_client.sync.handle import held
-from shmd_client.sync.primitive import Primitive, describe, parse_count
+from shmd_client.sync.primitive import Primitive, describe
 from shmd_client.sync.roster import Role, Roster, end_of_slots, slots_for
 from shmd_protos.errors import InvalidRequest, PeerDied, Timeout
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -33,7 +35,7 @@ class Barrier(Primitive):
     LAYOUT = 1
     RECENT = 64
 
-    def __init__(self, mapping: Mapping, timeout: float) -> None:
+    def __init__(self, mapping: SegmentMapping, timeout: float) -> None:
         super().__init__(mapping, timeout)
         self.parties = int(self.parameter("parties"))
         self._slots = slots_for(self.parties)
@@ -113,11 +115,11 @@ class Barrier(Primitive):
         return super().__reduce__()
 
     @staticmethod
-    def _is_idle(mapping: Mapping) -> bool:
+    def _is_idle(mapping: SegmentMapping) -> bool:
         return True  # a wait of this process's has a handle, and another's holds the barrier
 
     @staticmethod
-    def _has_state(mapping: Mapping) -> bool:
+    def _has_state(mapping: SegmentMapping) -> bool:
         return False  # each wait raises, and takes its arrival back
 
     def _state(self) -> int:

@@ -10,7 +10,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from shmd_client import greenlets, native
+from shmd_client import native
+from shmd_client.process import greenlets
 from shmd_protos import locks
 
 Check = Callable[[], object]

@@ -4,7 +4,7 @@ import operator
 import reprlib
 
 from shmd_client import native
-from shmd_client.memory.mapping import Mapping
+from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.sync.primitive import Primitive
 from shmd_protos.errors import InvalidRequest
 
@@ -31,5 +31,5 @@ class Counter(Primitive):
         return self.add(0)
 
     @staticmethod
-    def _has_state(mapping: Mapping) -> bool:
+    def _has_state(mapping: SegmentMapping) -> bool:
         return bool(native.core.load(mapping.address))

@@ -1,7 +1,7 @@
 """A flag that processes wait for."""
 
 from shmd_client import native
-from shmd_client.memory.mapping import Mapping
+from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.sync import cooperative
 from shmd_client.sync.primitive import Primitive
 from shmd_protos.errors import Timeout
@@ -38,7 +38,7 @@ class Event(Primitive):
         return False
 
     @staticmethod
-    def _has_state(mapping: Mapping) -> bool:
+    def _has_state(mapping: SegmentMapping) -> bool:
         return bool(native.core.load(mapping.address) & 1)
 
     def _change_from(self, parity: int) -> None:

@@ -11,8 +11,8 @@ import weakref
 from collections.abc import Callable
 
 from shmd_client import native, process
-from shmd_client.connection.presence import Presence
-from shmd_client.memory.mapping import Mapping
+from shmd_client.link.presence import Presence
+from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.sync import cooperative
 from shmd_client.sync.primitive import Primitive, describe
 from shmd_protos.errors import InvalidRequest, NotFound, PeerDied, Timeout
@@ -25,7 +25,7 @@ _Attempt = list[int]
 
 # The key that this process takes each lock with, and its pid, which tells it from a forked child.
 # The link has another key once the daemon has been replaced.
-_keys: "weakref.WeakKeyDictionary[Mapping, tuple[int, int]]" = weakref.WeakKeyDictionary()
+_keys: "weakref.WeakKeyDictionary[SegmentMapping, tuple[int, int]]" = weakref.WeakKeyDictionary()
 
 
 class NotOwned(InvalidRequest, RuntimeError):
@@ -126,28 +126,28 @@ class Lock(Primitive):
     __exit__ = _Exit()
 
     @staticmethod
-    def _is_idle(mapping: Mapping) -> bool:
+    def _is_idle(mapping: SegmentMapping) -> bool:
         return not native.core.load(mapping.address)
 
     @staticmethod
-    def _is_owned(mapping: Mapping) -> bool:
+    def _is_owned(mapping: SegmentMapping) -> bool:
         return _keys.get(mapping) == (native.core.load(mapping.address), os.getpid())
 
     @staticmethod
-    def _has_state(mapping: Mapping) -> bool:
+    def _has_state(mapping: SegmentMapping) -> bool:
         return False  # another process that owns it keeps the name itself
 
-    def _identify(self, mapping: Mapping, presence: Presence) -> None:
+    def _identify(self, mapping: SegmentMapping, presence: Presence) -> None:
         _keys[mapping] = presence.key, os.getpid()
         super()._identify(mapping, presence)
 
-    def _release_lost(self, mapping: Mapping) -> None:
+    def _release_lost(self, mapping: SegmentMapping) -> None:
         """Gives up the name along with the lock, and raises NotFound."""
         word = mapping.address
         native.core.unlock(word, word + _WAKEUP, *_keys[mapping], bool)
         self._revalidate(mapping)
 
-    def _after_exit(self, kept_mapped: Mapping, released: bool) -> None:
+    def _after_exit(self, kept_mapped: SegmentMapping, released: bool) -> None:
         if released:
             self._check()
         else:
@@ -159,7 +159,9 @@ class Lock(Primitive):
         attempt.extend(map(native.core.replace, [word], [owner], [self._presence.key]))
         return attempt[1]
 
-    def _contend(self, mapping: Mapping, seconds: float, recover: bool, attempt: _Attempt) -> int:
+    def _contend(
+        self, mapping: SegmentMapping, seconds: float, recover: bool, attempt: _Attempt
+    ) -> int:
         """Returns 0 with the lock taken, or the key of the process that still has it."""
         word, deadline = mapping.address, time.monotonic() + seconds
 
@@ -188,11 +190,11 @@ class Lock(Primitive):
                     ) from None
         return 0
 
-    def _who(self, mapping: Mapping, key: int) -> str:
+    def _who(self, mapping: SegmentMapping, key: int) -> str:
         return describe(key, native.core.load(mapping.address + _LABEL))
 
 
-def _would_wait_for_itself(mapping: Mapping) -> bool:
+def _would_wait_for_itself(mapping: SegmentMapping) -> bool:
     """For a lock that this process holds. Outside a handler, another thread may release it."""
     # An `acquire` that was interrupted may have the lock, and not have said so yet.
     stack = traceback.walk_stack(sys._getframe())

@@ -14,11 +14,10 @@ import struct
 import types
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shmd_client import greenlets
 from shmd_client.adapters import tensors
-from shmd_client.connection.link import Link
-from shmd_client.memory import segments
-from shmd_client.memory.mapping import Mapping
+from shmd_client.link.link import Link
+from shmd_client.memory import arguments, segments
+from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.pickling.reducers import (
     ByReference,
     Ticket,
@@ -28,6 +27,7 @@ from shmd_client.pickling.reducers import (
     mapping_of,
 )
 from shmd_client.pickling.walker import Call, Walker
+from shmd_client.process import greenlets
 from shmd_protos.errors import DaemonUnavailable, Mismatch, NotFound, ShmdError
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -61,7 +61,7 @@ class Encoder(ByReference):
         self._chunks: list[bytes] = []
         file = types.SimpleNamespace(write=lambda chunk: self._chunks.append(self.steady(chunk)))
         self._walker = Walker(file, self, buffer_callback=lambda buffer: buffer is not _PLACEHOLDER)
-        self._carrier: Mapping | None = None
+        self._carrier: SegmentMapping | None = None
         self._carrying: contextlib.ExitStack | None = None
         self._storages: list[torch.UntypedStorage] = []
         # A large pickle leaves a large memo, which every later one would have to clear.
@@ -69,7 +69,7 @@ class Encoder(ByReference):
         # Of the message being sent. Its sender empties this once they are the queue's.
         self.tickets: list[Ticket] = []
 
-    def encode(self, item: object, carrier: Mapping, what: str) -> list[Any]:
+    def encode(self, item: object, carrier: SegmentMapping, what: str) -> list[Any]:
         """The message's parts. If it is then not sent, call `abandon`."""
         self._carrier = carrier
         try:
@@ -118,8 +118,8 @@ class Encoder(ByReference):
         source, flags = tensor.detach(), (tensor.requires_grad, False)
         if tensor.is_cuda:
             assert self._carrier
-            spec = tensors.tensor_spec(tensor.shape, tensor.dtype, tensor.device)
-            copy = tensors.tensor_of(segments.allocate(self._carrier.link, spec)).copy_(source)
+            spec = arguments.tensor_spec(tensor.shape, tensor.dtype, tensor.device)
+            copy = segments.allocate(self._carrier.link, spec).tensor().copy_(source)
             return _restore, (copy, *flags)
         # What a hook gives may be overwritten by the next, or end with a temporary that owns it.
         if self.hooks_met or not source.is_contiguous() or source.is_conj() or source.is_neg():
@@ -133,7 +133,7 @@ class Encoder(ByReference):
 
 
 class Redeemed(NamedTuple):
-    mappings: list[Mapping]
+    mappings: list[SegmentMapping]
     # Why the item cannot be had, if that is for its getter to hear.
     errors: list[ShmdError]
     # An earlier getter was killed or interrupted halfway, and part of the item ended with it.
@@ -202,6 +202,6 @@ def _spill(link: Link, parts: list[Any]) -> Call:
     return Call(_unspill, mapping, spans)
 
 
-def _unspill(mapping: Mapping, spans: list[tuple[int, int]]) -> Any:
+def _unspill(mapping: SegmentMapping, spans: list[tuple[int, int]]) -> Any:
     pickled = mapping.bytes(*spans[0]).data
     return pickle.loads(pickled, buffers=[mapping.storage(*span) for span in spans[1:]])

@@ -1,17 +1,12 @@
 """What the coordination objects share: who this process is, to its peers and in errors."""
 
-import contextlib
-import operator
 import os
-import reprlib
 import sys
-from typing import Any
 
-from shmd_client.connection.presence import Presence
-from shmd_client.memory.mapping import Mapping
-from shmd_client.sync.handle import Handle
+from shmd_client.link.presence import Presence
+from shmd_client.memory.mapping import SegmentMapping
+from shmd_client.pickling.handle import Handle
 from shmd_protos import locks
-from shmd_protos.errors import InvalidRequest
 from shmd_protos.labels import label_of, tag_of
 from shmd_protos.units import format_duration
 
@@ -19,7 +14,7 @@ _RANK_BITS = 32
 
 
 class Primitive(Handle):
-    def _revalidate(self, mapping: Mapping) -> None:
+    def _revalidate(self, mapping: SegmentMapping) -> None:
         # Before the check for a replaced daemon, since this may be what connects to the new one.
         presence = mapping.link.presence
         # A call that is under way in another thread must keep the key that it began with.
@@ -27,22 +22,15 @@ class Primitive(Handle):
             self._identify(mapping, presence)
         super()._revalidate(mapping)
 
-    def _identify(self, mapping: Mapping, presence: Presence) -> None:
+    def _identify(self, mapping: SegmentMapping, presence: Presence) -> None:
         self._presence, self._label = presence, _label_of(presence.key)
 
-    def _check(self) -> Mapping:
+    def _check(self) -> SegmentMapping:
         """Called between the slices of a wait, to end it if the handle is closed or stale."""
         return self.mapping
 
     def _waited(self, seconds: float, what: str) -> str:
         return f"{self}: waited {format_duration(seconds)} for {what}"
-
-
-def parse_count(value: Any, what: str, least: int, most: int) -> int:
-    with contextlib.suppress(TypeError):
-        if not isinstance(value, bool) and least <= (count := operator.index(value)) <= most:
-            return count
-    raise InvalidRequest(f"{what} is an int from {least} to {most:,}, not {reprlib.repr(value)}")
 
 
 def describe(key: int, label: int) -> str:

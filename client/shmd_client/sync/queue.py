@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmd_client import greenlets, native
-from shmd_client.adapters import tensors
-from shmd_client.connection.link import call_timeout
+from shmd_client import native, torch_glue
+from shmd_client.link.link import call_timeout
 from shmd_client.memory import segments
-from shmd_client.memory.mapping import Mapping
+from shmd_client.memory.arguments import parse_count
+from shmd_client.memory.mapping import SegmentMapping
+from shmd_client.process import greenlets
 from shmd_client.sync import cooperative, message
-from shmd_client.sync.primitive import Primitive, parse_count
+from shmd_client.sync.primitive import Primitive
 from shmd_protos.errors import InvalidRequest, NotFound, Timeout
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -46,7 +47,7 @@ class _Ring(NamedTuple):
     address: int
     capacity: int
     # Keeps it mapped. None for the first.
-    mapping: Mapping | None
+    mapping: SegmentMapping | None
     # A later ring that was looked for and not found.
     missing: int = 0
 
@@ -55,7 +56,7 @@ class Queue(Primitive):
     KIND = "queue"
     LAYOUT = 1
 
-    def __init__(self, mapping: Mapping, timeout: float) -> None:
+    def __init__(self, mapping: SegmentMapping, timeout: float) -> None:
         super().__init__(mapping, timeout)
         self.maxsize = int(self.parameter("maxsize"))
         self._first = _Ring(0, mapping.address + _HEADER, _FIRST_RING, None)
@@ -126,10 +127,10 @@ class Queue(Primitive):
         self._tail = self._head = self._first
 
     @staticmethod
-    def _has_state(mapping: Mapping) -> bool:
+    def _has_state(mapping: SegmentMapping) -> bool:
         return bool(native.core.queue_length(mapping.address))
 
-    def _receive(self, mapping: Mapping, seconds: float) -> Any:
+    def _receive(self, mapping: SegmentMapping, seconds: float) -> Any:
         presence, began, left = self._presence, time.monotonic(), seconds
         get = cooperative.queue_get if greenlets.present() else native.core.queue_get
         while True:
@@ -163,7 +164,7 @@ class Queue(Primitive):
             _keep_freed_pages(self._head.capacity)
             left = began + seconds - time.monotonic()
 
-    def _send(self, mapping: Mapping, parts: list[Any], seconds: float) -> None:
+    def _send(self, mapping: SegmentMapping, parts: list[Any], seconds: float) -> None:
         presence, began, left = self._presence, time.monotonic(), seconds
         put = cooperative.queue_put if greenlets.present() else native.core.queue_put
         while True:
@@ -187,7 +188,7 @@ class Queue(Primitive):
                 self._tail = _find_ring(mapping, current, ring)
             left = began + seconds - time.monotonic()
 
-    def _extend(self, mapping: Mapping, full: _Ring, needed: int) -> None:
+    def _extend(self, mapping: SegmentMapping, full: _Ring, needed: int) -> None:
         wanted = min(4 * max(full.capacity, needed), max(_MAX_RING, 2 * needed))
         capacity = 1 << (wanted - 1).bit_length()
         spec = pb.Spec(kind="queue ring", pool="cpu", nbytes=_HEADER + capacity)
@@ -206,10 +207,13 @@ class Queue(Primitive):
 
 def _new_storage(nbytes: int) -> object:
     """For a tensor in an item. In a process that has no torch it raises, and the item stays."""
-    return tensors.UntypedStorage(nbytes)
+    torch_glue.require()
+    from torch import UntypedStorage
+
+    return UntypedStorage(nbytes)
 
 
-def _find_ring(home: Mapping, ring_id: int, known: _Ring) -> _Ring:
+def _find_ring(home: SegmentMapping, ring_id: int, known: _Ring) -> _Ring:
     try:
         return _ring_in(segments.redeem(home.link, ring_id, "", readonly=False))
     except NotFound:
@@ -220,12 +224,12 @@ def _find_ring(home: Mapping, ring_id: int, known: _Ring) -> _Ring:
         return known._replace(missing=ring_id)
 
 
-def _ring_in(mapping: Mapping) -> _Ring:
+def _ring_in(mapping: SegmentMapping) -> _Ring:
     capacity = mapping.segment.spec.nbytes - _HEADER
     return _Ring(mapping.segment.id, mapping.address + _HEADER, capacity, mapping)
 
 
-def _ticket_of(ring: Mapping) -> str:
+def _ticket_of(ring: SegmentMapping) -> str:
     return ring.whole()[:_HEADER].tobytes().rstrip(b"\0").decode()
 
 

@@ -4,7 +4,7 @@ import fcntl
 import mmap
 import os
 
-from shmd_system import headroom, memfd
+from shmd_protos.system import headroom, memfd
 
 _SEALS = memfd.SEAL_GROW | memfd.SEAL_SHRINK | memfd.SEAL_SEAL
 

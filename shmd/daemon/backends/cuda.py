@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from shmd.daemon.backends import cuda_worker
 from shmd.daemon.backends.cpu import sealed_memfd
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
-from shmd_system import cuda_driver
+from shmd_protos.system import cuda_driver
 
 log = logging.getLogger(__name__)
 

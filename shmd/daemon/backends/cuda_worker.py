@@ -14,7 +14,7 @@ import socket
 from typing import Any
 
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
-from shmd_system.cuda_driver import Driver, Gpu
+from shmd_protos.system.cuda_driver import Driver, Gpu
 
 PACKET_BYTES = 1 << 16
 

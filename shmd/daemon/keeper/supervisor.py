@@ -26,7 +26,7 @@ from shmd.daemon.persistence.launch import (
     raise_file_limit,
 )
 from shmd_protos.address import Address
-from shmd_system import memfd
+from shmd_protos.system import memfd
 
 log = logging.getLogger(__name__)
 

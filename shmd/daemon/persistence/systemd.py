@@ -21,8 +21,8 @@ from google.protobuf.message import DecodeError
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.persistence import handover
 from shmd_protos.framing import MAX_DESCRIPTORS, receive_packet, send_packet
+from shmd_protos.system import memfd
 from shmd_protos.v1 import records_pb2 as saved
-from shmd_system import memfd
 
 log = logging.getLogger(__name__)
 

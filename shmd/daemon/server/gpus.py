@@ -19,9 +19,9 @@ from shmd.daemon.registry.state import Pool, Segment, User
 from shmd.daemon.server.runtime import Runtime
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
 from shmd_protos.names import is_gpu_pool
+from shmd_protos.system.cuda_driver import NO_DEVICE, NOT_READY
 from shmd_protos.units import format_size
 from shmd_protos.v1 import shmd_pb2 as pb
-from shmd_system.cuda_driver import NO_DEVICE, NOT_READY
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 import pytest
 
-from shmd_client.sharing import cache
-from shmd_client.sync import handle
+from shmd_client.cache import cache
+from shmd_client.pickling import handle
 
 
 @pytest.fixture(autouse=True)

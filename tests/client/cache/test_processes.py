@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import shmd
+from shmd_client.cache import growth as cache_growth
+from shmd_client.link import sockets
 from shmd_client.memory import backing
-from shmd_client.sharing import cache_growth
-from shmd_client.transport import sockets
 from tests.harness.waiting import wait_for
 
 MIB = 1 << 20

@@ -9,11 +9,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shmd_client.connection.discovery import find_daemon
-from shmd_client.connection.link import link_to
 from shmd_client.distributed import peers
 from shmd_client.distributed.p2p.queues import Message, Queues
 from shmd_client.distributed.peers import Liveness
+from shmd_client.link.discovery import find_daemon
+from shmd_client.link.link import link_to
 
 SIZE = 40
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import shmd
-from shmd_client import libc
 from shmd_client.memory import backing, reservations, segments
+from shmd_client.process import libc
+from shmd_protos.system import headroom
 from shmd_protos.v1 import shmd_pb2 as pb
-from shmd_system import headroom
 from tests.harness.needs import need
 from tests.harness.waiting import wait_for
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import shmd
-from shmd_client.connection import link
+from shmd_client.link import link
 from shmd_client.memory import backing, reservations
 from tests.harness.cgroup import enter, memory_cgroup, oom_kills
 from tests.harness.waiting import wait_for

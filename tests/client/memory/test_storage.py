@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from shmd_client.tensors.arguments import find_dtype
+from shmd_client.torch_glue.tensors import find_dtype
 
 
 def save_and_load(tensor):

@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from shmd_client.sync import handle
+from shmd_client.pickling import handle
 from tests.harness.daemon import Daemon
 from tests.harness.rank import Rank
 

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import shmd
-from shmd_client.sync import handle
+from shmd_client.pickling import handle
 from shmd_client.sync import queue as module
 from tests.harness.waiting import wait_for
 

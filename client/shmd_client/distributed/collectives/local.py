@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from shmd_client import native
-from shmd_client.connection.link import Link
 from shmd_client.distributed import calls
 from shmd_client.distributed.calls import Reduction
 from shmd_client.distributed.compiling import untraced
@@ -14,6 +13,7 @@ from shmd_client.distributed.p2p.queues import Queues
 from shmd_client.distributed.peers import Liveness, Member, shared_segment
 from shmd_client.distributed.views import View
 from shmd_client.distributed.work import detached, seconds
+from shmd_client.link.link import Link
 from shmd_protos.errors import InvalidRequest, PeerDied, ShmdError, Timeout
 from shmd_protos.units import format_duration
 

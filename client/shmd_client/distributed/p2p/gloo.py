@@ -17,12 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shmd_client import torch_private
 from shmd_client.distributed import calls
 from shmd_client.distributed.internode.leaders import INSTANT, NO_TIMEOUT
 from shmd_client.distributed.peers import Member
 from shmd_client.distributed.views import blank, numbers
 from shmd_client.distributed.work import PendingWork
+from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import InvalidRequest, PeerDied, Timeout
 
 # Callers' tags are below this, and those for bytes and answers above.

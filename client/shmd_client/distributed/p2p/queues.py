@@ -21,7 +21,7 @@ from shmd_client.distributed.peers import Liveness
 from shmd_client.distributed.runner import refuse_if_interrupting
 from shmd_client.distributed.views import View, view_of
 from shmd_client.distributed.work import PendingWork
-from shmd_client.transport.locking import if_free
+from shmd_client.process.interrupts import if_free
 from shmd_protos.errors import InvalidRequest, PeerDied, Timeout
 from shmd_protos.units import format_duration
 

@@ -3,20 +3,25 @@
 import contextlib
 import functools
 import os
+import reprlib
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
-from shmd_client import children
-from shmd_protos.errors import DeviceUnavailable, ShmdError
+from shmd_client.process import children
+from shmd_protos.errors import DeviceUnavailable, InvalidRequest, ShmdError
 from shmd_protos.names import is_gpu_pool
-from shmd_system.cuda_driver import Driver, Gpu, visibility
+from shmd_protos.system.cuda_driver import Driver, Gpu, visibility
 
 _ASK_SECONDS = 30.0
-_ASK = "from shmd_system.cuda_driver import Driver; print(*(gpu.pool for gpu in Driver('').gpus))"
+_ASK = (
+    "from shmd_protos.system.cuda_driver import Driver; "
+    "print(*(gpu.pool for gpu in Driver('').gpus))"
+)
 
 _started: tuple[int, Driver] | None = None
 # By pid, so that a forked child never waits for a thread of its parent.
@@ -127,3 +132,21 @@ def _ask_a_child(*settings: str | None) -> list[str]:
         return children.run([sys.executable, "-c", _ASK], environment, _ASK_SECONDS).stdout.split()
     except (OSError, subprocess.TimeoutExpired):
         return []
+
+
+def pool_of(device: Any) -> str:
+    if isinstance(device, int) and not isinstance(device, bool) and device >= 0:
+        device = f"cuda:{device}"
+    try:
+        parsed = torch.device(device)
+    except (RuntimeError, TypeError, ValueError):
+        raise InvalidRequest(
+            f'a device is what torch takes, such as "cpu" or "cuda:0", not {reprlib.repr(device)}'
+        ) from None
+    if parsed.type == "cpu":
+        return "cpu"
+    if parsed.type != "cuda":
+        raise DeviceUnavailable(f'shmd has no pool for {device}; it supports "cpu" and "cuda:N"')
+    # From the text: torch keeps the index in a byte, and would take cuda:256 for cuda:0.
+    index = str(device if isinstance(device, str) else parsed).partition(":")[2]
+    return by_ordinal(int(index) if index else None).pool

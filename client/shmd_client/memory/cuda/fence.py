@@ -6,7 +6,7 @@ from typing import Any
 
 from shmd_client.memory.cuda import devices
 from shmd_protos.errors import ShmdError
-from shmd_system.cuda_driver import Gpu
+from shmd_protos.system.cuda_driver import Gpu
 
 _DISABLE_TIMING = 2  # CU_EVENT_DISABLE_TIMING
 _RECORDS_CONTEXTS = 12050  # CUDA 12.5, the first that has cuCtxRecordEvent

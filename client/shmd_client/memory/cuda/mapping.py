@@ -11,20 +11,21 @@ import numpy.typing as npt
 import torch
 
 from shmd_client import native
-from shmd_client.connection.link import Link
-from shmd_client.memory.cuda import devices, pending, torch_side
-from shmd_client.memory.mapping import Mapping, containing, why_unmappable
-from shmd_client.transport.sockets import Descriptor
+from shmd_client.link.link import Link
+from shmd_client.link.sockets import Descriptor
+from shmd_client.memory.cuda import devices, pending
+from shmd_client.memory.mapping import SegmentMapping, containing, why_unmappable
+from shmd_client.torch_glue import cuda as torch_side
 from shmd_protos.errors import DeviceUnavailable, NotFound, OutOfMemory, ShmdError
+from shmd_protos.system.cuda_driver import Gpu, visibility
 from shmd_protos.v1 import shmd_pb2 as pb
-from shmd_system.cuda_driver import Gpu, visibility
 
 # Addresses that stay unmapped after each segment, so that a kernel that overruns it faults rather
 # than writes to whatever is mapped next. The driver reserves in multiples of this.
 _GUARD = 2 << 20
 
 
-class CudaMapping(Mapping):
+class CudaMapping(SegmentMapping):
     """Made with only its lease. `open` makes the driver calls, which may be slow."""
 
     address = 0

@@ -24,10 +24,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from shmd_client import greenlets, process
+from shmd_client import process
 from shmd_client.memory.cuda import devices
 from shmd_client.memory.cuda.fence import Fence
-from shmd_client.transport.locking import if_free
+from shmd_client.process import greenlets
+from shmd_client.process.interrupts import if_free
 from shmd_protos.errors import DeviceUnavailable, InvalidRequest, ShmdError, Timeout
 
 log = logging.getLogger("shmd")

@@ -6,15 +6,15 @@ import mmap
 import os
 import weakref
 
-from shmd_client import libc
-from shmd_client.connection.link import ignore_reply
+from shmd_client.link.link import ignore_reply
 from shmd_client.memory.cpu import PIECE, CpuMapping
 from shmd_client.memory.cuda import devices, pending
-from shmd_client.memory.mapping import Mapping, register
+from shmd_client.memory.mapping import SegmentMapping, register
+from shmd_client.process import libc
 from shmd_protos.errors import InvalidRequest, OutOfMemory
+from shmd_protos.system.cuda_driver import Gpu
 from shmd_protos.units import format_size
 from shmd_protos.v1 import descriptors_pb2 as wire
-from shmd_system.cuda_driver import Gpu
 
 _PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE: pinned for every context, not only the current one
 _READ_ONLY = 8  # CU_MEMHOSTREGISTER_READ_ONLY: no GPU may write to it
@@ -31,7 +31,7 @@ def check(readonly: bool, pool: str) -> None:
     devices.driver()
 
 
-def pin(mapping: Mapping) -> None:
+def pin(mapping: SegmentMapping) -> None:
     """Lasts as long as the mapping. Creates a context if this process has none."""
     check(mapping.readonly, mapping.segment.spec.pool)
     assert isinstance(mapping, CpuMapping)
@@ -41,7 +41,7 @@ def pin(mapping: Mapping) -> None:
         _lock_pages(mapping)
 
 
-def protected_view(of: Mapping) -> Mapping:
+def protected_view(of: SegmentMapping) -> SegmentMapping:
     """Another mapping of the same pages, pinned, in which a write faults.
 
     An ordinary read-only mapping is copy-on-write, and Linux copies all of that to pin it.
@@ -63,7 +63,7 @@ def protected_view(of: Mapping) -> Mapping:
     return mapping
 
 
-def _request(mapping: Mapping, mapped: bool) -> wire.DescriptorRequest:
+def _request(mapping: SegmentMapping, mapped: bool) -> wire.DescriptorRequest:
     """Tells the daemon not to reuse these pages: a GPU may hold them after the lease has ended."""
     redeem = wire.Redeem(segment=mapping.segment.id, mapped=mapped, pin=True)
     return wire.DescriptorRequest(redeem=redeem)

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 import shmd
-from shmd_client.memory.cuda import torch_side
 from shmd_client.pickling import walker
 from shmd_client.spawn.child import Payload
+from shmd_client.torch_glue import cuda as torch_side
 from tests.harness import stand_in
 from tests.harness.gpu import contexts, in_forked_child
 from tests.harness.programs import run
@@ -204,7 +204,7 @@ def test_a_process_without_a_driver_is_told_so(daemon, rank):
         def no_such_library(name):
             raise OSError(f"{name}: cannot open shared object file")
 
-        sys.modules["shmd_system.cuda_driver"].ctypes = type(
+        sys.modules["shmd_protos.system.cuda_driver"].ctypes = type(
             "ctypes", (), {"CDLL": no_such_library}
         )
         me.client.acquire("x", 1, device="cuda")

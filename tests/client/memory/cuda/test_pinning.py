@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import shmd
-from shmd_client import libc
 from shmd_client.memory.cuda import devices, pending, pinning
-from shmd_client.sharing import layout, spans
+from shmd_client.pickling import layout, spans
+from shmd_client.process import libc
 from tests.harness import stand_in
 from tests.harness.gpu import contexts, fill_slowly, in_forked_child
 

@@ -1,0 +1,1 @@
+"""A cache of values that any process of the node builds at first use."""

@@ -1,0 +1,122 @@
+"""Runs a `build` in one process of the node, for all that ask."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import json
+import reprlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from shmd_client.adapters import spread, tensors, torch_is_imported
+from shmd_client.link import marks
+from shmd_client.link.link import Link
+from shmd_client.memory import segments
+from shmd_client.memory.mapping import SegmentMapping
+from shmd_client.memory.reservations import reserve
+from shmd_client.objects import staleness
+from shmd_client.objects.progress import Progress
+from shmd_client.process import libc
+from shmd_protos.errors import InvalidRequest, OutOfMemory, out_of_memory
+from shmd_protos.names import check_text
+from shmd_protos.v1 import shmd_pb2 as pb
+
+_MAX_VERSION_BYTES = 512
+# From `once` up to the user: load or records, its wrapper, the Client's method, the caller.
+_USERS_FRAME = 5
+# PF_FORKNOEXEC, among the flags in /proc/PID/stat.
+_FORKED_WITHOUT_EXEC = 0x40
+# About what a collection copies for each block of Python's allocator.
+_BYTES_PER_BLOCK = 80
+
+
+def variant_of(version: object, pool: str) -> str:
+    if isinstance(version, int) and not isinstance(version, bool):
+        version = str(version)
+    text = ""
+    if not (isinstance(version, str) and version == ""):
+        text = check_text(version, "a version", _MAX_VERSION_BYTES)
+    return text if pool == "cpu" else f"{text}@{pool}"
+
+
+def among(group: Any, name: str) -> contextlib.AbstractContextManager[spread.Spread | None]:
+    """With a process group, whatever raises in the block raises in all its ranks."""
+    return contextlib.nullcontext() if group is None else spread.Spread(group, name)
+
+
+def once(
+    link: Link,
+    request: pb.AcquireRequest,
+    build: Callable[[], object],
+    fill: Callable[[Progress], SegmentMapping],
+    readonly: bool,
+    across: spread.Spread | None = None,
+) -> SegmentMapping:
+    """`fill` runs only in the process that gets the claim, and is what calls `build`."""
+    if not callable(build) or (torch_is_imported() and isinstance(build, tensors.KINDS)):
+        raise InvalidRequest(
+            "build is a function of no arguments that makes the data, so that only one process "
+            f"has to, not {reprlib.repr(build)}"
+        )
+    fields = json.loads(staleness.note_for(build)) | {"version": marks.version_of(request)}
+    note = json.dumps(fields).encode()
+    request.spec.note = note if readonly else staleness.as_writable(note)
+    with Progress(request.name) as progress:
+
+        def run() -> SegmentMapping:
+            progress.show(lambda: "building")
+            return fill(progress)
+
+        if across:
+            mapping = across.obtain(link, request, readonly, run, progress)
+        else:
+            mapping = segments.obtain(link, request, readonly=readonly, build=run)
+    staleness.warn_if_stale(mapping.segment, request.spec.note, _USERS_FRAME)
+    return mapping
+
+
+def allocate(
+    link: Link,
+    like: pb.Spec,
+    nbytes: int,
+    what: str,
+    *,
+    recycle: bool = False,
+    prepare: segments.Prepare | None = None,
+    parent: int = 0,
+    generation: int = 0,
+) -> SegmentMapping:
+    spec = pb.Spec(nbytes=nbytes)
+    spec.MergeFrom(like)
+    try:
+        return segments.allocate(
+            link, spec, recycle=recycle, prepare=prepare, parent=parent, generation=generation
+        )
+    except OutOfMemory as error:
+        if error.needed is None:
+            raise
+        # It has no name yet, so neither the daemon nor the check of the cgroup could give one.
+        raise out_of_memory(what, error.needed, error.free, error.shortage) from None
+
+
+def free_garbage(generation: int = 2) -> None:
+    """Or a builder would keep a second copy: in cycles, in malloc's heap, in torch's cache."""
+    gc.collect(generation)
+    libc.trim_heap()
+    if torch_is_imported():
+        tensors.empty_cache()
+
+
+def free_garbage_if_there_is_room(link: Link) -> None:
+    """A full collection writes to every object, so a forked process copies its parent's heap."""
+    flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    if not flags & _FORKED_WITHOUT_EXEC:
+        free_garbage()
+        return
+    free_garbage(generation=1)
+    heap = _BYTES_PER_BLOCK * sys.getallocatedblocks()
+    with contextlib.suppress(OutOfMemory), reserve(link, heap, heap, "A collection"):
+        free_garbage()

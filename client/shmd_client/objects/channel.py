@@ -1,0 +1,150 @@
+"""Versions of an object, published under one name."""
+
+import contextlib
+import mmap
+from collections.abc import Iterator
+from typing import Any
+
+from shmd_client.link import listing
+from shmd_client.link.link import Link, new_id, within_timeout
+from shmd_client.memory import segments
+from shmd_client.memory.arguments import parse_count
+from shmd_client.memory.sizes import HUGE_PAGE
+from shmd_client.objects import building
+from shmd_client.pickling import layout
+from shmd_client.pickling.handle import Handle
+from shmd_client.pickling.pickler import take_apart
+from shmd_client.process.tracebacks import releasing_on_failure
+from shmd_protos.errors import NotFound, Timeout
+from shmd_protos.v1 import shmd_pb2 as pb
+
+_MAX_VERSION = 2**63 - 1
+_MAX_HISTORY = 100_000
+_INSTANT = 1e-6
+
+
+class NothingNewer(Timeout, NotFound):
+    """From `latest(timeout=0)`: a Timeout as with any other timeout, a NotFound as in `attach`."""
+
+
+class Channel(Handle):
+    """A small named segment. Each version is a segment that the daemon keeps under it."""
+
+    KIND = "channel"
+    # Each version states its own format.
+    LAYOUT = 1
+
+    # The publisher's own choice, so that readers need not know it.
+    history = 1
+
+    @classmethod
+    def keeping(
+        cls, history: int, link: Link, request: pb.AcquireRequest, timeout: float
+    ) -> "Channel":
+        history = parse_count(history, "history", 1, _MAX_HISTORY)
+        channel = cls.open(link, request, timeout)
+        channel.history = history
+        return channel
+
+    @releasing_on_failure
+    @within_timeout
+    def publish(self, obj: object, version: int | None = None) -> int:
+        """Copy `obj` in as the newest version, and return its number. Never waits for readers."""
+        generation = 0 if version is None else parse_count(version, "a version", 1, _MAX_VERSION)
+        parent, what = self.mapping, f'A new version of "{self.name}"'
+        arrangement = layout.arrange(take_apart(obj, what))
+        like, nbytes = pb.Spec(kind="version", pool="cpu"), _rounded(arrangement.size)
+        # Recycled pages are dirty, but no array reaches beyond what is written here.
+        with self._explained():
+            mapping = building.allocate(
+                parent.link,
+                like,
+                nbytes,
+                what,
+                recycle=True,
+                parent=parent.segment.id,
+                generation=generation,
+            )
+        arrangement.write(mapping)
+        request = pb.PublishRequest(
+            request_id=new_id(),
+            segment=mapping.segment.id,
+            parent=parent.segment.id,
+            generation=generation,
+            history=self.history,
+        )
+        with self._explained():
+            return parent.link.publish(request)
+
+    def latest(self, after: int = 0, timeout: float | None = None) -> tuple[int, Any]:
+        """The newest version and its object, once there is one above `after`."""
+        seconds = self._seconds(timeout)
+        after = parse_count(after, "after", 0, _MAX_VERSION)
+        try:
+            return self._read(pb.AcquireRequest(after=after, wait=max(seconds, _INSTANT)))
+        except Timeout as error:
+            if seconds:
+                raise
+            raise NothingNewer(str(error)) from None
+
+    @within_timeout
+    def get(self, version: int) -> Any:
+        """One of `versions()`. Never waits."""
+        generation = parse_count(version, "a version", 1, _MAX_VERSION)
+        return self._read(pb.AcquireRequest(generation=generation))[1]
+
+    @within_timeout
+    def versions(self) -> list[int]:
+        """Those that `get` can return, oldest first."""
+        parent = self.mapping
+        entries = list(listing.entries(parent.link, self.name))
+        with self._explained():
+            if not any(e.segment.id == parent.segment.id and not e.removed for e in entries):
+                raise NotFound(f'"{self.name}" was removed after this process opened it.')
+        return sorted(e.segment.generation for e in entries if e.parent == parent.segment.id)
+
+    @within_timeout
+    def rewind(self, version: int) -> None:
+        """Drop the versions above this one, so that their numbers can be published again."""
+        parent = self.mapping
+        request = pb.RemoveRequest(
+            request_id=new_id(),
+            name=self.name,
+            only_segment=parent.segment.id,
+            above=parse_count(version, "a version", 0, _MAX_VERSION),
+        )
+        with self._explained():
+            parent.link.call("Remove", request, pb.RemoveReply)
+
+    def __enter__(self) -> "Channel":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (*super().__reduce__(), {"history": self.history})
+
+    @releasing_on_failure
+    def _read(self, request: pb.AcquireRequest) -> tuple[int, Any]:
+        parent = self.mapping
+        request.name, request.parent = self.name, parent.segment.id
+        with self._explained():
+            mapping = segments.obtain(parent.link, request, readonly=True)
+        version = mapping.segment.generation
+        return version, layout.read(mapping, f'Version {version} of "{self.name}"')[0]
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        """A daemon that has been replaced would say that the channel was removed."""
+        try:
+            yield
+        except NotFound:
+            self._revalidate(self.mapping)
+            raise
+
+
+def _rounded(nbytes: int) -> int:
+    """Up by at most 1/64, so that versions that differ by a few bytes can reuse the same pages."""
+    step = min(max(1 << nbytes.bit_length() >> 7, mmap.PAGESIZE), HUGE_PAGE)
+    return nbytes + -nbytes % step

@@ -1,0 +1,100 @@
+"""Measures how much of an object this process has for itself."""
+
+import gc
+import types
+from typing import Any
+
+import numpy as np
+
+from shmd_client.adapters import tensors, torch_is_imported
+from shmd_client.memory.mapping import PrivateMemoryWarning, containing
+from shmd_client.pickling import spans
+from shmd_client.pickling.handle import Handle
+from shmd_client.pickling.pickler import IntoSegment, take_apart
+from shmd_protos.units import format_size
+
+# Every process has the structure around the arrays. Up to this size, that is no news.
+_STRUCTURE = 1 << 20
+# They hold no weights of the object's. Pickling a handle would make a ticket.
+_SKIPPED = (type, types.ModuleType, types.CodeType, Handle)
+
+
+def if_mostly_private(what: str, stored: int, shared: int) -> PrivateMemoryWarning | None:
+    if stored - shared <= max(shared, _STRUCTURE):
+        return None
+    return PrivateMemoryWarning(
+        f"most of {what} is private to each process that loads it: {format_size(stored - shared)} "
+        f"of {format_size(stored)}. Only arrays are shared, and only those that their owner does "
+        "not copy as it is unpickled. Store the arrays, or use records for Python objects."
+    )
+
+
+def private_bytes(obj: object) -> int:
+    """How much of `obj` is not shared after all.
+
+    That is its arrays and gradients outside shmd's memory, the pages of read-only arrays that this
+    process has written to, and its other contents if they pickle to more than 1 MiB.
+    """
+    parts = take_apart(obj, "The object", _Surveyor)
+    structure = sum(memoryview(chunk).nbytes for chunk in parts.chunks)
+    total = 0
+    for region in spans.regions_of(parts.spans):
+        mapping = containing(region.start)
+        total += mapping.written(region.start, region.stop) if mapping else len(region)
+    return total + (structure if structure > _STRUCTURE else 0)
+
+
+class _Surveyor(IntoSegment):
+    """Visits what a pickler would, and steps over or into whatever would stop one."""
+
+    def reduce(self, obj: Any) -> Any:
+        if obj is _visit:
+            return NotImplemented
+        if isinstance(obj, _SKIPPED):
+            return _visit, ()
+        try:
+            reduced = super().reduce(obj)
+            if reduced is NotImplemented and isinstance(obj, types.FunctionType):
+                return _visit, ()  # every process imports it
+            if reduced is NotImplemented:
+                reduced = _contents(obj)
+        except Exception:
+            reduced = ""
+        if isinstance(reduced, str):
+            reduced = None, (), _referents(obj)
+        _, arguments, state, items, entries = (*reduced, None, None, None)[:5]
+        attributes = None if isinstance(obj, np.ndarray) else getattr(obj, "__dict__", None)
+        hidden = tensors.hidden_in(obj) if torch_is_imported() else None
+        # As state, which is visited once the object is in the memo, so that cycles end.
+        return (
+            _visit,
+            (),
+            (arguments, state, hidden, attributes),
+            items,
+            entries,
+        )
+
+
+def _referents(obj: object) -> list[Any]:
+    found = gc.get_referents(obj)
+    if isinstance(obj, types.FrameType):
+        # In Python 3.10 a generator's frame refers to all the variables of its module.
+        return [one for one in found if one is not obj.f_globals and one is not obj.f_builtins]
+    return found
+
+
+def _contents(obj: Any) -> Any:
+    kind = type(obj)
+    if isinstance(obj, np.ndarray):
+        return None, (np.asarray(obj),)  # its own pickling would copy it
+    by_state = all(getattr(kind, n) is getattr(object, n) for n in ("__reduce__", "__reduce_ex__"))
+    # __getstate__ may drop a cache, or make a temporary copy of what is in fact shared.
+    plain = by_state and not isinstance(obj, (dict, list, tuple, types.ModuleType))
+    slotted = any(vars(base).get("__slots__") for base in kind.__mro__)
+    if plain and not slotted and getattr(obj, "__dict__", None):
+        return None, ()
+    return obj.__reduce_ex__(5)
+
+
+def _visit() -> None:
+    """Stands for every constructor in a pickle that nobody will load."""

@@ -1,0 +1,119 @@
+"""Makes storages and tensors over memory that torch did not allocate."""
+
+import contextlib
+import functools
+import re
+import types
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from shmd_client.torch_glue import cuda as torch_side
+from shmd_client.torch_glue import private as torch_private
+
+_CPU = torch.device("cpu")
+# Quantised types need a scale, and the narrow integers have no layout in memory.
+_UNSUPPORTED = re.compile(r"q.*|u?int[1-7]")
+
+
+def storage_over(memory: npt.NDArray[np.uint8], offset: int, nbytes: int) -> torch.UntypedStorage:
+    """It keeps `memory` alive."""
+    tensor = torch.frombuffer(memory, dtype=torch.uint8, count=nbytes, offset=offset)
+    return tensor.untyped_storage()
+
+
+def private_storage(data: bytearray) -> torch.UntypedStorage:
+    if not data:
+        return torch.UntypedStorage(0)
+    # A clone, since torch can neither resize nor share a storage that it did not allocate.
+    return torch.frombuffer(data, dtype=torch.uint8).clone().untyped_storage()
+
+
+def uninitialised(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    """On the CPU, whatever the default device is."""
+    return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=_CPU)
+
+
+def find_dtype(dtype: Any) -> torch.dtype | None:
+    found: object = dtype
+    if isinstance(dtype, str):
+        found = vars(torch).get(dtype.removeprefix("torch."))
+    elif isinstance(dtype, (np.dtype, type)):
+        with contextlib.suppress(TypeError, ValueError):
+            described = np.dtype(dtype)
+            found = vars(torch).get(described.name) if described.isnative else None
+    if isinstance(found, torch.dtype) and not _UNSUPPORTED.fullmatch(dtype_name(found)):
+        return found
+    return None
+
+
+@functools.cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def tensor_over(
+    storage: torch.UntypedStorage,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] = (),
+    offset: int = 0,
+) -> torch.Tensor:
+    """Without strides, a contiguous one. `offset` counts elements."""
+    if storage.device.type == "cuda":
+        strides = strides or torch.empty(shape, device="meta").stride()
+        return torch_side.tensor_over(storage, dtype, shape, strides, offset)
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+
+
+def view(
+    over: torch.UntypedStorage,
+    offset: int,
+    dtype: torch.dtype | str,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    conjugated: bool = False,
+    negated: bool = False,
+    requires_grad: bool = False,
+) -> torch.Tensor:
+    """Unlike torch's rebuilders, it gives the process no context on the tensor's GPU."""
+    element = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    result = tensor_over(over, element, shape, strides, offset)
+    if conjugated:
+        result = result.conj()
+    if negated:
+        result = torch_private.neg_view(result)
+    return result.requires_grad_() if requires_grad else result
+
+
+def restore(tensor: torch.Tensor, requires_grad: bool, parameter: bool) -> torch.Tensor:
+    if parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def sparse(layout: torch.layout, parts: tuple[Any, ...], requires_grad: bool) -> torch.Tensor:
+    # torch's own function adds each result to a global list, which would hold the segment for good.
+    options: dict[str, Any] = {"check_invariants": False, "device": parts[0].device}
+    with torch.no_grad():
+        if layout == torch.sparse_coo:
+            result = torch.sparse_coo_tensor(*parts[:3], is_coalesced=parts[3], **options)
+        else:
+            result = torch.sparse_compressed_tensor(*parts, layout=layout, **options)
+    return result.requires_grad_() if requires_grad else result
+
+
+def bytes_of(storage: torch.UntypedStorage, offset: int, nbytes: int) -> torch.Tensor:
+    return tensor_over(storage, torch.uint8, (nbytes,), (1,), offset if nbytes else 0)
+
+
+def host_bytes(storage: torch.UntypedStorage, offset: int, nbytes: int) -> npt.NDArray[np.uint8]:
+    """The memory itself if it is the CPU's, and a copy if it is a GPU's."""
+    if storage.device != _CPU or not nbytes:
+        return bytes_of(storage, offset, nbytes).cpu().numpy()
+    # Not through `Tensor.numpy`, after which the caller's storage could never be resized.
+    data = storage.data_ptr() + offset, False
+    interface = {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": data}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=storage))
