@@ -46,7 +46,7 @@ def test_an_array_holds_its_name_and_a_read_only_one_is_not_writeable(client):
 def test_a_dtype_that_only_numpy_has(client, dtype):
     array = client.acquire_array("x", 2, dtype)
     assert array.dtype == client.attach_array("x").dtype == np.dtype(dtype)
-    with pytest.raises(shmd.Mismatch, match=r"which torch .* lacks"):
+    with pytest.raises(shmd.Mismatch, match=r"which torch lacks"):
         client.attach("x")
 
 
