@@ -10,7 +10,7 @@ import os
 import shlex
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 from google.protobuf.message import Message
@@ -19,7 +19,7 @@ from shmd_client import process
 from shmd_client.link.discovery import find_daemon, nobody_listens, start_daemon
 from shmd_client.link.presence import Presence, describe_this_process
 from shmd_client.link.rpc import FIRST_CHECK, Check, GrpcConnection
-from shmd_client.link.sockets import DescriptorConnection, Silence, Socket, Use
+from shmd_client.link.sockets import Descriptor, DescriptorConnection, Silence, Socket, Use
 from shmd_client.process import greenlets
 from shmd_client.process.interrupts import if_free
 from shmd_protos import errors
@@ -130,6 +130,167 @@ class Link:
         while not (presence := self._presence):
             self._retry(self._greet, PATIENCE)
         return presence
+
+    def open(self, wanted: pb.AcquireRequest, readonly: bool, use: Use[T]) -> T:
+        """Gets a name that is ready. It never waits or claims, but answers with no descriptors."""
+        # Filled in place, here and below: keywords and nested messages cost several times as much.
+        request = wire.DescriptorRequest()
+        call = request.open
+        call.acquire.CopyFrom(wanted)
+        call.readonly = readonly
+        return self.exchange(request, use, timeout=wanted.wait)
+
+    def acquire(
+        self,
+        wanted: pb.AcquireRequest,
+        request_id: str,
+        use: Use[T],
+        *,
+        readonly: bool = False,
+        zeros: bool = False,
+        ask_first: bool = False,
+        cgroups: Sequence[int] = (),
+        wait_filling: float | None = None,
+        remind: Callable[[], object] | None = None,
+    ) -> T:
+        """Gets a name, waits for it or claims it. `remind` is called every few seconds of a wait.
+
+        `wait_filling` takes the place of the one in `wanted`, which is left as it is.
+        """
+        submission = pb.Submission()
+        call = submission.acquire
+        call.CopyFrom(wanted)
+        call.request_id, call.zeros, call.ask_first = request_id, zeros, ask_first
+        if wait_filling is not None:
+            call.wait_filling = wait_filling
+        submission.readonly = readonly
+        if cgroups:
+            submission.cgroups.extend(cgroups)
+        return self.submit(submission, use, remind)
+
+    def allocate(
+        self,
+        spec: pb.Spec,
+        request_id: str,
+        use: Use[T],
+        *,
+        recycle: bool = False,
+        parent: int = 0,
+        generation: int = 0,
+        ask_first: bool = False,
+        cgroups: Sequence[int] = (),
+    ) -> T:
+        """Makes a segment with no name."""
+        submission = pb.Submission()
+        call = submission.allocate
+        call.spec.CopyFrom(spec)
+        call.request_id, call.recycle, call.ask_first = request_id, recycle, ask_first
+        call.parent, call.generation = parent, generation
+        if cgroups:
+            submission.cgroups.extend(cgroups)
+        return self.submit(submission, use)
+
+    def reuse(self, spec: pb.Spec, use: Use[T]) -> T:
+        """Makes a segment of this process's cached pages, or answers with no descriptors."""
+        request = wire.DescriptorRequest()
+        request.reuse.spec.CopyFrom(spec)
+        return self.exchange(request, use)
+
+    def redeem(
+        self, segment: int, use: Use[T], ticket: str = "", readonly: bool = False, pin: bool = False
+    ) -> T:
+        """Gets a segment and ends its ticket. With no ticket, something else must be keeping it."""
+        request = wire.DescriptorRequest()
+        call = request.redeem
+        call.segment, call.ticket, call.readonly, call.pin = segment, ticket, readonly, pin
+        return self.exchange(request, use)
+
+    def redeem_mapped(
+        self, segment: int, ticket: str = "", readonly: bool = False, pin: bool = False
+    ) -> None:
+        """As `redeem`, for a segment that this process has mapped, and so needs no lease on."""
+        request = wire.DescriptorRequest()
+        call = request.redeem
+        call.segment, call.ticket, call.readonly, call.pin = segment, ticket, readonly, pin
+        call.mapped = True
+        self.exchange(request, ignore_reply)
+
+    def file_of(self, segment: int) -> Descriptor:
+        """A writable lease on a CPU segment that something else is keeping. Close it."""
+        return self.redeem(segment, lambda _, descriptors: Descriptor(descriptors[0]))
+
+    def lend(self, segment: int, ticket: str, parent: int = 0) -> None:
+        """Makes a ticket that holds the segment. It ends with the segment `parent`, if given."""
+        request = wire.DescriptorRequest()
+        call = request.lend
+        call.segment, call.ticket, call.parent = segment, ticket, parent
+        self.exchange(request, ignore_reply)
+
+    def end_ticket(self, ticket: str) -> None:
+        """As `abandon`, but it raises if the daemon cannot be told now."""
+        self.call("Remove", pb.RemoveRequest(abandon=ticket), pb.RemoveReply)
+
+    def publish_claim(self, segment: int, claim: str, request_id: str) -> None:
+        """Points a claimed name at the segment. A repeat with the same id is harmless."""
+        request = wire.DescriptorRequest()
+        call = request.publish
+        call.request_id, call.segment, call.claim = request_id, segment, claim
+        self.exchange(request, ignore_reply)
+
+    def publish_generation(self, segment: int, parent: int, generation: int, history: int) -> int:
+        """Makes the segment a generation of `parent`, the next if 0. Returns its number."""
+        request = wire.DescriptorRequest()
+        call = request.publish
+        call.request_id, call.segment, call.parent = new_id(), segment, parent
+        call.generation, call.history = generation, history
+        return self.exchange(request, lambda reply, _: reply.published.generation)
+
+    def grow(self, segment: int, charged: int) -> None:
+        """Raises a sparse segment's charge to so many bytes, which the caller may then back."""
+        call = wire.Grow(segment=segment, charged=charged)
+        self.exchange(wire.DescriptorRequest(grow=call), ignore_reply)
+
+    def protect(self, segment: int, unevictable: bool = True) -> None:
+        """Keeps a segment, and those that keep it, from being evicted, or allows that again."""
+        call = wire.Protect(segment=segment, unevictable=unevictable)
+        self.exchange(wire.DescriptorRequest(protect=call), ignore_reply)
+
+    def trim(self) -> None:
+        """Has the daemon free the pages that it has cached for this user."""
+        self.exchange(wire.DescriptorRequest(trim=wire.Trim()), ignore_reply)
+
+    def remove(
+        self,
+        name: str,
+        *,
+        missing_ok: bool = False,
+        only_segment: int = 0,
+        above: int | None = None,
+        uid: int | None = None,
+    ) -> bool:
+        """Drops a name, or only its generations `above` a number. Returns whether it was there."""
+        request = pb.RemoveRequest(
+            request_id=new_id(),
+            name=name,
+            missing_ok=missing_ok,
+            only_segment=only_segment,
+            above=above,
+            uid=uid,
+        )
+        return self.call("Remove", request, pb.RemoveReply).removed
+
+    def status(self) -> pb.StatusReply:
+        return self.call("Status", pb.StatusRequest(), pb.StatusReply)
+
+    def entries(self, prefix: str = "") -> Iterator[pb.Entry]:
+        """This user's segments, or for root everyone's. Unnamed ones match only the prefix ""."""
+        request = pb.ListRequest(prefix=prefix)
+        while True:
+            reply = self.call("List", request, pb.ListReply)
+            yield from reply.entries
+            if not reply.next_page_token:
+                return
+            request.page_token = reply.next_page_token
 
     def call(self, method: str, request: Message, reply: type[M]) -> M:
         """A gRPC call that the daemon answers at once."""

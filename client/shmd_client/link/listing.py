@@ -53,7 +53,7 @@ class PoolInfo:
 
 
 def status(link: Link) -> pb.StatusReply:
-    return link.call("Status", pb.StatusRequest(), pb.StatusReply)
+    return link.status()
 
 
 def pools(reply: pb.StatusReply) -> list[PoolInfo]:
@@ -61,13 +61,7 @@ def pools(reply: pb.StatusReply) -> list[PoolInfo]:
 
 
 def entries(link: Link, prefix: str) -> Iterator[pb.Entry]:
-    request = pb.ListRequest(prefix=prefix)
-    while True:
-        reply = link.call("List", request, pb.ListReply)
-        yield from reply.entries
-        if not reply.next_page_token:
-            return
-        request.page_token = reply.next_page_token
+    return link.entries(prefix)
 
 
 def segments(link: Link, prefix: str) -> list[SegmentInfo]:

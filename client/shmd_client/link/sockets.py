@@ -4,12 +4,12 @@ import contextlib
 import errno
 import math
 import socket
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from shmd_client import native, process
 from shmd_client.process import greenlets
+from shmd_client.process.clock import Deadline
 from shmd_protos import errors
 from shmd_protos.address import DESCRIPTOR_SOCKET, Address, peer_of
 from shmd_protos.framing import parse_reply, send_packet
@@ -77,10 +77,10 @@ class Socket:
         # In slices, because a signal that lands on another thread, or just before the call, does
         # not interrupt poll. Python runs its handler between two of them.
         while left > 0:
-            began = time.monotonic()
-            if self._poll.poll(math.ceil(1000 * min(left, _SLICE))):
+            part = Deadline(min(left, _SLICE))
+            if self._poll.poll(math.ceil(1000 * part.left)):
                 return
-            if (took := time.monotonic() - began) < _SLICE + _STALL:
+            if (took := part.spent) < _SLICE + _STALL:
                 left -= took
             else:
                 # The daemon may have been suspended with us, and needs time to wake. Less each

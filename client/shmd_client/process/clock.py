@@ -1,9 +1,11 @@
-"""The client's one clock, and deadlines on it. Tests replace `now` to drive time."""
+"""The client's one clock, and deadlines on it. Tests replace `now` and `real` to drive time."""
 
 import time
 from collections.abc import Callable
 
 now: Callable[[], float] = time.monotonic
+# How long a call must block for so many seconds to pass on this clock.
+real: Callable[[float], float] = float
 
 
 class Deadline:
@@ -20,8 +22,8 @@ class Deadline:
 
     @property
     def left(self) -> float:
-        """Never below 0."""
-        return max(self.seconds - self.spent, 0.0)
+        """The timeout for a call that is to block until then. Never below 0."""
+        return real(max(self.seconds - self.spent, 0.0))
 
     @property
     def expired(self) -> bool:
