@@ -4,6 +4,9 @@ import shlex
 
 from shmd_protos.names import IMAGE_KIND, LABEL_KIND
 
+# For a failure that a sandbox, a security policy or a setuid launcher may be behind.
+SEE_DOCTOR = "Run `shmd doctor` in the same way as this program to find the cause."
+
 # The kinds that a process holds until `close()`, even when it keeps no handle.
 _CLOSED = ("barrier", "cache", "channel", "counter", "event", "lock", "queue")
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from shmd_client.adapters import tensors
+from shmd_client.memory import marking
 from shmd_client.pickling.reducers import ByReference, abandoning_on_failure, may_have_buffers
 from shmd_client.pickling.walker import is_array_kind
 
@@ -85,7 +86,7 @@ def _teach_loky(module: Any) -> None:
 
 # pathos uses multiprocess's pickler, and Celery billiard's. torch's own asks `is_shared()`.
 _LIBRARIES: dict[str, Callable[[Any], object]] = {
-    "torch": lambda module: importlib.import_module("shmd_client.memory.marking"),
+    "torch": lambda module: marking.patch_storages(),
     "multiprocessing.reduction": lambda module: _teach(module.ForkingPickler),
     "multiprocess.reduction": lambda module: _teach(module.ForkingPickler),
     "billiard.reduction": lambda module: _teach(module.ForkingPickler),

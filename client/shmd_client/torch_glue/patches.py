@@ -1,0 +1,140 @@
+"""Every change that shmd makes to another library, and the one way to make it.
+
+docs/patches.md is this table for users. This module imports none of the libraries.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from shmd_protos.errors import ShmdError
+
+
+class Patch(NamedTuple):
+    when: str
+    why: str
+    # A name that ends in ".*" stands for any attribute of that class.
+    names: list[str]
+
+
+def _each(owners: str, attributes: str) -> list[str]:
+    return [f"{owner}.{attribute}" for owner in owners.split() for attribute in attributes.split()]
+
+
+_LOKY = "loky.backend.reduction joblib.externals.loky.backend.reduction"
+_PICKLERS = (
+    "multiprocessing.reduction.ForkingPickler multiprocess.reduction.ForkingPickler "
+    "billiard.reduction.ForkingPickler joblib.pool.CustomizablePickler "
+    "loky.backend.reduction.CustomizablePickler "
+    "joblib.externals.loky.backend.reduction.CustomizablePickler"
+)
+
+TABLE = [
+    Patch("import torch", 'register the "shmd" backend', ["torch.distributed.Backend"]),
+    Patch("first Client", "patch the libraries that are imported later", ["sys.meta_path"]),
+    Patch(
+        "first Client",
+        "tell torch that a storage over a segment is shared already",
+        _each("torch.UntypedStorage", "is_shared share_memory_ new __reduce__"),
+    ),
+    Patch(
+        "first Client",
+        "send what is in a segment by reference, and take that back if the send fails",
+        _each(_PICKLERS, "reducer_override dump shmd_guest")
+        + _each(_LOKY, "dump")
+        + _each("multiprocessing multiprocess billiard", "connection.Connection.send"),
+    ),
+    Patch(
+        "first GPU or pinned segment",
+        "make no driver call while a CUDA graph is being captured",
+        _each("torch.cuda.CUDAGraph torch.accelerator.Graph", "capture_begin capture_end"),
+    ),
+    Patch(
+        "first GPU segment, under cudaMallocAsync",
+        "that allocator asserts on memory that is not its own",
+        ["torch.Tensor.record_stream"],
+    ),
+    Patch(
+        "in a rank of shmd.spawn",
+        "these would use GPU 0 before the rank has chosen its own",
+        ["torch.cuda.Stream.__new__", "torch.Tensor.pin_memory"],
+    ),
+    Patch(
+        "in a worker of shmd.DataLoader",
+        "collate straight into a segment",
+        [
+            "torch.UntypedStorage._new_shared",
+            "torch.utils.data._utils.collate.default_collate_fn_map",
+        ],
+    ),
+    Patch(
+        'first "shmd" group',
+        "give NCCL the GPU tensors of batch_isend_irecv, and keep the Work of a Join alive",
+        [
+            "torch.distributed.distributed_c10d._check_p2p_op_list",
+            "torch.distributed.algorithms.join.Join.notify_join_context",
+        ],
+    ),
+    Patch(
+        'first "shmd" group, with torch 2.6',
+        "that release neither shuts down a group written in Python nor keeps its Work",
+        ["torch.distributed.distributed_c10d._shutdown_backend", "torch.distributed.Work.*"],
+    ),
+    Patch(
+        "first checkpoint, before torch 2.8",
+        "let a group without rank 0 save",
+        ["torch.distributed.checkpoint.utils._DistWrapper.__init__"],
+    ),
+    Patch(
+        "first Lightning CheckpointIO",
+        "have a checkpoint on disk before Lightning looks for it",
+        _each(
+            "lightning.pytorch pytorch_lightning",
+            "Trainer.save_checkpoint callbacks.ModelCheckpoint.file_exists",
+        ),
+    ),
+]
+NAMES = frozenset(name for patch in TABLE for name in patch.names)
+
+
+def wrap(name: str, replace: Callable[[Any], Any], *, owner: object = None) -> None:
+    """Set the attribute `name` to `replace(theirs)`. Its module must have been imported.
+
+    A plain function takes on the name and docstring of the one that it replaces. Outside torch,
+    `theirs` is None if there is no such attribute yet. Pass `owner` for a class that `name` does
+    not lead to, because the library makes it at run time.
+    """
+    path, _, attribute = name.rpartition(".")
+    if f"{path}.*" not in NAMES:
+        _check(name)
+    owner = owner or _find(path)
+    theirs = _find(name) if name.startswith("torch.") else getattr(owner, attribute, None)
+    ours = replace(theirs)
+    if inspect.isfunction(ours) and theirs is not None and ours is not theirs:
+        functools.update_wrapper(ours, theirs)
+    setattr(owner, attribute, ours)
+
+
+def in_place(name: str) -> Any:
+    """A list, dict or registry of the table, for the caller to add to."""
+    _check(name)
+    return _find(name)
+
+
+def _check(name: str) -> None:
+    if name not in NAMES:
+        raise LookupError(f"{name} is not in the table of {__name__}. List it there first.")
+
+
+def _find(name: str) -> Any:
+    if module := sys.modules.get(name):
+        return module
+    path, _, attribute = name.rpartition(".")
+    if not (path and hasattr(owner := _find(path), attribute)):
+        raise ShmdError(
+            f"shmd must patch {name}, which is not there. Upgrade shmd, or use a release of that "
+            "library that has it."
+        )
+    return getattr(owner, attribute)
