@@ -10,6 +10,7 @@ import hypothesis
 import pytest
 
 from tests.harness.daemon import Daemon
+from tests.harness.lending import Lender
 from tests.harness.programs import NoDaemon
 from tests.harness.rank import Rank
 
@@ -26,6 +27,8 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # A shell starts a background job with SIGINT ignored, which every process of a test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+_lender = Lender()
+
 
 def pytest_collection_modifyitems(items):
     # So that a rank can run a test module's functions without importing that module.
@@ -34,6 +37,14 @@ def pytest_collection_modifyitems(items):
     # Hundreds of tests collect garbage, which would spend 0.2 s on imported modules each time.
     gc.collect()
     gc.freeze()
+
+
+def pytest_runtest_logfinish():
+    _lender.take_back()
+
+
+def pytest_sessionfinish():
+    _lender.close()
 
 
 @pytest.fixture
@@ -56,9 +67,12 @@ def _shared_daemon():
 
 
 @pytest.fixture
-def daemon(start_daemon):
-    """A daemon that has seen nothing else."""
-    return start_daemon()
+def daemon():
+    """A daemon that is as good as new, and that the test may do anything to."""
+    loan = _lender.lend()
+    yield loan
+    print(log := loan.log())  # pytest shows it if the test failed
+    assert "Traceback" not in log
 
 
 @pytest.fixture(scope="module")

@@ -29,6 +29,18 @@ def _segments_of(pid):
     return found
 
 
+def sum_samples(scrape, name, labels):
+    """None if no sample has these labels."""
+    lines = "".join(line for line in scrape.splitlines(keepends=True) if line.startswith(name))
+    values = [
+        sample.value
+        for family in text_string_to_metric_families(lines)
+        for sample in family.samples
+        if sample.name == name and labels.items() <= sample.labels.items()
+    ]
+    return sum(values) if values else None
+
+
 class Daemon:
     """`shmd serve` in a folder of its own. `prefix` is a command to run it under."""
 
@@ -91,10 +103,15 @@ class Daemon:
         return self
 
     def __exit__(self, *exception):
+        log = self.remove()
+        assert "Traceback" not in log, log
+
+    def remove(self):
+        """Stops it and deletes its folder. Returns its log."""
         self.stop()
         log = self.log()
         shutil.rmtree(self.root)
-        assert "Traceback" not in log, log
+        return log
 
     @property
     def env(self):
@@ -121,10 +138,10 @@ class Daemon:
         command = [*prefix, *SHMD, *arguments]
         return subprocess.run(command, env=self.env, capture_output=True, text=True, timeout=60)
 
-    def status(self):
+    def status(self, patience=float("inf")):
         """Without saying hello, so that looking adds no client."""
         with contextlib.closing(GrpcConnection(Address(self.address))) as connection:
-            return pb.StatusReply.FromString(connection.call("Status", b"", "", float("inf"), None))
+            return pb.StatusReply.FromString(connection.call("Status", b"", "", patience, None))
 
     def used(self):
         return sum(pool.used for pool in self.status().pools)
@@ -136,14 +153,9 @@ class Daemon:
 
     def metric(self, name, **labels):
         """The sum of the samples with these labels."""
-        samples = [
-            sample.value
-            for family in text_string_to_metric_families(self.scrape())
-            for sample in family.samples
-            if sample.name == name and labels.items() <= sample.labels.items()
-        ]
-        assert samples, f"no {name} with {labels}"
-        return sum(samples)
+        total = sum_samples(self.scrape(), name, labels)
+        assert total is not None, f"no {name} with {labels}"
+        return total
 
     def open_segments(self):
         """How many segment descriptors the keeper and the server have, as the kernel sees it."""
