@@ -10,11 +10,10 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypeVar
 
-from shmd_client import native, process
+from shmd_client import native
 from shmd_client.cache.growth import Growth
-from shmd_client.link.link import Link
 from shmd_client.memory.mapping import SegmentMapping
-from shmd_client.pickling import cache_values
+from shmd_client.pickling import cache_values, handle
 from shmd_client.pickling.handle import Handle
 from shmd_client.process import libc
 from shmd_protos.advice import removal
@@ -33,10 +32,6 @@ Key = SupportsIndex | str | bytes | tuple[SupportsIndex | str | bytes, ...]
 _MAX_CAPACITY = 16 << 40
 # Words of the header: a CachedDataset's length plus one, and the openers that have been warned.
 _LENGTH, _WARNED, _WARNED_WORDS = 16, 24, 61
-
-# A Handle is held by its name alone, and several versions of a cache may be open under one. They
-# are held here too, by the spec's note, which is the version.
-_held: dict[tuple[Link, str], dict[bytes, SegmentMapping]] = {}
 
 
 class CacheFullWarning(UserWarning):
@@ -87,16 +82,6 @@ class Cache(Handle):
         self._opener = mapping.link.presence.key
         self._warned = False
         self._what = f"A value for {self}"
-        with process.no_fork:
-            _versions_of(mapping).setdefault(segment.spec.note, mapping)
-
-    @classmethod
-    def open(cls, link: Link, request: pb.AcquireRequest, timeout: float) -> "Cache":
-        cache = super().open(link, request, timeout)
-        with process.no_fork:
-            if mapping := cache._mapping:
-                _versions_of(mapping)[mapping.segment.spec.note] = mapping
-        return cache
 
     @classmethod
     def spec_for(cls, capacity: object, variant: str) -> pb.Spec:
@@ -123,15 +108,8 @@ class Cache(Handle):
     def close(self) -> None:
         """Let go. The cache lives on while another handle, process or `keep` holds it."""
         closed: Any = _Closed(str(self))
-        with process.no_fork:
-            self._table = self._growth = closed
-            if mapping := self._mapping:
-                versions, version = _versions_of(mapping), mapping.segment.spec.note
-                if versions.get(version) is mapping:
-                    del versions[version]
-                if not versions:
-                    let_go(mapping.link, self.name)
-            super().close()
+        self._table = self._growth = closed
+        super().close()
 
     def __contains__(self, key: Key) -> bool:
         return self._table.has(key)
@@ -193,13 +171,7 @@ class _Closed:
     find = has = counts = store = _refuse
 
 
-def let_go(link: Link, name: str) -> None:
-    """After `remove`: from now on only handles keep its versions in this process."""
-    _held.pop((link, name), None)
-
-
-def _versions_of(mapping: SegmentMapping) -> dict[bytes, SegmentMapping]:
-    return _held.setdefault((mapping.link, mapping.segment.name), {})
+let_go = handle.let_go
 
 
 def _first_piece(capacity: int) -> int:

@@ -1,10 +1,8 @@
-"""A named object that this process holds until `close()` or exit."""
+"""Named objects that this process holds until `close()`, `remove` or exit, and their handles."""
 
 import itertools
-import time
 import weakref
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections import defaultdict
 from typing import Any, ClassVar, TypeVar
 
 from shmd_client import process
@@ -14,6 +12,7 @@ from shmd_client.link.link import Link
 from shmd_client.memory import arguments, segments
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.pickling.reducers import reduce_mapping
+from shmd_client.process import clock
 from shmd_protos.errors import DaemonUnavailable, InvalidRequest, Mismatch, NotFound
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -22,20 +21,44 @@ H = TypeVar("H", bound="Handle")
 # How long a handle in use goes without looking for a replaced daemon.
 _TRUST_SECONDS = 0.25
 
-# Holds each object until `close()`. Otherwise `client.counter("n").add()`, which keeps no handle,
-# would free the counter at once.
-_held: dict[tuple[Link, str], SegmentMapping] = {}
-# For each kind that has a RECENT: what `_held` has of it, least recently opened first.
-_recent: defaultdict[str, dict[tuple[Link, str], "_Use"]] = defaultdict(dict)
-_opens: Counter[str] = Counter()
-_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+# By name, and then by link and variant. Without this table `client.counter("n").add()`, which keeps
+# no handle, would free the counter at once.
+_held: dict[str, dict[tuple[Link, str], SegmentMapping]] = {}
+# The handles of each mapping that have not been closed.
+_handles: "weakref.WeakKeyDictionary[SegmentMapping, weakref.WeakSet[Handle]]"
+_handles = weakref.WeakKeyDictionary()
+# For each kind that has a RECENT: how many of that kind this process had opened when it last saw
+# each name in use. The oldest comes first.
+_recent: defaultdict[str, dict[tuple[Link, str], int]] = defaultdict(dict)
 
 
-@dataclass
-class _Use:
-    # How many of its kind this process had opened when it was last seen in use.
-    seen: int = 0
-    handles: "weakref.WeakSet[Handle]" = field(default_factory=weakref.WeakSet)
+def hold(link: Link, name: str, variant: str, mapping: SegmentMapping) -> None:
+    """Keep the mapping until `let_go`, in place of any other of that name and variant."""
+    with process.no_fork:
+        _held.setdefault(name, {})[link, variant] = mapping
+
+
+def held(link: Link, name: str, variant: str = "") -> SegmentMapping | None:
+    return _held.get(name, {}).get((link, variant))
+
+
+def let_go(link: Link, name: str) -> None:
+    """For `remove`: from now on only handles and arrays keep the name's segments here."""
+    for (through, _), mapping in _held.get(name, {}).copy().items():
+        if through is link:
+            _release(name, mapping)
+            if mapping.forgotten:
+                mapping.mark = None
+
+
+def _release(name: str, mapping: SegmentMapping) -> None:
+    """Under every link, since two paths to one daemon give the same mapping."""
+    with process.no_fork:
+        entries = _held.get(name, {})
+        for key in [key for key, other in entries.copy().items() if other is mapping]:
+            entries.pop(key, None)
+        if not entries:
+            _held.pop(name, None)
 
 
 class Handle:
@@ -56,12 +79,15 @@ class Handle:
         self.timeout = timeout
         self._mapping: SegmentMapping | None = mapping
         self._trusted_until = 0.0
+        # A cache's note is its variant. Other kinds have neither.
+        link, variant = mapping.link, mapping.segment.spec.note.decode()
         with process.no_fork:
-            _handles.add(self)
+            _handles.setdefault(mapping, weakref.WeakSet()).add(self)
             # An unpickled handle may be of a name since removed, and must not displace the new one.
-            _held.setdefault((mapping.link, self.name), mapping)
+            if not held(link, self.name, variant):
+                hold(link, self.name, variant, mapping)
             if self.RECENT:
-                self._let_go_of_old_ones((mapping.link, self.name), self.RECENT)
+                self._let_go_of_old_ones(link, self.RECENT)
 
     @classmethod
     def spec(cls, nbytes: int, **parameters: object) -> pb.Spec:
@@ -74,20 +100,18 @@ class Handle:
     def open(cls: type[H], link: Link, request: pb.AcquireRequest, timeout: float) -> H:
         """`timeout` is the client's, for waits that are given none."""
         try:
-            mapping = _held[link, request.name] = segments.obtain(link, request)
+            mapping = segments.obtain(link, request)
         except DaemonUnavailable as error:
-            old = _held.get((link, request.name))
-            if not (marks.is_refusal(error) and old and old.forgotten):
-                raise
-            # The name may have been of another kind, whose state this class cannot read.
-            if old.segment.spec.kind != cls.KIND:
-                raise
-            if cls._is_owned(old):
-                return cls(old, timeout)  # which is the only way to release it
-            # With no handle to close, it would otherwise keep its name from use for good.
-            if not cls._has_state(old) and not _is_open(old):
-                let_go(link, request.name)
+            # The name may be refused because this very process holds it from a lost daemon.
+            old = held(link, request.name, request.variant) if marks.is_refusal(error) else None
+            if old and old.forgotten and old.segment.spec.kind == cls.KIND:
+                if cls._is_owned(old):
+                    return cls(old, timeout)  # which is the only way to release it
+                # With no handle to close, it would otherwise keep its name from use for good.
+                if not (cls._has_state(old) or _handles.get(old)):
+                    let_go(link, request.name)
             raise
+        hold(link, request.name, request.variant, mapping)
         return cls(mapping, timeout)
 
     @property
@@ -96,7 +120,7 @@ class Handle:
         mapping = self._mapping
         if mapping is None:
             raise InvalidRequest(f"{self} is closed. Open it again with client.{self.KIND}().")
-        if time.monotonic() > self._trusted_until:
+        if clock.now() > self._trusted_until:
             self._revalidate(mapping)
         return mapping
 
@@ -108,12 +132,14 @@ class Handle:
         """Let go. The object lives on while another handle, process or `keep` holds it."""
         with process.no_fork:
             mapping, self._mapping = self._mapping, None
-            if not mapping or self._is_owned(mapping):
+            if not mapping:
                 return
-            if mapping.forgotten and not _is_open(mapping):
+            _handles[mapping].discard(self)
+            if self._is_owned(mapping):
+                return
+            if mapping.forgotten and not _handles[mapping]:
                 mapping.mark = None  # at once, though a traceback may still have the mapping
-            if _held.get((mapping.link, self.name)) is mapping:
-                del _held[mapping.link, self.name]
+            _release(self.name, mapping)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (type(self), reduce_mapping(self.mapping), self.timeout)
@@ -141,24 +167,22 @@ class Handle:
         """
         return True
 
-    def _let_go_of_old_ones(self, own: tuple[Link, str], keep: int) -> None:
+    def _let_go_of_old_ones(self, link: Link, keep: int) -> None:
         recent = _recent[self.KIND]
-        _opens[self.KIND] += 1
-        recent[own] = use = recent.pop(own, None) or _Use()
-        use.seen = now = _opens[self.KIND]
-        use.handles.add(self)
+        opens = next(reversed(recent.values()), 0) + 1
+        recent.pop((link, self.name), None)
+        recent[link, self.name] = opens
         # Two for the one that was added, so that those in use do not hold up the rest.
-        for key, use in list(itertools.islice(recent.items(), 2)):
-            if now - use.seen < keep:
+        for key, seen in list(itertools.islice(recent.items(), 2)):
+            if opens - seen < keep:
                 return
             recent.pop(key, None)
             # It may have been closed since, and its name taken for another kind.
-            if not (mapping := _held.get(key)) or mapping.segment.spec.kind != self.KIND:
-                continue
-            if self._is_idle(mapping) and not any(handle._mapping for handle in use.handles):
-                _held.pop(key, None)
-            else:
-                recent[key], use.seen = use, now
+            if (mapping := held(*key)) and mapping.segment.spec.kind == self.KIND:
+                if _handles.get(mapping) or not self._is_idle(mapping):
+                    recent[key] = opens
+                else:
+                    _release(key[1], mapping)
 
     def _seconds(self, timeout: float | None) -> float:
         return self.timeout if timeout is None else arguments.parse_timeout(timeout)
@@ -178,22 +202,7 @@ class Handle:
                 f"{self} belonged to a daemon that has been replaced. {advice} it again with "
                 f"client.{self.KIND}(), which gives a new one once its other holders have let go."
             )
-        self._trusted_until = time.monotonic() + _TRUST_SECONDS
-
-
-def held(link: Link, name: str) -> SegmentMapping | None:
-    return _held.get((link, name))
-
-
-def let_go(link: Link, name: str) -> None:
-    """After `remove`: from now on only handles keep the object in this process."""
-    if (old := _held.pop((link, name), None)) and old.forgotten:
-        old.mark = None
-
-
-def _is_open(mapping: SegmentMapping) -> bool:
-    with process.no_fork:
-        return any(handle._mapping is mapping for handle in _handles)
+        self._trusted_until = clock.now() + _TRUST_SECONDS
 
 
 def _parameters(mapping: SegmentMapping) -> dict[str, str]:
@@ -212,7 +221,7 @@ def _rebuild(kind: type[H], reduced: tuple[Any, ...], timeout: float) -> H:
 
 def _distrust_all() -> None:
     with process.no_fork:
-        for handle in _handles:
+        for handle in itertools.chain(*_handles.values()):
             handle._trusted_until = 0.0
 
 

@@ -1,6 +1,5 @@
 import pytest
 
-from shmd_client.cache import cache
 from shmd_client.pickling import handle
 
 
@@ -8,4 +7,3 @@ from shmd_client.pickling import handle
 def _let_go_of_caches():
     yield
     handle._held.clear()
-    cache._held.clear()

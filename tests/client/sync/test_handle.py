@@ -51,6 +51,16 @@ def test_it_is_held_until_closed(client, kind):
         USE[kind](handle)
 
 
+@pytest.mark.parametrize("end", ["close", "remove"])
+def test_it_is_let_go_whichever_path_to_the_daemon_opened_it(client, tmp_path, end):
+    (mount := tmp_path / "mount").symlink_to(client.address)
+    client.counter("x").add()
+    with shmd.Client(mount, namespace=client.namespace) as other:
+        other.counter("x")
+        other.counter("x").close() if end == "close" else other.remove("x")
+        wait_for(lambda: not names(client))
+
+
 def test_closing_one_handle_leaves_another_usable(client):
     first, second = client.counter("x"), client.counter("x")
     first.add()
