@@ -242,7 +242,7 @@ def verify(job, excused):
     assert left == ["id"], f"a write left files behind: {left}"
     segments = job.daemon.client().list()
     assert sum(s.kind == "checkpoint" for s in segments) <= 3 * (RANKS + 1), "memory has leaked"
-    assert not any(s.kind == "checkpoint guard" for s in segments), "a step is kept for ever"
+    assert not any(s.unevictable for s in segments), "a step is kept for ever"
 
 
 def main():

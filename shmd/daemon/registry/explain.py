@@ -225,7 +225,9 @@ def missing(user: User, name: str, now: float) -> str:
 
 
 def _waits_for_disk(segment: Segment) -> bool:
-    """A checkpoint's label has a guard that keeps it, until its part has been written."""
+    """A checkpoint's label is protected until its part is written. 0.3.0 gave it a guard."""
+    if segment.spec.kind == LABEL_KIND and segment.unevictable and not segment.unnamed:
+        return True
     guards = segment.parents() if segment.spec.kind == LABEL_KIND else [segment]
     return any(guard.spec.kind == GUARD_KIND and not guard.unnamed for guard in guards)
 
@@ -236,9 +238,9 @@ def _why_alive(segment: Segment, now: float) -> str:
     if segment.leases:
         first, more = min(segment.leases, key=pid_of), len(segment.leases) - 1
         return f"held by {segment.user.label(first)}" + (f" and {more} more" if more else "")
-    if segment.keep == math.inf:
-        return "kept forever"
+    marked = ", unevictable" if segment.unevictable else ""
+    if segment.lifetime == math.inf:
+        return f"kept forever{marked}"
     if segment.deadline() > now:
-        marked = ", unevictable" if segment.unevictable else ""
         return f"kept for {format_duration(segment.deadline() - now)} more{marked}"
     return "in transit"

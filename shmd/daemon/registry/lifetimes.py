@@ -225,8 +225,8 @@ class Lifetimes:
                 segment.idle_since = now
                 self.effects.changed[segment] = True
             segment.pool.idle[segment] = None
-            if now < segment.idle_since + segment.keep < math.inf:
-                self.timers.set(segment, segment.idle_since + segment.keep)
+            if now < segment.idle_since + segment.lifetime < math.inf:
+                self.timers.set(segment, segment.idle_since + segment.lifetime)
         return idle
 
     def condemn(

@@ -204,10 +204,11 @@ class Registry(Lifetimes):
             *eviction.of_memory(pool, user, size, short),
         ]
 
-    def protect(self, client: Client, segment_id: int, unevictable: bool) -> None:
+    def protect(self, client: Client, segment_id: int, unevictable: bool, now: float) -> None:
         segment = self.segment_of(client, segment_id)
         segment.unevictable = unevictable
         self.effects.changed[segment] = True
+        self.settle([segment], now, "expired")
 
     def grow(self, client: Client, segment_id: int, charged: int, now: float) -> None:
         segment = self.segment_of(client, segment_id)

@@ -124,11 +124,18 @@ class Segment:
     def state(self) -> str:
         return "filling" if self.claim else "held" if self.leases else "kept"
 
+    @property
+    def lifetime(self) -> float:
+        """How long it outlasts its holders. Protect raises a name's to the most that is allowed."""
+        if self.unevictable and self.name and not (self.unnamed or self.parent):
+            return max(self.keep, self.pool.max_keep)
+        return self.keep
+
     def deadline(self) -> float:
         """When the last of its timers runs out. Meaningful only while it is not held."""
         timers = [bound for bound in self.bounds if isinstance(bound, float)]
-        if self.keep and self.idle_since is not None:
-            timers.append(self.idle_since + self.keep)
+        if self.lifetime and self.idle_since is not None:
+            timers.append(self.idle_since + self.lifetime)
         return max(timers, default=-math.inf)
 
     def is_kept(self, now: float) -> bool:

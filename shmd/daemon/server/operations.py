@@ -189,9 +189,9 @@ class Operations:
         return _DONE
 
     def protect(self, caller: Caller, request: wire.Protect) -> Answer:
-        with self._runtime.transaction():
+        with self._runtime.transaction() as now:
             client = self._runtime.client_for(caller.token)
-            self._registry.protect(client, request.segment, request.unevictable)
+            self._registry.protect(client, request.segment, request.unevictable, now)
         return _DONE
 
     async def list(self, caller: Caller, request: pb.ListRequest) -> pb.ListReply:

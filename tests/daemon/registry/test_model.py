@@ -85,6 +85,7 @@ class Model:
         timed = {t.block for t in self.tickets.values() if t.expires} | {
             n for n, b in self.blocks.items() if n not in held and b.idle_since + b.keep > self.now
         }
+        timed |= {n for n in self.names.values() if self.blocks[n].marked}
         alive = self.reachable(held | (timed - evicted))
         self.blocks = {n: block for n, block in self.blocks.items() if n in alive}
         self.names = {name: n for name, n in self.names.items() if n in alive}
@@ -367,7 +368,8 @@ class Histories(RuleBasedStateMachine):
     @rule(data=st.data(), marked=st.booleans())
     def protect(self, data, marked):
         number = pick(data, self.model.blocks)
-        self.registry.protect(self.client(data, self.model.blocks[number].uid), number, marked)
+        client = self.client(data, self.model.blocks[number].uid)
+        self.registry.protect(client, number, marked, self.model.now)
         self.model.blocks[number].marked = marked
 
     @rule(data=st.data())
