@@ -1,5 +1,6 @@
 import json
 import os
+import runpy
 import socket
 import subprocess
 
@@ -13,8 +14,8 @@ import shmd
 from shmd_protos.framing import send_packet
 from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
-from shmd_protos.v1 import shmd_pb2_grpc
-from tests.harness.needs import need_program
+from tests.harness.needs import need, need_program
+from tests.harness.programs import ROOT
 from tests.harness.wire import Caller
 
 SPEC = pb.Spec(kind="tensor", shape=[2], dtype="uint8", pool="cpu", nbytes=2)
@@ -38,6 +39,13 @@ def caller(module_daemon, channel):
         yield caller
 
 
+def rpc(channel, name):
+    method = pb.DESCRIPTOR.services_by_name["Shmd"].methods_by_name[name]
+    request, reply = (getattr(pb, kind.name) for kind in (method.input_type, method.output_type))
+    make = channel.stream_unary if method.client_streaming else channel.unary_unary
+    return make(f"/shmd.v1.Shmd/{name}", request.SerializeToString, reply.FromString)
+
+
 def code_of(call, *args, **options):
     try:
         call(*args, timeout=20, **options)
@@ -46,8 +54,12 @@ def code_of(call, *args, **options):
     return "OK"
 
 
-def test_a_stock_stub_creates_a_tensor_that_a_client_attaches(module_daemon, channel):
-    stub = shmd_pb2_grpc.ShmdStub(channel)
+def test_a_stock_stub_creates_a_tensor_that_a_client_attaches(module_daemon, channel, tmp_path):
+    python = ROOT / ".tools/protoc/bin/python"
+    need(python.exists(), "the protoc that `make protos` installs")
+    protoc = [python, "-m", "grpc_tools.protoc", "-I.", f"--grpc_python_out={tmp_path}"]
+    subprocess.run([*protoc, "shmd_protos/v1/shmd.proto"], cwd=ROOT / "protos", check=True)
+    stub = runpy.run_path(tmp_path / "shmd_protos/v1/shmd_pb2_grpc.py")["ShmdStub"](channel)
     with Caller(module_daemon.address) as caller:
         options = {"metadata": caller.metadata, "timeout": 20}
         request = pb.AcquireRequest(request_id="1", name="/x", spec=SPEC, create=True)
@@ -65,7 +77,7 @@ def test_a_stock_stub_creates_a_tensor_that_a_client_attaches(module_daemon, cha
 
 
 def submit(channel, *submissions):
-    shmd_pb2_grpc.ShmdStub(channel).Submit(iter(submissions), timeout=20)
+    rpc(channel, "Submit")(iter(submissions), timeout=20)
 
 
 def test_a_submission_is_answered_with_its_lease_on_the_descriptor_socket(module_daemon, channel):
@@ -92,7 +104,7 @@ def test_a_refused_submission_leaves_its_stream_open(module_daemon, channel):
                 replies.append(caller.receive())
 
         replies = []
-        shmd_pb2_grpc.ShmdStub(channel).Submit(one_at_a_time(), timeout=20)
+        rpc(channel, "Submit")(one_at_a_time(), timeout=20)
         assert [(r.code, r.claimed) for r in replies] == [(shmd.NotFound.code, False), (0, False)]
         assert module_daemon.client().attach("/z", timeout=0).tolist() == [0, 0]
 
@@ -108,7 +120,7 @@ def test_a_stock_stub_finds_an_errors_fields_in_the_trailers(channel, caller):
     request = pb.AllocateRequest(request_id="vast", spec=SPEC)
     request.spec.nbytes = 1 << 60
     with pytest.raises(grpc.RpcError) as caught:
-        shmd_pb2_grpc.ShmdStub(channel).Allocate(request, metadata=caller.metadata, timeout=20)
+        rpc(channel, "Allocate")(request, metadata=caller.metadata, timeout=20)
     fields = pb.ErrorFields.FromString(dict(caught.value.trailing_metadata())["shmd-error-bin"])
     assert 0 < fields.free < fields.needed == 1 << 60
 
@@ -146,16 +158,15 @@ def test_a_holder_can_neither_resize_a_segment_nor_write_through_a_readonly_leas
 
 
 def test_an_acquire_that_arrives_after_it_was_given_up_is_refused(channel, caller):
-    stub = shmd_pb2_grpc.ShmdStub(channel)
-    stub.Remove(pb.RemoveRequest(abandon="late"), metadata=caller.metadata, timeout=20)
+    rpc(channel, "Remove")(pb.RemoveRequest(abandon="late"), metadata=caller.metadata, timeout=20)
     request = pb.AcquireRequest(request_id="late", name="/late", spec=SPEC, create=True)
-    assert code_of(stub.Acquire, request, metadata=caller.metadata) == "INVALID_ARGUMENT"
+    assert code_of(rpc(channel, "Acquire"), request, metadata=caller.metadata) == "INVALID_ARGUMENT"
 
 
 def test_a_stock_deadline_ends_a_wait(module_daemon, channel, caller):
     request = pb.AcquireRequest(request_id="waits", name="/never", wait=float("inf"))
     with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
-        shmd_pb2_grpc.ShmdStub(channel).Acquire(request, metadata=caller.metadata, timeout=0.2)
+        rpc(channel, "Acquire")(request, metadata=caller.metadata, timeout=0.2)
     module_daemon.wait_for_waiters(0)
 
 
