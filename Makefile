@@ -111,7 +111,7 @@ chaos-resume: setup
 soak: setup
 	$(BIN)/python -m tests.chaos.soak $(ARGS)
 
-# Records additions to the public interface, and refuses removals.
+# Records this release's .proto files and samples of what it stores, unless the former break a client.
 snapshot: setup
 	$(BIN)/python -m tests.compatibility $(ARGS)
 

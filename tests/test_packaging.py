@@ -1,6 +1,5 @@
 """shmd runs from an installed copy, outside the checkout."""
 
-import importlib.metadata
 import re
 import shutil
 import subprocess
@@ -8,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from hatchling.metadata.core import ProjectMetadata
 from packaging.requirements import Requirement
 
 from tests.harness.environment import borrowing_environment
@@ -15,6 +15,10 @@ from tests.harness.needs import need
 from tests.harness.programs import EXAMPLES, ROOT, run, torchrun
 
 INSTALL = ["-m", "pip", "install", "--quiet", "--no-index", "--no-build-isolation"]
+
+
+def dependencies():
+    return map(Requirement, ProjectMetadata(str(ROOT), None).core_raw_metadata["dependencies"])
 
 
 def wheel(folder):
@@ -51,14 +55,14 @@ def test_the_example_runs_from_a_clean_install(source, tmp_path, no_daemon):
 
 def test_the_list_without_torch_has_every_other_dependency():
     listed = (ROOT / "deploy/requirements-no-torch.txt").read_text().splitlines()[1:]
-    declared = set(map(Requirement, importlib.metadata.requires("shmd")))
+    declared = set(dependencies())
     assert [missing.name for missing in declared ^ set(map(Requirement, listed))] == ["torch"]
 
 
 def test_the_oldest_end_has_the_lower_bound_of_every_dependency():
     lines = (ROOT / "requirements-oldest.txt").read_text().splitlines()
     pinned = dict(line.split("==") for line in lines if "==" in line)
-    for declared in map(Requirement, importlib.metadata.requires("shmd")):
+    for declared in dependencies():
         (bound,) = declared.specifier
         # A bound of 12.535 is met by its first release, whatever the third number of that is.
         assert f"{pinned.pop(declared.name)}.".startswith(f"{bound.version}."), declared

@@ -4,8 +4,10 @@ import contextlib
 import functools
 import math
 import os
+import resource
 import signal
 import statistics
+import subprocess
 import tempfile
 import threading
 import time
@@ -13,8 +15,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.measure import Row, duration, medians, within
-from tests.harness.daemon import Daemon
+from tests.harness.daemon import SHMD, Daemon
+from tests.harness.programs import ROOT
 from tests.harness.rank import Rank
+from tests.harness.release import check_out, importing_from
 
 MANY = 10_000
 MASS = 8000
@@ -32,6 +36,7 @@ def rows() -> Iterator[Row]:
         yield from cleanup(daemon)
         yield from idle(daemon)
         yield keeper_cost(daemon)
+        yield from commands(daemon)
     with Daemon() as few, Daemon() as many, contextlib.ExitStack() as stack:
         for daemon, count in ((few, 10), (many, MANY)):
             stack.enter_context(contextlib.closing(Rank(daemon.address))).run(fill, count)
@@ -82,6 +87,23 @@ def idle(daemon: Daemon) -> Iterator[Row]:
     work = "Idle keeper and server"
     yield Row(f"{work}, resident", f"{resident:.0f} MiB", "", "", "< 100 MiB", resident < 100)
     yield Row(f"{work}, share of a core", f"{share:.3%}", "", "", "< 0.1%", share < 0.001)
+
+
+def commands(daemon: Daemon) -> Iterator[Row]:
+    def cpu_seconds(name: str, tree: Path) -> float:
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        env = daemon.env | importing_from(tree)
+        subprocess.run([*SHMD, name], cwd=tree, env=env, stdout=subprocess.DEVNULL, check=True)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+    held = [daemon.client().acquire(str(number), 16) for number in range(10)]
+    with tempfile.TemporaryDirectory() as folder:
+        trees = ROOT, check_out("0.3.0", Path(folder))
+        for name in ("status", "ls"):
+            now, then = (statistics.median(cpu_seconds(name, t) for _ in range(9)) for t in trees)
+            yield within(f"`shmd {name}`, processor time", now, "at 0.3.0", then, 0.4)
+    del held
 
 
 def keep_many(me, keep: float) -> None:

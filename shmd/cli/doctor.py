@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import dataclasses
 import importlib.metadata
 import mmap
 import os
@@ -13,16 +12,11 @@ import sys
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
-
-import typer
-from rich.text import Text
+from typing import NamedTuple
 
 from shmd.cli import output
 from shmd.cli.install import CONFIG_FILE, check_config_file
-from shmd.cli.options import AddressOption, JsonOption
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.server import leases
 from shmd_client import native
@@ -32,15 +26,16 @@ from shmd_client.link.link import link_to
 from shmd_client.memory.sizes import HUGE_PAGE
 from shmd_client.process import libc
 from shmd_protos.address import DESCRIPTOR_SOCKET, SYSTEM_FOLDER, Address
-from shmd_protos.errors import ShmdError
+from shmd_protos.advice import SEE_DOCTOR
+from shmd_protos.errors import PermissionDenied, ShmdError
 from shmd_protos.names import user_name
-from shmd_protos.system import confinement, headroom, memfd
+from shmd_protos.system import headroom, memfd
 from shmd_protos.system.cuda_driver import NOT_READY
 from shmd_protos.units import format_size
 from shmd_protos.v1 import shmd_pb2 as pb
 from shmd_protos.version import __version__
 
-_STYLES = {"ok": "green", "warn": "bold yellow", "fail": "bold red"}
+_STYLES = {"ok": output.GREEN, "warn": output.BOLD_YELLOW, "fail": output.BOLD_RED}
 _INDENT = 18
 _NEARLY_FULL = 0.9
 _LITTLE_MEMORY = 256 << 20
@@ -50,57 +45,48 @@ _SYSCTLS = (
     ("vm.max_map_count", 65530, "a process maps each segment that it holds"),
     ("fs.inotify.max_user_watches", 65536, "the daemon must poll for segments past that"),
 )
+_PR_GET_DUMPABLE = 3
+_OTHER_RUNTIME = "Use a runtime that gives processes a Linux kernel, such as runc or Kata."
+_IF_DENIED = (
+    "Under SELinux, `ausearch -m avc -ts recent` shows a denial, and audit2allow makes a rule of "
+    "it; a container may instead run with `--security-opt label=disable`. If it shows none, ask "
+    "the node's operator for access to the daemon's folder."
+)
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
+    """It is a problem if it has a remedy and is not `good`: a warning, unless it is `fatal`."""
+
     subject: str
     text: str
-    # Everything that is not "ok" has one.
     remedy: str = ""
-    level: Literal["ok", "warn", "fail"] = "ok"
+    good: bool = False
+    fatal: bool = False
+
+    def report(self) -> dict[str, str]:
+        remedy = "" if self.good else self.remedy
+        level = "ok" if not remedy else "fail" if self.fatal else "warn"
+        return {"subject": self.subject, "text": self.text, "remedy": remedy, "level": level}
 
 
-def _warning(subject: str, text: str, remedy: str) -> Finding:
-    return Finding(subject, text, remedy, "warn")
-
-
-def _failure(subject: str, text: str, remedy: str) -> Finding:
-    return Finding(subject, text, remedy, "fail")
-
-
-def _ok_or_warning(subject: str, text: str, remedy: str, *, good: bool) -> Finding:
-    return Finding(subject, text) if good else _warning(subject, text, remedy)
-
-
-def doctor(as_json: JsonOption = False, address: AddressOption = None) -> None:
-    """Check the daemon, this shell's limits and the GPUs.
-
-    Each problem comes with its remedy. Exits with 1 if a check fails; warnings do not count.
-    """
-    findings = [*_daemon(address), *_machine()]
+def doctor(address: str | None, as_json: bool) -> None:
+    reports = [finding.report() for finding in (*_daemon(address), *_machine())]
     if as_json:
-        output.print_json(list(map(dataclasses.asdict, findings)))
+        output.print_json(reports)
     else:
-        for finding in findings:
-            _print(finding)
-    raise typer.Exit(int(any(finding.level == "fail" for finding in findings)))
+        for report in reports:
+            _print(**report)
+    sys.exit(int(any(report["level"] == "fail" for report in reports)))
 
 
-def _print(finding: Finding) -> None:
-    terminal = output.console()
-    width = max(terminal.width - _INDENT, 20) if terminal.is_terminal else sys.maxsize
-    lines = [
-        line
-        for text in (finding.text, finding.remedy and f"-> {finding.remedy}")
-        # A path or a command must stay whole, to be copied.
-        for line in textwrap.wrap(
-            output.plain(text), width, break_long_words=False, break_on_hyphens=False
-        )
-    ]
-    level = f"{finding.level:6}", _STYLES[finding.level]
-    body = f"\n{'':{_INDENT}}".join(lines)
-    terminal.print(Text.assemble(level, f"{finding.subject:12}", body), soft_wrap=True)
+def _print(subject: str, text: str, remedy: str, level: str) -> None:
+    # A path or a command must stay whole, to be copied.
+    wrapper = textwrap.TextWrapper(
+        max(output.screen_width() - _INDENT, 20), break_long_words=False, break_on_hyphens=False
+    )
+    lines = wrapper.wrap(output.plain(text)) + wrapper.wrap(output.plain(remedy and f"-> {remedy}"))
+    label = output.styled(f"{level:6}", _STYLES[level])
+    print(f"{label}{subject:12}" + f"\n{'':{_INDENT}}".join(lines))
 
 
 def _daemon(given: str | None) -> Iterator[Finding]:
@@ -111,7 +97,7 @@ def _daemon(given: str | None) -> Iterator[Finding]:
     if address.location == SYSTEM_FOLDER and CONFIG_FILE.exists():
         yield _settings()
     if address != own and own_runs:
-        yield _warning(
+        yield Finding(
             "daemon",
             f"a second daemon of yours runs at {own}, and its clients see other names",
             f"Let the jobs that use it end, and it exits. `shmd ls --address {own}` shows them.",
@@ -121,21 +107,23 @@ def _daemon(given: str | None) -> Iterator[Finding]:
         return
     link = link_to(address)
     try:
-        status = listing.status(link)
+        status = link.status()
     except ShmdError as error:
-        remedy = error.remedy or "Ask the node's operator for access to it."
-        yield _failure("daemon", error.problem or str(error), remedy)
+        remedy = error.remedy
+        if remedy in ("", SEE_DOCTOR):
+            remedy = _IF_DENIED if isinstance(error, PermissionDenied) else "See the daemon's log."
+        yield Finding("daemon", error.problem or str(error), remedy, fatal=True)
         return
     yield Finding("daemon", f"pid {status.pid} answers at {address} ({_origin(given, address)})")
     yield Finding("namespace", f"relative names are under /{find_namespace(None)}/")
-    yield _ok_or_warning(
+    yield Finding(
         "version",
         f"the daemon runs shmd {status.version}, and this command {__version__}",
         "Upgrade the older one. `systemctl reload shmd` then loads the daemon's new code.",
         good=status.version == __version__,
     )
     for pool in status.pools:
-        yield _ok_or_warning(
+        yield Finding(
             "pool",
             f"{pool.device} uses {format_size(pool.used)} of {format_size(pool.capacity)}",
             "`shmd top` shows the largest segments. Their holders must let go of held ones, and "
@@ -171,7 +159,7 @@ def _settings() -> Finding:
         check_config_file()
     except CannotStart as error:
         remedy = "Correct it and run `systemctl reload shmd`, or shmd will not start at boot."
-        return _failure("settings", str(error), remedy)
+        return Finding("settings", str(error), remedy, fatal=True)
     return Finding("settings", f"{CONFIG_FILE} is valid")
 
 
@@ -179,7 +167,7 @@ def _descriptors(status: pb.StatusReply) -> Iterator[Finding]:
     with contextlib.suppress(OSError):
         limits = Path(f"/proc/{status.pid}/limits").read_text()
         for limit in map(int, re.findall(r"Max open files +(\d+)", limits)):
-            yield _ok_or_warning(
+            yield Finding(
                 "limits",
                 f"the daemon may open {limit:,} files, and has {status.segments:,} segments",
                 "Each segment takes one. Raise the daemon's hard limit (LimitNOFILE=, or "
@@ -193,9 +181,9 @@ def _gpus(status: pb.StatusReply, same_pids: bool) -> Iterator[Finding]:
     pools = [pool for pool in status.pools if pool.name != "cpu"]
     for problem in status.gpu_problems:
         if status.cuda_status == NOT_READY:
-            yield _warning("gpu", problem, "Start the fabric manager. The daemon keeps trying.")
+            yield Finding("gpu", problem, "Start the fabric manager. The daemon keeps trying.")
             continue
-        yield _ok_or_warning(
+        yield Finding(
             "gpu",
             problem,
             "Check that `nvidia-smi` works for the daemon's user and that cuda-bindings is "
@@ -207,7 +195,7 @@ def _gpus(status: pb.StatusReply, same_pids: bool) -> Iterator[Finding]:
     devices: dict[int, list[str]] = defaultdict(list)
     for pool in pools:
         if not pool.HasField("device_used"):
-            yield _warning(
+            yield Finding(
                 "gpu",
                 f"{pool.device} is {pool.name}; the driver does not tell its contexts",
                 "Install nvidia-ml-py beside the daemon, check `nvidia-smi`, and reload.",
@@ -222,7 +210,7 @@ def _gpus(status: pb.StatusReply, same_pids: bool) -> Iterator[Finding]:
             yield Finding("context", f"{pool.device}: {who}, {memory}")
     for pid, touched in devices.items():
         if pid and len(touched) > 1:
-            yield _warning(
+            yield Finding(
                 "context",
                 f"{_process(pid, same_pids)} has contexts on {', '.join(touched)}",
                 "Each costs hundreds of MiB. If it needs only one GPU, call torch.cuda.set_device "
@@ -247,7 +235,7 @@ def _machine() -> Iterator[Finding]:
     yield _huge_pages()
     yield from _limits()
     for level in headroom.measure():
-        yield _ok_or_warning(
+        yield Finding(
             "memory",
             f"{level.where} has {format_size(level.free)} of {format_size(level.limit)} free",
             "Pages are charged to the job that creates them. Free some, or give the job more "
@@ -269,17 +257,34 @@ def _kernel() -> Finding:
         leases.check_kernel()
     except CannotStart as error:
         remedy = "Use a runtime that gives processes the host's Linux kernel, and mount /proc."
-        return _failure("kernel", confinement.naming_sandbox(str(error)), remedy)
+        return Finding("kernel", str(error), remedy, fatal=True)
     return Finding("kernel", f"Linux {platform.release()} counts leases")
 
 
 def _identity() -> Iterator[Finding]:
-    if problem := confinement.setuid_problem():
-        yield _warning("process", problem, "Start every process that shares names as one user.")
+    """The causes behind the client's errors that point here."""
+    if (real := os.getuid()) != (effective := os.geteuid()):
+        text = (
+            f"this process has real uid {real} and effective uid {effective}, as under a setuid "
+            f"launcher, so it has the names and access of uid {effective} and not those of {real}"
+        )
+        yield Finding("process", text, "Start every process that shares names as one user.")
+    if leases.is_gvisor():
+        text = "gVisor hides the locks of a daemon outside it, so deaths of peers go unnoticed"
+        yield Finding("process", text, _OTHER_RUNTIME)
     try:
-        confinement.open_pagemap().close()
-    except ShmdError as error:
-        yield _warning("process", error.problem, error.remedy)
+        open("/proc/self/pagemap", "rb").close()
+    except OSError as error:
+        cause, remedy = error.strerror, "Mount /proc, on a kernel with PROC_PAGE_MONITOR."
+        if leases.is_gvisor():
+            cause, remedy = "gVisor has none", _OTHER_RUNTIME
+        elif not ctypes.CDLL(None).prctl(_PR_GET_DUMPABLE):
+            cause = "this process is not dumpable, as after a setuid launcher or a change of uid"
+            remedy = (
+                "Start it with equal real and effective ids, or call prctl(PR_SET_DUMPABLE, 1)."
+            )
+        text = f"private_bytes cannot read /proc/self/pagemap: {cause}"
+        yield Finding("process", text, remedy)
 
 
 def _huge_pages() -> Finding:
@@ -290,10 +295,11 @@ def _huge_pages() -> Finding:
         if _gets_a_huge_page():
             return Finding("huge pages", "segments of 2 MiB or more get them")
     except ImportError as error:
-        return _failure("version", f"the native module does not load: {error}", "Reinstall shmd.")
+        text = f"the native module does not load: {error}"
+        return Finding("version", text, "Reinstall shmd.", fatal=True)
     cause, remedy = _why_no_huge_pages()
     text = f"unavailable, so large segments are slower to make and to attach: {cause}"
-    return _warning("huge pages", text, remedy)
+    return Finding("huge pages", text, remedy)
 
 
 def _gets_a_huge_page() -> bool:
@@ -313,8 +319,8 @@ def _gets_a_huge_page() -> bool:
 
 def _why_no_huge_pages() -> tuple[str, str]:
     """The cause and its remedy."""
-    if confinement.is_gvisor():
-        return "gVisor gives none", confinement.OTHER_RUNTIME
+    if leases.is_gvisor():
+        return "gVisor gives none", _OTHER_RUNTIME
     if not _SHMEM_ENABLED.exists():
         return (
             f"there is no {_SHMEM_ENABLED}",
@@ -334,7 +340,7 @@ def _why_no_huge_pages() -> tuple[str, str]:
 
 def _limits() -> Iterator[Finding]:
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    yield _ok_or_warning(
+    yield Finding(
         "limits",
         f"ulimit -n is {files:,}; a tensor takes no descriptor",
         "A call takes a few while it lasts: `ulimit -n 1024`.",
@@ -342,7 +348,7 @@ def _limits() -> Iterator[Finding]:
     )
     space, _ = resource.getrlimit(resource.RLIMIT_AS)
     if space != resource.RLIM_INFINITY:
-        yield _warning(
+        yield Finding(
             "limits",
             f"ulimit -v is {format_size(space)}, and every mapped segment counts against it",
             "`ulimit -v unlimited`; limit the job's memory with a cgroup instead.",
@@ -351,4 +357,4 @@ def _limits() -> Iterator[Finding]:
         with contextlib.suppress(OSError):
             value = int(Path("/proc/sys", *name.split(".")).read_text())
             remedy = f"Raise it, as {why}: sysctl -w {name}=524288"
-            yield _ok_or_warning("limits", f"{name} is {value:,}", remedy, good=value >= enough)
+            yield Finding("limits", f"{name} is {value:,}", remedy, good=value >= enough)

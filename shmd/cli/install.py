@@ -10,13 +10,9 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from shmd.daemon import config
 from shmd.daemon.errors import CannotStart
-from shmd_client.link import listing
 from shmd_client.link.link import link_to
 from shmd_protos.address import DESCRIPTOR_SOCKET, SYSTEM_FOLDER, Address
 from shmd_protos.errors import DaemonUnavailable, InvalidRequest, PermissionDenied
@@ -30,7 +26,7 @@ _SHIPPED_PYTHON = "/opt/shmd/bin/python"
 _HIDDEN_FOLDERS = ("/tmp", "/var/tmp")
 _NOBODY = 65534
 _LOAD_DAEMON = (
-    "import sys, shmd.cli.main, shmd.daemon.server.startup; "
+    "import sys, shmd.cli.serve, shmd.daemon.server.startup; "
     "print(sys.executable, sys.base_prefix, shmd.__file__, sep='\\n')"
 )
 _BETTER_PLACE = (
@@ -46,11 +42,6 @@ _STALE = (
 
 
 def install() -> None:
-    """Install, or upgrade, and start the systemd service.
-
-    The service runs this very Python. An existing /etc/shmd/shmd.toml stays, and a running
-    daemon is restarted without losing anything.
-    """
     _require_root("install")
     unit = _shipped("shmd.service").replace(_SHIPPED_PYTHON, _word(sys.executable))
     _check_interpreter()
@@ -77,13 +68,7 @@ def install() -> None:
     print(f"shmd is running. Its settings are in {CONFIG_FILE}; `shmd doctor` checks the node.")
 
 
-def uninstall(
-    force: Annotated[bool, typer.Option("--force", help="Even if segments exist.")] = False,
-) -> None:
-    """Stop and remove the systemd service.
-
-    The user shmd stays, and so does a configuration file that was edited.
-    """
+def uninstall(force: bool) -> None:
     _require_root("uninstall")
     if not _UNIT_FILE.exists():
         raise InvalidRequest(f"shmd is not installed here: there is no {_UNIT_FILE}")
@@ -155,7 +140,7 @@ def _check_unused() -> None:
     if not Path(SYSTEM_FOLDER, DESCRIPTOR_SOCKET).exists():
         return
     try:
-        segments = listing.status(link_to(Address(SYSTEM_FOLDER))).segments
+        segments = link_to(Address(SYSTEM_FOLDER)).status().segments
     except DaemonUnavailable:
         # While it restarts, or hangs, its segments still exist.
         if not _systemd_runs() or _property("ActiveState") in ("inactive", "failed"):

@@ -1,14 +1,19 @@
 """Tables and JSON. Whatever is shown is plain text: users choose names, and root reads them."""
 
+import itertools
 import json
-from collections.abc import Collection, Iterable, Sequence
-
-from rich.cells import cell_len
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+import os
+import shutil
+import sys
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 Rows = Iterable[Sequence[str]]
+
+# The terminal's own codes for them.
+BOLD, GREEN, BOLD_YELLOW, BOLD_RED = "1", "32", "1;33", "1;31"
+_GAP = "  "
+_NARROWEST_FOLD = 4
 
 
 def plain(text: str) -> str:
@@ -18,45 +23,71 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def _folded(headings: Sequence[str], rows: Rows, numeric: Collection[str]) -> Table:
-    result = Table(box=None, pad_edge=False, header_style="bold")
-    for heading in headings:
-        if heading in numeric:
-            result.add_column(heading, justify="right", no_wrap=True)
-        else:
-            result.add_column(heading, overflow="fold")
-    for row in rows:
-        # As Text, so that a name such as "[red]" or ":smile:" is not read as markup.
-        result.add_row(*(Text(plain(cell)) for cell in row))
-    return result
+def takes_codes() -> bool:
+    """Whether standard output is a terminal that obeys escape codes."""
+    return bool(sys.stdout) and sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def aligned(headings: Sequence[str], rows: Rows, numeric: Collection[str]) -> list[str]:
-    """One line a row, however long."""
+def styled(text: str, style: str) -> str:
+    return f"\x1b[{style}m{text}\x1b[m" if takes_codes() and not os.getenv("NO_COLOR") else text
+
+
+def screen_width() -> int:
+    """A pipe has no limit, so that grep gets whole lines."""
+    is_terminal = sys.stdout and sys.stdout.isatty()
+    return shutil.get_terminal_size().columns if is_terminal else sys.maxsize
+
+
+def width_of(text: str) -> int:
+    """In a terminal's columns: two for a wide character, and none for an accent."""
+    if text.isascii():
+        return len(text)
+    spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me"))
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in spacing)
+
+
+def head(text: str, width: int) -> str:
+    """As much of its start as fits."""
+    text = text[:width]
+    while width_of(text) > width:
+        text = text[:-1]
+    return text
+
+
+def aligned(
+    headings: Sequence[str], rows: Rows, numeric: Collection[str], width: int = sys.maxsize
+) -> list[str]:
+    """The table's lines. To fit `width`, the widest columns of text fold onto further lines."""
     cells = [headings, *([plain(cell) for cell in row] for row in rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(width_of, column)) for column in zip(*cells, strict=True)]
+    texts = [number for number, heading in enumerate(headings) if heading not in numeric]
+    for _ in range(sum(widths) + len(_GAP) * (len(widths) - 1) - width):
+        widest = max(texts, key=widths.__getitem__)
+        widths[widest] -= widths[widest] > _NARROWEST_FOLD
 
-    def pad(cell: str, heading: str, width: int) -> str:
-        space = " " * (width - cell_len(cell))
+    def pad(cell: str, heading: str, room: int) -> str:
+        space = " " * (room - width_of(cell))
         return space + cell if heading in numeric else cell + space
 
-    return ["  ".join(map(pad, row, headings, widths)).rstrip() for row in cells]
+    return [
+        _GAP.join(map(pad, line, headings, widths)).rstrip()
+        for row in cells
+        for line in itertools.zip_longest(*map(_folded, row, widths), fillvalue="")
+    ]
+
+
+def _folded(cell: str, width: int) -> Iterator[str]:
+    while width_of(cell) > width:
+        piece = head(cell, width)
+        piece = piece[: piece.rfind(" ") + 1] or piece
+        yield piece.rstrip()
+        cell = cell[len(piece) :]
+    yield cell
 
 
 def print_table(headings: Sequence[str], rows: Rows, numeric: Collection[str]) -> None:
-    """Folds cells only for a terminal that is too narrow. A pipe gets whole lines, for grep."""
-    rows, terminal = list(rows), console()
-    lines = aligned(headings, rows, numeric)
-    if terminal.is_terminal and max(map(cell_len, lines)) > terminal.width:
-        terminal.print(_folded(headings, rows, numeric))
-    else:
-        # Rich would take seconds to lay out thousands of rows.
-        terminal.print(Text(lines[0], style="bold"), soft_wrap=True)
-        print(*lines[1:], sep="\n")
-
-
-def console() -> Console:
-    return Console(highlight=False, markup=False, emoji=False)
+    first, *rest = aligned(headings, rows, numeric, screen_width())
+    print(styled(first, BOLD), *rest, sep="\n")
 
 
 def print_json(value: object) -> None:

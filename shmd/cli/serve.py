@@ -5,16 +5,12 @@ import dataclasses
 import os
 import resource
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from shmd.daemon.config import Source, parse_duration, resolve
 from shmd.daemon.election import AddressTaken
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.keeper import supervisor
 from shmd.daemon.server import leases
-from shmd_protos.system import confinement
 
 # The kernel drops those that the machine lacks, or that the cgroup's cpuset forbids.
 _ALL_CPUS = range(8192)
@@ -29,30 +25,13 @@ _JOB_LIMITS = (
 
 
 def serve(
-    config: Annotated[
-        str | None, typer.Option(metavar="FILE", help="A TOML file. Flags override it.")
-    ] = None,
-    socket_dir: Annotated[
-        str | None,
-        typer.Option(metavar="DIR", help="Where to listen. Default: $SHMD_ADDRESS or /run/shmd."),
-    ] = None,
-    metrics: Annotated[
-        str | None,
-        typer.Option(metavar="HOST:PORT|off", help="Prometheus endpoint. Default: 127.0.0.1:9847."),
-    ] = None,
-    capacity: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help="Size of the cpu pool: 64GiB, 500MB, 25%. Default: 50%."),
-    ] = None,
-    check: Annotated[
-        bool, typer.Option("--check", help="Only check the settings and the installed code.")
-    ] = False,
-    on_demand: Annotated[bool, typer.Option("--on-demand", hidden=True)] = False,
+    config: str | None,
+    socket_dir: str | None,
+    metrics: str | None,
+    capacity: str | None,
+    check: bool,
+    on_demand: bool,
 ) -> None:
-    """Run the daemon.
-
-    SIGTERM stops it. SIGHUP loads new code and configuration, and loses nothing.
-    """
     path = None if config is None else os.path.abspath(config)
     source = Source(path, socket_dir=socket_dir, metrics=metrics, capacity=capacity)
     if check:
@@ -60,7 +39,8 @@ def serve(
         supervisor.check_config(source, resolve(source).address)
         print("The settings are valid.")
         return
-    _check_kernel()
+    # The server checks too, but by then no client that started this daemon is listening.
+    leases.check_kernel()
     if not on_demand:
         supervisor.serve(source)
         return
@@ -72,17 +52,6 @@ def serve(
         supervisor.serve(dataclasses.replace(source, metrics="off", idle_exit=idle_exit), _detach)
     except AddressTaken:
         return  # another client was quicker
-
-
-def _check_kernel() -> None:
-    """The server checks too, but by then no client that started this daemon is listening."""
-    try:
-        leases.check_kernel()
-    except CannotStart as error:
-        if confinement.is_gvisor():
-            problem = confinement.naming_sandbox(str(error))
-            raise CannotStart(f"{problem}. {confinement.OTHER_RUNTIME}") from error
-        raise
 
 
 def _detach() -> None:

@@ -17,7 +17,7 @@ def run_here(me, arguments, uid):
     out, err, sys.argv = io.StringIO(), io.StringIO(), ["shmd", *arguments]
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
-            main()
+            status = main() or 0
         except SystemExit as end:
             status = end.code
     if isinstance(status, str):

@@ -2,8 +2,7 @@ import json
 import re
 import subprocess
 
-from rich.cells import cell_len
-
+from shmd.cli.output import width_of
 from tests.harness.daemon import SHMD
 from tests.harness.needs import need_root
 from tests.harness.waiting import wait_for
@@ -59,7 +58,7 @@ def test_a_name_stays_plain_text_in_every_table_and_log(daemon, rank, terminal):
     assert set(rows(daemon.run("ls").stdout)) == {"NAME", *(f"/default/{n}" for n in names)}
     screens = [shell.run("shmd ls"), shell.run("shmd top --once")]
     for lines in screens:
-        assert max(map(cell_len, lines)) <= 80
+        assert max(map(width_of, lines)) <= 80
     removed = daemon.run("rm", *ODD_NAMES).stdout
     wait_for(lambda: daemon.log().count("removed by") == len(ODD_NAMES))
     for text in (*map("\n".join, screens), removed, daemon.log()):

@@ -3,41 +3,49 @@ import re
 import signal
 import socket
 import subprocess
-import sys
 
 import pytest
-from typer.testing import CliRunner
 
 import shmd
-from shmd.cli.main import make_app
-from shmd.cli.output import plain
+from shmd.cli.main import make_parsers
+from shmd.cli.output import aligned, plain, width_of
 from tests.harness.daemon import SHMD
 from tests.harness.programs import ROOT
 
-COMMANDS = ("serve", "ls", "rm", "status", "top", "doctor", "install", "uninstall")
+FLAGS_OF_0_3_0 = {
+    "serve": "--config=x --socket-dir=x --metrics=x --capacity=x --check --on-demand",
+    "ls": "x --json --address=x",
+    "rm": "x y --prefix --user=x --address=x",
+    "status": "--json --address=x",
+    "top": "--interval=x -n x --once --address=x",
+    "doctor": "--json --address=x",
+    "install": "",
+    "uninstall": "--force",
+}
 
 
-def test_every_command_has_help_that_fits_80_columns():
-    def help_of(*command):
-        app = make_app(only_serve=command == ("serve",))
-        done = CliRunner().invoke(app, [*command, "--help"], prog_name="shmd", terminal_width=80)
-        assert done.exit_code == 0
-        assert max(map(len, done.output.splitlines())) <= 80
-        return done.output
-
+def test_every_command_has_help_that_fits_80_columns(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("NO_COLOR", "1")
+    root, commands = make_parsers()
     manual = (ROOT / "docs/command.md").read_text()
-    for name in COMMANDS:
-        assert f"\n  {name} " in help_of()
-        assert help_of(name).startswith(f"Usage: shmd {name}")
-        assert [
-            flag for flag in re.findall(r"--[a-z-]+", help_of(name)) if flag not in manual
-        ] == []
+    for name, parser in commands.items():
+        text = parser.format_help()
+        assert re.search(rf"\n +{name}\s", root.format_help())
+        assert text.startswith(f"usage: shmd {name}")
+        assert max(map(len, (text + root.format_help()).splitlines())) <= 80
+        assert [flag for flag in re.findall(r"--[a-z-]+", text) if flag not in manual] == []
 
 
-@pytest.mark.parametrize("arguments", [["list"], ["rm"], ["status", "--jsn"], []])
+@pytest.mark.parametrize("name", FLAGS_OF_0_3_0)
+def test_no_command_or_flag_has_gone(name):
+    make_parsers()[1][name].parse_args(FLAGS_OF_0_3_0[name].split())
+
+
+@pytest.mark.parametrize("arguments", [["list"], ["rm"], ["status", "--js"], ["--json"], []])
 def test_bad_usage_exits_with_2(command, module_daemon, arguments):
     done = command(*arguments, on=module_daemon)
-    assert (done.status, "Usage:" in done.err) == (2, True)
+    assert (done.status, "usage: shmd" in done.err) == (2, True)
 
 
 def test_with_no_daemon_each_command_fails_in_one_line_and_starts_none(no_daemon):
@@ -50,9 +58,30 @@ def test_with_no_daemon_each_command_fails_in_one_line_and_starts_none(no_daemon
     assert no_daemon.keeper_pid() is None
 
 
-def test_the_command_does_not_import_torch():
-    check = "import sys, shmd.cli.main as cli; cli.make_app(); sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check], timeout=60).returncode == 0
+def imported_by(daemon, *arguments):
+    done = daemon.run(*arguments, prefix=("env", "PYTHONPROFILEIMPORTTIME=1"))
+    assert done.returncode == 0, done.stderr
+    return set(re.findall(r"\| +(\w+)", done.stderr))
+
+
+def test_status_and_ls_import_nothing_heavy_and_doctor_no_torch(daemon, rank):
+    rank().hold("x", 1)
+    heavy = {"asyncio", "cloudpickle", "grpc", "numpy", "prometheus_client", "rich", "torch"}
+    for name in ("status", "ls"):
+        assert imported_by(daemon, name) & {"shmd", *heavy} == {"shmd"}
+    assert "torch" not in imported_by(daemon, "doctor")
+
+
+def test_a_table_that_is_too_wide_folds_its_text_and_loses_none():
+    rows = [["\u91cd" * 9, "10 KiB", "held by pid 7"], ["e\u0301", "1 B", ""]]
+    lines = aligned(["NAME", "SIZE", "WHY"], rows, {"SIZE"}, 30)
+    assert lines == [
+        "NAME          SIZE  WHY",
+        "\u91cd" * 5 + "  10 KiB  held by",
+        "\u91cd" * 4 + "            pid 7",
+        "e\u0301              1 B",
+    ]
+    assert max(map(width_of, aligned(["NAME", "SIZE", "WHY"], rows, {"SIZE"}, 1))) == 18
 
 
 def test_control_characters_are_shown_as_escapes():

@@ -19,6 +19,12 @@ def test_rm_removes_what_it_can_and_fails_for_the_rest(daemon, rank, command):
     daemon.wait_until_empty()
 
 
+def test_flags_may_stand_between_names_and_two_dashes_end_them(rank, command):
+    keep(rank, "a1", "b1", "-c")
+    assert command("rm", "a", "--prefix", "b").out == "removed /default/a1\nremoved /default/b1\n"
+    assert command("rm", "--", "-c").out == "removed /default/-c\n"
+
+
 def test_the_longest_full_name_can_be_given_back(daemon, command):
     client = daemon.client(namespace="n" * 255)
     client.acquire("x" * 1024, 1, init=lambda t: t.fill_(2), keep="forever")

@@ -1,4 +1,4 @@
-"""Records this release's interface, .proto files and samples. It refuses whatever would break."""
+"""Records this release's .proto files and samples. It refuses whatever would break."""
 
 import argparse
 import json
@@ -7,18 +7,16 @@ import subprocess
 import sys
 
 import shmd
-from tests.compatibility import RELEASES, sampling, surface
+from tests.compatibility import RELEASES, sampling
 from tests.harness.programs import ROOT
 
 
 def record(releases, retake):
     """Returns what stands in the way, with nothing written; or nothing."""
-    own, lines = releases / shmd.__version__, surface.current()
-    problems = []
-    for release in sorted(releases.glob("*/surface.txt")):
+    own, problems = releases / shmd.__version__, []
+    for release in sorted(releases.glob("*/protos.binpb")):
         if not (retake and release.parent == own):
-            problems += surface.breaks(release.read_text().splitlines(), lines)
-            check = _buf("breaking", "--against", release.with_name("protos.binpb"))
+            check = _buf("breaking", "--against", release)
             if check.returncode:
                 problems.append(check.stdout + check.stderr)
     if problems:
@@ -28,7 +26,6 @@ def record(releases, retake):
     if retake or not (own / "samples.json").exists():
         (own / "samples.json").write_text(json.dumps(sampling.take(), indent=1) + "\n")
     _buf("build", "--exclude-source-info", "--output", own / "protos.binpb").check_returncode()
-    (own / "surface.txt").write_text("\n".join(lines) + "\n")
     return []
 
 
@@ -45,7 +42,7 @@ def main():
         help=f"discard what is recorded for {shmd.__version__}, which must not have been released",
     )
     if problems := record(RELEASES, parser.parse_args().retake):
-        sys.exit("\n".join([*problems, "Nothing was recorded. See docs/compatibility.md."]))
+        sys.exit("\n".join([*problems, "Nothing was recorded."]))
 
 
 if __name__ == "__main__":

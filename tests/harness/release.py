@@ -29,6 +29,14 @@ def check_out(version, folder):
     return folder
 
 
+def file_of(version, path):
+    """Its text in that release."""
+    command = [need_program("git"), "show", f"{COMMITS[version]}:{path}"]
+    shown = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
+    need(not shown.returncode, f"a clone with the history back to {version}")
+    return shown.stdout
+
+
 def importing_from(tree):
     """Variables that put a tree ahead of the installed shmd, for a process not started in ROOT."""
     return {"PYTHONPATH": f"{tree}:{tree}/client:{tree}/protos"}

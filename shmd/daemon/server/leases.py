@@ -61,10 +61,15 @@ def check_kernel() -> None:
             _check_locks(owner)
             if watched:
                 _check_close_was_reported(events)
-    except OSError as error:
-        raise CannotStart(
-            f"shmd needs sealed memfds, /proc/self/fd and open-file-description locks: {error}"
-        ) from error
+    except (OSError, CannotStart) as error:
+        needs = "shmd needs sealed memfds, /proc/self/fd and open-file-description locks: "
+        sandbox = " (this process runs under gVisor)" if is_gvisor() else ""
+        raise CannotStart(f"{needs}{error}{sandbox}") from error
+
+
+def is_gvisor() -> bool:
+    """By the version that its kernel gives. It only words messages: what works is tried."""
+    return os.uname().version == "#1 SMP Sun Jan 10 15:06:54 PST 2016"
 
 
 def _check_seals(owner: int) -> None:
