@@ -1,60 +1,126 @@
-"""Keeps a group's collectives in the order in which they were called."""
+"""Runs a group's calls, in a thread that is waiting for one or else in a thread of the group's."""
 
 import collections
 import math
 import queue
 import threading
+import time
 from collections.abc import Callable
 
 import torch
 
-from shmd_client import process
 from shmd_client.distributed.work import FINISHED, PendingWork, Work
-from shmd_client.process.interrupts import if_free
+from shmd_client.process.interrupts import Guard, if_free, is_interrupting
 from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import InvalidRequest
 
 Job = Callable[[], object]
 
+_REFUSAL = (
+    "this signal handler, finalizer or callback has interrupted a call of the same process group, "
+    "which cannot go on until it returns. Have it set a flag, and make the call afterwards."
+)
+
 
 def refuse_if_interrupting() -> None:
-    """For a call that finds the group in use by one of the program's own threads."""
-    if process.is_interrupting():
-        raise InvalidRequest(
-            "this signal handler or finalizer has interrupted a call of the same process group, "
-            "which cannot go on until it returns. Have it set a flag, and make the call afterwards."
-        )
+    if is_interrupting():
+        raise InvalidRequest(_REFUSAL)
 
 
-class Runner:
-    """Runs calls one at a time, in order: in the caller's thread if it can, or else in its own."""
+class Driver:
+    """Has a thread do what is pending, unless a caller takes the `turn` and does it first.
 
-    def __init__(self, interrupted: Callable[[BaseException], None]) -> None:
-        self._interrupted = interrupted
-        self.queue: collections.deque[_Queued] = collections.deque()
-        # Held by whichever thread is running a call.
+    A caller never blocks for the turn. Its holder may go on to a later call, in which the other
+    ranks are waiting for something that this caller has yet to do.
+    """
+
+    def __init__(self, name: str, head_start: float = 0.0) -> None:
         self.turn = threading.Lock()
-        self._finisher: int | None = None
+        # Whatever takes the turn or waits for its holder runs under this.
+        self.guard = Guard(_REFUSAL)
+        self._name, self._head_start = name, head_start
         self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
-        # Whether it is our own thread that has the turn.
-        self._serving = False
+        # The thread that has the turn, while it runs the callbacks of a future.
+        self._finisher: int | None = None
+
+    def is_busy(self) -> bool:
+        raise NotImplementedError
+
+    def drain(self) -> None:
+        """Does all that is pending. The thread calls it with the turn."""
+        raise NotImplementedError
+
+    def wake(self) -> None:
+        if not self._thread:
+            self.guard.run(self._start)
+        if self._wakeups.empty():
+            self._wakeups.put(True)
+
+    def close(self) -> None:
+        """Returns when all that is pending has ended, unless that would be a wait for itself."""
+        if self._thread:
+            self._wakeups.put(False)
+            if self._thread is not threading.current_thread() and not self.guard.is_inside():
+                self._thread.join()
+
+    def finish(self, work: PendingWork, error: BaseException | None) -> None:
+        try:
+            self._finisher = threading.get_ident()
+            work.finish(error)
+        finally:
+            self._finisher = None
+
+    def in_callback(self) -> bool:
+        return self._finisher == threading.get_ident()
+
+    def _start(self) -> None:
+        with self._starting:
+            if not self._thread:
+                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def _serve(self) -> None:
+        more = True
+        while more:
+            more = self._wakeups.get()
+            if self._head_start:
+                time.sleep(self._head_start)
+            if self.is_busy():
+                self.guard.run(self._with_turn, self.drain)
+
+    def _with_turn(self, job: Job) -> None:
+        with self.turn:
+            job()
+
+
+class Runner(Driver):
+    """Runs collectives one at a time, in the order in which they were called."""
+
+    def __init__(self, interrupted: Callable[[BaseException], None]) -> None:
+        super().__init__("shmd-group")
+        self._interrupted = interrupted
+        self.queue: collections.deque[_Queued] = collections.deque()
 
     def run(self, operation: str, job: Job, tensors: list[torch.Tensor], later: bool) -> Work:
-        if self._finisher and self._finishing_here():
-            # Called from a future's callback, as in DDP's hooks. In a rank where that future was
-            # complete already, this call ran ahead of the queue. All ranks must keep one order.
-            job()
+        if self._finisher and self.in_callback():
+            # As in DDP's hooks. In a rank where that future was complete already, this call ran
+            # ahead of the queue, and all ranks must keep one order.
+            try:
+                self._finisher = None  # or a handler's call would run in the middle of this one
+                job()
+            finally:
+                self._finisher = threading.get_ident()
             return Work(tensors)
         if not later and not self.queue and not self.turn.locked():
-            with self.turn:
-                job()
+            self.guard.run(self._with_turn, job)
             return FINISHED
-        self._check_reentry()
+        self.guard.check()
         work = _Queued(self, operation, job, tensors)
         self.queue.append(work)
-        self._wake()
+        self.wake()
         if not later:
             work.wait()
         elif torch_private.backward_id() != -1:
@@ -62,25 +128,10 @@ class Runner:
             torch_private.after_backward(work.wait)
         return work
 
-    def close(self) -> None:
-        """Returns when everything queued has finished or failed."""
-        if self._thread:
-            self._wakeups.put(False)
-            if self._thread is not threading.current_thread() and not self._finishing_here():
-                self._thread.join()
-
     def run_until(self, work: "_Queued") -> None:
         """Returns when `work` has finished. Running it here saves two thread switches."""
-
-        def run() -> None:
-            while not work.is_completed() and self.queue:
-                self._run_next()
-
-        self._check_reentry()
         try:
-            # Never block for the turn. Its holder may go on to a later call, in which the other
-            # ranks are waiting for something that this thread has yet to do.
-            if_free(self.turn, run)
+            if_free(self.turn, lambda: self.drain(work.is_completed))
             if not work.is_completed():
                 work.sleep(math.inf)
         except BaseException as error:
@@ -89,55 +140,25 @@ class Runner:
                 self._interrupted(error)
             raise
 
-    def _check_reentry(self) -> None:
-        if (self.turn.locked() and not self._serving) or self._starting.locked():
-            refuse_if_interrupting()
+    def is_busy(self) -> bool:
+        return bool(self.queue)
 
-    def _finishing_here(self) -> bool:
-        return self._finisher == threading.get_ident()
-
-    def _wake(self) -> None:
-        if self._thread is None:
-            with self._starting:
-                if self._thread is None:
-                    thread = threading.Thread(target=self._serve, name="shmd-group", daemon=True)
-                    thread.start()
-                    self._thread = thread
-        self._wakeups.put(True)
-
-    def _serve(self) -> None:
-        more = True
-        while more:
-            more = self._wakeups.get()
-            if self.queue:
-                with self.turn:
-                    self._serving = True
-                    while self.queue:
-                        self._run_next()
-                    self._serving = False
-
-    def _run_next(self) -> None:
-        work = self.queue[0]
-        try:
-            self.queue.popleft()
+    def drain(self, enough: Callable[[], bool] = bool) -> None:
+        while self.queue and not enough():
+            work = self.queue[0]
             try:
-                work.jobs.pop()()
-            except Exception as error:
-                self._finish(work, error)
-            else:
-                self._finish(work, None)
-        except BaseException as error:
-            # The job may not have begun, and the other ranks would take the next one for it.
-            self._interrupted(error)
-            self._finish(work, error)
-            raise
-
-    def _finish(self, work: "_Queued", error: BaseException | None) -> None:
-        try:
-            self._finisher = threading.get_ident()
-            work.finish(error)
-        finally:
-            self._finisher = None
+                self.queue.popleft()
+                try:
+                    work.jobs.pop()()
+                except Exception as error:
+                    self.finish(work, error)
+                else:
+                    self.finish(work, None)
+            except BaseException as error:
+                # The job may not have begun, and the other ranks would take the next one for it.
+                self._interrupted(error)
+                self.finish(work, error)
+                raise
 
 
 class _Queued(PendingWork):
@@ -150,6 +171,6 @@ class _Queued(PendingWork):
 
     def _advance(self, timeout: float) -> None:
         if timeout == math.inf:
-            self._runner.run_until(self)
+            self._runner.guard.run(self._runner.run_until, self)
         else:
             super()._advance(timeout)

@@ -1,4 +1,4 @@
-"""All that shmd does when this process forks or exits, in order, and how it knows a signal handler.
+"""All that shmd does when this process forks or exits, in order.
 
 The layers above supply the actions when they are imported. This module imports none of them, so a
 process pays only for the features that it uses.
@@ -9,18 +9,18 @@ import contextlib
 import enum
 import multiprocessing.util
 import os
-import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from types import FrameType
 from typing import Protocol
 
 
 class AfterFork(enum.Enum):
     """What a forked child does, from the top, once it has closed what `close_in_children` lists."""
 
-    # It inherits the greenlets that were waiting for those.
+    # The call that paused the garbage collector may be in a thread that the child does not have.
+    RESUME_COLLECTION = enum.auto()
+    # It inherits the greenlets that were waiting for the sockets that it has just closed.
     STOP_WATCHING = enum.auto()
     # It gets its own connections and presence at its first call.
     RESET_LINKS = enum.auto()
@@ -89,33 +89,6 @@ def since_last_fork() -> object:
         if not _since_last_fork:
             _since_last_fork.append(object())
         return _since_last_fork[0]
-
-
-def is_interrupting() -> bool:
-    """Whether this thread is in a signal handler or a finalizer.
-
-    This is slow. It is for a call that is about to wait, perhaps for the code that it interrupted.
-    """
-    frame = sys._getframe(1)
-    while caller := frame.f_back:
-        if _interrupts(frame, caller):
-            return True
-        frame = caller
-    return False
-
-
-def _interrupts(frame: FrameType, caller: FrameType) -> bool:
-    code = frame.f_code
-    if code.co_name == "__del__" or code is weakref.finalize.__call__.__code__:
-        return True
-    # A handler is passed the frame that it interrupted. `signal.getsignal` would miss one that has
-    # put the default back, as many do first.
-    values = frame.f_locals
-    for name in code.co_varnames[: code.co_argcount + 1 + code.co_kwonlyargcount]:
-        value = values.get(name)
-        if value is caller or (type(value) is tuple and any(item is caller for item in value[:3])):
-            return True
-    return False
 
 
 def _run(*steps: AfterFork | AtExit) -> None:

@@ -8,14 +8,14 @@ Nothing here imports gevent unless the program has.
 
 import contextlib
 import contextvars
-import importlib
 import math
 import select
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from shmd_client.process.clock import Deadline
 
 # A wait for shared memory looks again after a tenth of the time that it has lasted, within these.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.02
@@ -23,16 +23,16 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.02
 _CHECK_SECONDS = 0.05
 _EV_READ = 1
 
-_stay_until = contextvars.ContextVar("stay_until", default=0.0)
+_stay_until = contextvars.ContextVar[Deadline | None]("stay_until", default=None)
 # The hub's watchers of the descriptors that greenlets are waiting for.
 _watchers: set[Any] = set()
 
 
 def original(module: str, name: str) -> Any:
-    """A part of the standard library, as it is without gevent's patches."""
+    """A part of a standard module that has been imported, as it is without gevent's patches."""
     if get_original := getattr(sys.modules.get("gevent.monkey"), "get_original", None):
         return get_original(module, name)
-    return getattr(importlib.import_module(module), name)
+    return getattr(sys.modules[module], name)
 
 
 # Starts a thread that runs while this one is busy or blocked, which a greenlet would not.
@@ -51,7 +51,9 @@ def present() -> bool:
 
 def current() -> int:
     """The id of this greenlet, or of this thread if it has none."""
-    return id(sys.modules["gevent"].getcurrent()) if present() else threading.get_ident()
+    if "gevent" in sys.modules and present():
+        return id(sys.modules["gevent"].getcurrent())
+    return threading.get_ident()
 
 
 def sleep(seconds: float) -> None:
@@ -66,23 +68,22 @@ def wait_until(
     This polls, because the hub cannot wait for a futex, and a thread for each waiter would undo
     what greenlets are for.
     """
-    began = checked = time.monotonic()
+    deadline, next_check = Deadline(seconds), Deadline(_CHECK_SECONDS)
     while not ready():
-        now = time.monotonic()
-        left = began + seconds - now
-        if left <= 0 or now - checked > _CHECK_SECONDS:
+        if deadline.expired:
             check()
-            checked = now
-        if left <= 0:
             return False
-        sleep(min(max((now - began) / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE, left))
+        if next_check.expired:
+            check()
+            next_check = Deadline(_CHECK_SECONDS)
+        sleep(min(max(deadline.spent / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE, deadline.left))
     return True
 
 
 @contextlib.contextmanager
 def without_switching(seconds: float) -> Iterator[None]:
     """For so long, a `Poll` in the block stops the thread, so that no Timeout or kill comes."""
-    token = _stay_until.set(time.monotonic() + seconds)
+    token = _stay_until.set(Deadline(seconds))
     try:
         yield
     finally:
@@ -108,8 +109,8 @@ class Poll:
 
     def poll(self, milliseconds: float) -> list[tuple[int, int]]:
         if milliseconds and _may_switch():
-            staying = 1000 * (_stay_until.get() - time.monotonic())
-            events = self._poll.poll(min(max(staying, 0), milliseconds))
+            staying = 1000 * until.left if (until := _stay_until.get()) else 0
+            events = self._poll.poll(min(staying, milliseconds))
             if events or staying >= milliseconds:
                 return events
             _wait_in_hub(self._descriptors, milliseconds / 1000)
@@ -124,7 +125,9 @@ def stop_watching() -> None:
 
 
 def _wait_in_hub(descriptors: set[int], seconds: float) -> None:
-    has_input = importlib.import_module("gevent.event").Event()
+    from gevent.event import Event  # type: ignore[import-untyped]
+
+    has_input = Event()
     watchers = [_hub().loop.io(descriptor, _EV_READ) for descriptor in descriptors]
     try:
         _watchers.update(watchers)

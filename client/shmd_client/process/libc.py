@@ -44,13 +44,17 @@ def trim_heap() -> None:
 
 
 @functools.cache
-def let_heap_keep_batches() -> None:
-    """Have glibc keep up to 60 MiB of freed memory for reuse, instead of a few hundred KiB.
+def let_heap_keep(nbytes: int) -> None:
+    """Have glibc keep twice so much freed memory for reuse, instead of a few hundred KiB.
 
     It keeps twice the size of the largest block that has been freed, if that is under 32 MiB. So
     this frees one, untouched. Unlike mallopt, that leaves the user's own settings in force.
     """
-    _libc.free(_libc.malloc(30 << 20))
+    _libc.free(_libc.malloc(nbytes))
+
+
+def let_heap_keep_batches() -> None:
+    let_heap_keep(30 << 20)
 
 
 def madvise(address: int, size: int, advice: int) -> bool:

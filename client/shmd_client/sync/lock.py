@@ -1,18 +1,19 @@
 """Mutual exclusion that notices a dead owner."""
 
 import functools
+import itertools
 import math
 import os
-import sys
 import threading
-import time
-import traceback
 import weakref
 from collections.abc import Callable
+from typing import Any
 
-from shmd_client import native, process
+from shmd_client import native
 from shmd_client.link.presence import Presence
 from shmd_client.memory.mapping import SegmentMapping
+from shmd_client.process.clock import Deadline
+from shmd_client.process.interrupts import is_interrupting
 from shmd_client.sync import cooperative
 from shmd_client.sync.primitive import Primitive, describe
 from shmd_protos.errors import InvalidRequest, NotFound, PeerDied, Timeout
@@ -20,8 +21,9 @@ from shmd_protos.errors import InvalidRequest, NotFound, PeerDied, Timeout
 # Offsets. The first word is the owner's presence key, or 0.
 _WAKEUP, _LABEL = 8, 16
 
-# [the owner that `acquire` last tried to replace, whether it did], for undoing it after Ctrl-C.
-_Attempt = list[int]
+# A thread that asks for its own lock again waits this long for another to release it, before it
+# pays for `is_interrupting`.
+_HANDOVER_SECONDS = 0.05
 
 # The key that this process takes each lock with, and its pid, which tells it from a forked child.
 # The link has another key once the daemon has been replaced.
@@ -55,7 +57,10 @@ class _Exit:
 
 
 class Lock(Primitive):
-    """As `threading.Lock`, it is not reentrant, and any thread of its owner may release it."""
+    """A lock between processes, from `Client.lock`. Use it in a `with` statement.
+
+    It is neither reentrant nor fair. It belongs to a process, any thread of which may release it.
+    """
 
     KIND = "lock"
     LAYOUT = 1
@@ -66,42 +71,38 @@ class Lock(Primitive):
     def acquire(
         self, timeout: float | None = None, recover: bool = False, *, blocking: bool = True
     ) -> bool:
-        """False if `timeout` runs out. A caller that gives none expects True, and gets Timeout.
+        """Take the lock and return True, or return False once `timeout` seconds have passed.
 
-        If the owner has died this raises PeerDied, or with `recover` takes the lock over.
+        With no `timeout` it waits for the client's, and then raises Timeout. With -1 it waits for
+        ever, and with `blocking=False` not at all. If the owner has died this raises PeerDied, or
+        with `recover` takes the lock over. A signal handler or finalizer whose own thread holds
+        the lock does not wait: it gets InvalidRequest, or False if it gave a `timeout`.
         """
         mapping = self.mapping
         seconds = math.inf if timeout == -1 else self._seconds(timeout)
-        attempt: _Attempt = []
+        attempt: list[Any] = []
         try:
-            if self._take(mapping.address, 0, attempt) or not (
-                owner := self._contend(mapping, seconds if blocking else 0.0, recover, attempt)
-            ):
-                # A thread that met a lost daemon while the lock was free has given up its name.
-                if mapping.forgotten:
-                    self._release_lost(mapping)
-                native.core.store(mapping.address + _LABEL, self._label)
-                mapping.locked_by = threading.get_ident()
-                return True
+            if not self._take(mapping, 0, attempt):
+                must = blocking and (timeout is None or seconds == math.inf)
+                if not self._contend(mapping, seconds if blocking else 0, must, recover, attempt):
+                    return False
+            # A thread that met a lost daemon while the lock was free has given up its name.
+            if mapping.forgotten:
+                self._release_lost(mapping)
+            native.core.store(mapping.address + _LABEL, self._label)
+            return True
         except BaseException:
-            if attempt[1:] == [True]:
+            if attempt[1:]:
                 # A dead owner gets it back, so that the next caller is warned too.
                 native.core.replace(mapping.address, self._presence.key, attempt[0])
                 native.core.notify(mapping.address + _WAKEUP)
             raise
-        if blocking and (timeout is None or seconds == math.inf):
-            if owner == self._presence.key and _would_wait_for_itself(mapping):
-                raise InvalidRequest(
-                    f"{self} is held by the code that this signal handler or finalizer has "
-                    "interrupted, so a wait for it would never end. Have the handler set a flag, "
-                    "and take the lock once it has returned."
-                )
-            mine = " (this process: it is not reentrant)" if owner == self._presence.key else ""
-            raise Timeout(self._waited(seconds, f"{self._who(mapping, owner)}{mine}"))
-        return False
 
     def release(self) -> None:
-        """A lock whose daemon has been replaced is released too, and then raises NotFound."""
+        """Release the lock. Raises RuntimeError unless this process holds it.
+
+        A lock whose daemon has been replaced is released too, and then this raises NotFound.
+        """
         try:
             mapping = self.mapping
         except NotFound:
@@ -117,7 +118,7 @@ class Lock(Primitive):
             raise NotOwned(f"{self} is held by {whom}, so this process cannot release it")
 
     def locked(self) -> bool:
-        """True of a dead owner's lock too."""
+        """Whether any process holds the lock, if only one that has died."""
         mapping = self.mapping
         return bool(native.core.load(mapping.address))
 
@@ -153,34 +154,52 @@ class Lock(Primitive):
         else:
             self.release()
 
-    def _take(self, word: int, owner: int, attempt: _Attempt) -> int:
+    def _take(self, mapping: SegmentMapping, owner: int, attempt: list[Any]) -> bool:
+        """Takes it from `owner`. `attempt` becomes [owner], with a second item if that worked."""
         attempt[:] = [owner]
-        # Ctrl-C can come between a call and the use of its result, but not inside `extend`.
-        attempt.extend(map(native.core.replace, [word], [owner], [self._presence.key]))
-        return attempt[1]
+        replaced = map(native.core.replace, [mapping.address], [owner], [self._presence.key])
+        won = itertools.compress([mapping], replaced)
+        # One call into C takes the lock and notes the thread, so no handler can come in between.
+        attempt.extend(map(setattr, won, ["locked_by"], [threading.get_ident()]))
+        return len(attempt) > 1
 
     def _contend(
-        self, mapping: SegmentMapping, seconds: float, recover: bool, attempt: _Attempt
-    ) -> int:
-        """Returns 0 with the lock taken, or the key of the process that still has it."""
-        word, deadline = mapping.address, time.monotonic() + seconds
+        self, mapping: SegmentMapping, seconds: float, must: bool, recover: bool, attempt: list[Any]
+    ) -> bool:
+        """Whether it took the lock in time. With `must`, it raises in place of False."""
+        word, deadline = mapping.address, Deadline(seconds)
 
         def check() -> None:
             self._check()
             if not self._presence.is_alive(owner):
                 raise _OwnerDied
 
-        while not self._take(word, 0, attempt):
+        def is_released(within: float) -> bool:
+            return cooperative.wait_while(word, owner, word + _WAKEUP, within, check)
+
+        while not self._take(mapping, 0, attempt):
             if not (owner := native.core.load(word)):
                 continue
-            left = deadline - time.monotonic()
-            if owner == self._presence.key and seconds and _would_wait_for_itself(mapping):
-                return owner
+            ours = owner == self._presence.key
             try:
-                if not cooperative.wait_while(word, owner, word + _WAKEUP, left, check):
-                    return owner
+                if ours and mapping.locked_by == threading.get_ident():
+                    if is_released(min(deadline.left, _HANDOVER_SECONDS)):
+                        continue
+                    if not deadline.expired and is_interrupting():
+                        if not must:
+                            return False
+                        raise InvalidRequest(
+                            f"{self} is held by the code that this signal handler or finalizer has "
+                            "interrupted, so a wait for it would never end. Have the handler set a "
+                            "flag, and take the lock once it has returned."
+                        )
+                if not is_released(deadline.left):
+                    if not must:
+                        return False
+                    hint = " (this process: it is not reentrant)" if ours else ""
+                    raise Timeout(self._waited(seconds, self._who(mapping, owner) + hint))
             except _OwnerDied:
-                if recover and self._take(word, owner, attempt):
+                if recover and self._take(mapping, owner, attempt):
                     break
                 # Otherwise it released the lock before it ended, or another has recovered it.
                 if native.core.load(word) == owner:
@@ -188,16 +207,7 @@ class Lock(Primitive):
                         f"{self._who(mapping, owner)} ended while it held {self}, and what that "
                         "guards may be half written. Take it over with acquire(recover=True)."
                     ) from None
-        return 0
+        return True
 
     def _who(self, mapping: SegmentMapping, key: int) -> str:
         return describe(key, native.core.load(mapping.address + _LABEL))
-
-
-def _would_wait_for_itself(mapping: SegmentMapping) -> bool:
-    """For a lock that this process holds. Outside a handler, another thread may release it."""
-    # An `acquire` that was interrupted may have the lock, and not have said so yet.
-    stack = traceback.walk_stack(sys._getframe())
-    calls = [frame for frame, _ in stack if frame.f_code is Lock.acquire.__code__]
-    nested = any(frame.f_locals.get("mapping") is mapping for frame in calls[1:])
-    return nested or (mapping.locked_by == threading.get_ident() and process.is_interrupting())

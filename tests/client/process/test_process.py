@@ -32,7 +32,14 @@ if __name__ == "__main__":
     assert "torch" not in sys.modules
     os.write(1, b"parent ")
 """
-AFTER_FORK = ["STOP_WATCHING", "RESET_LINKS", "FORGET_GPU_WORK", "DISTRUST_HANDLES", "DROP_LOADERS"]
+AFTER_FORK = [
+    "RESUME_COLLECTION",
+    "STOP_WATCHING",
+    "RESET_LINKS",
+    "FORGET_GPU_WORK",
+    "DISTRUST_HANDLES",
+    "DROP_LOADERS",
+]
 AT_EXIT = ["STOP_LOADERS", "FINISH_GPU_WORK", "FINISH_CHECKPOINTS", "SAY_GOODBYE"]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import itertools
 import os
 import signal
@@ -16,9 +17,10 @@ import torch
 import torch.distributed as dist
 
 import shmd
+from shmd_client.distributed import runner
 from shmd_client.link import link, listing
 from shmd_client.memory import mapping
-from shmd_client.process import threads
+from shmd_client.process import interrupts, threads
 from tests.harness.group import World
 from tests.harness.waiting import wait_for, wait_until_asleep
 
@@ -306,27 +308,99 @@ def test_a_handler_gets_from_the_queue_that_its_thread_is_reading(rank):
     assert "halfway through an item" in refusal
 
 
+def handlers_for(action):
+    """One of each shape that could hide that it is a handler."""
+
+    def forgetful(signum, frame):
+        del signum, frame
+        action()
+
+    def restoring(*_):
+        del _
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+        action()
+
+    class Object:
+        def method(self, signum, frame):
+            del self, signum, frame
+            action()
+
+        __call__ = method
+
+    def with_more(first, second, third, fourth, *rest):
+        action()
+
+    return [
+        forgetful,
+        restoring,
+        Object().method,
+        Object(),
+        functools.partial(with_more, 1, 2, 3, 4),
+        lambda *_: action(),
+    ]
+
+
 def refusals_of(me, call):
-    me.refusals = []
+    """Each handler installs the next, and counts in "refused"."""
+    refused = me.client.counter("refused")
 
-    def handler(*_):
-        with pytest.raises(shmd.InvalidRequest, match="signal handler") as caught:
+    def refuse():
+        with pytest.raises(shmd.InvalidRequest, match="signal handler"):
             call()
-        me.refusals.append(caught.type)
-        me.client.event("refused").set()
+        signal.signal(signal.SIGUSR1, next(handlers, signal.SIG_DFL))
+        refused.add()
 
-    signal.signal(signal.SIGUSR1, handler)
+    handlers = iter(handlers_for(refuse))
+    signal.signal(signal.SIGUSR1, next(handlers))
     call()
-    return len(me.refusals)
+
+
+def interrupt_with_each_handler(daemon, waiter):
+    refused = daemon.client().counter("refused")
+    for count, _ in enumerate(handlers_for(None), 1):
+        wait_until_asleep(waiter)
+        waiter.signal(signal.SIGUSR1)
+        wait_for(lambda count=count: refused.value == count)
+
+
+def test_every_shape_of_handler_is_refused_a_lock_that_its_thread_holds(rank):
+    def check(me):
+        lock, refused = me.client.lock("l"), []
+
+        def refuse():
+            with pytest.raises(shmd.InvalidRequest, match="signal handler"):
+                lock.acquire(timeout=-1)
+            refused.append(not lock.acquire(timeout=600))
+
+        lock.acquire()
+        for handler in handlers_for(refuse):
+            signal.signal(signal.SIGUSR1, handler)
+            signal.raise_signal(signal.SIGUSR1)
+        signal.signal(signal.SIGUSR1, handlers_for(refuse)[0])
+        with interrupts.handlers_put_off():
+            signal.raise_signal(signal.SIGUSR1)
+            assert len(refused) == 6
+        # Outside a handler, the same thread waits for another to release it.
+        threading.Timer(0.2, lock.release).start()
+        return refused, lock.acquire()
+
+    assert rank().run(check) == ([True] * 7, True)
+
+
+def test_a_wait_for_a_lock_keeps_none_of_its_callers_locals(client):
+    lock, local = client.lock("l"), np.ones(1)
+    alive = weakref.ref(local)
+    with lock:
+        assert not lock.acquire(timeout=0.1)
+    del local
+    assert alive() is None
 
 
 def test_a_handler_does_not_arrive_at_a_barrier_in_place_of_another_party(daemon, rank):
     waiter = rank().start(lambda me: refusals_of(me, me.client.barrier("b", 2).wait))
-    wait_until_asleep(waiter)
-    waiter.signal(signal.SIGUSR1)
-    assert daemon.client().event("refused").wait(20)
+    interrupt_with_each_handler(daemon, waiter)
     daemon.client().barrier("b", 2).wait(20)
-    assert waiter.result() == 1
+    waiter.result()
 
 
 def test_a_process_joins_a_barrier_once(rank):
@@ -344,25 +418,65 @@ def test_a_process_joins_a_barrier_once(rank):
 def test_a_handler_that_interrupts_a_collective_is_refused_and_the_group_goes_on(daemon):
     with World([daemon] * 2) as world:
         world[0].start(refusals_of, lambda: dist.all_reduce(torch.ones(1)))
-        wait_until_asleep(world[0])
-        world[0].signal(signal.SIGUSR1)
-        assert daemon.client().event("refused").wait(20)
+        interrupt_with_each_handler(daemon, world[0])
         world[1].run(lambda me: dist.all_reduce(torch.ones(1)))
-        assert world[0].result() == 1
+        world[0].result()
+
+
+def test_a_handler_is_refused_a_collective_in_the_middle_of_a_callbacks(daemon):
+    def chain(me):
+        def callback(_):
+            refusals_of(me, lambda: dist.all_reduce(torch.ones(1)))
+
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        future = work.get_future().then(callback)
+        me.client.event("chained").set()
+        work.wait()
+        future.wait()
+
+    def without_thread(me):
+        runner.Runner.wake = lambda _: None  # so that the callback runs where handlers do
+
+    with World([daemon] * 2) as world:
+        world[0].run(without_thread)
+        world[0].start(chain)
+        assert daemon.client().event("chained").wait(20)
+        world[1].run(lambda me: dist.all_reduce(torch.ones(1)))
+        wait_for(lambda: daemon.client().list("refused"))
+        interrupt_with_each_handler(daemon, world[0])
+        world[1].run(lambda me: dist.all_reduce(torch.ones(1)))
+        world[0].result()
+
+
+def test_a_handler_destroys_the_group_whose_call_it_has_interrupted(daemon):
+    def reduce_twice(me):
+        def handler(*_):
+            dist.destroy_process_group()
+            raise InterruptedError
+
+        signal.signal(signal.SIGUSR1, handler)
+        first = dist.all_reduce(torch.ones(1), async_op=True)
+        dist.all_reduce(torch.ones(1), async_op=True)
+        first.wait()
+
+    with World([daemon] * 2) as world:
+        wait_until_asleep(world[0].start(reduce_twice))
+        world[0].signal(signal.SIGUSR1)
+        with pytest.raises(InterruptedError):
+            world[0].result(20)
 
 
 def test_a_handler_that_interrupts_a_receive_is_refused_and_the_message_arrives(daemon):
     def receive(me):
         tensor = torch.zeros(1)
-        return refusals_of(me, lambda: dist.recv(tensor, 1)), tensor.item()
+        refusals_of(me, lambda: dist.recv(tensor, 1))
+        return tensor.item()
 
     with World([daemon] * 2) as world:
         world[0].start(receive)
-        wait_until_asleep(world[0])
-        world[0].signal(signal.SIGUSR1)
-        assert daemon.client().event("refused").wait(20)
+        interrupt_with_each_handler(daemon, world[0])
         world[1].run(lambda me: dist.send(torch.ones(1), 0))
-        assert world[0].result() == (1, 1)
+        assert world[0].result() == 1
 
 
 def test_a_handler_runs_a_loader_and_ranks_while_its_thread_keeps_forks_out(daemon, rank):
