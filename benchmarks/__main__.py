@@ -18,7 +18,7 @@ def parse_options(known: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--write-docs",
         action="store_true",
-        help="as each suite ends, put its figures in docs/performance.md and README.md",
+        help="as each suite ends, put its figures in the manual's tables",
     )
     options = parser.parse_args()
     if unknown := set(options.suites) - set(known):
@@ -59,15 +59,17 @@ def main() -> None:
             tables[name] = rows
             if options.write_docs:
                 pages.write_suite(name, rows)
-                pages.write_readme(rows)
+                for page in pages.HEADLINE_PAGES:
+                    pages.write_headlines(page, rows)
         elif options.suites:
             problems.append(f"the suite {name} cannot run on this machine")
     for name, rows in tables.items():
         print(f"\n## {name}\n\n{pages.table(rows)}", end="")
     everything = [row for rows in tables.values() for row in rows]
     if options.write_docs and not options.suites:
-        for work, peer in pages.write_readme(everything):
-            problems.append(f"README.md quotes a row that was not measured: {work} | {peer}")
+        for page in pages.HEADLINE_PAGES:
+            for work, peer in pages.write_headlines(page, everything):
+                problems.append(f"{page.name} quotes a row that was not measured: {work} | {peer}")
     if options.chart and everything:
         importlib.import_module("benchmarks.chart").draw(everything, options.chart)
     if problems:

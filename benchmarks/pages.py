@@ -1,4 +1,4 @@
-"""Writes measured rows into docs/performance.md and the README."""
+"""Writes measured rows into the manual."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,9 +7,11 @@ from pathlib import Path
 from benchmarks.measure import Row
 
 ROOT = Path(__file__).parents[1]
-PERFORMANCE, README = ROOT / "docs/performance.md", ROOT / "README.md"
-# The README's tables of figures have these columns, and its other tables do not.
-_README_COLUMNS = ["Work", "Peer", "shmd", "The peer", "Result"]
+# This page has every row, and the headline pages quote a few of them.
+FULL_PAGE = ROOT / "docs/contributing/benchmarks.md"
+HEADLINE_PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
+# A headline page's tables of figures have these columns, and its other tables do not.
+_HEADLINE_COLUMNS = ["Work", "Peer", "shmd", "The peer", "Result"]
 _TABLE = r"(?:^\|.*\n)+"
 
 
@@ -27,12 +29,12 @@ def table(rows: Sequence[Row], columns: Sequence[str] = ()) -> str:
 def write_suite(suite: str, rows: Sequence[Row]) -> None:
     """Replaces the table in the section whose heading names the suite, if there is one."""
     section = rf"(^## .*\(`{suite}`\)\n(?:(?!\||## ).*\n)*){_TABLE}"
-    text = PERFORMANCE.read_text()
-    PERFORMANCE.write_text(re.sub(section, lambda m: m[1] + table(rows), text, flags=re.M))
+    text = FULL_PAGE.read_text()
+    FULL_PAGE.write_text(re.sub(section, lambda m: m[1] + table(rows), text, flags=re.M))
 
 
-def write_readme(rows: Iterable[Row]) -> list[tuple[str, str]]:
-    """Updates the rows that the README quotes. Returns the work and peer of those not in `rows`."""
+def write_headlines(page: Path, rows: Iterable[Row]) -> list[tuple[str, str]]:
+    """Updates the rows that `page` quotes. Returns the work and peer of those not in `rows`."""
     measured = {(row.work, row.peer): row for row in rows}
     missing = []
 
@@ -40,7 +42,7 @@ def write_readme(rows: Iterable[Row]) -> list[tuple[str, str]]:
         headings, _, *body = (
             [cell.strip() for cell in line.split("|")[1:-1]] for line in found[0].splitlines()
         )
-        if headings != _README_COLUMNS:
+        if headings != _HEADLINE_COLUMNS:
             return found[0]
         quoted, work = [], ""
         for label, peer, ours, theirs, result in body:
@@ -49,9 +51,9 @@ def write_readme(rows: Iterable[Row]) -> list[tuple[str, str]]:
                 missing.append((work, peer))
             as_it_was = Row(work, ours, peer, result, "", None, theirs)
             quoted.append(measured.get((work, peer), as_it_was))
-        return table(quoted, _README_COLUMNS)
+        return table(quoted, _HEADLINE_COLUMNS)
 
-    README.write_text(re.sub(_TABLE, update, README.read_text(), flags=re.M))
+    page.write_text(re.sub(_TABLE, update, page.read_text(), flags=re.M))
     return missing
 
 

@@ -1,38 +1,48 @@
-"""The manual's programs print what their pages show, and its links lead somewhere."""
+"""The manual is short and complete, its programs print what it shows, and its links resolve."""
 
+import inspect
 import os
 import re
 import shutil
 import subprocess
 import sys
+from itertools import pairwise
 from urllib.parse import unquote, urlsplit
 
 import pytest
 from markdown_it import MarkdownIt
 
+import shmd
 from tests.harness.environment import borrowing_environment
 from tests.harness.needs import need_program
 from tests.harness.programs import ROOT, run, torchrun
 
 README = ROOT / "README.md"
-GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
 PAGES = [README, *sorted(ROOT.glob("docs/**/*.md"))]
+FOR_CONTRIBUTORS = [ROOT / "docs/architecture.md", *ROOT.glob("docs/contributing/*.md")]
+FOR_USERS = [page for page in PAGES if page not in FOR_CONTRIBUTORS]
+GPU_PAGE = ROOT / "docs/gpu.md"
 
 
 def tokens(page):
     return MarkdownIt("commonmark").enable("table").parse(page.read_text())
 
 
-def programs():
-    """Each Python block, with the text block that follows it, which is its output."""
-    for page in (README, *GUIDES):
-        blocks = tokens(page)
-        for block, after in zip(blocks, [*blocks[1:], None], strict=True):
-            if block.info == "python":
-                shown = after.content if after and after.info == "text" else None
-                marks = [] if page == README else [pytest.mark.integration]
+def programs(*pages):
+    """Each Python block that a text block follows, with that text, which is its output."""
+    for page in pages:
+        for block, after in pairwise(tokens(page)):
+            if (block.info, after.info) == ("python", "text"):
+                marks = [] if page in (README, GPU_PAGE) else [pytest.mark.integration]
                 name = f"{page.name}:{block.map[0] + 1}"
-                yield pytest.param(block.content, shown, id=name, marks=marks)
+                yield pytest.param(block.content, after.content, id=name, marks=marks)
+
+
+def output_of(program, env, folder):
+    script = folder / "program.py"
+    script.write_text(program)
+    command = torchrun(script) if "init_process_group" in program else [sys.executable, script]
+    return run(command, env, cwd=folder)
 
 
 def anchors(page):
@@ -54,25 +64,21 @@ def broken_links(page):
     return broken
 
 
-@pytest.mark.parametrize(("program", "shown"), list(programs()))
+@pytest.mark.parametrize(
+    ("program", "shown"), list(programs(*(page for page in FOR_USERS if page != GPU_PAGE)))
+)
 def test_a_program_prints_what_its_page_shows_and_leaves_nothing(
     module_daemon, tmp_path, program, shown
 ):
-    script = tmp_path / "program.py"
-    script.write_text(program)
     env = {**os.environ, "SHMD_ADDRESS": module_daemon.address}
-    assert run([sys.executable, script], env, cwd=tmp_path) == shown
+    assert output_of(program, env, tmp_path) == shown
     module_daemon.wait_until_empty()
 
 
-@pytest.mark.integration
-@pytest.mark.parametrize("name", ["coordination", "dataloader", "distributed", "spawn"])
-def test_the_program_that_opens_a_reference_page_runs(module_daemon, tmp_path, name):
-    opening = next(block for block in tokens(ROOT / f"docs/{name}.md") if block.info == "python")
-    (script := tmp_path / "program.py").write_text(opening.content)
-    command = torchrun(script) if name == "distributed" else [sys.executable, script]
-    assert run(command, {**os.environ, "SHMD_ADDRESS": module_daemon.address}, cwd=tmp_path)
-    module_daemon.wait_until_empty()
+@pytest.mark.cuda
+@pytest.mark.parametrize(("program", "shown"), list(programs(GPU_PAGE)))
+def test_a_gpu_program_prints_what_its_page_shows(gpus, tmp_path, program, shown):
+    assert output_of(program, gpus.program_env, tmp_path) == shown
 
 
 @pytest.mark.integration
@@ -96,17 +102,58 @@ def test_the_readmes_commands_work_in_a_fresh_checkout(tmp_path, no_daemon):
     assert list(packages.glob("shmd_client/native/*.so"))
 
 
-def test_there_is_no_other_kind_of_block():
-    for page in (README, *GUIDES):
-        kinds = {block.info for block in tokens(page) if block.type in ("fence", "code_block")}
-        assert kinds <= {"python", "text", *(["sh"] if page == README else [])}, page
+@pytest.mark.parametrize(
+    "feature",
+    [
+        "api",
+        "cache",
+        "checkpoints",
+        "coordination",
+        "dataloader",
+        "distributed",
+        "gpu",
+        "sharing",
+        "spawn",
+    ],
+)
+def test_a_features_page_leads_with_a_program_and_its_output(feature):
+    blocks = [block for block in tokens(ROOT / f"docs/{feature}.md") if block.type == "fence"]
+    assert [block.info for block in blocks[:2]] == ["python", "text"]
 
 
-def test_every_guide_is_listed_and_has_a_program():
-    index = ROOT / "docs/guides/README.md"
-    guides = {page.name for page in GUIDES} - {index.name}
-    assert guides == set(re.findall(r"\]\((\w+\.md)\)", index.read_text()))
-    assert guides | {README.name} == {program.id.split(":")[0] for program in programs()}
+def test_the_pages_for_users_have_at_most_18000_words():
+    words = {str(page.relative_to(ROOT)): len(page.read_text().split()) for page in FOR_USERS}
+    assert sum(words.values()) <= 18_000, words
+
+
+def test_the_readme_lists_every_page_for_its_readers():
+    tables = README.read_text().partition("| For users |")[2].split("| For contributors |")
+    for table, pages in zip(tables, (FOR_USERS, FOR_CONTRIBUTORS), strict=True):
+        listed = {ROOT / path for path in re.findall(r"\]\((docs/\S+?\.md)\)", table)}
+        assert listed == set(pages) - {README}
+
+
+def public_things():
+    """Each name of `shmd`, and its classes' public methods and properties, unless torch's."""
+    for name in shmd.__all__:
+        yield name, (thing := getattr(shmd, name))
+        for owner in thing.__mro__ if inspect.isclass(thing) else ():
+            if owner.__module__.startswith("shmd"):
+                for attribute in vars(owner):
+                    member = getattr(thing, attribute, None)
+                    is_code = inspect.isroutine(member) or isinstance(member, property)
+                    if is_code and not attribute.startswith("_"):
+                        yield f"{name}.{attribute}", member
+
+
+def test_every_public_name_has_a_docstring_of_its_own():
+    # A dataclass with no docstring is given its signature as one.
+    lacking = {
+        name
+        for name, thing in public_things()
+        if not thing.__doc__ or thing.__doc__.startswith(f"{name}(")
+    }
+    assert sorted(lacking) == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
