@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import shmd
-from shmd_client.link import link
+from tests.harness.clock import driven
 
 
 @pytest.fixture
@@ -113,10 +113,10 @@ def test_what_is_no_namespace(namespace):
 
 
 @pytest.mark.parametrize("leaf", ["absent", "file", "x" * 200])
-def test_an_address_where_nothing_listens(tmp_path, leaf, monkeypatch):
-    monkeypatch.setattr(link, "_FIRST_PATIENCE", 0.1)
+def test_an_address_where_nothing_listens(tmp_path, leaf):
     (tmp_path / "file").touch()
-    with pytest.raises(shmd.DaemonUnavailable, match=f"shmd serve --socket-dir {tmp_path / leaf}"):
+    advice = f"shmd serve --socket-dir {tmp_path / leaf}"
+    with driven(speed=20), pytest.raises(shmd.DaemonUnavailable, match=advice):
         shmd.Client(tmp_path / leaf).acquire("x", 1)
 
 

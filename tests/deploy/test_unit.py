@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from shmd_client.link import link
+from shmd_client.link import session
 from tests.deploy.systemd import SHIPPED, run
 from tests.harness.needs import need_program
 from tests.harness.waiting import is_running, wait_for
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.integration
 class Job:
     """A holder, a kept tensor, and a call that waits throughout."""
 
-    def __init__(self, unit, rank, patience=link.PATIENCE):
+    def __init__(self, unit, rank, patience=session.PATIENCE):
         unit.systemctl("start", "shmd")
         self.unit, self._rank = unit, rank
         self.holder = rank(unit).hold("held", 4, init=lambda tensor: tensor.fill_(7))
@@ -26,7 +26,7 @@ class Job:
             lambda me: me.client.acquire("kept", 4, init=lambda t: t.fill_(9), keep="forever").shape
         )
         self.waiter = rank(unit)
-        self.waiter.run(lambda me: setattr(link, "PATIENCE", patience))
+        self.waiter.run(lambda me: setattr(session, "PATIENCE", patience))
         self.waiter.start(lambda me: me.client.attach("late").tolist())
 
     def check(self):

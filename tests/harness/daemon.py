@@ -141,7 +141,7 @@ class Daemon:
     def status(self, patience=float("inf")):
         """Without saying hello, so that looking adds no client."""
         with contextlib.closing(GrpcConnection(Address(self.address))) as connection:
-            return pb.StatusReply.FromString(connection.call("Status", b"", "", patience, None))
+            return pb.StatusReply.FromString(connection.call("Status", b"", "", patience))
 
     def used(self):
         return sum(pool.used for pool in self.status().pools)

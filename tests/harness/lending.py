@@ -8,7 +8,6 @@ import time
 
 from shmd_client.link import link as links
 from shmd_protos.address import Address
-from shmd_protos.v1 import descriptors_pb2 as wire
 from tests.harness.daemon import Daemon, sum_samples
 from tests.harness.waiting import wait_for
 
@@ -110,7 +109,6 @@ def _hang_up(address):
     """This process stops being a client, and its next Client gets a new link."""
     link = links._links.pop(Address(address), None)
     if link and (presence := link._presence):
-        link.exchange(wire.DescriptorRequest(goodbye=wire.Goodbye()), links.ignore_reply)
-        link.close_idle()
+        link.say_goodbye()
         link._reset()
         presence.drop()

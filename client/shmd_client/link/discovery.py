@@ -1,4 +1,4 @@
-"""Which daemon and namespace a client uses, and starting a daemon where none is installed."""
+"""Which daemon and namespace a client uses, starting a daemon, and why none may answer."""
 
 import errno
 import hashlib
@@ -7,13 +7,17 @@ import shlex
 import socket
 import subprocess
 import sys
-import time
 import urllib.parse
 
-from shmd_client.link.sockets import DescriptorConnection, uninherited_socket
-from shmd_client.process import children, greenlets
+from shmd_client.link.sockets import (
+    DescriptorConnection,
+    raise_if_out_of_descriptors,
+    uninherited_socket,
+)
+from shmd_client.process import children, clock, greenlets
 from shmd_protos.address import SYSTEM_FOLDER, Address
-from shmd_protos.errors import DaemonUnavailable, InvalidRequest
+from shmd_protos.advice import SEE_DOCTOR
+from shmd_protos.errors import DaemonUnavailable, InvalidRequest, PermissionDenied, with_remedy
 from shmd_protos.names import MAX_NAMESPACE_BYTES, check_text
 
 _START_SECONDS = 60.0
@@ -63,28 +67,59 @@ def _short(text: str) -> str:
     return quoted if len(quoted) <= 64 else hashlib.sha256(quoted.encode()).hexdigest()[:32]
 
 
-def start_daemon(address: Address) -> None:
-    """Returns once some daemon has bound the abstract address: ours, or a rival's.
+def raise_if_permanent(failure: OSError, address: Address) -> None:
+    """For a failure to reach the daemon that another try would not mend."""
+    raise_if_out_of_descriptors(failure)
+    if failure.errno == errno.EACCES:
+        problem = f"this user may not open the sockets in {address}"
+        remedy = f"Ask the node's operator for access to that folder. {SEE_DOCTOR}"
+        raise with_remedy(PermissionDenied, problem, remedy) from failure
+    if failure.errno in (errno.ENOTDIR, errno.EPROTOTYPE, errno.ENAMETOOLONG):
+        raise no_answer(address, failure) from failure
+
+
+def no_answer(address: Address, failure: OSError) -> DaemonUnavailable:
+    # Without metrics, as another daemon on the node may have their port.
+    serve = f"`shmd serve --socket-dir {shlex.quote(str(address))} --metrics off`"
+    if address.location == SYSTEM_FOLDER:
+        remedy = (
+            "Start it with `systemctl start shmd` or `shmd serve`. If shmd is not meant to be "
+            f"installed here, delete {address}, and clients will start their own."
+        )
+    elif address.abstract:
+        remedy = f"A Client with no address starts one unless SHMD_AUTOSTART=0; or run {serve}."
+    else:
+        remedy = f"Start one with {serve}."
+    problem = f"no daemon answers at {address} ({failure.strerror or failure})"
+    return with_remedy(DaemonUnavailable, problem, remedy)
+
+
+def start_if_absent(address: Address) -> float:
+    """Returns how many seconds it took until a daemon, ours or a rival's, had bound the address.
 
     Clients take turns, or each rank of a job would load an interpreter, and all but one in vain.
     """
-    began = time.monotonic()
-    with uninherited_socket(socket.SOCK_STREAM) as turn:
-        while nobody_listens(address):
-            waited = time.monotonic() - began
-            if waited > _START_SECONDS or _take(turn, address, int(waited / _TURN_SECONDS)):
-                break
-            greenlets.sleep(0.02)
-        if nobody_listens(address):
-            _launch(address)
+    deadline = clock.Deadline(_START_SECONDS)
+    try:
+        with uninherited_socket(socket.SOCK_STREAM) as turn:
+            while nobody_listens(address):
+                if deadline.expired or _take(turn, address, int(deadline.spent / _TURN_SECONDS)):
+                    # A rival may have finished, and given up this turn, since the last look.
+                    if nobody_listens(address):
+                        _launch(address)
+                    break
+                greenlets.sleep(0.02)
+    except OSError as error:
+        raise_if_permanent(error, address)
+        raise
+    return deadline.spent
 
 
 def nobody_listens(address: Address) -> bool:
     try:
         DescriptorConnection(address).close()
     except OSError as error:
-        if error.errno in (errno.EMFILE, errno.ENFILE):
-            raise
+        raise_if_out_of_descriptors(error)
         return isinstance(error, ConnectionRefusedError)
     return False
 

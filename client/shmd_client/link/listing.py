@@ -1,10 +1,10 @@
 """What a daemon has: its segments and pools."""
 
-import contextlib
 import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
+from shmd_client.link import lock_table
 from shmd_client.link.link import Link
 from shmd_protos.labels import creator_of
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -12,39 +12,57 @@ from shmd_protos.v1 import shmd_pb2 as pb
 
 @dataclass(frozen=True)
 class SegmentInfo:
-    # The full name; empty for a segment that never had one.
+    """One segment, as `Client.list` gives it.
+
+    name: The full name. It is empty for a segment that never had one.
+    kind, shape, dtype, device, nbytes: What it holds. A cache's `nbytes` is what it has taken.
+    state: "filling", "held", or "kept" when it has no holder.
+    holders, creator: Pids, as the daemon sees them. They are 0 for a process that it cannot see.
+    holder_labels, creator_label: Names for people, which tell such processes apart. Where any
+        holder's pid is 0, only the first few holders have one.
+    expires: Seconds until a timer frees it. It is infinite for keep="forever", and None while no
+        timer runs.
+    keep: The seconds for which it outlives its last holder.
+    id, uid: The daemon's number for it, and its owner.
+    version: The number of a channel's version, or what tells a loaded object's copies apart.
+    tickets: How many references to it are on their way to other processes.
+    parent: The id of the segment that keeps this one, as a channel keeps its versions, or 0.
+    removed: Its name is free again, and it lives on only until its holders let go.
+    unevictable: It is never freed to make room for another.
+    capacity: For a cache, the most that it may grow to.
+    """
+
     name: str
     kind: str
     shape: tuple[int, ...]
     dtype: str
     device: str
     nbytes: int
-    # "filling", "held", or "kept" when it has no holder.
     state: str
     holders: list[int]
-    # Seconds until a timer frees it: infinite for keep="forever", None while no timer runs.
     expires: float | None
     id: int
     uid: int
     version: str | int
     keep: float
     tickets: int
-    # The id of the segment that keeps this one, as a channel keeps its versions; else 0.
     parent: int
-    # The name is free again, and this segment lives on only until its holders let go.
     removed: bool
     creator: int
-    # For people. They tell processes apart also where the daemon sees pid 0 for them, and there
-    # only the first few holders have one.
     creator_label: str = ""
     holder_labels: list[str] = field(default_factory=list)
     unevictable: bool = False
-    # For a cache, the most that it may grow to. Its `nbytes` is what it has taken so far.
     capacity: int | None = None
 
 
 @dataclass(frozen=True)
 class PoolInfo:
+    """The memory that the daemon has on one device, as `Client.pools` gives it.
+
+    `name` is "cpu" or a GPU's UUID, and `device` is "cpu" or "cuda:N". Of `capacity` bytes,
+    segments take `used`, and `cached` are freed pages that are kept for reuse.
+    """
+
     name: str
     device: str
     capacity: int
@@ -65,7 +83,7 @@ def entries(link: Link, prefix: str) -> Iterator[pb.Entry]:
 
 
 def segments(link: Link, prefix: str) -> list[SegmentInfo]:
-    return describe(link, list(entries(link, prefix)))
+    return describe(link, list(link.entries(prefix)))
 
 
 def has_our_pids(link: Link) -> bool:
@@ -75,7 +93,8 @@ def has_our_pids(link: Link) -> bool:
 
 def describe(link: Link, found: Collection[pb.Entry]) -> list[SegmentInfo]:
     held = {entry.inode for entry in found if entry.holders}
-    mappers, unreadable = _mappers(held) if held and has_our_pids(link) else ({}, set())
+    visible = held and has_our_pids(link)
+    mappers, unreadable = lock_table.mappers(link.presence.device, held) if visible else ({}, set())
     listed = []
     for entry in found:
         holders = mappers.get(entry.inode, set()) | unreadable.intersection(entry.holders)
@@ -111,25 +130,3 @@ def _info(entry: pb.Entry, holders: list[int]) -> SegmentInfo:
         holder_labels=list(entry.holder_labels) or [f"pid {pid}" for pid in holders],
         unevictable=entry.unevictable,
     )
-
-
-def _mappers(inodes: Collection[int]) -> tuple[dict[int, set[int]], set[int]]:
-    """Who maps each file, and the live processes whose mappings we may not read.
-
-    A lease names the process that took it, so a child that inherited one shows only here.
-    """
-    mappers: dict[int, set[int]] = {}
-    unreadable = set()
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            try:
-                with open(f"/proc/{pid}/maps", "rb") as file:
-                    lines = file.read().split(b" /memfd:shmd ")[:-1]
-            except PermissionError:
-                unreadable.add(pid)
-                continue
-            for line in lines:
-                inode = line.rsplit(None, 1)[-1]
-                if inode.isdigit() and int(inode) in inodes:
-                    mappers.setdefault(int(inode), set()).add(pid)
-    return mappers, unreadable

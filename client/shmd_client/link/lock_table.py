@@ -1,10 +1,10 @@
-"""Reads the open-file-description locks of the whole machine, which /proc/locks shows to all."""
+"""Reads from /proc who has locked or mapped the files of one device, on the whole machine."""
 
-import contextlib
 import os
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
+
+from shmd_client.process.interrupts import ignoring_os_errors
 
 # The kernel finds its place again by counting, at each read. If a lock ends between two reads, the
 # line at that seam is skipped. So the table is read several times, with the seams in other places.
@@ -36,33 +36,26 @@ def read(device: int, first: int) -> set[Lock]:
     return found
 
 
-def mappers(device: int, inodes: set[int]) -> dict[int, set[int]]:
-    """For each of these files, the pids of this user that map it, as far as /proc shows them.
+def mappers(device: int, inodes: set[int]) -> tuple[dict[int, set[int]], set[int]]:
+    """The pids that map each of these files, and the pids whose mappings we may not read.
 
-    A lock does not say who has inherited it. This is slow and may miss some, so it is for messages.
+    A lock does not say which children have inherited it, and this does. It is slow and may miss
+    some, so it is only for listings and messages.
     """
     found: dict[int, set[int]] = {inode: set() for inode in inodes}
     line = re.compile(rb" %s (\d+) " % _as_listed(device))
-    pids: list[str] = []
-    with _unless_hidden():
-        pids += filter(str.isdecimal, os.listdir("/proc"))
-    for pid in pids:
-        with _unless_hidden():
-            if os.stat(f"/proc/{pid}").st_uid == os.geteuid():
-                with open(f"/proc/{pid}/maps", "rb") as maps:
-                    for inode in inodes.intersection(map(int, line.findall(maps.read()))):
-                        found[inode].add(int(pid))
-    return found
+    unreadable = set()
+    with ignoring_os_errors():
+        for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+            with ignoring_os_errors():
+                try:
+                    with open(f"/proc/{pid}/maps", "rb") as maps:
+                        for inode in inodes.intersection(map(int, line.findall(maps.read()))):
+                            found[inode].add(pid)
+                except PermissionError:
+                    unreadable.add(pid)
+    return found, unreadable
 
 
 def _as_listed(device: int) -> bytes:
     return b"%02x:%02x" % (os.major(device), os.minor(device))
-
-
-@contextlib.contextmanager
-def _unless_hidden() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if isinstance(error, TimeoutError):
-            raise  # from the caller's alarm

@@ -13,11 +13,10 @@ and a copy on a file of their own has the wrong signature.
 """
 
 import contextlib
-import errno
 import hashlib
+import json
 import mmap
 import os
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -25,24 +24,21 @@ from collections.abc import Iterator
 from shmd_client import native, process
 from shmd_client.link import lock_table, survivors
 from shmd_client.link.link import Link
+from shmd_client.link.sockets import raise_if_out_of_descriptors
+from shmd_client.process.interrupts import ignoring_os_errors
 from shmd_protos import errors, locks
 from shmd_protos.address import Address
 from shmd_protos.system import memfd
 from shmd_protos.v1 import shmd_pb2 as pb
 
 _NAME_BITS, _SIGNATURE_BITS, _USER_BITS = 29, 38, 30
-_NAME_MASK, _SIGNATURE_MASK = (1 << _NAME_BITS) - 1, (1 << _SIGNATURE_BITS) - 1
 
 # The kinds that processes share in order to see each other's writes. Records, caches and the
 # segments of checkpoints and process groups are simply made again.
 _KINDS = frozenset({"tensor", "object", "barrier", "lock", "event", "counter", "queue", "channel"})
-# In the note of an object that was loaded with readonly=False.
-_WRITABLE = b'"writable": true'
 # Goes before the name in the mark of an object that is still as it was built. Another reader can
 # build its own, so only a writer is refused, whose writes this holder would never see.
 _AS_BUILT = "as built "
-# In the note of an object, since a process that is sent one is not told its version otherwise.
-_VERSION = re.compile(rb'"version": "(\w+)"')
 
 # A page for a mark counts against vm.max_map_count, so a process has only so many. Each refers to
 # this object, whose references count them without a finalizer that could swallow a Ctrl-C.
@@ -54,12 +50,10 @@ class _Daemon:
 
     def __init__(self, link: Link) -> None:
         presence = link.presence
-        self.id, self.address = presence.daemon_id, link.address
+        self.id, self.address, self.device = presence.daemon_id, link.address, presence.device
         self._number = self.id % (1 << survivors.DAEMON_BITS)
-        # All memfds are on one device.
-        self.device = os.fstat(presence.file).st_dev
         self._keyed = hashlib.blake2b(key=presence.secret or _identity(link.address), digest_size=8)
-        self._user = int.from_bytes(self._keyed.digest(), "little") % (1 << _USER_BITS)
+        self._user = self._hash("", _USER_BITS)
         self._sign: object = None
         # By the hash of the name. A lost daemon can gain no new marks, so this only ever shrinks.
         # It is None while there are survivors whose marks cannot be read.
@@ -70,15 +64,12 @@ class _Daemon:
 
     def mark(self, name: str, file: int) -> object:
         """Returns the sign that sends others to look for marks, which the mapping must keep."""
-        digest = self._keyed.copy()
-        digest.update(name.encode())
-        hashed = int.from_bytes(digest.digest(), "little") & _NAME_MASK
-        start = locks.END_OF_KEYS | self._number << _NAME_BITS | hashed
-        length = 1 + (process.pid << _SIGNATURE_BITS | _signature(digest, os.fstat(file).st_ino))
-        locks.lock(file, start, length)
+        start = locks.END_OF_KEYS | self._number << _NAME_BITS | self._hash(name, _NAME_BITS)
+        signature = self._signature(name, os.fstat(file).st_ino)
+        locks.lock(file, start, 1 + (process.pid << _SIGNATURE_BITS | signature))
         if self._sign is None:
             # With no descriptor to spare it still gets its tensor, and tries again with the next.
-            with contextlib.suppress(OSError):
+            with ignoring_os_errors():
                 self._sign = survivors.leave_sign(self.address, self._user, self._number)
         return self._sign
 
@@ -91,13 +82,19 @@ class _Daemon:
     def _last_seen_with(self, name: str) -> set[lock_table.Lock] | None:
         if (lost := self.lost) is None:
             return None
-        digest = self._keyed.copy()
-        digest.update(name.encode())
         return {
             mark
-            for mark in lost.get(int.from_bytes(digest.digest(), "little") & _NAME_MASK, ())
-            if (mark.length - 1) & _SIGNATURE_MASK == _signature(digest.copy(), mark.inode)
+            for mark in lost.get(self._hash(name, _NAME_BITS), ())
+            if (mark.length - 1) % (1 << _SIGNATURE_BITS) == self._signature(name, mark.inode)
         }
+
+    def _hash(self, text: str, bits: int) -> int:
+        digest = self._keyed.copy()
+        digest.update(text.encode())
+        return int.from_bytes(digest.digest(), "little") % (1 << bits)
+
+    def _signature(self, name: str, inode: int) -> int:
+        return self._hash(f"{name}\0{inode}", _SIGNATURE_BITS)
 
     def _look(self) -> dict[int, list[lock_table.Lock]] | None:
         certain = False
@@ -108,7 +105,7 @@ class _Daemon:
             lost = defaultdict(list)
             for mark in lock_table.read(self.device, locks.END_OF_KEYS):
                 if (mark.start - locks.END_OF_KEYS) >> _NAME_BITS != self._number:
-                    lost[mark.start & _NAME_MASK].append(mark)
+                    lost[mark.start % (1 << _NAME_BITS)].append(mark)
             return lost
         return None if certain else {}
 
@@ -125,24 +122,26 @@ def take(link: Link, name: str, spec: pb.Spec, readonly: bool, lease: int | None
     if (kind := spec.kind) not in _KINDS:
         return None
     if kind == "object":
-        if version := _VERSION.search(spec.note):
-            name = f"{version[1].decode()} {name}"
-        if readonly and _WRITABLE not in spec.note:
+        # A process that is sent an object learns how it was loaded only from its note.
+        note = json.loads(spec.note or "{}")
+        if "version" in note:
+            name = f"{note['version']} {name}"
+        if readonly and not note.get("writable"):
             name = _AS_BUILT + name
     daemon = _daemon_of(link)
     if lease is None or (kind != "tensor" and sys.getrefcount(_PAGE_COUNTER) < _MAX_PAGES):
         pages: list[int] = []
-        with contextlib.suppress(OSError), process.no_fork:
+        with ignoring_os_errors(), process.no_fork:
             try:
                 page = memfd.create_in(pages, "mark")
                 region = native.core.Region(page, 1, mmap.MAP_PRIVATE)
                 return daemon.mark(name, page), region, _PAGE_COUNTER
             finally:
                 native.core.close_all(pages)
-    try:
-        return None if lease is None else daemon.mark(name, lease)
-    except OSError:
-        return None  # a sandbox may have no locks
+    if lease is not None:
+        with ignoring_os_errors():  # a sandbox may have no locks
+            return daemon.mark(name, lease)
+    return None
 
 
 def check(link: Link, request: pb.AcquireRequest, readonly: bool) -> None:
@@ -183,11 +182,6 @@ def _daemon_of(link: Link) -> _Daemon:
     return daemon
 
 
-def _signature(of_name: "hashlib.blake2b", inode: int) -> int:
-    of_name.update(b"\0%d" % inode)
-    return int.from_bytes(of_name.digest(), "little") & _SIGNATURE_MASK
-
-
 def _identity(address: Address) -> bytes:
     """In place of a secret: what sets this user and address apart from all others."""
     place = address.location if address.abstract else ""
@@ -202,21 +196,17 @@ def _unless_forbidden() -> Iterator[None]:
     """Skips a block that this kernel or sandbox does not allow. A passing shortage still raises."""
     try:
         yield
+    except TimeoutError:
+        raise  # from the caller's alarm
     except OSError as error:
-        if isinstance(error, TimeoutError):
-            raise  # from the caller's alarm
-        if error.errno in (errno.EMFILE, errno.ENFILE):
-            message = (
-                "this process has no file descriptor to spare. Close some, or raise `ulimit -n`."
-            )
-            raise errors.limit_reached("descriptors", None, message) from None
+        raise_if_out_of_descriptors(error)
 
 
 def _problem(daemon: _Daemon, name: str, held: set[lock_table.Lock] | None) -> str:
     gone = f"an earlier daemon at {daemon.address} has gone"
     if held is None:
         return f'{gone}, and with no /proc/locks to read, its clients may still hold "{name}"'
-    mappers = lock_table.mappers(daemon.device, {mark.inode for mark in held})
+    mappers, _ = lock_table.mappers(daemon.device, {mark.inode for mark in held})
     whom = []
     if seen := {pid for pids in mappers.values() for pid in pids}:
         whom.append(_listed(seen))

@@ -7,10 +7,13 @@ import warnings
 from dataclasses import dataclass, field
 
 from shmd_client.process import address_space, libc
-from shmd_protos import locks
+from shmd_client.process.interrupts import ignoring_os_errors
+from shmd_protos import errors, locks
+from shmd_protos.advice import SEE_DOCTOR
 from shmd_protos.labels import MAX_DESCRIPTION_BYTES
-from shmd_protos.system import confinement
 from shmd_protos.v1 import descriptors_pb2 as wire
+
+_BLIND = "this process cannot see the daemon's file locks, so it cannot tell that another has died"
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Presence:
         lease, file = descriptors
         welcome, probe = reply.welcome, file
         if _hides_locks(file, welcome.presence):
-            warnings.warn(f"{confinement.unseen_locks()}.", RuntimeWarning, stacklevel=1)
+            warnings.warn(f"{_BLIND}. {SEE_DOCTOR}", RuntimeWarning, stacklevel=1)
             # Every question to this fails, where `file` might say that a living peer has died.
             probe = os.open("/", os.O_PATH)
         try:
@@ -63,6 +66,11 @@ class Presence:
         return locks.pid_of(self.key)
 
     @property
+    def device(self) -> int:
+        """The one device that all memfds are on."""
+        return os.fstat(self.file).st_dev
+
+    @property
     def sees_locks(self) -> bool:
         """False in a sandbox that hides the locks of the daemon and of its other clients."""
         return self.probe == self.file
@@ -71,19 +79,23 @@ class Presence:
         """Ask the kernel, not the daemon, whether the process with that key still lives."""
         try:
             return locks.is_locked(self.probe, key)
+        except TimeoutError:
+            raise  # from the caller's alarm
         except OSError as error:
-            raise confinement.no_locks(error) from error
+            kind = (
+                errors.PermissionDenied if isinstance(error, PermissionError) else errors.ShmdError
+            )
+            raise errors.with_remedy(kind, _BLIND, SEE_DOCTOR) from error
 
 
 def _hides_locks(file: int, own_key: int) -> bool:
     """A sandbox may lack these locks, or keep a table of its own that the daemon's are not in."""
-    try:
-        return not locks.is_locked(file, own_key)
-    except OSError as error:
-        if isinstance(error, TimeoutError):
-            raise  # from the caller's alarm
-        # A security policy's denial has its own error, once a call needs to ask.
-        return not isinstance(error, PermissionError)
+    with ignoring_os_errors():
+        try:
+            return not locks.is_locked(file, own_key)
+        except PermissionError:
+            return False  # a security policy's denial has its own error, once a call needs to ask
+    return True
 
 
 def describe_this_process() -> str:

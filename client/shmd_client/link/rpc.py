@@ -51,24 +51,22 @@ class GrpcConnection(Socket):
         # The Submit call, which stays open from its first submission on.
         self._submissions: _Reply | None = None
 
-    def call(
-        self, method: str, body: bytes, token: str, patience: float, check: Check | None
-    ) -> bytes:
+    def call(self, method: str, body: bytes, token: str, patience: float) -> bytes:
         check_length(body)
         self.busy = True
         try:
             reply = self._start(method, token)
             self._send(reply, frame(body), patience, last=True)
-            self._wait(reply, lambda: False, patience, check)
+            while not reply.ended:
+                self._receive(reply, patience)
+            self._acknowledge()
         except h2.exceptions.H2Error as error:
             # Such as running out of stream ids. A new connection starts afresh.
             raise ConnectionResetError(f"HTTP/2: {error!r}") from error
         self.busy = False
         return _result(reply)
 
-    def submit(
-        self, body: bytes, answered_on: Socket, patience: float, check: Check | None
-    ) -> None:
+    def submit(self, body: bytes, answered_on: Socket, patience: float, check: Check) -> None:
         """Sends a Submission, and returns once `answered_on` has input."""
         check_length(body)
         self.busy = answered_on.busy = True
@@ -76,7 +74,8 @@ class GrpcConnection(Socket):
         try:
             reply = self._submissions = self._submissions or self._start("Submit", "")
             self._send(reply, frame(body), patience, last=False)
-            self._wait(reply, answered_on.has_input, patience, check)
+            self._wait(reply, answered_on, patience, check)
+            self._acknowledge()
             if reply.ended:
                 _result(reply)
                 raise ConnectionResetError("the daemon ended the stream")
@@ -114,18 +113,16 @@ class GrpcConnection(Socket):
             else:
                 self._receive(reply, patience)
 
-    def _wait(
-        self, reply: _Reply, done: Callable[[], bool], patience: float, check: Check | None
-    ) -> None:
-        """Until the call has ended, or `done()`."""
-        step = FIRST_CHECK if check else patience
+    def _wait(self, reply: _Reply, answered_on: Socket, patience: float, check: Check) -> None:
+        """Until the stream has ended, or the answer has come."""
+        step = FIRST_CHECK
         while not reply.ended:
             try:
                 self._receive(reply, min(step, patience))
-                if done():
+                if answered_on.has_input():
                     break
             except Silence:
-                if not check or step >= patience:
+                if step >= patience:
                     raise
                 patience -= step
                 try:
@@ -133,6 +130,8 @@ class GrpcConnection(Socket):
                 except Silence:
                     if not self.has_input():  # it may have answered just before it stopped
                         raise
+
+    def _acknowledge(self) -> None:
         # SETTINGS that came with the reply need an acknowledgement now, not at the next call: a
         # server ends the connection if it gets none in time.
         with contextlib.suppress(ConnectionError):

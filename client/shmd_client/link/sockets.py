@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import math
+import os
 import socket
 from collections.abc import Callable
 from typing import TypeVar
@@ -12,8 +13,8 @@ from shmd_client.process import greenlets
 from shmd_client.process.clock import Deadline
 from shmd_protos import errors
 from shmd_protos.address import DESCRIPTOR_SOCKET, Address, peer_of
+from shmd_protos.advice import SEE_DOCTOR
 from shmd_protos.framing import parse_reply, send_packet
-from shmd_protos.system import confinement
 from shmd_protos.v1 import descriptors_pb2 as wire
 
 _FIRST_SLICE_MS = 10
@@ -34,6 +35,19 @@ _EVEN_IF_CLOSED = contextlib.suppress(BrokenPipeError)
 
 class Silence(Exception):
     """The daemon took the connection but did not answer in time."""
+
+
+def ignore_reply(reply: wire.DescriptorReply, descriptors: list[int]) -> None:
+    pass
+
+
+def raise_if_out_of_descriptors(error: OSError) -> None:
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        message = (
+            "this process has no file descriptor to spare, and shmd needs a few while it makes a "
+            "call. Close some files, or raise `ulimit -n`."
+        )
+        raise errors.limit_reached("descriptors", None, message) from error
 
 
 def uninherited_socket(kind: socket.SocketKind) -> socket.socket:
@@ -135,12 +149,25 @@ class DescriptorConnection(Socket):
         try:
             return native.core.receive(self.raw.fileno(), descriptors)
         except OSError as error:
-            if error.errno == errno.EMFILE and confinement.has_spare_descriptors(self.raw.fileno()):
-                raise confinement.denied(
+            # The kernel drops a descriptor alike at the limit and when a policy forbids it.
+            if error.errno == errno.EMFILE and self._has_spare_descriptors():
+                problem = (
                     "the kernel dropped a descriptor that the daemon sent, though this process "
                     "has descriptors to spare"
-                ) from None
+                )
+                raise errors.with_remedy(errors.PermissionDenied, problem, SEE_DOCTOR) from None
             raise
+
+    def _has_spare_descriptors(self) -> bool:
+        """It tries several, since other threads may have closed a few in the meantime."""
+        copies: list[int] = []
+        try:
+            copies.extend(map(os.dup, [self.raw.fileno()] * 16))
+        except OSError:
+            return False
+        finally:
+            native.core.close_all(copies)
+        return True
 
 
 process.register(process.AfterFork.STOP_WATCHING, greenlets.stop_watching)

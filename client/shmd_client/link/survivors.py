@@ -14,6 +14,7 @@ import struct
 from collections.abc import Iterator
 
 from shmd_client import native
+from shmd_client.process.interrupts import ignoring_os_errors
 from shmd_protos import locks
 from shmd_protos.address import Address
 
@@ -68,12 +69,9 @@ def _opened(address: Address) -> Iterator[int]:
 def _names_of_own_sockets() -> list[bytes]:
     """Any user can bind any abstract name, and /proc/net/unix does not say who did."""
     me = struct.pack("I", os.geteuid())
-    try:
+    with ignoring_os_errors():
         # Linux before 5.3 gives no uid.
         return [each.get(_NAME, b"") for each in _unconnected_sockets() if each.get(_UID, me) == me]
-    except OSError as error:
-        if isinstance(error, TimeoutError):
-            raise  # from the caller's alarm
     # A sandbox may not answer such questions. Missing a holder would be worse than a false alarm.
     with open("/proc/net/unix", "rb") as listed:
         return [b"\0" + line.partition(b" @")[2] for line in listed]

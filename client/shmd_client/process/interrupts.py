@@ -123,11 +123,14 @@ def is_interrupting() -> bool:
     )
 
 
-class ignoring_os_errors(contextlib.suppress):
-    """Ends the block at an OSError, unless that is a TimeoutError."""
-
-    def __exit__(self, kind: Any, *_: Any) -> bool:
-        return kind is not None and issubclass(kind, OSError) and not issubclass(kind, TimeoutError)
+@contextlib.contextmanager
+def ignoring_os_errors(*others: type[Exception]) -> Iterator[None]:
+    """As `contextlib.suppress(OSError, *others)`, but it lets a TimeoutError through."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, TimeoutError) or not isinstance(error, (OSError, *others)):
+            raise
 
 
 def in_main_thread(action: Callable[[], object]) -> None:

@@ -4,14 +4,15 @@ import os
 import resource
 import signal
 import socket
-import time
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
 import shmd
-from shmd_client.link import discovery, link, listing
+from shmd_client.link import discovery, session
+from shmd_client.process import clock
+from tests.harness.clock import driven
 from tests.harness.needs import need_root
 from tests.harness.waiting import is_running, wait_for
 
@@ -47,39 +48,46 @@ def test_racers_whose_turn_never_comes_still_end_up_with_one_daemon(no_daemon, r
 def test_a_start_that_outlasts_its_turn_lets_only_one_more_client_launch(no_daemon, rank):
     def wait_behind_two(me):
         """The clock stands still in the second turn, and reaches the third at the tenth look."""
-        times = iter([0, *[1.5 * discovery._TURN_SECONDS] * 9, 2.5 * discovery._TURN_SECONDS])
-        discovery.time = mock.Mock(monotonic=times.__next__)
+        looks, listens = [], discovery.nobody_listens
+
+        def look(address):
+            looks.append(address)
+            return listens(address)
+
+        def now():
+            return discovery._TURN_SECONDS * (0 if not looks else 1.5 if len(looks) < 10 else 2.5)
+
+        clock.now, discovery.nobody_listens = now, look
         discovery._launch = launch = mock.Mock()
         address = me.client._link.address
         with socket.socket(socket.AF_UNIX) as first, socket.socket(socket.AF_UNIX) as second:
             assert discovery._take(first, address)
             assert discovery._take(second, address, 1)
-            discovery.start_daemon(address)
-        return launch.call_count, list(times)
+            discovery.start_if_absent(address)
+        return launch.call_count, len(looks)
 
-    assert rank(no_daemon, env=no_daemon.variables).run(wait_behind_two) == (1, [])
+    assert rank(no_daemon, env=no_daemon.variables).run(wait_behind_two) == (1, 11)
 
 
 def test_a_slow_start_does_not_use_up_the_patience_for_the_daemon(no_daemon, rank):
     def start_slowly(me):
-        launch, late = discovery._launch, [0]
+        launch, link = discovery._launch, me.client._link
 
         def launch_late(address):
-            late[0] += 50
+            me.launched = True
+            driver.jump(50)
             launch(address)
 
         def attempt(patience):
             me.left = patience
-            return me.client._link._greet(link.PATIENCE)
+            link._greet(session.PATIENCE)
 
         discovery._launch = launch_late
-        link.time = mock.Mock(monotonic=lambda: time.monotonic() + late[0], sleep=time.sleep)
-        me.client._link._retry(attempt, link.PATIENCE)
-        return late[0], me.left
+        with driven() as driver:
+            link._retry(attempt, session.PATIENCE)
+        return me.launched and me.left
 
-    late, left = rank(no_daemon, env=no_daemon.variables).run(start_slowly)
-    assert late == 50
-    assert left > link.PATIENCE / 2
+    assert rank(no_daemon, env=no_daemon.variables).run(start_slowly) > session.PATIENCE / 2
 
 
 @pytest.mark.parametrize("free", range(5))
@@ -169,7 +177,7 @@ def test_one_whose_code_is_gone_makes_way_for_another(no_daemon, rank, tmp_path)
     holder = rank(no_daemon, env=variables).hold("x", 1, init=lambda t: t.fill_(4))
     keeper = no_daemon.keeper_pid()
     (tmp_path / "sitecustomize.py").write_text("import os; os._exit(1)")
-    os.kill(holder.run(lambda me: listing.status(me.client._link).pid), signal.SIGKILL)
+    os.kill(holder.run(lambda me: me.client._link.status().pid), signal.SIGKILL)
     try:
         wait_for(lambda: not is_running(keeper))
     finally:
@@ -217,8 +225,8 @@ def test_a_holder_is_warned_when_its_daemon_has_forgotten_everything(no_daemon, 
 
 def test_autostart_can_be_turned_off(no_daemon, rank):
     def attempt(me):
-        link._FIRST_PATIENCE = 0.1
-        me.client.pools()
+        with driven(speed=20):
+            me.client.pools()
 
     with pytest.raises(shmd.DaemonUnavailable, match="SHMD_AUTOSTART"):
         rank(no_daemon, env={**no_daemon.variables, "SHMD_AUTOSTART": "0"}).run(attempt)
@@ -251,7 +259,7 @@ def test_a_users_own_daemon_serves_nobody_else(no_daemon, rank):
     rank(no_daemon, env=no_daemon.variables).hold("x", 1)
 
     def intrude(me, address):
-        link.Link._trusted = lambda self, connection: connection
+        session.Session._trusted = lambda self, connection: connection
         shmd.Client(address).list()
 
     with pytest.raises(shmd.PermissionDenied, match="serves only uid 0"):

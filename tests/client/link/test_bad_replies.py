@@ -57,7 +57,7 @@ def call_answered_by(data):
         far.sendall(data)
         far.shutdown(socket.SHUT_WR)
         with capped():
-            return near.call("Status", b"", "", 20, None)
+            return near.call("Status", b"", "", 20)
 
 
 GOOD = reply_with(frame(b"message"))
@@ -113,7 +113,7 @@ def test_an_endless_reply_is_refused_at_the_limit_and_not_retried():
         thread = threading.Thread(target=flood, daemon=True)
         thread.start()
         with capped(seconds=5), pytest.raises(shmd.ShmdError, match=f"{MAX_REPLY_BYTES:,} bytes"):
-            near.call("Status", b"", "", 20, None)
+            near.call("Status", b"", "", 20)
         near.close()
         thread.join(20)
 

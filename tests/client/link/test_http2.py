@@ -21,7 +21,7 @@ HEAD = [(":status", "200"), ("content-type", "application/grpc")]
 
 
 def call(connection, body=b"", method="Status"):
-    return connection.call(method, body, "", 60, None)
+    return connection.call(method, body, "", 60)
 
 
 class Scripted:
@@ -79,7 +79,7 @@ def test_flow_control_lasts_through_more_data_than_a_window(daemon):
     client.pools()
     connection = client._link._idle_grpc[-1]
     for _ in range(20):
-        assert len(client._link.call("List", request, pb.ListReply).entries) == 500
+        assert len(client._link._call("List", request, pb.ListReply).entries) == 500
     assert client._link._idle_grpc[-1] is connection
     assert len(client.list()) == len(held)
 
@@ -125,7 +125,7 @@ def test_a_request_keeps_within_the_window_that_it_is_given(server):
 
 def test_an_oversized_request_is_refused_before_it_is_sent(client):
     with pytest.raises(shmd.InvalidRequest, match="at most 32,768 bytes"):
-        client._link.call("List", pb.ListRequest(prefix="x" * 40_000), pb.ListReply)
+        client._link._call("List", pb.ListRequest(prefix="x" * 40_000), pb.ListReply)
 
 
 def test_the_last_stream_ids_are_used_and_then_the_connection_is_replaced(client):

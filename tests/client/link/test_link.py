@@ -3,18 +3,20 @@ import os
 import re
 import resource
 import signal
+import socket
 import subprocess
 import sys
 import threading
-import time
 
 import pytest
 
 import shmd
-from shmd_client.link import link
 from shmd_client.link.rpc import GrpcConnection
-from shmd_client.link.sockets import DescriptorConnection
+from shmd_client.link.sockets import DescriptorConnection, ignore_reply
+from shmd_protos.address import DESCRIPTOR_SOCKET
+from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
+from tests.harness.clock import driven
 from tests.harness.programs import run
 from tests.harness.waiting import is_running, wait_for
 
@@ -55,10 +57,10 @@ def test_a_claim_that_could_not_be_published_is_given_up_with_no_further_call(da
             os.kill(keeper, signal.SIGSTOP)
             os.kill(server, signal.SIGKILL)
             wait_for(lambda: not is_running(server))
-            link.Link.exchange.__defaults__ = (0.2, 0.0)
-            link.PATIENCE = 0.2
+            clock.speed_up(40)
 
-        me.client.acquire("x", 1, init=outage)
+        with driven() as clock:
+            me.client.acquire("x", 1, init=outage)
 
     creator = rank()
     with pytest.raises(shmd.DaemonUnavailable):
@@ -70,17 +72,43 @@ def test_a_claim_that_could_not_be_published_is_given_up_with_no_further_call(da
 
 def test_a_wait_that_every_server_breaks_off_still_ends(client, monkeypatch):
     def break_off(*_):
-        attempts.append(time.sleep(0.11))
+        attempts.append(clock.jump(0.6))
         assert len(attempts) < 30
         raise ConnectionResetError
 
     attempts = []
     client.pools()
-    monkeypatch.setattr(link, "PATIENCE", 1.5)
-    monkeypatch.setattr(link.Link, "_submit", break_off)
+    monkeypatch.setattr(GrpcConnection, "submit", break_off)
     request = pb.AcquireRequest(name="/x", wait=0.1, wait_filling=math.inf)
-    with pytest.raises(shmd.DaemonUnavailable):
-        client._link.submit(pb.Submission(acquire=request), link.ignore_reply)
+    with driven() as clock, pytest.raises(shmd.DaemonUnavailable):
+        client._link.acquire(request, "id", ignore_reply)
+
+
+def test_a_daemon_before_0_3_0_is_refused_at_hello(tmp_path):
+    def answer_hello():
+        with listener.accept()[0] as connection:
+            connection.recv(1 << 16)
+            connection.send(wire.DescriptorReply(welcome={"token": "t"}).SerializeToString())
+
+    client = shmd.Client(tmp_path)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        with client._link.address.socket_path(DESCRIPTOR_SOCKET) as path:
+            listener.bind(path)
+        listener.listen()
+        threading.Thread(target=answer_hello, daemon=True).start()
+        with pytest.raises(shmd.DaemonUnavailable, match=r"older than 0\.3\.0.*Upgrade"):
+            client.pools()
+
+
+def test_an_alarm_that_rings_during_a_look_at_the_daemon_is_not_swallowed(client, monkeypatch):
+    def ring(*_):
+        raise TimeoutError
+
+    client.pools()
+    client.close()
+    monkeypatch.setattr(DescriptorConnection, "exchange", ring)
+    with pytest.raises(TimeoutError):
+        client._link.notice_replacement()
 
 
 def test_at_the_descriptor_limit_a_dropped_descriptor_is_an_error(daemon, rank):

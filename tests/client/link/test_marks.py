@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 
 import shmd
-from shmd_client.link import listing, lock_table, survivors
+from shmd_client.link import lock_table, survivors
 from shmd_protos import locks
 from shmd_protos.system import memfd
 from tests.harness.needs import need_program, need_root
@@ -388,9 +388,9 @@ def test_a_wait_that_spans_the_loss_does_not_end_in_new_memory(any_node):
     filler.start(lambda me: me.client.acquire_array("y", 1, init=lambda _: signal.pause()))
     wait_for(lambda: watcher.run(lambda me: me.client.list()))
     creator.start(lambda me: me.client.acquire_array("y", 1, keep=60))
-    wait_for(lambda: watcher.run(lambda me: listing.status(me.client._link).waiters) == 1)
+    wait_for(lambda: watcher.run(lambda me: me.client._link.status().waiters) == 1)
     attacher.start(lambda me: me.client.attach_array("y"))
-    wait_for(lambda: watcher.run(lambda me: listing.status(me.client._link).waiters) == 2)
+    wait_for(lambda: watcher.run(lambda me: me.client._link.status().waiters) == 2)
     any_node.lose()
     for waiter in creator, attacher:
         with refused_by(filler):

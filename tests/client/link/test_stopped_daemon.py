@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import shmd
-from shmd_client.link import link
+from shmd_client.link import session
 from shmd_client.memory import segments
-from shmd_client.pickling import handle
 from shmd_protos.address import DESCRIPTOR_SOCKET
+from tests.harness.clock import driven
 from tests.harness.waiting import is_running, wait_for
 
 
@@ -31,12 +31,12 @@ def paused(*pids):
             os.kill(pid, signal.SIGCONT)
 
 
-def be_impatient(me):
-    link.PATIENCE = 4.0
-    link.Link.exchange.__defaults__ = (4.0, 0.0)
+def be_patient(me):
+    """So that only a call's own timeout can end it before the test gives up."""
+    session.PATIENCE = 1e6
 
 
-def pursuers(me):
+def reporters(me):
     return [thread.name for thread in threading.enumerate()].count("shmd-abandon")
 
 
@@ -46,7 +46,6 @@ def fill_slowly(me, go):
 
 def test_every_call_ends_and_nothing_that_was_given_up_stays(daemon, rank, tmp_path):
     def prepare(me):
-        be_impatient(me)
         me.channel, me.queue = me.client.channel("c"), me.client.queue("q")
         me.shared = [me.client.share(np.ones(1)) for _ in range(3)]
 
@@ -69,18 +68,20 @@ def test_every_call_ends_and_nothing_that_was_given_up_stays(daemon, rank, tmp_p
     for process in [*ranks, leaver]:
         process.run(prepare)
     wait_for(lambda: daemon.client().list("slow"))
-    for process, wait in zip(ranks, waits, strict=False):
-        process.start(wait)
-    daemon.wait_for_waiters(len(waits))
-    newcomer.run(be_impatient)
-    with paused(daemon.process.pid, daemon.server_pid):
-        for process, call in zip(ranks[len(waits) :], calls, strict=True):
-            process.start(call)
-        newcomer.start(calls[0])
-        leaver.exit()
-        for process in [*ranks, newcomer]:
-            with pytest.raises(shmd.DaemonUnavailable, match="does not answer"):
-                process.result(20)
+    with driven(*ranks, newcomer) as clock:
+        for process, wait in zip(ranks, waits, strict=False):
+            process.start(wait)
+        daemon.wait_for_waiters(len(waits))
+        with paused(daemon.process.pid, daemon.server_pid):
+            clock.speed_up(8)
+            for process, call in zip(ranks[len(waits) :], calls, strict=True):
+                process.start(call)
+            newcomer.start(calls[0])
+            leaver.exit()
+            for process in [*ranks, newcomer]:
+                with pytest.raises(shmd.DaemonUnavailable, match="does not answer"):
+                    process.result(20)
+            clock.speed_up(1)
     daemon.wait_for_waiters(0)
     (tmp_path / "go").touch()
     creator.result()
@@ -97,8 +98,6 @@ def test_every_call_ends_and_nothing_that_was_given_up_stays(daemon, rank, tmp_p
 
 def test_a_short_timeout_is_kept_and_threads_do_not_queue_to_say_hello(daemon, rank):
     def attach_in_threads(me):
-        link.PATIENCE = 600
-        link.Link.exchange.__defaults__ = (600, 0.0)
         errors = []
 
         def attach():
@@ -113,16 +112,17 @@ def test_a_short_timeout_is_kept_and_threads_do_not_queue_to_say_hello(daemon, r
                 getattr(thread, step)()
         return errors
 
-    def wait(me):
-        link.PATIENCE = 600
-        me.client.attach_array("absent", timeout=6)
-
-    waiter = rank().start(wait)
-    daemon.wait_for_waiters(1)
-    with paused(daemon.server_pid):
-        assert rank().start(attach_in_threads).result(30) == [True] * 30
-        with pytest.raises(shmd.DaemonUnavailable, match="does not answer"):
-            waiter.result(30)
+    waiter, threaded = rank(), rank()
+    for process in (waiter, threaded):
+        process.run(be_patient)
+    with driven(waiter, threaded) as clock:
+        waiter.start(lambda me: me.client.attach_array("absent", timeout=6))
+        daemon.wait_for_waiters(1)
+        with paused(daemon.server_pid):
+            clock.speed_up(5)
+            assert threaded.start(attach_in_threads).result(10) == [True] * 30
+            with pytest.raises(shmd.DaemonUnavailable, match="does not answer"):
+                waiter.result(30)
 
 
 def test_a_suspended_job_and_a_stopped_keeper_cause_no_error(daemon, rank, tmp_path):
@@ -135,29 +135,27 @@ def test_a_suspended_job_and_a_stopped_keeper_cause_no_error(daemon, rank, tmp_p
 
     creator, waiter, caller = rank().start(fill_slowly, tmp_path / "filled"), rank(), rank()
     wait_for(lambda: daemon.client().list("slow"))
-    for process in (waiter, caller):
-        process.run(be_impatient)
-    waiter.start(lambda me: shmd.Client(timeout=0.01).attach_array("slow").item())
-    caller.start(call_while_paused, tmp_path / "go")
-    daemon.wait_for_waiters(1)
-    wait_for((tmp_path / "ready").exists)
-    with paused(daemon.process.pid):
-        with paused(daemon.server_pid):
-            (tmp_path / "go").touch()
-            wait_for((tmp_path / "calling").exists)
-            time.sleep(0.05)
-            with paused(waiter.pid, caller.pid):
-                time.sleep(5)
-            time.sleep(0.3)  # the daemon is the last to wake
-        assert caller.result() >= 1
-        (tmp_path / "filled").touch()
-        assert (creator.result(), waiter.result()) == (None, 0)
+    with driven(waiter, caller) as clock:
+        waiter.start(lambda me: shmd.Client(timeout=0.01).attach_array("slow").item())
+        caller.start(call_while_paused, tmp_path / "go")
+        daemon.wait_for_waiters(1)
+        wait_for((tmp_path / "ready").exists)
+        with paused(daemon.process.pid):
+            with paused(daemon.server_pid):
+                (tmp_path / "go").touch()
+                wait_for((tmp_path / "calling").exists)
+                time.sleep(0.05)
+                with paused(waiter.pid, caller.pid):
+                    clock.jump(60)
+                time.sleep(0.5)  # the daemon is the last to wake
+            assert caller.result() >= 1
+            (tmp_path / "filled").touch()
+            assert (creator.result(), waiter.result()) == (None, 0)
 
 
 def test_a_restart_that_a_handle_has_noticed_gets_its_time_whatever_the_timeout(daemon, rank):
     def prepare(me):
-        link._LEAST_PATIENCE, link.PATIENCE, handle._TRUST_SECONDS = 0.1, 60, 0
-        link.Link.exchange.__defaults__ = (60, 0.0)
+        be_patient(me)
         me.queue, me.item = me.client.queue("q"), me.client.share(np.ones(1))
 
     def put(me):
@@ -167,21 +165,23 @@ def test_a_restart_that_a_handle_has_noticed_gets_its_time_whatever_the_timeout(
     putter.run(prepare)
     server = daemon.server_pid
     # The next server is slow to come, and meanwhile the keeper's socket takes connections.
-    with paused(daemon.process.pid):
-        os.kill(server, signal.SIGKILL)
-        wait_for(lambda: os.listdir(f"/proc/{server}/task") == [str(server)])
-        wait_for(lambda: not is_running(server))
-        putter.start(put)
-        time.sleep(1.5)
-    putter.result()
-    with paused(daemon.server_pid), pytest.raises(shmd.DaemonUnavailable, match="does not answer"):
-        putter.start(put).result(20)
+    with driven(putter, speed=20):
+        with paused(daemon.process.pid):
+            os.kill(server, signal.SIGKILL)
+            wait_for(lambda: os.listdir(f"/proc/{server}/task") == [str(server)])
+            wait_for(lambda: not is_running(server))
+            time.sleep(0.3)  # the handle looks for a new daemon only a few times a second
+            putter.start(put)
+            time.sleep(0.5)
+        putter.result()
+        silent = pytest.raises(shmd.DaemonUnavailable, match="does not answer")
+        with paused(daemon.server_pid), silent:
+            putter.start(put).result(20)
 
 
 def test_a_full_backlog_is_a_daemon_that_does_not_answer(tmp_path, monkeypatch):
-    monkeypatch.setattr(link, "PATIENCE", 60)
-    monkeypatch.setattr(link, "_LEAST_PATIENCE", 0.2)
-    with contextlib.ExitStack() as stack:
+    monkeypatch.setattr(session, "PATIENCE", 600)
+    with driven(speed=10), contextlib.ExitStack() as stack:
         listener, first = (
             stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
             for _ in range(2)
@@ -200,27 +200,26 @@ def test_a_full_backlog_is_a_daemon_that_does_not_answer(tmp_path, monkeypatch):
 
 def test_one_thread_reports_what_was_given_up_and_it_ends_with_the_daemon(daemon, rank):
     def fail_often(me):
-        link.PATIENCE, link._BRIEF = 0.05, 0.05
         for _ in range(10):
             with pytest.raises(shmd.DaemonUnavailable):
                 me.client.share(np.ones(1))
-        return len(me.client._link._abandoned), pursuers(me)
+        return len(me.client._link._abandoned), reporters(me)
 
     process = rank()
     process.run(lambda me: me.client.pools())
-    with paused(daemon.server_pid):
-        assert process.run(fail_often) == (1, 1)
-    wait_for(lambda: process.run(pursuers) == 0)
-    daemon.wait_until_empty()
-    daemon.stop()
-    assert process.run(fail_often)[0] == 1
-    wait_for(lambda: process.run(pursuers) == 0)
+    with driven(process, speed=100):
+        with paused(daemon.server_pid):
+            assert process.run(fail_often) == (1, 1)
+        wait_for(lambda: process.run(reporters) == 0)
+        daemon.wait_until_empty()
+        daemon.stop()
+        assert process.run(fail_often)[0] == 1
+        wait_for(lambda: process.run(reporters) == 0)
 
 
 def test_the_clients_timeout_bounds_the_calls_that_take_none(daemon, rank):
     def call_all(me):
-        link.PATIENCE, link._LEAST_PATIENCE = 600, 0.2
-        link.Link.exchange.__defaults__ = (600, 0.0)
+        be_patient(me)
         client = shmd.Client(me.client.address, timeout=0.2)
         channel, queue, shared = me.channel, me.queue, me.shared
         channel.timeout = queue.timeout = client.timeout
@@ -247,23 +246,23 @@ def test_the_clients_timeout_bounds_the_calls_that_take_none(daemon, rank):
 
     process = rank()
     process.run(prepare)
-    with paused(daemon.server_pid):
+    with driven(process, speed=20), paused(daemon.server_pid):
         process.run(call_all)
 
 
 @pytest.mark.parametrize("answered", [0, 1, 2, 3])
 def test_a_pause_at_any_call_of_a_get_leaves_its_item_whole(daemon, rank, answered):
     def get_until_paused(me, server):
-        link._LEAST_PATIENCE = 0.3
         redeem, calls = segments.redeem, itertools.count()
 
         def pause_and_redeem(*args, **options):
             if next(calls) == answered:
                 os.kill(server, signal.SIGSTOP)
+                clock.speed_up(10)
             return redeem(*args, **options)
 
         me.queue, segments.redeem = me.client.queue("q"), pause_and_redeem
-        with contextlib.suppress(shmd.DaemonUnavailable):
+        with driven() as clock, contextlib.suppress(shmd.DaemonUnavailable):
             return [array.item() for array in me.queue.get(timeout=0.3)]
 
     client, getter = daemon.client(), rank()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import shmd
-from shmd_client.link import link
+from shmd_client.link import session
 from shmd_client.memory import backing, reservations
 from tests.harness.cgroup import enter, memory_cgroup, oom_kills
 from tests.harness.waiting import wait_for
@@ -158,7 +158,7 @@ def test_a_creators_share_follows_it_to_a_new_daemon(job, tmp_path, when):
 
         backing._back_chunk, reservations._FREEING_SECONDS = back_chunk, 60
         backing._CHUNK = backing._RECHECK_EVERY = 2 * MIB
-        link._GLANCE = 30  # the stalled chunk leaves it only one look at the new daemon
+        session._PROBE_PATIENCE = 30  # the stalled chunk leaves it only one look at the new daemon
         me.client.acquire("first", 152 * MIB, torch.uint8)
 
     def hold(me):
