@@ -54,13 +54,13 @@ def test_a_forbidden_mapping_is_not_a_shortage(client):
     client.acquire_array("kept", 1, keep=600)
     with (
         mock.patch.object(native.core, "Region", side_effect=forbidden),
-        pytest.raises(shmd.PermissionDenied, match=r"may not map.*SELinux"),
+        pytest.raises(shmd.PermissionDenied, match=r"may not map.*shmd doctor"),
     ):
         client.attach_array("kept")
     client.remove("kept")
 
 
-def test_a_setuid_launcher_is_named_when_it_hides_names_and_sockets(daemon, rank):
+def test_what_a_setuid_launcher_hides_is_refused_with_a_pointer_to_the_doctor(daemon, rank):
     need_root()
 
     def launched(me):
@@ -72,13 +72,11 @@ def test_a_setuid_launcher_is_named_when_it_hides_names_and_sockets(daemon, rank
         return shmd.private_bytes(me.array)
 
     rank(uid=54321).run(lambda me: me.client.acquire_array("x", 1, keep=60))
-    process, both = rank(), "real uid 54321 and effective uid 54322"
+    process = rank()
     process.run(launched)
-    with pytest.raises(shmd.NotFound, match=both):
+    with pytest.raises(shmd.NotFound):
         process.run(lambda me: me.client.attach_array("x", timeout=0))
-    with pytest.raises(shmd.Timeout, match=both):
-        process.run(lambda me: me.client.attach_array("x", timeout=0.01))
-    with pytest.raises(shmd.PermissionDenied, match=r"not dumpable.*PR_SET_DUMPABLE"):
+    with pytest.raises(shmd.PermissionDenied, match=r"pagemap.*shmd doctor"):
         process.run(private_bytes)
     process.run(lambda me: ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, ctypes.c_ulong(1)))
     assert process.run(private_bytes) == 0
@@ -87,7 +85,7 @@ def test_a_setuid_launcher_is_named_when_it_hides_names_and_sockets(daemon, rank
     daemon.root.chmod(0o700)
     process = rank()
     process.run(launched)
-    with pytest.raises(shmd.PermissionDenied, match=both):
+    with pytest.raises(shmd.PermissionDenied, match="may not open the sockets"):
         process.run(lambda me: me.client.list())
 
 

@@ -1,3 +1,4 @@
+import functools
 import math
 import os
 import pickle
@@ -9,7 +10,8 @@ import pytest
 import torch
 
 import shmd
-from shmd_client.memory import segments
+from shmd_client.memory import naming
+from tests.harness.clock import driven
 from tests.harness.waiting import wait_for
 
 
@@ -30,13 +32,12 @@ def test_of_sixteen_racers_one_runs_init_and_all_see_its_result(daemon, rank, tm
     def race(me):
         def init(tensor):
             (tmp_path / str(os.getpid())).touch()
-            wait_for(lambda: me.client._link.call("Status", *status).waiters == 15)
+            wait_for(lambda: me.client._link.status().waiters == 15)
             tensor.fill_(os.getpid())
 
         me.tensor = me.client.acquire("x", 1000, torch.int64, init=init)
         return set(me.tensor.tolist())
 
-    status = segments.pb.StatusRequest(), segments.pb.StatusReply
     ranks = [rank() for _ in range(16)]
     results = [r.result() for r in [r.start(race) for r in ranks]]
     (creator,) = tmp_path.iterdir()
@@ -139,10 +140,15 @@ def test_only_a_timeout_in_the_call_ends_a_wait_for_a_live_init(daemon, rank, tm
         client.attach("x", timeout=0)
 
     def wait(me):
-        segments.REMINDER_SECONDS = 0.1
         lines = []
-        segments.log.warning = lambda text, *args: (lines.append(text % args), go.touch())
-        return shmd.Client(timeout=0.01).attach("x").item(), lines[0]
+        naming.log.warning = lambda text, *args: (lines.append(text % args), go.touch())
+        with driven() as clock:
+            # Each time that the waiting call looks at the daemon, a minute has passed.
+            me.client._link.acquire = functools.partial(late, clock, me.client._link.acquire)
+            return shmd.Client(timeout=0.01).attach("x").item(), lines[0]
+
+    def late(clock, acquire, *args, remind, **options):
+        return acquire(*args, remind=lambda: (clock.jump(60), remind()), **options)
 
     value, line = rank().run(wait)
     assert value == 1

@@ -50,7 +50,7 @@ main()
     assert done.returncode == 1
 
 
-def test_with_a_daemon_outside_arrays_work_and_the_rest_names_gvisor(in_gvisor, daemon):
+def test_with_a_daemon_outside_arrays_work_and_the_rest_points_to_the_doctor(in_gvisor, daemon):
     program = """
 import shmd
 client = shmd.Client()
@@ -62,6 +62,6 @@ except shmd.ShmdError as error:
 """
     outside = daemon.client().acquire_array("x", 1)
     done = in_gvisor(program, daemon.env)
-    assert re.search("RuntimeWarning: .* cannot see the daemon's file locks.*gVisor", done.stdout)
-    assert "gVisor, which has no /proc/self/pagemap" in done.stdout
+    assert re.search("RuntimeWarning: .* cannot see the daemon's file locks", done.stdout)
+    assert re.search("cannot read /proc/self/pagemap.*shmd doctor", done.stdout)
     assert (done.returncode, outside[0]) == (0, 1)

@@ -4,11 +4,11 @@ import contextlib
 import functools
 import mmap
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from shmd_client.link.link import Link
-from shmd_client.memory.reservations import reserve
-from shmd_client.memory.sizes import HUGE_PAGE
+from shmd_client.memory.reservations import Reservation
+from shmd_client.memory.sizes import HUGE_PAGE, round_up
 from shmd_client.process import libc, threads
 from shmd_protos.errors import OutOfMemory
 from shmd_protos.units import format_size
@@ -28,44 +28,40 @@ def back(link: Link, descriptor: int, address: int, size: int, name: str, start:
 
     `address` is a shared, writable mapping of the file from its beginning.
     """
+    with contextlib.closing(Reservation(link, name and f'"{name}"')) as room:
+        in_stages(room, descriptor, address, size, start)(size)
+
+
+def in_stages(
+    room: Reservation, descriptor: int, address: int, size: int, start: int = 0
+) -> Callable[[int], None]:
+    """Sets aside all that `back` would take. Returns a function that backs up to an offset."""
     global _unchecked
     _unchecked += size - start
-    if _unchecked < _CHECK_EVERY:
-        _back_or_raise(descriptor, address, size, size, start)
-        return
-    with in_stages(link, descriptor, address, size, name, start) as back_to:
+    if _unchecked >= _CHECK_EVERY:
+        room.set_aside(size - start, size)
         _unchecked = 0
-        back_to(size)
-
-
-@contextlib.contextmanager
-def in_stages(
-    link: Link, descriptor: int, address: int, size: int, name: str, start: int = 0
-) -> Iterator[Callable[[int], None]]:
-    """Sets aside all that `back` would take. Yields a function that backs it up to an offset."""
     backed, checked_to = start, start + _RECHECK_EVERY
+
+    def back_chunk(end: int, offset: int) -> None:
+        try:
+            _back_chunk(descriptor, address, offset, min(_CHUNK, end - offset))
+        except OSError as error:
+            raise OutOfMemory(f"the kernel cannot supply {format_size(size)}: {error}") from None
 
     def back_to(stop: int) -> None:
         nonlocal backed, checked_to
         while backed < min(stop, size):
             if backed == checked_to:
-                renew(size - backed)
+                room.set_aside(size - backed, size)
                 checked_to += _RECHECK_EVERY
-            end = min(stop + -stop % HUGE_PAGE, checked_to, size)
-            work = functools.partial(_back_or_raise, descriptor, address, size, end)
+            end = min(round_up(stop, HUGE_PAGE), checked_to, size)
             # The time goes into the kernel zeroing pages, which scales with cores.
+            work = functools.partial(back_chunk, end)
             threads.for_each(work, range(backed, end, _CHUNK), worth=(end - backed) // _CHUNK)
             backed = end
 
-    with reserve(link, size - start, size, f'"{name}"' if name else "A new segment") as renew:
-        yield back_to
-
-
-def _back_or_raise(descriptor: int, address: int, size: int, end: int, offset: int) -> None:
-    try:
-        _back_chunk(descriptor, address, offset, min(_CHUNK, end - offset))
-    except OSError as error:
-        raise OutOfMemory(f"the kernel cannot supply {format_size(size)}: {error}") from None
+    return back_to
 
 
 def _back_chunk(descriptor: int, address: int, offset: int, length: int) -> None:
@@ -75,5 +71,5 @@ def _back_chunk(descriptor: int, address: int, offset: int, length: int) -> None
         os.posix_fallocate(descriptor, page, mmap.PAGESIZE)
     if huge:
         libc.madvise(address + offset, huge, libc.MADV_COLLAPSE)
-    # Whatever it answered: where huge pages are larger than the range, it succeeds at nothing.
+    # Even after a collapse: that succeeds and does nothing where huge pages exceed the range.
     os.posix_fallocate(descriptor, offset, length)

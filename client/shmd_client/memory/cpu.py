@@ -4,7 +4,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import numpy.typing as npt
@@ -12,11 +12,12 @@ import numpy.typing as npt
 from shmd_client import native
 from shmd_client.link.link import Link
 from shmd_client.memory.arguments import numpy_dtype
-from shmd_client.memory.backing import back
+from shmd_client.memory.backing import in_stages
 from shmd_client.memory.mapping import SegmentMapping, why_unmappable
+from shmd_client.memory.reservations import Reservation
 from shmd_client.process import libc
-from shmd_protos.errors import Mismatch, OutOfMemory
-from shmd_protos.system import confinement
+from shmd_protos.advice import SEE_DOCTOR
+from shmd_protos.errors import Mismatch, OutOfMemory, PermissionDenied, ShmdError, with_remedy
 from shmd_protos.units import format_size
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -41,7 +42,8 @@ class CpuMapping(SegmentMapping):
         try:
             self._region = native.core.Region(descriptor, self._length, flags)
         except PermissionError as error:
-            raise confinement.denied("this process may not map the daemon's memory") from error
+            problem = "this process may not map the daemon's memory"
+            raise with_remedy(PermissionDenied, problem, SEE_DOCTOR) from error
         except OSError as error:
             reason = why_unmappable(self._length, error)
             raise OutOfMemory(f"cannot map {format_size(segment.size)}: {reason}") from error
@@ -79,7 +81,7 @@ class CpuMapping(SegmentMapping):
             return 0
         first, last = start // mmap.PAGESIZE, -(-stop // mmap.PAGESIZE)
         total = 0
-        with confinement.open_pagemap() as pagemap:
+        with _open_pagemap() as pagemap:
             for page in range(first, last, _PAGES_AT_ONCE):
                 count = min(_PAGES_AT_ONCE, last - page)
                 entries = np.frombuffer(os.pread(pagemap.fileno(), 8 * count, 8 * page), np.uint64)
@@ -88,6 +90,18 @@ class CpuMapping(SegmentMapping):
                 total += int((np.minimum(starts + mmap.PAGESIZE, stop) - starts.clip(start)).sum())
         return total
 
-    def prepare(self, descriptor: int) -> None:
+    def prepare(self, descriptor: int, room: Reservation) -> None:
         size = self.segment.charged or self.segment.size
-        back(self.link, descriptor, self.address, size, self.segment.name)
+        in_stages(room, descriptor, self.address, size)(size)
+
+
+def _open_pagemap() -> BinaryIO:
+    try:
+        return open("/proc/self/pagemap", "rb", buffering=0)
+    except (PermissionError, FileNotFoundError) as error:
+        raise with_remedy(
+            PermissionDenied if isinstance(error, PermissionError) else ShmdError,
+            f"this process cannot read /proc/self/pagemap ({error.strerror}), so shmd cannot tell "
+            "which pages of a read-only tensor it has written to",
+            SEE_DOCTOR,
+        ) from error

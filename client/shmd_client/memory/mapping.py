@@ -17,6 +17,7 @@ import numpy.typing as npt
 from shmd_client import torch_glue
 from shmd_client.link import link as links
 from shmd_client.link.link import Link
+from shmd_client.memory.reservations import Reservation
 from shmd_client.process import address_space, no_fork
 from shmd_protos.advice import how_to_let_go
 from shmd_protos.errors import InvalidRequest, Mismatch
@@ -27,7 +28,11 @@ if TYPE_CHECKING:
 
 
 class PrivateMemoryWarning(UserWarning):
-    """Something that the caller takes to be shared is each process's own."""
+    """Something that looks shared is in fact each process's own copy.
+
+    shmd gives this warning when `share_memory()` is called on a read-only tensor, whose writes stay
+    private, and when much of an object cannot be put in shared memory. See `shmd.private_bytes`.
+    """
 
 
 class Memory(abc.ABC):
@@ -97,7 +102,7 @@ class SegmentMapping(Memory):
         self.label = "" if self.reusable else os.urandom(8).hex()
 
     @abc.abstractmethod
-    def prepare(self, descriptor: int) -> None:
+    def prepare(self, descriptor: int, room: Reservation) -> None:
         """Make new memory usable and all zeros. Only the creator calls this."""
 
     def tensor(self, through: str | None = None) -> torch.Tensor:
@@ -110,7 +115,7 @@ class SegmentMapping(Memory):
         if dtype is None:
             raise Mismatch(
                 f'"{self.segment.name}" has dtype {spec.dtype}, which this release of torch lacks. '
-                "it, use attach_array."
+                "If NumPy has it, use attach_array."
             )
         # An empty storage could not keep the mapping alive, so an empty tensor gets one element.
         nbytes = max(math.prod(shape), 1) * dtype.itemsize

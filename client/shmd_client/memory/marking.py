@@ -43,14 +43,11 @@ def _share_memory(storage: "UntypedStorage", mapping: SegmentMapping) -> "Untype
 
 
 def _over_segments(name: str, ours: Callable[["UntypedStorage", SegmentMapping], Any]) -> None:
-    def replace(theirs: Callable[..., Any]) -> Callable[..., Any]:
-        def method(storage: "UntypedStorage", *args: Any, **keywords: Any) -> Any:
-            try:
-                mapping = None if storage.device.type == "meta" else containing(storage.data_ptr())
-            except RuntimeError:  # a tensor subclass's storage, which has no memory
-                mapping = None
-            return ours(storage, mapping) if mapping else theirs(storage, *args, **keywords)
+    def method(theirs: Any, storage: "UntypedStorage", *args: Any, **keywords: Any) -> Any:
+        try:
+            mapping = None if storage.device.type == "meta" else containing(storage.data_ptr())
+        except RuntimeError:  # a tensor subclass's storage, which has no memory
+            mapping = None
+        return ours(storage, mapping) if mapping else theirs(storage, *args, **keywords)
 
-        return method
-
-    patches.wrap(f"torch.UntypedStorage.{name}", replace)
+    patches.around(f"torch.UntypedStorage.{name}", method)

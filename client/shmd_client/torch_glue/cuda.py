@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from shmd_client.torch_glue import patches
 from shmd_client.torch_glue import private as torch_private
 
 
@@ -19,21 +20,18 @@ def storage_at(address: int, nbytes: int, ordinal: int, owner: object) -> torch.
 
 
 @functools.cache
-def allow_record_stream(is_ours: Callable[[int], bool]) -> None:
+def allow_record_stream(is_ours: Callable[[int], object]) -> None:
     """torch's default allocator ignores memory that is not its own, and the other one asserts.
 
     There is nothing to record: shmd waits for every stream before it unmaps.
     """
-    if torch.cuda.get_allocator_backend() != "cudaMallocAsync":
-        return
-    theirs = torch.Tensor.record_stream
 
-    @functools.wraps(theirs)
-    def record_stream(tensor: torch.Tensor, s: torch.Stream) -> None:
+    def record_stream(theirs: Callable[..., None], tensor: torch.Tensor, s: torch.Stream) -> None:
         if not (tensor.layout == torch.strided and is_ours(tensor.untyped_storage().data_ptr())):
             theirs(tensor, s)
 
-    torch.Tensor.record_stream = record_stream  # type: ignore[method-assign, assignment]
+    if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+        patches.around("torch.Tensor.record_stream", record_stream)
 
 
 def tensor_over(

@@ -117,6 +117,11 @@ def wrap(name: str, replace: Callable[[Any], Any], *, owner: object = None) -> N
     setattr(owner, attribute, ours)
 
 
+def around(name: str, ours: Callable[..., Any]) -> None:
+    """As `wrap`, for a function or method. Each call becomes `ours(theirs, *its arguments)`."""
+    wrap(name, lambda theirs: lambda *args, **keywords: ours(theirs, *args, **keywords))
+
+
 def in_place(name: str) -> Any:
     """A list, dict or registry of the table, for the caller to add to."""
     _check(name)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from shmd_client.torch_glue import patches
 from shmd_protos.errors import ShmdError
 
 _LOADER, _BACKEND = "shmd.DataLoader", 'the "shmd" backend'
@@ -169,39 +170,36 @@ def script_attributes(module: Any) -> list[Any]:
 
 def replace_new_shared(allocate: Callable[[int], torch.UntypedStorage]) -> None:
     """`_new_shared` is how collate functions, torch's and others', ask for /dev/shm."""
-    theirs = find(_ALIASES["new_shared"])
 
-    def new_shared(size: int, *, device: Any = "cpu") -> Any:
+    def new_shared(theirs: Any, size: int, *, device: Any = "cpu") -> Any:
         return allocate(size) if torch.device(device).type == "cpu" else theirs(size, device=device)
 
-    torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[method-assign]
+    patches.wrap(
+        _ALIASES["new_shared"], lambda old: staticmethod(functools.partial(new_shared, old))
+    )
 
 
 def before_each_batch(prepare: Callable[[list[Any]], None]) -> None:
     """`batch_isend_irecv` begins with this check, under whatever name it was imported."""
-    theirs = find(_ALIASES["check_batch"])
 
-    def check(p2p_op_list: list[Any]) -> None:
+    def check(theirs: Any, p2p_op_list: list[Any]) -> None:
         if isinstance(p2p_op_list, list):
             prepare(p2p_op_list)
         theirs(p2p_op_list)
 
-    torch.distributed.distributed_c10d._check_p2p_op_list = check
+    patches.around(_ALIASES["check_batch"], check)
 
 
 def shut_down_when_destroyed(kind: type[Any]) -> None:
     """In torch 2.6, destroy_process_group tells only NCCL, through a function of its module."""
-    c10d: Any = torch.distributed.distributed_c10d
-    if hasattr(c10d.ProcessGroup, "shutdown"):
-        return
-    theirs = c10d._shutdown_backend
 
-    def shut_down(group: Any) -> None:
+    def shut_down(theirs: Any, group: Any) -> None:
         if isinstance(group, kind):
             group.shutdown()
         theirs(group)
 
-    c10d._shutdown_backend = shut_down
+    if not hasattr(torch.distributed.ProcessGroup, "shutdown"):
+        patches.around("torch.distributed.distributed_c10d._shutdown_backend", shut_down)
 
 
 @functools.cache
@@ -209,19 +207,14 @@ def let_any_group_save() -> None:
     """Early releases of dcp take the coordinator's rank in its group for a rank in the world."""
     if torch.__version__ >= (2, 8):  # type: ignore[operator]
         return
-    from torch.distributed.checkpoint import utils
+    from torch.distributed.checkpoint.utils import _DistWrapper
 
-    wrapper: Any = utils._DistWrapper
-    theirs = wrapper.__init__
-    if "global_coordinator_rank" in theirs.__code__.co_names:
-        return
-
-    def set_up(self: Any, *arguments: Any, **keywords: Any) -> None:
+    def set_up(theirs: Any, self: Any, *arguments: Any, **keywords: Any) -> None:
         theirs(self, *arguments, **keywords)
         # From here on, dcp uses the number only as the source or destination of a collective.
         if self.use_dist and self.group is not None and self.rank >= 0:
-            self.coordinator_rank = torch.distributed.get_global_rank(
-                self.group, self.coordinator_rank
-            )
+            in_group = self.coordinator_rank
+            self.coordinator_rank = torch.distributed.get_global_rank(self.group, in_group)
 
-    wrapper.__init__ = set_up
+    if "global_coordinator_rank" not in _DistWrapper.__init__.__code__.co_names:
+        patches.around("torch.distributed.checkpoint.utils._DistWrapper.__init__", set_up)

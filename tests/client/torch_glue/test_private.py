@@ -12,7 +12,7 @@ import torch
 import shmd
 from shmd_client.torch_glue import private as torch_private
 
-CLIENT = Path(torch_private.__file__).parent
+CLIENT = Path(torch_private.__file__).parents[1]
 SOURCES = {path: ast.parse(path.read_text()) for path in CLIENT.rglob("*.py")}
 LISTED = {part for name in torch_private.NAMES for part in name.split(".")}
 LISTED |= {*torch_private.TYPED_STORAGE_NAMES, *torch_private.FORMER_NAMES}

@@ -15,6 +15,7 @@ from shmd_client.link.link import Link
 from shmd_client.link.sockets import Descriptor
 from shmd_client.memory.cuda import devices, pending
 from shmd_client.memory.mapping import SegmentMapping, containing, why_unmappable
+from shmd_client.memory.reservations import Reservation
 from shmd_client.torch_glue import cuda as torch_side
 from shmd_protos.errors import DeviceUnavailable, NotFound, OutOfMemory, ShmdError
 from shmd_protos.system.cuda_driver import Gpu, visibility
@@ -58,7 +59,7 @@ class CudaMapping(SegmentMapping):
                     f"see{visibility()}. To reach it, even through another GPU, make it visible."
                 )
             pending.watch()
-            torch_side.allow_record_stream(_is_mapped)
+            torch_side.allow_record_stream(containing)
             self.device = home.device
             size, gpus = self.segment.size, [home, *devices.peers_of(home.ordinal)]
             self.address, self._refusals = _map(self._exported.number, size, gpus, self.readonly)
@@ -85,7 +86,7 @@ class CudaMapping(SegmentMapping):
                 stacklevel=1,
             )
 
-    def prepare(self, descriptor: int) -> None:
+    def prepare(self, descriptor: int, room: Reservation) -> None:
         call = devices.driver().call
 
         def zero() -> None:
@@ -121,14 +122,9 @@ class CudaMapping(SegmentMapping):
             why = f" ({self._refusals[gpu]})" if gpu in self._refusals else ""
             raise DeviceUnavailable(
                 f"{self._title} is on {home.device}, and {gpu.device} has no peer access to that"
-                f"{why}. "
-                f"Reach it through {' or '.join(gpu.device for gpu in self.gpus)}."
+                f"{why}. Reach it through {' or '.join(gpu.device for gpu in self.gpus)}."
             )
         return gpu
-
-
-def _is_mapped(address: int) -> bool:
-    return containing(address) is not None
 
 
 def _map(descriptor: int, size: int, gpus: list[Gpu], readonly: bool) -> tuple[int, dict[Gpu, str]]:

@@ -16,7 +16,6 @@ import functools
 import logging
 import math
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,7 +27,9 @@ from shmd_client import process
 from shmd_client.memory.cuda import devices
 from shmd_client.memory.cuda.fence import Fence
 from shmd_client.process import greenlets
+from shmd_client.process.clock import Deadline
 from shmd_client.process.interrupts import if_free
+from shmd_client.torch_glue import patches
 from shmd_protos.errors import DeviceUnavailable, InvalidRequest, ShmdError, Timeout
 
 log = logging.getLogger("shmd")
@@ -86,7 +87,7 @@ def between_captures(action: Callable[[], T]) -> T:
     Not a context manager: Ctrl-C could come in its Python, on either side of the block, and leave
     the gate held.
     """
-    deadline = time.monotonic() + _CAPTURE_SECONDS
+    deadline = Deadline(_CAPTURE_SECONDS)
     try:
         while True:
             with _gate:
@@ -98,7 +99,7 @@ def between_captures(action: Callable[[], T]) -> T:
                         "thread is capturing. Make it before or after the capture."
                     )
             # The capture may be waiting for this thread, as it does for a backward pass.
-            if time.monotonic() > deadline:
+            if deadline.expired:
                 raise Timeout(
                     f"waited {_CAPTURE_SECONDS:g} s for another thread to finish capturing a CUDA "
                     "graph, which this call would ruin."
@@ -120,34 +121,29 @@ def release(undo: Callable[[], None], *, needs_idle_gpus: bool = False) -> None:
 @functools.cache
 def watch() -> None:
     """Call this before making anything that needs `release`."""
-    _watch_captures(torch.cuda.CUDAGraph)
-    # Newer releases have this second way to capture, which does not go through the first.
-    if graph := getattr(torch.accelerator, "Graph", None):
-        _watch_captures(graph)
+    # Newer releases have a second way to capture, which does not go through the first.
+    second = ["torch.accelerator.Graph"] if hasattr(torch.accelerator, "Graph") else []
+    for graph in ["torch.cuda.CUDAGraph", *second]:
+        patches.around(f"{graph}.capture_begin", _capture_begin)
+        patches.around(f"{graph}.capture_end", _capture_end)
     process.register(process.AtExit.FINISH_GPU_WORK, _finish_at_exit)
 
 
-def _watch_captures(graph: Any) -> None:
-    begin, end = graph.capture_begin, graph.capture_end
+def _capture_begin(theirs: Callable[..., T], graph: Any, *args: Any, **keywords: Any) -> T:
+    with _gate:
+        _captures[graph] = threading.get_ident()
+    try:
+        return theirs(graph, *args, **keywords)
+    except BaseException:
+        _captured(graph)
+        raise
 
-    @functools.wraps(begin)
-    def capture_begin(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with _gate:
-            _captures[self] = threading.get_ident()
-        try:
-            return begin(self, *args, **kwargs)
-        except BaseException:
-            _captured(self)
-            raise
 
-    @functools.wraps(end)
-    def capture_end(self: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return end(self, *args, **kwargs)
-        finally:
-            _captured(self)
-
-    graph.capture_begin, graph.capture_end = capture_begin, capture_end
+def _capture_end(theirs: Callable[..., T], graph: Any, *args: Any, **keywords: Any) -> T:
+    try:
+        return theirs(graph, *args, **keywords)
+    finally:
+        _captured(graph)
 
 
 def _captured(graph: Any) -> None:
@@ -162,7 +158,7 @@ def _drain() -> None:
 
 
 def _drain_new() -> None:
-    # A finalizer may have interrupted anything, so it waits for no lock: whoever has it comes here.
+    # A finalizer may have interrupted anything, so it waits for no lock. The holder drains too.
     while not _captures and any(each.fence is None for each in _releases):
         if not if_free(_gate, _release_ready):
             return
@@ -186,6 +182,8 @@ def _release_ready() -> None:
             if _is_ready(each) and each in _releases:
                 _releases.remove(each)
                 _attempt(each.undo)
+                if each.fence and each.fence.failures:
+                    log.warning("while letting go of GPU memory: %s", each.fence.failures[0])
     finally:
         if _releases and not _polling.locked():
             # Not threading.Thread, whose locks a finalizer may have interrupted.
@@ -238,11 +236,11 @@ _PENDING_CALL = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_drain_in_main_
 
 
 def _wait(is_over: Callable[[], bool], timeout: float, sleep: Callable[[float], None]) -> bool:
-    began = time.monotonic()
+    deadline = Deadline(timeout)
     while not is_over():
-        if (waited := time.monotonic() - began) >= timeout:
+        if deadline.expired:
             return False
-        sleep(min(waited / 20, 0.001))  # which is late by a twentieth at most
+        sleep(min(deadline.spent / 20, 0.001))  # so it returns at most a twentieth late
     return True
 
 

@@ -6,15 +6,12 @@ import mmap
 import os
 import weakref
 
-from shmd_client.link.link import ignore_reply
 from shmd_client.memory.cpu import PIECE, CpuMapping
 from shmd_client.memory.cuda import devices, pending
 from shmd_client.memory.mapping import SegmentMapping, register
 from shmd_client.process import libc
 from shmd_protos.errors import InvalidRequest, OutOfMemory
-from shmd_protos.system.cuda_driver import Gpu
 from shmd_protos.units import format_size
-from shmd_protos.v1 import descriptors_pb2 as wire
 
 _PORTABLE = 1  # CU_MEMHOSTREGISTER_PORTABLE: pinned for every context, not only the current one
 _READ_ONLY = 8  # CU_MEMHOSTREGISTER_READ_ONLY: no GPU may write to it
@@ -37,7 +34,8 @@ def pin(mapping: SegmentMapping) -> None:
     assert isinstance(mapping, CpuMapping)
     if not mapping.pinned:
         if not mapping.forgotten:
-            mapping.link.exchange(_request(mapping, mapped=True), ignore_reply)
+            # The daemon must not reuse these pages: a GPU may hold them after the lease has ended.
+            mapping.link.redeem_mapped(mapping.segment.id, pin=True)
         _lock_pages(mapping)
 
 
@@ -46,27 +44,19 @@ def protected_view(of: SegmentMapping) -> SegmentMapping:
 
     An ordinary read-only mapping is copy-on-write, and Linux copies all of that to pin it.
     """
-
-    def map_shared(reply: wire.DescriptorReply, descriptors: list[int]) -> CpuMapping:
-        return CpuMapping(of.link, of.segment, False, descriptors[0])
-
     if mapping := _protected.get(of.segment.id):
         return mapping
-    mapping = of.link.exchange(_request(of, mapped=False), map_shared)
+    mapping = of.link.redeem(
+        of.segment.id, lambda _, files: CpuMapping(of.link, of.segment, False, files[0]), pin=True
+    )
     mapping.readonly = mapping.protected = True
     mapping.reusable = False
-    mapping.mark = of  # which a builder pins before it has its name, and so its own mark
+    mapping.mark = of  # not its mark: a builder pins before it has a name, and so before it has one
     _lock_pages(mapping)
     libc.mprotect(mapping.address, mapping.segment.size, mmap.PROT_READ)
     register(mapping)
     _protected[of.segment.id] = mapping
     return mapping
-
-
-def _request(mapping: SegmentMapping, mapped: bool) -> wire.DescriptorRequest:
-    """Tells the daemon not to reuse these pages: a GPU may hold them after the lease has ended."""
-    redeem = wire.Redeem(segment=mapping.segment.id, mapped=mapped, pin=True)
-    return wire.DescriptorRequest(redeem=redeem)
 
 
 def _lock_pages(mapping: CpuMapping) -> None:
@@ -82,7 +72,8 @@ def _register_once(mapping: CpuMapping) -> None:
     if mapping.pinned:
         return  # by another thread: only one at a time gets here
     gpus, size = [devices.by_ordinal(None), *devices.driver().gpus], mapping.segment.size
-    flags = _PORTABLE | (_READ_ONLY if mapping.protected and all(map(_can_protect, gpus)) else 0)
+    able = (devices.has_feature(gpu, "READ_ONLY_HOST_REGISTER_SUPPORTED") for gpu in gpus)
+    flags = _PORTABLE | (_READ_ONLY if mapping.protected and all(able) else 0)
     with devices.context_on_one_of(gpus):
         try:
             starts = register_range(mapping.address, size, flags)
@@ -100,10 +91,6 @@ def register_range(address: int, size: int, flags: int = _PORTABLE) -> range:
             undo.callback(call, "cuMemHostUnregister", start)
         undo.pop_all()
     return starts
-
-
-def _can_protect(gpu: Gpu) -> bool:
-    return devices.has_feature(gpu, "READ_ONLY_HOST_REGISTER_SUPPORTED")
 
 
 def _release(pinned_by: int, starts: range, address: int, length: int) -> None:

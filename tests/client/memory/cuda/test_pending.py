@@ -191,7 +191,7 @@ def test_a_release_that_ctrl_c_interrupts_is_only_put_off(gpus):
 
 
 @pytest.mark.stand_in
-def test_a_gpu_that_has_faulted_does_not_end_the_wait_for_another(gpus):
+def test_a_gpu_that_has_faulted_is_logged_and_does_not_end_the_wait_for_another(gpus):
     def let_go(me):
         pending._RELEASE_SECONDS = 60
         fill_slowly(me.client.attach("x", device="cuda:1"), 7)
@@ -204,10 +204,13 @@ def test_a_gpu_that_has_faulted_does_not_end_the_wait_for_another(gpus):
             del driver.call
             raise shmd.DeviceUnavailable("CUDA_ERROR_ILLEGAL_ADDRESS")
 
-        driver.call = fail_once
+        driver.call, logged = fail_once, []
+        pending.log.warning = lambda text, *args: logged.append(text % args)
         del me.tensor
+        return logged
 
-    gpus.rank().hold(*BYTES, keep=60).run(let_go)
+    (line,) = gpus.rank().hold(*BYTES, keep=60).run(let_go)
+    assert line == "while letting go of GPU memory: CUDA_ERROR_ILLEGAL_ADDRESS"
     assert gpus.rank().run(read) == [7] * 4
 
 

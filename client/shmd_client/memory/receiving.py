@@ -1,0 +1,93 @@
+"""Turns the daemon's reply into a mapping that is ready for use."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from shmd_client import torch_glue
+from shmd_client.link import marks
+from shmd_client.link.link import Link
+from shmd_client.link.sockets import Descriptor
+from shmd_client.memory.cpu import CpuMapping
+from shmd_client.memory.mapping import SegmentMapping, mapped, register
+from shmd_client.memory.reservations import Reservation
+from shmd_client.process import no_fork
+from shmd_protos.errors import DaemonUnavailable
+from shmd_protos.v1.descriptors_pb2 import DescriptorReply
+from shmd_protos.v1.shmd_pb2 import Eviction
+
+# Gets a new mapping and its descriptor, and takes the place of `SegmentMapping.prepare`.
+Prepare = Callable[[SegmentMapping, int], None]
+
+
+class Received(NamedTuple):
+    mapping: SegmentMapping | None
+    claimed: bool
+    # The segment's file, if it is up to this process to prepare the memory.
+    unbacked: Descriptor | None
+    # What the request would cost, if it asked that first and so got nothing.
+    eviction: Eviction | None
+
+    def opened(self) -> SegmentMapping:
+        """Does the slow part of mapping, which must not hold up a fork."""
+        mapping = self.mapping
+        assert mapping
+        if not mapping.address:
+            mapping.open()
+            with no_fork:
+                if rival := mapped(mapping.segment.id, mapping.readonly):
+                    return rival  # another thread's, opened meanwhile
+                register(mapping)
+        return mapping
+
+    def prepared(self, room: Reservation, prepare: Prepare | None = None) -> SegmentMapping:
+        """As `opened`, and new memory is made usable."""
+        if self.unbacked is None:
+            return self.opened()
+        with contextlib.closing(self.unbacked) as file:
+            mapping = self.opened()
+            if prepare:
+                prepare(mapping, file.number)
+            else:
+                mapping.prepare(file.number, room)
+        return mapping
+
+
+def receive(
+    link: Link, readonly: bool, reply: DescriptorReply, descriptors: list[int], new: bool = False
+) -> Received:
+    """Runs under `no_fork`. `new` says that the memory may be new even without a claim."""
+    if not descriptors:
+        eviction = reply.eviction if reply.HasField("eviction") else None
+        return Received(None, reply.claimed, None, eviction)
+    segment, claimed, file = reply.segment, reply.claimed, descriptors[0]
+    readonly = readonly and not claimed
+    if not (mapping := mapped(segment.id, readonly)):
+        spec, name = segment.spec, segment.name
+        mark = marks.take(link, name, spec, readonly, file) if name else None
+        if spec.pool == "cpu":
+            mapping = CpuMapping(link, segment, readonly, file)
+            register(mapping)
+        else:
+            torch_glue.require()
+            from shmd_client.memory.cuda.mapping import CudaMapping
+
+            mapping = CudaMapping(link, segment, readonly, descriptors)
+        mapping.mark = mark
+    # Cached pages are backed already, unless that failed or was interrupted for their last segment.
+    unbacked = (new or claimed) and os.fstat(file).st_blocks * 512 < segment.size
+    return Received(mapping, claimed, Descriptor(file) if unbacked else None, None)
+
+
+@contextlib.contextmanager
+def abandoned_on_failure(link: Link, request_id: str, timeout: float = 0.0) -> Iterator[None]:
+    """Whatever interrupts the block, Ctrl-C included, leave no claim or ticket behind."""
+    # Outside the block, so that calls that keep failing do not make that list ever longer.
+    link.report_abandoned(timeout)
+    try:
+        yield
+    except BaseException as error:
+        answers = marks.is_refusal(error) or not isinstance(error, DaemonUnavailable)
+        link.abandon(request_id, at_once=answers)
+        raise
