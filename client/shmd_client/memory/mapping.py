@@ -114,8 +114,8 @@ class SegmentMapping(Memory):
         dtype, shape = find_dtype(spec.dtype), tuple(spec.shape)
         if dtype is None:
             raise Mismatch(
-                f'"{self.segment.name}" has dtype {spec.dtype}, which this release of torch lacks. '
-                "If NumPy has it, use attach_array."
+                f'"{self.segment.name}" has dtype {spec.dtype}, which torch lacks. If NumPy has '
+                "it, use attach_array."
             )
         # An empty storage could not keep the mapping alive, so an empty tensor gets one element.
         nbytes = max(math.prod(shape), 1) * dtype.itemsize

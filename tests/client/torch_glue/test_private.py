@@ -64,7 +64,7 @@ def test_every_private_name_that_the_client_uses_is_its_own_or_listed():
     found = [names_in(tree) for tree in SOURCES.values()]
     used, defined = (set().union(*sets) for sets in zip(*found, strict=True))
     assert set(filter(is_private, used - defined - NOT_TORCHS - LISTED)) == set()
-    assert "_new_shared" in used - defined
+    assert "_untyped_storage" in used - defined
 
 
 def test_every_private_method_of_torch_that_the_client_overrides_is_listed():

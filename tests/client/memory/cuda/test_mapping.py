@@ -16,6 +16,7 @@ import shmd
 from shmd_client.pickling import walker
 from shmd_client.spawn.child import Payload
 from shmd_client.torch_glue import cuda as torch_side
+from shmd_protos.system import cuda_driver
 from tests.harness import stand_in
 from tests.harness.gpu import contexts, in_forked_child
 from tests.harness.programs import run
@@ -204,9 +205,7 @@ def test_a_process_without_a_driver_is_told_so(daemon, rank):
         def no_such_library(name):
             raise OSError(f"{name}: cannot open shared object file")
 
-        sys.modules["shmd_protos.system.cuda_driver"].ctypes = type(
-            "ctypes", (), {"CDLL": no_such_library}
-        )
+        cuda_driver.ctypes = type("ctypes", (), {"CDLL": no_such_library})
         me.client.acquire("x", 1, device="cuda")
 
     with pytest.raises(shmd.DeviceUnavailable, match="this process finds no NVIDIA driver"):
