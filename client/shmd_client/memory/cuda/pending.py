@@ -11,7 +11,6 @@ put off until its end.
 
 import _thread
 import contextlib
-import ctypes
 import functools
 import logging
 import math
@@ -28,7 +27,7 @@ from shmd_client.memory.cuda import devices
 from shmd_client.memory.cuda.fence import Fence
 from shmd_client.process import greenlets
 from shmd_client.process.clock import Deadline
-from shmd_client.process.interrupts import if_free
+from shmd_client.process.interrupts import if_free, in_main_thread
 from shmd_client.torch_glue import patches
 from shmd_protos.errors import DeviceUnavailable, InvalidRequest, ShmdError, Timeout
 
@@ -62,7 +61,6 @@ _releases: list[_Release] = []
 # Held by the thread that polls for overdue releases, which also sets `_this_thread.polls`.
 _polling = greenlets.thread_lock()
 _this_thread = threading.local()
-_asked_main_thread = False
 
 
 def finish(timeout: float = math.inf) -> None:
@@ -198,7 +196,7 @@ def _is_ready(release: _Release) -> bool:
         return True
     if getattr(_this_thread, "polls", False):
         # The program could post a receive between this thread's look and its call.
-        _ask_main_thread()
+        in_main_thread(_drain)
         return False
     release.fence = Fence()
     return release.fence.is_reached()
@@ -214,25 +212,6 @@ def _poll() -> None:
     # A release that came as the lock was being given up has started no other thread.
     while _releases and if_free(_polling, until_done):
         pass
-
-
-def _ask_main_thread() -> None:
-    """It drains before it runs any more Python."""
-    global _asked_main_thread
-    if not _asked_main_thread:
-        _asked_main_thread = True
-        if ctypes.pythonapi.Py_AddPendingCall(_PENDING_CALL, None):
-            _asked_main_thread = False
-
-
-def _drain_in_main_thread(unused: object) -> int:
-    global _asked_main_thread
-    _asked_main_thread = False
-    _drain()
-    return 0
-
-
-_PENDING_CALL = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_drain_in_main_thread)
 
 
 def _wait(is_over: Callable[[], bool], timeout: float, sleep: Callable[[float], None]) -> bool:
