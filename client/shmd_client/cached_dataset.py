@@ -7,18 +7,25 @@ from typing import Any
 
 import torch.utils.data
 
-from shmd_client.cache.cache import Key
+from shmd_client import native
+from shmd_client.cache.cache import DATASET_LENGTH, Cache, Key
 from shmd_client.client import Client
 from shmd_client.process import libc
+from shmd_protos.advice import removal
 from shmd_protos.errors import InvalidRequest, Mismatch
-
-_MISSING = object()
 
 
 class CachedDataset(torch.utils.data.Dataset[Any]):
-    """Item `i` is `transform(cache.get(i, lambda: dataset[i]))`.
+    """A map-style dataset whose item `i` is `transform(cache.get(i, lambda: dataset[i]))`.
 
-    `dataset` must give the same sample each time. Random augmentation belongs in `transform`.
+    `dataset` must give the same sample for an index every time and in every job, so random
+    augmentation belongs in `transform`. If it has `__getitems__`, that is called once a batch,
+    with the missing indices. An index is a key of the cache, so it cannot be a slice or a list.
+
+    `name`, `capacity`, `version` and `keep` are those of `Client.cache`, and `client` is a new
+    `Client()` by default. The attributes `dataset`, `transform` and `cache` hold those three.
+
+    Raises Mismatch if that name and version has a dataset of another length, or another capacity.
     """
 
     def __init__(
@@ -45,11 +52,7 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
         self.dataset, self.transform, length = dataset, transform, len(dataset)
         self._reads_batches = callable(getattr(dataset, "__getitems__", None))
         self.cache = (client or Client()).cache(name, capacity, version=version, keep=keep)
-        try:
-            self.cache._agree_on_length(length)
-        except Mismatch:
-            self.cache.close()
-            raise
+        _agree_on_length(self.cache, length)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -62,19 +65,14 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
         """What a loader calls for a batch. The dataset is asked once, for the missing samples."""
         # A batch's copies are freed together. If their pages went back to the kernel each time,
         # faulting them in again would take longer than all the rest of a hit.
-        libc.let_heap_keep_batches()
+        libc.let_heap_keep(30 << 20)
         if not self._reads_batches:
             return [self[index] for index in indices]
-        indices = list(indices)
-        samples = [self.cache._find(index, _MISSING) for index in indices]
-        if missing := [place for place, sample in enumerate(samples) if sample is _MISSING]:
-            built = self._read([_plain(indices[place]) for place in missing])
-            for place, sample in zip(missing, built, strict=True):
-                self.cache._store(indices[place], sample)
-                samples[place] = sample
+        samples = self.cache.get_many(list(indices), self._read)
         return samples if self.transform is None else [self.transform(s) for s in samples]
 
     def _read(self, indices: list[Key]) -> list[Any]:
+        indices = [_plain(index) for index in indices]
         samples = self.dataset.__getitems__(indices)
         if isinstance(samples, list) and len(samples) == len(indices):
             return samples
@@ -83,8 +81,19 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
         return [self.dataset[index] for index in indices]
 
 
+def _agree_on_length(cache: Cache, length: int) -> None:
+    """The length is none of the cache's parameters, so that `Client.cache` can open it too."""
+    mapping = cache.mapping
+    native.core.replace(mapping.address + DATASET_LENGTH, 0, length + 1)
+    if (theirs := native.core.load(mapping.address + DATASET_LENGTH) - 1) != length:
+        cache.close()
+        raise Mismatch(
+            f"{cache} holds samples of a dataset of {theirs:,}, and this dataset has "
+            f"{length:,}, so it would get the wrong ones. Use another name or version=, or "
+            f"free this one with {removal(cache.name)}."
+        )
+
+
 def _plain(index: Key) -> Key:
     """Indices that are one key must get one sample, and `tensor([5])` would add a dimension."""
-    if isinstance(index, torch.Tensor):
-        return operator.index(index)
-    return index
+    return operator.index(index) if isinstance(index, torch.Tensor) else index

@@ -7,23 +7,20 @@ import operator
 import pickle
 import reprlib
 import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, SupportsIndex, TypeVar
 
 from shmd_client import native
 from shmd_client.cache.growth import Growth
 from shmd_client.memory.mapping import SegmentMapping
+from shmd_client.memory.sizes import round_up
 from shmd_client.pickling import cache_values, handle
 from shmd_client.pickling.handle import Handle
 from shmd_client.process import libc
-from shmd_protos.advice import removal
-from shmd_protos.errors import InvalidRequest, Mismatch
+from shmd_protos.errors import InvalidRequest
 from shmd_protos.names import CACHE_KIND
 from shmd_protos.units import format_size, parse_bytes
 from shmd_protos.v1 import shmd_pb2 as pb
-
-if TYPE_CHECKING:
-    from shmd_client.native._core import CacheTable
 
 T = TypeVar("T")
 Key = SupportsIndex | str | bytes | tuple[SupportsIndex | str | bytes, ...]
@@ -31,25 +28,33 @@ Key = SupportsIndex | str | bytes | tuple[SupportsIndex | str | bytes, ...]
 # Every process maps the whole capacity, out of 128 TiB of addresses.
 _MAX_CAPACITY = 16 << 40
 # Words of the header: a CachedDataset's length plus one, and the openers that have been warned.
-_LENGTH, _WARNED, _WARNED_WORDS = 16, 24, 61
+DATASET_LENGTH, _WARNED, _WARNED_WORDS = 16, 24, 61
 
 
 class CacheFullWarning(UserWarning):
-    """A value was built but not stored, so it will be built again each time."""
+    """A value was built but not stored, so it will be built again each time.
+
+    The message gives the cause: the capacity, the pool, the job's memory limit or the daemon. It
+    comes once for the process that opened the cache and all the workers that got it from there.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
 class CacheStats:
-    """For all processes together. `dict(stats)` gives the same figures."""
+    """A cache's figures, for all processes together. `dict(stats)` gives the same.
+
+    `hits` and `misses` count look-ups, and `items` the stored values. `used` is the bytes of
+    values, keys and index, and `capacity` is its limit.
+    """
 
     hits: int
     misses: int
     items: int
-    # Bytes of values, keys and index.
     used: int
     capacity: int
 
     def keys(self) -> list[str]:
+        """The names of the figures."""
         return list(vars(self))
 
     def __getitem__(self, name: str) -> int:
@@ -58,9 +63,11 @@ class CacheStats:
 
 
 class Cache(Handle):
-    """One sparse segment of `capacity` bytes. Only the part that has been filled has pages.
+    """Values that any process of the node builds at first use. `Client.cache` opens one.
 
-    Each process maps all of it once, so it sees what others add with no call to the daemon.
+    It takes memory as it fills, up to `capacity` bytes, and never evicts. Every process maps all
+    of it once, so a hit makes no call to the daemon. `key in cache` and `len(cache)` count neither
+    as a hit nor as a miss. The end of a `with` block closes it.
     """
 
     KIND = CACHE_KIND
@@ -68,14 +75,11 @@ class Cache(Handle):
 
     def __init__(self, mapping: SegmentMapping, timeout: float) -> None:
         super().__init__(mapping, timeout)
-        segment = mapping.segment
-        self.capacity: int = segment.spec.nbytes
+        self.capacity: int = mapping.segment.spec.nbytes
         # A core dump would give a page to every hole.
-        libc.madvise(mapping.address, segment.size, libc.MADV_DONTDUMP)
+        libc.madvise(mapping.address, mapping.segment.size, libc.MADV_DONTDUMP)
         callbacks = (pickle.loads, cache_values.loads_with_arrays, _refuse_key)
-        self._table: CacheTable = native.core.CacheTable(
-            mapping, mapping.address, self.capacity, *callbacks
-        )
+        self._table = native.core.CacheTable(mapping, mapping.address, self.capacity, *callbacks)
         self._table.extend(_first_piece(self.capacity))
         self._growth = Growth(mapping, self._table)
         # Forked and unpickled copies keep this, so that a loader's workers warn once among them.
@@ -85,12 +89,21 @@ class Cache(Handle):
 
     @classmethod
     def spec_for(cls, capacity: object, variant: str) -> pb.Spec:
+        """What `Client.cache` asks of the daemon."""
         spec = cls.spec(nbytes := _parse_capacity(capacity))
         spec.sparse, spec.note = _first_piece(nbytes), variant.encode()
         return spec
 
     def get(self, key: Key, build: Callable[[], T]) -> T:
-        """A private copy of the stored value; else `build()`, which is stored if there is room."""
+        """A private copy of the key's value. If it has none, what `build()` returns.
+
+        A copy of that is stored, or if there is no room CacheFullWarning is given. If `build`
+        raises, nothing is stored. A GPU tensor comes back from the cache on the CPU.
+
+        A key is an int, str or bytes, or a flat tuple of those, of less than 16 MiB. NumPy's and
+        torch's integers equal Python's. Any other key, `True` included, raises InvalidRequest, and
+        so does a value that cannot be pickled.
+        """
         table = self._table
         value: T = table.find(key)
         if value is table:
@@ -102,7 +115,22 @@ class Cache(Handle):
             self._store(key, value := build())
         return value
 
+    def get_many(self, keys: Sequence[Key], build: Callable[[list[Key]], Sequence[T]]) -> list[T]:
+        """As `get`, for each key. `build` is called once if any are missing, with a list of those.
+
+        It returns their values in that order. Raises ValueError if it gives more or fewer.
+        """
+        table = self._table
+        values = [table.find(key) for key in keys]
+        if missing := [place for place, value in enumerate(values) if value is table]:
+            built = build([keys[place] for place in missing])
+            for place, value in list(zip(missing, built, strict=True)):
+                self._store(keys[place], value)
+                values[place] = value
+        return values
+
     def stats(self) -> CacheStats:
+        """The hits, misses, items and bytes so far, of all processes together."""
         return CacheStats(*self._table.counts(), self.capacity)
 
     def close(self) -> None:
@@ -126,11 +154,6 @@ class Cache(Handle):
     def __reduce__(self) -> tuple[Any, ...]:
         return (*super().__reduce__(), {"_opener": self._opener})
 
-    def _find(self, key: Key, default: object) -> Any:
-        table = self._table
-        value = table.find(key)
-        return default if value is table else value
-
     def _store(self, key: Key, value: object) -> None:
         encoded = cache_values.encode(value, self._what)
         reason = self._growth.store(key, encoded)
@@ -147,17 +170,6 @@ class Cache(Handle):
         seen = native.core.load(word)
         return seen != self._opener and native.core.replace(word, seen, self._opener)
 
-    def _agree_on_length(self, length: int) -> None:
-        """Not one of the spec's parameters, so that `client.cache` can open a dataset's cache."""
-        mapping = self.mapping
-        native.core.replace(mapping.address + _LENGTH, 0, length + 1)
-        if (theirs := native.core.load(mapping.address + _LENGTH) - 1) != length:
-            raise Mismatch(
-                f"{self} holds samples of a dataset of {theirs:,}, and this dataset has "
-                f"{length:,}, so it would get the wrong ones. Use another name or version=, or "
-                f"free this one with {removal(self.name)}."
-            )
-
 
 class _Closed:
     """Takes the table's place, so that a hit need not ask whether the cache is open."""
@@ -165,18 +177,15 @@ class _Closed:
     def __init__(self, what: str) -> None:
         self._what = what
 
-    def _refuse(self, *arguments: object) -> NoReturn:
+    def __getattr__(self, method: str) -> NoReturn:
         raise InvalidRequest(f"{self._what} is closed. Open it again with client.cache().")
-
-    find = has = counts = store = _refuse
 
 
 let_go = handle.let_go
 
 
 def _first_piece(capacity: int) -> int:
-    size = native.core.cache_header_size(capacity)
-    return size + -size % mmap.PAGESIZE
+    return round_up(native.core.cache_header_size(capacity), mmap.PAGESIZE)
 
 
 def _parse_capacity(capacity: Any) -> int:

@@ -7,7 +7,11 @@ _T = TypeVar("_T")
 
 STAMP: str
 
-# Addresses and words are unsigned 64-bit ints. A wait calls `check` between its slices.
+# A wait calls `check` between its slices. memory/waits.py explains `pause`.
+_Check = Callable[[], object]
+_Pause = Callable[[float], object] | None
+
+# Addresses and words are unsigned 64-bit ints.
 def load(address: int, /) -> int: ...
 def store(address: int, value: int, /) -> None: ...
 def replace(address: int, old: int, new: int, /) -> bool: ...
@@ -19,7 +23,7 @@ def unlock(
     word: int, wakeup: int, key: int, pid: int, then: Callable[[bool], _T], /, *ignored: object
 ) -> _T: ...
 def wait_while(
-    address: int, value: int, wakeup: int, timeout: float, check: Callable[[], object], /
+    address: int, value: int, wakeup: int, timeout: float, check: _Check, pause: _Pause = None, /
 ) -> bool:
     """Whether the word changed in time."""
 
@@ -28,16 +32,16 @@ def barrier_wait(
     parties: int,
     slots: int,
     probe: int,
-    timeout: float,
     inspect: Callable[[int], object],
-    check: Callable[[], object],
+    timeout: float,
+    check: _Check,
+    pause: _Pause,
     /,
 ) -> int:
-    """The caller's index, -1 after a timeout, or -2 if the barrier is broken."""
+    """The caller's index, or one of barrier.c's negative WAIT_ outcomes."""
 
-# The queue's address and maxsize; the caller's presence key and probe; the id, address and capacity
-# of the ring that the caller takes to be current; the timeout; and `check`.
-_QueueCall = tuple[int, int, int, int, int, int, int, float, Callable[[], object]]
+# The caller's presence key and probe, the ring that it takes to be current, and the wait.
+_QueueCall = tuple[int, int, bytes, float, _Check, _Pause]
 
 def queue_put(*call: Unpack[tuple[Unpack[_QueueCall], list[Any]]]) -> tuple[int, int, int] | None:
     """Takes the parts last. Empties that list, or returns a status and the current ring's id."""

@@ -2,6 +2,8 @@
  * sync/roster.py decides when a death breaks it. */
 #include "wait.h"
 
+#include <unistd.h>
+
 /* The state, from its lowest bit: arrivals (19 bits), broken (1), restarts (20), passes (24). A
  * round passes when its last party arrives. It restarts when a waiter other than the latest
  * withdraws, and the rest then arrive again. */
@@ -34,8 +36,7 @@ struct arrival {
     uint64_t parties, slots, probe;
     /* Called with a state. It may break the barrier, if that state's round is still on. */
     PyObject *inspect;
-    /* Called between the slices of a wait, which it ends by raising. */
-    PyObject *check;
+    struct shmd_wait wait;
     /* The state just before this arrival, whose count of arrivals is this caller's index. */
     uint64_t state;
     /* The barrier's `patrols` when this caller last looked. */
@@ -52,29 +53,21 @@ static bool is_over(void *context)
     return (atomic_load_explicit(&me->barrier->state, memory_order_acquire) ^ me->state) > ARRIVALS;
 }
 
-static bool anyone_died(const struct arrival *me)
+/* Leaves it to Python to judge a death, if there has been one. */
+static int inspect(const struct arrival *me)
 {
     for (uint64_t slot = 0; slot < me->slots; slot++) {
         uint64_t entry = atomic_load_explicit(&me->barrier->roster[slot], memory_order_relaxed);
         if (entry && !shmd_is_alive((int)me->probe, entry % (UINT64_C(1) << KEY_BITS)))
-            return true;
+            return shmd_discard(PyObject_CallFunction(me->inspect, "k", me->state));
     }
-    return false;
-}
-
-static int inspect(const struct arrival *me)
-{
-    if (!anyone_died(me))
-        return 0;
-    return shmd_discard(PyObject_CallFunction(me->inspect, "K", (unsigned long long)me->state));
+    return 0;
 }
 
 /* Inspects only if no other waiter has during this slice, or each would ask about all the rest. */
 static int patrol(void *context)
 {
     struct arrival *me = context;
-    if (shmd_discard(PyObject_CallNoArgs(me->check)) < 0)
-        return SHMD_RAISED;
     if (!atomic_compare_exchange_strong(&me->barrier->patrols, &me->patrols, me->patrols + 1))
         return 0;
     me->patrols++;
@@ -126,7 +119,7 @@ static uint64_t withdraw(const struct arrival *me)
     return seen;
 }
 
-static long arrive(struct arrival *me, double timeout)
+static long arrive(struct arrival *me)
 {
     struct barrier *barrier = me->barrier;
     /* Not a load, which would fetch the cache line once to read and again to write. */
@@ -152,7 +145,11 @@ static long arrive(struct arrival *me, double timeout)
         shmd_notify(&barrier->wakeup);
         return (long)(me->state & ARRIVALS);
     }
-    int outcome = shmd_await(&barrier->wakeup, is_over, patrol, me, timeout);
+    pid_t pid = me->wait.pause ? getpid() : 0;
+    int outcome = shmd_await(&barrier->wakeup, is_over, patrol, me, me->wait);
+    /* A forked child inherits the greenlets that were waiting, but not their arrivals. */
+    if (pid && pid != getpid())
+        return outcome == SHMD_RAISED ? WAIT_RAISED : WAIT_TIMED_OUT;
     uint64_t seen = withdraw(me);
     if (outcome == SHMD_RAISED)
         return WAIT_RAISED;
@@ -161,22 +158,20 @@ static long arrive(struct arrival *me, double timeout)
     return seen & BROKEN ? WAIT_BROKEN : outcome == SHMD_TIMED_OUT ? WAIT_TIMED_OUT : WAIT_AGAIN;
 }
 
-SHMD_FUNCTION(barrier_wait, 4, 3)
+SHMD_FUNCTION(barrier_wait, 4, 4)
 {
-    double timeout;
-    if (!shmd_seconds(objects[0], &timeout))
+    struct arrival me = {(struct barrier *)given[0], given[1], given[2], given[3], objects[0],
+                         .outer = innermost};
+    if (!shmd_parse_wait(objects + 1, &me.wait))
         return NULL;
-    struct arrival me = {(struct barrier *)given[0], given[1], given[2], given[3],
-                         .inspect = objects[1], .check = objects[2], .outer = innermost};
     /* One thread that arrived twice would let the others pass without some party. */
     for (struct arrival *outer = me.outer; outer; outer = outer->outer)
         if (outer->barrier == me.barrier)
             return PyLong_FromLong(WAIT_REENTERED);
-    innermost = &me;
-    double deadline = shmd_now() + timeout;
-    long result;
-    while ((result = arrive(&me, timeout)) == WAIT_AGAIN)
-        timeout = deadline - shmd_now();
+    innermost = me.wait.pause ? me.outer : &me;
+    long result = WAIT_AGAIN;
+    while (result == WAIT_AGAIN)
+        result = arrive(&me);
     innermost = me.outer;
     return result == WAIT_RAISED ? NULL : PyLong_FromLong(result);
 }

@@ -39,7 +39,7 @@ enum { BYTES, PICKLE, PICKLE_AND_ARRAYS, KINDS = 4 };
 typedef _Atomic uint64_t word;
 
 struct header {
-    /* The words that cache.py and cache_growth.py use. */
+    /* The words that cache.py and growth.py use. */
     char reserved[4 * SHMD_LINE];
     alignas(SHMD_LINE) word root[FANOUT];
     /* Where the free room starts, and where the memory that has pages ends. */
@@ -68,8 +68,8 @@ typedef struct {
     char *base;
     struct header *header;
     unsigned stripes;
-    /* Keeps the segment mapped for as long as any call is running. */
-    PyObject *memory;
+    /* The constructor's, which own these three and keep the segment mapped during any call. */
+    PyObject *arguments;
     PyObject *loads, *loads_with_arrays, *refuse_key;
 } Table;
 
@@ -447,21 +447,18 @@ static uint64_t header_size(uint64_t capacity)
 
 static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
-    unsigned long address, capacity;
-    PyObject *memory, *loads, *loads_with_arrays, *refuse_key;
-    if (!PyArg_ParseTuple(args, "OkkOOO", &memory, &address, &capacity, &loads, &loads_with_arrays,
-                          &refuse_key))
-        return NULL;
     Table *self = (Table *)PyType_GenericAlloc(type, 0);
-    if (!self)
+    PyObject *memory;
+    unsigned long address, capacity;
+    if (!self || !PyArg_ParseTuple(args, "OkkOOO", &memory, &address, &capacity, &self->loads,
+                                   &self->loads_with_arrays, &self->refuse_key)) {
+        Py_XDECREF(self);
         return NULL;
+    }
     self->base = (char *)address;
     self->header = (struct header *)address;
     self->stripes = stripes_for(capacity);
-    self->memory = Py_NewRef(memory);
-    self->loads = Py_NewRef(loads);
-    self->loads_with_arrays = Py_NewRef(loads_with_arrays);
-    self->refuse_key = Py_NewRef(refuse_key);
+    self->arguments = Py_NewRef(args);
     /* Whoever comes first does this, so a new segment needs nothing but its zeros. */
     atomic_compare_exchange_strong(&self->header->top, &(uint64_t){0}, header_size(capacity));
     return (PyObject *)self;
@@ -470,10 +467,7 @@ static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
 static void table_dealloc(Table *self)
 {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
-    Py_DECREF(self->memory);
-    Py_DECREF(self->loads);
-    Py_DECREF(self->loads_with_arrays);
-    Py_DECREF(self->refuse_key);
+    Py_XDECREF(self->arguments);
     ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
     Py_DECREF(type);
 }

@@ -177,11 +177,11 @@ static bool hand_over(struct msghdr *message, PyObject *list)
     return whole;
 }
 
-static PyObject *receive(PyObject *Py_UNUSED(module), PyObject *args)
+SHMD_RAW_FUNCTION(receive)
 {
-    int socket;
-    PyObject *list;
-    if (!PyArg_ParseTuple(args, "iO!", &socket, &PyList_Type, &list))
+    /* Signed, so that a closed socket's -1 gives EBADF. */
+    int socket = shmd_argument_count(count, 2) ? (int)PyLong_AsLong(arguments[0]) : -1;
+    if (PyErr_Occurred())
         return NULL;
     char data[MAX_REPLY];
     alignas(struct cmsghdr) char control[CMSG_SPACE(MAX_DESCRIPTORS * sizeof(int))];
@@ -198,7 +198,7 @@ static PyObject *receive(PyObject *Py_UNUSED(module), PyObject *args)
         size = recvmsg(socket, &message, flags);
     if (size < 0)
         return PyErr_SetFromErrno(PyExc_OSError);
-    if (!hand_over(&message, list))
+    if (!hand_over(&message, arguments[1]))
         return NULL;
     if (message.msg_flags & (MSG_CTRUNC | MSG_TRUNC)) {
         /* At the descriptor limit the kernel drops what does not fit, and only sets a flag. */
@@ -208,27 +208,19 @@ static PyObject *receive(PyObject *Py_UNUSED(module), PyObject *args)
     return PyBytes_FromStringAndSize(data, size);
 }
 
-static PyObject *close_all(PyObject *Py_UNUSED(module), PyObject *list)
+SHMD_RAW_FUNCTION(close_all)
 {
-    Py_ssize_t count = PyList_Size(list);
-    for (Py_ssize_t index = 0; index < count; index++)
-        close((int)PyLong_AsLong(PyList_GetItem(list, index)));
-    if (PyErr_Occurred() || PyList_SetSlice(list, 0, count, NULL) < 0)
+    Py_ssize_t length = shmd_argument_count(count, 1) ? PyList_Size(arguments[0]) : 0;
+    for (Py_ssize_t index = 0; index < length; index++)
+        close((int)PyLong_AsLong(PyList_GetItem(arguments[0], index)));
+    if (PyErr_Occurred() || PyList_SetSlice(arguments[0], 0, length, NULL) < 0)
         return NULL;
     Py_RETURN_NONE;
 }
 
-static PyMethodDef functions[] = {
-    {"receive", receive, METH_VARARGS, NULL},
-    {"close_all", close_all, METH_O, NULL},
-    {0},
-};
-
 static int add_owners(PyObject *module)
 {
-    if (shmd_add_type(module, &region_spec) < 0 || shmd_add_type(module, &descriptor_spec) < 0)
-        return -1;
-    return PyModule_AddFunctions(module, functions);
+    return shmd_add_type(module, &region_spec) < 0 ? -1 : shmd_add_type(module, &descriptor_spec);
 }
 
 SHMD_PART(add_owners)

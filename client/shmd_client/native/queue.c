@@ -6,6 +6,8 @@
  */
 #include "wait.h"
 
+#include <stddef.h>
+
 /* Copies longer than this are made without the GIL. */
 #define LONG_COPY (64 << 10)
 /* Even a call that must not block waits this long for another's copy to end. */
@@ -47,15 +49,16 @@ struct message {
 
 #define JUMP_SIZE (sizeof(struct message) + sizeof(uint64_t))
 
-/* The first arguments of every function below. */
 struct call {
+    /* The queue and the ring that the caller takes to be current, as queue.py packs them. */
     struct queue *queue;
-    uint64_t maxsize, key, probe, ring;
+    uint64_t maxsize, ring;
     char *data;
     uint64_t capacity;
-    double timeout;
-    PyObject *check;
 
+    /* The caller's presence. */
+    uint64_t key, probe;
+    struct shmd_wait wait;
     struct side *side;
     uint64_t step;
     struct cursor cursor;
@@ -64,14 +67,18 @@ struct call {
     struct call *outer;
 };
 
-/* A getter runs Python during its turn. A handler there must not wait for that turn. */
+/* A getter runs Python during its turn. A handler there must not wait for that turn. queue.py
+ * keeps track of the gets of greenlets, which this list cannot hold. */
 static _Thread_local struct call *reading;
 
+/* The first arguments of a put, a get and an extension: the presence, the ring and the wait. */
 static bool parse(struct call *call, const uint64_t *given, PyObject *const *objects)
 {
-    *call = (struct call){(struct queue *)given[0], given[1], given[2], given[3], given[4],
-                          (char *)given[5], given[6], .check = objects[1]};
-    return shmd_seconds(objects[0], &call->timeout);
+    *call = (struct call){.key = given[0], .probe = given[1]};
+    const char *packed = PyBytes_AsString(objects[0]);
+    if (packed)
+        memcpy(call, packed, offsetof(struct call, key));
+    return packed && shmd_parse_wait(objects + 1, &call->wait);
 }
 
 static uint64_t length(struct queue *queue)
@@ -99,14 +106,14 @@ static bool is_free(void *context)
     return !atomic_load_explicit(&((struct call *)context)->side->owner, memory_order_relaxed);
 }
 
-static int check(void *context)
+static int end_turn_if_dead(void *context)
 {
     struct call *call = context;
     uint64_t owner = atomic_load(&call->side->owner);
     if (owner && !shmd_is_alive((int)call->probe, owner) &&
         atomic_compare_exchange_strong(&call->side->owner, &owner, 0))
         shmd_notify(&call->side->turn_over);
-    return shmd_discard(PyObject_CallNoArgs(call->check));
+    return 0;
 }
 
 static void end_turn(struct call *call)
@@ -119,7 +126,6 @@ static void end_turn(struct call *call)
 static int take_turn(struct call *call, struct side *side, struct side *other)
 {
     call->side = side;
-    double deadline = 0, left = call->timeout;
     for (;;) {
         uint64_t nobody = 0;
         bool possible = can_proceed(call);
@@ -129,14 +135,11 @@ static int take_turn(struct call *call, struct side *side, struct side *other)
             end_turn(call);
             continue;
         }
-        if (deadline)
-            left = deadline - shmd_now();
-        else
-            deadline = shmd_now() + left;
-        int outcome = possible
-                          ? shmd_await(&side->turn_over, is_free, check, call,
-                                       left > TURN_SECONDS ? left : TURN_SECONDS)
-                          : shmd_await(&other->stepped, can_proceed, check, call, left);
+        struct shmd_wait wait = call->wait;
+        if (possible)
+            wait.deadline = fmax(wait.deadline, shmd_now() + TURN_SECONDS);
+        int outcome = shmd_await(possible ? &side->turn_over : &other->stepped,
+                                 possible ? is_free : can_proceed, end_turn_if_dead, call, wait);
         if (outcome != SHMD_READY)
             return outcome == SHMD_RAISED ? RAISED : TIMED_OUT;
     }
@@ -182,37 +185,33 @@ static void jump(struct call *call, uint64_t ring)
     commit(call, 0);
 }
 
-/* The first part is a bytes object, and the rest are torch storages. */
-static bool locate(PyObject *part, bool first, char **address, uint64_t *size)
+struct span {
+    uint64_t address, size;
+};
+
+static bool ask(PyObject *storage, const char *method, uint64_t *answer)
 {
-    if (first) {
-        Py_ssize_t length = 0;
-        int status = PyBytes_AsStringAndSize(part, address, &length);
-        *size = (uint64_t)length;
-        return status == 0;
-    }
-    PyObject *pair[2] = {PyObject_CallMethod(part, "data_ptr", NULL), NULL};
-    pair[1] = pair[0] ? PyObject_CallMethod(part, "nbytes", NULL) : NULL;
-    uint64_t values[2] = {0};
-    bool found = pair[1] && shmd_integers(pair, 2, values);
-    Py_XDECREF(pair[0]);
-    Py_XDECREF(pair[1]);
-    *address = (char *)values[0];
-    *size = values[1];
-    return found;
+    PyObject *result = PyObject_CallMethod(storage, method, NULL);
+    bool answered = result && shmd_integers(&result, 1, answer);
+    Py_XDECREF(result);
+    return answered;
 }
 
-struct span {
-    char *address;
-    uint64_t size;
-};
+/* A message's first part is a bytes object, and the rest are torch storages. */
+static bool locate(PyObject *part, struct span *span)
+{
+    if (!PyBytes_CheckExact(part))
+        return ask(part, "data_ptr", &span->address) && ask(part, "nbytes", &span->size);
+    *span = (struct span){(uintptr_t)PyBytes_AsString(part), (uint64_t)PyBytes_Size(part)};
+    return true;
+}
 
 /* Moves the parts' bytes and commits. Ends the turn before it waits to have the GIL back. */
 static void finish(struct call *call, const struct span *spans, struct message message)
 {
     PyThreadState *thread = message.size > LONG_COPY ? PyEval_SaveThread() : NULL;
     for (uint32_t part = 0; part < message.parts; part++)
-        transfer(call, spans[part].address, spans[part].size);
+        transfer(call, (void *)spans[part].address, spans[part].size);
     commit(call, 1);
     if (thread)
         PyEval_RestoreThread(thread);
@@ -228,10 +227,9 @@ static int write_message(struct call *call, struct span *spans, PyObject *parts,
 {
     uint64_t size = sizeof(struct message);
     for (uint32_t part = 0; part < count; part++) {
-        struct span *span = &spans[part];
-        if (!locate(PyList_GetItem(parts, part), !part, &span->address, &span->size))
+        if (!locate(PyList_GetItem(parts, part), &spans[part]))
             return RAISED;
-        size += sizeof span->size + span->size;
+        size += sizeof spans->size + spans[part].size;
     }
     int status = take_turn(call, &call->queue->put, &call->queue->get);
     if (status != DONE)
@@ -262,7 +260,7 @@ static PyObject *redeem_tickets(struct call peek, PyObject *pickle, struct span 
     if (last == '.')
         return Py_NewRef(Py_None);
     peek.cursor.position = start;
-    transfer(&peek, span.address, span.size);
+    transfer(&peek, (void *)span.address, span.size);
     bool resumed = peek.queue->last_item_begun == item;
     peek.queue->last_item_begun = item;
     return PyObject_CallFunction(redeem, "OO", pickle, resumed ? Py_True : Py_False);
@@ -279,8 +277,7 @@ static PyObject *read_message(struct call *call, struct message message, PyObjec
         transfer(call, &size, sizeof size);
         PyObject *part = index ? PyObject_CallFunction(allocate, "n", (Py_ssize_t)size)
                                : PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size);
-        if (!part || !locate(part, !index, &spans[index].address, &spans[index].size) ||
-            PyList_Append(parts, part) < 0)
+        if (!part || !locate(part, &spans[index]) || PyList_Append(parts, part) < 0)
             Py_CLEAR(parts);
         Py_XDECREF(part);
     }
@@ -304,21 +301,21 @@ static PyObject *report(const struct call *call, int status)
     return status == RAISED ? NULL : Py_BuildValue("ikk", status, ring, left);
 }
 
-SHMD_FUNCTION(queue_put, 7, 3)
+SHMD_FUNCTION(queue_put, 2, 5)
 {
     struct call call;
     Py_ssize_t parts;
-    if (!parse(&call, given, objects) || (parts = PyList_Size(objects[2])) < 0)
+    if (!parse(&call, given, objects) || (parts = PyList_Size(objects[4])) < 0)
         return NULL;
     struct span *spans = PyMem_Calloc((size_t)parts, sizeof *spans);
     if (!spans)
         return PyErr_NoMemory();
-    int status = write_message(&call, spans, objects[2], (uint32_t)parts);
+    int status = write_message(&call, spans, objects[4], (uint32_t)parts);
     PyMem_Free(spans);
     return status == DONE ? Py_NewRef(Py_None) : report(&call, status);
 }
 
-SHMD_FUNCTION(queue_get, 7, 4)
+SHMD_FUNCTION(queue_get, 2, 6)
 {
     struct call call;
     if (!parse(&call, given, objects))
@@ -332,8 +329,8 @@ SHMD_FUNCTION(queue_get, 7, 4)
     struct message message;
     transfer(&call, &message, sizeof message);
     if (message.parts) {
-        reading = &call;
-        PyObject *parts = read_message(&call, message, objects[2], objects[3]);
+        reading = call.wait.pause ? call.outer : &call;
+        PyObject *parts = read_message(&call, message, objects[4], objects[5]);
         reading = call.outer;
         return parts;
     }
@@ -344,11 +341,11 @@ SHMD_FUNCTION(queue_get, 7, 4)
     return report(&call, OTHER_RING);
 }
 
-SHMD_FUNCTION(queue_extend, 7, 3)
+SHMD_FUNCTION(queue_extend, 2, 5)
 {
     struct call call;
     uint64_t next;
-    if (!parse(&call, given, objects) || !shmd_integers(objects + 2, 1, &next))
+    if (!parse(&call, given, objects) || !shmd_integers(objects + 4, 1, &next))
         return NULL;
     call.maxsize = 0;
     int status = take_turn(&call, &call.queue->put, &call.queue->get);

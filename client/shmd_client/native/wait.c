@@ -33,20 +33,25 @@ static inline void relax(void)
 #endif
 }
 
-void shmd_wake(shmd_wakeup *wakeup)
+void shmd_notify(shmd_wakeup *wakeup)
 {
+    /* Pairs with the fence in a waiter: it sees our change, or we see its bit. */
+    atomic_thread_fence(memory_order_seq_cst);
+    uint32_t seen = atomic_load_explicit(wakeup, memory_order_relaxed);
     /* Adding 1 clears the bit and changes the word, so a waiter about to sleep does not. */
-    uint32_t seen = atomic_load(wakeup);
     if (seen & 1 && atomic_compare_exchange_strong(wakeup, &seen, seen + 1))
         syscall(SYS_futex, wakeup, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
-void shmd_wake_one(shmd_wakeup *wakeup)
+void shmd_notify_one(shmd_wakeup *wakeup)
 {
+    atomic_thread_fence(memory_order_seq_cst);
+    if (!(atomic_load_explicit(wakeup, memory_order_relaxed) & 1))
+        return;
     /* Adding 2 leaves the bit set for those that stay asleep, until a wake-up finds none. */
     atomic_fetch_add(wakeup, 2);
     if (syscall(SYS_futex, wakeup, FUTEX_WAKE, 1, NULL, NULL, 0) < 1)
-        shmd_wake(wakeup);
+        shmd_notify(wakeup);
 }
 
 /* What this thread's last yields showed of who else wants its core. */
@@ -124,27 +129,37 @@ bool shmd_wait_slice(shmd_wakeup *wakeup, shmd_ready *ready, void *context, doub
     }
 }
 
-int shmd_await(shmd_wakeup *wakeup, shmd_ready *ready, shmd_check *check, void *context,
-               double timeout)
+bool shmd_parse_wait(PyObject *const *arguments, struct shmd_wait *wait)
 {
-    if (ready(context))
-        return SHMD_READY;
-    double deadline = isinf(timeout) ? timeout : shmd_now() + timeout;
-    for (bool first = true;; first = false) {
-        bool done = false;
-        if (timeout > 0) {
+    double timeout = PyFloat_AsDouble(arguments[0]);
+    PyObject *pause = arguments[2] == Py_None ? NULL : arguments[2];
+    *wait = (struct shmd_wait){shmd_now() + timeout, arguments[1], pause};
+    return !(timeout == -1 && PyErr_Occurred());
+}
+
+int shmd_await(shmd_wakeup *wakeup, shmd_ready *ready, shmd_patrol *patrol, void *context,
+               struct shmd_wait wait)
+{
+    bool done = ready(context);
+    double left = done ? 0 : wait.deadline - shmd_now();
+    for (bool spin = !wait.pause; !done; spin = false) {
+        if (left > 0) {
+            /* A slice of no length still sets the wake-up word's bit, which a barrier relies on. */
             Py_BEGIN_ALLOW_THREADS
-            done = shmd_wait_slice(wakeup, ready, context, timeout, first);
+            done = shmd_wait_slice(wakeup, ready, context, wait.pause ? 0 : left, spin);
             Py_END_ALLOW_THREADS
         }
         if (done)
-            return SHMD_READY;
-        int verdict = PyErr_CheckSignals() < 0 ? SHMD_RAISED : check(context);
-        if (verdict)
-            return verdict;
-        if ((timeout = deadline - shmd_now()) <= 0)
+            break;
+        if (PyErr_CheckSignals() || shmd_discard(PyObject_CallNoArgs(wait.check)) ||
+            (patrol && patrol(context)))
+            return SHMD_RAISED;
+        if ((left = wait.deadline - shmd_now()) <= 0)
             return SHMD_TIMED_OUT;
+        if (wait.pause && shmd_discard(PyObject_CallFunction(wait.pause, "d", left)))
+            return SHMD_RAISED;
     }
+    return SHMD_READY;
 }
 
 static bool has_input(void *socket)

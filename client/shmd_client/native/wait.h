@@ -20,46 +20,43 @@ typedef _Atomic uint32_t shmd_wakeup;
 /* Called often, and without the GIL. Once it returns true, it is not called again. */
 typedef bool shmd_ready(void *context);
 
-/* Called with the GIL between slices. Returns 0 to go on, or what shmd_await should return. */
-typedef int shmd_check(void *context);
+/* Called with the GIL between slices, to look at peers. Returns 0, or -1 with an exception. */
+typedef int shmd_patrol(void *context);
+
+/* What Python says of a wait, in three arguments: the timeout, `check` and `pause`. */
+struct shmd_wait {
+    double deadline;
+    /* Called between slices. It ends the wait by raising. */
+    PyObject *check;
+    /* NULL, unless the thread has greenlets: see memory/waits.py. Greenlets take turns on one C
+     * stack, so nothing that outlasts a pause may point into it. */
+    PyObject *pause;
+};
 
 enum { SHMD_RAISED = -1, SHMD_READY = 1, SHMD_TIMED_OUT = 2 };
 
 /* time.monotonic(). */
 double shmd_now(void);
 
-void shmd_wake(shmd_wakeup *wakeup);
-
 /* Wakes everyone who waits on the word. With no sleeper it is a fence and a load. */
-static inline void shmd_notify(shmd_wakeup *wakeup)
-{
-    /* Pairs with the fence in a waiter: it sees our change, or we see its bit. */
-    atomic_thread_fence(memory_order_seq_cst);
-    if (atomic_load_explicit(wakeup, memory_order_relaxed) & 1)
-        shmd_wake(wakeup);
-}
-
-void shmd_wake_one(shmd_wakeup *wakeup);
+void shmd_notify(shmd_wakeup *wakeup);
 
 /* For a change that only one waiter can use. If that one dies or gives up instead, the others
  * see the change at the end of their slice. */
-static inline void shmd_notify_one(shmd_wakeup *wakeup)
-{
-    atomic_thread_fence(memory_order_seq_cst);
-    if (atomic_load_explicit(wakeup, memory_order_relaxed) & 1)
-        shmd_wake_one(wakeup);
-}
+void shmd_notify_one(shmd_wakeup *wakeup);
 
 /* Waits for `seconds` or one slice, whichever is less; a signal may end it sooner. Returns whether
  * `ready` came true. Call it without the GIL. Pass `spin` only for a wait's first slice. */
 bool shmd_wait_slice(shmd_wakeup *wakeup, shmd_ready *ready, void *context, double seconds,
                      bool spin);
 
-/* The whole wait, for a caller that holds the GIL, which is released meanwhile. `timeout` may be
- * INFINITY. Returns SHMD_READY, SHMD_TIMED_OUT, SHMD_RAISED if a signal handler raised, or
- * `check`'s result. */
-int shmd_await(shmd_wakeup *wakeup, shmd_ready *ready, shmd_check *check, void *context,
-               double timeout);
+/* Returns false with an exception. The timeout may be infinite. */
+bool shmd_parse_wait(PyObject *const *arguments, struct shmd_wait *wait);
+
+/* The whole wait, for a caller that holds the GIL, which is released meanwhile. `patrol` may be
+ * NULL. Returns SHMD_READY, SHMD_TIMED_OUT, or SHMD_RAISED with an exception. */
+int shmd_await(shmd_wakeup *wakeup, shmd_ready *ready, shmd_patrol *patrol, void *context,
+               struct shmd_wait wait);
 
 /* Presence.is_alive, where `probe` is Presence.probe. One system call; needs no GIL. A peer may do
  * its part and then exit, so after finding it gone, look once more at what it had to do. */

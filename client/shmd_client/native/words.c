@@ -59,7 +59,6 @@ SHMD_RAW_FUNCTION(unlock)
 struct watch {
     word *watched;
     uint64_t old;
-    PyObject *check;
 };
 
 static bool has_changed(void *context)
@@ -68,17 +67,16 @@ static bool has_changed(void *context)
     return atomic_load_explicit(watch->watched, memory_order_acquire) != watch->old;
 }
 
-static int call_check(void *context)
+SHMD_RAW_FUNCTION(wait_while)
 {
-    return shmd_discard(PyObject_CallNoArgs(((struct watch *)context)->check));
-}
-
-SHMD_FUNCTION(wait_while, 3, 2)
-{
-    double timeout;
-    if (!shmd_seconds(objects[0], &timeout))
+    uint64_t given[3];
+    struct shmd_wait wait;
+    if ((count < 5 && !shmd_argument_count(count, 6)) || !shmd_integers(arguments, 3, given))
         return NULL;
-    struct watch watch = {(word *)given[0], given[1], objects[1]};
-    int outcome = shmd_await((shmd_wakeup *)given[2], has_changed, call_check, &watch, timeout);
+    PyObject *objects[] = {arguments[3], arguments[4], count > 5 ? arguments[5] : Py_None};
+    if (!shmd_parse_wait(objects, &wait))
+        return NULL;
+    struct watch watch = {(word *)given[0], given[1]};
+    int outcome = shmd_await((shmd_wakeup *)given[2], has_changed, NULL, &watch, wait);
     return outcome == SHMD_RAISED ? NULL : PyBool_FromLong(outcome == SHMD_READY);
 }

@@ -91,14 +91,14 @@ class Handle:
 
     @classmethod
     def spec(cls, nbytes: int, **parameters: object) -> pb.Spec:
-        """Everyone who opens the name must give the same `parameters`."""
+        """What to ask of the daemon. All who open the name must give the same `parameters`."""
         pairs = {**parameters, "layout": cls.LAYOUT}.items()
         text = " ".join(f"{name}={value}" for name, value in pairs)
         return pb.Spec(kind=cls.KIND, pool="cpu", nbytes=nbytes, parameters=text)
 
     @classmethod
     def open(cls: type[H], link: Link, request: pb.AcquireRequest, timeout: float) -> H:
-        """`timeout` is the client's, for waits that are given none."""
+        """For `Client`: get or create the name. `timeout` is for waits that are given none."""
         try:
             mapping = segments.obtain(link, request)
         except DaemonUnavailable as error:
@@ -116,7 +116,7 @@ class Handle:
 
     @property
     def mapping(self) -> SegmentMapping:
-        """Keep the result for as long as its memory is in use: any thread may call `close`."""
+        """The segment. Keep it for as long as its memory is in use: any thread may call `close`."""
         mapping = self._mapping
         if mapping is None:
             raise InvalidRequest(f"{self} is closed. Open it again with client.{self.KIND}().")
@@ -125,19 +125,23 @@ class Handle:
         return mapping
 
     def parameter(self, name: str) -> str:
-        """As given to `spec`."""
+        """One of the parameters that `spec` was given, as text."""
         return _parameters(self.mapping)[name]
 
     def close(self) -> None:
-        """Let go. The object lives on while another handle, process or `keep` holds it."""
+        """Let go. The object lives on while another handle, process or `keep` holds it.
+
+        Later calls on this handle raise InvalidRequest, and so do its waits in other threads.
+        """
         with process.no_fork:
             mapping, self._mapping = self._mapping, None
             if not mapping:
                 return
-            _handles[mapping].discard(self)
+            # The entry has gone if the collector is about to free the mapping with our caller.
+            (handles := _handles.get(mapping, weakref.WeakSet())).discard(self)
             if self._is_owned(mapping):
                 return
-            if mapping.forgotten and not _handles[mapping]:
+            if mapping.forgotten and not handles:
                 mapping.mark = None  # at once, though a traceback may still have the mapping
             _release(self.name, mapping)
 

@@ -53,10 +53,6 @@ def let_heap_keep(nbytes: int) -> None:
     _libc.free(_libc.malloc(nbytes))
 
 
-def let_heap_keep_batches() -> None:
-    let_heap_keep(30 << 20)
-
-
 def madvise(address: int, size: int, advice: int) -> bool:
     """Whether the kernel took the advice."""
     return not _libc.madvise(address, size, advice)

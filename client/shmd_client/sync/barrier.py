@@ -2,16 +2,14 @@
 
 import os
 import threading
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 from shmd_client import native
-from shmd_client.link.link import Link, new_id
+from shmd_client.link.link import Link
+from shmd_client.memory import waits
 from shmd_client.memory.arguments import parse_count
-from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.pickling.handle import held
-from shmd_client.process import greenlets
-from shmd_client.sync import cooperative
 from shmd_client.sync.primitive import Primitive, describe
 from shmd_client.sync.roster import Role, Roster, end_of_slots, slots_for
 from shmd_protos.errors import InvalidRequest, PeerDied, Timeout
@@ -31,6 +29,12 @@ class BarrierTimeout(Timeout, threading.BrokenBarrierError):
 
 
 class Barrier(Primitive):
+    """A reusable barrier for `parties` processes or threads. `Client.barrier` opens one.
+
+    It breaks when a process that it needs has ended, and opening it again then gives a new one.
+    Unlike `threading.Barrier`, it stays usable after a wait has timed out or been interrupted.
+    """
+
     KIND = "barrier"
     LAYOUT = 1
     RECENT = 64
@@ -46,6 +50,7 @@ class Barrier(Primitive):
 
     @classmethod
     def spec_for(cls, parties: int) -> pb.Spec:
+        """What `Client.barrier` asks of the daemon."""
         parties = parse_count(parties, "parties", 1, MAX_PARTIES)
         return cls.spec(end_of_slots(parties), parties=parties)
 
@@ -63,49 +68,40 @@ class Barrier(Primitive):
             barrier._inspect(barrier._state())
             if not barrier.broken:
                 return barrier
-            remove = pb.RemoveRequest(
-                request_id=new_id(),
-                name=request.name,
-                only_segment=mapping.segment.id,
-                missing_ok=True,
-            )
-            link.call("Remove", remove, pb.RemoveReply)
+            link.remove(request.name, only_segment=mapping.segment.id, missing_ok=True)
 
     def wait(self, timeout: float | None = None) -> int:
-        """Wait until `parties` callers have. Each gets its own number, from 0 up.
+        """Wait until `parties` callers have arrived. Each gets its own number, from 0 up.
 
-        A wait that times out or is interrupted takes its arrival back.
+        After `timeout` seconds, by default the client's, it takes its arrival back and raises
+        Timeout, which is a `threading.BrokenBarrierError` too. Raises PeerDied if it is broken.
         """
-        mapping, presence = self.mapping, self._presence
+        mapping, me = self.mapping, self._presence
         seconds = self.timeout if timeout is None else self._seconds(timeout)
-        if self._party != presence.key:
+        if self._party != me.key:
             self._become_party()
-        wait = cooperative.barrier_wait if greenlets.present() else native.core.barrier_wait
-        index = wait(
-            mapping.address, self.parties, self._slots, presence.probe,
-            seconds, self._inspect, self._check,
+        index = native.core.barrier_wait(
+            mapping.address, self.parties, self._slots, me.probe, self._inspect,
+            seconds, self._check, waits.pause(),
         )  # fmt: skip
         if index < 0:
-            if index == _REENTERED:
-                raise InvalidRequest(
-                    f"this thread is already waiting at {self}, in the code that this signal "
-                    "handler or finalizer has interrupted. Give the handler a barrier of its own."
-                )
-            self._fail(index == _TIMED_OUT, seconds)
+            self._fail(index, seconds)
         return index
 
     @property
     def n_waiting(self) -> int:
+        """How many callers are waiting now. It is 0 once the barrier is broken."""
         return 0 if (state := self._state()) & _BROKEN else state % _BROKEN
 
     @property
     def broken(self) -> bool:
+        """Whether some caller has found that a process that it needs has ended."""
         return bool(self._state() & _BROKEN)
 
     def close(self) -> None:
-        """A process that has waited still counts as a party, so that its end is noticed."""
+        """Let go. A process that has waited still counts as a party, so its end is noticed."""
         if (mapping := self._mapping) and self._opener_pid == os.getpid():
-            roster = Roster(cast(CpuMapping, mapping), self.parties, self._presence.is_alive)
+            roster = Roster(mapping, self.parties, self._presence.is_alive)
             if (me := roster.find(self._opener)) and me.role != Role.WAITED:
                 roster.forget(me)
         super().close()
@@ -127,7 +123,7 @@ class Barrier(Primitive):
         return native.core.load(mapping.address)
 
     def _roster(self) -> Roster:
-        return Roster(cast(CpuMapping, self.mapping), self.parties, self._presence.is_alive)
+        return Roster(self.mapping, self.parties, self._presence.is_alive)
 
     def _join(self, role: Role) -> bool:
         roster = self._roster()
@@ -159,9 +155,14 @@ class Barrier(Primitive):
             if native.core.replace(mapping.address, state, state | _BROKEN):
                 native.core.notify(mapping.address + _WAKEUP)
 
-    def _fail(self, timed_out: bool, seconds: float) -> NoReturn:
+    def _fail(self, outcome: int, seconds: float) -> NoReturn:
+        if outcome == _REENTERED:
+            raise InvalidRequest(
+                f"this thread is already waiting at {self}, in the code that this signal "
+                "handler or finalizer has interrupted. Give the handler a barrier of its own."
+            )
         mapping, roster = self.mapping, self._roster()
-        if timed_out:
+        if outcome == _TIMED_OUT:
             names = [describe(entry.key, entry.label) for entry in roster.entries()]
             raise BarrierTimeout(
                 self._waited(seconds, f"{self.parties} parties")

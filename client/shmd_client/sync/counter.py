@@ -10,12 +10,17 @@ from shmd_protos.errors import InvalidRequest
 
 
 class Counter(Primitive):
+    """A signed 64-bit integer that starts at 0, for all processes. `Client.counter` opens one."""
+
     KIND = "counter"
     LAYOUT = 1
     NBYTES = 8
 
     def add(self, n: int = 1) -> int:
-        """Add `n`, which may be negative, and return the new value."""
+        """Add `n` atomically, and return the new value. `n` may be negative.
+
+        Raises InvalidRequest, and changes nothing, if `n` is no integer or the sum would overflow.
+        """
         mapping = self.mapping
         try:
             return native.core.add(mapping.address, operator.index(n))
@@ -28,6 +33,7 @@ class Counter(Primitive):
 
     @property
     def value(self) -> int:
+        """What it is now."""
         return self.add(0)
 
     @staticmethod

@@ -8,18 +8,18 @@ import contextlib
 import functools
 import pickle
 import queue
-import time
+import struct
+import weakref
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from shmd_client import native, torch_glue
 from shmd_client.link.link import call_timeout
-from shmd_client.memory import segments
+from shmd_client.memory import segments, waits
 from shmd_client.memory.arguments import parse_count
 from shmd_client.memory.mapping import SegmentMapping
-from shmd_client.process import greenlets
-from shmd_client.sync import cooperative, message
+from shmd_client.process import clock, libc
+from shmd_client.process.interrupts import Guard
+from shmd_client.sync import message
 from shmd_client.sync.primitive import Primitive
 from shmd_protos.errors import InvalidRequest, NotFound, Timeout
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -32,20 +32,23 @@ _MAX_RING = 4 * message.MAX_MESSAGE
 _TIMED_OUT, _OTHER_RING, _NO_ROOM, _REENTERED = range(1, 5)
 
 _idle_encoders: list[message.Encoder] = []
+# For each queue, the greenlets that are inside a get. queue.c keeps track only of threads.
+_guards: "weakref.WeakKeyDictionary[SegmentMapping, Guard]" = weakref.WeakKeyDictionary()
 
 
 class Empty(queue.Empty, Timeout):
-    pass
+    """No item came in time."""
 
 
 class Full(queue.Full, Timeout):
-    pass
+    """The queue had `maxsize` items for the whole time."""
 
 
 class _Ring(NamedTuple):
     id: int
-    address: int
     capacity: int
+    # The first fields of queue.c's `struct call`.
+    packed: bytes
     # Keeps it mapped. None for the first.
     mapping: SegmentMapping | None
     # A later ring that was looked for and not found.
@@ -53,28 +56,40 @@ class _Ring(NamedTuple):
 
 
 class Queue(Primitive):
+    """As `queue.Queue`, for any number of processes and threads. `Client.queue` opens one.
+
+    `maxsize` is the most items that it holds. With 0, it grows until the pool is full.
+    """
+
     KIND = "queue"
     LAYOUT = 1
 
     def __init__(self, mapping: SegmentMapping, timeout: float) -> None:
         super().__init__(mapping, timeout)
         self.maxsize = int(self.parameter("maxsize"))
-        self._first = _Ring(0, mapping.address + _HEADER, _FIRST_RING, None)
         self._item = f"an item for {self}"
         self._redeem = functools.partial(message.redeem, mapping.link)
+        self._interrupted = (
+            f"this signal handler or finalizer has interrupted a get from {self} halfway through "
+            "an item. Get the next once it has returned."
+        )
+        guard = _guards.setdefault(mapping, Guard(self._interrupted))
+        self._guarded_get = functools.partial(guard.run, native.core.queue_get)
         # Where this handle last found each end.
-        self._tail = self._head = self._first
+        self._tail = self._head = self._first = self._ring(mapping, None)
 
     @classmethod
     def spec_for(cls, maxsize: int) -> pb.Spec:
-        # Negative means no limit too, as in the standard library.
+        """What `Client.queue` asks of the daemon. A `maxsize` of -1 means no limit too."""
         maxsize = max(parse_count(maxsize, "maxsize", -1, 2**62), 0)
         return cls.spec(_HEADER + _FIRST_RING, maxsize=maxsize)
 
     def put(self, item: object, block: bool = True, timeout: float | None = None) -> None:
-        """Once this returns, the item no longer depends on this process.
+        """Add an item. Once this returns, the item no longer depends on this process.
 
-        A shmd tensor goes by reference, and all else is copied.
+        shmd's tensors, arrays and handles go by reference, and all else is copied. With `block`,
+        it waits for room for `timeout` seconds, by default the client's. Raises `queue.Full`
+        after that, OutOfMemory if the pool is full, and InvalidRequest for what cannot be pickled.
         """
         mapping = self.mapping
         seconds = (self.timeout if timeout is None else self._seconds(timeout)) if block else 0.0
@@ -98,6 +113,12 @@ class Queue(Primitive):
             _idle_encoders.append(encoder)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        """Remove and return the oldest item.
+
+        With `block`, it waits for one for `timeout` seconds, by default the client's. Raises
+        `queue.Empty` after that. An item that cannot be unpickled is consumed, and its error is
+        raised. One that needs a daemon that is down stays in the queue.
+        """
         mapping = self.mapping
         seconds = (self.timeout if timeout is None else self._seconds(timeout)) if block else 0.0
         limit = call_timeout.set(seconds or self.timeout)
@@ -107,22 +128,28 @@ class Queue(Primitive):
             call_timeout.reset(limit)
 
     def put_nowait(self, item: object) -> None:
+        """As `put`, but it raises `queue.Full` at once if there is no room."""
         self.put(item, block=False)
 
     def get_nowait(self) -> Any:
+        """As `get`, but it raises `queue.Empty` at once if there is no item."""
         return self.get(block=False)
 
     def qsize(self) -> int:
+        """How many items it has now."""
         mapping = self.mapping
         return native.core.queue_length(mapping.address)
 
     def empty(self) -> bool:
+        """Whether it has no item now."""
         return not self.qsize()
 
     def full(self) -> bool:
+        """Whether it has `maxsize` items now. Never true if that is 0."""
         return 0 < self.maxsize <= self.qsize()
 
     def close(self) -> None:
+        """Let go. The queue and its items live on while a handle, process or `keep` holds it."""
         super().close()
         self._tail = self._head = self._first
 
@@ -130,49 +157,14 @@ class Queue(Primitive):
     def _has_state(mapping: SegmentMapping) -> bool:
         return bool(native.core.queue_length(mapping.address))
 
-    def _receive(self, mapping: SegmentMapping, seconds: float) -> Any:
-        presence, began, left = self._presence, time.monotonic(), seconds
-        get = cooperative.queue_get if greenlets.present() else native.core.queue_get
-        while True:
-            ring = self._head
-            result = get(
-                mapping.address, self.maxsize, presence.key, presence.probe,
-                ring.id, ring.address, ring.capacity, left, self._check, _new_storage, self._redeem,
-            )  # fmt: skip
-            if isinstance(result, list):
-                redeemed = result.pop()  # kept until the item is unpickled
-                if redeemed is None or redeemed.is_whole():
-                    return pickle.loads(result.pop(0), buffers=result)
-                continue
-            status, current, previous = result
-            if status == _TIMED_OUT:
-                raise Empty(self._waited(seconds, "an item") if seconds else f"{self} is empty")
-            if status == _REENTERED:
-                raise InvalidRequest(
-                    f"this signal handler or finalizer has interrupted a get from {self} halfway "
-                    "through an item. Get the next once it has returned."
-                )
-            # End the old ring's ticket. Every getter tries, as the first to leave may have died.
-            if ring.mapping:
-                segments.redeem(mapping.link, ring.id, _ticket_of(ring.mapping), readonly=False)
-            if previous not in (0, ring.id):
-                with contextlib.suppress(NotFound):
-                    old = segments.redeem(mapping.link, previous, "", readonly=False)
-                    segments.redeem(mapping.link, previous, _ticket_of(old), readonly=False)
-                    del old
-            self._head = _find_ring(mapping, current, ring)
-            _keep_freed_pages(self._head.capacity)
-            left = began + seconds - time.monotonic()
-
-    def _send(self, mapping: SegmentMapping, parts: list[Any], seconds: float) -> None:
-        presence, began, left = self._presence, time.monotonic(), seconds
-        put = cooperative.queue_put if greenlets.present() else native.core.queue_put
+    def _send(self, home: SegmentMapping, parts: list[Any], seconds: float) -> None:
+        # Here and in `_receive`, making a Deadline would add a tenth to a small item's time.
+        me, end, left, pause = self._presence, clock.now() + seconds, seconds, waits.pause()
         while True:
             ring = self._tail
-            result = put(
-                mapping.address, self.maxsize, presence.key, presence.probe,
-                ring.id, ring.address, ring.capacity, left, self._check, parts,
-            )  # fmt: skip
+            result = native.core.queue_put(
+                me.key, me.probe, ring.packed, left, self._check, pause, parts
+            )
             if result is None:
                 return
             status, current, _ = result
@@ -183,26 +175,71 @@ class Queue(Primitive):
                     "put a longer timeout= if another process is getting them."
                 )
             if status == _NO_ROOM:
-                self._extend(mapping, ring, message.size_of(parts))
+                self._extend(home, ring, message.size_of(parts))
             else:
-                self._tail = _find_ring(mapping, current, ring)
-            left = began + seconds - time.monotonic()
+                self._tail = self._find_ring(home, current, ring)
+            left = end - clock.now()
 
-    def _extend(self, mapping: SegmentMapping, full: _Ring, needed: int) -> None:
+    def _receive(self, home: SegmentMapping, seconds: float) -> Any:
+        me, end, left, pause = self._presence, clock.now() + seconds, seconds, waits.pause()
+        get = self._guarded_get if pause else native.core.queue_get
+        while True:
+            ring = self._head
+            result = get(
+                me.key, me.probe, ring.packed, left, self._check, pause, _new_storage, self._redeem
+            )
+            if isinstance(result, list):
+                redeemed = result.pop()  # kept until the item is unpickled
+                if redeemed is None or redeemed.is_whole():
+                    return pickle.loads(result.pop(0), buffers=result)
+                continue
+            status, current, previous = result
+            if status == _TIMED_OUT:
+                raise Empty(self._waited(seconds, "an item") if seconds else f"{self} is empty")
+            if status == _REENTERED:
+                raise InvalidRequest(self._interrupted)
+            # End the old ring's ticket. Every getter tries, as the first to leave may have died.
+            if ring.mapping:
+                _end_ticket(home, ring.mapping)
+            if previous not in (0, ring.id):
+                with contextlib.suppress(NotFound):
+                    _end_ticket(home, segments.redeem(home.link, previous, "", readonly=False))
+            self._head = self._find_ring(home, current, ring)
+            # So that each item reuses the pages of the last. With only one item's size, torch's
+            # aligned blocks would still go back to the kernel.
+            libc.let_heap_keep(self._head.capacity)
+            left = end - clock.now()
+
+    def _extend(self, home: SegmentMapping, full: _Ring, needed: int) -> None:
         wanted = min(4 * max(full.capacity, needed), max(_MAX_RING, 2 * needed))
         capacity = 1 << (wanted - 1).bit_length()
         spec = pb.Spec(kind="queue ring", pool="cpu", nbytes=_HEADER + capacity)
-        fresh = segments.allocate(mapping.link, spec)
-        ticket = segments.lend(fresh, mapping.segment.id)
+        fresh, me = segments.allocate(home.link, spec), self._presence
+        ticket = segments.lend(fresh, home.segment.id)
         fresh.whole().data[: len(ticket)] = ticket.encode()
-        extend = cooperative.queue_extend if greenlets.present() else native.core.queue_extend
-        if extend(
-            mapping.address, self.maxsize, self._presence.key, self._presence.probe,
-            full.id, full.address, full.capacity, 0.0, self._check, fresh.segment.id,
-        ):  # fmt: skip
-            self._tail = _ring_in(fresh)
+        if native.core.queue_extend(
+            me.key, me.probe, full.packed, 0.0, self._check, waits.pause(), fresh.segment.id
+        ):
+            self._tail = self._ring(home, fresh)
         else:  # another putter was first
-            segments.redeem(mapping.link, fresh.segment.id, ticket, readonly=False)
+            _end_ticket(home, fresh)
+
+    def _find_ring(self, home: SegmentMapping, ring_id: int, known: _Ring) -> _Ring:
+        try:
+            return self._ring(home, segments.redeem(home.link, ring_id, "", readonly=False))
+        except NotFound:
+            # The ring may have been drained and freed since the queue gave its id, so ask again.
+            # If the queue gives the same id twice, the ring is really lost.
+            if known.missing == ring_id:
+                raise
+            return known._replace(missing=ring_id)
+
+    def _ring(self, home: SegmentMapping, later: SegmentMapping | None) -> _Ring:
+        """The ring in the segment `later`, or with None the first, which is in the queue's own."""
+        ring_id, memory = (later.segment.id, later) if later else (0, home)
+        data, capacity = memory.address + _HEADER, memory.segment.spec.nbytes - _HEADER
+        packed = struct.pack("5Q", home.address, self.maxsize, ring_id, data, capacity)
+        return _Ring(ring_id, capacity, packed, later)
 
 
 def _new_storage(nbytes: int) -> object:
@@ -213,31 +250,6 @@ def _new_storage(nbytes: int) -> object:
     return UntypedStorage(nbytes)
 
 
-def _find_ring(home: SegmentMapping, ring_id: int, known: _Ring) -> _Ring:
-    try:
-        return _ring_in(segments.redeem(home.link, ring_id, "", readonly=False))
-    except NotFound:
-        # The ring may have been drained and freed since the queue gave its id, so ask again. If the
-        # queue gives the same id twice, the ring is really lost.
-        if known.missing == ring_id:
-            raise
-        return known._replace(missing=ring_id)
-
-
-def _ring_in(mapping: SegmentMapping) -> _Ring:
-    capacity = mapping.segment.spec.nbytes - _HEADER
-    return _Ring(mapping.segment.id, mapping.address + _HEADER, capacity, mapping)
-
-
-def _ticket_of(ring: SegmentMapping) -> str:
-    return ring.whole()[:_HEADER].tobytes().rstrip(b"\0").decode()
-
-
-def _keep_freed_pages(nbytes: int) -> None:
-    """Lets one item's memory serve for the next, rather than go back to the kernel in between.
-
-    glibc keeps twice the largest block that it has seen freed, unless its thresholds were set by
-    hand (mallopt(3), M_MMAP_THRESHOLD). Twice one item is too little for torch's aligned blocks.
-    The block is never touched, so it takes no memory itself.
-    """
-    np.empty(nbytes, np.uint8)
+def _end_ticket(home: SegmentMapping, ring: SegmentMapping) -> None:
+    ticket = ring.whole()[:_HEADER].tobytes().rstrip(b"\0").decode()
+    segments.redeem(home.link, ring.segment.id, ticket, readonly=False)

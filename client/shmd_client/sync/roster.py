@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from shmd_client import native
-from shmd_client.memory.cpu import CpuMapping
+from shmd_client.memory.mapping import Memory
 from shmd_client.process import no_fork
 
 # The slots start at `roster` in barrier.c, and an array of their labels follows them.
@@ -45,7 +45,7 @@ def end_of_slots(parties: int) -> int:
 
 
 class Roster:
-    def __init__(self, mapping: CpuMapping, parties: int, is_alive: Callable[[int], bool]) -> None:
+    def __init__(self, mapping: Memory, parties: int, is_alive: Callable[[int], bool]) -> None:
         self._parties, self._is_alive = parties, is_alive
         self._keys = mapping.whole()[_SLOTS:].view(np.uint64)[: slots_for(parties)]
         self._address = mapping.address + _SLOTS

@@ -37,13 +37,13 @@ def python(checkout, *arguments, **env):
 
 
 def test_a_checkout_never_runs_a_stale_library(checkout):
-    use = ("-c", "from shmd_client import native; print('imported'); print(native.core.EXTRA)")
+    use = ("-c", "from shmd_client import native; print(native.core.EXTRA)")
     for value in (1, 2):
         (checkout / "extra.c").write_text(EXTRA % value)
         stale = python(checkout, *use)
-        assert stale.stdout == "imported\n" and "make native" in stale.stderr
+        assert stale.returncode and "make native" in stale.stderr
         assert python(checkout, "hatch_build.py").returncode == 0
-        assert python(checkout, *use).stdout == f"imported\n{value}\n"
+        assert python(checkout, *use).stdout == f"{value}\n"
 
     library = checkout / sources.LIBRARY.name
     inode = library.stat().st_ino
