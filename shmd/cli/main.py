@@ -1,6 +1,7 @@
 """The command line. A subcommand's module loads only when it runs, so that each starts quickly."""
 
 import argparse
+import gc
 import io
 import os
 import sys
@@ -128,16 +129,20 @@ def _run(command: str, given: argparse.Namespace) -> None:
 
         return install() if command == "install" else uninstall(given.force)
 
-    from shmd.cli import rm, top, views
+    from shmd.cli import rm, views
     from shmd_client.link.discovery import find_daemon
     from shmd_client.link.link import link_to
 
+    # Or the collections at exit would walk all that was imported, for a tenth of the whole time.
+    gc.freeze()
     # This link never starts a daemon, since looking should not change what is there.
     link = link_to(find_daemon(given.address)[0])
     if command == "rm":
         return rm.rm(link, given.names, given.prefix, given.user)
     if command == "top":
-        return top.top(link, given.interval, given.once)
+        from shmd.cli.top import top
+
+        return top(link, given.interval, given.once)
     if command == "ls":
         return views.ls(link, given.prefix, given.json)
     return views.status(link, given.json)

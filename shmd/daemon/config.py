@@ -3,7 +3,6 @@
 The `parse_` functions read values as people type them, and raise ValueError for a bad one.
 """
 
-import bisect
 import contextlib
 import dataclasses
 import difflib
@@ -12,10 +11,10 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, TypeVar
+from typing import Any
 
 from shmd.daemon.errors import CannotStart
 from shmd_protos.address import SYSTEM_FOLDER, Address
@@ -26,18 +25,12 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-T = TypeVar("T")
-
 FORMAT = 1
 DEFAULT_METRICS = ("127.0.0.1", 9847)
 _MAX_FILE_BYTES = 64 << 10
 # tomllib takes quadratic time and memory for a dotted key: gigabytes for one that fills a file.
 _MAX_DOTS = 100
 _LOG_LEVELS = ("debug", "info", "warning", "error")
-_TOP_KEYS = ("version", "socket_dir", "metrics", "log_level", "pools", "limits")
-_POOLS = ("cpu", "gpu")
-_POOL_KEYS = ("capacity", "quota", "max_keep")
-_LIMIT_KEYS = ("segments", "clients", "connections", "waiters", "tickets")
 _GPU_UUID = re.compile(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 _SHARE = re.compile(NUMBER + r"\s*%")
@@ -112,7 +105,7 @@ class Size:
 
 @dataclass(frozen=True)
 class PoolSettings:
-    capacity: Size | None = None
+    capacity: Size
     quota: Size | None = None
     max_keep: float = math.inf
 
@@ -121,112 +114,76 @@ class PoolSettings:
 class Settings:
     address: Address
     metrics: tuple[str, int] | None
-    log_level: str = "info"
-    pools: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    limits: Mapping[str, int] = field(default_factory=dict)
+    log_level: str
+    pools: Mapping[str, Mapping[str, Any]]
+    limits: Mapping[str, int]
 
     def pool(self, name: str) -> PoolSettings:
         """A GPU's own table overrides `gpu`, which is for all of them."""
-        inherited = {} if name == "cpu" else self.pools.get("gpu", {})
-        return PoolSettings(**{**inherited, **self.pools.get(name, {})})
+        share, inherited = (0.5, {}) if name == "cpu" else (0.9, self.pools.get("gpu", {}))
+        given = {"capacity": Size(share=share), **inherited, **self.pools.get(name, {})}
+        return PoolSettings(**given)
 
 
 def resolve(source: Source) -> Settings:
-    file = _Table(source.path or "", "", _parse_toml(source), _TOP_KEYS)
-    file.get("version", _version)
-    pools = {}
-    pool_tables = file.table("pools", _POOLS, also=_GPU_UUID)
-    for name in pool_tables.values:
-        table = pool_tables.table(name, _POOL_KEYS)
-        pools[name] = {
-            key: table.get(key, parse_duration if key == "max_keep" else parse_size)
-            for key in table.values
-        }
-    limits = file.table("limits", _LIMIT_KEYS)
-    address = file.get("socket_dir", Address.parse)
-    metrics = file.get("metrics", parse_host_port) if "metrics" in file.values else DEFAULT_METRICS
+    """Raises CannotStart, with the file or flag, the key and the cause."""
+    given = _read_table(f"{source.path}: ", "", _parse_toml(source), _TOP_KEYS)
+    pools = given.get("pools", {})
     if source.capacity is not None:
         pools.setdefault("cpu", {})["capacity"] = _read("--capacity", source.capacity, parse_size)
     if source.metrics is not None:
-        metrics = _read("--metrics", source.metrics, parse_host_port)
+        given["metrics"] = _read("--metrics", source.metrics, parse_host_port)
     if source.socket_dir is not None:
-        address = _read("--socket-dir", source.socket_dir, Address.parse)
+        given["socket_dir"] = _read("--socket-dir", source.socket_dir, Address.parse)
     usual = os.environ.get("SHMD_ADDRESS") or SYSTEM_FOLDER
-    return Settings(
-        address or _read("SHMD_ADDRESS", usual, Address.parse),
-        metrics,
-        file.get("log_level", _log_level) or "info",
-        pools,
-        {key: limits.get(key, _count) or 0 for key in limits.values},
-    )
+    address = given.get("socket_dir") or _read("SHMD_ADDRESS", usual, Address.parse)
+    metrics, log_level = given.get("metrics", DEFAULT_METRICS), given.get("log_level", "info")
+    return Settings(address, metrics, log_level, pools, given.get("limits", {}))
 
 
-class _Table:
-    def __init__(
-        self,
-        path: str,
-        prefix: str,
-        values: object,
-        keys: Collection[str],
-        also: re.Pattern[str] | None = None,
-    ) -> None:
-        if not isinstance(values, dict):
-            raise CannotStart(f"{path}: {prefix[:-1]} must be a table, written [{prefix[:-1]}]")
-        self._path, self._prefix = path, prefix
-        self.values: dict[str, Any] = values
-        for key in values:
-            if key not in keys and not (also and also.fullmatch(key)):
-                hint = _nearest_key(key, prefix, keys)
-                uuid = " A GPU can also be named by its UUID." if also else ""
-                raise CannotStart(
-                    f"{path}: unknown key {prefix + key!r}. Did you mean {hint}?{uuid}"
-                )
-
-    def get(self, key: str, parse: Callable[[Any], T]) -> T | None:
-        where = f"{self._path}: {self._prefix}{key}"
-        return _read(where, self.values[key], parse) if key in self.values else None
-
-    def table(
-        self, key: str, keys: Collection[str], also: re.Pattern[str] | None = None
-    ) -> "_Table":
-        return _Table(self._path, f"{self._prefix}{key}.", self.values.get(key, {}), keys, also)
+def _read_table(file: str, table: str, values: object, keys: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(values, dict):
+        raise CannotStart(f"{file}{table} must be a table, written [{table}]")
+    found, prefix = {}, table and f"{table}."
+    for key, value in values.items():
+        rule = _POOL_KEYS if keys is _POOLS and _GPU_UUID.fullmatch(key) else keys.get(key)
+        if rule is None:
+            hint = _nearest_key(key, prefix, keys)
+            uuid = " A GPU can also be named by its UUID." if keys is _POOLS else ""
+            raise CannotStart(f"{file}unknown key {prefix + key!r}. Did you mean {hint}?{uuid}")
+        if isinstance(rule, dict):
+            found[key] = _read_table(file, prefix + key, value, rule)
+        else:
+            found[key] = _read(file + prefix + key, value, rule)
+    return found
 
 
 def _parse_toml(source: Source) -> dict[str, Any]:
-    for number, line in enumerate(source.text.split("\n"), 1):
+    lines = source.text.split("\n")
+    for number, line in enumerate(lines, 1):
         if line.count(".") > _MAX_DOTS and not line.lstrip().startswith("#"):
             raise CannotStart(f"{source.path}: line {number} has more than {_MAX_DOTS} dots")
     try:
-        return tomllib.loads(source.text)
+        # With a last newline, a mistake on the last line is reported with its number too.
+        return tomllib.loads(source.text + "\n")
     except RecursionError:
         raise CannotStart(f"{source.path}: nested too deeply") from None
     except ValueError as error:
-        hint = ""
-        if line := _line_at_fault(source.text, error).strip(" \t")[:200]:
-            hint = f": {line!r}"
-            if odd := re.search(r"[^\S \t]|[\u200b\u2018-\u201e]", line.partition("#")[0]):
-                name = unicodedata.name(odd[0], "control character").lower()
-                hint += f". Retype the line: it has a {name}"
-            elif bare := re.fullmatch(r"""(\w+)\s*=\s*([^"'#\s][^"'#]*?)\s*(#.*)?""", line):
-                hint += f'. Text needs quotes: {bare[1]} = "{bare[2]}"'
+        place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
+        hint = _typing_hint(lines[int(place[1]) - 1].strip(" \t")[:200]) if place else ""
         raise CannotStart(f"{source.path}: {error}{hint}") from error
 
 
-def _line_at_fault(text: str, error: ValueError) -> str:
-    """The last of the fewest lines that fail alike. Only from Python 3.14 does the error say."""
-    lines = text.split("\n")
-
-    def fails_alike(last: int) -> bool:
-        try:
-            tomllib.loads("\n".join([*lines[: last + 1], ""]))
-        except ValueError as early:
-            return early.args == error.args
-        return False
-
-    return "".join(lines[bisect.bisect(range(len(lines)), False, key=fails_alike) :][:1])
+def _typing_hint(line: str) -> str:
+    if odd := re.search(r"[^\S \t]|[\u200b\u2018-\u201e]", line.partition("#")[0]):
+        name = unicodedata.name(odd[0], "control character").lower()
+        return f": {line!r}. Retype the line: it has a {name}"
+    if bare := re.fullmatch(r"""(\w+)\s*=\s*([^"'#\s][^"'#]*?)\s*(#.*)?""", line):
+        return f': {line!r}. Text needs quotes: {bare[1]} = "{bare[2]}"'
+    return f": {line!r}"
 
 
-def _nearest_key(key: str, prefix: str, keys: Collection[str]) -> str:
+def _nearest_key(key: str, prefix: str, keys: Mapping[str, Any]) -> str:
     if key in _POOL_KEYS:
         return f"{key!r} under [pools.cpu]"
     if key in _LIMIT_KEYS:
@@ -238,7 +195,7 @@ def _nearest_key(key: str, prefix: str, keys: Collection[str]) -> str:
     return repr(prefix + difflib.get_close_matches(key.lower(), keys, n=1, cutoff=0)[0])
 
 
-def _read(where: str, value: object, parse: Callable[[Any], T]) -> T:
+def _read(where: str, value: object, parse: Callable[[Any], Any]) -> Any:
     try:
         return parse(value)
     except RecursionError:
@@ -297,3 +254,17 @@ def parse_host_port(value: object) -> tuple[str, int] | None:
     if colon and re.fullmatch("[0-9]{1,5}", port) and int(port) < 65536 and _HOST.fullmatch(host):
         return host, int(port)
     raise ValueError(f'{value!r} is neither HOST:PORT, such as "127.0.0.1:9847", nor "off"')
+
+
+# Each key of the file, with the function that reads its value or with the keys of its table.
+_POOL_KEYS = {"capacity": parse_size, "quota": parse_size, "max_keep": parse_duration}
+_POOLS = {"cpu": _POOL_KEYS, "gpu": _POOL_KEYS}
+_LIMIT_KEYS = dict.fromkeys(("segments", "clients", "connections", "waiters", "tickets"), _count)
+_TOP_KEYS = {
+    "version": _version,
+    "socket_dir": Address.parse,
+    "metrics": parse_host_port,
+    "log_level": _log_level,
+    "pools": _POOLS,
+    "limits": _LIMIT_KEYS,
+}

@@ -2,7 +2,7 @@
 
 import signal
 
-from shmd.daemon.server.leases import SLICE
+from shmd.daemon.server.watcher import SLICE
 
 COUNT = 20 * SLICE
 

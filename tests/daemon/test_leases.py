@@ -3,16 +3,22 @@ import fcntl
 import os
 import random
 import signal
+import struct
+import time
 from pathlib import Path
 
+import grpc
 import pytest
 
 from shmd.daemon.backends.cpu import sealed_memfd
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.server import leases
+from shmd.daemon.server.watcher import Watcher
 from shmd_protos import locks
 from shmd_protos.framing import close_all
+from shmd_protos.v1 import shmd_pb2 as pb
 from tests.harness.waiting import wait_for
+from tests.harness.wire import Caller
 
 
 @pytest.fixture
@@ -47,7 +53,7 @@ def test_a_kernel_without_the_locks_is_refused(monkeypatch):
 def seconds_of_looks(file, count):
     async def watch():
         loop, looks = asyncio.get_running_loop(), asyncio.Queue()
-        watcher = leases.Watcher(lambda subjects: [looks.put_nowait(loop.time()) for _ in subjects])
+        watcher = Watcher(lambda subjects: [looks.put_nowait(loop.time()) for _ in subjects])
         watcher.add("subject", file)
         closed = loop.time()
         os.close(leases.new_lease(file, 1, readonly=True))
@@ -62,8 +68,31 @@ def test_a_close_is_looked_at_again_since_it_is_reported_before_the_lock_goes(fi
     assert looks[-1] >= 1
 
 
+@pytest.mark.parametrize("name", ["/x", "/other"])
+def test_a_request_sees_a_lock_that_went_long_after_its_close_was_reported(start_daemon, name):
+    """As when the closing process loses its core between the two."""
+    daemon = start_daemon(config="[limits]\nsegments = 1")
+    spec = pb.Spec(kind="tensor", pool="cpu", nbytes=1)
+
+    def create(name, request_id):
+        wanted = pb.AcquireRequest(request_id=request_id, name=name, spec=spec, create=True)
+        wanted.zeros = True
+        submission = pb.Submission(reply_to=caller.reply_to, acquire=wanted).SerializeToString()
+        channel.stream_unary("/shmd.v1.Shmd/Submit")(iter([submission]), timeout=20)
+        return caller.receive()
+
+    target = f"unix:{daemon.address}/shmd.sock"
+    with Caller(daemon.address) as caller, grpc.insecure_channel(target) as channel:
+        first, lease = create("/x", "1").segment.id, caller.descriptors[-1]
+        os.close(leases.reopen(lease, readonly=True))
+        time.sleep(0.2)  # past all of the daemon's looks but the last
+        fcntl.fcntl(lease, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_UNLCK, 0, 0, 0, 0))
+        reply = create(name, "2")
+        assert (reply.message, reply.segment.id == first) == ("", False)
+
+
 def test_a_file_that_got_no_watch_is_swept(file, monkeypatch, caplog):
-    monkeypatch.setattr(leases._libc, "inotify_add_watch", lambda *_: -1)
+    monkeypatch.setattr(leases.libc, "inotify_add_watch", lambda *_: -1)
     assert len(seconds_of_looks(file, 2)) == 2
     assert "max_user_watches" in caplog.text
 

@@ -16,7 +16,6 @@ import pytest
 
 import shmd
 from shmd.daemon.logs import MAX_FILE_BYTES
-from shmd_client.link import listing
 from tests.harness.daemon import SHMD
 from tests.harness.waiting import wait_for
 
@@ -82,7 +81,7 @@ def test_the_log_of_a_daemon_that_a_client_started_is_bounded(no_daemon, rank, t
         user.hold(name, 1, keep=60)
         assert f'{name}" (' in log.read_text() and log.stat().st_size < 4096
     # The keeper still has the first file, and so at first has the server that it starts.
-    os.kill(user.run(lambda me: listing.status(me.client._link).pid), signal.SIGKILL)
+    os.kill(user.run(lambda me: me.client._link.status().pid), signal.SIGKILL)
     wait_for(lambda: " serving " in log.read_text())
     assert "starting another" in log.read_text()
     assert sorted(log.parent.iterdir()) == [log, old]

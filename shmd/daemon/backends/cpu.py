@@ -1,24 +1,11 @@
 """CPU memory: sealed memfds, whose pages their creator backs."""
 
 import fcntl
-import mmap
 import os
 
-from shmd_protos.system import headroom, memfd
+from shmd_protos.system import memfd
 
 _SEALS = memfd.SEAL_GROW | memfd.SEAL_SHRINK | memfd.SEAL_SEAL
-
-
-class CpuBackend:
-    name = device = "cpu"
-    default_share = 0.5
-    granularity = mmap.PAGESIZE
-
-    def __init__(self) -> None:
-        self.total = min(level.limit for level in headroom.measure())
-
-    def create(self, size: int) -> tuple[int, ...]:
-        return (sealed_memfd("shmd", size),)
 
 
 def sealed_memfd(label: str, size: int) -> int:

@@ -1,12 +1,10 @@
 """GPU memory, and figures for whole GPUs. The server itself keeps no GPU open."""
 
-import array
 import contextlib
+import errno
 import functools
-import importlib
 import json
 import logging
-import mmap
 import os
 import socket
 import subprocess
@@ -16,8 +14,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shmd.daemon.backends import cuda_worker
-from shmd.daemon.backends.cpu import sealed_memfd
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
+from shmd_protos.framing import receive_packet
 from shmd_protos.system import cuda_driver
 
 log = logging.getLogger(__name__)
@@ -58,26 +56,20 @@ class _Worker:
 
     def ask(self, **request: object) -> tuple[dict[str, Any], list[int]]:
         """The reply, and the descriptor that came with it, if any. Raises the driver's error."""
-        descriptors = array.array("i")
-        room = socket.CMSG_LEN(descriptors.itemsize)
         try:
             self._socket.send(json.dumps(request).encode())
-            packet, controls, flags, _ = self._socket.recvmsg(
-                cuda_worker.PACKET_BYTES, room, socket.MSG_CMSG_CLOEXEC
-            )
+            packet, descriptors = receive_packet(self._socket, cuda_worker.PACKET_BYTES)
             if not packet:
                 raise ConnectionError(f"it ended with status {self._process.wait()}")
         except OSError as error:
+            if error.errno == errno.EMFILE:
+                raise DeviceUnavailable("the daemon is at its limit on open files") from error
             message = f"the daemon's process that calls the NVIDIA driver gave no answer: {error}"
             raise DeviceUnavailable(message) from error
-        if flags & socket.MSG_CTRUNC:
-            raise DeviceUnavailable("the daemon is at its limit on open files")
-        for _, _, data in controls:
-            descriptors.frombytes(data)
         reply = json.loads(packet)
         if "error" in reply:
             raise cuda_driver.error_for(reply["status"], reply["error"])
-        return reply, descriptors.tolist()
+        return reply, descriptors
 
     def close(self) -> None:
         self._socket.close()
@@ -87,19 +79,14 @@ class _Worker:
 
 @dataclass
 class CudaBackend:
-    """Whatever calls the driver may be slow, so only `create` belongs on the event loop."""
+    """One GPU. Its methods wait for the driver, so they do not belong on the event loop."""
 
     name: str
     device: str
     total: int
     granularity: int
     rdma: bool
-    default_share: float = 0.9
     _worker: _Worker | None = None
-
-    def create(self, size: int) -> tuple[int, ...]:
-        """Only the page whose mappings are the leases. `export` gives the second descriptor."""
-        return (sealed_memfd("shmd", mmap.PAGESIZE),)
 
     def export(self, size: int) -> int:
         """A descriptor that is the only reference to `size` new bytes. It opens the GPU."""
@@ -162,7 +149,8 @@ class Usage:
 def measure(pools: Iterable[str]) -> dict[str, Usage]:
     """May block for as long as the driver is busy."""
     try:
-        nvml = importlib.import_module("pynvml")
+        import pynvml as nvml  # type: ignore[import-untyped]
+
         nvml.nvmlInit()
     except Exception as error:  # its errors have no base class until it is imported
         _warn_once(f"no figures for whole GPUs, since NVML does not start: {error}")

@@ -44,11 +44,17 @@ def watchdog_seconds() -> float | None:
     return int(microseconds) / 1e6 if ours and microseconds.isdecimal() else None
 
 
-def notify(*assignments: str) -> None:
+@contextlib.contextmanager
+def _if_reachable() -> Iterator[None]:
     try:
-        _send(assignments)
+        yield
     except OSError as error:
         log.warning("cannot reach systemd: %s", error)
+
+
+def notify(*assignments: str) -> None:
+    with _if_reachable():
+        _send(assignments)
 
 
 def save_entries(changes: Iterable[handover.Change]) -> bool:
@@ -107,19 +113,14 @@ def load_entries() -> handover.Holdings:
 
 def release_entries() -> None:
     """Drop systemd's copy. It pins every segment in it, and is about to go out of date."""
-    try:
+    with _if_reachable():
         _forget(_ENTRIES)
-    except OSError as error:
-        log.warning("cannot reach systemd: %s", error)
 
 
 def save_settings(text: str) -> None:
     """Leave the text of the configuration in use, for a next keeper that finds the file bad."""
-    try:
-        with _file(text.encode()) as file:
-            _store(_SETTINGS, file)
-    except OSError as error:
-        log.warning("cannot reach systemd: %s", error)
+    with _if_reachable(), _file(text.encode()) as file:
+        _store(_SETTINGS, file)
 
 
 def load_settings() -> str | None:

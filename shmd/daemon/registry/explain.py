@@ -5,9 +5,10 @@ import itertools
 import math
 import shlex
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import TypeVar
 
+from shmd.daemon.registry.checks import past_limit
 from shmd.daemon.registry.eviction import fair_share
 from shmd.daemon.registry.state import Claim, Limits, Pool, Segment, User
 from shmd_protos import errors
@@ -22,6 +23,10 @@ T = TypeVar("T")
 
 _SAMPLE = 1000
 _PLACES = ("first", "second", "third")
+_MORE_DESCRIPTORS = (
+    "Each segment costs the daemon a descriptor: for many more, start it with a higher "
+    "`ulimit -Hn` (LimitNOFILE). One that a client starts has that client's."
+)
 _ENDINGS = {
     "released": "when its last holder let go; pass keep= to make it outlive its holders",
     "expired": "when its keep ran out",
@@ -103,7 +108,29 @@ def gpu_full(
     return errors.out_of_memory(name and f'"{name}"', size, free, shortage)
 
 
-def most_segments(user: User) -> str:
+def too_many(limit: str, user: User, limits: Limits, pools: Iterable[Pool]) -> errors.LimitReached:
+    """For the limit on "tickets", on one user's "segments", or on all users' "descriptors"."""
+    how = limits.how_to_change
+    if limit == "tickets":
+        count, way_out = len(user.tickets), _most_tickets(user)
+        return past_limit(limit, limits.tickets, count, "unredeemed tickets", way_out, how)
+    way_out = _most_segments(user)
+    if limit == "descriptors":
+        everyones = sum(pool.descriptors // pool.descriptors_each for pool in pools)
+        message = (
+            f"the daemon has {everyones:,} segments, all that it can, and "
+            f"{len(user.segments):,} are yours. {way_out} {_MORE_DESCRIPTORS}"
+        )
+        return errors.limit_reached(limit, None, message)
+    count = sum(pool.descriptors_by[user.uid] for pool in pools)
+    counted = "segments, counting a GPU's twice" if count > len(user.segments) else "segments"
+    # This near to the daemon's own limit, a higher setting alone would gain little.
+    if limits.segments >= limits.all_segments * 3 // 4:
+        how = f"{how} {_MORE_DESCRIPTORS}".lstrip()
+    return past_limit(limit, limits.segments, count, counted, way_out, how)
+
+
+def _most_segments(user: User) -> str:
     """What the user's segments mostly are, and how to have fewer."""
     owners = [_owner(s) for s in _sample(user.segments.values()) if not s.condemned]
     if not owners:
@@ -116,7 +143,7 @@ def most_segments(user: User) -> str:
     return f"The greatest number {what}, such as {title(example)}: {_way_out(example, carries)}."
 
 
-def most_tickets(user: User) -> str:
+def _most_tickets(user: User) -> str:
     sample = _sample(user.tickets.values())
     carrier = Counter(t.parent and _owner(t.parent) for t in sample).most_common(1)[0][0]
     if carrier:

@@ -1,24 +1,17 @@
-"""What each request and each departure does to the state."""
+"""What each request does to the state."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 from shmd.daemon.registry import eviction, explain
-from shmd.daemon.registry.checks import (
-    check_acquire,
-    check_id,
-    check_limit,
-    check_spec,
-    past_limit,
-)
-from shmd.daemon.registry.lifetimes import Lifetimes
+from shmd.daemon.registry.checks import check_acquire, check_id, check_limit, check_spec
+from shmd.daemon.registry.clients import ORPHAN_TICKET_SECONDS, Clients
 from shmd.daemon.registry.state import (
     Claim,
     Client,
     Grant,
     Limits,
     Pool,
-    Reason,
     Receipt,
     Result,
     Segment,
@@ -31,89 +24,26 @@ from shmd_protos.names import check_full_name
 from shmd_protos.units import format_duration
 from shmd_protos.v1 import shmd_pb2 as pb
 
-ORPHAN_TICKET_SECONDS = 600.0
-_MAX_RECEIPTS = 256
-_ENDED_DESCRIPTIONS = 1024
 _MAX_GENERATION = 2**63 - 1
-_MORE_DESCRIPTORS = (
-    "Each segment costs the daemon a descriptor: for many more, start it with a higher "
-    "`ulimit -Hn` (LimitNOFILE). One that a client starts has that client's."
-)
 
 # Gives a new segment its memory, that of the former segment with the given id if there is one.
 # If it raises, the segment never existed.
 Provide = Callable[[Segment, int | None], None]
 
 
-class Registry(Lifetimes):
+class Registry(Clients):
     def __init__(
         self, pools: Iterable[Pool], limits: Limits, new_id: Callable[[], int], provide: Provide
     ) -> None:
         super().__init__(pools)
         self.limits = limits
-        self.users: dict[int, User] = {}
-        self.clients: dict[int, Client] = {}
-        self.tokens: dict[str, Client] = {}
         self._new_id = new_id
         self._provide = provide
-
-    def user(self, uid: int) -> User:
-        if uid not in self.users:
-            self.users[uid] = User(uid)
-        return self.users[uid]
 
     @property
     def descriptors(self) -> int:
         """How many all the segments cost."""
         return len(self.condemned) + sum(pool.descriptors for pool in self.pools.values())
-
-    def add_client(self, client: Client, description: str = "") -> None:
-        if description and not client.pid:
-            known = client.user.descriptions
-            if len(known) > len(client.user.clients) + _ENDED_DESCRIPTIONS:
-                del known[next(key for key in known if key not in self.clients)]
-            known[client.key] = description
-        client.user.clients.add(client)
-        self.clients[client.key] = self.tokens[client.token] = client
-        self.effects.changed[client] = True
-
-    def say_goodbye(self, client: Client) -> None:
-        client.said_goodbye = True
-        self.effects.changed[client] = True
-
-    def end_client(self, client: Client, now: float) -> None:
-        """Its leases are not touched: the kernel reports those, and a child may have them."""
-        client.user.clients.remove(client)
-        del self.clients[client.key], self.tokens[client.token]
-        self.effects.changed.update(dict.fromkeys((client, *client.receipts.values()), False))
-        for pool in self.pools.values():
-            for entry in [entry for entry in pool.cache if entry.client is client]:
-                self.discard(entry)
-        loose = []
-        for claim in [claim for claim in client.user.claims.values() if claim.client is client]:
-            loose += self._drop_claim(claim)
-        loose += [self._orphan(ticket, now) for ticket in list(client.tickets)]
-        self.settle(loose, now, "released", client.key)
-
-    def wind_down(self, client: Client, now: float) -> bool:
-        """Takes a dead client's tickets, within the budget. True once it has none left."""
-        while client.tickets and self.within_budget:
-            loose = [self._orphan(t, now) for t in list(itertools.islice(client.tickets, 16))]
-            self.settle(loose, now, "released", client.key)
-        return not client.tickets
-
-    def _orphan(self, ticket: Ticket, now: float) -> Segment:
-        """Returns its segment, to be settled."""
-        if ticket.lent:
-            self.time_ticket(ticket, now + ORPHAN_TICKET_SECONDS)
-        else:
-            self.drop_ticket(ticket)
-        return ticket.segment
-
-    def time_ticket(self, ticket: Ticket, expires: float) -> None:
-        self.drop_ticket(ticket)
-        ticket.client, ticket.parent, ticket.expires = None, None, expires
-        self.add_ticket(ticket)
 
     def find(self, client: Client, request: pb.AcquireRequest) -> Segment | Claim | None:
         """What the request would get, or the claim in its way. Extends the segment's `keep`."""
@@ -178,13 +108,6 @@ class Registry(Lifetimes):
         self.add_claim(claim)
         return Grant(claim.segment, "created", claimed=True)
 
-    def add_claim(self, claim: Claim) -> None:
-        claim.client.user.claims[claim.id] = claim
-        self.bind(claim.client.user, claim)
-        if claim.segment:
-            claim.segment.claim = claim
-            claim.segment.name, claim.segment.variant = claim.name, claim.variant
-
     def allocate(self, client: Client, request: pb.AllocateRequest, now: float) -> Grant:
         check_spec(request.spec)
         if repeated := self._earlier_grant(client, request.request_id, "allocated"):
@@ -248,7 +171,7 @@ class Registry(Lifetimes):
     def remove(self, client: Client, request: pb.RemoveRequest, now: float) -> bool | None:
         """None means that the budget ran out: commit, and ask again."""
         if request.WhichOneof("target") == "abandon":
-            return self._abandon(client, request.abandon, now)
+            return self.abandon(client, request.abandon, now)
         check_id(request.request_id)
         check_full_name(request.name)
         if receipt := client.receipts.get(request.request_id):
@@ -271,7 +194,7 @@ class Registry(Lifetimes):
         loose = []
         for entry in entries:
             if isinstance(entry, Claim):
-                loose += self._drop_claim(entry, "removed")
+                loose += self.drop_claim(entry, "removed")
             else:
                 loose += [entry, *self.unname(entry, now, "removed")]
         self.settle(loose, now, "removed")
@@ -288,19 +211,6 @@ class Registry(Lifetimes):
         parent = self.segment_of(client, parent_id) if parent_id else None
         self._issue(Ticket(ticket_id, segment, None if parent else client, parent, lent=True), now)
 
-    def end_ticket(self, client: Client, ticket_id: str, now: float) -> None:
-        if ticket := client.user.tickets.get(ticket_id):
-            self.drop_ticket(ticket)
-            self.settle([ticket.segment], now, "released", client.key)
-
-    def add_lease(self, segment: Segment, key: int) -> None:
-        segment.leases.add(key)
-        self.stop_keep_timer(segment)
-
-    def drop_lease(self, segment: Segment, key: int, now: float) -> None:
-        segment.leases.remove(key)
-        self.settle([segment], now, "released", key)
-
     def segment_of(self, client: Client, segment_id: int) -> Segment:
         """Another user's segment gets the same answer as one that does not exist."""
         if (segment := client.user.segments.get(segment_id)) and not segment.condemned:
@@ -310,13 +220,6 @@ class Registry(Lifetimes):
             f"long as the queue that carries it, or {format_duration(ORPHAN_TICKET_SECONDS)} past "
             "its sender's end, and only until it is first received; keep= makes it last longer."
         )
-
-    def add_receipt(self, receipt: Receipt) -> None:
-        receipts = receipt.client.receipts
-        receipts[receipt.id] = receipt
-        self.effects.changed[receipt] = True
-        if len(receipts) > _MAX_RECEIPTS:
-            self.effects.changed[receipts.pop(next(iter(receipts)))] = False
 
     def _earlier_grant(self, client: Client, request_id: str, result: Result) -> Grant | None:
         check_id(request_id)
@@ -337,7 +240,7 @@ class Registry(Lifetimes):
         if shortages := eviction.of_tickets(self.pools.values(), self.limits, user):
             plan = eviction.plan(user, shortages, now, spared=(ticket.segment, ticket.parent))
             if plan.unmet:
-                raise self._limit_reached(plan.unmet, user)
+                raise explain.too_many(plan.unmet, user, self.limits, self.pools.values())
             self.evict(plan.victims, now)
         self.add_ticket(ticket)
 
@@ -360,7 +263,7 @@ class Registry(Lifetimes):
         if plan.unmet in ("quota", "capacity"):
             raise explain.out_of_memory(pool, user, name, size, now, self.limits)
         if plan.unmet:
-            raise self._limit_reached(plan.unmet, user)
+            raise explain.too_many(plan.unmet, user, self.limits, self.pools.values())
         cached = pool.cached_for(client, size) if recycle else None
         if plan.victims and request.ask_first and not cached:
             raise eviction.WouldEvict(size, plan.victims)
@@ -379,25 +282,6 @@ class Registry(Lifetimes):
         self.add_ticket(Ticket(request.request_id, segment, client))
         return segment
 
-    def _limit_reached(self, limit: str, user: User) -> errors.LimitReached:
-        limits, how = self.limits, self.limits.how_to_change
-        if limit == "tickets":
-            count, way_out = len(user.tickets), explain.most_tickets(user)
-            return past_limit(limit, limits.tickets, count, "unredeemed tickets", way_out, how)
-        way_out = explain.most_segments(user)
-        if limit == "descriptors":
-            message = (
-                f"the daemon has {len(self.segments):,} segments, all that it can, and "
-                f"{len(user.segments):,} are yours. {way_out} {_MORE_DESCRIPTORS}"
-            )
-            return errors.limit_reached(limit, None, message)
-        count = sum(pool.descriptors_by[user.uid] for pool in self.pools.values())
-        counted = "segments, counting a GPU's twice" if count > len(user.segments) else "segments"
-        # This near to the daemon's own limit, a higher setting alone would gain little.
-        if limits.segments >= limits.all_segments * 3 // 4:
-            how = f"{how} {_MORE_DESCRIPTORS}".lstrip()
-        return past_limit(limit, limits.segments, count, counted, way_out, how)
-
     def _publish_claim(self, client: Client, segment: Segment, claim_id: str, now: float) -> None:
         claim = client.user.claims.get(claim_id)
         if claim is None or claim.client is not client:
@@ -409,7 +293,7 @@ class Registry(Lifetimes):
             raise errors.InvalidRequest(f'{explain.title(segment)} cannot fill "{claim.name}"')
         if segment.spec.kind != claim.spec.kind:
             raise explain.mismatch(claim, segment.spec)
-        self._drop_claim(claim)
+        self.drop_claim(claim)
         segment.name, segment.variant, segment.keep = claim.name, claim.variant, claim.keep
         segment.unnamed = None
         self.bind(client.user, segment)
@@ -451,30 +335,6 @@ class Registry(Lifetimes):
             self.unname(generation, now, "removed")
         self.settle(some, now, "removed")
         return True
-
-    def _abandon(self, client: Client, request_id: str, now: float) -> bool:
-        check_id(request_id)
-        # The request may still be on its way, on another connection: the receipt turns it back.
-        if request_id not in client.receipts:
-            self.add_receipt(Receipt(request_id, client, 0))
-        claim = client.user.claims.get(request_id)
-        found = request_id in client.user.tickets
-        if claim and claim.client is client:
-            found = True
-            self.settle(self._drop_claim(claim), now, "released", client.key)
-        self.end_ticket(client, request_id, now)
-        return found
-
-    def _drop_claim(self, claim: Claim, reason: Reason = "released") -> list[Segment]:
-        """Returns its segment, if it has one, to be settled."""
-        del claim.client.user.claims[claim.id]
-        self.unbind(claim.client.user, claim)
-        self.effects.changed[claim] = False
-        if claim.segment is None:
-            return []
-        claim.segment.claim, claim.segment.unnamed = None, reason
-        self.effects.changed[claim.segment] = True
-        return [claim.segment]
 
     def _pool(self, name: str) -> Pool:
         if name not in self.pools:

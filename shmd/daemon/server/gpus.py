@@ -153,7 +153,8 @@ class Gpus:
     def _add(self, found: cuda.CudaBackend) -> None:
         backend = self._backends.setdefault(found.name, found)
         backend.device = found.device
-        pool = self._runtime.add_pool(backend, self._settings.pool(backend.name))
+        name, settings = found.name, self._settings.pool(found.name)
+        pool = self._runtime.add_pool(name, found.device, found.total, found.granularity, settings)
         if backend is found:
             self._threads.setdefault(pool.name, ThreadPoolExecutor(1, pool.device))
             log.info("pool %s (%s): %s", pool.name, pool.device, format_size(pool.capacity))

@@ -251,8 +251,8 @@ class Operations:
                 await self._check_gpu(caller, request)
             name = request.name if isinstance(request, pb.AcquireRequest) else ""
             runtime.catch_up(name, caller.token)
-            if runtime.behind and self._lacks_room(runtime.client_for(caller.token), request):
-                client = runtime.client_for(caller.token)
+            client = runtime.client_for(caller.token)
+            if (runtime.may_miss_releases or runtime.behind) and self._lacks_room(client, request):
                 await runtime.see_releases_of(client)
                 await runtime.work_while(
                     lambda: runtime.behind and self._lacks_room(client, request)

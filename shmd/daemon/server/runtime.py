@@ -15,9 +15,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 
-from shmd.daemon.backends import Backend
 from shmd.daemon.backends.cpu import sealed_memfd
-from shmd.daemon.config import PoolSettings, Size
+from shmd.daemon.config import PoolSettings
 from shmd.daemon.persistence.handover import close_segments, close_soon
 from shmd.daemon.persistence.journal import Journal
 from shmd.daemon.registry import saving
@@ -27,6 +26,7 @@ from shmd.daemon.registry.state import Client, Durable, Effects, Limits, Pool, S
 from shmd.daemon.server import leases
 from shmd.daemon.server.telemetry.events import Events
 from shmd.daemon.server.waiters import Waiters
+from shmd.daemon.server.watcher import SLICE, Watcher
 from shmd_protos import locks
 from shmd_protos.errors import ShmdError, UnknownToken, limit_reached
 
@@ -39,7 +39,6 @@ _BACKLOG_SECONDS = 5.0
 
 class Runtime:
     def __init__(self, limits: Limits, journal: Journal) -> None:
-        self.backends: dict[str, Backend] = {}
         self.registry = Registry([], limits, lambda: secrets.randbits(63) + 1, self._provide)
         self.waiters = Waiters(self.registry)
         self.events = Events()
@@ -51,7 +50,7 @@ class Runtime:
         # Each segment's descriptors, by its id. Cached pages stay under their former segment's.
         self._memory: dict[int, Sequence[int]] = {}
         self._presence: dict[User, int] = {}
-        self._watcher = leases.Watcher[Segment | User](self._look, self._work_soon)
+        self._watcher = Watcher[Segment | User](self._look, self._work_soon)
         # Done once the next slice of the backlog is.
         self._slice: asyncio.Future[None] | None = None
         # Absent names whose waiters may need room that the backlog has yet to free.
@@ -99,9 +98,16 @@ class Runtime:
     def catch_up(self, name: str, token: str) -> None:
         """See the latest releases. Those of the caller's `name` go ahead of any backlog."""
         self._watcher.catch_up()
-        if name and self._watcher.backlog:
+        if name and self.may_miss_releases:
             entries = self.client_for(token).user.names.get(name, {}).values()
-            self._look([entry for entry in entries if isinstance(entry, Segment)])
+            segments = (entry for entry in entries if isinstance(entry, Segment))
+            if unsure := list(filter(self._watcher.is_unsure, segments)):
+                self._look(unsure)
+
+    @property
+    def may_miss_releases(self) -> bool:
+        """Whether a lease may have ended that `catch_up` alone does not see."""
+        return bool(self._watcher.backlog or self._watcher.suspects)
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[float]:
@@ -134,12 +140,12 @@ class Runtime:
     async def see_releases_of(self, client: Client) -> None:
         """Look at what `client` may have let go of, ahead of the rest of the backlog."""
         self._watcher.catch_up()
-        backlog, key = self._watcher.backlog, client.key
-        own = [s for s in backlog if isinstance(s, Segment) and key in s.leases]
-        for start in range(0, len(own), leases.SLICE):
+        unsure, key = [*self._watcher.backlog, *self._watcher.suspects], client.key
+        own = list(dict.fromkeys(s for s in unsure if isinstance(s, Segment) and key in s.leases))
+        for start in range(0, len(own), SLICE):
             if start:
                 await asyncio.sleep(0)
-            self._look(own[start : start + leases.SLICE])
+            self._look(own[start : start + SLICE])
 
     def client_for(self, token: str) -> Client:
         if client := self.registry.tokens.get(token):
@@ -188,13 +194,14 @@ class Runtime:
         # The keeper's descriptor shares this offset, which costs far less than a journal entry.
         os.lseek(self._file_of(ticket.segment), _mark_of(ticket), os.SEEK_SET)
 
-    def add_pool(self, backend: Backend, settings: PoolSettings) -> Pool:
+    def add_pool(
+        self, name: str, device: str, total: int, granularity: int, settings: PoolSettings
+    ) -> Pool:
         """A GPU is found late, so restored segments may be on its pool's books already."""
-        name, pools = backend.name, self.registry.pools
-        self.backends[name] = backend
+        pools = self.registry.pools
         pool = pools[name] = pools.pop(name, Pool(name))
-        pool.device, pool.granularity = backend.device, backend.granularity
-        pool.capacity = (settings.capacity or Size(share=backend.default_share)).of(backend.total)
+        pool.device, pool.granularity = device, granularity
+        pool.capacity = settings.capacity.of(total)
         pool.quota = settings.quota.of(pool.capacity) if settings.quota else None
         pool.max_keep = settings.max_keep
         return pool
@@ -221,8 +228,10 @@ class Runtime:
         if recycled_from:
             self._memory[segment.id] = self._memory.pop(recycled_from)
         else:
+            # A GPU's file is one page that carries the leases. `add_descriptor` brings its memory.
+            length = segment.length if segment.spec.pool == "cpu" else mmap.PAGESIZE
             try:
-                self._memory[segment.id] = self.backends[segment.spec.pool].create(segment.length)
+                self._memory[segment.id] = (sealed_memfd("shmd", length),)
             except OSError as error:
                 raise _out_of_descriptors(error) from error
         self._watcher.add(segment, self._file_of(segment))

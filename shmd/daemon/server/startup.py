@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import mmap
 import os
 import signal
 import socket
@@ -11,7 +12,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from shmd.daemon import config, election, logs
-from shmd.daemon.backends.cpu import CpuBackend
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.persistence import handover, systemd
 from shmd.daemon.persistence.journal import Journal
@@ -25,6 +25,7 @@ from shmd.daemon.server.operations import Operations
 from shmd.daemon.server.runtime import Runtime
 from shmd.daemon.server.telemetry.metrics import Metrics
 from shmd_protos.address import Address
+from shmd_protos.system import headroom
 from shmd_protos.units import format_size
 from shmd_protos.version import __version__
 
@@ -59,7 +60,8 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     leases.check_kernel()
     channel = socket.socket(fileno=launch.channel)
     runtime = Runtime(_limits(settings, launch.source), Journal(channel))
-    cpu = runtime.add_pool(CpuBackend(), settings.pool("cpu"))
+    memory = min(level.limit for level in headroom.measure())
+    cpu = runtime.add_pool("cpu", "cpu", memory, mmap.PAGESIZE, settings.pool("cpu"))
     # A full collection stops every call, and would spend most of its time on imported modules.
     gc.freeze()
     runtime.restore()

@@ -3,7 +3,7 @@
 import pytest
 
 from shmd.daemon.registry import lifetimes, saving
-from shmd.daemon.registry.registry import ORPHAN_TICKET_SECONDS
+from shmd.daemon.registry.clients import ORPHAN_TICKET_SECONDS
 from shmd.daemon.registry.state import Effects
 from shmd_protos.errors import NotFound
 from shmd_protos.v1 import records_pb2

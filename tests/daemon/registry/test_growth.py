@@ -5,7 +5,8 @@ import random
 import pytest
 
 from shmd.daemon.registry import listing, saving
-from shmd.daemon.registry.registry import ORPHAN_TICKET_SECONDS, Registry
+from shmd.daemon.registry.clients import ORPHAN_TICKET_SECONDS
+from shmd.daemon.registry.registry import Registry
 from shmd.daemon.registry.state import Client, Limits, Pool
 from shmd_protos.v1 import records_pb2
 from shmd_protos.v1 import shmd_pb2 as pb
