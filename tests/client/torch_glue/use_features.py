@@ -11,7 +11,7 @@ import torch.distributed as dist
 LIBRARIES = ("torch", "multiprocessing", "multiprocess", "billiard", "joblib", "loky")
 # Imported beforehand, so that they are compared too.
 MODULES = """
-torch._dynamo torch.distributed.algorithms.join torch.distributed.checkpoint torch.distributed.tensor
+torch._dynamo torch.distributed.algorithms.join torch.distributed.checkpoint
 multiprocessing.pool multiprocess.connection billiard.connection joblib.pool loky
 """
 
@@ -23,7 +23,7 @@ def attributes():
         if name.partition(".")[0] not in LIBRARIES:
             continue
         for key, value in list(vars(module).items()):
-            if isinstance(value, type) and str(value.__module__).startswith(LIBRARIES):
+            if issubclass(type(value), type) and str(value.__module__).startswith(LIBRARIES):
                 owner = f"{value.__module__}.{value.__name__}"
                 found[owner] = dict(vars(value))
             if type(value) is dict and not key.startswith("__"):
