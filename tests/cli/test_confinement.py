@@ -19,7 +19,7 @@ from shmd_client import native
 from shmd_client.link.presence import Presence
 from shmd_protos.address import DESCRIPTOR_SOCKET
 from shmd_protos.framing import send_packet
-from shmd_protos.system import confinement, memfd
+from shmd_protos.system import memfd
 from shmd_protos.v1 import descriptors_pb2 as wire
 from tests.harness.needs import need_root
 
@@ -40,7 +40,7 @@ def test_a_descriptor_dropped_below_the_limit_is_a_denial(tmp_path, command):
         listener.listen()
         listener.settimeout(60)
         server.submit(answer)
-        with pytest.raises(shmd.PermissionDenied, match=r"descriptors to spare.*SELinux.*ausearch"):
+        with pytest.raises(shmd.PermissionDenied, match=r"descriptors to spare.*shmd doctor"):
             shmd.Client(tmp_path).list()
         server.submit(answer)
         report = command("doctor", "--address", str(tmp_path))
@@ -85,13 +85,13 @@ def test_what_a_setuid_launcher_hides_is_refused_with_a_pointer_to_the_doctor(da
     daemon.root.chmod(0o700)
     process = rank()
     process.run(launched)
-    with pytest.raises(shmd.PermissionDenied, match="may not open the sockets"):
+    with pytest.raises(shmd.PermissionDenied, match=r"may not open the sockets.*shmd doctor"):
         process.run(lambda me: me.client.list())
 
 
 def test_a_sandbox_that_has_the_locks_is_not_judged_by_its_name(rank):
     def use(me):
-        with mock.patch.object(confinement, "is_gvisor", lambda: True), warnings.catch_warnings():
+        with mock.patch.object(leases, "is_gvisor", lambda: True), warnings.catch_warnings():
             warnings.simplefilter("error")
             leases.check_kernel()
             me.client.lock("lock").acquire()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from shmd_client.link import marks
 from shmd_client.link.link import Link, new_id
-from shmd_client.memory import evicting
+from shmd_client.memory import receiving
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.receiving import Received, abandoned_on_failure, receive
 from shmd_client.memory.reservations import Reservation
@@ -170,13 +170,13 @@ class _Call:
             functools.partial(_receive, link, request, self.readonly, zeros),
             readonly=self.readonly,
             zeros=zeros,
-            cgroups=evicting.cgroups_for(request.spec),
+            cgroups=receiving.cgroups_for(request.spec),
             remind=functools.partial(self._while_waiting, Deadline(REMINDER_SECONDS)),
         )
         received = send(ask_first=on_cpu)
         while received.eviction:
             try:
-                evicting.set_aside(room, received.eviction)
+                receiving.set_aside(room, received.eviction)
             except OutOfMemory:
                 # The memory may have gone to another rank for this very name, so ask once more.
                 if refused:

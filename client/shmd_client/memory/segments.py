@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 
 from shmd_client.link.link import Link, new_id
-from shmd_client.memory import backing, evicting
+from shmd_client.memory import backing, receiving
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.naming import REMINDER_SECONDS, obtain
 from shmd_client.memory.receiving import Prepare, Received, abandoned_on_failure, receive
@@ -66,13 +66,13 @@ def _request(
 ) -> Received:
     """With `room`, nothing is evicted until that holds enough for the new segment."""
     request_id, use = new_id(), functools.partial(receive, link, False, new=True)
-    cgroups = evicting.cgroups_for(spec) if room else []
+    cgroups = receiving.cgroups_for(spec) if room else []
     send = functools.partial(
         link.allocate, spec, request_id, use, recycle=recycle, parent=parent, generation=generation
     )
     with abandoned_on_failure(link, request_id):
         received = send(ask_first=bool(room) and spec.pool == "cpu", cgroups=cgroups)
         if room and received.eviction:
-            evicting.set_aside(room, received.eviction)
+            receiving.set_aside(room, received.eviction)
             received = send(cgroups=cgroups)
         return received

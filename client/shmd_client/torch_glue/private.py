@@ -96,8 +96,6 @@ TYPED_STORAGE_NAMES = ("_untyped_storage", "_internal")
 MODULE_NAMES = ("_non_persistent_buffers_set", "_modules", "_c")
 # Methods of ProcessGroup that the backend overrides where torch has no public name for them.
 FORMER_NAMES = ("_allgather_base", "_reduce_scatter_base")
-# Used only with torch 2.6.
-OLDEST_NAMES = ("_shutdown_backend", "_DistWrapper")
 
 if TYPE_CHECKING:
     from torch._utils import ExceptionWrapper as ExceptionWrapper
@@ -174,9 +172,8 @@ def replace_new_shared(allocate: Callable[[int], torch.UntypedStorage]) -> None:
     def new_shared(theirs: Any, size: int, *, device: Any = "cpu") -> Any:
         return allocate(size) if torch.device(device).type == "cpu" else theirs(size, device=device)
 
-    patches.wrap(
-        _ALIASES["new_shared"], lambda old: staticmethod(functools.partial(new_shared, old))
-    )
+    name = _ALIASES["new_shared"]
+    patches.wrap(name, lambda theirs: staticmethod(functools.partial(new_shared, theirs)))
 
 
 def before_each_batch(prepare: Callable[[list[Any]], None]) -> None:

@@ -1,7 +1,6 @@
 """NVIDIA's driver, as far as the daemon and its clients must see it alike: which GPU is which."""
 
 import ctypes
-import importlib
 import os
 import uuid
 from dataclasses import dataclass, field
@@ -47,9 +46,10 @@ class Driver:
         # First, so that a node with no driver does not pay for importing the bindings.
         load_library(side)
         try:
-            self.api: Any = importlib.import_module("cuda.bindings.driver")
+            from cuda.bindings import driver  # type: ignore[import-untyped]
         except ImportError as error:
             raise DeviceUnavailable(f"{side} cannot import cuda-bindings ({error})") from None
+        self.api: Any = driver
         self.call("cuInit", 0)
         self.gpus = [self._identify(ordinal) for ordinal in range(self.call("cuDeviceGetCount"))]
 

@@ -10,13 +10,14 @@ import pytest
 import torch
 
 import shmd
+from shmd_client.torch_glue import patches
 from shmd_client.torch_glue import private as torch_private
 
 CLIENT = Path(torch_private.__file__).parents[1]
 SOURCES = {path: ast.parse(path.read_text()) for path in CLIENT.rglob("*.py")}
-LISTED = {part for name in torch_private.NAMES for part in name.split(".")}
+LISTED = {part for name in {*torch_private.NAMES, *patches.NAMES} for part in name.split(".")}
 LISTED |= {*torch_private.TYPED_STORAGE_NAMES, *torch_private.FORMER_NAMES}
-LISTED |= {*torch_private.OLDEST_NAMES, *torch_private.MODULE_NAMES}
+LISTED |= {*torch_private.MODULE_NAMES}
 NOT_TORCHS = {
     "_DupFd",
     "_args_from_interpreter_flags",
