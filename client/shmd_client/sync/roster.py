@@ -58,7 +58,7 @@ class Roster:
         return next((entry for entry in candidates if entry.key == key), None)
 
     def join(self, key: int, label: int, role: Role) -> bool:
-        """False if there is no room."""
+        """Enters the process, or raises its role. False if there is no room."""
         with no_fork:
             while True:
                 # In this order, a signal handler that joins meanwhile takes the slot that is tried
@@ -69,7 +69,7 @@ class Roster:
                 if not free:
                     return False
                 native.core.replace(self._address + 8 * free[0], 0, _word(key, role))
-            native.core.store(self._label(entry.slot), label)
+            native.core.store(self._label_address(entry.slot), label)
             return True
 
     def promote(self, key: int, role: Role) -> Entry | None:
@@ -83,13 +83,13 @@ class Roster:
 
     def forget_earlier_users(self) -> None:
         """Called by a newcomer to an idle barrier, which must not break for an earlier job."""
-        living, dead = self._census()
+        living, dead = self._living_and_dead()
         if all(entry.role == Role.LENT for entry in living):
             self.forget(*[entry for entry in dead if entry.role == Role.WAITED or not living])
 
     def missed(self) -> Entry | None:
         """A process that has ended, if those that remain are too few without it."""
-        living, dead = self._census()
+        living, dead = self._living_and_dead()
         if sum(entry.role == Role.WAITED for entry in living) >= self._parties:
             self.forget(*dead)
             return None
@@ -101,9 +101,9 @@ class Roster:
         for slot in np.flatnonzero(chosen).tolist():
             role, key = divmod(native.core.load(self._address + 8 * slot), 1 << _KEY_BITS)
             if key:
-                yield Entry(slot, key, Role(role), native.core.load(self._label(slot)))
+                yield Entry(slot, key, Role(role), native.core.load(self._label_address(slot)))
 
-    def _census(self) -> tuple[list[Entry], list[Entry]]:
+    def _living_and_dead(self) -> tuple[list[Entry], list[Entry]]:
         living: list[Entry] = []
         dead: list[Entry] = []
         for entry in self.entries():
@@ -113,7 +113,7 @@ class Roster:
     def _replace(self, entry: Entry, word: int) -> None:
         native.core.replace(self._address + 8 * entry.slot, _word(entry.key, entry.role), word)
 
-    def _label(self, slot: int) -> int:
+    def _label_address(self, slot: int) -> int:
         return self._address + 8 * (len(self._keys) + slot)
 
 

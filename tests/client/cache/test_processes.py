@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import shmd
-from shmd_client.cache import growth as cache_growth
 from shmd_client.link import sockets
 from shmd_client.memory import backing
+from tests.harness.clock import driven
 from tests.harness.waiting import wait_for
 
 MIB = 1 << 20
@@ -65,9 +65,8 @@ def test_when_several_build_one_large_value_one_is_kept_and_takes_room(client, r
         return me.cache.get("one", never)[::MIB]
 
     cache, ranks = client.cache("c", "1GiB"), [open_in(rank, client) for _ in range(3)]
-    for each in ranks:  # for a busy machine
-        each.run(lambda me: setattr(cache_growth, "_TURN_SECONDS", 30))
-    (kept,) = {r.result() for r in [r.start(work, f"/{client.namespace}/b") for r in ranks]}
+    with driven(*ranks, speed=0.01):  # so that none gives up waiting for its turn on a busy machine
+        (kept,) = {r.result() for r in [r.start(work, f"/{client.namespace}/b") for r in ranks]}
     assert kept in {bytes([r.pid % 251]) * 40 for r in ranks}
     assert (len(cache), cache.stats().misses, cache.stats().used // MIB) == (1, 3, 40)
 
@@ -134,10 +133,10 @@ def test_a_signal_handler_does_not_wait_for_the_miss_that_it_interrupted(client,
             signal.raise_signal(signal.SIGUSR1)
             real(*arguments)
 
-        cache_growth._TURN_SECONDS = 3600
         signal.signal(signal.SIGUSR1, lambda *_: me.cache.get(2, lambda: value_of(2, 3 * MIB)))
         real, backing.back = backing.back, back
-        me.cache.get(1, lambda: value_of(1, MIB))
+        with driven(speed=1e-4):  # a wait for the turn would outlast the test
+            me.cache.get(1, lambda: value_of(1, MIB))
 
     cache = client.cache("c", "1GiB")
     open_in(rank, client).run(work)

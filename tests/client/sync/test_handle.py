@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import shmd
+from tests.harness.clock import driven
 from tests.harness.waiting import wait_for, wait_until_asleep
 
 OPEN = {
@@ -57,7 +58,10 @@ def test_it_is_let_go_whichever_path_to_the_daemon_opened_it(client, tmp_path, e
     client.counter("x").add()
     with shmd.Client(mount, namespace=client.namespace) as other:
         other.counter("x")
-        other.counter("x").close() if end == "close" else other.remove("x")
+        if end == "close":
+            other.counter("x").close()
+        else:
+            other.remove("x")
         wait_for(lambda: not names(client))
 
 
@@ -170,37 +174,52 @@ def test_a_wait_lets_other_threads_run(client):
     thread.join()
 
 
-def test_they_need_no_daemon_survive_a_restart_and_raise_after_a_replacement(daemon, rank):
-    handles = {kind: OPEN[kind](daemon.client(namespace=kind)) for kind in OPEN}
-    waiter = rank().start(lambda me: me.client.event("never").wait())
-    wait_until_asleep(waiter)
+@pytest.fixture
+def clock():
+    with driven() as clock:
+        yield clock
 
-    def use_all_for(seconds):
-        end = time.monotonic() + seconds
-        while time.monotonic() < end:
-            for kind, handle in handles.items():
-                USE[kind](handle)
+
+@pytest.fixture
+def driven_rank(rank):
+    """A rank and its clock."""
+    with driven(started := rank()) as clock:
+        yield started, clock
+
+
+def test_they_need_no_daemon_survive_a_restart_and_raise_after_a_replacement(
+    daemon, driven_rank, clock
+):
+    handles = {kind: OPEN[kind](daemon.client(namespace=kind)) for kind in OPEN}
+    waiter, waiters_clock = driven_rank
+    wait_until_asleep(waiter.start(lambda me: me.client.event("never").wait()))
+
+    def use_all():
+        for kind, handle in [*handles.items()] * 3:
+            clock.jump(0.3)  # after which a handle looks for a replaced daemon
+            USE[kind](handle)
 
     def calls():
         return daemon.metric("shmd_rpc_duration_seconds_count")
 
     before = calls()
-    use_all_for(0.6)
+    use_all()
     assert calls() == before
 
     daemon.replace_server()
-    use_all_for(0.3)
+    use_all()
     assert daemon.client(namespace="counter").counter("x").value == handles["counter"].value
 
     daemon.kill_everything()
-    use_all_for(0.3)
+    use_all()
     assert not waiter.has_result()
     daemon.start()
+    waiters_clock.jump(60)  # it stops looking for a while if it met the daemon as that started
     # Neither process makes a call of its own.
     with pytest.raises(shmd.NotFound, match="has been replaced"):
         waiter.result(10)
     with pytest.warns(RuntimeWarning, match="forgotten"), pytest.raises(shmd.NotFound):
-        use_all_for(10)
+        use_all()
     for kind, handle in handles.items():
         with pytest.raises(shmd.NotFound, match=f"client.{kind}"):
             USE[kind](handle)

@@ -11,8 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import shmd
-from shmd_client.pickling import handle
+from shmd_client.link.link import Link
 from shmd_client.sync import queue as module
+from tests.harness.clock import driven
 from tests.harness.waiting import wait_for
 
 
@@ -148,15 +149,16 @@ def test_undelivered_items_end_with_the_queue(daemon, rank):
     [lambda _: torch.ones(1 << 21), lambda c: c.share(torch.ones(1)), lambda c: c.event("e")],
     ids=["a large item", "a shared tensor", "a handle"],
 )
-def test_a_queue_of_a_replaced_daemon_takes_nothing_from_the_new_one(daemon, monkeypatch, make):
-    monkeypatch.setattr(handle, "_TRUST_SECONDS", 600)  # as if the put came just afterwards
+def test_a_queue_of_a_replaced_daemon_takes_nothing_from_the_new_one(daemon, make):
     client = daemon.client()
     queue = client.queue("q")
-    queue.put(0)
-    daemon.kill_everything()
-    daemon.start()
-    with pytest.raises(shmd.NotFound, match=r"has been replaced.*client\.queue"):
-        queue.put(make(client))
+    with driven() as clock:
+        queue.put(0)
+        clock.jump(-600)  # so that the handle has yet to look for a new daemon at the next put
+        daemon.kill_everything()
+        daemon.start()
+        with pytest.raises(shmd.NotFound, match=r"has been replaced.*client\.queue"):
+            queue.put(make(client))
     assert not any(info.tickets for info in client.list())
 
 
@@ -186,19 +188,15 @@ def test_a_getter_killed_in_its_turn_leaves_the_item_for_the_next(client, peer):
 
 
 def get_and_die(me, tickets_ended):
-    queue, redeem, ended = me.client.queue("q"), module.segments.redeem, []
+    queue, redeem, ended = me.client.queue("q"), Link.redeem_mapped, []
 
-    def die_or_redeem(link, segment_id, ticket, readonly, known=None, **options):
-        if ticket and not tickets_ended:
+    def redeem_and_die(*arguments, **options):
+        if tickets_ended:
+            ended.append(redeem(*arguments, **options))
+        if len(ended) == tickets_ended:
             os.kill(os.getpid(), signal.SIGKILL)
-        mapping = redeem(link, segment_id, ticket, readonly, known, **options)
-        if ticket:
-            ended.append(ticket)
-            if len(ended) == tickets_ended:
-                os.kill(os.getpid(), signal.SIGKILL)
-        return mapping
 
-    module.segments.redeem = die_or_redeem
+    Link.redeem_mapped = redeem_and_die
     queue.get()
 
 
