@@ -73,7 +73,11 @@ def handlers_put_off() -> Iterator[None]:
         for number in dict.fromkeys(arrived):
             # Not by raising it again: Python has told the wakeup descriptor, which asyncio reads.
             if callable(handler := signal.getsignal(number)):
-                handler(*(number, sys._getframe()))  # in a tuple, for `is_interrupting` to find
+                arguments = number, sys._getframe()  # the tuple that `is_interrupting` looks for
+                try:
+                    handler(*arguments)
+                finally:
+                    del arguments  # or this frame would refer to itself, and so outlive the call
 
     with contextlib.ExitStack() as stack:
         stack.callback(deliver)

@@ -79,7 +79,9 @@ class Lock(Primitive):
         the lock does not wait: it gets InvalidRequest, or False if it gave a `timeout`.
         """
         mapping = self.mapping
-        seconds = math.inf if timeout == -1 else self._seconds(timeout)
+        seconds = self.timeout
+        if timeout is not None:
+            seconds = math.inf if timeout == -1 else self._seconds(timeout)
         attempt: list[Any] = []
         try:
             if not self._take(mapping, 0, attempt):
@@ -157,10 +159,10 @@ class Lock(Primitive):
     def _take(self, mapping: SegmentMapping, owner: int, attempt: list[Any]) -> bool:
         """Takes it from `owner`. `attempt` becomes [owner], with a second item if that worked."""
         attempt[:] = [owner]
-        replaced = map(native.core.replace, [mapping.address], [owner], [self._presence.key])
-        won = itertools.compress([mapping], replaced)
+        replaced = map(native.core.replace, (mapping.address,), (owner,), (self._presence.key,))
+        won = itertools.compress((mapping,), replaced)
         # One call into C takes the lock and notes the thread, so no handler can come in between.
-        attempt.extend(map(setattr, won, ["locked_by"], [threading.get_ident()]))
+        attempt.extend(map(setattr, won, ("locked_by",), (threading.get_ident(),)))
         return len(attempt) > 1
 
     def _contend(

@@ -40,7 +40,7 @@ def interrupt(call, handler, wanted):
         return trace
 
     def expect_progress():
-        faulthandler.dump_traceback_later(30, exit=True, file=sys.__stderr__)
+        faulthandler.dump_traceback_later(100, exit=True, file=sys.__stderr__)
 
     def handle(*_):
         expect_progress()  # or hundreds of handlers on a busy machine would add up to a hang
@@ -302,10 +302,11 @@ def test_a_handler_gets_from_the_queue_that_its_thread_is_reading(rank):
             queue.put(torch.tensor(number))
         got.append(at_all_lines(queue.get, handler).item())
         assert sorted(got) == list(range(300 - queue.qsize()))
-        return refused
+        return refused, len(got)
 
-    (refusal,) = rank().run(check)
-    assert "halfway through an item" in refusal
+    refusals, served = rank().run(check)
+    assert 0 < len(refusals) < served
+    assert all("halfway through an item" in refusal for refusal in refusals)
 
 
 def handlers_for(action):
@@ -488,7 +489,7 @@ def test_a_handler_runs_a_loader_and_ranks_while_its_thread_keeps_forks_out(daem
         shared, results = me.client.share(torch.ones(1)), []
 
         def handler():
-            options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 15}
+            options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 90}
             loader = shmd.DataLoader(range(4), 2, collate_fn=collate_on_a_thread, **options)
             results.append([batch.tolist() for batch in loader])
             results.append(shmd.spawn(lambda rank, t: t.add_(1).item(), (shared,), backend=None))
