@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shmd_client.distributed.peers import Member
 from shmd_protos.errors import InvalidRequest, Mismatch
 
 # A signature's fields, from the lowest bits: operation 4, reduction 4, dtype 16, root + 1 20, and
@@ -68,8 +67,8 @@ def _reductions() -> dict[tuple[torch.dtype, int], Reduction]:
 REDUCTIONS = _reductions()
 
 
-def parse_reduction(dtype: torch.dtype, given: Any) -> tuple[int, Reduction]:
-    """The value of the ReduceOp, and how to compute it on this dtype."""
+def parse_reduction(dtype: torch.dtype, given: Any) -> tuple[Reduction, int]:
+    """How to compute a ReduceOp on this dtype, and the ReduceOp's value."""
     op = hash(given)  # its value, at half the cost of asking for it
     reduction = REDUCTIONS.get((dtype, op))
     if reduction is None:
@@ -80,12 +79,12 @@ def parse_reduction(dtype: torch.dtype, given: Any) -> tuple[int, Reduction]:
         # Older releases of torch give the factor only to pickle.
         factor = given.factor if hasattr(given, "factor") else given.__getstate__()[1]
         reduction = reduction._replace(factor=float(factor))
-    return op, reduction
+    return reduction, op
 
 
 @functools.lru_cache(1024)
 def signature(
-    operation: str, dtype: torch.dtype, op: int = _NO_OP, root: int = -1, count: int = 1
+    operation: str, dtype: torch.dtype, root: int = -1, count: int = 1, op: int = _NO_OP
 ) -> int:
     word = OPERATIONS.index(operation) | op << 4 | _DTYPE_CODES[dtype] << 8
     return word | (root + 1) << 24 | (count & 0x7FFFF) << 44
@@ -124,15 +123,3 @@ def disagreement(ranks: Iterable[int], summaries: Iterable[Sequence[int]]) -> Mi
     if len(lines) == 1:
         lines.append("What one gives another is not the size that the other expects.")
     return Mismatch("\n  ".join(["the ranks disagree about this collective:", *lines[:16]]))
-
-
-def compare_message(
-    sender: Member, given: Sequence[int], receiver: Member, expected: Sequence[int]
-) -> Mismatch | None:
-    """Each side's tensor is described by its bytes and its signature."""
-    if tuple(given) == tuple(expected):
-        return None
-    return Mismatch(
-        f"rank {sender.rank} sends {given[0]:,} bytes of {dtype_of(given[1])}, "
-        f"and rank {receiver.rank} expects {expected[0]:,} of {dtype_of(expected[1])}"
-    )

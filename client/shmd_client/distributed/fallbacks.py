@@ -131,7 +131,7 @@ def _batch_gpu_messages() -> None:
     def redirect(operations: list[dist.P2POp]) -> None:
         if all(isinstance(each, dist.P2POp) and each.tensor.is_cuda for each in operations):
             for each in operations:
-                if isinstance(fallbacks := getattr(each.group, "_fallbacks", None), Fallbacks):
+                if isinstance(fallbacks := getattr(each.group, "fallbacks", None), Fallbacks):
                     each.group = fallbacks.group
 
     torch_private.before_each_batch(redirect)

@@ -13,19 +13,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shmd_client.distributed.collectives import plans
-from shmd_client.distributed.compiling import untraced
 from shmd_client.distributed.fallbacks import Fallbacks
-from shmd_client.distributed.membership import EXIT_SECONDS, Membership
-from shmd_client.distributed.p2p.gloo import GlooMessage, GlooReceive, GlooSend
-from shmd_client.distributed.p2p.queues import Message
-from shmd_client.distributed.shortcuts import with_shortcut
-from shmd_client.distributed.views import Foreign, awaited, view_of
-from shmd_client.distributed.work import callable_from_cpp, seconds
+from shmd_client.distributed.membership import Membership
+from shmd_client.distributed.p2p import over_gloo
+from shmd_client.distributed.p2p.message import Message
+from shmd_client.distributed.views import Foreign, awaited
+from shmd_client.distributed.work import TORCH_KEEPS_RESULTS, returning_proxy, seconds
 from shmd_client.torch_glue import private as torch_private
+from shmd_client.torch_glue.compiling import untraced
 from shmd_protos.errors import InvalidRequest
 
 Tensors = list[Tensor]
 
+# How long a process that is exiting gives to calls that it never waited for.
+_EXIT_SECONDS = 2.0
 _NOT_OPTIONS = {dist.ReduceOp, dist.ReduceOp.RedOpType, datetime.timedelta, int}
 
 
@@ -52,14 +53,14 @@ def _routed(method: Callable[..., Any]) -> Any:
             given = [args, list(keywords.values())]
             if (plain := awaited(given)) is not given:
                 return route(self, *plain[0], **dict(zip(keywords, plain[1], strict=True)))
-            self._fallbacks.bind(given)
-            group = self._fallbacks.group
+            self.fallbacks.bind(given)
+            group = self.fallbacks.group
         except _ShortForm:
             group = self
         known = name if hasattr(dist.ProcessGroup, name) else _FORMER_NAMES[name]
         return getattr(dist.ProcessGroup, known)(group, *args, **keywords)
 
-    return with_shortcut(name, untraced(callable_from_cpp(route)))
+    return untraced(route) if TORCH_KEEPS_RESULTS else returning_proxy(route)
 
 
 def _only(items: Any, options: Any = None) -> Any:
@@ -75,16 +76,23 @@ def _op(options: Any) -> Any:
 
 
 class Group(dist.ProcessGroup):
+    """The process group of the "shmd" backend. Its methods are those of torch's ProcessGroup.
+
+    A collective raises Mismatch if the ranks disagree about it, PeerDied if one of them has gone,
+    Timeout after the group's timeout with no progress, and InvalidRequest for a bad argument.
+    """
+
     def __init__(self, request: Any, options: Any) -> None:
         self._index, self._size = request.group_rank, request.group_size
         super().__init__(self._index, self._size)  # type: ignore[call-arg]
         self._store, self._name, self._description = request.store, request.group_id, ""
         self._membership = membership = Membership(request)
-        self._run = membership.run
-        weakref.finalize(self, membership.leave, EXIT_SECONDS, EXIT_SECONDS)
-        self._fallbacks = Fallbacks(self, request, options, membership.members)
-        membership.settle(request)
-        self._fallbacks.add_nccl_when_cuda_starts()
+        self._run, self.spans_nodes = membership.run, membership.spans_nodes
+        weakref.finalize(self, membership.leave, _EXIT_SECONDS, _EXIT_SECONDS)
+        self.fallbacks = Fallbacks(self, request, options, membership.members)
+        # This keeps the store as it is until all ranks are done with it.
+        membership.transport().run("init_process_group", [plans.BARRIER], None)
+        self.fallbacks.add_nccl_when_cuda_starts()
         # The device_id that it was made with, or else the default group's. Not bound_device_id:
         # given that, torch makes subgroups by splitting NCCL's communicator, behind our back.
         self._gpu: torch.device | None = getattr(dist.group.WORLD, "_gpu", None)
@@ -93,38 +101,39 @@ class Group(dist.ProcessGroup):
         """torch tells a group that is written in Python its device_id only by asking for this."""
         if device.type == "cuda" and self not in torch_private.finished_groups:
             self._gpu = device
-            self._fallbacks.add_nccl()
-        self._fallbacks.bind(device)
+            self.fallbacks.add_nccl()
+        self.fallbacks.bind(device)
         return super()._get_backend(device)
 
     def _start_coalescing(self, device: torch.device) -> None:
-        self._fallbacks.bind(device)
+        self.fallbacks.bind(device)
         torch_private.start_coalescing(self, device)
 
     @_routed
     def allreduce(self, tensors: Tensors, opts: Any = None) -> dist.Work:
-        plan = plans.reduce(_only(tensors, opts), _op(opts))
-        return self._run("all_reduce", plan, tensors, opts)
+        step = plans.reduce(_only(tensors, opts), _op(opts))
+        return self._run("all_reduce", [step], tensors, opts)
 
     @_routed
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
         steps = [plans.reduce(tensor, _op(opts), count=len(tensors)) for tensor in tensors]
-        return self._run("all_reduce", plans.in_turn(steps), tensors, opts)
+        return self._run("all_reduce", steps, tensors, opts)
 
     @_routed
     def reduce(self, tensors: Tensors, opts: Any = None) -> dist.Work:
-        plan = plans.reduce(_only(tensors, opts), _op(opts), self._root(opts))
-        return self._run("reduce", plan, tensors, opts)
+        tensor, root = _only(tensors, opts), self._root(opts)
+        step = plans.reduce(tensor, _op(opts), root, wanted=root == self._index)
+        return self._run("reduce", [step], tensors, opts)
 
     @_routed
     def broadcast(self, tensors: Tensors, opts: Any = None) -> dist.Work:
-        plan = plans.broadcast(_only(tensors, opts), self._root(opts), self._index, self._size)
-        return self._run("broadcast", plan, tensors, opts)
+        step = plans.broadcast(_only(tensors, opts), self._root(opts), self._index, self._size)
+        return self._run("broadcast", [step], tensors, opts)
 
     @_routed
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> dist.Work:
-        plan = plans.all_gather(_only(inputs, opts), _only(outputs), self._size)
-        return self._run("all_gather", plan, outputs[0], opts)
+        step = plans.all_gather(_only(inputs, opts), _only(outputs), self._size)
+        return self._run("all_gather", [step], outputs[0], opts)
 
     @_routed
     def allgather_coalesced(
@@ -134,16 +143,14 @@ class Group(dist.ProcessGroup):
             raise InvalidRequest(
                 f"all_gather_coalesced needs {self._size} output lists of {len(inputs)} tensors"
             )
-        steps = [
-            plans.all_gather(tensor, column, self._size, len(inputs))
-            for tensor, *column in zip(inputs, *outputs, strict=True)
-        ]
-        results = [tensor for row in outputs for tensor in row]
-        return self._run("all_gather", plans.in_turn(steps), results, opts)
+        columns = zip(inputs, *outputs, strict=True)
+        steps = [plans.all_gather(one, parts, self._size, len(inputs)) for one, *parts in columns]
+        return self._run("all_gather", steps, [tensor for row in outputs for tensor in row], opts)
 
     @_routed
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
-        return self._run("all_gather", plans.all_gather(input, output, self._size), [output], opts)
+        step = plans.all_gather(input, output, self._size)
+        return self._run("all_gather", [step], [output], opts)
 
     @_routed
     def all_gather_single_coalesced(
@@ -151,38 +158,39 @@ class Group(dist.ProcessGroup):
     ) -> dist.Work:
         pairs = zip(inputs, outputs, strict=True)
         steps = [plans.all_gather(*pair, self._size, len(inputs)) for pair in pairs]
-        return self._run("all_gather", plans.in_turn(steps), outputs, opts)
+        return self._run("all_gather", steps, outputs, opts)
 
     @_routed
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> dist.Work:
         tensor, root = _only(inputs, opts), self._root(opts)
         parts = _only(outputs) if root == self._index else None
-        return self._run("gather", plans.gather(tensor, parts, root, self._size), parts or [], opts)
+        step = plans.gather(tensor, parts, root, self._size)
+        return self._run("gather", [step], parts or [], opts)
 
     @_routed
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
         root = self._root(opts)
-        plan = plans.gather(input, output if root == self._index else None, root, self._size)
-        return self._run("gather", plan, [output], opts)
+        step = plans.gather(input, output if root == self._index else None, root, self._size)
+        return self._run("gather", [step], [output], opts)
 
     @_routed
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> dist.Work:
         tensor, root = _only(outputs, opts), self._root(opts)
         parts = _only(inputs) if root == self._index else None
-        return self._run("scatter", plans.scatter(parts, tensor, root, self._size), outputs, opts)
+        return self._run("scatter", [plans.scatter(parts, tensor, root, self._size)], outputs, opts)
 
     @_routed
     def reduce_scatter(
         self, outputs: Tensors, inputs: list[Tensors], opts: Any = None
     ) -> dist.Work:
         output = _only(outputs, opts)
-        plan = plans.reduce_scatter(_only(inputs), output, _op(opts), self._size)
-        return self._run("reduce_scatter", plan, outputs, opts)
+        step = plans.reduce_scatter(_only(inputs), output, _op(opts), self._size)
+        return self._run("reduce_scatter", [step], outputs, opts)
 
     @_routed
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
-        plan = plans.reduce_scatter(input, output, _op(opts), self._size)
-        return self._run("reduce_scatter", plan, [output], opts)
+        step = plans.reduce_scatter(input, output, _op(opts), self._size)
+        return self._run("reduce_scatter", [step], [output], opts)
 
     @_routed
     def reduce_scatter_single_coalesced(
@@ -190,11 +198,12 @@ class Group(dist.ProcessGroup):
     ) -> dist.Work:
         pairs = zip(inputs, outputs, strict=True)
         steps = [plans.reduce_scatter(*pair, _op(opts), self._size, len(inputs)) for pair in pairs]
-        return self._run("reduce_scatter", plans.in_turn(steps), outputs, opts)
+        return self._run("reduce_scatter", steps, outputs, opts)
 
     @_routed
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> dist.Work:
-        return self._run("all_to_all", plans.all_to_all(inputs, outputs, self._size), outputs, opts)
+        step = plans.all_to_all(inputs, outputs, self._size)
+        return self._run("all_to_all", [step], outputs, opts)
 
     @_routed
     def all_to_all_single(
@@ -205,19 +214,19 @@ class Group(dist.ProcessGroup):
         input_split_sizes: Sequence[int],
         opts: Any = None,
     ) -> dist.Work:
-        plan = plans.all_to_all(input, output, self._size, input_split_sizes, output_split_sizes)
-        return self._run("all_to_all", plan, [output], opts)
+        step = plans.all_to_all(input, output, self._size, input_split_sizes, output_split_sizes)
+        return self._run("all_to_all", [step], [output], opts)
 
     @_routed
     def barrier(self, opts: Any = None) -> dist.Work:
         if isinstance(opts, datetime.timedelta):
             raise _ShortForm
         if opts is not None and opts.device is not None and opts.device.type == "cuda":
-            self._fallbacks.add_nccl()  # which the ranks that have started CUDA will use
+            self.fallbacks.add_nccl()  # which the ranks that have started CUDA will use
             raise Foreign
         if self._gpu is not None:
             torch.cuda.synchronize(self._gpu)
-        return self._run("barrier", self._membership.barrier, [], opts)
+        return self._run("barrier", [plans.BARRIER], [], opts)
 
     @_routed
     def send(self, tensors: Tensors, peer: int, tag: int) -> dist.Work:
@@ -240,7 +249,7 @@ class Group(dist.ProcessGroup):
     @untraced
     def setGroupName(self, name: str) -> None:
         self._name = name
-        self._fallbacks.set_name(name)
+        self.fallbacks.set_name(name)
 
     def getGroupDesc(self) -> str:
         return self._description
@@ -253,18 +262,18 @@ class Group(dist.ProcessGroup):
 
     @untraced
     def set_timeout(self, timeout: datetime.timedelta) -> None:
-        self._membership.parts()[0].timeout = seconds(timeout, math.inf)
-        self._fallbacks.set_timeout(timeout)
+        self._membership.transport().timeout = seconds(timeout, math.inf)
+        self.fallbacks.set_timeout(timeout)
 
     @untraced
     def shutdown(self) -> None:
-        self._membership.leave(math.inf, EXIT_SECONDS)
-        self._fallbacks.close("shutdown")
+        self._membership.leave(math.inf, _EXIT_SECONDS)
+        self.fallbacks.close("shutdown")
 
     @untraced
     def abort(self) -> None:
         self._membership.leave(0, 0)
-        self._fallbacks.close("abort")
+        self.fallbacks.close("abort")
 
     def _root(self, options: Any) -> int:
         return self._checked(0 if options is None else options.rootRank)
@@ -275,22 +284,21 @@ class Group(dist.ProcessGroup):
         return rank
 
     def _post(self, operation: str, tensors: Tensors, peer: int | None, tag: int) -> dist.Work:
-        tensor = _only(tensors)
-        if peer is not None:
-            self._checked(peer)
-        local, transport, progress = self._membership.parts()
-        if transport is local:
-            return progress.post(Message(operation, tensor, peer, tag, local.timeout))
-        # Even for a peer on this node: a receive from any rank cannot wait on two transports.
-        view_of(tensor, operation == "recv")  # which refuses what a Message would
-        members = self._membership.members
-        message = GlooMessage(self._fallbacks.group, members, tensor, peer, tag, local.timeout)
-        if operation == "send" and peer is not None:
-            return GlooSend(message, peer)
-        return GlooReceive(message)
+        tensor, transport = _only(tensors), self._membership.transport()
+        ranks = self._membership.members, self._index
+        peer = None if peer is None else self._checked(peer)
+        message = Message(operation, tensor, peer, tag, *ranks, transport.timeout)
+        # Even for a peer on this node, since a receive from any rank cannot wait on two transports.
+        if self.spans_nodes:
+            over_gloo.post(self.fallbacks.group, message, tensor)
+        else:
+            transport.queues.post(message)
+        return message
 
 
-create = untraced(Group)
+@untraced
+def create(request: Any, options: Any) -> Group:
+    return Group(request, options)
 
 
 torch_private.shut_down_when_destroyed(Group)

@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import json
 import os
 import socket
 from collections.abc import Iterable, Sequence
@@ -19,7 +18,7 @@ from shmd_protos.errors import Mismatch
 from shmd_protos.v1 import shmd_pb2 as pb
 
 # Covers joining, the segment's layout, the signatures and what leaders send each other.
-FORMAT = 3
+FORMAT = 4
 
 # A rank's entry is a state, and then the reason that it failed, as text.
 _ENTRY = 1024
@@ -77,8 +76,6 @@ def meet(
         host=os.uname().nodename,
         nonce=new_id(),
     )
-    # Where a rank with format 2 or below looks, so that it raises Mismatch and does not wait.
-    store.set(f"shmd/member/{index}", json.dumps([FORMAT, {}]))
     members = []
     entries = rendezvous.gather(store, index, len(ranks), [FORMAT, dataclasses.asdict(me)])
     for rank, (their_format, fields) in zip(ranks, entries, strict=True):

@@ -9,10 +9,9 @@ from collections.abc import Callable
 
 import torch
 
-from shmd_client.distributed.work import FINISHED, PendingWork, Work
-from shmd_client.process.interrupts import Guard, if_free, is_interrupting
+from shmd_client.distributed.work import FINISHED, Work
+from shmd_client.process.interrupts import Guard, if_free
 from shmd_client.torch_glue import private as torch_private
-from shmd_protos.errors import InvalidRequest
 
 Job = Callable[[], object]
 
@@ -20,11 +19,6 @@ _REFUSAL = (
     "this signal handler, finalizer or callback has interrupted a call of the same process group, "
     "which cannot go on until it returns. Have it set a flag, and make the call afterwards."
 )
-
-
-def refuse_if_interrupting() -> None:
-    if is_interrupting():
-        raise InvalidRequest(_REFUSAL)
 
 
 class Driver:
@@ -65,7 +59,7 @@ class Driver:
             if self._thread is not threading.current_thread() and not self.guard.is_inside():
                 self._thread.join()
 
-    def finish(self, work: PendingWork, error: BaseException | None) -> None:
+    def finish(self, work: Work, error: BaseException | None) -> None:
         try:
             self._finisher = threading.get_ident()
             work.finish(error)
@@ -102,7 +96,7 @@ class Runner(Driver):
     def __init__(self, interrupted: Callable[[BaseException], None]) -> None:
         super().__init__("shmd-group")
         self._interrupted = interrupted
-        self.queue: collections.deque[_Queued] = collections.deque()
+        self._queue: collections.deque[_Queued] = collections.deque()
 
     def run(self, operation: str, job: Job, tensors: list[torch.Tensor], later: bool) -> Work:
         if self._finisher and self.in_callback():
@@ -113,13 +107,13 @@ class Runner(Driver):
                 job()
             finally:
                 self._finisher = threading.get_ident()
-            return Work(tensors)
-        if not later and not self.queue and not self.turn.locked():
+            return Work(operation, tensors).finish()
+        if not later and not self._queue and not self.turn.locked():
             self.guard.run(self._with_turn, job)
             return FINISHED
         self.guard.check()
         work = _Queued(self, operation, job, tensors)
-        self.queue.append(work)
+        self._queue.append(work)
         self.wake()
         if not later:
             work.wait()
@@ -141,13 +135,13 @@ class Runner(Driver):
             raise
 
     def is_busy(self) -> bool:
-        return bool(self.queue)
+        return bool(self._queue)
 
     def drain(self, enough: Callable[[], bool] = bool) -> None:
-        while self.queue and not enough():
-            work = self.queue[0]
+        while self._queue and not enough():
+            work = self._queue[0]
             try:
-                self.queue.popleft()
+                self._queue.popleft()
                 try:
                     work.jobs.pop()()
                 except Exception as error:
@@ -161,7 +155,7 @@ class Runner(Driver):
                 raise
 
 
-class _Queued(PendingWork):
+class _Queued(Work):
     def __init__(
         self, runner: Runner, operation: str, job: Job, tensors: list[torch.Tensor]
     ) -> None:

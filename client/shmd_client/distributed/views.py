@@ -1,7 +1,6 @@
 """Tensors as the native code takes them: bytes in row-major order, whatever the strides."""
 
 import array
-import itertools
 import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -13,6 +12,8 @@ from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import InvalidRequest
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+# A named tuple's own constructor takes three times as long.
+_new = tuple.__new__
 
 
 class Foreign(Exception):
@@ -30,11 +31,16 @@ class View(NamedTuple):
 
     def part(self, at: int, most: int) -> "View":
         nbytes = max(0, min(most, self.nbytes - at))
-        return View(self.address, self.start + at, nbytes, self.layout, self.owner)
+        return _new(View, (self.address, self.start + at, nbytes, self.layout, self.owner))
 
     def split(self, sizes: Iterable[int]) -> list["View"]:
-        ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-        return [self.part(start, end - start) for start, end in ends]
+        address, start, left, layout, owner = self
+        parts = []
+        for nbytes in sizes:
+            parts.append(_new(View, (address, start, nbytes, layout, owner)))
+            start, left = start + nbytes, left - nbytes
+        assert left >= 0
+        return parts
 
 
 EMPTY = View(0, 0, 0)
@@ -67,20 +73,24 @@ def awaited(argument: Any) -> Any:
     return argument
 
 
-def view_of(tensor: torch.Tensor, written: bool = False) -> View:
+def view_of(tensor: torch.Tensor, written: bool = False, dtype: torch.dtype | None = None) -> View:
+    """Raises Foreign for a tensor that is not plain CPU memory. `dtype` is what it must have."""
     plain = type(tensor) is torch.Tensor or type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
     if not (plain and tensor.is_cpu and tensor.layout is torch.strided) or tensor.is_quantized:
         raise Foreign
+    if dtype and tensor.dtype is not dtype:
+        raise InvalidRequest(f"one call cannot mix {dtype} and {tensor.dtype}")
     if tensor.is_conj() or tensor.is_neg():
         raise InvalidRequest(
             "a lazily conjugated or negated tensor does not hold its values: call resolve_conj() "
             "or resolve_neg() first"
         )
     address, nbytes = tensor.data_ptr(), tensor.nbytes
-    if nbytes and not tensor.untyped_storage().data_ptr():
+    # A freed storage is at 0, which leaves only the tensor's offset. No offset reaches 16 TiB.
+    if address < 1 << 44 and nbytes and not tensor.untyped_storage().data_ptr():
         raise InvalidRequest(f"the storage of this {tuple(tensor.shape)} tensor has been freed")
     layout = None if tensor.is_contiguous() else _layout(tensor, written)
-    return tuple.__new__(View, (address, 0, nbytes, layout, tensor))
+    return _new(View, (address, 0, nbytes, layout, tensor))
 
 
 def _layout(tensor: torch.Tensor, written: bool) -> bytes:

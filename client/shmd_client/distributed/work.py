@@ -13,22 +13,21 @@ import math
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms.join import Join
+import torch.distributed.algorithms.join
 
-from shmd_client.distributed.compiling import untraced
 from shmd_client.process.interrupts import if_free
+from shmd_client.torch_glue import patches
 from shmd_client.torch_glue import private as torch_private
-from shmd_protos.errors import InvalidRequest, ShmdError, Timeout
+from shmd_client.torch_glue.compiling import untraced
+from shmd_protos.errors import ShmdError, Timeout
 from shmd_protos.units import format_duration
 
-Future: TypeAlias = "torch.futures.Future[Any]"
-
 # From 2.7, torch itself keeps the Work that a group's method returns to C++.
-_TORCH_KEEPS_RESULTS = torch.__version__ >= (2, 7)  # type: ignore[operator]
+TORCH_KEEPS_RESULTS = torch.__version__ >= (2, 7)  # type: ignore[operator]
 
 # For each proxy that Python holds. Not a WeakKeyDictionary, whose callback could swallow a Ctrl-C.
 _originals: "dict[weakref.ref[dist.Work], Work]" = {}
@@ -41,17 +40,31 @@ def seconds(timeout: datetime.timedelta | None, default: float) -> float:
 
 
 class Work(dist.Work):
-    """An operation that has already succeeded, and the base of those that take time."""
+    """An operation of the "shmd" backend, which may still be running."""
 
-    _done = True
-    _error: BaseException | None = None
+    # The sender's rank, in a receive.
     source = -1
 
-    def __init__(self, tensors: list[torch.Tensor]) -> None:
+    def __init__(
+        self, operation: str, tensors: list[torch.Tensor], timeout: float = math.inf
+    ) -> None:
         super().__init__()
-        self._tensors = tensors
+        self.operation, self._tensors, self._timeout = operation, tensors, timeout
+        self._done = False
+        self._error: BaseException | None = None
+        self._triggers: list[torch.futures.Future[Any]] = []
+        self._finishing = threading.Lock()
+        # Held until it finishes.
+        self._gate = threading.Lock()
+        self._gate.acquire()
 
+    @untraced
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        """Returns True once the operation has succeeded, or raises its error, or Timeout."""
+        if not self._done:
+            self._advance(seconds(timeout, self._timeout))
+        if self._error:
+            raise detached(self._error)
         return True
 
     @untraced
@@ -78,71 +91,38 @@ class Work(dist.Work):
     _source_rank = source_rank
 
     @untraced
-    def get_future(self) -> Future:
-        future: Future = torch.futures.Future()
-        future.set_result(self._tensors)
-        return future
-
-
-# What a blocking call returns. Its caller only waits on it, and NCCL returns nothing at all.
-FINISHED = Work([])
-
-
-class PendingWork(Work):
-    """`timeout` is for a wait that is given none."""
-
-    def __init__(
-        self, operation: str, tensors: list[torch.Tensor], timeout: float = math.inf
-    ) -> None:
-        super().__init__(tensors)
-        self.operation, self._timeout = operation, timeout
-        self._done = False
-        self._triggers: list[Future] = []
-        self._finishing = threading.Lock()
-        # Held until it finishes.
-        self._gate = threading.Lock()
-        self._gate.acquire()
-
-    @untraced
-    def get_future(self) -> Future:
-        trigger: Future = torch.futures.Future()
+    def get_future(self) -> "torch.futures.Future[Any]":
+        """A future of the result. After a failure it raises a RuntimeError that quotes it."""
+        trigger: torch.futures.Future[Any] = torch.futures.Future()
         # Not the trigger itself: after `set_exception`, C++ takes the exception for its result, and
         # DDP crashes. Only a callback that raises gives a future a real error. This callback is
         # native, since a future would swallow a Ctrl-C that came in one written in Python.
         future = trigger.then(torch_private.value_of_future)
-        with self._finishing:
-            if not self._done:
-                self._triggers.append(trigger)
-                return future
+        if not self._done:  # so that no thread ever holds the lock of FINISHED, which all share
+            with self._finishing:
+                if not self._done:
+                    self._triggers.append(trigger)
+                    return future
         self._set(trigger)
         return future
 
-    def finish(self, error: BaseException | None = None) -> None:
+    def finish(self, error: BaseException | None = None) -> "Work":
+        """Only the first call counts."""
         error = error and detached(error)
         with self._finishing:
             if self._done:
-                return
+                return self
             self._error, self._done = error, True
             self._gate.release()
         for trigger in self._triggers:
             self._set(trigger)
         self._triggers.clear()
+        return self
 
-    @untraced
-    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        if not self._done:
-            self._advance(seconds(timeout, self._timeout))
-        if self._error:
-            raise detached(self._error)
-        return True
-
-    def _set(self, trigger: Future) -> None:
-        if not self._error:
-            trigger.set_result(self._tensors)
-        elif isinstance(error := detached(self._error), Exception):
-            trigger.set_exception(error)
-        else:
-            trigger.set_exception(RuntimeError(repr(error)))
+    def sleep(self, timeout: float) -> bool:
+        """Whether another thread has finished this in time."""
+        if_free(self._gate, lambda: None, min(max(timeout, 0), threading.TIMEOUT_MAX))
+        return self._done
 
     def _advance(self, timeout: float) -> None:
         """Return once this has finished, or raise."""
@@ -151,10 +131,17 @@ class PendingWork(Work):
                 f"{self.operation} is still running after the timeout of {format_duration(timeout)}"
             )
 
-    def sleep(self, timeout: float) -> bool:
-        """Whether another thread has finished this in time."""
-        if_free(self._gate, lambda: None, min(max(timeout, 0), threading.TIMEOUT_MAX))
-        return self._done
+    def _set(self, trigger: "torch.futures.Future[Any]") -> None:
+        if not self._error:
+            trigger.set_result(self._tensors)
+        elif isinstance(error := detached(self._error), Exception):
+            trigger.set_exception(error)
+        else:
+            trigger.set_exception(RuntimeError(repr(error)))
+
+
+# What a blocking call returns. Its caller only waits on it, and NCCL returns nothing at all.
+FINISHED = Work("a blocking call", []).finish()
 
 
 def detached(error: BaseException) -> BaseException:
@@ -165,26 +152,17 @@ def detached(error: BaseException) -> BaseException:
     return copy.copy(error) if isinstance(error, ShmdError | KeyboardInterrupt) else error
 
 
-def callable_from_cpp(method: Callable[..., Any]) -> Any:
-    return method if _TORCH_KEEPS_RESULTS else _returning_proxy(method)
-
-
-def _returning_proxy(function: Callable[..., Any]) -> Any:
+def returning_proxy(function: Callable[..., Any]) -> Any:
     @functools.wraps(function)
     def call(*args: Any, **keywords: Any) -> Any:
         work = function(*args, **keywords)
         if work is FINISHED or not isinstance(work, Work):
             return work
-        try:
-            future = work.get_future()
-        except InvalidRequest as error:  # a send between nodes, which C++ cannot wait for
-            (refusal := PendingWork("send", [])).finish(error)
-            future = refusal.get_future()
-        proxy = torch_private.work_from_future(future)
+        proxy = torch_private.work_from_future(work.get_future())
         _originals[weakref.ref(proxy, _originals.pop)] = work
         return proxy
 
-    return call
+    return untraced(call)
 
 
 class _Forward:
@@ -194,7 +172,7 @@ class _Forward:
     does not look here, and any other Work keeps torch's method.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, _: object) -> None:
         self._name, self._theirs = name, vars(dist.Work)[name]
 
     def __get__(self, work: Any, kind: object = None) -> Any:
@@ -203,11 +181,13 @@ class _Forward:
         return self._theirs.__get__(work, kind)
 
 
-if not _TORCH_KEEPS_RESULTS:
+if not TORCH_KEEPS_RESULTS:
     for _name in vars(Work).keys() & vars(dist.Work).keys():
         if not _name.startswith("__"):
-            setattr(dist.Work, _name, _Forward(_name))
+            patches.wrap(f"torch.distributed.Work.{_name}", functools.partial(_Forward, _name))
 
 # No release keeps a Work that Python passes in, and DDP hands this one to its reducer and drops it.
-_notify = untraced(_returning_proxy(Join.notify_join_context))
-Join.notify_join_context = staticmethod(_notify)  # type: ignore[method-assign]
+patches.wrap(
+    "torch.distributed.algorithms.join.Join.notify_join_context",
+    lambda theirs: staticmethod(returning_proxy(theirs)),
+)

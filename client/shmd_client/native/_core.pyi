@@ -121,37 +121,14 @@ class CacheTable:
     def counts(self) -> tuple[int, int, int, int]:
         """Hits, misses, items, and bytes in use."""
 
-_View = tuple[int, int, int, bytes | None, object] | None
-_Reduction = tuple[int, int, float]
-_Watch = Callable[[float], None]
-# None, or each rank's signature and the bytes that it gives and expects, if they disagree.
-_Summaries = list[tuple[int, int, int]] | None
+_View = tuple[int, int, int, bytes | None, object]
+# distributed/collectives/plans.py describes it.
+_Step = tuple[int, int, tuple[int, int, float], Sequence[_View], Sequence[_View]]
 
 def copy_view(target: _View, source: _View, /) -> None: ...
 def combine_rows(
     target: _View, rows: Sequence[_View], element: int, op: int, divisor: int, /
 ) -> None: ...
-
-class Shortcut:
-    def __init__(
-        self,
-        method: Callable[..., Any],
-        operation: str,
-        describe: Callable[[Any, int], tuple[int, int, int] | None],
-        tensor_type: type,
-        parameter_type: type,
-        options_type: type,
-        async_at: int,
-        detail_at: int,
-        is_profiling: Callable[[], bool],
-        finished: object,
-        /,
-    ) -> None: ...
-    def __call__(self, *args: Any, **keywords: Any) -> Any: ...
-
-class Untraced:
-    def __init__(self, function: Callable[..., Any], set_compiler: Any, /) -> None: ...
-    def __call__(self, *args: Any, **keywords: Any) -> Any: ...
 
 class Team:
     def __init__(
@@ -159,20 +136,7 @@ class Team:
     ) -> None: ...
     @staticmethod
     def footprint(size: int, capacity: int, /) -> int: ...
-    def reduce(
-        self, signature: int, watch: _Watch, how: _Reduction, input: _View, output: _View, /
-    ) -> _Summaries: ...
-    def reduce_scatter(
-        self, signature: int, watch: _Watch, how: _Reduction, inputs: list[_View], output: _View, /
-    ) -> _Summaries: ...
-    def exchange(
-        self,
-        signature: int,
-        watch: _Watch,
-        inputs: list[_View],
-        outputs: list[_View],
-        alike: bool,
-        /,
-    ) -> _Summaries: ...
-    def all_arrived(self) -> bool: ...
+    def run(self, step: _Step, watch: Callable[[float], None], /) -> list[Sequence[int]] | None:
+        """If the ranks disagree: each one's signature, and the bytes that it gives and expects."""
+
     def is_late(self, rank: int, /) -> bool: ...

@@ -14,7 +14,7 @@ static size_t share_of(const struct shmd_team *team)
     return team->capacity / (size_t)team->size / SHMD_LINE * SHMD_LINE;
 }
 
-bool shmd_all_arrived(void *context)
+static bool all_arrived(void *context)
 {
     struct shmd_team *team = context;
     for (int rank = 0; rank < team->size; rank++)
@@ -26,7 +26,8 @@ bool shmd_all_arrived(void *context)
 static bool keep_waiting(struct shmd_team *team, double began)
 {
     PyEval_RestoreThread(team->thread);
-    bool fine = !PyErr_CheckSignals() && !team->watch(team->watch_context, shmd_now() - began);
+    bool fine = !PyErr_CheckSignals() &&
+                !shmd_discard(PyObject_CallFunction(team->watch, "d", shmd_now() - began));
     team->thread = PyEval_SaveThread();
     return fine;
 }
@@ -38,13 +39,13 @@ static bool meet(struct shmd_team *team)
     atomic_store_explicit(&mine->round, team->round, memory_order_release);
     /* So that of two ranks that arrive together, at least one sees the other and wakes the rest. */
     atomic_thread_fence(memory_order_seq_cst);
-    if (shmd_all_arrived(team)) {
+    if (all_arrived(team)) {
         shmd_notify(team->wakeup);
         return true;
     }
     double began = shmd_now();
     for (bool first = true;; first = false) {
-        if (shmd_wait_slice(team->wakeup, shmd_all_arrived, team, SHMD_SLICE_SECONDS, first))
+        if (shmd_wait_slice(team->wakeup, all_arrived, team, SHMD_SLICE_SECONDS, first))
             return true;
         if (!keep_waiting(team, began))
             return false;
@@ -164,7 +165,7 @@ static enum shmd_outcome reduce_in_shares(struct shmd_team *team)
     return SHMD_DONE;
 }
 
-enum shmd_outcome shmd_reduce(struct shmd_team *team)
+static enum shmd_outcome reduce(struct shmd_team *team)
 {
     size_t nbytes = team->inputs->nbytes;
     int me = team->rank;
@@ -175,7 +176,7 @@ enum shmd_outcome shmd_reduce(struct shmd_team *team)
     return small ? reduce_at_once(team) : reduce_in_shares(team);
 }
 
-enum shmd_outcome shmd_reduce_scatter(struct shmd_team *team)
+static enum shmd_outcome reduce_scatter(struct shmd_team *team)
 {
     const struct shmd_view *output = team->outputs;
     int me = team->rank;
@@ -202,7 +203,7 @@ enum shmd_outcome shmd_reduce_scatter(struct shmd_team *team)
     return SHMD_DONE;
 }
 
-enum shmd_outcome shmd_exchange(struct shmd_team *team, bool alike)
+static enum shmd_outcome exchange(struct shmd_team *team, bool alike)
 {
     int me = team->rank, size = team->size;
     const struct shmd_view *own = &team->inputs[me], *common = own;
@@ -237,4 +238,14 @@ enum shmd_outcome shmd_exchange(struct shmd_team *team, bool alike)
         }
     }
     return SHMD_DONE;
+}
+
+enum shmd_outcome shmd_run(struct shmd_team *team, enum shmd_pattern pattern)
+{
+    team->thread = PyEval_SaveThread();
+    enum shmd_outcome outcome = pattern >= SHMD_EXCHANGE ? exchange(team, pattern == SHMD_SPREAD)
+                                : pattern == SHMD_REDUCE ? reduce(team)
+                                                         : reduce_scatter(team);
+    PyEval_RestoreThread(team->thread);
+    return outcome;
 }

@@ -25,9 +25,6 @@ struct shmd_summary {
     double factor;
 };
 
-/* Called with the GIL after each slice of a wait. It ends the wait by raising and returning -1. */
-typedef int shmd_watch(void *context, double seconds_waited);
-
 /* What precedes a buffer's data. A rank that sees the round has fetched the summary with it. */
 struct shmd_header {
     _Atomic uint64_t round; /* the last for which its rank has written the buffer */
@@ -49,9 +46,22 @@ struct shmd_team {
     double *factors;
     shmd_kernel *kernel;
     enum shmd_op op;
-    shmd_watch *watch;
-    void *watch_context;
+    /* Called after each slice of a wait, with the seconds so far. It ends the wait by raising. */
+    PyObject *watch;
     PyThreadState *thread;
+};
+
+/* distributed/collectives/plans.py has the same order. */
+enum shmd_pattern {
+    /* Combines everyone's inputs[0] into outputs[0], which may be the same view. It is empty in a
+     * rank that does not want the result. */
+    SHMD_REDUCE,
+    /* Combines everyone's inputs[r] into outputs[0] of rank r. */
+    SHMD_REDUCE_SCATTER,
+    /* Copies inputs[r] to rank r, and rank r's to outputs[r]. */
+    SHMD_EXCHANGE,
+    /* The same, where a rank's inputs, other than empty ones, are all one view. */
+    SHMD_SPREAD,
 };
 
 enum shmd_outcome { SHMD_DONE, SHMD_DISAGREED, SHMD_INTERRUPTED };
@@ -70,23 +80,7 @@ static inline bool shmd_is_late(const struct shmd_team *team, int rank)
     return atomic_load_explicit(&header->round, memory_order_acquire) < team->round;
 }
 
-bool shmd_all_arrived(void *team);
-
-/* These run without the GIL, whose state is in `thread`. */
-
-/* Combines everyone's inputs[0] into outputs[0], which may be the same view. It is empty in a rank
- * that does not want the result. */
-enum shmd_outcome shmd_reduce(struct shmd_team *team);
-/* Combines everyone's inputs[r] into outputs[0] of rank r. */
-enum shmd_outcome shmd_reduce_scatter(struct shmd_team *team);
-/* Copies inputs[r] to rank r, and rank r's to outputs[r]. `alike` promises that a rank's inputs,
- * other than empty ones, are all one view. */
-enum shmd_outcome shmd_exchange(struct shmd_team *team, bool alike);
-
-/* These two are in team.c. */
-
-struct shmd_team *shmd_team_of(PyObject *team);
-/* Takes the GIL back. Returns None, or if the ranks disagreed what each called, or NULL. */
-PyObject *shmd_end_call(struct shmd_team *team, enum shmd_outcome outcome);
+/* Runs the call that `team` describes. It releases the GIL meanwhile. */
+enum shmd_outcome shmd_run(struct shmd_team *team, enum shmd_pattern pattern);
 
 #endif

@@ -63,108 +63,55 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(
     return PyErr_NoMemory();
 }
 
+/* A list that is too short counts as ending in empty views. */
 static bool parse_views(const struct shmd_team *team, PyObject *list, struct shmd_view *views)
 {
-    for (int rank = 0; rank < team->size; rank++) {
-        PyObject *item = PyList_GetItem(list, rank);
-        if (!item || !shmd_parse_view(item, &views[rank]))
+    Py_ssize_t given = PyList_Size(list);
+    memset(views, 0, (size_t)team->size * sizeof *views);
+    for (int rank = 0; rank < given && rank < team->size; rank++)
+        if (!shmd_parse_view(PyList_GetItem(list, rank), &views[rank]))
             return false;
-    }
-    return true;
+    return given >= 0;
 }
 
-struct shmd_team *shmd_team_of(PyObject *team)
+static PyObject *list_summaries(const struct shmd_team *team)
 {
-    return &((Team *)team)->team;
-}
-
-static int call_watch(void *function, double waited)
-{
-    return shmd_discard(PyObject_CallFunction(function, "d", waited));
-}
-
-/* Every collective's arguments begin with the signature and the watch. */
-static bool parse_call(struct shmd_team *team, PyObject *const *args)
-{
-    team->summary = (struct shmd_summary){.signature = PyLong_AsUnsignedLongLong(args[0])};
-    team->watch = call_watch;
-    team->watch_context = args[1];
-    return !PyErr_Occurred();
-}
-
-static bool parse_reduction(struct shmd_team *team, PyObject *reduction)
-{
-    int element, op;
-    if (!PyArg_ParseTuple(reduction, "iid", &element, &op, &team->summary.factor))
-        return false;
-    if (!shmd_can_combine(element, op)) {
-        PyErr_Format(PyExc_ValueError, "no operation %d on element %d", op, element);
-        return false;
-    }
-    team->kernel = shmd_instruction_sets()->by_element[element];
-    team->op = op;
-    return true;
-}
-
-PyObject *shmd_end_call(struct shmd_team *team, enum shmd_outcome outcome)
-{
-    PyEval_RestoreThread(team->thread);
-    if (outcome != SHMD_DISAGREED)
-        return outcome == SHMD_DONE ? Py_NewRef(Py_None) : NULL;
     PyObject *summaries = PyList_New(team->size);
     for (int rank = 0; summaries && rank < team->size; rank++) {
-        const struct shmd_summary *summary = &shmd_header_of(team, rank, team->round)->summary;
-        unsigned long long words[] = {summary->signature, summary->gives, summary->expects};
-        PyObject *item = Py_BuildValue("KKK", words[0], words[1], words[2]);
+        const struct shmd_summary *each = &shmd_header_of(team, rank, team->round)->summary;
+        PyObject *item = Py_BuildValue("kkk", each->signature, each->gives, each->expects);
         if (!item || PyList_SetItem(summaries, rank, item) < 0)
             Py_CLEAR(summaries);
     }
     return summaries;
 }
 
-static PyObject *reduce(PyObject *self, PyObject *const *args, Py_ssize_t count)
+static PyObject *run(PyObject *self, PyObject *args)
 {
-    struct shmd_team *team = shmd_team_of(self);
-    if (!shmd_argument_count(count, 5) || !parse_call(team, args) ||
-        !parse_reduction(team, args[2]) || !shmd_parse_view(args[3], team->inputs) ||
-        !shmd_parse_view(args[4], team->outputs))
+    struct shmd_team *team = &((Team *)self)->team;
+    PyObject *inputs, *outputs;
+    int pattern, element, op;
+    team->summary = (struct shmd_summary){0};
+    if (!PyArg_ParseTuple(args, "(ik(iid)OO)O", &pattern, &team->summary.signature, &element, &op,
+                          &team->summary.factor, &inputs, &outputs, &team->watch) ||
+        !parse_views(team, inputs, team->inputs) || !parse_views(team, outputs, team->outputs))
         return NULL;
-    if (team->outputs->nbytes && team->outputs->nbytes != team->inputs->nbytes)
+    if (!shmd_can_combine(element, op))
+        return PyErr_Format(PyExc_ValueError, "no operation %d on element %d", op, element);
+    size_t wanted = team->outputs->nbytes;
+    if (pattern == SHMD_REDUCE && wanted && wanted != team->inputs->nbytes)
         return PyErr_Format(PyExc_ValueError, "the output must be empty or as long as the input");
-    team->thread = PyEval_SaveThread();
-    return shmd_end_call(team, shmd_reduce(team));
-}
-
-static PyObject *reduce_scatter(PyObject *self, PyObject *const *args, Py_ssize_t count)
-{
-    struct shmd_team *team = shmd_team_of(self);
-    if (!shmd_argument_count(count, 5) || !parse_call(team, args) ||
-        !parse_reduction(team, args[2]) || !parse_views(team, args[3], team->inputs) ||
-        !shmd_parse_view(args[4], team->outputs))
-        return NULL;
-    team->thread = PyEval_SaveThread();
-    return shmd_end_call(team, shmd_reduce_scatter(team));
-}
-
-static PyObject *exchange(PyObject *self, PyObject *const *args, Py_ssize_t count)
-{
-    struct shmd_team *team = shmd_team_of(self);
-    if (!shmd_argument_count(count, 5) || !parse_call(team, args) ||
-        !parse_views(team, args[2], team->inputs) || !parse_views(team, args[3], team->outputs))
-        return NULL;
-    bool alike = args[4] == Py_True;
-    team->thread = PyEval_SaveThread();
-    return shmd_end_call(team, shmd_exchange(team, alike));
-}
-
-static PyObject *all_arrived(PyObject *self, PyObject *Py_UNUSED(args))
-{
-    return PyBool_FromLong(shmd_all_arrived(shmd_team_of(self)));
+    team->kernel = shmd_instruction_sets()->by_element[element];
+    team->op = op;
+    enum shmd_outcome outcome = shmd_run(team, pattern);
+    if (outcome == SHMD_DISAGREED)
+        return list_summaries(team);
+    return outcome == SHMD_DONE ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *is_late(PyObject *self, PyObject *argument)
 {
-    struct shmd_team *team = shmd_team_of(self);
+    struct shmd_team *team = &((Team *)self)->team;
     long rank = PyLong_AsLong(argument);
     if (rank < 0 || rank >= team->size)
         return PyErr_Format(PyExc_IndexError, "no rank %R", argument);
@@ -175,10 +122,7 @@ static int add_team(PyObject *module)
 {
     static PyMethodDef methods[] = {
         {"footprint", footprint, METH_VARARGS | METH_STATIC, NULL},
-        {"reduce", SHMD_FASTCALL(reduce), NULL},
-        {"reduce_scatter", SHMD_FASTCALL(reduce_scatter), NULL},
-        {"exchange", SHMD_FASTCALL(exchange), NULL},
-        {"all_arrived", all_arrived, METH_NOARGS, NULL},
+        {"run", run, METH_VARARGS, NULL},
         {"is_late", is_late, METH_O, NULL},
         {0},
     };

@@ -5,8 +5,6 @@
 bool shmd_parse_view(PyObject *object, struct shmd_view *view)
 {
     *view = (struct shmd_view){0};
-    if (object == Py_None)
-        return true;
     PyObject *layout = PyTuple_GetItem(object, 3);
     if (!layout)
         return false;

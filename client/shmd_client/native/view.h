@@ -14,7 +14,7 @@ struct shmd_view {
     int dimensions;
 };
 
-/* None is an empty view. Returns false with an exception. */
+/* Returns false with an exception. */
 bool shmd_parse_view(PyObject *object, struct shmd_view *view);
 
 /* How many of the `most` bytes from `at` exist. */

@@ -8,10 +8,7 @@ waited for it on another, would wait for ever. Claims are only tried, and while 
 group keeps just those that come before it in an order of sites that all jobs share.
 """
 
-import contextlib
 import hashlib
-import json
-import math
 import queue
 import time
 from collections.abc import Callable
@@ -25,9 +22,10 @@ from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.objects import staleness
 from shmd_client.objects.progress import Progress
+from shmd_client.process.clock import Deadline
 from shmd_client.spread.digest import digest_of
-from shmd_client.spread.lockstep import Lockstep
-from shmd_client.spread.relay import Relay
+from shmd_client.spread.reports import Reports
+from shmd_client.spread.transfer import origin_of, transfer
 from shmd_protos.advice import removal
 from shmd_protos.errors import Mismatch, NotFound, Timeout
 from shmd_protos.units import format_duration
@@ -39,7 +37,7 @@ FORMAT = 1
 _RETRY_SECONDS = 0.1
 
 
-class Spread(Lockstep):
+class Spread(Reports):
     """One call of `load` or `records` with a group. `name` is as the caller wrote it."""
 
     def __init__(self, group: dist.ProcessGroup, name: str) -> None:
@@ -59,7 +57,7 @@ class Spread(Lockstep):
         progress.show(lambda: self.heard)
         if self._introduce(request, readonly):
             request.spec.note = staleness.as_writable(request.spec.note)
-        mapping = _Turns(self, link, request, readonly, build, progress).run()
+        mapping = _Placement(self, link, request, readonly, build, progress).run()
         self.doing = lambda: "unpickling"
         self.begin("last")
         return mapping
@@ -92,23 +90,25 @@ class _State(NamedTuple):
     writable: bool = False
 
 
-class _Yield(Exception):
-    """Gives up a claim."""
+class _GiveUpClaim(Exception):
+    """Raised through `segments.obtain`, which then frees the name."""
 
 
-class _Turns:
+class _Placement:
+    """This rank's turns, until every site has a copy."""
+
     def __init__(
         self,
-        steps: Lockstep,
+        reports: Reports,
         link: Link,
         request: pb.AcquireRequest,
         readonly: bool,
         build: Callable[[], SegmentMapping],
         progress: Progress,
     ) -> None:
-        self._steps, self._link, self._request = steps, link, request
+        self._reports, self._link, self._request = reports, link, request
         self._readonly, self._build, self._progress = readonly, build, progress
-        self._deadline = time.monotonic() + request.wait_filling
+        self._deadline = Deadline(request.wait_filling)
         self._mapping: SegmentMapping | None = None
         self._beacon: SegmentMapping | None = None
         # The ranks that are to try for a claim, or to keep theirs.
@@ -127,12 +127,12 @@ class _Turns:
         """With a claim, the turns go on inside this call until the name is filled."""
         request = pb.AcquireRequest()
         request.CopyFrom(self._request)
-        request.create = self._steps.index in self._claimants
+        request.create = self._reports.index in self._claimants
         request.wait = request.wait_filling = 0
         self._has_claimed = False
         try:
             return segments.obtain(self._link, request, readonly=self._readonly, build=self._fill)
-        except _Yield:
+        except _GiveUpClaim:
             return None
         except (NotFound, Timeout):
             if self._has_claimed:
@@ -142,8 +142,8 @@ class _Turns:
     def _fill(self) -> SegmentMapping:
         self._has_claimed = True
         while not (filled := self._turn(claimed=True)):
-            if self._steps.index not in self._claimants:
-                raise _Yield
+            if self._reports.index not in self._claimants:
+                raise _GiveUpClaim
         return filled
 
     def _turn(self, claimed: bool) -> SegmentMapping | None:
@@ -161,7 +161,10 @@ class _Turns:
         if refused and not holders:
             self._claimants = agents[: agents.index(refused[0]) + 1]
         if holders and ready:
-            return self._transfer([holders[0], *ready])
+            self._has_spread, chain = True, [holders[0], *ready]
+            source = self._untouched() if self._reports.index == chain[0] else None
+            wanted = self._request.spec
+            return transfer(self._reports, chain, source, self._link, wanted, self._progress)
         if agents and len(ready) == len(agents):
             return self._await_build(ready[0])
         if refused:
@@ -172,29 +175,29 @@ class _Turns:
         if self._mapping:
             segment = self._mapping.segment
             writable = any(map(staleness.is_writable, (segment.spec.note, self._request.spec.note)))
-            mine = _State("", _origin_of(self._mapping), False, segment.id, writable)
+            mine = _State("", origin_of(self._mapping), False, segment.id, writable)
         else:
-            # Only now, since making room for it could evict the very copy that is wanted.
+            # The beacon is made only now, since making room for it could evict the wanted copy.
             self._beacon = self._beacon or peers.node_beacon(self._link, self._request.wait)
             place = [self._beacon.segment.spec.note, self._request.name, self._request.variant]
             mine = _State(hashlib.sha256(repr(place).encode()).hexdigest()[:16], "", claimed)
-        return [_State(*state) for state in self._steps.gather(mine)]
+        return [_State(*state) for state in self._reports.gather(mine)]
 
     def _await_build(self, builder: int) -> SegmentMapping | None:
-        self._steps.begin("long")
-        filled = self._build() if builder == self._steps.index else None
+        self._reports.begin("long")
+        filled = self._build() if builder == self._reports.index else None
         try:
-            self._steps.gather(None, math.inf if filled else self._deadline)
+            self._reports.gather(None, None if filled else self._deadline)
         except queue.Empty:
-            raise self._timed_out(f"{self._steps.titles[builder]} to build it") from None
-        self._progress.show(lambda: self._steps.heard)
+            raise self._timed_out(f"{self._reports.titles[builder]} to build it") from None
+        self._progress.show(lambda: self._reports.heard)
         return filled
 
     def _await_other_job(self, refused: int) -> None:
-        whom = f"another process on the node of {self._steps.titles[refused]} to fill it"
-        if time.monotonic() > self._deadline:
+        whom = f"another process on the node of {self._reports.titles[refused]} to fill it"
+        if self._deadline.expired:
             raise self._timed_out(whom)
-        self._steps.heard = f"waiting for {whom}"
+        self._reports.heard = f"waiting for {whom}"
         time.sleep(_RETRY_SECONDS)
 
     def _timed_out(self, whom: str) -> Timeout:
@@ -202,66 +205,30 @@ class _Turns:
 
     def _compare(self, holders: dict[int, _State]) -> None:
         """Copies from one build are alike, unless they were written to. Others have to be read."""
-        # Not once this call has sent copies, which nobody has had the time to change.
+        # Once this call has sent copies they are alike, as nobody has had time to change them.
         each = not self._has_spread and any(state.writable for state in holders.values())
         holder_of = {f"{s.copy:x}" if each else s.origin: i for i, s in reversed(holders.items())}
         if len(holder_of) < 2 or holder_of.keys() <= self._digests.keys():
             return
-        steps, mine = self._steps, None
-        steps.begin()
-        if steps.index in holder_of.values():
+        reports, mine = self._reports, None
+        reports.begin()
+        if reports.index in holder_of.values():
             self._progress.show(lambda: "comparing its copy with the other nodes'")
             mine = digest_of(self._untouched())
-            self._progress.show(lambda: steps.heard)
-        digests = steps.gather(mine)
+            self._progress.show(lambda: reports.heard)
+        digests = reports.gather(mine)
         self._digests = {origin: digests[index] for origin, index in holder_of.items()}
         first, *others = sorted(holder_of.values())
         if differing := [index for index in others if digests[index] != digests[first]]:
             name, other = self._request.name, differing[0]
             apart = holders[first].origin != holders[other].origin
             raise Mismatch(
-                f'{steps.titles[first]} and {steps.titles[other]} have copies of "{name}" that '
+                f'{reports.titles[first]} and {reports.titles[other]} have copies of "{name}" that '
                 f"were {'built apart' if apart else 'written to'} and differ. Pass another "
                 f"version=, or free the wrong one on its node, with {removal(name)}."
             )
-
-    def _transfer(self, chain: list[int]) -> SegmentMapping | None:
-        """All make room before any byte moves, and nobody publishes until all have them all."""
-        steps, offer, mapping, back_to = self._steps, None, None, None
-        self._has_spread = True
-        if steps.index == chain[0]:
-            mapping = self._untouched()
-            note = json.loads(mapping.segment.spec.note) | {"origin": _origin_of(mapping)}
-            offer = [mapping.segment.spec.nbytes, json.dumps(note)]
-        pools, offers = zip(*steps.gather([self._request.spec.pool, offer]), strict=True)
-        nbytes, note = offers[chain[0]]
-        steps.begin()
-        with contextlib.ExitStack() as room:
-            if steps.index in chain[1:]:
-                self._progress.show(lambda: "making room")
-                ours = self._request.spec
-                spec = pb.Spec(kind=ours.kind, pool=ours.pool, nbytes=nbytes, note=note.encode())
-                if staleness.is_writable(ours.note):
-                    spec.note = staleness.as_writable(spec.note)
-                mapping, back_to = room.enter_context(segments.allocate_in_stages(self._link, spec))
-            relay = Relay(steps, chain, [pools[i] for i in chain], mapping) if mapping else None
-            steps.gather(None)
-            steps.on_failure = relay.abort if relay else None
-            steps.begin()
-            if relay:
-                relay.run(self._progress.copying(nbytes), back_to)
-        self._progress.show(lambda: steps.heard)
-        steps.gather(None)
-        steps.on_failure = None
-        return mapping if steps.index in chain[1:] else None
 
     def _untouched(self) -> SegmentMapping:
         """This rank's copy, without any writes that unpickling it has made to private pages."""
         assert self._mapping
         return segments.redeem(self._link, self._mapping.segment.id, "", readonly=True)
-
-
-def _origin_of(mapping: SegmentMapping) -> str:
-    """The id of the segment that was built. Ids are random, so they differ between daemons too."""
-    origin: str = json.loads(mapping.segment.spec.note).get("origin", f"{mapping.segment.id:x}")
-    return origin

@@ -21,11 +21,8 @@ _added_gloo: "weakref.WeakKeyDictionary[dist.ProcessGroup, Any]" = weakref.WeakK
 
 def for_reports(group: dist.ProcessGroup) -> Any:
     """Sends and receives CPU tensors, and raises if the peer has died, which NCCL does not."""
-    if isinstance(group, Group):
-        members = group._membership.members
-        if len({member.node for member in members}) == 1:
-            return group  # which needs no network
-    return _gloo(group)
+    # A shmd group on one node carries them itself, and may have no network.
+    return group if isinstance(group, Group) and not group.spans_nodes else _gloo(group)
 
 
 def for_bytes(
@@ -42,7 +39,7 @@ def for_bytes(
         nccl = None
     if nccl and memory != _CPU and len(set(pools)) == len(pools):
         if isinstance(group, Group):
-            group._fallbacks.bind(memory)
+            group.fallbacks.bind(memory)
         return nccl, nccl.bound_device_id or memory
     if nccl and memory == _CPU and not _backend(group, "cpu", "gloo"):
         return nccl, nccl.bound_device_id or torch.device("cuda", torch.cuda.current_device())

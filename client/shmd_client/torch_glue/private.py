@@ -61,14 +61,13 @@ _FEATURES = {
         "is_profiling": "torch._C._autograd._profiler_enabled",
         # What torch.compiler.disable calls. It is in torch's C, so torch._dynamo is not imported.
         "set_compiler": "torch._C._dynamo.eval_frame.set_eval_frame",
+        # It has the marks that make the compiler skip a function.
+        "frame_evaluation": "torch._C._dynamo.eval_frame",
         # It gives -1 outside `backward()`.
         "backward_id": "torch._C._current_graph_task_id",
         # What the callback raises comes out of `backward()`.
         "after_backward": "torch.autograd.Variable._execution_engine.queue_callback",
         "BroadcastOptions": "torch.distributed.BroadcastOptions",
-        "AllreduceOptions": "torch.distributed.AllreduceOptions",
-        "AllgatherOptions": "torch.distributed.distributed_c10d.AllgatherOptions",
-        "ReduceScatterOptions": "torch.distributed.ReduceScatterOptions",
         "backend_names": "torch.distributed.Backend.backend_list",
         # A group is among these once init_process_group or new_group has made it.
         "finished_groups": "torch.distributed.distributed_c10d._world.pg_map",
@@ -96,6 +95,8 @@ TYPED_STORAGE_NAMES = ("_untyped_storage", "_internal")
 MODULE_NAMES = ("_non_persistent_buffers_set", "_modules", "_c")
 # Methods of ProcessGroup that the backend overrides where torch has no public name for them.
 FORMER_NAMES = ("_allgather_base", "_reduce_scatter_base")
+# Marks for the compiler, which torch 2.6 lacks or which it only looks for.
+COMPILER_NAMES = ("_FrameAction", "_FrameExecStrategy", "_torchdynamo_disable")
 
 if TYPE_CHECKING:
     from torch._utils import ExceptionWrapper as ExceptionWrapper

@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from shmd_client.distributed import peers
-from shmd_client.distributed.p2p.queues import Message, Queues
+from shmd_client.distributed.p2p.message import Message
+from shmd_client.distributed.p2p.queues import Queues
 from shmd_client.distributed.peers import Liveness
 from shmd_client.link.discovery import find_daemon
 from shmd_client.link.link import link_to
@@ -48,7 +49,7 @@ def test_another_takes_over_from_the_one_that_looked_and_tells_the_rest(group):
 def test_a_receive_asks_only_about_its_sender(group):
     memory = ctypes.create_string_buffer(Queues.footprint(SIZE))
     queues = Queues(group.ranks[0], 0, ctypes.addressof(memory), memory)
-    queues.add(Message("recv", torch.ones(1), 7, 0, 30))
+    queues.add(Message("recv", torch.ones(1), 7, 0, group.ranks[0].members, 0, 30))
     queues.step()
     queues.fail_absent_peers()
     assert group.asked == [7]
@@ -62,4 +63,4 @@ def test_joining_makes_a_few_calls_to_the_store_however_many_ranks_there_are(cli
     store.reset_mock()
     members = peers.meet(link_to(*find_daemon(client.address)), store, 0, range(SIZE), 30)
     assert [member.rank for member in members] == list(range(SIZE))
-    assert len(store.method_calls) == 6
+    assert len(store.method_calls) == 5

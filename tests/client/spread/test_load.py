@@ -19,7 +19,7 @@ import torch.distributed as dist
 import shmd
 from shmd_client.memory import backing, segments
 from shmd_client.objects import progress
-from shmd_client.spread import relay
+from shmd_client.spread import transfer
 from tests.harness import cgroup
 from tests.harness.daemon import Daemon
 from tests.harness.group import World
@@ -306,14 +306,14 @@ def test_a_job_at_its_memory_limit_fails_every_rank_before_any_byte_moves(world,
 
 def test_pages_come_as_the_bytes_do_and_a_late_shortage_fails_every_rank(world, nodes, job):
     def run_short(me):
-        def pass_on(self, piece, theirs=relay.Relay._pass_on):
+        def pass_on(self, piece, theirs=transfer.Relay._pass_on):
             backing._back_chunk = refuse
             return theirs(self, piece)
 
         def refuse(*arguments):
             raise OSError(errno.ENOSPC, "no space")
 
-        relay.Relay._pass_on = pass_on
+        transfer.Relay._pass_on = pass_on
 
     group = world("abc")
     group[1].run(run_short)
@@ -375,7 +375,7 @@ def test_a_death_during_the_build_does_not_wait_for_its_end(world, nodes, job, b
 
 def strike_in_the_transfer(me, number):
     """This rank gets the signal when its second piece is under way."""
-    theirs = relay.Relay._pass_on
+    theirs = transfer.Relay._pass_on
 
     def pass_on(self, piece):
         if piece == 0:
@@ -383,7 +383,7 @@ def strike_in_the_transfer(me, number):
         del self  # or this frame, in the traceback, would hold the segment
         signal.raise_signal(number)
 
-    relay.Relay._pass_on = pass_on
+    transfer.Relay._pass_on = pass_on
 
 
 @pytest.mark.parametrize(
@@ -509,13 +509,13 @@ def test_two_jobs_that_each_claim_a_node_first_neither_deadlock_nor_both_build(w
 
 def test_every_rank_shows_the_transfers_progress_and_rank_0_logs_it(world, job):
     def load(me):
-        def pass_on(self, piece, theirs=relay.Relay._pass_on):
+        def pass_on(self, piece, theirs=transfer.Relay._pass_on):
             if piece == 1:
                 wait_for((job.folder / "go").exists)
             return theirs(self, piece)
 
         progress.DELAY_SECONDS = segments.REMINDER_SECONDS = 0
-        relay.Relay._pass_on = pass_on
+        transfer.Relay._pass_on = pass_on
         os.environ["TERM"] = "xterm"
         os.dup2(os.open(terminals[me.rank], os.O_WRONLY | os.O_NOCTTY), 2)
         return job.load(me)

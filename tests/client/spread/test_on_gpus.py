@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import shmd
-from shmd_client.spread import relay
+from shmd_client.spread import transfer
 from tests.harness.gpu import contexts, own_gpu
 from tests.harness.waiting import wait_for
 
@@ -24,7 +24,7 @@ def start(gpus, start_daemon, rank, tmp_path):
 
     def join(me, backend, index, size, bound):
         me.rank, me.gpu = index, own_gpu(index)
-        relay.MIN_PIECE = relay.MAX_PIECE = 1 << 20
+        transfer.MIN_PIECE = transfer.MAX_PIECE = 1 << 20
         torch.cuda.set_device(me.gpu)
         limit, options = datetime.timedelta(seconds=60), {"device_id": me.gpu} if bound else {}
         dist.init_process_group(backend, f"file://{tmp_path}/store", limit, size, index, **options)
@@ -52,11 +52,11 @@ def load(me, name, **options):
     def build():
         return torch.arange(LENGTH, dtype=torch.int32), me.rank
 
-    def post(self, *arguments, theirs=relay.Relay._post):
+    def post(self, *arguments, theirs=transfer.Relay._post):
         backends.add(self._backend.name()[:4])
         theirs(self, *arguments)
 
-    backends, relay.Relay._post = set(), post
+    backends, transfer.Relay._post = set(), post
     me.ramp, builder = me.client.load(name, build, **{"group": dist.group.WORLD, **options})
     assert torch.equal(me.ramp.cpu(), torch.arange(LENGTH, dtype=torch.int32))
     assert shmd.private_bytes(me.ramp) == 0
@@ -114,17 +114,17 @@ def test_an_nccl_subgroup_loads_by_itself_and_outlives_a_failure(start):
 
 def test_a_death_in_a_transfer_over_nccl_is_named_and_leaves_no_copy(start):
     def fail(me, index):
-        def die(self, piece, theirs=relay.Relay._pass_on):
+        def die(self, piece, theirs=transfer.Relay._pass_on):
             return os.kill(os.getpid(), signal.SIGKILL) if piece == 1 else theirs(self, piece)
 
-        def never_taken(self, peer, piece, theirs=relay.Relay._finish):
+        def never_taken(self, peer, piece, theirs=transfer.Relay._finish):
             """The stand-in's sends end at once, where NCCL's wait for the receiver."""
-            return wait_for(self._steps.check) if piece == 2 else theirs(self, peer, piece)
+            return wait_for(self._reports.check) if piece == 2 else theirs(self, peer, piece)
 
         if index == 0:
-            relay.Relay._finish = never_taken
+            transfer.Relay._finish = never_taken
         if index == 1:
-            relay.Relay._pass_on = die
+            transfer.Relay._pass_on = die
         with pytest.raises(shmd.PeerDied, match=r"rank 1 \(pid"):
             load(me, "weights", device=me.gpu)
 

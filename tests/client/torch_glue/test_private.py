@@ -17,7 +17,7 @@ CLIENT = Path(torch_private.__file__).parents[1]
 SOURCES = {path: ast.parse(path.read_text()) for path in CLIENT.rglob("*.py")}
 LISTED = {part for name in {*torch_private.NAMES, *patches.NAMES} for part in name.split(".")}
 LISTED |= {*torch_private.TYPED_STORAGE_NAMES, *torch_private.FORMER_NAMES}
-LISTED |= {*torch_private.MODULE_NAMES}
+LISTED |= {*torch_private.MODULE_NAMES, *torch_private.COMPILER_NAMES}
 NOT_TORCHS = {
     "_DupFd",
     "_args_from_interpreter_flags",

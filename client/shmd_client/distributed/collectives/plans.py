@@ -1,67 +1,75 @@
-"""Each collective as a reduction or an exchange. Arguments are checked now, and it runs later.
+"""Turns each collective into a step that a transport can run, now or later.
 
-Sizes that ranks must agree on are left to the transport, so that every rank gets the error.
+A rank's own arguments are checked here. Sizes that ranks must agree on are left to the transport,
+so that every rank gets the error.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shmd_client.distributed.calls import parse_reduction, signature
-from shmd_client.distributed.membership import Transport
-from shmd_client.distributed.views import View, view_of
+from shmd_client.distributed import calls
+from shmd_client.distributed.calls import Reduction, parse_reduction, signature
+from shmd_client.distributed.views import EMPTY, View, view_of
 from shmd_protos.errors import InvalidRequest
 
-Plan = Callable[[Transport], object]
+# native/collective.h describes these patterns.
+REDUCE, REDUCE_SCATTER, EXCHANGE, SPREAD = range(4)
+# A pattern, a signature, a reduction, and the inputs and outputs by rank. A list that is too short
+# counts as ending in empty views. It is a plain tuple because a named one is slow to make.
+Step = tuple[int, int, Reduction, list[View], list[View]]
 # A tensor for each rank, or one tensor to divide among them.
 Parts = Tensor | Sequence[Tensor]
 
-
-def in_turn(steps: Sequence[Plan]) -> Plan:
-    return lambda transport: [step(transport) for step in steps]
-
-
-def reduce(tensor: Tensor, how: Any, root: int = -1, count: int = 1) -> Plan:
-    view, dtype = view_of(tensor, True), tensor.dtype
-    op, reduction = parse_reduction(dtype, how)
-    word = signature("all_reduce" if root < 0 else "reduce", dtype, op, root, count)
-    return lambda transport: transport.reduce(word, reduction, view, root)
+# The reduction of a step that only moves bytes.
+COPY = Reduction(0, 0)
+BARRIER: Step = (SPREAD, calls.BARRIER, COPY, [], [])
 
 
-def reduce_scatter(inputs: Parts, output: Tensor, how: Any, size: int, count: int = 1) -> Plan:
-    target, sources = view_of(output, True), _parts(inputs, output.dtype, size, False)
-    op, reduction = parse_reduction(output.dtype, how)
-    word = signature("reduce_scatter", output.dtype, op, count=count)
-    return lambda transport: transport.reduce_scatter(word, reduction, sources, target)
+def reduce(tensor: Tensor, how: Any, root: int = -1, wanted: bool = True, count: int = 1) -> Step:
+    """Without a root, an all-reduce. `wanted` says whether this rank gets the result."""
+    views, dtype = [view_of(tensor, True)], tensor.dtype
+    reduction, op = parse_reduction(dtype, how)
+    word = signature("all_reduce" if root < 0 else "reduce", dtype, root, count, op)
+    return REDUCE, word, reduction, views, views if wanted else []
 
 
-def broadcast(tensor: Tensor, root: int, index: int, size: int) -> Plan:
-    view, nothing = view_of(tensor, index != root), [None] * size
-    word = signature("broadcast", tensor.dtype, root=root)
+def reduce_scatter(inputs: Parts, output: Tensor, how: Any, size: int, count: int = 1) -> Step:
+    dtype = output.dtype
+    target, sources = view_of(output, True), _parts(inputs, dtype, size, False)
+    reduction, op = parse_reduction(dtype, how)
+    word = signature("reduce_scatter", dtype, -1, count, op)
+    return REDUCE_SCATTER, word, reduction, sources, [target]
+
+
+def broadcast(tensor: Tensor, root: int, index: int, size: int) -> Step:
+    view, word = view_of(tensor, index != root), signature("broadcast", tensor.dtype, root)
     if index != root:
-        return _exchange(word, nothing, _one(view, root, size), True)
-    return _exchange(word, [None if rank == root else view for rank in range(size)], nothing, True)
+        return SPREAD, word, COPY, [], only_for(root, view)
+    sources = [view] * size
+    sources[root] = EMPTY
+    return SPREAD, word, COPY, sources, []
 
 
-def all_gather(tensor: Tensor, outputs: Parts, size: int, count: int = 1) -> Plan:
-    source, targets = view_of(tensor), _parts(outputs, tensor.dtype, size, True)
-    word = signature("all_gather", tensor.dtype, count=count)
-    return _exchange(word, [source] * size, targets, True)
+def all_gather(tensor: Tensor, outputs: Parts, size: int, count: int = 1) -> Step:
+    dtype = tensor.dtype
+    source, targets = view_of(tensor), _parts(outputs, dtype, size, True)
+    return SPREAD, signature("all_gather", dtype, -1, count), COPY, [source] * size, targets
 
 
-def gather(tensor: Tensor, outputs: Parts | None, root: int, size: int) -> Plan:
-    sources = _one(view_of(tensor), root, size)
-    targets = [None] * size if outputs is None else _parts(outputs, tensor.dtype, size, True)
-    return _exchange(signature("gather", tensor.dtype, root=root), sources, targets, True)
+def gather(tensor: Tensor, outputs: Parts | None, root: int, size: int) -> Step:
+    sources = only_for(root, view_of(tensor))
+    targets = [] if outputs is None else _parts(outputs, tensor.dtype, size, True)
+    return SPREAD, signature("gather", tensor.dtype, root), COPY, sources, targets
 
 
-def scatter(inputs: Parts | None, tensor: Tensor, root: int, size: int) -> Plan:
-    targets = _one(view_of(tensor, True), root, size)
-    sources = [None] * size if inputs is None else _parts(inputs, tensor.dtype, size, False)
-    return _exchange(signature("scatter", tensor.dtype, root=root), sources, targets, False)
+def scatter(inputs: Parts | None, tensor: Tensor, root: int, size: int) -> Step:
+    targets = only_for(root, view_of(tensor, True))
+    sources = [] if inputs is None else _parts(inputs, tensor.dtype, size, False)
+    return EXCHANGE, signature("scatter", tensor.dtype, root), COPY, sources, targets
 
 
 def all_to_all(
@@ -70,44 +78,35 @@ def all_to_all(
     size: int,
     input_rows: Sequence[int] = (),
     output_rows: Sequence[int] = (),
-) -> Plan:
+) -> Step:
     dtype = inputs.dtype if isinstance(inputs, Tensor) else inputs[0].dtype if inputs else torch.int
     sources = _parts(inputs, dtype, size, False, input_rows)
     targets = _parts(outputs, dtype, size, True, output_rows)
-    return _exchange(signature("all_to_all", dtype), sources, targets, False)
+    return EXCHANGE, signature("all_to_all", dtype), COPY, sources, targets
 
 
-def _exchange(
-    word: int, inputs: Sequence[View | None], outputs: Sequence[View | None], alike: bool
-) -> Plan:
-    return lambda transport: transport.exchange(word, inputs, outputs, alike)
-
-
-def _one(view: View, rank: int, size: int) -> list[View | None]:
-    return [view if other == rank else None for other in range(size)]
+def only_for(rank: int, view: View) -> list[View]:
+    return [EMPTY] * rank + [view]
 
 
 def _parts(
     parts: Parts, dtype: torch.dtype, size: int, written: bool, rows: Sequence[int] | None = None
 ) -> list[View]:
     """A whole tensor is divided evenly: by elements, or with `rows` along its first dimension."""
-    tensors = [parts] if isinstance(parts, Tensor) else parts
-    views = [view_of(tensor, written) for tensor in tensors]
-    for tensor in tensors:
-        if tensor.dtype != dtype:
-            raise InvalidRequest(f"one call cannot mix {dtype} and {tensor.dtype}")
     if not isinstance(parts, Tensor):
-        if len(parts) != size:
-            raise InvalidRequest(f"{size} ranks need a list of {size} tensors, not of {len(parts)}")
+        views = [view_of(tensor, written, dtype) for tensor in parts]
+        if len(views) != size:
+            raise InvalidRequest(f"{size} ranks need a list of {size} tensors, not of {len(views)}")
         return views
+    whole = view_of(parts, written, dtype)
     length = parts.numel() if rows is None or not parts.ndim else len(parts)
     if not rows:
         if length % size:
             raise InvalidRequest(f"shape {tuple(parts.shape)} does not divide among {size} ranks")
-        return views[0].split([views[0].nbytes // size] * size)
+        return whole.split([whole.nbytes // size] * size)
     if len(rows) != size or min(rows) < 0 or sum(rows) != length:
         raise InvalidRequest(
             f"split sizes must be {size} numbers that add up to {length}, not {list(rows)}"
         )
     row = math.prod(parts.shape[1:]) * parts.itemsize
-    return views[0].split(count * row for count in rows)
+    return whole.split(count * row for count in rows)

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import shmd
-from shmd_client.distributed.work import Work, _Forward
+from shmd_client.distributed.work import _Forward
 
 # Each rank imports torch._dynamo and compiles, which takes as long as a framework's start.
 pytestmark = pytest.mark.integration
@@ -98,9 +98,8 @@ def test_compiled_code_gives_what_gloo_gives_and_none_of_ours_is_compiled(world,
             compiled(lambda x: dist.broadcast(x + 1, me.rank))(x)
         seen = {code() for code in convert_frame.input_codes.seen} - {None}
         assert in_one_graph.__code__ in seen
-        # The first only returns True, and is left plain because every blocking call ends with it.
-        # The second only looks up a method, and torch 2.6 insists that it is written in Python.
-        seen -= {Work.wait.__code__, _Forward.__get__.__code__}
+        # This only looks up a method, and torch 2.6 insists that it is written in Python.
+        seen -= {_Forward.__get__.__code__}
         ours = [repr(code) for code in seen if "shmd_client" in code.co_filename]
         got = compiled(in_a_group_of_its_own)(x, "shmd")
         assert torch.equal(got, in_a_group_of_its_own(x, "gloo"))

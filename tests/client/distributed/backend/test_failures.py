@@ -153,7 +153,7 @@ def test_a_future_carries_the_failure(world):
 def test_a_rank_may_exit_as_soon_as_its_part_is_done(world, tmp_path):
     def stall_between_slices(me):
         """So that the peer both arrives and dies after this rank last looked for it."""
-        liveness = dist.group.WORLD._membership.parts()[0].liveness
+        liveness = dist.group.WORLD._membership.transport().liveness
 
         def patrol():
             (tmp_path / "stalled").touch()
@@ -231,12 +231,7 @@ def test_ctrl_c_interrupts_a_collective(world, layout, call, tmp_path):
             frame = sys._current_frames()[threading.main_thread().ident]
             return {frame.f_code.co_name for frame, _ in traceback.walk_stack(frame)}
 
-        # The native shortcut has no frame, and names its call once it has waited a slice.
-        local = dist.group.WORLD._membership.parts()[0]
-        unseen = call is total and layout == "aa"
-        wait_for(
-            lambda: local.operation == "all_reduce" if unseen else callers() & {"_run", "sleep"}
-        )
+        wait_for(lambda: callers() & {"_take", "sleep"})
         (tmp_path / "waiting").touch()
 
     group = world(layout)
@@ -258,7 +253,7 @@ def test_ctrl_c_at_any_instant_leaves_no_wait_without_an_end(world):
         work = dist.all_reduce(tensor, async_op=True)
         for _ in range(1000):
             # So that one group serves for every interruption.
-            dist.group.WORLD._membership._parts[0].failure = None
+            dist.group.WORLD._membership.transport()._failure = None
             with contextlib.suppress(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 3e-4))
                 while True:
@@ -346,7 +341,7 @@ def test_a_forked_child_is_refused_and_does_no_harm(world):
             finally:
                 os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
-        assert not dist.group.WORLD._membership.parts()[0].liveness.is_gone(me.rank)
+        assert not dist.group.WORLD._membership.transport().liveness.is_gone(me.rank)
         return total(me)
 
     assert world("aa").run(run) == [2, 2]

@@ -2,7 +2,6 @@
 
 import datetime
 import itertools
-import json
 import os
 import signal
 import subprocess
@@ -13,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shmd_client.distributed import peers, rendezvous
+from shmd_client.distributed import rendezvous
 from tests.harness import programs
 
 LIMIT = datetime.timedelta(seconds=30)
@@ -142,7 +141,7 @@ def test_a_job_restarts_at_another_size_wherever_a_rank_died(nodes, rank, port, 
     def start(layout):
         return [rank(nodes[letter], env=ENV) for letter in layout]
 
-    steps = ["meet", "_network", "_gloo", "settle"]
+    steps = ["meet", "_network", "_gloo", "_take"]
     for step, (old, new) in zip(steps, itertools.cycle([("aab", "ab"), ("aa", "aba")])):
         ranks = start(old)
         victim = 0 if step == "_gloo" else len(old) - 1
@@ -164,13 +163,6 @@ def test_processes_destroy_their_groups_and_join_again_in_other_places(nodes, ra
         assert_all_join([ranks[index] for index in order], port)
         for index in order:
             ranks[index].run(lambda me: dist.destroy_process_group())
-
-
-def test_a_rank_of_an_earlier_release_is_told_the_format_where_it_looks(nodes, rank, port):
-    rank(nodes["a"], env=ENV).start(join, port, 1, 2)
-    store = dist.PrefixStore("0//cpu/", dist.TCPStore("127.0.0.1", port, timeout=LIMIT))
-    their_format, _ = json.loads(store.get("shmd/member/1"))
-    assert their_format == peers.FORMAT != 2
 
 
 RESTARTED = """

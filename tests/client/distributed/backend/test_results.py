@@ -210,7 +210,7 @@ def test_between_nodes_a_send_and_its_receive_must_agree(world):
 
     group = world("ab")
     assert group.run(run) == [[8, 8], [7, 7]]
-    assert "shmd-recv" not in group[1].run(give_up)
+    assert "shmd-p2p" not in group[1].run(give_up)
 
 
 @pytest.mark.parametrize("layout", ["aabb", "abca"])

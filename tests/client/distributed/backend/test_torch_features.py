@@ -250,7 +250,7 @@ def test_nccl_is_registered_for_cuda_in_a_process_that_has_started_it(world):
         dist.ProcessGroupNCCL, dist.is_nccl_available = nccl, lambda: True
         torch.cuda.is_available = torch.cuda.is_initialized = lambda: True
         group = dist.new_group(backend="cpu:shmd,cuda:nccl")
-        for each in (group, group._fallbacks.group):
+        for each in (group, group.fallbacks.group):
             assert each._get_backend(torch.device("cuda")) is made[0]
             assert each._get_backend(torch.device("cpu")) is not made[0]
 

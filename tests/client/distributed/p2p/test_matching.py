@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shmd_client.distributed.p2p.matching import Matching, Offer
-from shmd_client.distributed.p2p.queues import Message, Queues
+from shmd_client.distributed.p2p.message import Message
+from shmd_client.distributed.p2p.queues import Queues
 from tests.harness.steps import lines_run
 
 ACTIONS = ["offer"] * 3 + ["receive", "receive any"] * 2 + ["take"] * 2 + ["withdraw", "forget"]
@@ -54,15 +55,15 @@ def test_ten_times_the_pending_messages_take_ten_times_the_steps(order):
         boxes = [Queues(liveness, rank, ctypes.addressof(memory), memory) for rank in (0, 1)]
         sent, got = torch.arange(count), torch.full([count], -1)
         for out, back in zip(range(count), order(range(count)), strict=True):
-            boxes[0].add(Message("send", sent[out], 1, out, 30))
-            boxes[1].add(Message("recv", got[back], 0, back, 30))
+            boxes[0].add(Message("send", sent[out], 1, out, liveness.members, 0, 30))
+            boxes[1].add(Message("recv", got[back], 0, back, liveness.members, 1, 30))
 
         def deliver():
             for box in boxes * 4 * count:
                 box.step()
 
         lines = lines_run(deliver)
-        assert torch.equal(sent, got) and not any(box.busy for box in boxes)
+        assert torch.equal(sent, got) and not any(box.is_busy() for box in boxes)
         return lines
 
     assert cost(200) < 11 * cost(20)

@@ -1,16 +1,14 @@
 """Overlaps the windows of a call, so that a node works on one while the network carries others."""
 
-import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 
 import torch
-from torch import Tensor
 
-from shmd_client.distributed.views import blank
+from shmd_client.distributed.views import View, blank, view_of
 
-# A generator that moves one window. In every rank it pauses twice, by yielding True.
-Stages = Iterator[bool]
+# A generator that moves one window. It pauses equally often in every rank.
+Window = Iterator[None]
 
 # malloc reuses smaller buffers well enough.
 _WORTH_KEEPING = 64 << 10
@@ -20,48 +18,44 @@ class Staging:
     """Its buffers last as long as the group: page faults on fresh ones cost more than the sums."""
 
     def __init__(self) -> None:
-        self._free: list[Tensor] = []
+        self._free: list[View] = []
         # What the window that is running has taken.
-        self._taken: list[Tensor] = []
+        self._taken: list[View] = []
 
-    def overlap(self, windows: Iterable[Stages]) -> None:
+    def overlap(self, windows: Iterable[Window]) -> None:
         """Each turn starts a window, and takes each earlier one a stage further.
 
         The newest goes first, so that the network has its next bytes before anything waits for it.
         The order depends only on the number of windows, so it is the same in every rank.
         """
-        waiting = ((window, list[Tensor]()) for window in windows)
-        active: list[tuple[Stages, list[Tensor]]] = []
+        waiting = ((window, list[View]()) for window in windows)
+        active: list[tuple[Window, list[View]]] = []
         while active := [*itertools.islice(waiting, 1), *active]:
             active = [each for each in active if self._advance(*each)]
 
-    @contextlib.contextmanager
-    def alone(self) -> Iterator[None]:
-        """A window that overlaps no other."""
-        self._taken = []
-        yield
-        self._free += self._taken
-
-    def take(self, nbytes: int) -> Tensor:
+    def take(self, nbytes: int) -> View:
         """A buffer for the window that is running, until that ends."""
         if nbytes < _WORTH_KEEPING:
-            return blank(nbytes)
-        self._free.sort(key=len)
-        fitting = [index for index, buffer in enumerate(self._free) if len(buffer) >= nbytes]
-        if fitting:
-            buffer = self._free.pop(fitting[0])
+            return view_of(blank(nbytes))
+        self._free.sort(key=lambda buffer: buffer.nbytes)
+        if fitting := [i for i, buffer in enumerate(self._free) if buffer.nbytes >= nbytes]:
+            self._taken.append(self._free.pop(fitting[0]))
         else:
             # In place of one that is too small, so that many sizes do not add up.
             del self._free[:1]
             with torch.inference_mode(False):  # or no later call outside that mode could write it
-                buffer = blank(nbytes)
-        self._taken.append(buffer)
-        return buffer[:nbytes]
+                self._taken.append(view_of(blank(nbytes)))
+        return self._taken[-1].part(0, nbytes)
 
-    def _advance(self, window: Stages, taken: list[Tensor]) -> bool:
+    def _advance(self, window: Window, taken: list[View]) -> bool:
         """A window that raises gives nothing back, since gloo may still be using its buffers."""
         self._taken = taken
-        unfinished = next(window, False)
-        if not unfinished:
+        if finished := next(window, True):
             self._free += taken
-        return unfinished
+        return not finished
+
+
+def tensor_of(staged: View) -> torch.Tensor:
+    """The bytes of a view that came from `Staging.take`."""
+    assert isinstance(staged.owner, torch.Tensor)
+    return staged.owner[staged.start : staged.start + staged.nbytes]

@@ -5,6 +5,7 @@ number of nodes take about as long as two. In a broadcast's tree the root sends 
 """
 
 import contextlib
+import json
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,38 +13,90 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shmd_client.distributed.internode.leaders import INSTANT
+from shmd_client.distributed import gloo
+from shmd_client.distributed.views import blank
+from shmd_client.link.link import Link
+from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
+from shmd_client.objects import staleness
+from shmd_client.objects.progress import Progress
 from shmd_client.spread import routes
-from shmd_client.spread.lockstep import TAG, Lockstep, has_timed_out
+from shmd_client.spread.reports import TAG, Reports
 from shmd_client.torch_glue import cuda as torch_side
 from shmd_client.torch_glue.tensors import bytes_of
 from shmd_protos.errors import PeerDied, Timeout
+from shmd_protos.v1 import shmd_pb2 as pb
 
 # Each piece costs a few messages, and over gloo the ranks' reports may have to wait behind two.
 MIN_PIECE, MAX_PIECE = 4 << 20, 32 << 20
 
-_PIECE_TAG, _SIGNAL_TAG, _UNUSED_TAG = TAG + 1, TAG + 2, TAG + 3
+_PIECE_TAG, _SIGNAL_TAG = TAG + 1, TAG + 2
 # One piece is arriving, and the two before it are leaving.
 _IN_FLIGHT = 3
 _POLL_SECONDS = 0.0002
 
 
-class Relay:
-    """This rank's part. `chain` lists ranks by their index in the group, the source first.
+def transfer(
+    reports: Reports,
+    chain: Sequence[int],
+    source: SegmentMapping | None,
+    link: Link,
+    wanted: pb.Spec,
+    progress: Progress,
+) -> SegmentMapping | None:
+    """Every rank of the group calls this. Those that receive get a segment to publish.
 
-    `pools` has the pool of each one's segment.
+    `chain` lists ranks by their index in the group. The first one has the `source`.
     """
+    # The source says what it has.
+    offer, mapping, back_to = None, source, None
+    if source:
+        note = json.loads(source.segment.spec.note) | {"origin": origin_of(source)}
+        offer = [source.segment.spec.nbytes, json.dumps(note)]
+    pools, offers = zip(*reports.gather([wanted.pool, offer]), strict=True)
+    nbytes, note = offers[chain[0]]
+    with contextlib.ExitStack() as room:
+        # All receivers make room before any byte moves.
+        reports.begin()
+        if reports.index in chain[1:]:
+            progress.show(lambda: "making room")
+            spec = pb.Spec(kind=wanted.kind, pool=wanted.pool, nbytes=nbytes, note=note.encode())
+            if staleness.is_writable(wanted.note):
+                spec.note = staleness.as_writable(spec.note)
+            mapping, back_to = room.enter_context(segments.allocate_in_stages(link, spec))
+        relay = Relay(reports, chain, [pools[i] for i in chain], mapping) if mapping else None
+        reports.gather(None)
+        # The bytes move.
+        reports.on_failure = relay.abort if relay else None
+        reports.begin()
+        if relay:
+            relay.run(progress.copying(nbytes), back_to)
+    # Nobody publishes until all have every byte.
+    progress.show(lambda: reports.heard)
+    reports.gather(None)
+    reports.on_failure = None
+    return None if source else mapping
+
+
+def origin_of(mapping: SegmentMapping) -> str:
+    """The id of the segment that was built. Ids are random, so they differ between daemons too."""
+    origin: str = json.loads(mapping.segment.spec.note).get("origin", f"{mapping.segment.id:x}")
+    return origin
+
+
+class Relay:
+    """This rank's link in the chain. `pools` has the pool of each segment along it."""
 
     def __init__(
-        self, steps: Lockstep, chain: Sequence[int], pools: Sequence[str], mapping: SegmentMapping
+        self, reports: Reports, chain: Sequence[int], pools: Sequence[str], mapping: SegmentMapping
     ) -> None:
-        self._steps, self._position = steps, chain.index(steps.index)
+        self._reports, self._position = reports, chain.index(reports.index)
         self._before = chain[self._position - 1] if self._position else None
         self._after = chain[self._position + 1] if self._position + 1 < len(chain) else None
+        self._neighbours = [peer for peer in (self._before, self._after) if peer is not None]
         nbytes = mapping.segment.spec.nbytes
         whole = bytes_of(mapping.storage(0, nbytes), 0, nbytes)
-        self._backend, self._device = routes.for_bytes(steps.group, whole.device, pools)
+        self._backend, self._device = routes.for_bytes(reports.group, whole.device, pools)
         self._over_gloo = self._device.type == "cpu"
         self._mapping = mapping
         if whole.is_cuda and not self._over_gloo:
@@ -53,7 +106,7 @@ class Relay:
         # The last rank is one piece late for each link, which should be a small part of the whole.
         piece = nbytes // (8 * (len(chain) - 1) * MIN_PIECE) * MIN_PIECE
         self._pieces = whole.split(min(max(piece, MIN_PIECE), MAX_PIECE))
-        # Only where the backend cannot reach the segment.
+        # Pieces pass through these where the backend cannot reach the segment.
         self._stages: list[Tensor] = []
         if self._device != whole.device:
             options: dict[str, Any] = {"device": self._device, "pin_memory": self._over_gloo}
@@ -70,7 +123,7 @@ class Relay:
         if not self._over_gloo:
             self._connect()
         for number in range(count + 2):
-            self._steps.check()
+            self._reports.check()
             if back_to and before is not None and number < count:
                 # NCCL is quicker than one thread can zero pages, so many do them all beforehand.
                 back_to((number + 1 if self._over_gloo else count) * len(self._pieces[0]))
@@ -82,18 +135,14 @@ class Relay:
 
     def abort(self) -> None:
         """Ends whatever is pending, in this rank and its neighbours. The backend is then closed."""
-        if not self._over_gloo:
+        if self._over_gloo:
+            gloo.abort(self._backend, self._neighbours)
+        else:
             self._backend.abort()
-            return
-        # gloo has no abort, but it closes every connection when a receive times out.
-        for peer in {self._before, self._after} - {None}:
-            with contextlib.suppress(RuntimeError):
-                self._backend.recv([_signal()], peer, _UNUSED_TAG).wait(INSTANT)
 
     def _connect(self) -> None:
         """NCCL connects two ranks at their first message. Not in turn, which would take long."""
-        neighbours = [peer for peer in (self._before, self._after) if peer is not None]
-        for peer in reversed(neighbours) if self._position % 2 else neighbours:
+        for peer in self._neighbours[:: -1 if self._position % 2 else 1]:
             self._post(peer, -1, torch.empty(1, dtype=torch.uint8, device=self._device))
             self._finish(peer, -1)
 
@@ -124,8 +173,8 @@ class Relay:
             works.append((backend.send if sending else backend.recv)([buffer], peer, _PIECE_TAG))
             if self._over_gloo:
                 if sending:
-                    works.append(backend.send([_signal()], peer, _SIGNAL_TAG))
-                works.append(backend.recv([_signal()], peer, _SIGNAL_TAG))
+                    works.append(backend.send([blank(1).zero_()], peer, _SIGNAL_TAG))
+                works.append(backend.recv([blank(1).zero_()], peer, _SIGNAL_TAG))
         except RuntimeError as error:
             raise self._lost(peer, error) from None
 
@@ -134,20 +183,16 @@ class Relay:
             for work in reversed(self._pending[peer, number]):
                 # NCCL's `wait` only orders the GPU's streams.
                 while not self._over_gloo and not work.is_completed():
-                    self._steps.check()
+                    self._reports.check()
                     time.sleep(_POLL_SECONDS)
                 work.wait()
             if self._over_gloo and peer == self._before:
-                self._backend.send([_signal()], peer, _SIGNAL_TAG).wait()
+                self._backend.send([blank(1).zero_()], peer, _SIGNAL_TAG).wait()
         except RuntimeError as error:
-            self._steps.check()
+            self._reports.check()
             raise self._lost(peer, error) from None
         del self._pending[peer, number]
 
     def _lost(self, peer: int, error: RuntimeError) -> Exception:
-        kind = Timeout if has_timed_out(error) else PeerDied
-        return kind(f"the connection to {self._steps.titles[peer]} failed: {error}")
-
-
-def _signal() -> Tensor:
-    return torch.zeros(1, dtype=torch.uint8, device="cpu")
+        kind = Timeout if gloo.has_timed_out(error) else PeerDied
+        return kind(f"the connection to {self._reports.titles[peer]} failed: {error}")

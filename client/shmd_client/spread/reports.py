@@ -12,7 +12,6 @@ import math
 import os
 import queue
 import threading
-import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterable
@@ -21,9 +20,10 @@ from typing import Any, Literal, TypeVar
 import torch
 import torch.distributed as dist
 
+from shmd_client.distributed import gloo
 from shmd_client.distributed.group import Group
-from shmd_client.distributed.internode.leaders import NO_TIMEOUT
 from shmd_client.memory import segments
+from shmd_client.process.clock import Deadline
 from shmd_client.spread import routes
 from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import InvalidRequest, PeerDied, ShmdError, Timeout, from_status
@@ -31,7 +31,7 @@ from shmd_protos.units import format_duration
 
 log = logging.getLogger("shmd")
 
-# Within the tags that every backend takes, and far from those that programs use.
+# Every backend takes this tag and the next two, and they are far from those that programs use.
 TAG = (1 << 30) - 7000
 
 _PULSE_SECONDS = 0.2
@@ -47,14 +47,17 @@ Step = Literal["brief", "long", "last"]
 # Has one of the keys "result", "doing" and "failure".
 Report = dict[str, Any]
 
-L = TypeVar("L", bound="Lockstep")
+R = TypeVar("R", bound="Reports")
 
-_latest: "weakref.WeakKeyDictionary[dist.ProcessGroup, weakref.ref[Lockstep]]"
+_latest: "weakref.WeakKeyDictionary[dist.ProcessGroup, weakref.ref[Reports]]"
 _latest = weakref.WeakKeyDictionary()
 
 
-class Lockstep:
-    """Leaving the `with` block ends the last step, or passes an exception to the other ranks."""
+class Reports:
+    """One call's reports.
+
+    Leaving the `with` block ends the last step, or passes an exception to the other ranks.
+    """
 
     _thread: threading.Thread
 
@@ -72,7 +75,7 @@ class Lockstep:
         # What this rank is working on, and what it last heard that another is.
         self.doing: Callable[[], str] = lambda: "working"
         self.heard = "waiting for the other ranks"
-        # Called on another thread once every rank knows of a failure.
+        # This is called on another thread, once every rank knows of a failure.
         self.on_failure: Callable[[], None] | None = None
         self._steps: queue.SimpleQueue[Step] = queue.SimpleQueue()
         self._reports: queue.SimpleQueue[Report] = queue.SimpleQueue()
@@ -81,7 +84,7 @@ class Lockstep:
         self._own_failure: Report | None = None
         self._verdict: Report | None = None
 
-    def __enter__(self: L) -> L:
+    def __enter__(self: R) -> R:
         before = _latest.get(self.group, lambda: None)()
         if before and not before._left:
             raise InvalidRequest(
@@ -91,7 +94,7 @@ class Lockstep:
         # A call that was interrupted may still be telling the others.
         earlier = before._thread if before else None
         self._thread = threading.Thread(
-            target=self._serve, args=(earlier,), name="shmd-lockstep", daemon=True
+            target=self._serve, args=(earlier,), name="shmd-reports", daemon=True
         )
         self._thread.start()
         _latest[self.group] = weakref.ref(self)
@@ -112,13 +115,13 @@ class Lockstep:
         self._begun = True
         self._steps.put(step)
 
-    def gather(self, result: Any, deadline: float = math.inf) -> list[Any]:
+    def gather(self, result: Any, deadline: Deadline | None = None) -> list[Any]:
         """Ends a step with every rank's result. Raises queue.Empty at the deadline."""
         if not self._begun:
             self.begin()
         self._begun = False
         self._reports.put({"result": result})
-        left = min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
+        left = min(deadline.left, threading.TIMEOUT_MAX) if deadline else None
         answer = self._answers.get(timeout=left)
         if "failure" in answer:
             self.check()
@@ -138,7 +141,8 @@ class Lockstep:
         self._reports.put(self._own_failure)
         hurried = isinstance(error, Timeout) or not isinstance(error, Exception)
         self._thread.join(_GRACE_SECONDS if hurried else None)
-        # The verdict is the same error with the rank in it, or else why a connection was lost.
+        # Raise the verdict instead where it says more: it is the same error with this rank's name
+        # in it, or it says why a connection was lost.
         same = self._verdict == self._own_failure and type(error).__module__ == ShmdError.__module__
         if same or (isinstance(error, PeerDied) and not self._has_raised):
             self.check()
@@ -159,7 +163,7 @@ class Lockstep:
 
     def _take_steps(self, backend: Any) -> Report:
         """Returns the last answer."""
-        began = reminded = time.monotonic()
+        call, reminder = Deadline(math.inf), Deadline(segments.REMINDER_SECONDS)
         exchange = self._ask if self.index else self._answer
         # A shmd group receives in Python, so a build that holds the GIL makes the others look late.
         patient = {"last", "long"} if self.index or isinstance(backend, Group) else {"last"}
@@ -172,9 +176,8 @@ class Lockstep:
                 mine = self._own_failure or report or {"doing": self.doing()}
                 answer = exchange(_Wire(backend, step in patient), mine)
                 self.heard = answer.get("doing", self.heard)
-                if not self.index and time.monotonic() > reminded + segments.REMINDER_SECONDS:
-                    reminded = time.monotonic()
-                    waited = format_duration(reminded - began)
+                if not self.index and reminder.expired:
+                    reminder, waited = Deadline(reminder.seconds), format_duration(call.spent)
                     log.warning("%s has taken %s: %s", self.subject, waited, self.heard)
             if step == "last" or "failure" in answer:
                 return answer
@@ -225,7 +228,7 @@ class _Wire:
     """One round's messages. A peer that fails is left out from then on."""
 
     def __init__(self, backend: Any, patient: bool) -> None:
-        self._backend, self._limit = backend, (NO_TIMEOUT,) if patient else ()
+        self._backend, self._limit = backend, (gloo.NO_TIMEOUT,) if patient else ()
         # For each peer that failed, whether it was by timing out.
         self.lost: dict[int, bool] = {}
 
@@ -256,10 +259,5 @@ class _Wire:
             try:
                 work.wait(*self._limit)
             except (RuntimeError, Timeout) as error:
-                self.lost[peer] = has_timed_out(error)
+                self.lost[peer] = gloo.has_timed_out(error)
         return {peer: buffer for peer, buffer in buffers.items() if peer not in self.lost}
-
-
-def has_timed_out(error: Exception) -> bool:
-    """gloo raises one type for a timeout and for a lost peer."""
-    return isinstance(error, Timeout) or "Timed out" in str(error)

@@ -1,1 +1,0 @@
-"""Collectives in a group that spans nodes."""
