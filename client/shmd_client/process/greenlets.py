@@ -8,7 +8,6 @@ Nothing here imports gevent unless the program has.
 
 import contextlib
 import contextvars
-import math
 import select
 import sys
 import threading
@@ -17,10 +16,6 @@ from typing import Any
 
 from shmd_client.process.clock import Deadline
 
-# A wait for shared memory looks again after a tenth of the time that it has lasted, within these.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.02
-# As often as a native wait looks at its peers.
-_CHECK_SECONDS = 0.05
 _EV_READ = 1
 
 _stay_until = contextvars.ContextVar[Deadline | None]("stay_until", default=None)
@@ -60,24 +55,10 @@ def sleep(seconds: float) -> None:
     (sys.modules["gevent"].sleep if _may_switch() else _sleep)(seconds)
 
 
-def wait_until(
-    ready: Callable[[], object], seconds: float = math.inf, check: Callable[[], object] = bool
-) -> bool:
-    """Whether `ready()` came true in time. `check` runs now and then, and at the end of that time.
-
-    This polls, because the hub cannot wait for a futex, and a thread for each waiter would undo
-    what greenlets are for.
-    """
-    deadline, next_check = Deadline(seconds), Deadline(_CHECK_SECONDS)
+def wait_until(ready: Callable[[], object]) -> None:
+    """It polls, so that the thread's other greenlets can make `ready()` true."""
     while not ready():
-        if deadline.expired:
-            check()
-            return False
-        if next_check.expired:
-            check()
-            next_check = Deadline(_CHECK_SECONDS)
-        sleep(min(max(deadline.spent / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE, deadline.left))
-    return True
+        sleep(0.005)
 
 
 @contextlib.contextmanager

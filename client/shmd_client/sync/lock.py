@@ -11,10 +11,10 @@ from typing import Any
 
 from shmd_client import native
 from shmd_client.link.presence import Presence
+from shmd_client.memory import waits
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.process.clock import Deadline
 from shmd_client.process.interrupts import is_interrupting
-from shmd_client.sync import cooperative
 from shmd_client.sync.primitive import Primitive, describe
 from shmd_protos.errors import InvalidRequest, NotFound, PeerDied, Timeout
 
@@ -177,7 +177,7 @@ class Lock(Primitive):
                 raise _OwnerDied
 
         def is_released(within: float) -> bool:
-            return cooperative.wait_while(word, owner, word + _WAKEUP, within, check)
+            return waits.wait_while(word, owner, word + _WAKEUP, within, check)
 
         while not self._take(mapping, 0, attempt):
             if not (owner := native.core.load(word)):

@@ -1,1 +1,0 @@
-from shmd_client.memory.waits import wait_while as wait_while
