@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from shmd.cli import output
 from shmd_client.checkpoints import disk, parts
 from shmd_client.checkpoints.parts import Part
+from shmd_protos.names import GUARD_KIND
 from shmd_protos.units import format_size
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -42,9 +42,7 @@ def steps_among(entries: Iterable[pb.Entry]) -> list[Step]:
             step.labels.append(entry)
             step.nbytes += part.nbytes
     for step in steps.values():
-        # Root does not open a path that another user has named.
-        own = step.labels[0].uid == os.geteuid() or os.geteuid()
-        step.on_disk = _on_disk(step.part) if own else "unknown"
+        step.on_disk = _on_disk(step.part) if parts.is_own(step.labels[0]) else "unknown"
     return [steps[key] for key in sorted(steps)]
 
 
@@ -58,17 +56,18 @@ def segments_of(steps: Iterable[Step], entries: Iterable[pb.Entry]) -> set[int]:
 
 
 def unwritten_among(entries: Collection[pb.Entry]) -> set[int]:
-    """The ids of the guards, labels and images of parts that are still to be written."""
+    """The ids of the labels, images and 0.3.0's guards of parts that are still to be written."""
     guards = {
         (entry.uid, entry.segment.name): entry.segment.id
         for entry in entries
-        if entry.segment.spec.kind == parts.GUARD and not entry.removed
+        if entry.segment.spec.kind == GUARD_KIND and not entry.removed
     }
     ids = set(guards.values())
-    for entry in entries if guards else ():
-        # Also a label that was removed, since its guard keeps it all the same.
-        part = parts.described_by(entry.segment.spec)
-        if part and (entry.uid, f"{entry.segment.name}/unwritten") in guards:
+    for entry in entries:
+        # A guard keeps even a label that was removed.
+        guarded = (entry.uid, f"{entry.segment.name}/unwritten") in guards
+        protected = entry.unevictable and not entry.removed
+        if (guarded or protected) and (part := parts.described_by(entry.segment.spec)):
             ids |= {entry.segment.id, part.segment}
     return ids
 
@@ -77,7 +76,7 @@ def _on_disk(part: Part) -> str:
     try:
         if part.run and disk.Folder(part.folder).run() != part.run:
             return "deleted"
-        if part.persist and os.path.exists(disk.staging_of(part)):
+        if disk.is_staged(part):
             return "pending"
         return "yes" if disk.is_committed(part) else "no"
     except (OSError, ValueError):

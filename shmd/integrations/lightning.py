@@ -7,7 +7,6 @@ The wrappers do nothing for a Trainer that lacks this plug-in.
 
 import contextlib
 import functools
-import importlib
 import importlib.util
 import os
 import sys
@@ -18,6 +17,7 @@ from shmd_client.checkpoints.steps import MAX_HISTORY
 from shmd_client.client import Client
 from shmd_client.memory import arguments
 from shmd_client.memory.arguments import parse_count
+from shmd_client.torch_glue import patches
 from shmd_protos.errors import NotFound
 
 __all__ = ["CheckpointIO"]
@@ -27,14 +27,26 @@ _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 if TYPE_CHECKING:
     _Base = Any
+elif "lightning.pytorch" in sys.modules or (
+    "pytorch_lightning" not in sys.modules and importlib.util.find_spec("lightning")
+):
+    from lightning.pytorch.plugins import TorchCheckpointIO as _Base
 else:
-    _package = next((name for name in _PACKAGES if name in sys.modules), None)
-    _package = _package or _PACKAGES[importlib.util.find_spec("lightning") is None]
-    _Base = importlib.import_module(f"{_package}.plugins").TorchCheckpointIO
+    from pytorch_lightning.plugins import TorchCheckpointIO as _Base
 
 
 class CheckpointIO(_Base):  # type: ignore[misc]
-    """`history` files stay in memory, for `keep` seconds after the job's end."""
+    """A plug-in for the Trainer of `lightning` or `pytorch_lightning`.
+
+    Each checkpoint is copied to shared memory, and another process writes an ordinary `.ckpt` at
+    the path that Lightning chose. URLs go to Lightning's own code. Making the plug-in finishes the
+    writes that this user's dead jobs left on the node.
+
+    Args:
+        history: How many files stay in memory, from 1 to 1,000.
+        keep: Seconds that they stay there after the job's end. None is 0, and "forever" has no end.
+        client: The `Client` whose daemon and timeout are used. By default a new one.
+    """
 
     def __init__(
         self, *, history: int = 2, keep: float | str | None = 3600, client: Client | None = None
@@ -45,17 +57,20 @@ class CheckpointIO(_Base):  # type: ignore[misc]
         self._options: dict[str, Any] = {"history": history, "keep": keep, "client": client}
         self._files = Files(client._link, history, keep, client.timeout)
         self._at_once = False
-        # One that has saved since it began to run. Every rank knows it, though only one writes.
+        # The running Trainer, once it has saved. Every rank notes it, though only one writes.
         self._trainer: Any = None
-        for package in _PACKAGES:
-            if package in sys.modules:
-                _join(package)
+        for package in filter(sys.modules.get, _PACKAGES):
+            _patch(package)
         # Lightning looks for ckpt_path="last" on disk, before it first calls a plug-in.
         self._files.finish_earlier_jobs()
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
+        """Return once it is in memory, or on disk if something needs the file at once.
+
+        Raises `OutOfMemory` if the pool is full, and `CheckpointError` if a write has failed.
+        """
         if _is_remote(path) or storage_options is not None:
             super().save_checkpoint(checkpoint, path, storage_options)
             return
@@ -66,22 +81,29 @@ class CheckpointIO(_Base):  # type: ignore[misc]
     def load_checkpoint(
         self, path: Any, map_location: Any = lambda storage, _: storage, **options: Any
     ) -> Any:
+        """As `torch.load`. It reads from memory, unless the file has been deleted or replaced."""
         if not _is_remote(path):
             with contextlib.suppress(NotFound):
                 return self._files.load(os.fspath(path), map_location=map_location, **options)
         return super().load_checkpoint(path, map_location, **options)
 
     def remove_checkpoint(self, path: Any) -> None:
+        """Delete the file, once every checkpoint that was saved before this call is on disk."""
         if _is_remote(path) or (os.path.isdir(path) and not os.path.islink(path)):
             super().remove_checkpoint(path)
         else:
             self._files.remove(os.fspath(path))
 
     def wait(self, timeout: float | None = None) -> None:
-        """Until every checkpoint is on disk. `fit` does this before it returns."""
+        """Wait until every checkpoint is on disk. `fit` does this before it returns.
+
+        Raises `Timeout` after `timeout` seconds, by default the client's, and `CheckpointError` if
+        a write has failed.
+        """
         self._files.wait(None if timeout is None else arguments.parse_timeout(timeout))
 
     def teardown(self) -> None:
+        """Wait for the disk, and let go of the memory. Lightning calls this as `fit` ends."""
         trainer, self._trainer = self._trainer, None
         self._files.close()
         # The other ranks may open the files next. After an exception, they might never come.
@@ -113,9 +135,9 @@ def _is_needed_at_once(trainer: Any, path: str) -> bool:
         trainer.state.status != "running"
         # The job is about to be requeued.
         or name.startswith("hpc_ckpt_")
-        # Until there is one, a job on another node would start again from step 0.
+        # Until there is a last.ckpt, a job on another node would start again from step 0.
         or (name.startswith(last) and not os.path.exists(path))
-        # So it would if last.ckpt were a link to a file that is not there yet.
+        # Such a job would also start again if last.ckpt were a link to a missing file.
         or any(getattr(callback, "save_last", None) == "link" for callback in callbacks)
         # These loggers upload it.
         or any(getattr(logger, "_log_model", None) in ("all", True) for logger in trainer.loggers)
@@ -124,27 +146,28 @@ def _is_needed_at_once(trainer: Any, path: str) -> bool:
 
 
 @functools.cache
-def _join(package: str) -> None:
-    lightning = importlib.import_module(package)
-    importlib.import_module(f"{package}.plugins").CheckpointIO.register(CheckpointIO)
-    trainers, callbacks = lightning.Trainer, lightning.callbacks.ModelCheckpoint
-    their_save, their_exists = trainers.save_checkpoint, callbacks.file_exists
+def _patch(package: str) -> None:
+    def saving(theirs: Any) -> Any:
+        def save_checkpoint(self: Any, filepath: Any, *args: Any, **options: Any) -> Any:
+            with contextlib.ExitStack() as stack:
+                if plugin := _plugin_of(self):
+                    stack.callback(setattr, plugin, "_at_once", False)
+                    plugin._at_once = _is_needed_at_once(self, str(filepath))
+                    if self.state.status == "running":
+                        plugin._trainer = self
+                return theirs(self, filepath, *args, **options)
 
-    @functools.wraps(their_save)
-    def save_checkpoint(self: Any, filepath: Any, *args: Any, **options: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            if plugin := _plugin_of(self):
-                stack.callback(setattr, plugin, "_at_once", False)
-                plugin._at_once = _is_needed_at_once(self, str(filepath))
-                if self.state.status == "running":
-                    plugin._trainer = self
-            return their_save(self, filepath, *args, **options)
+        return save_checkpoint
 
-    @functools.wraps(their_exists)
-    def file_exists(self: Any, filepath: Any, trainer: Any) -> Any:
-        """By this, ModelCheckpoint chooses between name.ckpt and name-v1.ckpt."""
-        if (plugin := _plugin_of(trainer)) and not _is_remote(filepath):
-            plugin._files.settle(os.fspath(filepath))
-        return their_exists(self, filepath, trainer)
+    def looking(theirs: Any) -> Any:
+        def file_exists(self: Any, filepath: Any, trainer: Any) -> Any:
+            # By this, ModelCheckpoint chooses between name.ckpt and name-v1.ckpt.
+            if (plugin := _plugin_of(trainer)) and not _is_remote(filepath):
+                plugin._files.settle(os.fspath(filepath))
+            return theirs(self, filepath, trainer)
 
-    trainers.save_checkpoint, callbacks.file_exists = save_checkpoint, file_exists
+        return file_exists
+
+    sys.modules[package].plugins.CheckpointIO.register(CheckpointIO)
+    patches.wrap(f"{package}.Trainer.save_checkpoint", saving)
+    patches.wrap(f"{package}.callbacks.ModelCheckpoint.file_exists", looking)

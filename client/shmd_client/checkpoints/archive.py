@@ -1,80 +1,105 @@
-"""Lays out the zip archive of `torch.save`, with gaps for the storages' bytes.
+"""Has `torch.save` lay out its zip archive, with gaps in place of the storages' bytes.
 
-torch cannot do this for us: it would copy and checksum every byte while training waits. Here the
-trainer copies each storage straight into its gap, and the writer fills in the checksums.
+A plain `torch.save` would copy and checksum every byte while training waits. Here the trainer
+copies each storage straight into its gap, and the writer fills in the checksums.
 """
 
-import struct
-import sys
-import zlib
-from collections.abc import Sequence
-from typing import NamedTuple
+import contextlib
+import functools
+import io
+import itertools
+import pickle
+import re
+import types
+from typing import Any, NamedTuple
 
-# torch puts every record at a multiple of this, so that a mapped file's tensors are aligned.
-ALIGNMENT = 64
-# A row of the table that follows an image: where an archive starts, and one of its gaps.
-ROW = struct.Struct("=5q")
+import torch
+from torch import serialization
 
-# Sizes and offsets always go in zip64's extra field, and this stands in their usual places.
-_SEE_ZIP64 = 0xFFFFFFFF
-_ZIP64_VERSION, _JANUARY_1980 = 45, 0x21
-_LOCAL = struct.Struct("<4s5H3L2H")
-_CENTRAL = struct.Struct("<4s6H3L5H2L")
-_LOCAL_CHECKSUM, _CENTRAL_CHECKSUM = 14, 16
+from shmd_client.torch_glue import private as torch_private
+from shmd_client.torch_glue.tensors import tensor_over
+from shmd_protos.errors import ShmdError
 
-
-class Gap(NamedTuple):
-    offset: int
-    length: int
-    # The two places for the CRC-32 of what is put in the gap.
-    local_checksum: int
-    central_checksum: int
+# A record's CRC-32 is in two places: after this signature, which follows its bytes, and in its
+# entry in the directory at the archive's end. The groups are that CRC and the storage's key.
+_TRAILER = b"PK\7\x08"
+_STORAGE_ENTRY = re.compile(rb"PK\x01\x02.{12}(.{4}).{26}archive/data/(\d+)", re.DOTALL)
 
 
 class Archive(NamedTuple):
     size: int
     # All but the gaps, as offsets and what goes there.
     frames: list[tuple[int, bytes]]
-    gaps: list[Gap]
+    # Each gap's offset and length, and the offsets of its two checksums.
+    gaps: list[tuple[int, int, int, int]]
 
 
-def lay_out(pickled: bytes, storages: Sequence[int], root: str = "archive") -> Archive:
-    """`storages` are the sizes of those that the pickle calls "0", "1" and so on."""
-    records: list[tuple[str, bytes | int]] = [
-        ("data.pkl", pickled),
-        ("byteorder", sys.byteorder.encode()),
-        ("version", b"3\n"),
-        *((f"data/{key}", size) for key, size in enumerate(storages)),
-    ]
-    frames, gaps = [], []
-    start, frame, directory = 0, bytearray(), bytearray()
-    for leaf, content in records:
-        name, header = f"{root}/{leaf}".encode(), start + len(frame)
-        size, crc = (
-            (content, 0) if isinstance(content, int) else (len(content), zlib.crc32(content))
-        )
-        common = (_ZIP64_VERSION, 0, 0, 0, _JANUARY_1980, crc, _SEE_ZIP64, _SEE_ZIP64, len(name))
-        extra = struct.pack("<2H2Q", 1, 16, size, size)
-        padding = -(header + _LOCAL.size + len(name) + len(extra) + 4) % ALIGNMENT
-        extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
-        frame += _LOCAL.pack(b"PK\3\4", *common, len(extra)) + name + extra
-        if isinstance(content, int):
-            frames.append((start, bytes(frame)))
-            offset = start + len(frame)
-            gaps.append((offset, size, header + _LOCAL_CHECKSUM, len(directory)))
-            start, frame = offset + size, bytearray()
-        else:
-            frame += content
-        extra = struct.pack("<2H3Q", 1, 24, size, size, header)
-        directory += _CENTRAL.pack(b"PK\1\2", _ZIP64_VERSION, *common, 28, 0, 0, 0, 0, _SEE_ZIP64)
-        directory += name + extra
+def of_object(obj: object, comment: bytes = b"") -> tuple[Archive, list[Any], object]:
+    """Also returns the storage for each gap, and what must be kept until those are copied."""
+    file: Any = _Frames()
+    job = types.SimpleNamespace(obj=obj)  # `torch.save` only passes it to `_Pickler.dump`
+    with contextlib.ExitStack() as job.undo:
+        job.undo.callback(serialization.set_crc32_options, serialization.get_crc32_options())
+        serialization.set_crc32_options(True)  # or only the gaps would get checksums
+        torch.save(job, file, types.SimpleNamespace(__name__="pickle", Pickler=_Pickler))
+    pickler = job.pickler
+    start, tail = file.frames[-1]
+    tail[-2:] = len(comment).to_bytes(2, "little") + comment
+    # With no gaps the pickle is in the tail too, and it may have another archive in it.
+    entries = _STORAGE_ENTRY.finditer(tail) if start else ()
+    stored = [(pickler.storages[entry[2].decode()], start + entry.start(1)) for entry in entries]
+    stored = [(storage, checksum) for storage, checksum in stored if storage.nbytes()]
+    gaps, pairs = [], itertools.pairwise(file.frames)
+    for (storage, checksum), ((offset, frame), (end, after)) in zip(stored, pairs, strict=True):
+        offset += len(frame)
+        if end - offset != storage.nbytes() or not after.startswith(_TRAILER):
+            raise ShmdError(f"torch {torch.__version__} lays out files in a new way. Upgrade shmd.")
+        gaps.append((offset, end - offset, end + len(_TRAILER), checksum))
+    frames = [(offset, bytes(frame)) for offset, frame in file.frames]
+    return Archive(start + len(tail), frames, gaps), [storage for storage, _ in stored], pickler
 
-    central, count = start + len(frame), len(records)
-    frame += directory
-    frame += struct.pack("<4sQ2H2L", b"PK\6\6", 44, _ZIP64_VERSION, _ZIP64_VERSION, 0, 0)
-    frame += struct.pack("<4Q", count, count, len(directory), central)
-    frame += struct.pack("<4sLQL", b"PK\6\7", 0, central + len(directory), 1)
-    frame += struct.pack("<4s4H2LH", b"PK\5\6", 0, 0, 0xFFFF, 0xFFFF, _SEE_ZIP64, _SEE_ZIP64, 0)
-    frames.append((start, bytes(frame)))
-    placed = [Gap(*gap[:3], central + gap[3] + _CENTRAL_CHECKSUM) for gap in gaps]
-    return Archive(start + len(frame), frames, placed)
+
+@functools.lru_cache(maxsize=4096)
+def of_dense(dtype: torch.dtype, shape: torch.Size) -> Archive:
+    """That of any contiguous tensor on the CPU. An empty one has no gap."""
+    storage = torch.UntypedStorage(shape.numel() * dtype.itemsize, device="cpu")  # never touched
+    return of_object(tensor_over(storage, dtype, shape))[0]
+
+
+class _Frames(io.RawIOBase):
+    """The file for `torch.save`, which seeks only to skip a storage."""
+
+    def __init__(self) -> None:
+        self.frames = [(0, bytearray())]
+
+    def write(self, data: Any) -> int:
+        self.frames[-1][1].extend(data)
+        return len(data)
+
+    def seek(self, length: int, whence: int = io.SEEK_CUR) -> int:
+        start, frame = self.frames[-1]
+        self.frames.append((start + len(frame) + length, bytearray()))
+        return self.frames[-1][0]
+
+
+class _Pickler(pickle.Pickler):
+    """Notes the storages. Its memo holds the temporaries of pickling, which may own their bytes."""
+
+    def __init_subclass__(cls: Any) -> None:
+        """`torch.save` puts its `persistent_id` in a subclass. Ours is to come first."""
+        cls.torchs_id, cls.persistent_id = cls.persistent_id, _Pickler.persistent_id
+
+    def persistent_id(self: Any, obj: Any) -> object:
+        if not isinstance(obj, (torch.TypedStorage, torch.UntypedStorage)):
+            return None
+        _, _, key, _, _ = reference = self.torchs_id(obj)
+        storage = torch_private.untyped(obj) if isinstance(obj, torch.TypedStorage) else obj
+        self.storages[key] = storage
+        return reference
+
+    def dump(self: Any, job: Any) -> None:
+        job.pickler, self.storages = self, dict[str, torch.UntypedStorage]()
+        super().dump(job.obj)
+        del type(self).torchs_id  # it holds the storages, and a class lasts until a collection
+        # Only now: under skip_data, torch refuses to pickle quantised and nested tensors.
+        job.undo.enter_context(serialization.skip_data())

@@ -31,7 +31,12 @@ _STAMP, _STAMP_BYTES = b"\nshmd ", 256
 
 
 class CheckpointError(ShmdError, OSError):
-    """A checkpoint cannot be written, or what is on disk is damaged or is no checkpoint."""
+    """A checkpoint cannot be written, or what is on disk is damaged or is no checkpoint.
+
+    It is an `OSError`, whose `errno` is the file system's if that was the cause. After a failed
+    write the step stays in memory, and the next call tries again. After a failed load the state is
+    as it was.
+    """
 
 
 class Save(NamedTuple):
@@ -78,7 +83,7 @@ def stamped(metadata: bytes, save: Save) -> bytes:
 
 
 def ending(save: str) -> bytes:
-    """Of each rank's file. Another save's has the same layout, and sound checksums of its own."""
+    """Ends each file of data. Checksums alone would not tell it from another save's file."""
     return b"%b%b\n" % (_STAMP, save.encode())
 
 
@@ -108,6 +113,11 @@ def _tail_of(path: str) -> bytes:
         return b""
 
 
+def _id_at_end(path: str) -> str:
+    found = re.search(ending("([0-9a-f]{24})") + rb"\Z", _tail_of(path))
+    return found[1].decode() if found else ""
+
+
 def sync(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -117,6 +127,11 @@ def sync(path: str) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def delete(path: str) -> None:
+    with explained(f"delete {path}"), contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
 
 
 def _names_in(path: str) -> list[str]:
@@ -133,29 +148,37 @@ def staging_of(part: Part) -> str:
     return os.path.join(part.folder, f"shmd-{part.save}.partial")
 
 
+def target_of(part: Part) -> str:
+    return Folder(part.folder).step(part.step) if part.run else os.path.join(part.folder, part.file)
+
+
+def is_staged(part: Part) -> bool:
+    return os.path.exists(staging_of(part))
+
+
 def is_committed(part: Part) -> bool:
     if part.run:
         return Folder(part.folder).save_of(part.step) == Save.of(part)
     with contextlib.suppress(OSError):
-        return save_at(os.path.join(part.folder, part.file)) == part.save
+        return save_at(target_of(part)) == part.save
     return False
 
 
 def save_at(path: str) -> str:
     """The id of a file that stands alone, or nothing. Another program's gets one by its time."""
     try:
+        # 0.3.0 made the id the name of the archive's folder.
         with contextlib.suppress(PermissionError), open(path, "rb") as file:
             if root := re.search(rb"([0-9a-f]{24})/data\.pkl", file.read(64)):
                 return root[1].decode()
-        return f"{max(os.stat(path).st_mtime_ns, 0):016x}"
+        return _id_at_end(path) or f"{max(os.stat(path).st_mtime_ns, 0):016x}"
     except FileNotFoundError:
         return ""
 
 
 def is_due(part: Part) -> bool:
-    """For a file that stands alone. Its job may have died, and gone further on another node."""
-    path = os.path.join(part.folder, part.file)
-    return os.path.exists(staging_of(part)) and save_at(path) < part.save
+    """Whether a file that stands alone is to be written. Its job may have gone on elsewhere."""
+    return is_staged(part) and save_at(target_of(part)) < part.save
 
 
 class Folder:
@@ -210,7 +233,9 @@ class Folder:
         saves: list[Save] = []
         newest = ""
         for step in self.steps():
-            saves.append(self.save_of(step) or Save(self._id_in_data(step) or newest, step, 0))
+            # A step's data gives its place in time even if its metadata is damaged.
+            data = os.path.join(self.step(step), file_of(0))
+            saves.append(self.save_of(step) or Save(_id_at_end(data) or newest, step, 0))
             newest = max(newest, saves[-1].id)
         return saves
 
@@ -260,17 +285,13 @@ class Folder:
             os.rename(path, f"{path}.discarded")
         shutil.rmtree(f"{path}.discarded", ignore_errors=True)
 
-    def sweep(self) -> None:
-        """Finish what a process that was killed in `discard` began."""
+    def commit_all(self) -> None:
+        """Finish what processes that were killed in `discard` or `commit` began."""
         for name in _names_in(self._run):
             if name.endswith(".discarded"):
                 shutil.rmtree(os.path.join(self._run, name), ignore_errors=True)
-
-    def _id_in_data(self, step: int) -> str:
-        """It gives a step's place in time though its metadata is damaged."""
-        tail = _tail_of(os.path.join(self.step(step), file_of(0)))
-        found = re.search(ending("([0-9a-f]{24})") + rb"\Z", tail)
-        return found[1].decode() if found else ""
+        for save in self.staged():
+            self.commit(save)
 
     def _check_replaceable(self, step: int) -> None:
         """Saving a step again replaces a checkpoint, but nothing else of the user's."""

@@ -6,22 +6,23 @@ import itertools
 import logging
 import os
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from shmd_client.checkpoints import disk, parts, store
+from shmd_client.checkpoints import disk, parts
+from shmd_client.checkpoints.call_lock import CallLock
 from shmd_client.checkpoints.image import Image, Window
 from shmd_client.checkpoints.parts import Part
-from shmd_client.checkpoints.store import Store
-from shmd_client.checkpoints.turns import Turns
+from shmd_client.checkpoints.store import Store, open_images
 from shmd_client.link.link import Link
 from shmd_client.process.tracebacks import releasing_on_failure
 from shmd_protos.errors import NotFound, ShmdError
 
 log = logging.getLogger("shmd")
 
-# A file that no part on this node is for, and that nobody has written to for so long, is litter.
+# A staged file that no part on this node is for, and that is untouched for so long, is deleted.
 _ABANDONED_SECONDS = 3600
 
 
@@ -30,114 +31,103 @@ class Files:
 
     def __init__(self, link: Link, history: int, keep: float, timeout: float) -> None:
         self._link, self._history, self._keep, self._timeout = link, history, keep, timeout
-        self._store, self._turns = Store(link, keep, timeout), Turns()
+        self._store, self._lock = Store(link, keep, timeout), CallLock()
         self._swept: set[str] = set()
 
     def finish_earlier_jobs(self) -> None:
         """Write whatever files this user has waiting on this node, in whichever folder."""
-        # A job that cannot see a part's folder, as in another container, takes away its guard.
-        unwritten = [
-            part
-            for part, guarded in parts.find(self._link).items()
-            if not part.run and (guarded or os.path.exists(disk.staging_of(part)))
-        ]
-        unwritten.sort(key=lambda part: part.folder)
-        for _, found in itertools.groupby(unwritten, lambda part: part.folder):
-            helper = Store(self._link, 0, self._timeout)
+        # A job that cannot see a part's folder, as in another container, lifts its protection.
+        found = parts.find(self._link)
+        waiting = [part for part in found if not part.run and (found[part] or disk.is_staged(part))]
+        waiting.sort(key=lambda part: part.folder)
+        for _, in_folder in itertools.groupby(waiting, lambda part: part.folder):
+            store = Store(self._link, 0, self._timeout)
             try:
-                helper.adopt(dict.fromkeys(found, True))
-                helper.wait(helper.pending)
+                store.adopt(dict.fromkeys(in_folder, True))
+                store.queue.wait()
             except ShmdError as error:  # it may well be another run's
                 log.warning("%s", error)
 
     @releasing_on_failure
     def save(self, obj: object, path: str) -> None:
         folder, name = _split(path)
-        with self._turns.take():
-            self._own_store().check()
-            found = self._in_memory(folder)
-            self._store.adopt(found)
-            older = sorted({*found, *self._store.own})
-            self._store.make_room(older[: -self._history])
+        with self._call() as store:
+            store.queue.check()
+            store.adopt(found := self._in_memory(folder))
+            older = sorted({*found, *store.own})
+            store.make_room(older[: -self._history])
             with disk.explained(f"write {path}"):
                 there = disk.save_at(os.path.join(folder, name))
             part = Part(parts.new_save(max([there, *(old.save for old in older)])), folder, name)
             image = Image()
-            image.add_object(obj, root=part.save)
+            image.add_object(obj, disk.ending(part.save))
             with disk.explained(f"write {path}"):
                 os.makedirs(folder, exist_ok=True)
                 self._sweep(folder, older)
                 open(disk.staging_of(part), "x").close()
             try:
-                part = self._store.put(part, image, path)
+                part = store.put(part, image)
             except BaseException:
-                os.unlink(disk.staging_of(part))
+                disk.delete(disk.staging_of(part))
                 raise
-            self._store.submit(part)
-            staying = [*older[-self._history :], part]
-            self._store.drop_written(staying[: -self._history])
+            store.drop_written([*older[-self._history :], part][: -self._history])
 
     @releasing_on_failure
     def load(self, path: str, **options: Any) -> Any:
         """From memory, or it raises NotFound."""
         folder, name = os.path.split(parts.real_path(path))
-        with self._turns.take():
+        with self._call() as store:
             newest = [part for part in self._in_memory(folder) if part.file == name][-1:]
-            if any(isinstance(job, str) for job in self._jobs_for(path)[-1:]):
+            if (jobs := self._jobs_for(path)) and not jobs[-1].save:
                 newest = []  # it is about to be deleted
-            for part, mapping in store.open_images(self._link, folder, newest).items():
+            for part, mapping in open_images(self._link, folder, newest).items():
                 # Otherwise the file has been deleted, or another put in its place.
                 if disk.is_due(part) or disk.is_committed(part):
                     window: Any = Window(mapping.whole().data[: part.nbytes])
                     return torch.load(window, **options)
-            self._store.wait(self._jobs_for(path))
+            store.queue.wait(jobs)
         raise NotFound(f"{path} is not in memory")
 
     def remove(self, path: str) -> None:
         folder, name = _split(path)
-        with self._turns.take():
+        with self._call() as store:
             copies = [part for part in self._in_memory(folder) if part.file == name]
-            self._store.adopt({p: True for p in copies if os.path.exists(disk.staging_of(p))})
-            self._store.drop_written(copies)
-            if self._store.pending:
-                self._store.submit(os.path.join(folder, name))
+            store.adopt(dict.fromkeys(filter(disk.is_staged, copies), True))
+            store.drop_written(copies)
+            if store.queue.pending:
+                store.queue.add(Part("", folder, name))
             else:
-                with disk.explained(f"delete {path}"), contextlib.suppress(FileNotFoundError):
-                    os.unlink(os.path.join(folder, name))
+                disk.delete(path)
 
     def settle(self, path: str) -> None:
         """Wait until whether the file exists is as it will be once the queue is done."""
-        with self._turns.take():
+        with self._call() as store:
             jobs = self._jobs_for(path)
-            removed = any(isinstance(job, str) for job in jobs)
-            if jobs and (removed or not os.path.exists(path)):
-                self._store.wait(jobs)
+            if jobs and not (os.path.exists(path) and all(job.save for job in jobs)):
+                store.queue.wait(jobs)
 
     def wait(self, timeout: float | None = None) -> None:
-        with self._turns.take():
-            self._own_store().wait(self._store.pending, timeout)
+        with self._call() as store:
+            store.queue.wait(timeout=timeout)
 
     def close(self) -> None:
         """Wait, and then let go of the memory and the writer. It can be used again."""
         self.wait()
         self._store = Store(self._link, self._keep, self._timeout)
 
-    def _own_store(self) -> Store:
-        if self._store.pid != os.getpid():
-            self._store = Store(self._link, self._keep, self._timeout)
-        return self._store
+    @contextlib.contextmanager
+    def _call(self) -> Iterator[Store]:
+        if self._store.pid != os.getpid():  # the parts and the writer are our parent's
+            self._store, self._lock = Store(self._link, self._keep, self._timeout), CallLock()
+        with self._lock.held():
+            yield self._store
 
     def _in_memory(self, folder: str) -> dict[Part, bool]:
-        found = self._own_store().find(folder)
-        return {part: guarded for part, guarded in found.items() if not part.run}
+        return {part: marked for part, marked in self._store.find(folder).items() if not part.run}
 
-    def _jobs_for(self, path: str) -> list[Part | str]:
+    def _jobs_for(self, path: str) -> list[Part]:
         place = _split(path)
-        return [
-            job
-            for job in self._own_store().pending
-            if place == (os.path.split(job) if isinstance(job, str) else (job.folder, job.file))
-        ]
+        return [job for job in self._store.queue.pending if (job.folder, job.file) == place]
 
     def _sweep(self, folder: str, known: list[Part]) -> None:
         if folder not in self._swept:

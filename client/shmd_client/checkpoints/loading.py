@@ -1,8 +1,8 @@
 """dcp's StorageReader. It takes each file from this node's memory, from disk, or from a peer."""
 
 import contextlib
-import functools
 import io
+import logging
 import os
 import pickle
 import zipfile
@@ -19,16 +19,18 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
-from shmd_client.checkpoints import archive, disk, image, store
-from shmd_client.checkpoints.catalog import Whole
-from shmd_client.checkpoints.disk import Folder, Save
+from shmd_client.checkpoints import disk, image, store
+from shmd_client.checkpoints.disk import Save
 from shmd_client.checkpoints.fitting import Fit
-from shmd_client.checkpoints.group import Ranks
 from shmd_client.checkpoints.parts import Part
-from shmd_client.link.link import Link
+from shmd_client.checkpoints.ranks import Ranks
+from shmd_client.checkpoints.run import Placement, Run
+from shmd_client.memory import copying
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.process import address_space
 from shmd_protos.errors import InvalidRequest, NotFound, ShmdError
+
+log = logging.getLogger("shmd")
 
 
 class Vanished(NotFound):
@@ -38,17 +40,11 @@ class Vanished(NotFound):
 class Source:
     """The files of one save, as this rank can reach them."""
 
-    def __init__(
-        self, link: Link, folder: Folder, save: Save, found: Iterable[Part], names: set[str]
-    ) -> None:
-        """`found` is what this node had in memory, and `names` are the files that are wanted."""
-        self._folder, self._save = folder, save
-        self.path = folder.step(save.step)
-        wanted = [p for p in found if Save.of(p) == save and p.file in names]
-        self._images = {
-            part.file: (part, mapping)
-            for part, mapping in store.open_images(link, folder.path, wanted).items()
-        }
+    def __init__(self, run: Run, save: Save, wanted: Iterable[Part] = ()) -> None:
+        """Those of the `wanted` parts that are still in memory are read from there."""
+        self._folder, self._save, self.path = run.folder, save, run.folder.step(save.step)
+        opened = store.open_images(run.store.link, run.folder.path, wanted)
+        self._images = {part.file: (part, mapping) for part, mapping in opened.items()}
         self._gaps: dict[str, dict[int, int]] = {}
         self._files: dict[str, memoryview] = {}
 
@@ -69,6 +65,10 @@ class Source:
             self._files[name] = memoryview(mapped)
         return self._files[name]
 
+    def metadata(self) -> bytes:
+        with _as_damage(self.path, disk.METADATA):
+            return bytes(self.content(disk.METADATA))
+
     def item(self, place: Any) -> memoryview:
         found = self.content(place.relative_path)[place.offset : place.offset + place.length]
         if len(found) != place.length:
@@ -81,8 +81,7 @@ class Source:
             return None
         part, mapping = self._images[name]
         if name not in self._gaps:
-            table = mapping.whole().data[part.nbytes : part.nbytes + part.rows * archive.ROW.size]
-            self._gaps[name] = {row[0]: row[1] for row in archive.ROW.iter_unpack(table)}
+            self._gaps[name] = {row[0]: row[1] for row in part.table(mapping.whole().data)}
         offset = self._gaps[name].get(place.offset)
         return None if offset is None else (mapping, offset)
 
@@ -102,7 +101,7 @@ class Source:
 
 
 @contextlib.contextmanager
-def _blaming(path: str, name: str) -> Iterator[None]:
+def _as_damage(path: str, name: str) -> Iterator[None]:
     """Parsers raise all kinds of things at bytes that make no sense."""
     try:
         with disk.explained(f"read {os.path.join(path, name)}"):
@@ -115,49 +114,44 @@ def _blaming(path: str, name: str) -> Iterator[None]:
 
 def _parse(content: bytes, path: str) -> dcp.Metadata:
     disk.check_stamp(content, path)
-    with _blaming(path, disk.METADATA):
+    with _as_damage(path, disk.METADATA):
         metadata = pickle.loads(content)
         if not isinstance(metadata, dcp.Metadata) or not isinstance(metadata.storage_data, dict):
             raise TypeError(f"it holds a {type(metadata).__name__}")
     return metadata
 
 
-def _check_sizes(source: Source, metadata: dcp.Metadata) -> None:
-    last = {}
-    for place in sorted(metadata.storage_data.values(), key=lambda place: place.offset):
-        last[place.relative_path] = place
-    for name, place in last.items():
-        with _blaming(source.path, name):
-            source.item(place)
-
-
-def check_on_disk(link: Link, folder: Folder, save: Save) -> None:
-    """Raises if a file is missing or short. It does not read the tensors."""
-    source = Source(link, folder, save, (), set())
-    with _blaming(source.path, disk.METADATA):
-        _check_sizes(source, _parse(bytes(source.content(disk.METADATA)), source.path))
+def is_sound(run: Run, save: Save) -> bool:
+    """Whether a save on disk has all its files, at their full length. It reads no tensor."""
+    source = Source(run, save)
+    try:
+        places = _parse(source.metadata(), source.path).storage_data.values()
+        last = {place.relative_path: place for place in sorted(places, key=lambda p: p.offset)}
+        for name, place in last.items():
+            with _as_damage(source.path, name):
+                source.item(place)
+    except Vanished:
+        return False
+    except disk.CheckpointError as error:
+        log.warning("%s", error)
+        return False
+    return True
 
 
 class StepReader(dcp.StorageReader):
     """It checks all that a rank is to read as it plans, so that damage stops every rank in time."""
 
-    def __init__(
-        self, link: Link, folder: Folder, whole: Whole, found: Iterable[Part], ranks: Ranks
-    ) -> None:
-        """Collective."""
-        self._sources = functools.partial(Source, link, folder, whole.save, list(found))
-        self._whole, self._ranks = whole, ranks
-        self.path = folder.step(whole.save.step)
+    def __init__(self, run: Run, placement: Placement, found: list[Part], ranks: Ranks) -> None:
+        """Collective. `found` is what this node had in memory."""
+        self._run, self._placement, self._ranks = run, placement, ranks
+        self._parts = [part for part in found if Save.of(part) == placement.save]
+        self.path = run.folder.step(placement.save.step)
         self._source: Source | None = None
+        holder = placement.holders.get(disk.METADATA, 0)
+        content = ranks.one(lambda: self._open({disk.METADATA}).metadata(), holder)
+        self.metadata = _parse(content, self.path)
         # Whether values other than tensors are known to be in the format of `torch.save`.
         self._strict = False
-
-        def read() -> bytes:
-            with _blaming(self.path, disk.METADATA):
-                return bytes(self._sources({disk.METADATA}).content(disk.METADATA))
-
-        content = ranks.one(read, whole.holders.get(disk.METADATA, 0))
-        self.metadata = _parse(content, self.path)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id:
@@ -176,32 +170,30 @@ class StepReader(dcp.StorageReader):
         pass
 
     def load(self, state: dict[str, Any]) -> None:
-        """As `dcp.load`, less its sending every plan to rank 0 and back, which changes none."""
+        """As `dcp.load`, but no plan goes to rank 0 and back, since that would change none."""
         ranks, planner, self._strict = self._ranks, Planner(), True
-        ready: list[tuple[Fit, dcp.LoadPlan]] = []
 
-        def prepare() -> None:
+        def prepare() -> tuple[Fit, dcp.LoadPlan]:
             fit = Fit(state, self.metadata, ranks.rank, ranks.size, self.path)
             planner.set_up_planner(fit.leaves, self.metadata)
-            ready.append((fit, self.prepare_local_plan(planner.create_local_plan())))
+            return fit, self.prepare_local_plan(planner.create_local_plan())
 
         try:
-            ranks.each(prepare)
-            ((fit, plan),) = ready
-            ranks.each(lambda: self.read_data(plan, planner).wait())
+            fit, plan = ranks.each(prepare)
+            ranks.each(lambda: self.read_data(plan, planner))
         finally:
             self._source = None
         ranks.each(fit.apply)
 
     def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
         places = [self._place_of(item) for item in plan.items]
-        held = {name for name, rank in self._whole.holders.items() if rank == self._ranks.rank}
-        source = self._sources(held | {place.relative_path for place in places})
+        held = {name for name, rank in self._placement.holders.items() if rank == self._ranks.rank}
+        source = self._open(held | {place.relative_path for place in places})
         if not all(map(source.in_memory, held)):
             raise Vanished(f"{self.path} was dropped from memory while it was read")
         for item, place in zip(plan.items, places, strict=True):
             if not (source.in_memory(place.relative_path) or self._is_sent(source, place)):
-                with _blaming(self.path, place.relative_path):
+                with _as_damage(self.path, place.relative_path):
                     self._check(item, place, source.item(place))
         self._source = source
         return plan
@@ -220,7 +212,7 @@ class StepReader(dcp.StorageReader):
                 remote[item.storage_index].append(item)
             else:
                 local.append(item)
-        if self._whole.needs_sending:
+        if self._placement.needs_sending:
             self._ranks.each(lambda: self._read_local(source, local, planner))
             self._exchange(source, remote, planner)
         else:
@@ -229,14 +221,17 @@ class StepReader(dcp.StorageReader):
         done.set_result(None)
         return done
 
+    def _open(self, names: set[str]) -> Source:
+        return Source(self._run, self._placement.save, (p for p in self._parts if p.file in names))
+
     def _place_of(self, item: ReadItem) -> Any:
         if (place := self.metadata.storage_data.get(item.storage_index)) is None:
             raise disk.damaged(self.path, f'no file has "{item.storage_index.fqn}"')
         return place
 
     def _is_sent(self, source: Source, place: Any) -> bool:
-        name, whole = place.relative_path, self._whole
-        return whole.needs_sending and name in whole.holders and not source.in_memory(name)
+        name, (_, holders, needs_sending) = place.relative_path, self._placement
+        return needs_sending and name in holders and not source.in_memory(name)
 
     def _shape_of(self, item: ReadItem) -> tuple[torch.dtype, torch.Size]:
         """Of the saved chunk."""
@@ -260,7 +255,10 @@ class StepReader(dcp.StorageReader):
                 raise disk.damaged(self.path, why)
         window: Any = image.Window(content)
         if is_tensor:
-            if torch.load(window, "meta", weights_only=True).shape != self._shape_of(item)[1]:
+            saved: Any = self.metadata.state_dict_metadata[item.storage_index.fqn]
+            # torch checks a sparse tensor's indices, for which it must read them.
+            device = "meta" if saved.properties.layout == torch.strided else "cpu"
+            if torch.load(window, device, weights_only=True).shape != self._shape_of(item)[1]:
                 raise ValueError(f'"{item.storage_index.fqn}" has another shape')
         elif self._strict:
             # A class that this program lacks is no damage, and has its own error later.
@@ -285,7 +283,7 @@ class StepReader(dcp.StorageReader):
                 targets.append(target)
             elif shape.numel():
                 _copy(item, image.tensor_at(mapping, offset, dtype, shape), target, planner)
-        image.move(moves)
+        copying.copy(moves)
         for target in targets:
             if not target.is_inference():
                 torch.autograd.graph.increment_version(target)
@@ -295,9 +293,12 @@ class StepReader(dcp.StorageReader):
     ) -> None:
         """For what is only in another node's memory. It goes an item at a time, to all ranks."""
         ranks, failures = self._ranks, []
-        for index in dict.fromkeys(i for asked in ranks.each(lambda: list(wanted)) for i in asked):
+        indexes: list[MetadataIndex] = ranks.coordinate(
+            lambda: list(wanted), lambda asked: [list(set().union(*asked))] * ranks.size
+        )
+        for index in indexes:
             place = self.metadata.storage_data[index]
-            holder = self._whole.holders[place.relative_path]
+            holder = self._placement.holders[place.relative_path]
             content = ranks.one(lambda: bytes(source.item(place)), holder)  # noqa: B023
             try:
                 for item in wanted.get(index, ()):
@@ -313,7 +314,6 @@ class Planner(dcp.DefaultLoadPlanner):
 
     def __init__(self) -> None:
         super().__init__(flatten_state_dict=False)
-        self._shards: dict[str, torch.Tensor] = {}
 
     @torch.no_grad()
     def create_local_plan(self) -> dcp.LoadPlan:
@@ -321,40 +321,18 @@ class Planner(dcp.DefaultLoadPlanner):
         items, others = [], {}
         chunks: dict[object, list[dcp.ChunkStorageMetadata]] = {}
         for name, value in self.state_dict.items():
-            if type(value) is not DTensor or type(shard := value.to_local()) is not torch.Tensor:
+            if type(value) is not DTensor or type(value.to_local()) is not torch.Tensor:
                 others[name] = value
             elif value.device_mesh.get_coordinate() is not None:
-                self._shards[name] = shard
                 kind = value.shape, value.placements, id(value.device_mesh)
                 if kind not in chunks:
                     chunks[kind] = value.__create_chunk_list__()
                 saved: Any = self.metadata.state_dict_metadata[name]
-                items += _reads_for(name, saved, chunks[kind])
+                items += create_read_items_for_chunk_list(name, saved, chunks[kind])
         return dcp.LoadPlan(items + create_default_local_load_plan(others, self.metadata).items)
-
-    def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
-        shard = self._shards.get(index.fqn)
-        return super().lookup_tensor(index) if shard is None else shard
-
-    def transform_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> Any:
-        whole = tensor.shape == read_item.lengths
-        return tensor if whole else super().transform_tensor(read_item, tensor)
 
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         self.original_state_dict[read_item.dest_index.fqn] = torch.load(value, weights_only=False)
-
-
-def _reads_for(
-    name: str, saved: dcp.TensorStorageMetadata, local: list[dcp.ChunkStorageMetadata]
-) -> list[ReadItem]:
-    """With as many ranks as before, a shard is one saved chunk, and needs no search."""
-    if len(local) != 1 or local[0] not in saved.chunks or not local[0].sizes.numel():
-        return create_read_items_for_chunk_list(name, saved, local)
-    (chunk,) = local
-    origin = torch.Size([0] * len(chunk.sizes))
-    source = MetadataIndex(name, chunk.offsets, saved.chunks.index(chunk))
-    target = MetadataIndex(name, chunk.offsets, 0)
-    return [ReadItem(LoadItemType.TENSOR, target, origin, source, origin, chunk.sizes)]
 
 
 def _load(item: ReadItem, content: memoryview, planner: dcp.LoadPlanner) -> None:
@@ -362,7 +340,8 @@ def _load(item: ReadItem, content: memoryview, planner: dcp.LoadPlanner) -> None
         planner.load_bytes(item, io.BytesIO(content))
     else:
         saved = torch.load(image.Window(content), "cpu", weights_only=True)  # type: ignore[arg-type]
-        _copy(item, saved, planner.resolve_tensor(item).detach(), planner)
+        # dcp detaches the target, but a sparse tensor does not see a copy into its detached twin.
+        _copy(item, saved, planner.resolve_tensor(item), planner)
 
 
 def _copy(

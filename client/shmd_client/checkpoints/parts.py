@@ -1,36 +1,40 @@
-"""The parts of checkpoints that a daemon has. A part is the image of one file.
-
-It takes up to three segments, each of which keeps the one before alive with a ticket:
+"""The parts of checkpoints that a daemon has. A part is the image of one file, in two segments.
 
 - The image has no name, so that the process that made it can fill it again for a later save.
-- The label has a name, a `keep`, and a note that describes the part. It is published once the image
-  is complete, and removed before the image is touched again.
-- The guard is kept for ever. It is there for as long as the part is still to be written.
+- The label has a name, a `keep`, and a note that describes the part. It keeps the image alive with
+  a ticket. It is published once the image is complete, and removed before the image is touched
+  again. Until the part is on disk the label is protected, so it neither expires nor is evicted.
+
+In place of that protection, 0.3.0 kept the label with a third segment, the guard.
 """
 
-import dataclasses
 import hashlib
 import json
 import os
+import struct
 import time
-from collections.abc import Iterable
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
-from shmd_client.link import listing
-from shmd_client.link.link import Link, new_id
 from shmd_protos.errors import InvalidRequest, Mismatch
-from shmd_protos.names import GUARD_KIND, IMAGE_KIND, LABEL_KIND
+from shmd_protos.names import LABEL_KIND
 from shmd_protos.v1 import shmd_pb2 as pb
 
+if TYPE_CHECKING:
+    from shmd_client.link.link import Link
+
 PREFIX = "/shmd.checkpoints/"
-IMAGE, LABEL, GUARD = IMAGE_KIND, LABEL_KIND, GUARD_KIND
 LAYOUT = "layout=1"
+# A row of an image's table, for one storage: where its archive starts, the offset and length of its
+# bytes, and the two places for their CRC-32, which the writer fills in.
+ROW = struct.Struct("=5q")
 # The path has to fit in a label's note.
 _MAX_PATH_BYTES = 3000
 
 
-@dataclasses.dataclass(frozen=True, order=True)
-class Part:
+class Part(NamedTuple):
     # Shared by the parts of one call of `save`, and by no others. A later save has a greater one.
+    # In a writer's queue, a part with none stands for the deletion of its file.
     save: str
     folder: str
     file: str
@@ -54,11 +58,14 @@ class Part:
 
     @property
     def ticket(self) -> str:
-        """By which the label keeps the image."""
+        """The ticket by which the label keeps the image."""
         return f"{self.save}.{self.segment:x}"
 
     def note(self) -> bytes:
-        return json.dumps(vars(self), ensure_ascii=False).encode(errors="surrogateescape")
+        return json.dumps(self._asdict(), ensure_ascii=False).encode(errors="surrogateescape")
+
+    def table(self, image: memoryview) -> Iterator[tuple[int, ...]]:
+        return ROW.iter_unpack(image[self.nbytes : self.nbytes + self.rows * ROW.size])
 
 
 def new_save(after: str = "") -> str:
@@ -83,35 +90,42 @@ def prefix_of(folder: str) -> str:
     return f"{PREFIX}{hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]}/"
 
 
-def find(link: Link, folder: str | None = None) -> dict[Part, bool]:
-    """This user's parts, oldest first, and whether each has its guard."""
-    entries = listing.entries(link, prefix_of(folder) if folder else PREFIX)
-    own = [entry for entry in entries if entry.uid == os.geteuid() or os.geteuid()]
-    for entry in own if folder else ():
-        if entry.segment.spec.kind == LABEL and entry.segment.spec.parameters != LAYOUT:
+def find(link: "Link", folder: str | None = None) -> dict[Part, bool]:
+    """This user's parts, oldest first, and whether each is protected."""
+    entries = _own_entries(link, prefix_of(folder) if folder else PREFIX)
+    found = {}
+    for entry in entries.values():
+        spec = entry.segment.spec
+        if folder and spec.kind == LABEL_KIND and spec.parameters != LAYOUT:
             raise Mismatch(f"the checkpoints of {folder} in memory need a later release of shmd")
-    return among(own)
+        if part := described_by(spec):
+            found[part] = entry.unevictable or part.guard in entries
+    return dict(sorted(found.items()))
 
 
-def among(entries: Iterable[pb.Entry]) -> dict[Part, bool]:
-    ready = [e.segment for e in entries if e.state != "filling" and not e.removed]
-    names = {segment.name for segment in ready}
-    found = sorted(filter(None, (described_by(segment.spec) for segment in ready)))
-    return {part: part.guard in names for part in found}
+def unprotect(link: "Link", part: Part) -> None:
+    for name, entry in _own_entries(link, part.label).items():
+        if name == part.guard:
+            link.remove(name, missing_ok=True)
+        elif name == part.label:
+            link.protect(entry.segment.id, False)
 
 
 def described_by(spec: pb.Spec) -> Part | None:
-    if (spec.kind, spec.parameters) != (LABEL, LAYOUT):
+    if (spec.kind, spec.parameters) != (LABEL_KIND, LAYOUT):
         return None
     try:
-        fields = json.loads(spec.note.decode(errors="surrogateescape"))
-        part = Part(**fields)
+        part = Part(**json.loads(spec.note.decode(errors="surrogateescape")))
     except (ValueError, TypeError, RecursionError):  # root lists what any user has made
         return None
-    like = vars(Part("", "", ""))
-    return part if all(type(fields[key]) is type(like[key]) for key in fields) else None
+    return part if list(map(type, part)) == list(map(type, Part("", "", ""))) else None
 
 
-def remove(link: Link, name: str) -> None:
-    request = pb.RemoveRequest(request_id=new_id(), name=name, missing_ok=True)
-    link.call("Remove", request, pb.RemoveReply)
+def is_own(entry: pb.Entry) -> bool:
+    """Only root is shown other users' segments, and it must not open a path that they named."""
+    return os.geteuid() != 0 or entry.uid == 0
+
+
+def _own_entries(link: "Link", prefix: str) -> dict[str, pb.Entry]:
+    named = (e for e in link.entries(prefix) if e.state != "filling" and not e.removed)
+    return {entry.segment.name: entry for entry in named if is_own(entry)}

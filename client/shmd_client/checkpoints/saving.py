@@ -1,13 +1,15 @@
-"""dcp's StorageWriter over shared memory, and a planner that repeats no work from save to save."""
+"""Saves a step. Each rank puts its file in memory, and rank 0 then the metadata.
 
+So a save that has its metadata has had all its parts, and each went to a writer. `save` takes the
+ranks through that with a planner of our own, and `StepWriter` lets `dcp.save` do so with any.
+"""
+
+import contextlib
 import dataclasses
 import io
 import os
 import pickle
 import reprlib
-import threading
-from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,61 +20,23 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
-from shmd_client.checkpoints import catalog, disk, fitting, parts
-from shmd_client.checkpoints.catalog import Inventory
-from shmd_client.checkpoints.disk import Folder, Save
+from shmd_client.checkpoints import disk, fitting
+from shmd_client.checkpoints.disk import Save
 from shmd_client.checkpoints.image import Image
 from shmd_client.checkpoints.parts import Part
-from shmd_client.checkpoints.store import Store
+from shmd_client.checkpoints.ranks import Ranks
+from shmd_client.checkpoints.run import Inventory, Run, inventory_of, latest_of_each_step
 from shmd_client.memory.arguments import parse_count
 from shmd_client.torch_glue import private as torch_private
-from shmd_protos.errors import InvalidRequest
+from shmd_protos.errors import InvalidRequest, ShmdError
 
-MAX_STEP = 2**63 - 1
 # Replicated tensors up to this size are taken from the lowest rank that has them.
 _SMALL_BYTES = 64 << 10
-# The version of dcp's format that we write.
-_DCP_VERSION = "1.0.0"
 
-# An item's name and offsets in its tensor, and its offset and length in its rank's file.
-_Place = tuple[str, tuple[int, ...] | None, int, int]
-
-
-class Run:
-    """What one rank remembers about a folder from one call to the next."""
-
-    def __init__(self, folder: Folder, store: Store, history: int) -> None:
-        self.folder, self.store, self.history = folder, store, history
-        self.lock = threading.RLock()
-        self.planner = Planner()
-        # Those in memory that this job made. Each rank drops its own parts of these.
-        self.saves: set[str] = set()
-        # The rest is the coordinator's: the greatest id so far, the run of the last save that was
-        # to persist, and the last metadata with its pickle.
-        self.newest: str | None = None
-        self.owed = ""
-        self.pickled: tuple[object, object, bytes] = None, None, b""
-
-    def parts(self) -> dict[Part, bool]:
-        """On this node."""
-        found = self.store.find(self.folder.path)
-        # A daemon that was replaced has forgotten these. They count once they are on disk.
-        self.store.wait([part for part in self.store.own if part not in found])
-        return {part: guarded for part, guarded in found.items() if part.run}
-
-    def ours_to_drop(self, found: Iterable[Part]) -> list[Part]:
-        """This rank's parts, and any that earlier jobs left on its node."""
-        return sorted({*self.store.own, *(part for part in found if part.save not in self.saves)})
-
-    def resume(self, found: dict[Part, bool]) -> None:
-        self.store.adopt({part: found[part] for part in self.ours_to_drop(found) if part in found})
-
-
-def inventory_of(found: Iterable[Part]) -> Inventory:
-    inventory = defaultdict(set)
-    for part in found:
-        inventory[part.run, Save.of(part)].add(part.file)
-    return dict(inventory)
+# Each item's name, its offsets in its tensor, and its offset and length in its rank's file.
+_Places = list[tuple[str, tuple[int, ...] | None, int, int]]
+# A rank's plan, and the outline of its state.
+_Proposal = tuple[dcp.SavePlan, object]
 
 
 class _Request(NamedTuple):
@@ -82,92 +46,44 @@ class _Request(NamedTuple):
     inventory: Inventory
 
 
-class _Order(NamedTuple):
-    """The coordinator's answer to each rank."""
-
-    part: Part
-    # The saves that stay in memory until this one is whole, oldest first.
-    staying: list[Save]
-    # The saves that are whole, and so must be written before they are dropped.
-    whole: set[str]
+# Rank 0's answer to a request: that rank's part, and the saves that are whole.
+_Order = tuple[Part, list[Save]]
 
 
-class StepWriter(dcp.StorageWriter):
-    """Each rank puts its file in memory, and the coordinator then the metadata.
-
-    So a save that has its metadata has had all its parts, and each went to a writer.
-    """
+class Saver:
+    """One rank's side of one save. Its methods are in the order in which they are called."""
 
     def __init__(self, run: Run, step: int, persist: bool) -> None:
-        self._run, self._step, self._persist = run, step, persist
-        self._found: dict[Part, bool] = {}
+        self.run, self._step, self._persist = run, step, bool(persist)
+        self._found: list[Part] = []
         self._order: _Order | None = None
-        self._planner: dcp.SavePlanner | None = None
+        # If there is one, the writer does not start on this save until it is closed.
+        self.delay: contextlib.ExitStack | None = None
 
-    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        if checkpoint_id:
-            raise InvalidRequest("a writer has its folder and its step: leave checkpoint_id out")
+    def request(self) -> _Request:
+        step = parse_step(self._step)
+        self.run.store.queue.check()
+        self._found = self.run.look()
+        return _Request(step, self._persist, self.run.folder.path, inventory_of(self._found))
 
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return False
-
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        self._order = None
-        if not kwargs.get("use_collectives", True):
-            raise InvalidRequest("ranks must agree on a step, so use_collectives cannot be False")
-
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
-        run, step = self._run, parse_count(self._step, "a step", 0, MAX_STEP)
-        with run.lock:
-            run.store.check()
-            self._found = run.parts()
-            run.resume(self._found)
-        request = _Request(step, self._persist, run.folder.path, inventory_of(self._found))
-        return dataclasses.replace(plan, storage_data=request)
-
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
-        run, folder = self._run, self._run.folder
-        requests: list[_Request] = [plan.storage_data for plan in plans]
+    def answer(self, requests: list[_Request]) -> list[_Order]:
+        """On rank 0."""
+        first = requests[0]
         for rank, request in enumerate(requests):
-            if request[:3] != requests[0][:3]:
+            if request[:3] != first[:3]:
                 raise InvalidRequest(
                     "all ranks must save the same step, with the same `persist`, to one folder: "
-                    f"rank 0 has {requests[0][:3]}, and rank {rank} has {request[:3]}"
+                    f"rank 0 has {first[:3]}, and rank {rank} has {request[:3]}"
                 )
-        with run.lock, disk.explained(f"save checkpoints in {folder.path}"):
-            identity, staged = folder.run() or folder.start_run(), folder.staged()
-            inventories = [request.inventory for request in requests]
-            whole = catalog.in_progress(folder, identity, inventories, staged)
-            for save in staged.keys() - whole.keys():
-                folder.discard(save)  # a rank died in the middle of it, or a node was lost
-            if run.newest is None:
-                folder.sweep()
-                for save in staged:
-                    folder.commit(save)
-                run.newest = max((save.id for save in folder.committed()), default="")
-            run.newest = parts.new_save(after=max([run.newest, *(save.id for save in whole)]))
-            save = Save(run.newest, requests[0].step, len(plans))
-            if self._persist:
-                folder.stage(save)
-                run.owed = identity
-        staying = catalog.latest_of_each_step(list(whole))[-run.history :]
-        part = Part(save.id, folder.path, "", self._persist, identity, save.step, save.ranks)
-        self._order = order = _Order(part, staying, {save.id for save in whole})
-        files = (dataclasses.replace(part, file=disk.file_of(rank)) for rank in range(len(plans)))
-        return [
-            dataclasses.replace(plan, storage_data=order._replace(part=file))
-            for plan, file in zip(plans, files, strict=True)
-        ]
+        part, whole = self.run.begin(first.step, first.persist, [r.inventory for r in requests])
+        return [(part._replace(file=disk.file_of(rank)), whole) for rank in range(part.ranks)]
 
     @torch.no_grad()  # with autograd, getting at a DTensor's shard is slow
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
-        self._order, self._planner = plan.storage_data, planner
-        run, (part, staying, whole) = self._run, plan.storage_data
-        image = Image()
-        places: list[_Place] = []
+    def write(self, order: _Order, items: list[WriteItem], planner: dcp.SavePlanner) -> _Places:
+        part, whole = self._order = order
+        run, image, places = self.run, Image(), _Places()
         # Tensors first, so that their places do not move with the size of what is pickled.
-        for item in sorted(plan.items, key=lambda item: item.type == WriteItemType.BYTE_IO):
+        for item in sorted(items, key=lambda item: item.type == WriteItemType.BYTE_IO):
             data = planner.resolve_data(item)
             if isinstance(data, io.BytesIO):
                 span = image.add_bytes(data.getvalue())
@@ -182,131 +98,172 @@ class StepWriter(dcp.StorageWriter):
             offsets = item.index.offset
             places.append((item.index.fqn, None if offsets is None else tuple(offsets), *span))
         image.add_bytes(disk.ending(part.save))
-        with run.lock:
-            if part.persist and not os.path.isdir(disk.staging_of(part)):
-                raise disk.CheckpointError(
-                    f"{part.folder} was deleted during the save, or is not the same folder on "
-                    "every node. With several nodes it must be on a shared file system."
-                )
-            kept = {save.id for save in staying}
-            unwanted = [old for old in run.ours_to_drop(self._found) if old.save not in kept]
-            run.store.drop(old for old in unwanted if old.save not in whole)
-            run.store.make_room([old for old in unwanted if old.save in whole])
-            run.saves = (run.saves & kept) | {part.save}
-            self._put(part, image)
-        # One result for the whole file. One for each item would take longer to send than to save.
-        result: Future[list[WriteResult]] = Future()
-        result.set_result([WriteResult(MetadataIndex(part.file), image.nbytes, places)])
-        return result
+        if part.persist and not disk.is_staged(part):
+            raise disk.CheckpointError(
+                f"{part.folder} was deleted during the save, or is not the same folder on "
+                "every node. With several nodes it must be on a shared file system."
+            )
+        # The newest stay until this save is whole. A whole one is written before it is dropped.
+        staying = self._newest(whole)
+        unwanted = [old for old in run.ours_among(self._found) if old.save not in staying]
+        run.store.drop(old for old in unwanted if Save.of(old) not in whole)
+        run.store.make_room([old for old in unwanted if Save.of(old) in whole])
+        run.saves = (run.saves & staying) | {part.save}
+        run.store.put(part, image, self.delay)
+        return places
 
-    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+    def finish(self, metadata: bytes) -> None:
+        """On rank 0, once every rank has written."""
         assert self._order
-        run, part = self._run, dataclasses.replace(self._order.part, file=disk.METADATA)
-        if isinstance(self._planner, Planner):
-            metadata = self._planner.metadata
-        places = {result.index.fqn: result.storage_data for (result,) in results}
-        with run.lock:
-            # Only our own planner is known to make new metadata when anything changes.
-            same = isinstance(self._planner, Planner) and run.pickled[0] is metadata
-            if not (same and run.pickled[1] == places):
-                metadata.storage_data = {
-                    MetadataIndex(name, offsets): torch_private.StorageInfo(file, offset, length)
-                    for file, items in places.items()
-                    for name, offsets, offset, length in items
-                }
-                metadata.storage_meta, metadata.version = StorageMeta(), _DCP_VERSION
-                run.pickled = metadata, places, pickle.dumps(metadata)
-            image = Image()
-            image.add_bytes(disk.stamped(run.pickled[2], Save.of(part)))
-            self._put(part, image)
+        part, image = self._order[0]._replace(file=disk.METADATA), Image()
+        image.add_bytes(disk.stamped(metadata, Save.of(part)))
+        self.run.store.put(part, image, self.delay)
 
     def trim(self) -> None:
         """Once all ranks know that the save is whole. What is not yet written stays for now."""
         assert self._order
-        run, saves = self._run, [*self._order.staying, Save.of(self._order.part)]
-        kept = {save.id for save in catalog.latest_of_each_step(saves)[-run.history :]}
-        found = [part for part in self._found if Save.of(part) in saves]
-        with run.lock:
-            old = [part for part in run.ours_to_drop(found) if part.save not in kept]
-            run.store.drop_written(old)
+        part, whole = self._order
+        staying, before = self._newest([*whole, Save.of(part)]), self._newest(whole)
+        ours = self.run.ours_among(old for old in self._found if old.save in before)
+        with contextlib.suppress(ShmdError):  # the next save would do it too
+            self.run.store.drop_written(old for old in ours if old.save not in staying)
 
     def undo(self) -> None:
         """Once all ranks know that the save has failed."""
-        if self._order:
-            run, part = self._run, self._order.part
-            with run.lock:
-                run.folder.discard(Save.of(part))
-                run.store.drop(own for own in run.store.own if own.save == part.save)
+        assert self._order
+        part, store = self._order[0], self.run.store
+        with contextlib.suppress(ShmdError, OSError):  # the next save would do it too
+            self.run.folder.discard(Save.of(part))
+            store.drop([own for own in store.own if own.save == part.save])
 
-    def _put(self, part: Part, image: Image) -> None:
-        part = self._run.store.put(part, image, f"Step {part.step} of {part.folder}")
-        if part.persist:
-            if isinstance(self._planner, Planner):
-                self._run.store.hold_writer(True)  # until the end of `Checkpoints.save`
-            self._run.store.submit(part)
+    def _newest(self, saves: list[Save]) -> set[str]:
+        return {save.id for save in latest_of_each_step(saves)[-self.run.history :]}
+
+
+def save(saver: Saver, state: dict[str, Any], planner: "Planner", ranks: Ranks) -> None:
+    def propose() -> tuple[_Proposal | None, _Request]:
+        return planner.propose(state, ranks.rank), saver.request()
+
+    def answer(sent: list[Any]) -> list[tuple[list[WriteItem] | None, _Order]]:
+        proposals, requests = map(list, zip(*sent, strict=True))
+        return list(zip(planner.share_out(proposals), saver.answer(requests), strict=True))
+
+    def finish(places: list[_Places]) -> list[None]:
+        saver.finish(planner.pickled_metadata(places))
+        return [None] * ranks.size
+
+    # The writer waits until the end, so that it takes no core from the rest of the save.
+    with contextlib.ExitStack() as saver.delay:
+        saver.delay.callback(setattr, planner, "state_dict", {})  # it must not hold the tensors
+        items, order = ranks.coordinate(propose, answer)
+        planner.items = planner.items if items is None else items
+        ranks.coordinate(lambda: saver.write(order, planner.items, planner), finish, saver.undo)
+        saver.trim()
 
 
 class Planner(dcp.DefaultSavePlanner):
-    """While a state keeps its shape, ranks exchange empty plans and reuse what they worked out.
+    """While a state keeps its shape, ranks exchange no plans and reuse what they worked out.
 
     dcp's own cache is one for the whole process, and misses a change of dtype.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        # It is read here rather than by `dcp.save`, so that one rank's error reaches them all.
-        self.state: Any = None
         self._shape: object = None
-        self._plans: list[dcp.SavePlan] = []
-        self._items: list[WriteItem] = []
+        # What this rank is to write.
+        self.items: list[WriteItem] = []
+        # Only rank 0 has these: each rank's last proposal, and the metadata's places and pickle.
+        self._proposals: dict[int, _Proposal] = {}
+        self._pickled: tuple[list[_Places], bytes] = [], b""
 
-    def set_up_planner(
-        self,
-        state_dict: dict[str, Any],
-        storage_meta: StorageMeta | None = None,
-        is_coordinator: bool = False,
-    ) -> None:
-        check_state(self.state)
-        state = fitting.resolved(self.state)
-        self._outline = fitting.outline_of(state)
-        super().set_up_planner(state, storage_meta, is_coordinator)
-
-    def release(self) -> None:
-        self.state, self.state_dict = None, {}
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        shape = self._outline, [(name, _shape_of(value)) for name, value in self.state_dict.items()]
+    def propose(self, state: dict[str, Any], rank: int) -> _Proposal | None:
+        """None if it would be the same as the last time."""
+        check_state(state)
+        state = fitting.resolved(state)
+        outline = fitting.outline_of(state)
+        self.set_up_planner(state, None, rank == 0)
+        shape = outline, [(name, _shape_of(value)) for name, value in self.state_dict.items()]
         if shape == self._shape:
-            return dcp.SavePlan([])
-        self._shape, plan = shape, super().create_local_plan()
-        return dataclasses.replace(plan, planner_data=(plan.planner_data, self._outline))
+            return None
+        self._shape = shape
+        return self.create_local_plan(), outline
 
-    def create_global_plan(
-        self, all_plans: list[dcp.SavePlan]
-    ) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
-        """The metadata that it returns is empty, since dcp sends that to every rank."""
-        if all(plan.planner_data is None for plan in all_plans):
-            return all_plans, dcp.Metadata({})
-        self._plans = [
-            self._plans[rank] if plan.planner_data is None else plan
-            for rank, plan in enumerate(all_plans)
-        ]
+    def share_out(self, proposals: list[_Proposal | None]) -> list[list[WriteItem] | None]:
+        """Each rank's items, or None if they stay the same."""
+        if not any(proposals):
+            return [None] * len(proposals)
+        self._proposals |= {rank: new for rank, new in enumerate(proposals) if new}
         taken: set[MetadataIndex] = set()
-        local = []
-        for plan, latest in zip(self._plans, all_plans, strict=True):
+        plans = []
+        for plan, _ in self._proposals.values():
             # dcp shares out what is replicated by size. It would take half of a loader's state from
             # one rank and half from another, and BatchNorm's from a rank that DDP overwrites.
             items = [item for item in plan.items if item.index not in taken]
             taken |= {i.index for i in items if (i.tensor_storage_size() or 0) <= _SMALL_BYTES}
-            local.append(dcp.SavePlan(items, latest.storage_data, plan.planner_data[0]))
-        plans, self.metadata = super().create_global_plan(local)
-        fitting.store_outlines(self.metadata, [plan.planner_data[1] for plan in self._plans])
-        return [dataclasses.replace(plan, planner_data="new") for plan in plans], dcp.Metadata({})
+            plans.append(dataclasses.replace(plan, items=items))
+        plans, self.metadata = self.create_global_plan(plans)
+        fitting.store_outlines(self.metadata, [outline for _, outline in self._proposals.values()])
+        self._pickled = [], b""
+        return [plan.items for plan in plans]
 
-    def finish_plan(self, new_plan: dcp.SavePlan) -> dcp.SavePlan:
-        if new_plan.planner_data is not None:
-            self._items = new_plan.items
-        return dataclasses.replace(new_plan, items=self._items)
+    def pickled_metadata(self, places: list[_Places]) -> bytes:
+        if places != self._pickled[0]:
+            self._pickled = places, _pickle(self.metadata, places)
+        return self._pickled[1]
+
+
+class StepWriter(dcp.StorageWriter):
+    """A Saver, for `dcp.save`. `dcp.async_save` calls it from another thread."""
+
+    def __init__(self, saver: Saver) -> None:
+        self._saver, self._lock = saver, saver.run.lock
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id:
+            raise InvalidRequest("a writer has its folder and its step: leave checkpoint_id out")
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("use_collectives", True):
+            raise InvalidRequest("ranks must agree on a step, so use_collectives cannot be False")
+
+    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+        with self._lock.held():
+            return dataclasses.replace(plan, storage_data=self._saver.request())
+
+    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+        with self._lock.held():
+            orders = self._saver.answer([plan.storage_data for plan in plans])
+        return [dataclasses.replace(p, storage_data=o) for p, o in zip(plans, orders, strict=True)]
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+        with self._lock.held():
+            places = self._saver.write(plan.storage_data, plan.items, planner)
+        # One result for the whole file. One for each item would take longer to send than to save.
+        result: Future[list[WriteResult]] = Future()
+        result.set_result([WriteResult(MetadataIndex(""), sum(p[3] for p in places), places)])
+        return result
+
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        with self._lock.held():
+            self._saver.finish(_pickle(metadata, [result.storage_data for (result,) in results]))
+
+
+def parse_step(step: object) -> int:
+    return parse_count(step, "a step", 0, 2**63 - 1)
+
+
+def _pickle(metadata: dcp.Metadata, places: list[_Places]) -> bytes:
+    metadata.storage_data = {
+        MetadataIndex(name, offsets): torch_private.StorageInfo(file, offset, length)
+        for file, items in zip(map(disk.file_of, range(len(places))), places, strict=True)
+        for name, offsets, offset, length in items
+    }
+    metadata.storage_meta, metadata.version = StorageMeta(), "1.0.0"  # of dcp's format
+    return pickle.dumps(metadata)
 
 
 def check_state(state: object) -> None:

@@ -4,30 +4,26 @@ import contextlib
 import functools
 import logging
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.api import CheckpointException
 
-from shmd_client.checkpoints import catalog, disk, loading, parts, saving
-from shmd_client.checkpoints.catalog import Whole
+from shmd_client.checkpoints import loading, parts, saving
 from shmd_client.checkpoints.disk import Folder
-from shmd_client.checkpoints.group import Ranks
 from shmd_client.checkpoints.loading import StepReader
-from shmd_client.checkpoints.saving import Run, StepWriter
+from shmd_client.checkpoints.ranks import Ranks
+from shmd_client.checkpoints.run import Inventory, Placement, Run, inventory_of
+from shmd_client.checkpoints.saving import Saver, parse_step
 from shmd_client.checkpoints.store import Store
-from shmd_client.checkpoints.turns import Turns
 from shmd_client.client import Client
 from shmd_client.memory import arguments
-from shmd_client.memory.arguments import parse_count
 from shmd_client.process.collector import without_collection
 from shmd_client.process.tracebacks import releasing_on_failure
 from shmd_client.torch_glue import private as torch_private
-from shmd_protos.errors import InvalidRequest, NotFound, ShmdError
+from shmd_protos.errors import InvalidRequest, NotFound
 
 log = logging.getLogger("shmd")
 
@@ -37,9 +33,17 @@ _ATTEMPTS = 5
 
 
 class Checkpoints:
-    """A run's checkpoints: the newest `history` in shared memory, and all that persist in `folder`.
+    """A run's checkpoints: the newest in shared memory, and all that persist in `folder`.
 
-    With a process group, `group` or the default one, every call is collective.
+    With a process group every rank makes each call, and one rank's error is raised in all. During a
+    call, the program's handlers of SIGTERM, SIGUSR1, SIGUSR2, SIGHUP and SIGINT are put off.
+
+    Args:
+        folder: A local or mounted folder, which all nodes share. Its real path identifies the run.
+        history: How many steps stay in memory, from 1 to 1,000. A running job has one copy more.
+        keep: Seconds that they stay there after the job's end. None is 0, and "forever" has no end.
+        group: The process group. By default the default group, if there is one.
+        client: The `Client` whose daemon and timeout are used. By default a new one.
     """
 
     def __init__(
@@ -52,60 +56,59 @@ class Checkpoints:
         client: Client | None = None,
     ) -> None:
         self._folder = Folder(parts.real_path(folder))
-        self._history = parse_count(history, "history", 1, MAX_HISTORY)
+        self._history = arguments.parse_count(history, "history", 1, MAX_HISTORY)
         self._keep, self._group = arguments.parse_keep(keep), group
         if not (group is None or isinstance(group, dist.ProcessGroup)):
             raise InvalidRequest(f"group is a process group that this rank is in, not {group!r}")
         if not (client is None or isinstance(client, Client)):
             raise InvalidRequest(f"client is a shmd.Client, not {client!r}")
         self._client = Client() if client is None else client
-        self._link = self._client._link
-        if group is not None:
-            torch_private.let_any_group_save()
         self._start()
 
     def _start(self) -> None:
-        store = Store(self._link, self._keep, self._client.timeout)
-        self._run, self._turns = Run(self._folder, store, self._history), Turns()
-        # The group for which the planner's memory of earlier saves holds. A strong reference would
-        # keep its threads past `destroy_process_group`, to be stopped while Python exits.
-        self._planned_for: weakref.ref[Any] | None = None
-        # What this node had in memory at the last survey.
-        self._found: dict[parts.Part, bool] = {}
+        store = Store(self._client._link, self._keep, self._client.timeout)
+        self._run = Run(self._folder, store, self._history)
+        # The planner of the last save, if that succeeded, by its group. A strong reference would
+        # keep the group's threads past `destroy_process_group`, to be stopped while Python exits.
+        self._planners: dict[weakref.ref[Any] | None, saving.Planner] = {}
 
     @property
     def folder(self) -> str:
+        """The folder's real path."""
         return self._folder.path
 
     @releasing_on_failure
     def save(self, step: int, state: dict[str, Any], *, persist: bool = True) -> None:
-        """Copy `state` to shared memory. With `persist`, another process then writes it to disk."""
-        with self._turn() as ranks:
-            run = self._run
-            group = None if ranks.alone else weakref.ref(ranks.group or dist.group.WORLD)
-            planner = run.planner if group == self._planned_for else saving.Planner()
-            # A planner is used again only after a save that has succeeded.
-            run.planner, planner.state = saving.Planner(), state
-            writer = StepWriter(run, step, bool(persist))
-            try:
-                with _alone_is_fine(ranks):
-                    dcp.save({}, storage_writer=writer, planner=planner, process_group=ranks.group)
-            except CheckpointException as error:
-                with contextlib.suppress(ShmdError, OSError):  # the next save would do it too
-                    writer.undo()
-                raise _cause_of(error, ranks) from None
-            else:
-                run.planner, self._planned_for = planner, group
-                with contextlib.suppress(ShmdError):  # as above, and the other ranks have succeeded
-                    writer.trim()
-            finally:
-                planner.release()
-                run.store.hold_writer(False)
+        """Copy `state` to shared memory. With `persist`, another process then writes it to disk.
+
+        `step` is an integer from 0 up, and saving a number again replaces that step. `state` is a
+        dict of tensors, DTensors, objects with `state_dict` and `load_state_dict`, and values that
+        can be pickled. A key that several ranks have is stored once.
+
+        Raises:
+            InvalidRequest: The ranks differ in step, `persist` or folder, or an argument is bad.
+            OutOfMemory: The pool is full. Earlier steps are intact.
+            CheckpointError: The folder cannot be written, or an earlier step's write has failed.
+            Timeout: The oldest step in memory was not on disk within the client's timeout.
+        """
+        with self._call() as ranks:
+            group = ranks.group and weakref.ref(ranks.group)
+            planner, self._planners = self._planners.get(group) or saving.Planner(), {}
+            saving.save(Saver(self._run, step, persist), state, planner, ranks)
+            self._planners = {group: planner}
 
     @releasing_on_failure
     def load(self, state: dict[str, Any]) -> int | None:
-        """Fill `state`, in place, from the newest whole step. Returns that, or None if none is."""
-        with self._turn() as ranks:
+        """Fill `state` in place from the whole step that was saved last. Returns that, or None.
+
+        `state` is as for `save`, and may leave out top-level keys. The number of ranks may differ
+        from the saved job's. It also resumes the writes that a dead job left on these nodes.
+
+        Raises:
+            Mismatch: `state` does not fit the step. Nothing was loaded.
+            CheckpointError: The step is damaged, or is no checkpoint. Nothing was loaded.
+        """
+        with self._call() as ranks:
             attempt = functools.partial(self._load, state, ranks)
             for _ in range(_ATTEMPTS - 1):
                 with contextlib.suppress(loading.Vanished):
@@ -113,137 +116,100 @@ class Checkpoints:
             return attempt()
 
     def steps(self) -> list[int]:
-        """Those that are whole, in memory or on disk, in the order in which they were saved."""
+        """The whole steps, in memory or on disk, in the order in which they were saved.
 
-        def sound(found: list[Whole], inventories: list[catalog.Inventory]) -> list[int]:
+        It leaves out, with a warning, one that has a file that is missing, short or another save's.
+        """
+
+        def sound(inventories: list[Inventory]) -> list[list[int]]:
             in_memory = {save for inventory in inventories for _, save in inventory}
-            return [w.save.step for w in found if w.save in in_memory or self._is_sound(w)]
+            saves = [placement.save for placement in self._run.survey(inventories)]
+            steps = [s.step for s in saves if s in in_memory or loading.is_sound(self._run, s)]
+            return [steps] * len(inventories)
 
-        with self._turn() as ranks:
-            inventories = ranks.each(lambda: saving.inventory_of(self._run.parts()))
-            return ranks.one(lambda: sound(catalog.survey(self._folder, inventories), inventories))
+        with self._call() as ranks:
+            return ranks.coordinate(lambda: inventory_of(self._run.look(resume=False)), sound)
 
     def wait(self, timeout: float | None = None) -> None:
-        """Until all that is to persist is on disk. With None, for the client's timeout."""
+        """Wait until all that is to persist is on disk, a dead job's steps on these nodes included.
+
+        Raises:
+            Timeout: It took more than `timeout` seconds. None is the client's timeout.
+            CheckpointError: A write has failed, or the folder was deleted.
+        """
 
         def written() -> None:
             seconds = None if timeout is None else arguments.parse_timeout(timeout)
-            with self._run.lock:
-                self._run.resume(self._run.store.find(self.folder))
-                self._run.store.wait(self._run.store.pending, seconds)
+            self._run.resume(self._run.store.find(self.folder))
+            self._run.store.queue.wait(timeout=seconds)
 
-        with self._turn() as ranks:
+        with self._call() as ranks:
             ranks.each(written)
-            ranks.one(self._commit_all)
+            ranks.one(self._run.confirm)
 
     def writer(self, step: int, *, persist: bool = True) -> dcp.StorageWriter:
-        """For `dcp.save`, which must be given the same process group."""
-        with self._turn():
-            step = parse_count(step, "a step", 0, saving.MAX_STEP)
-            return StepWriter(self._run, step, bool(persist))
+        """For `dcp.save(state, storage_writer=...)`, which then saves that step as `save` does.
+
+        Give `dcp.save` the same process group. It wraps errors in its `CheckpointException`.
+        """
+        torch_private.let_any_group_save()
+        with self._call():
+            return saving.StepWriter(Saver(self._run, parse_step(step), persist))
 
     def reader(self, step: int) -> dcp.StorageReader:
-        """For `dcp.load`, which must be given the same process group."""
-        with self._turn() as ranks:
-            check = functools.partial(parse_count, step, "a step", 0, saving.MAX_STEP)
-            found = {whole.save.step: whole for whole in self._survey(ranks, check)}
-            step = check()
-            if step not in found:
-                newest = ", ".join(map(str, list(found)[-5:]))
-                others = f"Its newest are {newest}." if found else "It has none."
+        """For `dcp.load(state, storage_reader=...)`, which can load part of any whole step.
+
+        Give `dcp.load` the same process group. Raises `NotFound` if there is no such step.
+        """
+        torch_private.let_any_group_save()
+        with self._call() as ranks:
+            placements, found = self._survey(ranks, lambda: parse_step(step))
+            by_step, step = {one.save.step: one for one in placements}, parse_step(step)
+            if step not in by_step:
+                newest = ", ".join(map(str, list(by_step)[-5:]))
+                others = f"Its newest are {newest}." if by_step else "It has none."
                 raise NotFound(f"{self.folder} has no whole step {step}. {others}")
-            return StepReader(self._link, self._folder, found[step], self._found, ranks)
+            return StepReader(self._run, by_step[step], found, ranks)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        options: dict[str, Any] = {
-            "history": self._history,
-            "keep": self._keep,
-            "group": self._group,
-        }
+        options: Any = {"history": self._history, "keep": self._keep, "group": self._group}
         return functools.partial(type(self), client=self._client, **options), (self.folder,)
 
     def __repr__(self) -> str:
         return f"shmd.Checkpoints({self.folder!r}, history={self._history})"
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[Ranks]:
+    def _call(self) -> Iterator[Ranks]:
         if self._run.store.pid != os.getpid():
             self._start()  # the parts and the writer are our parent's
-        with self._turns.take():
+        with self._run.lock.held():
             yield Ranks(self._group)
 
-    def _survey(self, ranks: Ranks, check: Callable[[], object]) -> list[Whole]:
-        """Also takes over what an earlier job left on these nodes. `check` is for arguments."""
-        run, folder = self._run, self._folder
+    def _survey(
+        self, ranks: Ranks, check_arguments: Callable[[], object]
+    ) -> tuple[list[Placement], list[parts.Part]]:
+        """All steps, oldest first, and the parts on this node."""
+        found: list[parts.Part] = []
 
-        def inventory() -> catalog.Inventory:
-            check()
-            with run.lock:
-                self._found = run.parts()
-                run.resume(self._found)
-            return saving.inventory_of(self._found)
+        def look() -> Inventory:
+            check_arguments()
+            found.extend(self._run.look())
+            return inventory_of(found)
 
-        def survey() -> list[Whole]:
+        def survey(inventories: list[Inventory]) -> list[list[Placement]]:
             # The last writer may have been killed just short of this. A load can do without it.
             with contextlib.suppress(OSError):
-                for save in folder.staged():
-                    folder.commit(save)
-            return catalog.survey(folder, inventories)
+                self._folder.commit_all()
+            return [self._run.survey(inventories)] * ranks.size
 
-        inventories = ranks.each(inventory)
-        return ranks.one(survey)
+        return ranks.coordinate(look, survey), found
 
     def _load(self, state: dict[str, Any], ranks: Ranks) -> int | None:
-        if not (found := self._survey(ranks, lambda: saving.check_state(state))):
+        placements, found = self._survey(ranks, lambda: saving.check_state(state))
+        if not (steps := [placement.save.step for placement in placements]):
             return None
-        StepReader(self._link, self._folder, found[-1], self._found, ranks).load(state)
-        step, highest = found[-1].save.step, max(whole.save.step for whole in found)
-        if step < highest and not ranks.rank:
+        StepReader(self._run, placements[-1], found, ranks).load(state)
+        if steps[-1] < max(steps) and not ranks.rank:
             text = "loaded step %d of %s, since it was saved after step %d"
-            log.warning(text, step, self.folder, highest)
-        return step
-
-    def _is_sound(self, whole: Whole) -> bool:
-        try:
-            loading.check_on_disk(self._link, self._folder, whole.save)
-        except loading.Vanished:
-            return False
-        except disk.CheckpointError as error:
-            log.warning("%s", error)
-            return False
-        return True
-
-    def _commit_all(self) -> None:
-        """Writers do this, but on a network file system each may have missed the other's file."""
-        run, folder = self._run, self._folder
-        with disk.explained(f"write checkpoints in {folder.path}"):
-            owed, run.owed = run.owed, ""
-            if owed and owed != folder.run():
-                raise disk.CheckpointError(f"{folder.path} was deleted, with the steps saved in it")
-            folder.sweep()
-            for save in folder.staged():
-                folder.commit(save)
-                if save.id in run.saves and os.path.exists(folder.staging(save)):
-                    raise disk.CheckpointError(
-                        f"{folder.step(save.step)} cannot be written: a part of it is missing"
-                    )
-
-
-@contextlib.contextmanager
-def _alone_is_fine(ranks: Ranks) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if ranks.alone:
-            stack.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", "torch.distributed is .*unavailable")
-        yield
-
-
-def _cause_of(error: CheckpointException, ranks: Ranks) -> BaseException:
-    """dcp's wrapper is no Exception, so `except Exception` would miss it."""
-    failed = ranks.rank if ranks.rank in error.failures else min(error.failures)
-    cause, frames = error.failures[failed]
-    if cause.__traceback__ is None:  # it has been pickled
-        note = f"Raised in rank {failed}, at:\n{''.join(frames.format()[-3:])}".rstrip()
-        vars(cause).setdefault("__notes__", []).append(note)
-    error.failures.clear()
-    return cause
+            log.warning(text, steps[-1], self.folder, max(steps))
+        return steps[-1]

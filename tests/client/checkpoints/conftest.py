@@ -25,6 +25,15 @@ def _forked_ranks(request, monkeypatch):
 
 
 @pytest.fixture
+def daemon(daemon):
+    """Without the steps that the test kept, it can be lent to the next."""
+    yield daemon
+    client = daemon.client()
+    for segment in client.list("/shmd.checkpoints/"):
+        client.remove(segment.name, missing_ok=True)
+
+
+@pytest.fixture
 def folder(tmp_path):
     return tmp_path / "run"
 

@@ -61,11 +61,5 @@ def test_a_pending_step_is_called_that_and_each_way_out_frees_it(
         assert (folder / "step-2").is_dir()
     else:
         command = shlex.split(re.search("`shmd (rm .*?)`", refusal())[1])
-        # Removing the label alone frees nothing, and must not change the explanation.
-        for info in client.list(command[-1]):
-            if info.kind == "checkpoint label":
-                client.remove(info.name)
-        shown = daemon.run("ls").stdout
-        assert "waiting for the disk" in shown and "in transit" not in shown
         assert daemon.run(*command).returncode == 0
     assert not create().any()

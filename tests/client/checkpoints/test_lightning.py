@@ -186,7 +186,8 @@ def test_loading_is_from_memory_unless_the_file_is_another(daemon, rank, folder)
         plugin.save_checkpoint({"a": base, "b": base[2:], "c": base.to(torch.uint16)[:0]}, path)
         plugin.wait()
         assert torch.load(path)["b"].tolist() == [2, 3, 4, 5]
-        os.truncate(path, 100)
+        with open(path, "r+b") as file:
+            file.write(bytes(100))  # so that it cannot be loaded from disk
         loaded = plugin.load_checkpoint(path)
         loaded["a"].zero_()
         assert (loaded["b"].tolist(), loaded["c"].dtype) == ([0] * 4, torch.uint16)

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pickle
+import re
 import shutil
 import signal
 import subprocess
@@ -118,6 +119,37 @@ def test_every_kind_of_tensor_comes_back_and_dcp_reads_it_without_shmd(client, f
     for place in pickle.loads(content).storage_data.values():
         item = (folder / "step-0" / place.relative_path).read_bytes()[place.offset :]
         assert zipfile.ZipFile(io.BytesIO(item[: place.length])).testzip() is None
+
+
+@pytest.mark.filterwarnings("ignore:.*sparse")
+def test_a_sparse_tensor_comes_back_from_memory_and_from_disk(client, folder):
+    checkpoints = shmd.Checkpoints(folder, client=client)
+    checkpoints.save(1, {"x": torch.eye(3).to_sparse()})
+    checkpoints.wait()
+    for _ in ("memory", "disk"):
+        checkpoints.load(state := {"x": torch.zeros(3, 3).to_sparse()})
+        assert torch.equal(state["x"].to_dense(), torch.eye(3))
+        forget(client)
+
+
+def test_files_have_checksums_though_the_program_has_turned_torchs_off(client, folder, request):
+    torch.serialization.set_crc32_options(False)
+    request.addfinalizer(lambda: torch.serialization.set_crc32_options(True))
+    checkpoints = shmd.Checkpoints(folder, client=client)
+    checkpoints.save(1, filled(1, 1234))  # a shape whose archive has not been laid out yet
+    checkpoints.wait()
+    forget(client)
+    assert (loaded(checkpoints, 1234), torch.serialization.get_crc32_options()) == (1, False)
+    (path := folder / "step-1/__0_0.distcp").write_bytes(path.read_bytes().replace(b"\x80?", b"xx"))
+    with pytest.raises(shmd.CheckpointError, match="fails its checksum"):
+        loaded(checkpoints, 1234)
+
+
+def test_an_async_save_can_use_the_writer(client, folder):
+    checkpoints = shmd.Checkpoints(folder, client=client)
+    dcp.async_save(filled(1), storage_writer=checkpoints.writer(1)).result(60)
+    checkpoints.wait()
+    assert (loaded(checkpoints), on_disk(folder)) == (1, [1])
 
 
 class Growing:
@@ -357,6 +389,47 @@ def test_the_next_job_finishes_a_write_that_nothing_could_evict(
     checkpoints.wait()
     del checkpoints
     daemon.wait_until_empty()
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+def test_the_guards_of_release_0_3_go_once_their_step_is_written_or_dropped(
+    daemon, rank, folder, stop_writer, deleted
+):
+    trainer, client = rank(), daemon.client()
+    trainer.run(begin, folder)
+    writer = stop_writer(trainer.pid)
+    trainer.run(save, 2)
+    trainer.kill()
+    training.kill(writer)
+    for label in [info for info in client.list() if info.unevictable]:
+        client.acquire_array(f"{label.name}/unwritten", 1, "uint8", keep="forever")
+        client._link.protect(label.id, False)
+    assert sum(info.name.endswith("/unwritten") for info in client.list()) == 2
+    if deleted:
+        shutil.rmtree(folder)
+    checkpoints = shmd.Checkpoints(folder, client=client)
+    checkpoints.save(3, filled(3))
+    checkpoints.wait()
+    assert on_disk(folder) == ([3] if deleted else [1, 2, 3])
+    assert not any(i.unevictable or i.name.endswith("/unwritten") for i in client.list())
+
+
+def test_the_writer_waits_for_the_end_of_a_save_unless_the_trainer_dies(rank, folder):
+    def stall_at_the_end(me):
+        from shmd_client.checkpoints.saving import Saver
+
+        Saver.trim = lambda saver: ((folder / "stalled").touch(), signal.pause())
+        save(me, 2)
+
+    trainer = rank()
+    trainer.run(begin, folder)
+    (writer,) = set(training.writers_of(trainer.pid))
+    trainer.start(stall_at_the_end)
+    wait_for((folder / "stalled").exists)
+    wait_for(lambda: re.search(rf"-> FLOCK .* {writer} ", Path("/proc/locks").read_text()))
+    assert on_disk(folder) == [1]
+    trainer.kill()
+    wait_for(lambda: on_disk(folder) == [1, 2])
 
 
 def test_a_slow_disk_holds_up_save_and_memory_stays_bounded(daemon, rank, folder, stop_writer):

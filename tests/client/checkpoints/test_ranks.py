@@ -186,12 +186,14 @@ def test_one_ranks_error_is_raised_in_all_and_the_job_goes_on(daemon, start_daem
         for kind, call in [
             (shmd.InvalidRequest, lambda: checkpoints.save(2 + me.rank, me.state)),
             (shmd.OutOfMemory, lambda: checkpoints.save(2, {f"x{me.rank}": torch.ones(MIB)})),
-            (ZeroDivisionError, lambda: checkpoints.save(2, {"x": Broken()})),
             (ZeroDivisionError, lambda: checkpoints.load({"x": Broken()})),
             (shmd.Mismatch, lambda: checkpoints.load({"x": 1} if me.rank else me.state)),
         ]:
             with pytest.raises(kind):
                 call()
+        with pytest.raises(ZeroDivisionError) as caught:
+            checkpoints.save(2, {"x": Broken()})
+        assert me.rank or "Raised in rank 1" in caught.value.__notes__[0]
         dcp.save(training.train(me.state, 2), storage_writer=checkpoints.writer(3))
         expected = training.weights(me.state)
         checkpoints.wait()

@@ -244,7 +244,7 @@ def with_torch():
     checkpoints = shmd.Checkpoints(os.environ["FOLDER"], client=client, keep=0, history=2)
     checkpoints.save(1, {"x": torch.ones(2)})
     checkpoints.wait()
-    with stopped(checkpoints._run.store._writer.pid):
+    with stopped(checkpoints._run.store.queue._writer.process.pid):
         checkpoints.save(2, {"x": torch.full((2,), 2.0)})
         cut_short(checkpoints.wait)
         waiters = [waiting(checkpoints.wait), waiting(checkpoints.steps)]
