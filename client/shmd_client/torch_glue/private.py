@@ -43,8 +43,6 @@ _FEATURES = {
     "checkpoints": {
         # A checkpoint's metadata has one for each item, and dcp's reader expects no other class.
         "StorageInfo": "torch.distributed.checkpoint.filesystem._StorageInfo",
-        # The public method warns that TypedStorage is deprecated.
-        "storage_class_name": "torch.TypedStorage._pickle_storage_type",
     },
     "shmd.spawn": {"when_cuda_starts": "torch.cuda._lazy_call"},
     "giving the backend a tensor subclass": {
