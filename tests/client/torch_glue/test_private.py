@@ -30,6 +30,7 @@ NOT_TORCHS = {
     "_is_owned",
     "_make",
     "_pa_array",
+    "_asdict",
     "_replace",
     "_still_held",
 }
