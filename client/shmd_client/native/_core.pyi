@@ -23,7 +23,7 @@ def unlock(
     word: int, wakeup: int, key: int, pid: int, then: Callable[[bool], _T], /, *ignored: object
 ) -> _T: ...
 def wait_while(
-    address: int, value: int, wakeup: int, timeout: float, check: _Check, pause: _Pause = None, /
+    address: int, value: int, wakeup: int, timeout: float, check: _Check, pause: _Pause, /
 ) -> bool:
     """Whether the word changed in time."""
 

@@ -466,10 +466,8 @@ static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
 
 static void table_dealloc(Table *self)
 {
-    PyTypeObject *type = Py_TYPE((PyObject *)self);
     Py_XDECREF(self->arguments);
-    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
-    Py_DECREF(type);
+    shmd_free(self);
 }
 
 static PyObject *table_find(Table *self, PyObject *given)

@@ -26,10 +26,11 @@ bool shmd_integers(PyObject *const *arguments, int count, uint64_t *values)
     return true;
 }
 
-bool shmd_seconds(PyObject *argument, double *seconds)
+void shmd_free(void *self)
 {
-    *seconds = PyFloat_AsDouble(argument);
-    return !(*seconds == -1 && PyErr_Occurred());
+    PyTypeObject *type = Py_TYPE((PyObject *)self);
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+    Py_DECREF(type);
 }
 
 int shmd_add_type(PyObject *module, PyType_Spec *spec)

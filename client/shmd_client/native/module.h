@@ -60,20 +60,20 @@ void shmd_register(struct shmd_part *part);
     static PyObject *name##_body(uint64_t *, PyObject *const *);                                   \
     SHMD_RAW_FUNCTION(name)                                                                        \
     {                                                                                              \
-        uint64_t given[integers];                                                                  \
+        uint64_t given[integers + 1];                                                              \
         if (!shmd_argument_count(count, integers + others) ||                                      \
             !shmd_integers(arguments, integers, given))                                            \
             return NULL;                                                                           \
         return name##_body(given, arguments + integers);                                           \
     }                                                                                              \
-    static PyObject *name##_body(uint64_t *given, __attribute__((unused)) PyObject *const *objects)
+    static PyObject *name##_body(__attribute__((unused)) uint64_t *given,                          \
+                                 __attribute__((unused)) PyObject *const *objects)
 
 /* Raises TypeError and returns false unless `given` is `expected`. */
 bool shmd_argument_count(Py_ssize_t given, Py_ssize_t expected);
 
-/* Convert arguments, or raise and return false. */
+/* Converts arguments, or raises and returns false. */
 bool shmd_integers(PyObject *const *arguments, int count, uint64_t *values);
-bool shmd_seconds(PyObject *argument, double *seconds);
 
 /* For a call whose result is of no use. Returns 0, or -1 if it raised. */
 static inline int shmd_discard(PyObject *result)
@@ -84,5 +84,8 @@ static inline int shmd_discard(PyObject *result)
 
 /* Creates a type and adds it to the module. Returns 0, or -1 with an exception. */
 int shmd_add_type(PyObject *module, PyType_Spec *spec);
+
+/* The last step of a type's tp_dealloc. */
+void shmd_free(void *self);
 
 #endif

@@ -16,13 +16,6 @@
 #define MAX_REPLY (32 << 10)
 #define MAX_DESCRIPTORS 8
 
-static void free_object(PyObject *self)
-{
-    PyTypeObject *type = Py_TYPE(self);
-    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
-    Py_DECREF(type);
-}
-
 typedef struct {
     PyObject_HEAD
     unsigned long long address;
@@ -81,7 +74,7 @@ static void region_dealloc(Region *self)
         munmap((void *)(uintptr_t)self->address, self->length);
     if (thread)
         PyEval_RestoreThread(thread);
-    free_object((PyObject *)self);
+    shmd_free(self);
 }
 
 static PyObject *region_detach(Region *self, PyObject *Py_UNUSED(args))
@@ -139,7 +132,7 @@ static PyObject *descriptor_close(Descriptor *self, PyObject *Py_UNUSED(args))
 static void descriptor_dealloc(Descriptor *self)
 {
     descriptor_drop(self);
-    free_object((PyObject *)self);
+    shmd_free(self);
 }
 
 static PyType_Spec descriptor_spec = {
@@ -177,10 +170,10 @@ static bool hand_over(struct msghdr *message, PyObject *list)
     return whole;
 }
 
-SHMD_RAW_FUNCTION(receive)
+SHMD_FUNCTION(receive, 0, 2)
 {
     /* Signed, so that a closed socket's -1 gives EBADF. */
-    int socket = shmd_argument_count(count, 2) ? (int)PyLong_AsLong(arguments[0]) : -1;
+    int socket = (int)PyLong_AsLong(objects[0]);
     if (PyErr_Occurred())
         return NULL;
     char data[MAX_REPLY];
@@ -198,7 +191,7 @@ SHMD_RAW_FUNCTION(receive)
         size = recvmsg(socket, &message, flags);
     if (size < 0)
         return PyErr_SetFromErrno(PyExc_OSError);
-    if (!hand_over(&message, arguments[1]))
+    if (!hand_over(&message, objects[1]))
         return NULL;
     if (message.msg_flags & (MSG_CTRUNC | MSG_TRUNC)) {
         /* At the descriptor limit the kernel drops what does not fit, and only sets a flag. */
@@ -208,12 +201,12 @@ SHMD_RAW_FUNCTION(receive)
     return PyBytes_FromStringAndSize(data, size);
 }
 
-SHMD_RAW_FUNCTION(close_all)
+SHMD_FUNCTION(close_all, 0, 1)
 {
-    Py_ssize_t length = shmd_argument_count(count, 1) ? PyList_Size(arguments[0]) : 0;
+    Py_ssize_t length = PyList_Size(objects[0]);
     for (Py_ssize_t index = 0; index < length; index++)
-        close((int)PyLong_AsLong(PyList_GetItem(arguments[0], index)));
-    if (PyErr_Occurred() || PyList_SetSlice(arguments[0], 0, length, NULL) < 0)
+        close((int)PyLong_AsLong(PyList_GetItem(objects[0], index)));
+    if (PyErr_Occurred() || PyList_SetSlice(objects[0], 0, length, NULL) < 0)
         return NULL;
     Py_RETURN_NONE;
 }

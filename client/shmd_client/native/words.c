@@ -67,13 +67,9 @@ static bool has_changed(void *context)
     return atomic_load_explicit(watch->watched, memory_order_acquire) != watch->old;
 }
 
-SHMD_RAW_FUNCTION(wait_while)
+SHMD_FUNCTION(wait_while, 3, 3)
 {
-    uint64_t given[3];
     struct shmd_wait wait;
-    if ((count < 5 && !shmd_argument_count(count, 6)) || !shmd_integers(arguments, 3, given))
-        return NULL;
-    PyObject *objects[] = {arguments[3], arguments[4], count > 5 ? arguments[5] : Py_None};
     if (!shmd_parse_wait(objects, &wait))
         return NULL;
     struct watch watch = {(word *)given[0], given[1]};

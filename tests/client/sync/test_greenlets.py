@@ -1,4 +1,7 @@
-"""Greenlets that are switched out inside a native wait. test_gevent.py has the ordinary cases."""
+"""Greenlets that are switched out inside a native wait. test_gevent.py has the ordinary cases.
+
+These cannot run under the address sanitizer, which takes the copying of a stack for an overrun.
+"""
 
 import importlib.util
 import os
