@@ -20,9 +20,12 @@ class InvalidRequest(ShmdError, ValueError):
 
 
 class LimitReached(InvalidRequest):
-    """The request is sound, but would pass a limit. It shares its base's status code."""
+    """The request is sound, but would pass a limit. It shares its base's status code.
 
-    # A key of the daemon's configuration, such as "segments" or "max_keep", or "descriptors".
+    `limit` is a key of the daemon's configuration, such as "segments" or "max_keep", or is
+    "descriptors". `allowed` is that limit's value, or None if it is not known.
+    """
+
     limit = ""
     allowed: float | None = None
 
@@ -52,13 +55,15 @@ class PermissionDenied(ShmdError, PermissionError):
 
 
 class OutOfMemory(ShmdError, MemoryError):
-    """The pool, quota, cgroup or GPU is full."""
+    """The pool, quota, cgroup or GPU is full.
+
+    `needed` and `free` are in bytes, or None if not known. `shortage` is the part of the message
+    that says what is too full, and what to do about it.
+    """
 
     code = 8  # RESOURCE_EXHAUSTED
-    # In bytes, where known.
     needed: int | None = None
     free: int | None = None
-    # The part of the message that says what is too full, and what to do about it.
     shortage = ""
 
 

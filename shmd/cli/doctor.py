@@ -291,12 +291,8 @@ def _huge_pages() -> Finding:
     if mmap.PAGESIZE > 4096:
         # The probe would prove nothing: it is smaller than one of this kernel's huge pages.
         return Finding("huge pages", f"not sought, since pages are {format_size(mmap.PAGESIZE)}")
-    try:
-        if _gets_a_huge_page():
-            return Finding("huge pages", "segments of 2 MiB or more get them")
-    except ImportError as error:
-        text = f"the native module does not load: {error}"
-        return Finding("version", text, "Reinstall shmd.", fatal=True)
+    if _gets_a_huge_page():
+        return Finding("huge pages", "segments of 2 MiB or more get them")
     cause, remedy = _why_no_huge_pages()
     text = f"unavailable, so large segments are slower to make and to attach: {cause}"
     return Finding("huge pages", text, remedy)

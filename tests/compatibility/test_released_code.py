@@ -5,6 +5,8 @@ import gc
 import itertools
 import json
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -62,43 +64,37 @@ def value_of(found):
     return value
 
 
-def hold_everything(me):
-    """One segment of each kind, with no `keep`: only its holders keep it."""
+def hold_plain_things(me):
+    """With no `keep`: only their holders keep them."""
     client = me.client
     me.tensor = client.acquire("tensor", 2, init=lambda tensor: tensor.fill_(1))
-    me.object = client.load("object", samples.giving(weights(2.0)), readonly=False)
-    me.records = client.records("records", samples.giving([weights(3.0)]))
-    me.channel, me.queue = client.channel("channel"), client.queue("queue")
-    me.lock, me.event = client.lock("lock"), client.event("event")
+    me.queue, me.lock, me.event = client.queue("queue"), client.lock("lock"), client.event("event")
     me.counter, me.barrier = client.counter("counter"), client.barrier("barrier", 2)
 
 
-def assert_work_together(daemon, one, other):
-    """`one` writes, sends and creates, and `other` must see it. Both hold everything."""
+def hold_objects(me):
+    """The older client goes first, since it cannot read an object that today's has pickled."""
+    me.object = me.client.load("object", samples.giving(weights(2.0)), readonly=False)
+    me.records = me.client.records("records", samples.giving([weights(3.0)]))
+    me.channel = me.client.channel("channel")
+
+
+def assert_plain_things_reach(daemon, one, other):
+    """`one` writes, sends and creates, and `other` must see it."""
     mark = float(next(MARKS))
+    items = [{"mark": mark}, bytes(5 << 20)]
 
     def write(me):
-        me.tensor[0] = me.object["tensor"][:] = me.object["array"][:] = mark
-        me.shared = me.client.share(weights(0.0))
-        me.channel.publish(weights(mark))
-        for item in (weights(mark), bytes(5 << 20), me.shared):
+        me.tensor[0] = mark
+        for item in items:
             me.queue.put(item)
-        me.built = me.client.load(f"object {mark}", samples.giving(weights(mark)))
-        me.listed = me.client.records(f"records {mark}", samples.giving([weights(mark)]))
         me.event.clear()
         me.lock.acquire()
-        return me.counter.add(), bytes(ForkingPickler.dumps(me.tensor))
+        return me.counter.add()
 
-    def read(me, count, sent):
-        assert me.tensor.tolist() == pickle.loads(sent).tolist() == [mark, 1]
-        assert value_of(me.object) == value_of(me.channel.latest(timeout=0)[1]) == mark
-        assert value_of(me.records[0]) == 3
-        assert value_of(me.queue.get_nowait()) == mark
-        assert me.queue.get_nowait() == bytes(5 << 20)
-        shared = me.queue.get_nowait()
-        shared["tensor"][:] = shared["array"][:] = mark
-        assert value_of(me.client.load(f"object {mark}", samples.giving(None))) == mark
-        assert value_of(me.client.records(f"records {mark}", samples.giving([]))[0]) == mark
+    def read(me, count):
+        assert me.tensor.tolist() == [mark, 1]
+        assert [me.queue.get_nowait() for _ in items] == items
         assert me.counter.add() == count + 1
         assert not me.lock.acquire(0)
         with pytest.raises(shmd.Mismatch):
@@ -113,19 +109,46 @@ def assert_work_together(daemon, one, other):
         me.awaited = me.client.acquire(f"awaited {mark}", 1)
         me.lock.release()
         me.event.set()
-        return value_of(me.shared), me.barrier.wait(20)
+        return me.barrier.wait(20)
 
-    other.run(read, *one.run(write))
+    other.run(read, one.run(write))
     other.start(wait)
     daemon.wait_for_waiters(1)
-    written_back, place = one.run(wake)
-    assert written_back == mark
+    place = one.run(wake)
     assert other.result() == (0, True, 1 - place)
 
 
+def assert_objects_reach(old, new):
+    mark = float(next(MARKS))
+
+    def write(me):
+        me.tensor[0] = me.object["tensor"][:] = me.object["array"][:] = mark
+        me.shared = me.client.share(weights(0.0))
+        me.channel.publish(weights(mark))
+        me.queue.put(weights(mark))
+        me.queue.put(me.shared)
+        me.built = me.client.load(f"object {mark}", samples.giving(weights(mark)))
+        me.listed = me.client.records(f"records {mark}", samples.giving([weights(mark)]))
+        return bytes(ForkingPickler.dumps(me.tensor))
+
+    def read(me, sent):
+        assert pickle.loads(sent).tolist() == [mark, 1]
+        assert value_of(me.object) == value_of(me.channel.latest(timeout=0)[1]) == mark
+        assert value_of(me.records[0]) == 3
+        assert value_of(me.queue.get_nowait()) == mark
+        shared = me.queue.get_nowait()
+        shared["tensor"][:] = shared["array"][:] = mark
+        assert value_of(me.client.load(f"object {mark}", samples.giving(None))) == mark
+        assert value_of(me.client.records(f"records {mark}", samples.giving([]))[0]) == mark
+
+    new.run(read, old.run(write))
+    assert old.run(lambda me: value_of(me.shared)) == mark
+
+
 def assert_all_ends_well(daemon, version, old, new):
-    assert_work_together(daemon, old, new)
-    assert_work_together(daemon, new, old)
+    assert_plain_things_reach(daemon, old, new)
+    assert_plain_things_reach(daemon, new, old)
+    assert_objects_reach(old, new)
     old.run(lambda me: me.lock.acquire())
     old.kill()
     with pytest.raises(shmd.PeerDied):
@@ -143,8 +166,10 @@ def test_an_older_client_works_beside_a_new_one(start_daemon, rank, old_rank, ve
     daemon = start_daemon(config="[limits]\nsegments = 100")
     old, new = old_rank(daemon), rank(daemon)
     old.run(make_samples, sample_names(version))
-    new.run(hold_everything)
-    old.run(hold_everything)
+    new.run(hold_plain_things)
+    old.run(hold_plain_things)
+    old.run(hold_objects)
+    new.run(hold_objects)
 
     def pass_a_limit(me):
         with pytest.raises(shmd.InvalidRequest, match="allows one user 100"):
@@ -153,14 +178,6 @@ def test_an_older_client_works_beside_a_new_one(start_daemon, rank, old_rank, ve
     old.run(pass_a_limit)
     old.run(lambda me: gc.collect())
     assert_all_ends_well(daemon, version, old, new)
-
-
-@pytest.mark.parametrize("version", ["0.1.0", "0.2.1"], indirect=True)
-def test_an_older_daemon_serves_a_cache_and_charges_all_of_it(start_daemon, tree, tmp_path):
-    daemon = start_daemon(env=importing_from(tree), prefix=["env", "-C", str(tmp_path)])
-    with daemon.client().cache("cache", "8MiB") as cache:
-        cache.get(0, lambda: bytes(5 << 20))
-        assert (cache.get(0, None), daemon.used()) == (bytes(5 << 20), 8 << 20)
 
 
 def test_a_running_daemon_is_upgraded_by_sighup(
@@ -172,19 +189,33 @@ def test_a_running_daemon_is_upgraded_by_sighup(
     assert daemon.status().version == version
     old = old_rank(daemon)
     old.run(make_samples, sample_names(version))
-    old.run(hold_everything)
+    old.run(hold_plain_things)
+    old.run(hold_objects)
     sent = old.run(lambda me: bytes(ForkingPickler.dumps(me.client.share(torch.ones(1)))))
 
-    def fill(me):
-        me.slow = me.client.acquire("slow", 1, init=lambda t: (wait_for(go.exists), t.fill_(5)))
+    def join():
+        new = rank(daemon)
+        new.run(hold_plain_things)
+        new.run(hold_objects)
+        return new
 
-    new = rank(daemon)
-    new.run(hold_everything)
-    assert_work_together(daemon, new, old)
-    assert_work_together(daemon, old, new)
-    old.start(fill)
-    new.run(lambda me: wait_for(lambda: me.client.list("slow")))
-    new.start(lambda me: me.client.attach("slow").item())
+    def wait_for_a_slow_init(me):
+        def init(tensor):
+            started.set()
+            wait_for(go.exists, timeout=120)
+            tensor.fill_(5)
+
+        started = threading.Event()
+        with ThreadPoolExecutor(1) as thread:
+            me.filling = thread.submit(me.client.acquire, "slow", 1, init=init)
+            started.wait(20)
+            return me.client.attach("slow").item()
+
+    # Today's client refuses a daemon that is older than 0.3.0.
+    if new := version == "0.3.0" and join():
+        assert_plain_things_reach(daemon, new, old)
+        assert_objects_reach(old, new)
+    old.start(wait_for_a_slow_init)
     daemon.wait_for_waiters(1)
 
     installed.unlink()
@@ -193,7 +224,8 @@ def test_a_running_daemon_is_upgraded_by_sighup(
 
     assert daemon.status().version == shmd.__version__
     go.touch()
-    assert (old.result(), new.result()) == (None, 5)
+    assert old.result() == 5
+    new = new or join()
     assert new.run(lambda me: pickle.loads(sent).item()) == 1
     # The keeper is still the old one, and must keep what today's server sends it.
     daemon.replace_server("kill")

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.harness.needs import need_program, need_root
 from tests.harness.programs import EXAMPLES, run, torchrun
 
@@ -10,9 +12,9 @@ INSIDE = """
 import os, sys, shmd
 assert os.getpid() == 1
 client = shmd.Client()
-mine = client.acquire("/inside", 64 << 20, "uint8", init=lambda t: t.fill_(1))
-print(client.address, client.attach("/outside").item(), flush=True)
-print(client.attach("/later").item(), len(client.list()), flush=True)
+mine = client.acquire_array("/inside", 64 << 20, "uint8", init=lambda a: a.fill(1))
+print(client.address, client.attach_array("/outside").item(), flush=True)
+print(client.attach_array("/later").item(), len(client.list()), flush=True)
 sys.stdin.read()
 """
 
@@ -44,6 +46,7 @@ def test_a_container_needs_only_the_socket_folder_also_across_restarts(daemon):
     daemon.wait_until_empty()
 
 
+@pytest.mark.integration
 def test_daemon_and_ranks_work_with_a_1_mb_dev_shm(no_daemon, tmp_path):
     need_root()
     script = tmp_path / "job.py"

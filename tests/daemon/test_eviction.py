@@ -9,9 +9,7 @@ import numpy as np
 import pytest
 
 import shmd
-from shmd_client.link.link import ignore_reply
 from shmd_client.memory import segments
-from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
 from tests.harness.cgroup import enter, memory_cgroup
 from tests.harness.needs import need_root
@@ -31,8 +29,7 @@ def names(daemon):
 
 
 def protect(client, segment_id, unevictable):
-    call = wire.Protect(segment=segment_id, unevictable=unevictable)
-    client._link.exchange(wire.DescriptorRequest(protect=call), ignore_reply)
+    client._link.protect(segment_id, unevictable)
 
 
 def test_what_the_jobs_own_limit_refuses_evicts_nothing(start_daemon, rank):
@@ -120,7 +117,7 @@ def test_a_trim_leaves_another_users_cache_within_their_share(start_daemon, rank
         assert [segments.allocate(me.client._link, spec, recycle=True) for spec in specs]
 
     def trim(me):
-        me.client._link.exchange(wire.DescriptorRequest(trim=wire.Trim()), ignore_reply)
+        me.client._link.trim()
         return me.client.pools()[0].cached
 
     alice, bob = rank(daemon, uid=ALICE), rank(daemon, uid=BOB)

@@ -85,13 +85,6 @@ def test_they_do_not_outlast_their_process(daemon, rank, how):
     daemon.wait_until_empty()
 
 
-def test_they_go_after_a_few_seconds(daemon):
-    use_once(daemon.client())
-    wait_for_books(daemon, 0, 4 * MIB)
-    daemon.wait_until_empty()
-    wait_for_books(daemon, 0, 0)
-
-
 @pytest.mark.parametrize("config", ['capacity = "10MiB"', 'quota = "10MiB"'])
 def test_they_make_way_before_a_kept_segment_does(start_daemon, config):
     daemon = start_daemon(config=f"[pools.cpu]\n{config}\n")

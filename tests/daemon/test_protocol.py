@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import runpy
@@ -218,6 +219,7 @@ def test_bytes_that_are_not_http2(module_daemon, channel):
     assert module_daemon.status().version == shmd.__version__
 
 
+@functools.cache
 def messages(descriptor):
     """Any value in any field, with a bias towards those that get past the first checks."""
 
@@ -245,8 +247,9 @@ def test_no_request_harms_the_server(channel, caller, data):
     name = data.draw(st.sampled_from([*METHODS[:-1], "Descriptor", "Submit"]))
     if name == "Submit":
         fields = data.draw(messages(pb.Submission.DESCRIPTOR)) | {"reply_to": caller.reply_to}
-        submit(channel, pb.Submission(**fields))
+        stream = rpc(channel, "Submit").future(iter([pb.Submission(**fields)]))
         assert caller.receive().code != shmd.ShmdError.code
+        stream.cancel()
         return
     kind = getattr(wire if name == "Descriptor" else pb, f"{name}Request")
     body = kind(**data.draw(messages(kind.DESCRIPTOR))).SerializeToString()

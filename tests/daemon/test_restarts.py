@@ -8,6 +8,7 @@ from multiprocessing.reduction import ForkingPickler
 
 import pytest
 
+from tests.harness.clock import driven
 from tests.harness.waiting import is_running, wait_for
 
 
@@ -80,15 +81,15 @@ def test_a_kept_channel_keeps_its_versions_if_its_holder_died_meanwhile(daemon, 
 
 
 def test_a_wait_keeps_its_deadline(daemon, rank):
-    waiter = rank().start(lambda me: me.client.attach("x", timeout=4))
-    daemon.wait_for_waiters(1)
-    daemon.process.send_signal(signal.SIGSTOP)
-    daemon.signal_server(signal.SIGKILL)
-    time.sleep(2)  # an outage that uses up half of the wait
-    daemon.process.send_signal(signal.SIGCONT)
-    # The new server reports only the part that it was asked to wait.
-    with pytest.raises(TimeoutError, match=r"Gave up after [012](\.\d+)? s"):
-        waiter.result()
+    waiter = rank()
+    with driven(waiter) as clock:
+        waiter.start(lambda me: me.client.attach("x", timeout=60))
+        daemon.wait_for_waiters(1)
+        clock.jump(59)
+        daemon.replace_server()
+        # The new server reports only the part that it was asked to wait.
+        with pytest.raises(TimeoutError, match=r"Gave up after [012](\.\d+)? s"):
+            waiter.result(30)
 
 
 def test_calls_in_flight_carry_on_through_kills_at_random_instants(daemon, rank, tmp_path):

@@ -1,9 +1,7 @@
 import pytest
 
 import shmd
-from shmd_client.link.link import ignore_reply
 from shmd_client.memory import segments
-from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
 
 MIB = 1 << 20
@@ -17,8 +15,7 @@ def test_a_charge_only_rises_and_stays_within_the_segment_and_the_quota(start_da
         return segments.allocate(link, pb.Spec(kind="x", pool="cpu", **fields), recycle=recycle)
 
     def grow(mapping, charged):
-        request = wire.Grow(segment=mapping.segment.id, charged=charged)
-        link.exchange(wire.DescriptorRequest(grow=request), ignore_reply)
+        link.grow(mapping.segment.id, charged)
         return daemon.used() // MIB
 
     sparse, plain = allocate(nbytes=1 << 40, sparse=MIB), allocate(nbytes=MIB)

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import shmd
-from shmd_client.link.link import new_id
 from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
 from tests.harness.needs import need_root
@@ -40,8 +39,7 @@ def test_one_user_neither_sees_nor_reaches_anothers(start_daemon, rank):
     token = alice.run(lambda me: me.client._link.presence.token)
 
     def remove_hers(me):
-        request = pb.RemoveRequest(request_id=new_id(), name="/secret/x", uid=ALICE)
-        me.client._link.call("Remove", request, pb.RemoveReply)
+        me.client._link.remove("/secret/x", uid=ALICE)
 
     def resume_as_her(me):
         with Caller(me.client.address, hello=False) as caller:
@@ -122,9 +120,7 @@ def many_tickets(me):
 def many_waiters(me):
     for _ in range(4):
         threading.Thread(target=me.client.attach, args=("never",), daemon=True).start()
-    wait_for(
-        lambda: me.client._link.call("Status", pb.StatusRequest(), pb.StatusReply).waiters == 4
-    )
+    wait_for(lambda: me.client._link.status().waiters == 4)
     me.client.attach("never")
 
 

@@ -1,5 +1,6 @@
 """What makes a request well formed, and within its user's limits."""
 
+from shmd.daemon.registry.state import Limits
 from shmd_protos.errors import InvalidRequest, LimitReached, limit_reached
 from shmd_protos.names import MAX_NAME_BYTES, check_full_name, check_text
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -15,19 +16,21 @@ _WAYS_OUT = {
 }
 
 
-def check_limit(limit: str, allowed: int, count: int, what: str, how_to_change: str) -> None:
-    if count >= allowed:
-        raise past_limit(limit, allowed, count, what, _WAYS_OUT[limit], how_to_change)
+def check_limit(limits: Limits, limit: str, count: int, what: str) -> None:
+    if count >= getattr(limits, limit):
+        raise past_limit(limits, limit, count, what, _WAYS_OUT[limit])
 
 
 def past_limit(
-    limit: str, allowed: int, count: int, what: str, way_out: str, how_to_change: str
+    limits: Limits, limit: str, count: int, what: str, way_out: str, remark: str = ""
 ) -> LimitReached:
+    allowed = getattr(limits, limit)
     message = (
         f"you have {count:,} {what}, and the daemon allows one user {allowed:,}. {way_out} "
-        f"Or raise `{limit}` under [limits]. {how_to_change}"
+        f"Or raise `{limit}` under [limits]."
     )
-    return limit_reached(limit, allowed, message.rstrip())
+    sentences = filter(None, (message, limits.how_to_change, remark))
+    return limit_reached(limit, allowed, " ".join(sentences))
 
 
 def check_id(request_id: str) -> None:

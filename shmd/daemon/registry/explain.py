@@ -110,10 +110,9 @@ def gpu_full(
 
 def too_many(limit: str, user: User, limits: Limits, pools: Iterable[Pool]) -> errors.LimitReached:
     """For the limit on "tickets", on one user's "segments", or on all users' "descriptors"."""
-    how = limits.how_to_change
     if limit == "tickets":
-        count, way_out = len(user.tickets), _most_tickets(user)
-        return past_limit(limit, limits.tickets, count, "unredeemed tickets", way_out, how)
+        way_out = _most_tickets(user)
+        return past_limit(limits, limit, len(user.tickets), "unredeemed tickets", way_out)
     way_out = _most_segments(user)
     if limit == "descriptors":
         everyones = sum(pool.descriptors // pool.descriptors_each for pool in pools)
@@ -125,9 +124,8 @@ def too_many(limit: str, user: User, limits: Limits, pools: Iterable[Pool]) -> e
     count = sum(pool.descriptors_by[user.uid] for pool in pools)
     counted = "segments, counting a GPU's twice" if count > len(user.segments) else "segments"
     # This near to the daemon's own limit, a higher setting alone would gain little.
-    if limits.segments >= limits.all_segments * 3 // 4:
-        how = f"{how} {_MORE_DESCRIPTORS}".lstrip()
-    return past_limit(limit, limits.segments, count, counted, way_out, how)
+    remark = _MORE_DESCRIPTORS if limits.segments >= limits.all_segments * 3 // 4 else ""
+    return past_limit(limits, limit, count, counted, way_out, remark)
 
 
 def _most_segments(user: User) -> str:

@@ -100,8 +100,7 @@ class Registry(Clients):
             segment.keep = request.keep
             self.bind(user, segment)
             return Grant(segment, "created")
-        allowed, how = self.limits.waiters, self.limits.how_to_change
-        check_limit("waiters", allowed, len(user.claims), "names being filled", how)
+        check_limit(self.limits, "waiters", len(user.claims), "names being filled")
         claim = Claim(request.request_id, client, request.name, request.variant, spec, request.keep)
         if spec.HasField("nbytes"):
             claim.segment = self._create(client, request, spec, now)

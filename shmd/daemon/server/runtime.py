@@ -158,8 +158,7 @@ class Runtime:
     def admit(self, pid: int, uid: int, description: str) -> tuple[Client, list[int]]:
         """A new client, with its presence lease and a descriptor for asking about its peers."""
         user = self.registry.user(uid)
-        allowed, how = self.registry.limits.clients, self.registry.limits.how_to_change
-        check_limit("clients", allowed, len(user.clients), "client processes", how)
+        check_limit(self.registry.limits, "clients", len(user.clients), "client processes")
         client = Client(locks.new_key(pid), secrets.token_hex(16), user)
         descriptors: list[int] = []
         try:

@@ -36,8 +36,7 @@ class Waiters:
 
     def add(self, client: Client, request: pb.AcquireRequest, now: float) -> asyncio.Future[Grant]:
         """Cancelling the future ends the wait."""
-        allowed, how = self._registry.limits.waiters, self._registry.limits.how_to_change
-        check_limit("waiters", allowed, self._counts[client.user], "waiting calls", how)
+        check_limit(self._registry.limits, "waiters", self._counts[client.user], "waiting calls")
         waiter = _Waiter(client, request, now, asyncio.get_running_loop().create_future())
         self._by_name.setdefault((client.user, request.name), {})[waiter] = None
         self._counts[client.user] += 1

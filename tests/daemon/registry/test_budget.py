@@ -148,3 +148,16 @@ def test_a_victim_that_is_yet_to_be_freed_cannot_be_had():
     assert registry.find(client, pb.AcquireRequest(name=first.name)) is None
     with pytest.raises(NotFound):
         registry.segment_of(client, first.id)
+
+
+def test_cached_pages_go_after_a_few_seconds():
+    books = Books()
+    registry, client = books.registry, books.hello(1)
+    request = pb.AllocateRequest(request_id="1", spec=SPEC, recycle=True)
+    segment = registry.allocate(client, request, 0.0).segment
+    registry.end_ticket(client, "1", 0.0)
+    assert registry.timers.earliest() == 5
+    registry.expire(4.9)
+    assert (registry.pools["cpu"].cached, registry.effects.discarded) == (1, [])
+    registry.expire(5.0)
+    assert (registry.pools["cpu"].cached, registry.effects.discarded) == (0, [segment.id])

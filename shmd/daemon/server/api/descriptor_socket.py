@@ -91,8 +91,7 @@ class DescriptorSocket:
         try:
             if self._owner is not None and caller.uid not in (0, self._owner):
                 raise PermissionDenied(f"this daemon serves only uid {self._owner}")
-            allowed, how = self._limits.connections, self._limits.how_to_change
-            check_limit("connections", allowed, self._counts[caller.uid] - 1, "connections", how)
+            check_limit(self._limits, "connections", self._counts[caller.uid] - 1, "connections")
         except ShmdError as error:
             connection.refuse(error)
             self._close(connection)
