@@ -110,7 +110,7 @@ def _daemon(given: str | None) -> Iterator[Finding]:
         status = link.status()
     except ShmdError as error:
         remedy = error.remedy
-        if remedy in ("", SEE_DOCTOR):
+        if not remedy or SEE_DOCTOR in remedy:
             remedy = _IF_DENIED if isinstance(error, PermissionDenied) else "See the daemon's log."
         yield Finding("daemon", error.problem or str(error), remedy, fatal=True)
         return
