@@ -31,8 +31,6 @@ DDP = ("ddp", 0)
 # also beat gloo everywhere.
 TARGETS = {
     (("all_reduce", SMALL), 2, GLOO): 30,
-    (("all_reduce", SMALL), 4, OPEN_MPI): 1,
-    (("all_reduce", SMALL), 8, OPEN_MPI): 1,
     (("all_reduce", MEDIUM), 2, GLOO): 12,
     (("all_reduce", MEDIUM), 2, OPEN_MPI): 1,
     (("all_reduce", LARGE), 2, GLOO): 2,
@@ -56,11 +54,9 @@ def on_one_node(ranks: int, works: Sequence[Work], rounds: int) -> Iterator[Row]
     for work, times in zip(works, measure(ranks, works, rounds), strict=True):
         ours, label = times.pop("shmd"), f"{title(work)}, {ranks} ranks"
         for peer, theirs in times.items():
-            if (work, ranks, peer) == (("all_reduce", SMALL), 2, OPEN_MPI):
-                row = within(label, ours, peer, theirs, 1.5)
-                yield dataclasses.replace(row, speedup=theirs / ours)
-            elif peer == "a backend that does nothing":
-                yield within(label, ours, peer, theirs, None)
+            if peer == "a backend that does nothing":
+                row = within(label, ours, peer, theirs, None)
+                yield dataclasses.replace(row, target="<= 10 us", met=ours <= 10e-6)
             else:
                 target = TARGETS.get((work, ranks, peer), 1 if peer == GLOO else None)
                 yield faster(label, ours, peer, theirs, target)

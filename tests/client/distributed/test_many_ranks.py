@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import shmd
 from shmd_client.distributed import peers
 from shmd_client.distributed.p2p.message import Message
 from shmd_client.distributed.p2p.queues import Queues
@@ -64,3 +65,10 @@ def test_joining_makes_a_few_calls_to_the_store_however_many_ranks_there_are(cli
     members = peers.meet(link_to(*find_daemon(client.address)), store, 0, range(SIZE), 30)
     assert [member.rank for member in members] == list(range(SIZE))
     assert len(store.method_calls) == 5
+
+
+def test_a_rank_of_another_release_is_named(client):
+    store = dist.HashStore()
+    store.set("shmd/meeting/1/1", json.dumps(["", [peers.FORMAT - 1, {}]]))
+    with pytest.raises(shmd.Mismatch, match=r"rank 1 has .* Install the same release"):
+        peers.meet(link_to(*find_daemon(client.address)), store, 0, range(2), 30)

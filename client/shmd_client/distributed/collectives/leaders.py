@@ -140,4 +140,5 @@ class Leaders:
                     works.pop(0)[0].wait(gloo.NO_TIMEOUT)
                 except RuntimeError as error:
                     transfer.finish(error)
+            self._awaited = None
             transfer.finish()

@@ -19,3 +19,30 @@ def world(nodes):
         yield lambda layout, **options: stack.enter_context(
             World([nodes[letter] for letter in layout], **options)
         )
+
+
+@pytest.fixture(scope="module")
+def _kept_worlds():
+    kept = {}
+    yield kept
+    _close_all(kept)
+
+
+@pytest.fixture
+def kept_world(nodes, _kept_worlds, request):
+    """As `world`, but a module's tests share the group, so each must leave it idle and usable."""
+
+    def get(layout):
+        if layout not in _kept_worlds:
+            _kept_worlds[layout] = World([nodes[letter] for letter in layout])
+        return _kept_worlds[layout]
+
+    failures = request.session.testsfailed
+    yield get
+    if request.session.testsfailed > failures:
+        _close_all(_kept_worlds)
+
+
+def _close_all(worlds):
+    while worlds:
+        worlds.popitem()[1].close()

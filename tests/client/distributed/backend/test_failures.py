@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 import shmd
 from shmd_client import process
+from tests.harness.clock import driven
 from tests.harness.group import World
 from tests.harness.waiting import wait_for, wait_until_asleep
 
@@ -126,7 +127,20 @@ def test_a_message_between_nodes_tells_a_timeout_from_a_death(world, operation):
         dead[0].run(lambda me: me.work.wait())
 
 
-def test_a_work_raises_shmds_error_however_it_was_asked_for_and_keeps_no_tensor(world):
+@pytest.mark.parametrize("operation", ["isend", "irecv"])
+def test_ctrl_c_ends_the_wait_for_a_message_between_nodes(world, operation):
+    def run(me):
+        work = getattr(dist, operation)(torch.ones(1), 1)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            work.wait()
+        return work.is_completed()
+
+    assert world("ab")[0].run(run) is False
+
+
+def test_a_work_raises_shmds_error_however_it_was_asked_for_and_keeps_no_tensor(kept_world):
     def fail(tensor):
         look_up = getattr
         work = look_up(dist.group.WORLD, "allreduce")([tensor])
@@ -140,7 +154,7 @@ def test_a_work_raises_shmds_error_however_it_was_asked_for_and_keeps_no_tensor(
         tensor = weakref.ref(tensor)
         wait_for(lambda: (gc.collect(), tensor())[1] is None)
 
-    world("aa").run(run)
+    kept_world("aa").run(run)
 
 
 def test_a_future_carries_the_failure(world):
@@ -205,15 +219,29 @@ def test_a_timeout_names_the_late_rank_and_fails_it_too(world, layout):
 @pytest.mark.parametrize("layout", ["abc", "abcc"])
 def test_a_timeout_between_nodes_names_no_node_that_was_on_time(world, layout):
     def impatient_barrier(me):
-        options = dist.BarrierOptions()
-        options.timeout = datetime.timedelta(seconds=4)
-        dist.group.WORLD.barrier(options).wait()
+        def run_out_of_time():
+            leaders = dist.group.WORLD._membership.transport()._leaders
+            wait_for(lambda: "rank 2" in str(leaders.late()))
+            clock.speed_up(1000)
+
+        with driven() as clock:
+            threading.Thread(target=run_out_of_time).start()
+            dist.barrier()
 
     group = world(layout)
     for rank in group.ranks[1:-1]:
         rank.start(error_from, lambda me: dist.barrier())
     with pytest.raises(shmd.Timeout, match=r"for rank 2 \(pid [^,]* a rank of its node$"):
         group[0].run(impatient_barrier)
+
+
+def test_a_timeout_that_is_set_later_counts_and_the_error_names_the_call(world):
+    def run(me):
+        dist.group.WORLD.set_timeout(datetime.timedelta(seconds=0.1))
+        dist.all_gather_into_tensor(torch.ones(2), torch.ones(1))
+
+    with pytest.raises(shmd.Timeout, match=r"^all_gather reached .* 0\.1 s .* for rank 1 \(pid"):
+        world("aa")[0].run(run)
 
 
 def total_in_the_background(me):
@@ -289,7 +317,7 @@ DISAGREEMENTS = {
 
 
 @pytest.mark.parametrize("layout", ["aaa", "aab"])
-def test_every_rank_hears_of_a_disagreement_and_the_group_goes_on(world, layout):
+def test_every_rank_hears_of_a_disagreement_and_the_group_goes_on(kept_world, layout):
     def run(me):
         for words, call in DISAGREEMENTS.items():
             with pytest.raises(shmd.Mismatch, match=words):
@@ -300,12 +328,12 @@ def test_every_rank_hears_of_a_disagreement_and_the_group_goes_on(world, layout)
             dist.all_reduce(tensor, async_op=True).wait()
         assert tensor.eq(1).all()
 
-    world(layout).run(run)
+    kept_world(layout).run(run)
 
 
-def test_bad_arguments_are_refused_before_any_rank_is_involved(world):
+def test_bad_arguments_are_refused_before_any_rank_is_involved(kept_world):
     def run(me):
-        one, freed = torch.ones(2), torch.ones(4)
+        one, freed = torch.ones(2), torch.ones(1000)[500:]
         freed.untyped_storage().resize_(0)
         for words, call in {
             "BAND on torch.float32": lambda: dist.all_reduce(one, dist.ReduceOp.BAND),
@@ -313,6 +341,7 @@ def test_bad_arguments_are_refused_before_any_rank_is_involved(world):
             "it has none": lambda: dist.all_reduce(one.to(torch.float8_e5m2)),
             "share memory": lambda: dist.all_reduce(one.expand(3, 2)),
             "resolve_conj": lambda: dist.reduce(one.cfloat().conj(), 0),
+            "resolve_neg": lambda: dist.broadcast(torch.tensor([1j]).conj().imag, 0),
             "freed": lambda: dist.all_reduce(freed),
             "list of 2 tensors": lambda: dist.all_gather([one], one),
             "does not divide": lambda: dist.all_gather_into_tensor(torch.ones(3), one),
@@ -324,12 +353,12 @@ def test_bad_arguments_are_refused_before_any_rank_is_involved(world):
             with pytest.raises(shmd.InvalidRequest, match=words):
                 call()
 
-    group = world("aa")
+    group = kept_world("aa")
     group[0].run(run)
     assert group.run(total) == [2, 2]
 
 
-def test_a_forked_child_is_refused_and_does_no_harm(world):
+def test_a_forked_child_is_refused_and_does_no_harm(kept_world):
     def run(me):
         if (child := os.fork()) == 0:
             try:
@@ -344,7 +373,7 @@ def test_a_forked_child_is_refused_and_does_no_harm(world):
         assert not dist.group.WORLD._membership.transport().liveness.is_gone(me.rank)
         return total(me)
 
-    assert world("aa").run(run) == [2, 2]
+    assert kept_world("aa").run(run) == [2, 2]
 
 
 def test_the_memory_goes_with_the_group_which_outlives_the_daemon(daemon):

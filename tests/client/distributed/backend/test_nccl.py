@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from shmd_client.spread import routes
 from tests.harness.gpu import contexts, fill_slowly, in_forked_child, own_gpu
 
 pytestmark = pytest.mark.cuda
@@ -100,6 +101,17 @@ def test_work_on_the_cpu_leaves_the_driver_alone(gpus, tmp_path):
         return child, torch.cuda.is_available()
 
     assert gpus.rank().run(work) == (0, False)
+
+
+def test_after_work_on_the_cpu_alone_a_gpus_copy_still_finds_nccl(gpus, tmp_path):
+    def work(me):
+        join(tmp_path, 0, 1)
+        dist.all_reduce(torch.ones(1))
+        before = contexts()
+        backend, _ = routes.for_bytes(dist.group.WORLD, torch.device("cuda", 0), ["GPU-a"])
+        return before, backend.name()[:4]
+
+    assert gpus.rank(**gpus.nccl_env(0)).run(work) == ([], "nccl")
 
 
 @pytest.mark.parametrize("subgroup", [False, True])

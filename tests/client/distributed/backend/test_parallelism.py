@@ -146,10 +146,7 @@ def can_run(way, layout):
 def test_each_kind_of_parallelism_gives_gloos_weights_and_those_of_one_process(world, layout):
     def with_both(me, way):
         with torch.autograd.profiler.profile() as profile:
-            profiled = way(me, "shmd")
-        # The profiler turns the backend's shortcut off.
-        ours = way(me, "shmd")
-        assert torch.equal(ours, profiled)
+            ours = way(me, "shmd")
         names = {event.name for event in profile.function_events}
         return (
             ours,

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import shmd
+from tests.harness.waiting import wait_for, wait_until_asleep
 
 BRIEF = datetime.timedelta(milliseconds=50)
 
@@ -19,7 +20,7 @@ def noise(rank, length, dtype):
 
 
 @pytest.mark.parametrize("layout", ["aaa", "aabc"])
-def test_all_ranks_get_the_same_bits_and_half_types_are_rounded_once(world, layout):
+def test_all_ranks_get_the_same_bits_and_half_types_are_rounded_once(kept_world, layout):
     def run(me):
         digest = hashlib.sha256()
         for dtype in (torch.float32, torch.float16, torch.bfloat16):
@@ -30,11 +31,11 @@ def test_all_ranks_get_the_same_bits_and_half_types_are_rounded_once(world, layo
                 digest.update(tensor.view(torch.uint8).numpy())
         return digest.digest()
 
-    assert len(set(world(layout).run(run))) == 1
+    assert len(set(kept_world(layout).run(run))) == 1
 
 
 @pytest.mark.parametrize("layout", ["aaa", "aab"])
-def test_reductions_and_sizes_that_gloo_lacks(world, layout):
+def test_reductions_and_sizes_that_gloo_lacks(kept_world, layout):
     def run(me):
         dist.all_reduce(whole := torch.tensor([me.rank, -2 - me.rank**2]), dist.ReduceOp.AVG)
         assert whole.tolist() == [1, -3]
@@ -49,11 +50,11 @@ def test_reductions_and_sizes_that_gloo_lacks(world, layout):
         dist.reduce(kept := torch.ones(100_000), 1)
         assert kept.eq(3 if me.rank == 1 else 1).all()
 
-    world(layout).run(run)
+    kept_world(layout).run(run)
 
 
 @pytest.mark.parametrize("layout", ["aaa", "aba"])
-def test_an_output_may_be_the_input_or_its_own_part_of_it(world, layout):
+def test_an_output_may_be_the_input_or_its_own_part_of_it(kept_world, layout):
     def run(me):
         table = torch.arange(9.0).view(3, 3, 1).expand(3, 3, 700_000)
         rows = table[me.rank].clone()
@@ -63,10 +64,10 @@ def test_an_output_may_be_the_input_or_its_own_part_of_it(world, layout):
         dist.all_gather_into_tensor(rows, rows[me.rank])
         assert torch.equal(rows, table.sum(1))
 
-    world(layout).run(run)
+    kept_world(layout).run(run)
 
 
-def test_a_tensor_that_the_ranks_share_counts_once_for_each(world):
+def test_a_tensor_that_the_ranks_share_counts_once_for_each(kept_world):
     def run(me, name):
         for length in (10, 200_000):
             tensor = me.client.acquire(f"{name}/{length}", length, init=lambda t: t.fill_(1))
@@ -75,7 +76,7 @@ def test_a_tensor_that_the_ranks_share_counts_once_for_each(world):
                 dist.barrier()
             assert tensor.unique().tolist() == [3**5]
 
-    world("aaa").run(run, uuid.uuid4().hex)
+    kept_world("aaa").run(run, uuid.uuid4().hex)
 
 
 @pytest.mark.parametrize("layout", ["aa", "aab"])
@@ -96,7 +97,7 @@ def test_working_memory_does_not_grow_with_the_tensor(world, layout):
         assert growth < 80 << 20 and value == len(layout)
 
 
-def test_an_async_call_returns_at_once_and_finishes_unattended(world):
+def test_an_async_call_returns_at_once_and_finishes_unattended(kept_world):
     def begin(me):
         me.tensors = [torch.full([1000], float(n)) for n in range(3)]
         me.works = [dist.all_reduce(tensor, async_op=True) for tensor in me.tensors[:2]]
@@ -110,14 +111,35 @@ def test_an_async_call_returns_at_once_and_finishes_unattended(world):
         assert me.works[1].get_future().wait()[0] is me.tensors[1]
         return [tensor[0].item() for tensor in me.tensors]
 
-    group = world("aa")
+    group = kept_world("aa")
     group[0].run(begin)
     group[1].run(lambda me: [dist.all_reduce(torch.ones(1000)) for _ in range(2)])
     group[1].start(lambda me: dist.all_reduce(torch.ones(1000)))
     assert group[0].run(end) == [1, 2, 3]
+    group[1].result()
 
 
-def test_async_calls_in_two_groups_may_cross(world):
+def test_a_call_from_another_thread_waits_its_turn(kept_world):
+    def begin(me):
+        me.first, me.second = torch.ones(1), torch.ones(2)
+        me.thread = threading.Thread(target=dist.all_reduce, args=[me.first])
+        me.thread.start()
+
+    def end(me):
+        work = dist.all_reduce(me.second, async_op=True)
+        dist.all_reduce(third := torch.ones(3))
+        me.thread.join()
+        return work.is_completed(), torch.cat([me.first, me.second, third]).tolist()
+
+    group = kept_world("aa")
+    group[0].run(begin)
+    wait_until_asleep(group[0])
+    group[0].start(end)
+    group[1].run(lambda me: [dist.all_reduce(torch.full([n], float(n))) for n in (1, 2, 3)])
+    assert group[0].result() == (True, [2, 3, 3, 4, 4, 4])
+
+
+def test_async_calls_in_two_groups_may_cross(kept_world):
     def run(me):
         groups = [dist.new_group(), dist.new_group()][:: 1 if me.rank else -1]
         for _ in range(100):
@@ -127,11 +149,11 @@ def test_async_calls_in_two_groups_may_cross(world):
                 work.wait()
             assert [tensor.item() for tensor in tensors] == [2, 2]
 
-    world("aa").run(run)
+    kept_world("aa").run(run)
 
 
 @pytest.mark.parametrize("layout", ["aa", "ab"])
-def test_messages_match_by_tag_and_keep_their_order(world, layout):
+def test_messages_match_by_tag_and_keep_their_order(kept_world, layout):
     def run(me):
         if me.rank == 0:
             tensors = [torch.full([300_000], n) for n in range(6)]
@@ -146,11 +168,22 @@ def test_messages_match_by_tag_and_keep_their_order(world, layout):
         dist.barrier()
         return got
 
-    assert world(layout).run(run) == [[True] * 6, [2, 5, 0, 1, 3, 4]]
+    assert kept_world(layout).run(run) == [[True] * 6, [2, 5, 0, 1, 3, 4]]
 
 
 @pytest.mark.parametrize("layout", ["aa", "ab"])
-def test_threads_send_and_receive_at_once(world, layout):
+def test_a_message_finishes_unattended_and_has_a_future(kept_world, layout):
+    def run(me):
+        tensor = torch.full([2, 2], me.rank + 1)[:, 0]
+        work = (dist.irecv if me.rank else dist.isend)(tensor, 1 - me.rank)
+        wait_for(work.is_completed)
+        return work.get_future().wait()[0].tolist()
+
+    assert kept_world(layout).run(run) == [[1, 1]] * 2
+
+
+@pytest.mark.parametrize("layout", ["aa", "ab"])
+def test_threads_send_and_receive_at_once(kept_world, layout):
     def run(me):
         echoed = {}
 
@@ -170,10 +203,10 @@ def test_threads_send_and_receive_at_once(world, layout):
             thread.join()
         return echoed
 
-    assert world(layout).run(run) == [{1: [40], 2: [80], 3: [120]}] * 2
+    assert kept_world(layout).run(run) == [{1: [40], 2: [80], 3: [120]}] * 2
 
 
-def test_a_refused_or_abandoned_message_does_not_disturb_the_next(world):
+def test_a_refused_or_abandoned_message_does_not_disturb_the_next(kept_world):
     def give_up(me):
         with pytest.raises(shmd.Timeout, match=r"recv .* waiting for rank 0 \(pid"):
             dist.irecv(torch.zeros(2), 0).wait(BRIEF)
@@ -185,7 +218,7 @@ def test_a_refused_or_abandoned_message_does_not_disturb_the_next(world):
         move(tensor := torch.full([2], 7.0 + me.rank), 1 - me.rank)
         return tensor.tolist()
 
-    group = world("aa")
+    group = kept_world("aa")
     group[1].run(give_up)
     assert group.run(run) == [[7, 7]] * 2
 
@@ -214,7 +247,7 @@ def test_between_nodes_a_send_and_its_receive_must_agree(world):
 
 
 @pytest.mark.parametrize("layout", ["aabb", "abca"])
-def test_between_nodes_every_window_of_a_long_tensor_lands_in_its_place(world, layout):
+def test_between_nodes_every_window_of_a_long_tensor_lands_in_its_place(kept_world, layout):
     def run(me):
         # Five windows and a bit, so that staging buffers are used again within a call.
         places = torch.arange(4 * 1_400_001, dtype=torch.int32)
@@ -228,5 +261,7 @@ def test_between_nodes_every_window_of_a_long_tensor_lands_in_its_place(world, l
         assert torch.equal(whole, summed)
         dist.broadcast(whole := places * me.rank, 3)
         assert torch.equal(whole, 3 * places)
+        dist.all_to_all_single(whole, places + me.rank)
+        assert torch.equal(whole.view(4, -1), places.chunk(4)[me.rank] + torch.arange(4)[:, None])
 
-    world(layout).run(run)
+    kept_world(layout).run(run)

@@ -48,6 +48,7 @@ def test_under_torchrun_the_backend_needs_no_import_and_no_daemon(no_daemon, tmp
         "        dist.destroy_process_group()  # the launcher's store lives on\n"
         "    dist.init_process_group('shmd')\n"
         "    dist.all_reduce(total := torch.ones(1))\n"
+        "assert 'torch._dynamo' not in sys.modules\n"
         "sys.stdout.write(f'{dist.get_backend()} {total.item()}\\n')\n"
         "dist.all_reduce(total, async_op=True).get_future()  # and exits without waiting\n"
     )
@@ -56,19 +57,19 @@ def test_under_torchrun_the_backend_needs_no_import_and_no_daemon(no_daemon, tmp
 
 
 @pytest.mark.parametrize("layout", ["aa", "aab"])
-def test_ddp_trains_to_the_weights_of_one_process(world, layout):
+def test_ddp_trains_to_the_weights_of_one_process(kept_world, layout):
     rows = torch.randn(12, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
 
     def train(me):
         network = DistributedDataParallel(model(), bucket_cap_mb=0.01)
         return trained(network, rows[me.rank :: me.size])
 
-    first, *others = world(layout).run(train)
+    first, *others = kept_world(layout).run(train)
     assert all(torch.equal(first, other) for other in others)
     torch.testing.assert_close(first, trained(model(), rows))
 
 
-def test_ddp_joins_uneven_inputs_and_averages_over_the_ranks_that_remain(world):
+def test_ddp_joins_uneven_inputs_and_averages_over_the_ranks_that_remain(kept_world):
     def train(me):
         alone, rows = model(), torch.ones(1, 8).double()
         network = DistributedDataParallel(copy.deepcopy(alone))
@@ -80,7 +81,7 @@ def test_ddp_joins_uneven_inputs_and_averages_over_the_ranks_that_remain(world):
                 for own, mean in zip(alone.parameters(), network.parameters(), strict=True):
                     assert torch.equal(mean.grad, own.grad)
 
-    world("aa").run(train)
+    kept_world("aa").run(train)
 
 
 def test_ddp_raises_peer_died_from_backward(world):
@@ -96,7 +97,7 @@ def test_ddp_raises_peer_died_from_backward(world):
         group[0].result()
 
 
-def test_a_hook_may_wait_for_a_collective_inside_a_callback(world):
+def test_a_hook_may_wait_for_a_collective_inside_a_callback(kept_world):
     def twice(state, bucket):
         def again(future):
             (tensor,) = future.value()
@@ -115,21 +116,21 @@ def test_a_hook_may_wait_for_a_collective_inside_a_callback(world):
         for own, summed in zip(alone.parameters(), network.parameters(), strict=True):
             assert torch.equal(summed.grad, 4 * own.grad)
 
-    world("aa").run(train)
+    kept_world("aa").run(train)
 
 
 @pytest.mark.parametrize("layout", ["aaaa", "aabb"])
-def test_a_device_mesh_reduces_along_each_dimension(world, layout):
+def test_a_device_mesh_reduces_along_each_dimension(kept_world, layout):
     def along_both(me):
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("down", "across"))
         mine = torch.tensor([10**me.rank])
         return [functional.all_reduce(mine, "sum", mesh[n]).item() for n in ("down", "across")]
 
-    assert world(layout).run(along_both) == [[101, 11], [1010, 11], [101, 1100], [1010, 1100]]
+    assert kept_world(layout).run(along_both) == [[101, 11], [1010, 11], [101, 1100], [1010, 1100]]
 
 
 @pytest.mark.parametrize("layout", ["aa", "ab"])
-def test_a_functional_collectives_result_may_meet_a_plain_tensor(world, layout):
+def test_a_functional_collectives_result_may_meet_a_plain_tensor(kept_world, layout):
     def run(me):
         def tensor():
             total = functional.all_reduce(torch.arange(4.0), "sum", dist.group.WORLD)
@@ -143,21 +144,21 @@ def test_a_functional_collectives_result_may_meet_a_plain_tensor(world, layout):
         return [each.tolist() for each in (summed, copied, sent, *gathered, named)]
 
     expected = [[1, 9], [0, 4], [1, 5], [0, 4], [1, 5], [1, 9]]
-    assert world(layout, timeout=10).run(run) == [expected] * 2
+    assert kept_world(layout).run(run) == [expected] * 2
 
 
-def test_subgroups_number_their_own_ranks(world):
+def test_subgroups_number_their_own_ranks(kept_world):
     def run(me):
         group, tensor = dist.new_group([0, 2]), torch.tensor([me.rank])
         if me.rank != 1:
             dist.broadcast(tensor, src=2, group=group)
         return tensor.item()
 
-    assert world("aaa").run(run) == [2, 1, 2]
+    assert kept_world("aaa").run(run) == [2, 1, 2]
 
 
 @pytest.mark.parametrize("layout", ["aaa", "aab"])
-def test_objects_travel(world, layout):
+def test_objects_travel(kept_world, layout):
     def run(me):
         mine = {"rank": me.rank, "text": "x" * 1000 * me.rank}
         dist.all_gather_object(everyone := [None] * 3, mine)
@@ -172,10 +173,10 @@ def test_objects_travel(world, layout):
         assert back == [mine] and last == everyone[2:]
         return [(item["rank"], len(item["text"])) for item in everyone]
 
-    assert world(layout).run(run) == [[(0, 0), (1, 1000), (2, 2000)]] * 3
+    assert kept_world(layout).run(run) == [[(0, 0), (1, 1000), (2, 2000)]] * 3
 
 
-def test_each_operation_takes_the_documented_path(world):
+def test_each_operation_takes_the_documented_path(kept_world):
     def run(me):
         group, one, two = dist.group.WORLD, torch.ones(2), torch.ones(4)
         root = [one.clone(), one.clone()] if me.rank == 0 else None
@@ -216,7 +217,7 @@ def test_each_operation_takes_the_documented_path(world):
         assert all(taken.values()), taken
         return {name for name in taken if "gloo" in taken[name]}
 
-    assert world("aa").run(run) == [{"sparse", "dispatcher"}] * 2
+    assert kept_world("aa").run(run) == [{"sparse", "dispatcher"}] * 2
 
 
 def test_a_group_for_the_cpu_alone_still_has_the_other_backends(world):
