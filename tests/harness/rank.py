@@ -3,7 +3,6 @@ import multiprocessing
 import os
 import traceback
 import types
-from pathlib import Path
 
 import cloudpickle
 
@@ -67,9 +66,6 @@ class Rank:
     def close(self):
         self.kill()
         self._pipe.close()
-        # torch counts the CUDA tensors that a process has sent in a file, which a kill leaves.
-        for file in Path("/dev/shm").glob(f"torch_{self.pid}_*"):
-            file.unlink(missing_ok=True)
 
 
 def _serve(pipe, address, env, uid):
