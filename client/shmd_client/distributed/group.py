@@ -15,8 +15,6 @@ from torch import Tensor
 from shmd_client.distributed.collectives import plans
 from shmd_client.distributed.fallbacks import Fallbacks
 from shmd_client.distributed.membership import Membership
-from shmd_client.distributed.p2p import over_gloo
-from shmd_client.distributed.p2p.message import Message
 from shmd_client.distributed.views import Foreign, awaited
 from shmd_client.distributed.work import TORCH_KEEPS_RESULTS, returning_proxy, seconds
 from shmd_client.torch_glue import private as torch_private
@@ -87,7 +85,8 @@ class Group(dist.ProcessGroup):
         super().__init__(self._index, self._size)  # type: ignore[call-arg]
         self._store, self._name, self._description = request.store, request.group_id, ""
         self._membership = membership = Membership(request)
-        self._run, self.spans_nodes = membership.run, membership.spans_nodes
+        self._run, self._post = membership.run, membership.post
+        self.spans_nodes = membership.spans_nodes
         weakref.finalize(self, membership.leave, _EXIT_SECONDS, _EXIT_SECONDS)
         self.fallbacks = Fallbacks(self, request, options, membership.members)
         # This keeps the store as it is until all ranks are done with it.
@@ -230,15 +229,15 @@ class Group(dist.ProcessGroup):
 
     @_routed
     def send(self, tensors: Tensors, peer: int, tag: int) -> dist.Work:
-        return self._post("send", tensors, peer, tag)
+        return self._post("send", _only(tensors), self._checked(peer), tag, self.fallbacks.group)
 
     @_routed
     def recv(self, tensors: Tensors, peer: int, tag: int) -> dist.Work:
-        return self._post("recv", tensors, peer, tag)
+        return self._post("recv", _only(tensors), self._checked(peer), tag, self.fallbacks.group)
 
     @_routed
     def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
-        return self._post("recv", tensors, None, tag)
+        return self._post("recv", _only(tensors), None, tag, self.fallbacks.group)
 
     def getBackendName(self) -> str:
         return "shmd"
@@ -282,18 +281,6 @@ class Group(dist.ProcessGroup):
         if not 0 <= rank < self._size:
             raise InvalidRequest(f"a group of {self._size} has no rank {rank}")
         return rank
-
-    def _post(self, operation: str, tensors: Tensors, peer: int | None, tag: int) -> dist.Work:
-        tensor, transport = _only(tensors), self._membership.transport()
-        ranks = self._membership.members, self._index
-        peer = None if peer is None else self._checked(peer)
-        message = Message(operation, tensor, peer, tag, *ranks, transport.timeout)
-        # Even for a peer on this node, since a receive from any rank cannot wait on two transports.
-        if self.spans_nodes:
-            over_gloo.post(self.fallbacks.group, message, tensor)
-        else:
-            transport.queues.post(message)
-        return message
 
 
 @untraced

@@ -12,6 +12,8 @@ from shmd_client.distributed import peers
 from shmd_client.distributed.collectives.cluster import Cluster
 from shmd_client.distributed.collectives.node import Node
 from shmd_client.distributed.collectives.plans import Step
+from shmd_client.distributed.p2p.message import Message
+from shmd_client.distributed.p2p.over_gloo import OverGloo
 from shmd_client.distributed.runner import Runner
 from shmd_client.distributed.work import Work, seconds
 from shmd_client.link.discovery import find_daemon
@@ -33,8 +35,8 @@ class Membership:
         self._transport: Node | None = (
             Cluster(*given, request) if self.spans_nodes else Node(*given)
         )
-        self._runner = Runner(self._interrupted)
-        self._pid = process.pid
+        self._runner, self._over_gloo = Runner(self._interrupted), OverGloo()
+        self._index, self._pid = index, process.pid
 
     def transport(self) -> Node:
         """Raises if this process may no longer use it."""
@@ -53,6 +55,18 @@ class Membership:
         # Older releases of torch do not say, and the default is to return at once.
         return self._runner.run(operation, job, results, getattr(options, "asyncOp", True))
 
+    def post(
+        self, operation: str, tensor: torch.Tensor, peer: int | None, tag: int, gloo: Any
+    ) -> Work:
+        transport = self.transport()
+        work = Message(operation, tensor, peer, tag, self.members, self._index, transport.timeout)
+        # Even for a peer on this node, since a receive from any rank cannot wait on two transports.
+        if self.spans_nodes:
+            self._over_gloo.post(gloo, work, tensor)
+        else:
+            transport.queues.post(work)
+        return work
+
     def leave(self, patience: float, message_patience: float) -> None:
         """Give pending collectives and messages so many seconds, and then let go of everything."""
         transport, self._transport = self._transport, None
@@ -60,6 +74,7 @@ class Membership:
         if transport and self._pid == os.getpid():
             transport.closing = Deadline(patience)
             self._runner.close()
+            self._over_gloo.close(message_patience)
             transport.close(message_patience)
 
     def _interrupted(self, error: BaseException) -> None:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor, strided
 
 from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import InvalidRequest
 
-_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+_PLAIN_DISPATCH = Tensor.__torch_dispatch__
 # A named tuple's own constructor takes three times as long.
 _new = tuple.__new__
 
@@ -46,14 +47,14 @@ class View(NamedTuple):
 EMPTY = View(0, 0, 0)
 
 
-def blank(nbytes: int) -> torch.Tensor:
+def blank(nbytes: int) -> Tensor:
     if not nbytes:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     # glibc is poor at reusing freed blocks for torch's aligned requests, and the heap would grow.
     return torch.from_numpy(np.empty(nbytes, np.uint8))
 
 
-def numbers(values: Any) -> torch.Tensor:
+def numbers(values: Any) -> Tensor:
     return torch.tensor(values, dtype=torch.int64, device="cpu")
 
 
@@ -66,17 +67,17 @@ def awaited(argument: Any) -> Any:
     if isinstance(argument, (list, tuple)):
         items = [awaited(item) for item in argument]
         return argument if all(map(operator.is_, items, argument)) else items
-    if isinstance(argument, torch.Tensor):
+    if isinstance(argument, Tensor):
         plain = type(argument).__torch_dispatch__ is _PLAIN_DISPATCH
         if not plain and isinstance(argument, torch_private.PendingTensor):
             return argument.trigger_wait()
     return argument
 
 
-def view_of(tensor: torch.Tensor, written: bool = False, dtype: torch.dtype | None = None) -> View:
+def view_of(tensor: Tensor, written: bool = False, dtype: torch.dtype | None = None) -> View:
     """Raises Foreign for a tensor that is not plain CPU memory. `dtype` is what it must have."""
-    plain = type(tensor) is torch.Tensor or type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
-    if not (plain and tensor.is_cpu and tensor.layout is torch.strided) or tensor.is_quantized:
+    plain = type(tensor) is Tensor or type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
+    if not (plain and tensor.is_cpu and tensor.layout is strided) or tensor.is_quantized:
         raise Foreign
     if dtype and tensor.dtype is not dtype:
         raise InvalidRequest(f"one call cannot mix {dtype} and {tensor.dtype}")
@@ -93,7 +94,7 @@ def view_of(tensor: torch.Tensor, written: bool = False, dtype: torch.dtype | No
     return _new(View, (address, 0, nbytes, layout, tensor))
 
 
-def _layout(tensor: torch.Tensor, written: bool) -> bytes:
+def _layout(tensor: Tensor, written: bool) -> bytes:
     words = [tensor.itemsize]
     for size, elements in zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True):
         stride = elements * tensor.itemsize

@@ -106,21 +106,7 @@ SHMD_RAW_FUNCTION(copy_view)
     Py_RETURN_NONE;
 }
 
-/* Finds the bytes of a view that must be contiguous and `nbytes` long. It raises if false. */
-static bool parse_row(PyObject *object, size_t nbytes, const char **bytes)
-{
-    struct shmd_view row;
-    if (!shmd_parse_view(object, &row))
-        return false;
-    if (row.layout || row.nbytes != nbytes) {
-        PyErr_Format(PyExc_ValueError, "rows must be contiguous and equally long");
-        return false;
-    }
-    *bytes = nbytes ? shmd_bytes_at(&row, 0) : NULL;
-    return true;
-}
-
-/* The target may be one of the rows. */
+/* There is a row for each node. The target may be one of them. */
 SHMD_RAW_FUNCTION(combine_rows)
 {
     struct shmd_view target;
@@ -133,21 +119,23 @@ SHMD_RAW_FUNCTION(combine_rows)
     if (target.layout || height < 1 || divisor < 1 || op == SHMD_PREMUL_SUM ||
         !shmd_can_combine(element, op))
         return PyErr_Format(PyExc_ValueError, "cannot combine these rows");
-    const char **sources = PyMem_Malloc((size_t)height * sizeof *sources);
-    if (!sources)
-        return PyErr_NoMemory();
-    bool parsed = true;
-    for (int row = 0; parsed && row < height; row++)
-        parsed = parse_row(PyList_GetItem(arguments[1], row), target.nbytes, &sources[row]);
-    if (parsed && target.nbytes) {
-        struct shmd_combination job = {
-            .op = op, .count = height, .sources = sources, .divisor = divisor,
-            .nbytes = target.nbytes, .target = shmd_bytes_at(&target, 0),
-        };
-        Py_BEGIN_ALLOW_THREADS
-        shmd_instruction_sets()->by_element[element](&job);
-        Py_END_ALLOW_THREADS
+    const char *sources[height];
+    for (int index = 0; index < height; index++) {
+        struct shmd_view row;
+        if (!shmd_parse_view(PyList_GetItem(arguments[1], index), &row))
+            return NULL;
+        if (row.layout || row.nbytes != target.nbytes)
+            return PyErr_Format(PyExc_ValueError, "rows must be contiguous and equally long");
+        sources[index] = row.nbytes ? shmd_bytes_at(&row, 0) : NULL;
     }
-    PyMem_Free(sources);
-    return parsed ? Py_NewRef(Py_None) : NULL;
+    if (!target.nbytes)
+        Py_RETURN_NONE;
+    struct shmd_combination job = {
+        .op = op, .count = height, .sources = sources, .divisor = divisor,
+        .nbytes = target.nbytes, .target = shmd_bytes_at(&target, 0),
+    };
+    Py_BEGIN_ALLOW_THREADS
+    shmd_instruction_sets()->by_element[element](&job);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
 }

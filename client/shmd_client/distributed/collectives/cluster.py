@@ -59,7 +59,7 @@ class Cluster(Node):
         if index == self._near[0]:
             heads = [members[ranks[0]] for ranks in self._nodes]
             self._leaders = Leaders(heads, self._nodes.index(self._near), request)
-            self._watcher = threading.Thread(target=self._pass_on_failures, daemon=True)
+            self._watcher = threading.Thread(target=self._pass_on, name="shmd-leader", daemon=True)
             self._watcher.start()
 
     def fail(self, error: BaseException) -> None:
@@ -289,8 +289,8 @@ class Cluster(Node):
             self._check()
             raise self._died(self.liveness.absence() or self._leaders.cause(error)) from error
 
-    def _pass_on_failures(self) -> None:
-        """A leader's thread, which tells of a death even while the leader is not in a call."""
+    def _pass_on(self) -> None:
+        """A leader's thread, which passes on a failure even while the leader is in no call."""
         assert self._leaders
         while not self._closed.wait(PAUSE):
             # Every call ends within the node, so a rank that has finished its last one and gone

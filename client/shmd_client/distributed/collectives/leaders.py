@@ -45,8 +45,8 @@ class Leaders:
         # gloo tells of a work only by ending a wait for it, so we know just the first that is late.
         self._awaited: int | None = None
         self._transfers = queue.SimpleQueue[tuple[Work, list[_Posted]] | None]()
-        jobs = self._listen, self._follow
-        self._threads = [threading.Thread(target=job, daemon=True) for job in jobs]
+        jobs = {"shmd-listener": self._listen, "shmd-transfers": self._follow}
+        self._threads = [threading.Thread(None, jobs[name], name, daemon=True) for name in jobs]
         for thread in self._threads:
             thread.start()
 

@@ -20,6 +20,7 @@ from shmd_client import native
 from shmd_client.distributed import gloo
 from shmd_client.distributed.p2p.message import Message
 from shmd_client.distributed.views import blank, numbers, view_of
+from shmd_client.process.clock import Deadline
 from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import InvalidRequest, Mismatch, PeerDied
 
@@ -30,20 +31,41 @@ _serials = itertools.count()
 _Stages = Iterator[Mismatch | None]
 
 
-def post(backend: Any, message: Message, tensor: Tensor) -> None:
-    if not 0 <= (tag := message.tag) < _TAGS:
-        raise InvalidRequest(f"in a group that spans nodes a tag is 0 to 2**30 - 1, not {tag}")
-    if message.peer == backend.rank():
-        raise InvalidRequest("in a group that spans nodes a rank cannot be its own peer")
-    dense = blank(tensor.nbytes) if message.view.layout else tensor
-    stages = (_send if message.operation == "send" else _receive)(backend, message, dense)
-    try:
-        next(stages)
-    except RuntimeError as error:
-        raise _lost(message, error) from error
-    thread = threading.Thread(target=_finish, args=(message, stages), name="shmd-p2p", daemon=True)
-    thread.start()
-    message.deliver = functools.partial(_deliver, backend, thread)
+class OverGloo:
+    """Carries one group's messages."""
+
+    def __init__(self) -> None:
+        self._pending: set[Message] = set()
+
+    def post(self, backend: Any, message: Message, tensor: Tensor) -> None:
+        if not 0 <= (tag := message.tag) < _TAGS:
+            raise InvalidRequest(f"in a group that spans nodes a tag is 0 to 2**30 - 1, not {tag}")
+        if message.peer == backend.rank():
+            raise InvalidRequest("in a group that spans nodes a rank cannot be its own peer")
+        dense = blank(tensor.nbytes) if message.view.layout else tensor
+        stages = (_send if message.operation == "send" else _receive)(backend, message, dense)
+        try:
+            next(stages)
+        except RuntimeError as error:
+            raise _lost(message, error) from error
+        thread = threading.Thread(None, self._finish, "shmd-p2p", (message, stages), daemon=True)
+        message.deliver = functools.partial(_deliver, backend, thread)
+        self._pending.add(message)
+        thread.start()
+
+    def close(self, patience: float) -> None:
+        """Ends every thread. One that gloo woke during the interpreter's exit would abort it."""
+        deadline = Deadline(patience)
+        for message in list(self._pending):
+            message.deliver(message, deadline.left)
+
+    def _finish(self, message: Message, stages: _Stages) -> None:
+        try:
+            (mismatch,) = stages
+            message.finish(mismatch)
+        except Exception as error:
+            message.finish(_lost(message, error) if isinstance(error, RuntimeError) else error)
+        self._pending.discard(message)
 
 
 def _send(backend: Any, message: Message, dense: Tensor) -> _Stages:
@@ -85,21 +107,14 @@ def _receive(backend: Any, message: Message, dense: Tensor) -> _Stages:
     yield mismatch
 
 
-def _finish(message: Message, stages: _Stages) -> None:
-    try:
-        message.finish(next(stages))
-    except Exception as error:
-        message.finish(_lost(message, error) if isinstance(error, RuntimeError) else error)
-
-
 def _deliver(backend: Any, thread: threading.Thread, message: Message, timeout: float) -> None:
     if not message.sleep(timeout):
         message.finish(message.timed_out(timeout))
         # gloo cannot withdraw one message, so this ends them all.
         others = set(range(backend.size())) - {backend.rank()}
         gloo.abort(backend, others if message.peer is None else [message.peer])
-    # So that the thread is not still inside torch when the interpreter exits.
-    thread.join(1)
+    if thread.is_alive() and thread is not threading.current_thread():
+        thread.join(1)
 
 
 def _lost(message: Message, error: Exception) -> PeerDied:

@@ -140,6 +140,19 @@ def test_ctrl_c_ends_the_wait_for_a_message_between_nodes(world, operation):
     assert world("ab")[0].run(run) is False
 
 
+@pytest.mark.parametrize("layout", ["aa", "ab"])
+def test_no_thread_outlives_the_group_to_abort_the_interpreters_exit(world, layout):
+    def run(me):
+        before = set(threading.enumerate())
+        works = [dist.isend(torch.ones(1), 1), dist.irecv(torch.ones(1), 1)]
+        with driven(speed=100):
+            dist.destroy_process_group()
+        assert not any(work.is_success() for work in works)
+        return [thread.name for thread in set(threading.enumerate()) - before]
+
+    assert world(layout)[0].run(run) == []
+
+
 def test_a_work_raises_shmds_error_however_it_was_asked_for_and_keeps_no_tensor(kept_world):
     def fail(tensor):
         look_up = getattr
