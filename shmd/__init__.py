@@ -1,9 +1,8 @@
 """Shared CPU and GPU memory for PyTorch processes, owned by a per-node daemon.
 
-Names load on first use, so that the daemon and the command never import torch.
+Start with `shmd.Client`. Names load at their first use, so only what needs torch imports it.
 """
 
-import importlib
 from typing import TYPE_CHECKING
 
 from shmd_protos.errors import DaemonUnavailable as DaemonUnavailable
@@ -19,64 +18,54 @@ from shmd_protos.errors import ShmdError as ShmdError
 from shmd_protos.errors import Timeout as Timeout
 from shmd_protos.version import __version__ as __version__
 
-_LAZY = {
-    "DataLoader": "shmd_client.loader.dataloader",
-    "Barrier": "shmd_client.sync.barrier",
-    "Cache": "shmd_client.cache.cache",
-    "CacheFullWarning": "shmd_client.cache.cache",
-    "CacheStats": "shmd_client.cache.cache",
-    "CachedDataset": "shmd_client.cached_dataset",
-    "Channel": "shmd_client.objects.channel",
-    "CheckpointError": "shmd_client.checkpoints.disk",
-    "Checkpoints": "shmd_client.checkpoints.steps",
-    "Client": "shmd_client.client",
-    "Counter": "shmd_client.sync.counter",
-    "Event": "shmd_client.sync.event",
-    "Lock": "shmd_client.sync.lock",
-    "PoolInfo": "shmd_client.link.listing",
-    "Queue": "shmd_client.sync.queue",
-    "RankFailed": "shmd_client.spawn.parent",
-    "Records": "shmd_client.objects.records",
-    "SegmentInfo": "shmd_client.link.listing",
-    "StaleWarning": "shmd_client.objects.staleness",
-    "PrivateMemoryWarning": "shmd_client.memory.mapping",
-    "loader_context": "shmd_client.loader.context",
-    "private_bytes": "shmd_client.objects.private",
-    "spawn": "shmd_client.spawn.parent",
+_NAMES = {
+    "core": "Barrier Cache CacheFullWarning CacheStats Channel Client Counter Event Lock PoolInfo "
+    "PrivateMemoryWarning Queue Records SegmentInfo StaleWarning private_bytes",
+    "cached_dataset": "CachedDataset",
+    "checkpoints": "CheckpointError Checkpoints",
+    "loader": "DataLoader loader_context",
+    "spawn": "RankFailed spawn",
 }
 
 if TYPE_CHECKING:
-    from shmd_client.cache.cache import Cache as Cache
-    from shmd_client.cache.cache import CacheFullWarning as CacheFullWarning
-    from shmd_client.cache.cache import CacheStats as CacheStats
+    from shmd._core import *  # noqa: F403
     from shmd_client.cached_dataset import CachedDataset as CachedDataset
     from shmd_client.checkpoints.disk import CheckpointError as CheckpointError
     from shmd_client.checkpoints.steps import Checkpoints as Checkpoints
-    from shmd_client.client import Client as Client
-    from shmd_client.link.listing import PoolInfo as PoolInfo
-    from shmd_client.link.listing import SegmentInfo as SegmentInfo
     from shmd_client.loader.context import loader_context as loader_context
     from shmd_client.loader.dataloader import DataLoader as DataLoader
-    from shmd_client.memory.mapping import PrivateMemoryWarning as PrivateMemoryWarning
-    from shmd_client.objects.channel import Channel as Channel
-    from shmd_client.objects.private import private_bytes as private_bytes
-    from shmd_client.objects.records import Records as Records
-    from shmd_client.objects.staleness import StaleWarning as StaleWarning
     from shmd_client.spawn.parent import RankFailed as RankFailed
     from shmd_client.spawn.parent import spawn as spawn
-    from shmd_client.sync.barrier import Barrier as Barrier
-    from shmd_client.sync.counter import Counter as Counter
-    from shmd_client.sync.event import Event as Event
-    from shmd_client.sync.lock import Lock as Lock
-    from shmd_client.sync.queue import Queue as Queue
 else:
-    __all__ = [name for name, value in globals().items() if isinstance(value, type)] + list(_LAZY)
+    _errors = {name: value for name, value in globals().items() if isinstance(value, type)}
+    __all__ = list(_errors)
+    __all__.extend(" ".join(_NAMES.values()).split())
 
     def __getattr__(name: str) -> object:
-        if name not in _LAZY:
-            raise AttributeError(f"module 'shmd' has no attribute {name!r}")
-        globals()[name] = value = getattr(importlib.import_module(_LAZY[name]), name)
-        return value
+        group = next((group for group, names in _NAMES.items() if name in names.split()), None)
+        match group:
+            case "core":
+                import shmd._core as module
+            case "cached_dataset":
+                from shmd_client import cached_dataset as module
+            case "checkpoints":
+                from shmd_client.checkpoints import steps as module
+            case "loader":
+                from shmd_client.loader import dataloader as module
+            case "spawn":
+                from shmd_client.spawn import parent as module
+            case _:
+                raise AttributeError(f"module 'shmd' has no attribute {name!r}")
+        _publish({name: getattr(module, name) for name in _NAMES[group].split()})
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return __all__
+
+    def _publish(names: dict[str, object]) -> None:
+        """`help` then shows them as shmd's, and a pickle names no module that may move."""
+        for value in names.values():
+            value.__module__ = __name__
+        globals().update(names)
+
+    _publish(_errors)

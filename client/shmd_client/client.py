@@ -8,24 +8,23 @@ import dataclasses
 import math
 import os
 import reprlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy.typing as npt
 
-from shmd_client.adapters import devices, pinning
-from shmd_client.cache import cache as caches
 from shmd_client.cache.cache import Cache
 from shmd_client.link import listing
 from shmd_client.link.discovery import find_daemon, find_namespace
-from shmd_client.link.link import link_to, new_id, within_timeout
-from shmd_client.memory import arguments, segments
+from shmd_client.link.link import link_to, within_timeout
+from shmd_client.memory import arguments, naming
 from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.objects import building, objects, records
-from shmd_client.objects.channel import Channel
+from shmd_client.objects.channel import MAX_HISTORY, Channel
 from shmd_client.objects.records import Records
 from shmd_client.pickling import handle
+from shmd_client.pickling.pack import import_torch_side
 from shmd_client.process.tracebacks import releasing_on_failure
 from shmd_client.sync.barrier import Barrier
 from shmd_client.sync.counter import Counter
@@ -45,19 +44,16 @@ T = TypeVar("T")
 Info = TypeVar("Info", listing.SegmentInfo, listing.PoolInfo)
 
 
-class _TorchName(str):
-    """Stands in a signature for the object of torch's that it names."""
-
-    __repr__ = str.__str__
-
-
-_FLOAT32 = _TorchName("torch.float32")
-
-
 class Client:
-    """Cheap to make, and safe to share between threads, to fork and to pickle.
+    """The way to a node's daemon. It is cheap to make, and safe to use in threads, fork and pickle.
 
-    It connects at its first call. Tensors do not depend on it: they outlive it.
+    `address` is the daemon's socket folder: by default SHMD_ADDRESS, else the system's daemon, else
+    one of this user's that is started on demand. `namespace` goes before each name that has no
+    leading slash: by default SHMD_NAMESPACE, else the Slurm or torchrun job. `timeout` is the
+    seconds that a wait lasts if its call gives none.
+
+    It connects at its first call, which raises DaemonUnavailable if no daemon answers. Any call
+    raises InvalidRequest for a bad argument. Tensors do not depend on a client: they outlive it.
     """
 
     def __init__(
@@ -70,24 +66,28 @@ class Client:
         self._link = link_to(*find_daemon(address))
         self._namespace = find_namespace(namespace)
         self._timeout = arguments.parse_timeout(timeout)
+        import_torch_side()
 
     @property
     def address(self) -> str:
+        """Where the daemon's sockets are."""
         return str(self._link.address)
 
     @property
     def namespace(self) -> str:
+        """What goes before each name that has no leading slash."""
         return self._namespace
 
     @property
     def timeout(self) -> float:
+        """How many seconds a wait lasts if its call gives no timeout."""
         return self._timeout
 
     def acquire(
         self,
         name: str,
         shape: int | Sequence[int],
-        dtype: Any = _FLOAT32,
+        dtype: Any = "float32",
         device: str | int | torch.device = "cpu",
         *,
         init: Callable[[torch.Tensor], object] | None = None,
@@ -98,11 +98,19 @@ class Client:
     ) -> torch.Tensor:
         """Get the tensor called `name`, creating it as zeros if it does not exist.
 
-        `init(tensor)` runs in the one process that creates it, before any other sees it. The
-        tensor lives while any process holds it or a view of it, and `keep` seconds longer.
+        `dtype` is torch's, NumPy's or a name, and `device` is the CPU or a GPU. `init(tensor)` runs
+        in the one process that creates it, before any other sees it. The others wait for as long
+        as that process lives, or for `timeout` seconds. With `readonly`, writes go to private pages
+        on the CPU and fault on a GPU. `pin` page-locks it, for fast copies to a GPU.
+
+        It lives while any process holds it or a view of it, and then for `keep` seconds, or
+        "forever". Raises Mismatch if the name has another shape, dtype or device, OutOfMemory if
+        there is no room, and Timeout.
         """
         spec = arguments.tensor_spec(shape, dtype, device)
         if pin:
+            from shmd_client.memory.cuda import pinning
+
             pinning.check(readonly, spec.pool)
         request = self._request(name, spec, timeout, create=True, keep=keep)
         mapping = self._obtain(request, readonly, init, SegmentMapping.tensor)
@@ -133,7 +141,7 @@ class Client:
         """As `attach`, for a NumPy array."""
         request = self._request(name, pb.Spec(kind="tensor"), timeout)
         with contextlib.suppress(TorchMissing):
-            mapping = segments.obtain(self._link, request, readonly=bool(readonly))
+            mapping = naming.obtain(self._link, request, readonly=bool(readonly))
             if mapping.device == "cpu":
                 return _array_of(mapping)
         raise Mismatch(f'"{request.name}" is on a GPU, where NumPy cannot reach it. Use attach.')
@@ -148,19 +156,22 @@ class Client:
         pin: bool = False,
         timeout: float | None = None,
     ) -> torch.Tensor:
-        """Get a tensor that another process creates, waiting for it unless `timeout` is 0.
+        """Get a tensor that another process creates, whatever its shape and dtype.
 
-        For a GPU tensor, `device` is the GPU through which this process reaches it.
+        It waits for the name, and raises Timeout, or NotFound if `timeout` is 0. For a GPU tensor,
+        `device` is the GPU through which this process reaches it. The rest is as in `acquire`.
         """
         through = None if device is None else arguments.pool_of(device)
         if pin:
+            from shmd_client.memory.cuda import pinning
+
             pinning.check(readonly, through or "cpu")
         request = self._request(name, pb.Spec(kind="tensor"), timeout)
-        mapping = segments.obtain(self._link, request, readonly=bool(readonly))
+        mapping = naming.obtain(self._link, request, readonly=bool(readonly))
         pool = mapping.segment.spec.pool
         if through and is_gpu_pool(through) != is_gpu_pool(pool):
             raise Mismatch(
-                f'"{request.name}" is on {devices.local_name(pool)}, and attaching never copies it '
+                f'"{request.name}" is on {_local_name(pool)}, and attaching never copies it '
                 f"to {device}. Leave `device` out, and copy with .to()."
             )
         if pin:
@@ -169,7 +180,12 @@ class Client:
 
     @within_timeout
     def share(self, obj: T, *, readonly: bool = False) -> T:
-        """A copy of `obj` whose tensors and arrays are in shared memory."""
+        """A copy of `obj` whose tensors and arrays are in shared memory, each on its own device.
+
+        They go to other processes by reference, and are freed when no process has any of them.
+        With `readonly`, no process sees another's writes. Raises InvalidRequest, with the path to
+        the part, if `obj` cannot be pickled, and OutOfMemory if it does not fit.
+        """
         return cast(T, objects.share(self._link, obj, bool(readonly)))
 
     def load(
@@ -187,19 +203,26 @@ class Client:
     ) -> T:
         """Run `build()` in one process of the node. All callers get the one copy that it makes.
 
-        `pin` page-locks this process's view of a copy on the CPU, for fast copies to a GPU.
+        Each `version` is a separate copy. Every tensor goes to `device`, wherever it was built.
+        Unless `readonly` is False, no process sees another's writes. `keep`, `timeout` and `pin`
+        are as in `acquire`. If `build` raises, so does this call, and a waiting caller builds.
 
         With a `group`, all its ranks call this. One of them builds, unless a node has the object
         already, and each node that lacks it gets a copy over the network.
+
+        Raises as `share` does, or Timeout. Warns with StaleWarning if other code built the copy,
+        and with PrivateMemoryWarning if most of the object cannot be shared.
         """
-        with building.among(group, name) as across:
+        with _among(group, name) as obtain:
             spec = pb.Spec(kind=objects.KIND, pool=arguments.pool_of(device))
             if pin:
+                from shmd_client.memory.cuda import pinning
+
                 pinning.check(False, spec.pool)
             request = self._request(name, spec, timeout, create=True, keep=keep)
             request.variant = building.variant_of(version, spec.pool)
             readonly, pin = bool(readonly), bool(pin)
-            return cast(T, objects.load(self._link, request, build, readonly, pin, across))
+            return cast(T, objects.load(self._link, request, build, readonly, pin, obtain))
 
     def records(
         self,
@@ -211,12 +234,15 @@ class Client:
         timeout: float | None = None,
         group: torch.distributed.ProcessGroup | None = None,
     ) -> Records:
-        """As `load`, for an iterable of Python objects: a sequence that decodes one at a time."""
-        with building.among(group, name) as across:
+        """As `load`, for many Python objects: a sequence that decodes one of them at each read.
+
+        `build()` returns an iterable or a map-style dataset. Items are stored as they arrive.
+        """
+        with _among(group, name) as obtain:
             spec = pb.Spec(kind=records.KIND, pool="cpu")
             request = self._request(name, spec, timeout, create=True, keep=keep)
             request.variant = building.variant_of(version, spec.pool)
-            return records.records(self._link, request, build, across)
+            return records.records(self._link, request, build, obtain)
 
     def cache(
         self,
@@ -226,7 +252,11 @@ class Client:
         version: str | int = "",
         keep: float | str | None = None,
     ) -> Cache:
-        """Values that are built at first use, by any process. It takes memory only as it fills."""
+        """Values that are built at first use, by any process. It takes memory only as it fills.
+
+        `capacity` is bytes, or text such as "40GiB", and all who open the name and `version` must
+        give the same or get Mismatch. It lasts until all have closed it, and `keep` seconds more.
+        """
         variant = building.variant_of(version, "cpu")
         spec = Cache.spec_for(capacity, variant)
         request = self._request(name, spec, None, create=True, keep=keep)
@@ -234,37 +264,45 @@ class Client:
         return Cache.open(self._link, request, self._timeout)
 
     def channel(self, name: str, *, history: int = 1, keep: float | str | None = None) -> Channel:
-        """Versions of an object. Each `publish` through this handle leaves the newest `history`."""
-        request = self._request(name, Channel.spec(0), None, create=True, keep=keep)
-        return Channel.keeping(history, self._link, request, self._timeout)
+        """Open numbered versions of an object. Each `publish` here leaves the newest `history`.
+
+        Whoever opens a channel first creates it. It lasts until every process has closed it or
+        ended, and `keep` seconds more.
+        """
+        history = arguments.parse_count(history, "history", 1, MAX_HISTORY)
+        channel = self._open(Channel, name, Channel.spec(0), keep)
+        channel.history = history
+        return channel
 
     def barrier(self, name: str, parties: int, *, keep: float | str | None = None) -> Barrier:
-        """A reusable barrier for `parties` callers. A broken one is replaced."""
+        """Open a reusable barrier for `parties` callers, or replace one that is broken."""
         return self._open(Barrier, name, Barrier.spec_for(parties), keep)
 
     def lock(self, name: str, *, keep: float | str | None = None) -> Lock:
+        """Open a lock that tells when its owner has died. It lasts as a `channel` does."""
         return self._open(Lock, name, Lock.spec(Lock.NBYTES), keep)
 
     def event(self, name: str, *, keep: float | str | None = None) -> Event:
+        """Open a flag that processes set, clear and wait for. It lasts as a `channel` does."""
         return self._open(Event, name, Event.spec(Event.NBYTES), keep)
 
     def counter(self, name: str, *, keep: float | str | None = None) -> Counter:
-        """A signed 64-bit integer, 0 at first."""
+        """Open a signed 64-bit integer, which is 0 at first. It lasts as a `channel` does."""
         return self._open(Counter, name, Counter.spec(Counter.NBYTES), keep)
 
     def queue(self, name: str, maxsize: int = 0, *, keep: float | str | None = None) -> Queue:
-        """A queue of up to `maxsize` objects; with 0, of as many as the pool has room for."""
+        """Open a queue of up to `maxsize` objects, or with 0, of as many as the pool holds."""
         return self._open(Queue, name, Queue.spec_for(maxsize), keep)
 
     @within_timeout
     def remove(self, name: str, *, missing_ok: bool = False) -> None:
-        """Free the name at once, and its memory when its holders let go."""
+        """Free the name at once, in all its versions, and its memory when its holders let go.
+
+        Raises NotFound if there is no such name, unless `missing_ok`.
+        """
         name = full_name(name, self._namespace)
-        request = pb.RemoveRequest(request_id=new_id(), name=name, missing_ok=bool(missing_ok))
-        self._link.call("Remove", request, pb.RemoveReply)
+        self._link.remove(name, missing_ok=bool(missing_ok))
         handle.let_go(self._link, name)
-        caches.let_go(self._link, name)
-        objects.let_go(self._link, name)
 
     @within_timeout
     def list(self, prefix: str = "") -> builtins.list[listing.SegmentInfo]:
@@ -274,10 +312,11 @@ class Client:
 
     @within_timeout
     def pools(self) -> builtins.list[listing.PoolInfo]:
-        return [_localised(info) for info in listing.pools(listing.status(self._link))]
+        """The daemon's pools: one for the CPU and one for each GPU."""
+        return [_localised(info) for info in listing.pools(self._link.status())]
 
     def close(self) -> None:
-        """Close this process's idle connections. Tensors stay, and so does the client's use."""
+        """Close this process's idle connections. Tensors stay, and a later call connects again."""
         self._link.close_idle()
 
     def __enter__(self) -> Client:
@@ -309,7 +348,7 @@ class Client:
         if init is not None and not callable(init):
             raise InvalidRequest(f"init is a function of the tensor, not {reprlib.repr(init)}")
         fill = None if init is None else lambda mapping: init(wrap(mapping))
-        return segments.obtain(self._link, request, readonly=bool(readonly), init=fill)
+        return naming.obtain(self._link, request, readonly=bool(readonly), init=fill)
 
     def _open(
         self, kind: type[handle.H], name: str, spec: pb.Spec, keep: float | str | None
@@ -342,10 +381,28 @@ def _array_of(mapping: SegmentMapping) -> npt.NDArray[Any]:
     return cast(CpuMapping, mapping).array()
 
 
+@contextlib.contextmanager
+def _among(group: Any, name: str) -> Iterator[building.Obtain]:
+    """With a process group, whatever raises in the block raises in all its ranks."""
+    if group is None:
+        yield building.on_this_node
+        return
+    from shmd_client.spread.copies import Spread
+
+    with Spread(group, name) as spread:
+        yield spread.obtain
+
+
 def _localised(info: Info) -> Info:
-    """With its GPU as this process numbers it."""
     pool = info.name if isinstance(info, listing.PoolInfo) else info.device
     with contextlib.suppress(TorchMissing):
         if is_gpu_pool(pool):
-            return dataclasses.replace(info, device=devices.local_name(pool))
+            return dataclasses.replace(info, device=_local_name(pool))
     return info
+
+
+def _local_name(pool: str) -> str:
+    """A pool's device, as this process numbers its GPUs."""
+    from shmd_client.memory.cuda import devices
+
+    return devices.local_name(pool)

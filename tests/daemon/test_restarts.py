@@ -149,7 +149,7 @@ def test_a_server_that_dies_in_redeem_neither_loses_nor_leaks_the_segment(
 
     def send(me):
         from shmd_client.memory import segments
-        from shmd_client.pickling.reducers import mapping_of
+        from tests.harness.mappings import mapping_of
 
         mapping = mapping_of(me.client.acquire("x", 1, init=lambda t: t.fill_(9)))
         return mapping.segment.id, segments.lend(mapping)

@@ -11,7 +11,7 @@ import shmd
 # Forked from a process that has imported torch, so that a rank starts in milliseconds.
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(
-    ["shmd_client.client", "shmd_client.torch_glue.tensors", __name__, "pytest"]
+    ["shmd_client.client", "shmd_client.pickling.tensors", "shmd_client.memory.cuda.copying", __name__, "pytest"]
 )
 
 

@@ -14,7 +14,7 @@ from shmd_client import native
 from shmd_client.cache.growth import Growth
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.sizes import round_up
-from shmd_client.pickling import cache_values, handle
+from shmd_client.pickling import values
 from shmd_client.pickling.handle import Handle
 from shmd_client.process import libc
 from shmd_protos.errors import InvalidRequest
@@ -78,7 +78,7 @@ class Cache(Handle):
         self.capacity: int = mapping.segment.spec.nbytes
         # A core dump would give a page to every hole.
         libc.madvise(mapping.address, mapping.segment.size, libc.MADV_DONTDUMP)
-        callbacks = (pickle.loads, cache_values.loads_with_arrays, _refuse_key)
+        callbacks = (pickle.loads, values.loads_with_arrays, _refuse_key)
         self._table = native.core.CacheTable(mapping, mapping.address, self.capacity, *callbacks)
         self._table.extend(_first_piece(self.capacity))
         self._growth = Growth(mapping, self._table)
@@ -155,7 +155,7 @@ class Cache(Handle):
         return (*super().__reduce__(), {"_opener": self._opener})
 
     def _store(self, key: Key, value: object) -> None:
-        encoded = cache_values.encode(value, self._what)
+        encoded = values.encode(value, self._what)
         reason = self._growth.store(key, encoded)
         if reason and not self._warned and self._is_first_to_warn():
             message = f"{self} has no room for a value, which will be built each time: {reason}"
@@ -179,9 +179,6 @@ class _Closed:
 
     def __getattr__(self, method: str) -> NoReturn:
         raise InvalidRequest(f"{self._what} is closed. Open it again with client.cache().")
-
-
-let_go = handle.let_go
 
 
 def _first_piece(capacity: int) -> int:

@@ -8,7 +8,7 @@ from shmd_client import native, process
 from shmd_client.memory import backing, waits
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.sizes import HUGE_PAGE, round_up
-from shmd_client.pickling.cache_values import Encoded
+from shmd_client.pickling.values import Encoded
 from shmd_client.process import threads
 from shmd_client.process.clock import Deadline
 from shmd_protos.errors import NotFound, OutOfMemory, ShmdError

@@ -52,10 +52,6 @@ def link_to(address: Address, may_start: bool = False) -> "Link":
     return link
 
 
-def _unpickle(location: str, may_start: bool) -> "Link":
-    return link_to(Address(location), may_start)
-
-
 class Link(Session):
     """This process's one way to an address, from `link_to`. Any thread may use it."""
 
@@ -67,9 +63,6 @@ class Link(Session):
     def publish(self, request: pb.PublishRequest) -> int:
         call = wire.DescriptorRequest(publish=request)
         return self._exchange(call, lambda reply, _: reply.published.generation)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _unpickle, (self.address.location, self.may_start)
 
     def open(self, wanted: pb.AcquireRequest, readonly: bool, use: Use[T]) -> T:
         """Gets a name that is ready. It never waits or claims, but answers with no descriptors."""

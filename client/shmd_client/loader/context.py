@@ -1,7 +1,7 @@
 """The multiprocessing context that gives shmd's transport to any loader built on torch's workers.
 
 A loader takes its queues, its event and its processes from a context. The usual ones are built on
-semaphores, which are files in /dev/shm. Pickled contexts name this module.
+semaphores, which are files in /dev/shm.
 """
 
 import multiprocessing

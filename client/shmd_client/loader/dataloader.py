@@ -1,4 +1,4 @@
-"""torch's DataLoader with shmd's context. Pickled loaders name this module."""
+"""torch's DataLoader with shmd's context."""
 
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     @property
     def multiprocessing_context(self) -> Any:
+        """`shmd.loader_context` of the context that was given, or that one if it has no workers."""
         given = _GIVEN.fget(self)
         return loader_context(given) if self.num_workers > 0 else given
 

@@ -1,6 +1,7 @@
 """A worker process: torch's loop, given sockets for queues and pool memory to collate into."""
 
 import ctypes
+import functools
 import os
 import queue
 import select
@@ -18,15 +19,13 @@ from shmd_client.loader import batches
 from shmd_client.loader.batches import Arena
 from shmd_client.loader.dataset_transfer import Wrapped
 from shmd_client.loader.framing import FramedSocket, Unbuffered
-from shmd_client.loader.picklers import Dumps
-from shmd_client.loader.spares import Offers
+from shmd_client.loader.packing import Loky
+from shmd_client.torch_glue import patches
 from shmd_client.torch_glue import private as torch_private
 from shmd_client.torch_glue.tensors import tensor_over
 
 # How long a worker that is stuck in the dataset's code outlives the main process.
 _ORPHAN_SECONDS = 2.0
-# How long a worker with no task keeps its spare segments mapped.
-_IDLE_SECONDS = 0.05
 # A batch of this size does not stay in a core's cache, so writing around the cache is faster.
 _STREAM_FROM = 4 << 20
 
@@ -34,7 +33,7 @@ _STREAM_FROM = 4 << 20
 def main(
     end: socket.socket,
     done: socket.socket,
-    dumps: Dumps,
+    loky: Loky,
     call: Wrapped[tuple[Callable[..., None], list[Any]]],
 ) -> None:
     """In the arguments of torch's loop, `...` stands for each of its queues and for its event."""
@@ -44,7 +43,8 @@ def main(
     carrier, (loop, args) = call.carrier, call.value
     arena = Arena(carrier.link)
     _collate_into(arena)
-    ends = _Ends(FramedSocket(end), done, batches.Packer(carrier, arena, dumps), arena.offers)
+    pack = functools.partial(batches.pack, carrier=carrier, loky=loky, arena=arena)
+    ends = _Ends(FramedSocket(end), done, pack)
     loop(*(ends if value is ... else value for value in args))
 
 
@@ -52,9 +52,9 @@ class _Ends(Unbuffered):
     """Both of the worker's queues, and the event that tells it to stop."""
 
     def __init__(
-        self, framed: FramedSocket, done: socket.socket, packer: batches.Packer, offers: Offers
+        self, framed: FramedSocket, done: socket.socket, pack: Callable[[Any, Any], bytes]
     ) -> None:
-        self._socket, self._packer, self._offers = framed, packer, offers
+        self._socket, self._pack = framed, pack
         self._done, self._either = select.poll(), select.poll()
         self._done.register(done, select.POLLIN)
         self._either.register(done, select.POLLIN)
@@ -65,16 +65,13 @@ class _Ends(Unbuffered):
 
     def get(self, timeout: float) -> Any:
         while not self._socket.received:
-            if not self._either.poll(1000 * _IDLE_SECONDS):
-                self._offers.let_go()
-                if not self._either.poll(1000 * timeout):
-                    raise queue.Empty
+            if not self._either.poll(1000 * timeout):
+                raise queue.Empty
             if self.is_set():
                 return None
             if not self._socket.read():
                 raise SystemExit(0)
-        offer, task = batches.unpack(self._socket.received.popleft())
-        self._offers.receive(offer)
+        _, task = batches.unpack(self._socket.received.popleft())
         if isinstance(task, torch_private.ExceptionWrapper):
             task.reraise()
         return task
@@ -84,10 +81,10 @@ class _Ends(Unbuffered):
             return
         key, batch = result
         try:
-            message = self._packer.pack(key, batch)
+            message = self._pack(key, batch)
         except Exception:
             failure = torch_private.ExceptionWrapper(where="while a DataLoader worker sent a batch")
-            message = self._packer.pack(key, failure)
+            message = self._pack(key, failure)
         self._socket.send(message)
 
 
@@ -131,8 +128,9 @@ def _collate_into(arena: Arena) -> None:
 
     torch_private.replace_new_shared(new_shared)
     # A function that the user has registered for tensors stays.
-    if torch_private.default_collate_fn_map[torch.Tensor] is torch_private.collate_tensor_fn:
-        torch_private.default_collate_fn_map[torch.Tensor] = stack
+    by_type = patches.in_place("torch.utils.data._utils.collate.default_collate_fn_map")
+    if by_type[torch.Tensor] is torch_private.collate_tensor_fn:
+        by_type[torch.Tensor] = stack
 
 
 def _can_stream(samples: Sequence[torch.Tensor]) -> bool:

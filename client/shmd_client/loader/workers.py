@@ -8,7 +8,6 @@ import contextlib
 import os
 import queue
 import socket
-import time
 import weakref
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
@@ -16,13 +15,13 @@ from typing import Any
 
 from shmd_client.link.discovery import find_daemon
 from shmd_client.link.link import link_to
-from shmd_client.loader import batches, picklers, worker_main
+from shmd_client.loader import batches, packing, worker_main
 from shmd_client.loader.dataset_transfer import DatasetTransfer
 from shmd_client.loader.framing import FramedSocket, Unbuffered
-from shmd_client.loader.spares import Spares
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.process import AfterFork, AtExit, greenlets, register
+from shmd_client.process.clock import Deadline
 
 # This checks all the private names that workers need, where a missing one is not a worker's death.
 from shmd_client.torch_glue.private import ExceptionWrapper
@@ -105,14 +104,12 @@ class Workers:
         # The tickets of batches in transit end with this segment, so no death can leak a batch.
         spec = pb.Spec(kind="loader", pool="cpu", nbytes=0)
         self._carrier: SegmentMapping | None = segments.allocate(link_to(*find_daemon(None)), spec)
-        self._dumps = picklers.of(context)
-        self._packer: batches.Packer | None = batches.Packer(self._carrier, None, self._dumps)
-        self._transfer: DatasetTransfer | None = DatasetTransfer(self._carrier, self._dumps)
+        self._loky = packing.loky_of(context)
+        self._transfer: DatasetTransfer | None = DatasetTransfer(self._carrier, self._loky)
         # Set once the workers have been told to stop: the time by which they should have.
-        self.exit_by: float | None = None
+        self.exit_by: Deadline | None = None
         self._processes: list[BaseProcess] = []
         self._sockets: list[FramedSocket] = []
-        self._spares: list[Spares] = []
         # By descriptor, the number of the worker at the other end.
         self._numbers: dict[int, int] = {}
         self._retired: set[int] = set()
@@ -138,12 +135,11 @@ class Workers:
         ends = far_end, self._far_done.dup()
         call = self._transfer.wrap((self._loop, args))
         process = self._context.Process(
-            target=worker_main.main, args=(*ends, self._dumps, call), **options
+            target=worker_main.main, args=(*ends, self._loky, call), **options
         )
         process.daemon = True
         number = self._numbers[near_end.fileno()] = len(self._processes)
         self._processes.append(process)
-        self._spares.append(Spares())
         self._sockets.append(FramedSocket(near_end))
         self._poll.register(near_end.fileno())
         return number, Worker(self, process, ends)
@@ -152,9 +148,8 @@ class Workers:
         if task is None:
             self._retired.add(worker)
         # If the iterator was in a reference cycle, the sockets are closed before it shuts down.
-        if self._packer and self._close_sockets.alive and not self.inherited:
-            offer = None if task is None else self._spares[worker].offer()
-            self._sockets[worker].send(self._packer.pack(offer, task))
+        if self._carrier and self._close_sockets.alive and not self.inherited:
+            self._sockets[worker].send(batches.pack(None, task, self._carrier, self._loky, None))
 
     def wake(self) -> None:
         """torch wakes the thread that pins memory by putting a result of its own."""
@@ -162,14 +157,14 @@ class Workers:
             self._far_alarm.send(b"x")
 
     def receive(self, timeout: float) -> tuple[Any, Any]:
-        deadline = time.monotonic() + timeout
+        deadline = Deadline(timeout)
         while True:
             for worker, framed in enumerate(self._sockets):
                 if framed.received:
                     return self._result(worker, framed.received.popleft())
-            left = deadline - time.monotonic()
+            left = deadline.left
             # In slices: a signal that lands on another thread does not interrupt poll.
-            for descriptor, _ in self._poll.poll(1000 * min(max(left, 0), 0.2)):
+            for descriptor, _ in self._poll.poll(1000 * min(left, 0.2)):
                 if descriptor not in self._numbers:
                     self._alarm.recv(1)
                     return None, None
@@ -180,15 +175,11 @@ class Workers:
                         # torch looks for dead workers when `get` raises, and must find this one.
                         self._processes[worker].join(_EXIT_SECONDS)
                         raise RuntimeError(_describe_exit(self._processes[worker]))
-            if left <= 0 and not any(framed.received for framed in self._sockets):
+            if not left and not any(framed.received for framed in self._sockets):
                 raise queue.Empty
 
     def _result(self, worker: int, message: bytearray) -> tuple[Any, Any]:
-        key, value = batches.unpack(message, self._spares[worker])
-        # The epoch may be over, and persistent workers must hold no batches until the next.
-        if all(spares.idle for spares in self._spares):
-            for spares in self._spares:
-                spares.let_go()
+        key, value = batches.unpack(message)
         if isinstance(value, ExceptionWrapper) and _is_torchdatas(self._loop):
             # The batch could not travel. torchdata expects an error in the shape of its results,
             # and has no place for one in a worker's report that it is ready.
@@ -199,7 +190,7 @@ class Workers:
 
     def stop(self) -> None:
         if self.exit_by is None and not self.inherited:
-            self.exit_by = time.monotonic() + _EXIT_SECONDS
+            self.exit_by = Deadline(_EXIT_SECONDS)
             with contextlib.suppress(OSError):
                 self._done.send(b"x", socket.MSG_NOSIGNAL)
 
@@ -207,14 +198,13 @@ class Workers:
         """Gives workers that were told to stop the time to, since SIGTERM may count as a crash."""
         for process in self._processes:
             if self.exit_by is not None and process.pid is not None:
-                process.join(max(self.exit_by - time.monotonic(), 0))
+                process.join(self.exit_by.left)
 
     def close(self) -> None:
         _open.discard(self)
         self._close_sockets()
-        self._carrier = self._packer = self._transfer = None
+        self._carrier = self._transfer = None
         self._processes.clear()
-        self._spares.clear()
 
 
 class Worker:

@@ -9,20 +9,25 @@ import reprlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from shmd_client.adapters import spread, tensors, torch_is_imported
+from shmd_client import torch_glue
 from shmd_client.link import marks
 from shmd_client.link.link import Link
-from shmd_client.memory import segments
+from shmd_client.memory import naming, segments
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.reservations import reserve
 from shmd_client.objects import staleness
 from shmd_client.objects.progress import Progress
+from shmd_client.pickling.pack import is_array_kind
 from shmd_client.process import libc
 from shmd_protos.errors import InvalidRequest, OutOfMemory, out_of_memory
 from shmd_protos.names import check_text
 from shmd_protos.v1 import shmd_pb2 as pb
+
+# Gets a name's segment, and calls the function if this process is the one to build it.
+Obtain = Callable[
+    [Link, pb.AcquireRequest, bool, Callable[[], SegmentMapping], Progress], SegmentMapping
+]
 
 _MAX_VERSION_BYTES = 512
 # From `once` up to the user: load or records, its wrapper, the Client's method, the caller.
@@ -42,9 +47,15 @@ def variant_of(version: object, pool: str) -> str:
     return text if pool == "cpu" else f"{text}@{pool}"
 
 
-def among(group: Any, name: str) -> contextlib.AbstractContextManager[spread.Spread | None]:
-    """With a process group, whatever raises in the block raises in all its ranks."""
-    return contextlib.nullcontext() if group is None else spread.Spread(group, name)
+def on_this_node(
+    link: Link,
+    request: pb.AcquireRequest,
+    readonly: bool,
+    build: Callable[[], SegmentMapping],
+    progress: Progress,
+) -> SegmentMapping:
+    """The `Obtain` of a call with no process group."""
+    return naming.obtain(link, request, readonly=readonly, build=build)
 
 
 def once(
@@ -53,10 +64,10 @@ def once(
     build: Callable[[], object],
     fill: Callable[[Progress], SegmentMapping],
     readonly: bool,
-    across: spread.Spread | None = None,
+    obtain: Obtain,
 ) -> SegmentMapping:
     """`fill` runs only in the process that gets the claim, and is what calls `build`."""
-    if not callable(build) or (torch_is_imported() and isinstance(build, tensors.KINDS)):
+    if not callable(build) or is_array_kind(type(build)):
         raise InvalidRequest(
             "build is a function of no arguments that makes the data, so that only one process "
             f"has to, not {reprlib.repr(build)}"
@@ -70,10 +81,7 @@ def once(
             progress.show(lambda: "building")
             return fill(progress)
 
-        if across:
-            mapping = across.obtain(link, request, readonly, run, progress)
-        else:
-            mapping = segments.obtain(link, request, readonly=readonly, build=run)
+        mapping = obtain(link, request, readonly, run, progress)
     staleness.warn_if_stale(mapping.segment, request.spec.note, _USERS_FRAME)
     return mapping
 
@@ -106,8 +114,11 @@ def free_garbage(generation: int = 2) -> None:
     """Or a builder would keep a second copy: in cycles, in malloc's heap, in torch's cache."""
     gc.collect(generation)
     libc.trim_heap()
-    if torch_is_imported():
-        tensors.empty_cache()
+    if torch_glue.is_imported():
+        import torch
+
+        with contextlib.suppress(RuntimeError):  # a GPU that has faulted can free nothing
+            torch.cuda.empty_cache()  # which does nothing until CUDA has started
 
 
 def free_garbage_if_there_is_room(link: Link) -> None:

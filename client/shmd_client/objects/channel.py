@@ -1,25 +1,23 @@
 """Versions of an object, published under one name."""
 
 import contextlib
-import mmap
 from collections.abc import Iterator
 from typing import Any
 
-from shmd_client.link import listing
-from shmd_client.link.link import Link, new_id, within_timeout
-from shmd_client.memory import segments
+from shmd_client.link.link import within_timeout
+from shmd_client.memory import naming
 from shmd_client.memory.arguments import parse_count
-from shmd_client.memory.sizes import HUGE_PAGE
+from shmd_client.memory.sizes import size_class
 from shmd_client.objects import building
 from shmd_client.pickling import layout
 from shmd_client.pickling.handle import Handle
-from shmd_client.pickling.pickler import take_apart
+from shmd_client.pickling.pack import pack
 from shmd_client.process.tracebacks import releasing_on_failure
 from shmd_protos.errors import NotFound, Timeout
 from shmd_protos.v1 import shmd_pb2 as pb
 
 _MAX_VERSION = 2**63 - 1
-_MAX_HISTORY = 100_000
+MAX_HISTORY = 100_000
 _INSTANT = 1e-6
 
 
@@ -28,8 +26,13 @@ class NothingNewer(Timeout, NotFound):
 
 
 class Channel(Handle):
-    """A small named segment. Each version is a segment that the daemon keeps under it."""
+    """Numbered versions of an object, from `Client.channel`. A version appears whole or not at all.
 
+    What a reader holds never changes, and stays valid after the channel has dropped it. After
+    `Client.remove`, or once its daemon has been lost, a handle raises NotFound.
+    """
+
+    # A small named segment. Each version is a segment that the daemon keeps under it.
     KIND = "channel"
     # Each version states its own format.
     LAYOUT = 1
@@ -37,23 +40,21 @@ class Channel(Handle):
     # The publisher's own choice, so that readers need not know it.
     history = 1
 
-    @classmethod
-    def keeping(
-        cls, history: int, link: Link, request: pb.AcquireRequest, timeout: float
-    ) -> "Channel":
-        history = parse_count(history, "history", 1, _MAX_HISTORY)
-        channel = cls.open(link, request, timeout)
-        channel.history = history
-        return channel
-
     @releasing_on_failure
     @within_timeout
     def publish(self, obj: object, version: int | None = None) -> int:
-        """Copy `obj` in as the newest version, and return its number. Never waits for readers."""
+        """Copy `obj` to CPU memory as the newest version, and return its number.
+
+        It never waits for readers. `version` is by default the newest plus one, and must be above
+        the newest. A restarted process may also reuse a number from the oldest kept one up, if
+        the processes that published from there up have all ended. That replaces their versions.
+
+        Raises InvalidRequest if `obj` cannot be pickled, and OutOfMemory if it does not fit.
+        """
         generation = 0 if version is None else parse_count(version, "a version", 1, _MAX_VERSION)
         parent, what = self.mapping, f'A new version of "{self.name}"'
-        arrangement = layout.arrange(take_apart(obj, what))
-        like, nbytes = pb.Spec(kind="version", pool="cpu"), _rounded(arrangement.size)
+        arrangement = layout.arrange(pack(obj, what))
+        like, nbytes = pb.Spec(kind="version", pool="cpu"), size_class(arrangement.size, 64)
         # Recycled pages are dirty, but no array reaches beyond what is written here.
         with self._explained():
             mapping = building.allocate(
@@ -66,18 +67,17 @@ class Channel(Handle):
                 generation=generation,
             )
         arrangement.write(mapping)
-        request = pb.PublishRequest(
-            request_id=new_id(),
-            segment=mapping.segment.id,
-            parent=parent.segment.id,
-            generation=generation,
-            history=self.history,
-        )
         with self._explained():
-            return parent.link.publish(request)
+            return parent.link.publish_generation(
+                mapping.segment.id, parent.segment.id, generation, self.history
+            )
 
     def latest(self, after: int = 0, timeout: float | None = None) -> tuple[int, Any]:
-        """The newest version and its object, once there is one above `after`."""
+        """The newest version's number and its object, once there is one above `after`.
+
+        Raises Timeout after `timeout` seconds, by default the client's. With a timeout of 0 that
+        error is also a NotFound. Writes to the object go to pages that only this caller sees.
+        """
         seconds = self._seconds(timeout)
         after = parse_count(after, "after", 0, _MAX_VERSION)
         try:
@@ -89,7 +89,7 @@ class Channel(Handle):
 
     @within_timeout
     def get(self, version: int) -> Any:
-        """One of `versions()`. Never waits."""
+        """The object of one of `versions()`. It never waits, and raises NotFound for any other."""
         generation = parse_count(version, "a version", 1, _MAX_VERSION)
         return self._read(pb.AcquireRequest(generation=generation))[1]
 
@@ -97,7 +97,7 @@ class Channel(Handle):
     def versions(self) -> list[int]:
         """Those that `get` can return, oldest first."""
         parent = self.mapping
-        entries = list(listing.entries(parent.link, self.name))
+        entries = list(parent.link.entries(self.name))
         with self._explained():
             if not any(e.segment.id == parent.segment.id and not e.removed for e in entries):
                 raise NotFound(f'"{self.name}" was removed after this process opened it.')
@@ -107,14 +107,9 @@ class Channel(Handle):
     def rewind(self, version: int) -> None:
         """Drop the versions above this one, so that their numbers can be published again."""
         parent = self.mapping
-        request = pb.RemoveRequest(
-            request_id=new_id(),
-            name=self.name,
-            only_segment=parent.segment.id,
-            above=parse_count(version, "a version", 0, _MAX_VERSION),
-        )
+        above = parse_count(version, "a version", 0, _MAX_VERSION)
         with self._explained():
-            parent.link.call("Remove", request, pb.RemoveReply)
+            parent.link.remove(self.name, only_segment=parent.segment.id, above=above)
 
     def __enter__(self) -> "Channel":
         return self
@@ -130,7 +125,7 @@ class Channel(Handle):
         parent = self.mapping
         request.name, request.parent = self.name, parent.segment.id
         with self._explained():
-            mapping = segments.obtain(parent.link, request, readonly=True)
+            mapping = naming.obtain(parent.link, request, readonly=True)
         version = mapping.segment.generation
         return version, layout.read(mapping, f'Version {version} of "{self.name}"')[0]
 
@@ -142,9 +137,3 @@ class Channel(Handle):
         except NotFound:
             self._revalidate(self.mapping)
             raise
-
-
-def _rounded(nbytes: int) -> int:
-    """Up by at most 1/64, so that versions that differ by a few bytes can reuse the same pages."""
-    step = min(max(1 << nbytes.bit_length() >> 7, mmap.PAGESIZE), HUGE_PAGE)
-    return nbytes + -nbytes % step

@@ -8,18 +8,19 @@ from typing import Any
 import torch
 
 from shmd_client.link.link import Link
+from shmd_client.memory.cuda import devices
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.reservations import reserve
 from shmd_client.objects.building import free_garbage
-from shmd_client.pickling.layout import Arrangement
-from shmd_client.pickling.parts import rewrite
-from shmd_client.pickling.pickler import IntoSegment
-from shmd_client.pickling.walker import Call
+from shmd_client.pickling.by_value import Call
+from shmd_client.pickling.pack import Packer
+from shmd_client.pickling.placing import Arrangement
+from shmd_client.pickling.tensors import rewrite
 from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import OutOfMemory
 
 
-class ToGpu(IntoSegment):
+class ToGpu(Packer):
     """All of an object's arrays go to a GPU, but for those that torch needs on the CPU."""
 
     def reduce(self, obj: Any) -> Any:
@@ -33,7 +34,7 @@ class ToGpu(IntoSegment):
 
 
 def _on_cpu(tensor: torch.Tensor) -> Call:
-    return Call(torch.Tensor.cpu, tensor)
+    return Call(torch.Tensor.cpu, (tensor,))
 
 
 def _with_shapes_on_cpu(rebuild: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
@@ -49,16 +50,21 @@ def _only_works_on_cpu(obj: object) -> bool:
     return isinstance(obj, (torch.Generator, torch.ScriptObject))
 
 
-def empty_cache() -> None:
-    if torch.cuda.is_initialized():
-        with contextlib.suppress(RuntimeError):  # a GPU that has faulted can free nothing
-            torch.cuda.empty_cache()
-
-
-def allocate_in_place_of(
-    original: Arrangement, gpu: str, allocate: Callable[[], SegmentMapping], link: Link, what: str
+def allocate(
+    original: Arrangement,
+    sources: set[str],
+    pool: str,
+    allocate: Callable[[], SegmentMapping],
+    link: Link,
+    what: str,
 ) -> SegmentMapping:
-    """A GPU that has no room for the shared copy beside the original gets rid of that first."""
+    """A GPU that has no room for the shared copy beside the original gets rid of that first.
+
+    `sources` are the devices that the original is on.
+    """
+    free_garbage()  # which may be on that GPU, wherever the result is
+    if (gpu := devices.local_name(pool)) not in sources:
+        return allocate()
     # Asking the daemon regardless could evict segments for the sake of a moment.
     if torch.cuda.mem_get_info(gpu)[0] >= original.size:
         with contextlib.suppress(OutOfMemory):

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import gc
 import sys
+import types
 import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from shmd_client.adapters import devices, pinning, spread, tensors
 from shmd_client.link.link import Link
-from shmd_client.memory import arguments, segments
+from shmd_client.memory import arguments, segments, tickets
 from shmd_client.memory.mapping import PrivateMemory, SegmentMapping
 from shmd_client.objects import building, private
 from shmd_client.objects.progress import Progress
-from shmd_client.pickling import layout, spans
-from shmd_client.pickling.pickler import IntoSegment, WithinProcess, take_apart
-from shmd_client.pickling.unpickler import Arrays, Place
+from shmd_client.pickling import handle, layout, placing
+from shmd_client.pickling.by_value import is_importable
+from shmd_client.pickling.pack import SLOT, Packer, is_array_kind, pack
+from shmd_client.pickling.slots import Views
+from shmd_client.pickling.spans import Region, Span
 from shmd_client.process.tracebacks import clear_frames, releasing_on_failure
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -25,28 +29,50 @@ KIND = "object"
 
 _WORTH_COLLECTING = 16 << 20
 
-# Loaded objects that can hold their segment neither by an array nor by a weak reference.
-_held: dict[tuple[Link, str], dict[str, SegmentMapping]] = {}
+
+class _WithinProcess(Packer):
+    """For a pickle that never leaves this process, and so can keep what it should not copy."""
+
+    def other(self, obj: Any) -> Any:
+        # A hook goes on appending to the caller's list. Only one that holds weights is copied.
+        hook = isinstance(obj, types.FunctionType) and not is_importable(obj)
+        if issubclass(type(obj), handle.Handle) or (hook and not _holds_arrays(obj)):
+            self.packed.spans.append(Span("", 0, 0, 1, obj))  # whose slot will be the object itself
+            return copy.copy, (SLOT,)
+        return super().other(obj)
+
+
+def _holds_arrays(function: types.FunctionType) -> bool:
+    held = [*gc.get_referents(*function.__closure__ or ()), *(function.__defaults__ or ())]
+    return any(is_array_kind(type(getattr(value, "__self__", value))) for value in held)
 
 
 @releasing_on_failure
 def share(link: Link, obj: object, readonly: bool) -> Any:
     """One segment for each device that the arrays are on. The pickle stays in this process."""
     what = "The object"
-    parts = take_apart(obj, what, WithinProcess)
-    found: dict[spans.Span, Place] = {}
-    for device, members in spans.by_device(parts.spans).items():
-        arrangement = layout.Arrangement(members, 0, device == "cpu", parts.owners)
+    packed = pack(obj, what, _WithinProcess)
+    by_device: dict[str, list[Region]] = {}
+    for region in packed.regions():
+        by_device.setdefault(region.spans[0].device, []).append(region)
+    slots: dict[Span, object] = {}
+    protected = False
+    for device, regions in by_device.items():
+        arrangement = placing.Arrangement(regions, on_cpu=device == "cpu")
         spec = pb.Spec(kind=KIND, pool=arguments.pool_of(device), nbytes=arrangement.size)
-        mapping = segments.allocate(link, spec)
-        arrangement.write(mapping)
+        arrangement.write(mapping := segments.allocate(link, spec))
         if readonly:
-            mapping = segments.redeem(link, mapping.segment.id, "", readonly=True)
-        found |= {span: (mapping, *row) for span, row in arrangement.rows.items()}
-    # An empty tensor has no bytes, and needs only its device.
-    places = [found.get(s) or (PrivateMemory([], s.device), *layout.NOWHERE) for s in parts.spans]
-    arrays = Arrays(places, parts.handles)
-    return layout.rebuild(arrays, b"".join(parts.chunks), parts.buffers, what)
+            mapping = tickets.redeem(link, mapping.segment.id, "", readonly=True)
+        views, protected = Views(mapping), protected or mapping.protected
+        slots |= {s: views.slot(row) for s, row in placing.rows_of(arrangement.placed).items()}
+    in_order = [slots[span] if span else _slot_of_empty(span) for span in packed.spans]
+    return layout.unpack(packed.structure(), in_order, what, protected)
+
+
+def _slot_of_empty(span: Span) -> object:
+    if not span.device:
+        return span.owner
+    return Views(PrivateMemory(bytearray(), span.device)).slot(placing.empty_row(span))
 
 
 @releasing_on_failure
@@ -56,16 +82,19 @@ def load(
     build: Callable[[], object],
     readonly: bool,
     pin: bool,
-    across: spread.Spread | None = None,
+    obtain: building.Obtain,
 ) -> Any:
     what = f'"{request.name}"'
-    built: list[tuple[object, Arrays]] = []
+    built: list[tuple[object, int]] = []
 
-    def read(mapping: SegmentMapping) -> tuple[object, Arrays]:
-        if pin and readonly:
-            mapping = pinning.protected_view(mapping)
-        elif pin:
-            pinning.pin(mapping)
+    def read(mapping: SegmentMapping) -> tuple[object, int]:
+        if pin:
+            from shmd_client.memory.cuda import pinning
+
+            if readonly:
+                mapping = pinning.protected_view(mapping)
+            else:
+                pinning.pin(mapping)
         return layout.read(mapping, what)
 
     def fill(progress: Progress) -> SegmentMapping:
@@ -73,7 +102,7 @@ def load(
         try:
             mapping = _store(link, request.spec, build, what, progress)
             # Before it is published, so that what cannot be unpickled does not take the name.
-            own = segments.redeem(link, mapping.segment.id, "", readonly) if readonly else mapping
+            own = tickets.redeem(link, mapping.segment.id, "", readonly) if readonly else mapping
             built.append(read(own))
             return own
         except BaseException as error:
@@ -83,38 +112,36 @@ def load(
                 building.free_garbage()
             raise
 
-    mapping = building.once(link, request, build, fill, readonly, across)
-    obj, arrays = built.pop() if built else read(mapping)
-    shared = arrays.in_use()
+    mapping = building.once(link, request, build, fill, readonly, obtain)
+    obj, shared = built.pop() if built else read(mapping)
     if warning := private.if_mostly_private(what, mapping.segment.spec.nbytes, shared):
         warnings.warn(warning, stacklevel=4)
     if not shared:
         try:
             weakref.finalize(obj, _drop, mapping)
         except TypeError:
-            _held.setdefault((link, request.name), {})[request.variant] = mapping
+            # With neither an array nor a weak reference to hold its segment, the process does.
+            handle.hold(link, request.name, request.variant, mapping)
     return obj
-
-
-def let_go(link: Link, name: str) -> None:
-    _held.pop((link, name), None)
 
 
 def _store(
     link: Link, claimed: pb.Spec, build: Callable[[], object], what: str, progress: Progress
 ) -> SegmentMapping:
-    gpu = None if claimed.pool == "cpu" else devices.by_pool(claimed.pool)
-    parts = take_apart(build(), what, tensors.ToGpu if gpu else IntoSegment)
-    sources = {span.device for span in parts.spans}
-    arrangement = layout.arrange(parts, on_cpu=not gpu)
-    del parts
+    kind, on_cpu = Packer, claimed.pool == "cpu"
+    if not on_cpu:
+        from shmd_client.objects import gpu_load
+
+        kind = gpu_load.ToGpu
+    packed = pack(build(), what, kind)
+    sources = {span.device for span in packed.spans}
+    arrangement = layout.arrange(packed, on_cpu)
+    del packed
     allocate = functools.partial(building.allocate, link, claimed, arrangement.size, what)
-    if gpu:
-        building.free_garbage()  # which may be on that GPU, wherever the result is
-    if gpu and gpu.device in sources:
-        mapping = tensors.allocate_in_place_of(arrangement, gpu.device, allocate, link, what)
-    else:
+    if on_cpu:
         mapping = allocate()
+    else:
+        mapping = gpu_load.allocate(arrangement, sources, claimed.pool, allocate, link, what)
     arrangement.write(mapping, progress.copying(arrangement.size))
     del arrangement
     if mapping.size >= _WORTH_COLLECTING or sources - {"cpu"}:

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from shmd_client.adapters import tensors, torch_is_imported
+from shmd_client import torch_glue
 from shmd_client.memory.mapping import PrivateMemoryWarning, containing
-from shmd_client.pickling import spans
 from shmd_client.pickling.handle import Handle
-from shmd_client.pickling.pickler import IntoSegment, take_apart
+from shmd_client.pickling.pack import Packer, pack
 from shmd_protos.units import format_size
 
 # Every process has the structure around the arrays. Up to this size, that is no news.
@@ -33,19 +32,24 @@ def private_bytes(obj: object) -> int:
     """How much of `obj` is not shared after all.
 
     That is its arrays and gradients outside shmd's memory, the pages of read-only arrays that this
-    process has written to, and its other contents if they pickle to more than 1 MiB.
+    process has written to, and its other contents if they pickle to more than 1 MiB. It takes
+    objects that cannot be pickled, and looks inside closures and TorchScript.
     """
-    parts = take_apart(obj, "The object", _Surveyor)
-    structure = sum(memoryview(chunk).nbytes for chunk in parts.chunks)
+    packed = pack(obj, "The object", _Surveyor)
+    structure = sum(memoryview(chunk).nbytes for chunk in packed.chunks)
     total = 0
-    for region in spans.regions_of(parts.spans):
-        mapping = containing(region.start)
-        total += mapping.written(region.start, region.stop) if mapping else len(region)
+    for region in packed.regions():
+        mapping = containing(start := region.spans[0].start)
+        total += mapping.written(start, region.stop) if mapping else region.stop - start
     return total + (structure if structure > _STRUCTURE else 0)
 
 
-class _Surveyor(IntoSegment):
+class _Surveyor(Packer):
     """Visits what a pickler would, and steps over or into whatever would stop one."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        self.packed.owners.append(obj)  # with no snapshots, since the bytes do not matter here
+        return self.reduce(obj)
 
     def reduce(self, obj: Any) -> Any:
         if obj is _visit:
@@ -64,15 +68,13 @@ class _Surveyor(IntoSegment):
             reduced = None, (), _referents(obj)
         _, arguments, state, items, entries = (*reduced, None, None, None)[:5]
         attributes = None if isinstance(obj, np.ndarray) else getattr(obj, "__dict__", None)
-        hidden = tensors.hidden_in(obj) if torch_is_imported() else None
+        hidden = None
+        if torch_glue.is_imported():
+            from shmd_client.pickling.tensors import hidden_in
+
+            hidden = hidden_in(obj)
         # As state, which is visited once the object is in the memo, so that cycles end.
-        return (
-            _visit,
-            (),
-            (arguments, state, hidden, attributes),
-            items,
-            entries,
-        )
+        return _visit, (), (arguments, state, hidden, attributes), items, entries
 
 
 def _referents(obj: object) -> list[Any]:

@@ -15,17 +15,14 @@ from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
-from shmd_client.adapters import spread
-from shmd_client.link import listing
 from shmd_client.link.link import Link
 from shmd_client.memory import backing
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.reservations import reserve
-from shmd_client.memory.sizes import HUGE_PAGE
+from shmd_client.memory.sizes import HUGE_PAGE, round_up
 from shmd_client.objects import building
 from shmd_client.objects.progress import Progress
-from shmd_client.pickling import layout, record_items, spans
-from shmd_client.pickling.copying import copy_in
+from shmd_client.pickling import layout, placing, values
 from shmd_client.process.tracebacks import releasing_on_failure
 from shmd_protos.errors import InvalidRequest, OutOfMemory
 from shmd_protos.units import format_size
@@ -44,7 +41,11 @@ _loads = pickle.loads
 
 
 class Records(Sequence[Any]):
-    """Each read decodes a private copy of one item. Crosses multiprocessing by reference."""
+    """A sequence in shared memory, from `Client.records`. It also works as a map-style dataset.
+
+    Each read decodes a private copy of one item, and a slice is a list. It crosses multiprocessing
+    by reference, and plain pickle by value.
+    """
 
     def __init__(self, name: str, block: Any) -> None:
         self.name = name
@@ -104,7 +105,7 @@ def records(
     link: Link,
     request: pb.AcquireRequest,
     build: Callable[[], Iterable[Any]],
-    across: spread.Spread | None = None,
+    obtain: building.Obtain,
 ) -> Records:
     def fill(progress: Progress) -> SegmentMapping:
         spool = _Spool(link, f'"{request.name}"')
@@ -112,7 +113,7 @@ def records(
         spool.extend(build())
         return spool.store(request.spec, progress)
 
-    mapping = building.once(link, request, build, fill, readonly=True, across=across)
+    mapping = building.once(link, request, build, fill, True, obtain)
     return Records(request.name, mapping.bytes(0, mapping.segment.spec.nbytes))
 
 
@@ -139,8 +140,8 @@ class _Spool:
         with contextlib.ExitStack() as reservation:
             for number, item in enumerate(items):
                 self.starts.append(self.size)
-                for piece in record_items.encode(item, f"Item {number} of {self._what}"):
-                    self.size += block.write(piece)
+                encoded = values.encode_record(item, f"Item {number} of {self._what}")
+                self.size += block.write(encoded)
                 if self.size >= full:
                     # So that a stream that is too long, or endless, is an error and not a kill.
                     self._check_pool()
@@ -153,7 +154,7 @@ class _Spool:
                     self._blocks.append(block)
 
     def store(self, like: pb.Spec, progress: Progress) -> SegmentMapping:
-        index = self.size + -self.size % 8
+        index = round_up(self.size, 8)
         total = index + 8 * len(self.starts)
         header = _HEADER.pack(_MAGIC, layout.FORMAT, 0, len(self.starts), index)
         report = progress.copying(total)
@@ -169,19 +170,19 @@ class _Spool:
             # Backing it all first would take as much memory again as the spool.
             offset = backed = 0
             for piece in pieces():
-                span = spans.of_array(np.frombuffer(piece, np.uint8))
-                stop = offset + len(span)
+                region = placing.region_of(piece)
+                stop = offset + len(region)
                 if stop > backed:
-                    end = min(stop + -stop % HUGE_PAGE, mapping.segment.size)
+                    end = min(round_up(stop, HUGE_PAGE), mapping.segment.size)
                     backing.back(self._link, descriptor, mapping.address, end, "", backed)
                     backed = end
-                copy_in(mapping, [(offset, spans.Region([span], span.start, span.stop))], report)
+                placing.copy_in(mapping, [(offset, region)], report)
                 offset = stop
 
         return building.allocate(self._link, like, total, self._what, prepare=move)
 
     def _check_pool(self) -> None:
-        (pool,) = (p for p in listing.status(self._link).pools if p.name == "cpu")
+        (pool,) = (p for p in self._link.status().pools if p.name == "cpu")
         if self.size > pool.capacity:
             raise OutOfMemory(
                 f"{self._what} needs {format_size(self.size)} for its first {len(self.starts):,} "

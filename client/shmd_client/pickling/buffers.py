@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from shmd_client.pickling import reducers
+from shmd_client.memory.mapping import containing
 
 Storage = torch.UntypedStorage
 
@@ -48,13 +48,19 @@ def make_buffers_private(objects: Collection[Any]) -> None:
         *_smallest(others, *_LIMITS, allowance),
     ]
     for storage in chosen:
-        own = reducers.send_by_value(_copy_of(storage))
+        own = _copy_of(storage)
+        vars(own)["sent_by_value"] = True
         with torch.no_grad():
             for view in views[storage]:
                 view.set_(own, view.storage_offset(), view.shape, view.stride())
     # The caller may use them on any stream.
     for device in {storage.device for storage in chosen} - {torch.device("cpu")}:
         torch.cuda.current_stream(device).synchronize()
+
+
+def is_sent_by_value(storage: Storage) -> bool:
+    """Whether it is one of these copies. A process that it is sent to must get its own too."""
+    return "sent_by_value" in vars(storage)
 
 
 def _held_by(modules: list[torch.nn.Module], made: set[int]) -> Iterator[torch.Tensor]:
@@ -91,5 +97,10 @@ def _copy_of(storage: Storage) -> Storage:
 
 
 def _is_protected(tensor: torch.Tensor) -> bool:
-    mapping = None if tensor.is_quantized else reducers.mapping_of(tensor)
+    if tensor.is_quantized or tensor.is_nested or tensor.is_meta:
+        return False
+    try:
+        mapping = containing(tensor.untyped_storage().data_ptr())
+    except RuntimeError:
+        return False  # it has no storage
     return mapping is not None and mapping.protected

@@ -11,7 +11,7 @@ from shmd_client.link import marks
 from shmd_client.link.link import Link
 from shmd_client.memory import arguments, naming
 from shmd_client.memory.mapping import SegmentMapping
-from shmd_client.pickling.reducers import reduce_mapping
+from shmd_client.pickling import rebuild, shipment
 from shmd_client.process import clock
 from shmd_protos.errors import DaemonUnavailable, InvalidRequest, Mismatch, NotFound
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -146,7 +146,20 @@ class Handle:
             _release(self.name, mapping)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (type(self), reduce_mapping(self.mapping), self.timeout)
+        return rebuild.handle, (
+            type(self),
+            tuple(shipment.current().lend(self.mapping)),
+            self.timeout,
+        )
+
+    @classmethod
+    def _received(cls: type[H], mapping: SegmentMapping, timeout: float) -> H:
+        if (theirs := _parameters(mapping)["layout"]) != str(cls.LAYOUT):
+            raise Mismatch(
+                f'{cls.KIND} "{mapping.segment.name}" has layout {theirs}, and this process knows '
+                f"layout {cls.LAYOUT}. Use one release of shmd in both processes."
+            )
+        return cls(mapping, timeout)
 
     def __str__(self) -> str:
         return f'{self.KIND} "{self.name}"'
@@ -211,16 +224,6 @@ class Handle:
 
 def _parameters(mapping: SegmentMapping) -> dict[str, str]:
     return dict(pair.split("=", 1) for pair in mapping.segment.spec.parameters.split())
-
-
-def _rebuild(kind: type[H], reduced: tuple[Any, ...], timeout: float) -> H:
-    mapping: SegmentMapping = reduced[0](*reduced[1])
-    if (theirs := _parameters(mapping)["layout"]) != str(kind.LAYOUT):
-        raise Mismatch(
-            f'{kind.KIND} "{mapping.segment.name}" has layout {theirs}, and this process knows '
-            f"layout {kind.LAYOUT}. Use one release of shmd in both processes."
-        )
-    return kind(mapping, timeout)
 
 
 def _distrust_all() -> None:

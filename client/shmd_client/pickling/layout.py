@@ -1,114 +1,116 @@
-"""How an object lies in a segment. docs/sharing.md describes the format."""
+"""How an object lies in a segment: a header, a table of its spans, its pickle, and its regions.
 
+docs/contributing/formats.md describes the format.
+"""
+
+import io
+import pickle
 import struct
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from shmd_client.adapters import tensors, torch_is_imported
-from shmd_client.memory.cpu import PIECE
-from shmd_client.memory.mapping import Memory, PrivateMemory
-from shmd_client.pickling import spans
-from shmd_client.pickling.copying import Report, copy_in
-from shmd_client.pickling.pickler import Parts
-from shmd_client.pickling.spans import Region, Span
-from shmd_client.pickling.unpickler import Arrays
+from shmd_client import torch_glue
+from shmd_client.memory.mapping import Memory
+from shmd_client.pickling import placing, spans
+from shmd_client.pickling.placing import Arrangement, Row
+from shmd_client.pickling.slots import Views
+from shmd_client.pickling.spans import Packed
+from shmd_client.process.collector import without_collection
 from shmd_protos.errors import InvalidRequest, Mismatch, OutOfMemory, ShmdError
 
-FORMAT = 1
+FORMAT = 2
 
 _MAGIC = b"shmdobj\0"
-# Magic, format, out-of-band buffers, spans, bytes of pickle.
+# Magic, format, in format 1 how many of the last rows are buffers, rows, and bytes of pickle.
 _HEADER = struct.Struct("<8sIIQQ")
-# For each span: the offset and size of its region, and its own.
-_ROW = struct.Struct("<4Q")
-# As torch aligns on the CPU and on a GPU, where some kernels are chosen by alignment.
-_ALIGNMENT = {True: 64, False: 512}
-
-Row = tuple[int, int, int, int]
-NOWHERE: Row = (0, 0, 0, 0)
+_ROWS = {1: struct.Struct("<4Q"), 2: struct.Struct("<5Q")}
 
 
-class Arrangement:
-    """An offset for each span, from `start` on. It holds `owners`, which keep their bytes valid."""
-
-    def __init__(
-        self, members: Sequence[Span], start: int, on_cpu: bool, owners: object = None
-    ) -> None:
-        self._owners = owners
-        self.placed: list[tuple[int, Region]] = []
-        self.rows: dict[Span, Row] = {}
-        self.size = start
-        for region in spans.regions_of(members):
-            widest = max(region.spans, key=lambda span: span.itemsize)
-            offset = self.size + -self.size % _ALIGNMENT[on_cpu]
-            if len(region) <= PIECE < offset % PIECE + len(region):
-                offset += -offset % PIECE  # or it could not be copied from once it is pinned
-            offset += (region.start - widest.start) % widest.itemsize
-            self.placed.append((offset, region))
-            for span in region.spans:
-                own = offset + span.start - region.start
-                self.rows[span] = offset, len(region), own, len(span)
-            self.size = offset + len(region)
-
-    def write(self, memory: Memory, report: Report = lambda length: None) -> None:
-        memory.check_range(0, self.size)
-        copy_in(memory, self.placed, report)
-
-    def move_to_host(self) -> None:
-        """Copies the arrays to this process's own memory, and lets go of the originals."""
-        staged = np.zeros(self.size, np.uint8)
-        self.write(PrivateMemory(staged))
-        span = spans.of_array(staged)
-        self.placed, self.rows = [(0, Region([span], span.start, span.stop))], {}
-        self._owners = None
-
-
-def arrange(parts: Parts, on_cpu: bool = True) -> Arrangement:
-    """The whole object: header, table, pickle and arrays."""
-    chunks = [np.frombuffer(chunk, np.uint8) for chunk in parts.chunks]
-    length = sum(map(len, chunks))
-    start = _HEADER.size + _ROW.size * len(parts.spans) + length
-    arrangement = Arrangement(parts.spans, start, on_cpu, parts.owners)
-    header = _HEADER.pack(_MAGIC, FORMAT, parts.buffers, len(parts.spans), length)
-    table = b"".join(_ROW.pack(*arrangement.rows.get(span, NOWHERE)) for span in parts.spans)
+def arrange(packed: Packed, on_cpu: bool = True) -> Arrangement:
+    chunks = list(map(placing.region_of, packed.chunks))
+    length, table = sum(map(len, chunks)), _ROWS[FORMAT]
+    start = _HEADER.size + table.size * len(packed.spans) + length
+    arrangement = Arrangement(packed.regions(), start, on_cpu, packed.owners)
+    rows = placing.rows_of(arrangement.placed)
+    head = [_HEADER.pack(_MAGIC, FORMAT, 0, len(packed.spans), length)]
+    head += [table.pack(*rows.get(span) or placing.empty_row(span)) for span in packed.spans]
     offset = 0
-    for span in map(spans.of_array, [np.frombuffer(header + table, np.uint8), *chunks]):
-        arrangement.placed.append((offset, Region([span], span.start, span.stop)))
-        offset += len(span)
+    for region in (placing.region_of(b"".join(head)), *chunks):
+        arrangement.placed.append((offset, region))
+        offset += len(region)
     return arrangement
 
 
-def read(memory: Memory, what: str) -> tuple[Any, Arrays]:
-    rows, structure, buffers = outline(memory, what)
-    arrays = Arrays([(memory, *row) for row in rows])
-    return rebuild(arrays, structure, buffers, what), arrays
+def read(memory: Memory, what: str = "") -> tuple[Any, int]:
+    """The object, and how many of the memory's bytes it refers to. See `unpack` for `what`."""
+    version, rows, structure = outline(memory, what or "An item")
+    views = Views(memory)
+    slots = list(map(views.slot, rows))
+    obj = unpack(structure, slots, what, memory.protected, version)
+    slots.clear()
+    return obj, views.release()
 
 
-def outline(memory: Memory, what: str) -> tuple[list[Row], bytes, int]:
-    """The table, the pickle, and how many of the last rows are out-of-band buffers."""
+def outline(memory: Memory, what: str) -> tuple[int, list[Row], bytes]:
+    """The format, the table and the pickle."""
     magic, found, buffers, count, length = _HEADER.unpack(memory.bytes(0, _HEADER.size).data)
     check_format(magic == _MAGIC and found, what)
-    table = _ROW.size * count
+    table = _ROWS[found].size * count
     if buffers > count or not 0 < table + length <= memory.size - _HEADER.size:
         raise damaged(what)
     body = memory.bytes(_HEADER.size, table + length).data
-    return list(_ROW.iter_unpack(body[:table])), bytes(body[table:]), buffers
+    rows: list[Any] = list(_ROWS[found].iter_unpack(body[:table]))
+    if found == 1:
+        kinds = [spans.VIEW] * (count - buffers) + [spans.BUFFER] * buffers
+        rows = [(*row, kind) for row, kind in zip(rows, kinds, strict=True)]
+    return found, rows, bytes(body[table:])
 
 
-def rebuild(arrays: Arrays, structure: bytes, buffers: int, what: str) -> Any:
+def unpack(
+    structure: bytes, slots: Sequence[Any], what: str, protected: bool, version: int = FORMAT
+) -> Any:
+    """With `what`, an error says that this process cannot unpickle that.
+
+    `protected` says that a write to some of the slots would fault.
+    """
+    file = io.BytesIO(structure)
     try:
-        return arrays.put_together(structure, buffers)
-    except (MemoryError, ShmdError):
-        raise
+        loader = _Format1(file, slots) if version == 1 else pickle.Unpickler(file, buffers=slots)
+        obj = without_collection(loader.load)
+        if protected and torch_glue.is_imported():
+            from shmd_client.pickling.buffers import make_buffers_private
+
+            make_buffers_private(list(loader.memo.copy().values()))
+        return obj
     except Exception as error:
-        if torch_is_imported() and isinstance(error, tensors.OutOfMemoryError):
+        if not what or isinstance(error, MemoryError | ShmdError):
+            raise
+        if isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ())):
             raise OutOfMemory(f"{what} needs GPU memory for its private part: {error}") from None
         raise InvalidRequest(
             f"{what} cannot be unpickled in this process ({type(error).__name__}: {error}). Every "
             "process that uses an object must be able to import its classes and rebuild it."
         ) from error
+
+
+class _Format1(pickle.Unpickler):
+    """In format 1 an array is a call of `tensor`, `array` or `storage` with its row's number."""
+
+    def __init__(self, file: io.BytesIO, slots: Sequence[Any]) -> None:
+        super().__init__(file, buffers=[slot for slot in slots if type(slot) is not tuple])
+        self._slots = slots
+
+    def find_class(self, module: str, name: str) -> Callable[..., Any]:
+        if module != "shmd_client.sharing.unpickler" or name not in ("tensor", "array", "storage"):
+            return super().find_class(module, name)  # type: ignore[no-any-return]
+        slots = self._slots  # not `self`, whose memo would hold the result in a cycle
+
+        def make(index: int, *form: Any) -> Any:
+            views, row = slots[index]
+            return getattr(views, name)(row, (row[3], *form)) if form else views.storage(row)
+
+        return make
 
 
 def damaged(what: str) -> InvalidRequest:
@@ -119,9 +121,9 @@ def damaged(what: str) -> InvalidRequest:
 
 
 def check_format(found: int, what: str) -> None:
-    if found != FORMAT:
+    if found not in _ROWS:
         raise Mismatch(
             f"{what} is stored in {f'format {found}' if found else 'an unknown format'}, and this "
-            f"release of shmd reads format {FORMAT}. Use one release for all its users, or free it "
-            "with client.remove(name) or `shmd rm NAME`."
+            f"release of shmd reads formats up to {FORMAT}. Use one release for all its users, or "
+            "free it with client.remove(name) or `shmd rm NAME`."
         )

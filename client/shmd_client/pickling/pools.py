@@ -1,10 +1,11 @@
-"""Puts the walker into other libraries' picklers, for what is in a segment and for nothing else.
+"""Makes other libraries' picklers send what is in a segment by reference, and all else as before.
 
-Importing this module does that for each library, now or whenever the program imports it.
+Importing this module patches each library, now or whenever the program imports it.
 """
 
 import functools
 import importlib.util
+import pickle
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -12,16 +13,19 @@ from typing import Any
 
 import numpy as np
 
-from shmd_client.adapters import tensors
 from shmd_client.memory import marking
-from shmd_client.pickling.reducers import ByReference, abandoning_on_failure, may_have_buffers
-from shmd_client.pickling.walker import is_array_kind
+from shmd_client.memory.mapping import SegmentMapping
+from shmd_client.pickling import rebuild, shipment
+from shmd_client.pickling.pack import is_array_kind
+from shmd_client.pickling.references import Sender
+from shmd_client.torch_glue import patches
 
 
-class _Guest(ByReference):
-    """For one of a pool's picklers, which goes on in its own way where this leaves off."""
+class _Guest(Sender):
+    """Takes some steps for a pool's pickler, which goes on in its own way where this leaves off."""
 
     def __init__(self, host: Any) -> None:
+        super().__init__(shipment.Shipment())
         self._table = getattr(host, "dispatch_table", {})
         # The other libraries' own way is to copy a tensor whole, and programs count on its parts.
         self._copies = self.keeps_attributes = type(host).__module__ != "multiprocessing.reduction"
@@ -31,76 +35,103 @@ class _Guest(ByReference):
     def registered(self, kind: type) -> Callable[[Any], Any] | None:
         return self._table.get(kind)
 
-    def reduce(self, obj: Any) -> Any:
-        kind: Any = type(obj)
-        if not is_array_kind(kind):
-            reduced = self.buffers_by_reference(obj) if may_have_buffers(kind) else NotImplemented
-            wants_code = reduced is NotImplemented and self.has_met_a_model
-            return self.code.reduce(obj) if wants_code else reduced
-        if isinstance(obj, np.ndarray):
-            shared = self.has_shared_bytes(obj)
-        elif shared := tensors.involves_a_segment(obj, self.is_shared):
-            self.has_met_a_model |= hasattr(kind, "forward")
-        return super().reduce(obj) if shared else NotImplemented
-
     def is_shared(self, start: int, stop: int) -> bool:
         """A reference would lose what this process has written to a read-only mapping."""
         mapping = self.mapping_at(start)
         return mapping is not None and not (self._copies and mapping.written(start, stop))
 
+    def reduce(self, obj: Any) -> Any:
+        kind = type(obj)
+        if not is_array_kind(kind):
+            return self.other(obj)
+        if isinstance(obj, np.ndarray):
+            shared = self.has_shared_bytes(obj)
+        else:
+            from shmd_client.pickling.tensors import involves_a_segment
 
-def _teach(pickler: Any) -> None:
-    if "shmd_guest" in vars(pickler):
-        return
-    theirs = getattr(pickler, "reducer_override", None)
+            shared = involves_a_segment(obj, self.is_shared)
+            self.has_met_a_model |= shared and hasattr(kind, "forward")
+        return super().reduce(obj) if shared else NotImplemented
 
+    def other(self, obj: Any) -> Any:
+        kind = type(obj)
+        if issubclass(kind, SegmentMapping):
+            return rebuild.mapping, tuple(shipment.current().lend(obj))
+        if _may_have_buffers(kind) and not self.registered(kind):
+            reduced = self.buffers_by_reference(obj)
+            # A buffer that is left is in no segment, and the pool's own protocol may not take one.
+            if reduced is NotImplemented or pickle.PickleBuffer not in map(type, reduced[1]):
+                return reduced
+        return self.code.reduce(obj) if self.has_met_a_model else NotImplemented
+
+
+def _may_have_buffers(kind: type) -> bool:
+    """Only of these is it known that looking at one changes nothing. Others are left alone."""
+    module = str(kind.__module__)
+    arrow = module == "pyarrow.lib" and issubclass(kind, sys.modules[module].Buffer)
+    return arrow or (module.startswith("pandas.") and hasattr(kind, "__arrow_array__"))
+
+
+def _with_guest(theirs: Any) -> Callable[[Any, Any], Any]:
     def reducer_override(host: Any, obj: Any) -> Any:
         # This runs for most objects that the program ever sends, so the usual one leaves at once.
-        kind: Any = type(obj)
+        kind = type(obj)
         guest, reduced = host.shmd_guest, NotImplemented
-        if is_array_kind(kind) or may_have_buffers(kind) or (guest and guest.has_met_a_model):
+        ours = is_array_kind(kind) or _may_have_buffers(kind) or issubclass(kind, SegmentMapping)
+        if ours or (guest and guest.has_met_a_model):
             guest = host.shmd_guest = guest or _Guest(host)
             reduced = guest.reduce(obj)
         return theirs(host, obj) if theirs and reduced is NotImplemented else reduced
 
-    pickler.reducer_override, pickler.shmd_guest = reducer_override, None
-    pickler.dump = abandoning_on_failure(pickler.dump)
+    return reducer_override
 
 
-def _teach_connection(module: Any) -> None:
+def _patch_pickler(name: str, module: Any, pickler: type | None = None) -> None:
+    pickler = pickler or getattr(module, name)
+    if "shmd_guest" not in vars(pickler):
+        name = f"{module.__name__}.{name}"
+        patches.wrap(f"{name}.shmd_guest", lambda _: None, owner=pickler)
+        patches.wrap(f"{name}.reducer_override", _with_guest, owner=pickler)
+        patches.wrap(f"{name}.dump", shipment.abandoning_on_failure, owner=pickler)
+
+
+def _patch_connection(module: ModuleType) -> None:
     """Its `send` fails after it has pickled, if the other end has closed."""
-    module.Connection.send = abandoning_on_failure(module.Connection.send)
+    patches.wrap(f"{module.__name__}.Connection.send", shipment.abandoning_on_failure)
 
 
-def _teach_loky(module: Any) -> None:
+def _patch_loky(module: Any) -> None:
     """It makes a new class of pickler whenever a program chooses another."""
-    theirs = module.dump
 
-    @functools.wraps(theirs)
-    def dump(*args: Any, **keywords: Any) -> Any:
-        _teach(module.get_loky_pickler())
-        return theirs(*args, **keywords)
+    def patching_first(theirs: Any) -> Any:
+        def dump(*args: Any, **keywords: Any) -> Any:
+            _patch_pickler("CustomizablePickler", module, module.get_loky_pickler())
+            return theirs(*args, **keywords)
 
-    module.dump = dump
+        return dump
 
+    patches.wrap(f"{module.__name__}.dump", patching_first)
+
+
+_patch_forking_pickler = functools.partial(_patch_pickler, "ForkingPickler")
 
 # pathos uses multiprocess's pickler, and Celery billiard's. torch's own asks `is_shared()`.
 _LIBRARIES: dict[str, Callable[[Any], object]] = {
     "torch": lambda module: marking.patch_storages(),
-    "multiprocessing.reduction": lambda module: _teach(module.ForkingPickler),
-    "multiprocess.reduction": lambda module: _teach(module.ForkingPickler),
-    "billiard.reduction": lambda module: _teach(module.ForkingPickler),
-    "multiprocessing.connection": _teach_connection,
-    "multiprocess.connection": _teach_connection,
-    "billiard.connection": _teach_connection,
-    "joblib.pool": lambda module: _teach(module.CustomizablePickler),
-    "joblib.externals.loky.backend.reduction": _teach_loky,
-    "loky.backend.reduction": _teach_loky,
+    "multiprocessing.reduction": _patch_forking_pickler,
+    "multiprocess.reduction": _patch_forking_pickler,
+    "billiard.reduction": _patch_forking_pickler,
+    "multiprocessing.connection": _patch_connection,
+    "multiprocess.connection": _patch_connection,
+    "billiard.connection": _patch_connection,
+    "joblib.pool": functools.partial(_patch_pickler, "CustomizablePickler"),
+    "joblib.externals.loky.backend.reduction": _patch_loky,
+    "loky.backend.reduction": _patch_loky,
 }
 
 
 class _ImportWatcher:
-    """First on sys.meta_path. The others find the module, and this teaches it once it has run."""
+    """First on sys.meta_path. The others find the module, and this patches it once it has run."""
 
     def __init__(self) -> None:
         self._finding: set[str] = set()
@@ -116,15 +147,16 @@ class _ImportWatcher:
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
-            def execute_and_teach(module: ModuleType) -> None:
+            def execute_and_patch(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == name:  # one loader may serve many modules
                     _LIBRARIES[name](module)
 
-            vars(spec.loader)["exec_module"] = execute_and_teach
+            vars(spec.loader)["exec_module"] = execute_and_patch
         return spec
 
 
-sys.meta_path.insert(0, _ImportWatcher())
+patches.in_place("sys.meta_path").insert(0, _ImportWatcher())
 for _name in _LIBRARIES.keys() & sys.modules.keys():
+    # This waits for a module that another thread has not finished importing.
     _LIBRARIES[_name](importlib.import_module(_name))

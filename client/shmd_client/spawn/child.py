@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import faulthandler
-import functools
 import io
 import linecache
 import multiprocessing
@@ -28,17 +27,16 @@ from shmd_client.distributed.register import register
 from shmd_client.link.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
-from shmd_client.pickling import walker
-from shmd_client.pickling.code import CodeByValue
-from shmd_client.pickling.reducers import REGISTERED, ByReference, carried_by
+from shmd_client.pickling.by_value import CodeByValue
+from shmd_client.pickling.references import REGISTERED, Sender, is_in_dev_shm
+from shmd_client.pickling.shipment import Shipment
+from shmd_client.process.interrupts import in_main_thread
+from shmd_client.torch_glue import patches
 from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import PeerDied
 from shmd_protos.v1 import shmd_pb2 as pb
 
 _PR_SET_PDEATHSIG = 1
-
-# One for each daemon that a payload refers to. Its tickets end when the sender lets go of these.
-Carriers = dict[Link, SegmentMapping]
 
 
 @dataclass(frozen=True)
@@ -67,27 +65,34 @@ class Raised:
     lost_a_peer: bool
 
 
-class Payload(ByReference):
+class Carried(Shipment):
+    """Has a carrier for each daemon that it refers to. Its tickets end when it is collected."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.carriers: dict[Link, SegmentMapping] = {}
+
+    def carrier_of(self, mapping: SegmentMapping) -> SegmentMapping:
+        if mapping.link not in self.carriers:
+            spec = pb.Spec(kind="spawn", pool="cpu", nbytes=0)
+            self.carriers[mapping.link] = segments.allocate(mapping.link, spec)
+        return self.carriers[mapping.link]
+
+
+class Payload(Sender):
     """Pickles code by value, and shared memory by reference."""
 
-    def __init__(self, carriers: Carriers) -> None:
-        self._carriers = carriers
+    def __init__(self, shipment: Shipment) -> None:
+        super().__init__(shipment)
         self.code = CodeByValue(everything=True)
         # The text of code that has no file, for the receiver's tracebacks.
         self.sources: dict[str, list[str]] = {}
 
-    def ordinary_storage(self, storage: torch.UntypedStorage) -> Any:
-        if storage.device.type == "cpu" and storage.is_shared():  # after share_memory_()
-            return REGISTERED[torch.UntypedStorage](storage)
-        return super().ordinary_storage(storage)
+    def storage(self, storage: torch.UntypedStorage) -> Any:
+        theirs = is_in_dev_shm(storage)
+        return REGISTERED[torch.UntypedStorage](storage) if theirs else super().storage(storage)
 
     def other(self, obj: Any) -> Any:
-        if isinstance(obj, SegmentMapping):
-            if obj.link not in self._carriers:
-                spec = pb.Spec(kind="spawn", pool="cpu", nbytes=0)
-                self._carriers[obj.link] = segments.allocate(obj.link, spec)
-            with carried_by(self._carriers[obj.link]):
-                return super().other(obj)
         if isinstance(obj, types.CodeType) and not os.path.exists(obj.co_filename):
             self.sources[obj.co_filename] = linecache.getlines(obj.co_filename)
         return super().other(obj)
@@ -98,7 +103,7 @@ def main(job: int) -> None:
     with open(job, "rb") as file:
         setup: Setup = pickle.load(file)
         connection = _prepare_process(setup)
-        carriers: Carriers = {}
+        shipment = Carried()
         try:
             _choose_gpu_at_first_use(setup.rank)
             function, args = pickle.load(file)
@@ -107,9 +112,9 @@ def main(job: int) -> None:
             for name, lines in sources.items():
                 linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
             _join_group(setup)
-            result = walker.dumps(_call(function, setup.rank, args), Payload(carriers))
+            result = Payload(shipment).pack(_call(function, setup.rank, args)).structure()
         except BaseException as error:
-            _fail(connection, error, carriers)
+            _fail(connection, error, shipment)
     connection.send(None)
     connection.send_bytes(result)
     # What the result refers to is ours to keep alive until the caller has it.
@@ -143,24 +148,20 @@ def _prepare_process(setup: Setup) -> Connection:
 def _choose_gpu_at_first_use(rank: int) -> None:
     """Choosing a GPU makes a context there, which would cost a rank on the CPU hundreds of MiB."""
 
-    def choose(unused: object = None) -> int:
+    def choose() -> None:
         if threading.current_thread() is threading.main_thread():
             torch.cuda.set_device(rank % torch.cuda.device_count())
         else:
-            # The choice is per thread. The main one makes it before it runs any more Python.
-            ctypes.pythonapi.Py_AddPendingCall(in_main_thread, None)
-        return 0
+            in_main_thread(choose)  # the choice is per thread
 
-    in_main_thread = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(choose)
     torch_private.when_cuda_starts(choose)
     if torch.version.cuda:
         # These reach CUDA without starting it as all else does, and so would take GPU 0.
-        for owner, name in ((torch.cuda.Stream, "__new__"), (torch.Tensor, "pin_memory")):
-            setattr(owner, name, _starting_cuda(getattr(owner, name)))
+        patches.wrap("torch.cuda.Stream.__new__", _starting_cuda)
+        patches.wrap("torch.Tensor.pin_memory", _starting_cuda)
 
 
 def _starting_cuda(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
     def wrapper(*args: Any, **keywords: Any) -> Any:
         torch.cuda.init()
         return function(*args, **keywords)
@@ -199,11 +200,11 @@ def _lost_a_peer(error: BaseException) -> bool:
     return isinstance(error, PeerDied) or (from_cpp and isinstance(error, RuntimeError))
 
 
-def _fail(connection: Connection, error: BaseException, carriers: Carriers) -> NoReturn:
+def _fail(connection: Connection, error: BaseException, shipment: Shipment) -> NoReturn:
     when, exception = time.monotonic(), b""
     try:
         with contextlib.suppress(Exception):
-            exception = walker.dumps(error, Payload(carriers))
+            exception = Payload(shipment).pack(error).structure()
         # A SyntaxError's place comes first, indented, and any notes come last.
         parts = traceback.format_exception_only(error)
         summary = next(part for part in parts if not part.startswith(" ")).strip()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.context
@@ -11,16 +12,16 @@ import reprlib
 import signal
 import subprocess
 import sys
-import time
 import warnings
 from collections.abc import Callable, Iterable
 from multiprocessing.popen_spawn_posix import _DupFd
 from typing import Any, Generic, TypeVar
 
 from shmd_client.link.discovery import find_namespace
-from shmd_client.pickling.walker import Walker
+from shmd_client.pickling.shipment import Shipment
 from shmd_client.process import children
-from shmd_client.spawn.child import Carriers, Payload, Raised, Setup
+from shmd_client.process.clock import Deadline
+from shmd_client.spawn.child import Carried, Payload, Raised, Setup
 from shmd_protos.errors import InvalidRequest, PeerDied, ShmdError
 from shmd_protos.system import memfd
 
@@ -38,11 +39,13 @@ _STOP_SECONDS = 5.0
 
 
 class RankFailed(PeerDied):
-    """A rank of `spawn` raised, was killed or exited. If it raised, `__cause__` is what."""
+    """A rank of `spawn` raised, was killed or exited. If it raised, `__cause__` is the exception.
+
+    It has that rank's `rank`, `pid` and `exitcode`, which is negative for a signal.
+    """
 
     rank: int
     pid: int
-    # Negative for a signal, as in `subprocess`.
     exitcode: int
 
 
@@ -51,26 +54,29 @@ def spawn(
 ) -> list[T]:
     """Run `fn(rank, *args)` in `nprocs` processes, and return the results in order of rank.
 
-    `fn` may be defined anywhere, a notebook included. Each rank has its GPU selected and, unless
-    `backend` is None, its process group set up. If one fails, the others are stopped and
-    `RankFailed` gives its traceback or its signal.
+    `fn` may be defined anywhere, a notebook included. Shared tensors among `args` and in the
+    results go by reference, and all else is copied. Each rank has its GPU selected, and a process
+    group with that `backend` set up, unless it is None.
+
+    If a rank fails, the others are stopped, and RankFailed gives its traceback or its signal.
+    Raises InvalidRequest if `fn` or `args` cannot be pickled.
     """
     _check(fn, args, nprocs, backend)
     call = (fn, tuple(args))
     environment = _environment(nprocs, backend)
     ranks: list[_Rank[T]] = []
-    carriers: Carriers = {}
+    shipment = Carried()
     store = memfd.create("shmd-spawn-store")
     try:
         for number in range(nprocs):
             ranks.append(_Rank(number))
-            ranks[-1].start(call, nprocs, backend, store, environment, carriers)
+            ranks[-1].start(call, nprocs, backend, store, environment, shipment)
         _listen(ranks)
         if not any(rank.failed for rank in ranks):
             return [rank.finish() for rank in ranks]
     finally:
         os.close(store)
-        carriers.clear()
+        shipment.carriers.clear()
         _stop(ranks)
     raise _blame(ranks)
 
@@ -107,15 +113,15 @@ class _Rank(Generic[T]):
         backend: str | None,
         store: int,
         environment: dict[str, str],
-        carriers: Carriers,
+        shipment: Shipment,
     ) -> None:
         with self._far_end, open(memfd.create("shmd-spawn-job"), "w+b") as job:
             socket, authkey = self._far_end.fileno(), multiprocessing.current_process().authkey
             who = (self.number, nprocs, backend, os.getpid())
             pickle.dump(Setup(*who, sys.argv, bytes(authkey), socket, store), job)
             inheritance = _Inheritance(job.fileno(), socket, store)
-            payload = Payload(carriers)
-            _pack_call(Walker(job, payload), call, inheritance)
+            payload = Payload(shipment)
+            job.writelines(_pack_call(payload, call, inheritance))
             pickle.dump(payload.sources, job)
             job.seek(0)
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
@@ -184,10 +190,10 @@ def _environment(nprocs: int, backend: str | None) -> dict[str, str]:
     return {**defaults, **os.environ, **sizes, "SHMD_NAMESPACE": find_namespace(None)}
 
 
-def _pack_call(walker: Walker, call: object, inheritance: Any) -> None:
+def _pack_call(payload: Payload, call: object, inheritance: Any) -> list[bytes]:
     multiprocessing.context.set_spawning_popen(inheritance)
     try:
-        walker.dump(call)
+        return payload.pack(call).chunks
     except ShmdError:
         raise
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
@@ -201,8 +207,8 @@ def _pack_call(walker: Walker, call: object, inheritance: Any) -> None:
 def _listen(ranks: list[_Rank[T]]) -> None:
     """Takes reports until all have come, or until a moment after a rank has failed."""
     waiting: dict[Any, _Rank[T]] = {rank.connection: rank for rank in ranks}
-    deadline = float("inf")
-    while waiting and time.monotonic() < deadline:
+    deadline = Deadline(math.inf)
+    while waiting and not deadline.expired:
         for connection in multiprocessing.connection.wait(waiting, 0.1):
             waiting.pop(connection).receive()
         # A process that another thread forked while the rank started has the rank's socket too, so
@@ -213,7 +219,7 @@ def _listen(ranks: list[_Rank[T]]) -> None:
         for rank in ranks:
             if rank.failed:
                 patience = _CAUSE_SECONDS if rank.lost_a_peer else _REPORT_SECONDS
-                deadline = min(deadline, time.monotonic() + patience)
+                deadline = min(deadline, Deadline(patience), key=lambda each: each.left)
 
 
 def _stop(ranks: list[_Rank[T]]) -> None:
@@ -223,10 +229,10 @@ def _stop(ranks: list[_Rank[T]]) -> None:
         for rank, process in started.items():
             if not rank.connection.closed:
                 process.terminate()
-        deadline = time.monotonic() + _STOP_SECONDS
+        deadline = Deadline(_STOP_SECONDS)
         with contextlib.suppress(subprocess.TimeoutExpired):
             for process in started.values():
-                process.wait(max(deadline - time.monotonic(), 0))
+                process.wait(deadline.left)
     finally:
         for process in started.values():
             process.kill()

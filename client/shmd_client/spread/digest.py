@@ -15,8 +15,8 @@ def digest_of(mapping: SegmentMapping) -> str:
     digest, ranges = hashlib.sha256(), [(0, mapping.segment.spec.nbytes)]
     if mapping.segment.spec.kind == objects.KIND:
         # The arrays lie in the order of the builder's addresses, so go by the pickle's order.
-        rows, structure, _ = layout.outline(mapping, f'"{mapping.segment.name}"')
-        ranges = [(offset, nbytes) for _, _, offset, nbytes in rows]
+        _, rows, structure = layout.outline(mapping, f'"{mapping.segment.name}"')
+        ranges = [(offset, nbytes) for _, _, offset, nbytes, _ in rows]
         digest.update(repr(_instructions(structure)).encode())
     for offset, nbytes in ranges:
         for at in range(0, nbytes, _PIECE):

@@ -19,7 +19,7 @@ from shmd_client.memory.arguments import parse_count
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.process import clock, libc
 from shmd_client.process.interrupts import Guard
-from shmd_client.sync import message
+from shmd_client.sync import items
 from shmd_client.sync.primitive import Primitive
 from shmd_protos.errors import InvalidRequest, NotFound, Timeout
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -27,11 +27,11 @@ from shmd_protos.v1 import shmd_pb2 as pb
 # Before the first ring comes queue.c's state, and before each later one its ticket.
 _HEADER = 4096
 _FIRST_RING = 64 << 10
-_MAX_RING = 4 * message.MAX_MESSAGE
+_MAX_RING = 4 * items.MAX_MESSAGE
 
 _TIMED_OUT, _OTHER_RING, _NO_ROOM, _REENTERED = range(1, 5)
 
-_idle_encoders: list[message.Encoder] = []
+_idle_encoders: list[items.Encoder] = []
 # For each queue, the greenlets that are inside a get. queue.c keeps track only of threads.
 _guards: "weakref.WeakKeyDictionary[SegmentMapping, Guard]" = weakref.WeakKeyDictionary()
 
@@ -68,7 +68,7 @@ class Queue(Primitive):
         super().__init__(mapping, timeout)
         self.maxsize = int(self.parameter("maxsize"))
         self._item = f"an item for {self}"
-        self._redeem = functools.partial(message.redeem, mapping.link)
+        self._redeem = functools.partial(items.redeem, mapping.link)
         self._interrupted = (
             f"this signal handler or finalizer has interrupted a get from {self} halfway through "
             "an item. Get the next once it has returned."
@@ -96,7 +96,7 @@ class Queue(Primitive):
         try:
             encoder = _idle_encoders.pop()
         except IndexError:
-            encoder = message.Encoder()
+            encoder = items.Encoder()
         parts, limit = None, call_timeout.set(seconds or self.timeout)
         try:
             parts = encoder.encode(item, mapping, self._item)
@@ -175,7 +175,7 @@ class Queue(Primitive):
                     "put a longer timeout= if another process is getting them."
                 )
             if status == _NO_ROOM:
-                self._extend(home, ring, message.size_of(parts))
+                self._extend(home, ring, items.size_of(parts))
             else:
                 self._tail = self._find_ring(home, current, ring)
             left = end - clock.now()

@@ -1,6 +1,7 @@
 """Makes storages and tensors over memory that torch did not allocate."""
 
 import contextlib
+import ctypes
 import functools
 import re
 import types
@@ -18,22 +19,32 @@ _CPU = torch.device("cpu")
 _UNSUPPORTED = re.compile(r"q.*|u?int[1-7]")
 
 
-def storage_over(memory: npt.NDArray[np.uint8], offset: int, nbytes: int) -> torch.UntypedStorage:
-    """It keeps `memory` alive."""
+def storage_over(memory: Any, offset: int, nbytes: int) -> torch.UntypedStorage:
+    """`memory` is any buffer, which the storage keeps alive."""
     tensor = torch.frombuffer(memory, dtype=torch.uint8, count=nbytes, offset=offset)
     return tensor.untyped_storage()
 
 
-def private_storage(data: bytearray) -> torch.UntypedStorage:
-    if not data:
-        return torch.UntypedStorage(0)
-    # A clone, since torch can neither resize nor share a storage that it did not allocate.
-    return torch.frombuffer(data, dtype=torch.uint8).clone().untyped_storage()
+def storage_with(data: Any, device: str = "cpu") -> torch.UntypedStorage:
+    """A copy of a buffer. torch can resize and share only a storage that it has allocated."""
+    storage = torch.UntypedStorage(len(data), device=device)
+    if len(data):
+        source = torch.frombuffer(data, dtype=torch.uint8)
+        if device == "cpu":
+            # Not by torch, whose threads hang in a forked child.
+            ctypes.memmove(storage.data_ptr(), source.data_ptr(), len(data))
+        else:
+            storage.copy_(source.untyped_storage())
+    return storage
 
 
 def uninitialised(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
     """On the CPU, whatever the default device is."""
     return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=_CPU)
+
+
+def dtype_of(dtype: torch.dtype | str) -> torch.dtype:
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype
 
 
 def find_dtype(dtype: Any) -> torch.dtype | None:
@@ -74,23 +85,36 @@ def view(
     dtype: torch.dtype | str,
     shape: tuple[int, ...],
     strides: tuple[int, ...],
-    conjugated: bool = False,
-    negated: bool = False,
-    requires_grad: bool = False,
+    *flags: bool,
 ) -> torch.Tensor:
     """Unlike torch's rebuilders, it gives the process no context on the tensor's GPU."""
-    element = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-    result = tensor_over(over, element, shape, strides, offset)
+    tensor = tensor_over(over, dtype_of(dtype), shape, strides, offset)
+    return with_flags(tensor, *flags) if flags else tensor
+
+
+def view_of_buffer(
+    memory: Any,
+    start: int,
+    nbytes: int,
+    dtype: torch.dtype | str,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    *flags: bool,
+) -> torch.Tensor:
+    """As `view` of `storage_over`, in half the time."""
+    element = dtype_of(dtype)
+    flat = torch.frombuffer(memory, dtype=element, count=nbytes // element.itemsize, offset=start)
+    flat.as_strided_(shape, strides)
+    return with_flags(flat, *flags) if flags else flat
+
+
+def with_flags(
+    tensor: torch.Tensor, conjugated: bool, negated: bool, requires_grad: bool
+) -> torch.Tensor:
     if conjugated:
-        result = result.conj()
+        tensor = tensor.conj()
     if negated:
-        result = torch_private.neg_view(result)
-    return result.requires_grad_() if requires_grad else result
-
-
-def restore(tensor: torch.Tensor, requires_grad: bool, parameter: bool) -> torch.Tensor:
-    if parameter:
-        return torch.nn.Parameter(tensor, requires_grad)
+        tensor = torch_private.neg_view(tensor)
     return tensor.requires_grad_() if requires_grad else tensor
 
 

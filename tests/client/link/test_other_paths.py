@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import shmd
-from shmd_client.pickling.reducers import mapping_of
+from tests.harness.mappings import mapping_of
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from shmd_client.loader import batches
 from shmd_client.loader.batches import SMALL, Arena
 from shmd_client.memory import segments
-from shmd_client.pickling.reducers import mapping_of
 from shmd_protos.v1 import shmd_pb2 as pb
+from tests.harness.mappings import mapping_of
 from tests.harness.waiting import wait_for
 
 
@@ -28,10 +28,10 @@ class Tagged(torch.Tensor):
 def send(_shared_daemon):
     link = _shared_daemon.client()._link
     carrier = segments.allocate(link, pb.Spec(kind="loader", pool="cpu", nbytes=0))
-    packer = batches.Packer(carrier, Arena(link))
+    arena = Arena(link)
 
     def send(value):
-        _, received = batches.unpack(bytearray(packer.pack(0, value)))
+        _, received = batches.unpack(bytearray(batches.pack(0, value, carrier, None, arena)))
         return received.reraise() if hasattr(received, "reraise") else received
 
     return send

@@ -16,7 +16,7 @@ import torch
 from torch.utils import data
 
 import shmd
-from shmd_client.pickling.reducers import mapping_of
+from tests.harness.mappings import mapping_of
 from tests.harness.needs import need_program, need_root
 from tests.harness.programs import run
 from tests.harness.waiting import is_running, wait_for

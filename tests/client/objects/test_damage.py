@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 import shmd
 from shmd_client.memory.mapping import PrivateMemory
 from shmd_client.pickling import layout, spans
-from shmd_client.pickling.pickler import take_apart
-from shmd_client.pickling.reducers import mapping_of
+from shmd_client.pickling.pack import pack
 from tests.harness.caps import capped
+from tests.harness.mappings import mapping_of
 
-HEADER, ROW = 32, 32
+HEADER, ROW = 32, 40
 EDGES = [0, 1, 7, 4095, 4096, 4097, 1 << 31, 1 << 32, 1 << 40, (1 << 63) - 1, 1 << 63, 2**64 - 1]
 NUMBERS = st.sampled_from(EDGES) | st.integers(0, 2000)
 
@@ -38,7 +38,7 @@ def damaged(block, changes):
 def stored():
     whole = torch.arange(12.0)
     obj = [whole, whole[3:], np.arange(5), torch.empty(0), pickle.PickleBuffer(bytearray(9))]
-    arrangement = layout.arrange(take_apart(obj, "It"))
+    arrangement = layout.arrange(pack(obj, "It"))
     block = torch.zeros(4096, dtype=torch.uint8)
     arrangement.write(PrivateMemory(block))
     assert layout.read(PrivateMemory(block), "It")[0][1].tolist() == whole[3:].tolist()
@@ -67,14 +67,14 @@ def test_an_object(stored, segment, changes, shared):
         except (shmd.InvalidRequest, shmd.Mismatch):
             return
     for part in obj:
-        span = spans.of_tensor(part) if torch.is_tensor(part) else spans.of_array(np.asarray(part))
+        span = spans.of_array(np.asarray(part))
         assert not span or block.data_ptr() <= span.start < span.stop <= block.data_ptr() + 4096
 
 
 @given(changes=damage(HEADER // 8), length=st.none() | st.integers(0, 100))
 @example(changes=[], length=None)
 @example(changes=[(0, 0)], length=None)
-@example(changes=[(1, 2)], length=None)
+@example(changes=[(1, 3)], length=None)
 @example(changes=[(2, 2)], length=None)
 def test_the_header_of_records(records, changes, length):
     block = damaged(records.clone(), changes)[:length]
@@ -82,6 +82,7 @@ def test_the_header_of_records(records, changes, length):
         assert list(shmd.Records("r", block)) == list("abc")
         return
     before, after = (each[:HEADER].numpy().tobytes() for each in (records, block))
+    assume(after[8:12] != struct.pack("<I", 1))  # format 1 has the same header and index
     if after[:16] == before[:16] and len(after) == HEADER:
         # A count and an index that were both changed may happen to describe other records.
         count, index = struct.unpack("<QQ", after[16:])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import shmd
-from shmd_client.pickling import copying
+from shmd_client.memory import copying
 from tests.harness.memory import memory_of
 from tests.harness.rank import context
 

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from shmd_client.memory.mapping import containing
-from shmd_client.pickling import walker
-from shmd_client.spawn.child import Payload
+from shmd_client.spawn.child import Carried, Payload
 from tests.harness.gpu import contexts
 from tests.harness.importable import ParameterSubclass, Subclass
 
@@ -36,8 +35,8 @@ def send(me, make, way):
         return me.client.queue("q").put(me.sent)
     if way == "multiprocessing":
         return bytes(ForkingPickler.dumps(me.sent))
-    me.carriers = {}
-    return walker.dumps(me.sent, Payload(me.carriers))
+    me.shipment = Carried()
+    return Payload(me.shipment).pack(me.sent).structure()
 
 
 def receive(me, data):

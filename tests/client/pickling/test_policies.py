@@ -10,8 +10,7 @@ from shmd_client.loader import batches
 from shmd_client.loader.batches import Arena
 from shmd_client.loader.dataset_transfer import DatasetTransfer
 from shmd_client.memory import segments
-from shmd_client.pickling import walker
-from shmd_client.spawn.child import Payload
+from shmd_client.spawn.child import Carried, Payload
 from shmd_protos.v1 import shmd_pb2 as pb
 
 
@@ -24,8 +23,8 @@ def carrier(client):
 
 
 def as_batch(client, value):
-    packer = batches.Packer(carrier(client), Arena(client._link))
-    _, received = batches.unpack(bytearray(packer.pack(0, value)))
+    message = batches.pack(0, value, held := carrier(client), None, Arena(held.link))
+    _, received = batches.unpack(bytearray(message))
     return received.reraise() if hasattr(received, "reraise") else received
 
 
@@ -35,7 +34,8 @@ def as_dataset(client, value):
 
 
 def as_argument(client, value):
-    return pickle.loads(walker.dumps(value, Payload({})))
+    payload = Payload(Carried())  # which keeps the tickets
+    return pickle.loads(payload.pack(value).structure())
 
 
 def as_item(client, value):

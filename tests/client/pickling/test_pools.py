@@ -13,8 +13,7 @@ import pytest
 import torch
 
 import shmd
-from shmd_client.pickling import walker
-from shmd_client.spawn.child import Payload
+from shmd_client.spawn.child import Carried, Payload
 from tests.harness.programs import run
 
 # In a module of its own, because dill cannot pickle a function by value under Python 3.15.
@@ -99,8 +98,8 @@ def by_multiprocess(client, value):
 
 
 def by_spawn(client, value):
-    payload = Payload({})  # which keeps the tickets
-    return pickle.loads(walker.dumps(value, payload))
+    payload = Payload(Carried())  # which keeps the tickets
+    return pickle.loads(payload.pack(value).structure())
 
 
 def by_queue(client, value):

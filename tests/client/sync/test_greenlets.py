@@ -52,7 +52,7 @@ def test_a_handler_is_refused_a_get_halfway_through_an_item(peer):
     def check(me):
         import gevent
 
-        from shmd_client.sync import message
+        from shmd_client.sync import items
 
         def interrupted(*arguments):
             signal.raise_signal(signal.SIGUSR1)
@@ -64,7 +64,7 @@ def test_a_handler_is_refused_a_get_halfway_through_an_item(peer):
             got.append(me.client.queue("other").get())
 
         gevent.get_hub()
-        got, redeem, message.redeem = [], message.redeem, interrupted
+        got, redeem, items.redeem = [], items.redeem, interrupted
         signal.signal(signal.SIGUSR1, handler)
         me.client.queue("other").put("other")
         me.client.queue("q").put(me.client.share(np.full(1, 7)))

@@ -13,8 +13,7 @@ import pytest
 import torch
 
 import shmd
-from shmd_client.pickling import walker
-from shmd_client.spawn.child import Payload
+from shmd_client.spawn.child import Carried, Payload
 from shmd_client.torch_glue import cuda as torch_side
 from shmd_protos.system import cuda_driver
 from tests.harness import stand_in
@@ -101,8 +100,8 @@ def test_unpickling_creates_no_context(gpus):
     def send(me):
         me.tensor = me.client.acquire("x", (2, 3), torch.complex64, "cuda:0")
         things = [me.tensor, me.tensor.T.conj(), torch.nn.Parameter(me.tensor[1])]
-        me.carriers = {}
-        return bytes(ForkingPickler.dumps(things)), walker.dumps(things, Payload(me.carriers))
+        me.shipment = Carried()
+        return bytes(ForkingPickler.dumps(things)), Payload(me.shipment).pack(things).structure()
 
     def receive(me, data):
         things = pickle.loads(data)

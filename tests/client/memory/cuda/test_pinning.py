@@ -9,7 +9,7 @@ import torch
 
 import shmd
 from shmd_client.memory.cuda import devices, pending, pinning
-from shmd_client.pickling import layout, spans
+from shmd_client.pickling import placing, spans
 from shmd_client.process import libc
 from tests.harness import stand_in
 from tests.harness.gpu import contexts, fill_slowly, in_forked_child
@@ -165,6 +165,6 @@ def test_a_terabyte_is_pinned_in_pieces_and_all_of_it_or_none(gpus):
 def test_no_array_of_an_object_spans_two_pinned_pieces():
     size = 100 << 30
     members = [spans.Span("cpu", n * size, (n + 1) * size, 1, None) for n in range(12)]
-    offsets = [offset for offset, _ in layout.Arrangement(members, 64, on_cpu=True).placed]
+    offsets = [offset for offset, _ in placing.Arrangement(spans.regions_of(members), 64).placed]
     assert offsets[:5] == [64 + n * size for n in range(5)]
     assert all(at // pinning.PIECE == (at + size - 1) // pinning.PIECE for at in offsets)

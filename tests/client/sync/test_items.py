@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import shmd
-from shmd_client.pickling.reducers import mapping_of
-from shmd_client.sync import message
+from shmd_client.sync import items
 from tests.harness import gpu
+from tests.harness.mappings import mapping_of
 from tests.harness.waiting import wait_for
 
 
@@ -133,7 +133,7 @@ def test_an_interrupted_put_leaves_the_tickets_of_the_one_before(client, monkeyp
 
     queue = client.queue("q")
     queue.put(client.acquire("t", 4).fill_(7))
-    monkeypatch.setattr(message.Encoder, "encode", interrupt)
+    monkeypatch.setattr(items.Encoder, "encode", interrupt)
     with pytest.raises(KeyboardInterrupt):
         queue.put(None)
     assert client.list("t")[0].tickets == 1

@@ -1,4 +1,4 @@
-"""A small batch's segment is filled again, but never while anyone could see that."""
+"""A batch's pages are filled again, but never while anyone could see that."""
 
 import multiprocessing
 import os
@@ -8,7 +8,7 @@ import torch
 from torch.utils import data
 
 import shmd
-from shmd_client.pickling.reducers import mapping_of
+from tests.harness.mappings import mapping_of
 from tests.harness.waiting import wait_for
 
 MIB = 1 << 20
@@ -23,25 +23,20 @@ def number_in(batch):
 
 
 @pytest.mark.parametrize("collate", [data.default_collate, torch.stack])
-def test_a_few_segments_serve_a_whole_epoch(daemon, collate):
+def test_a_few_segments_pages_serve_a_whole_epoch(daemon, collate):
+    def inode_of(batch):
+        with open("/proc/self/maps") as maps:
+            start = f"{mapping_of(batch).address:x}-"
+            return next(line.split()[4] for line in maps if line.startswith(start))
+
     loader = shmd.DataLoader(ROWS, num_workers=1, collate_fn=collate, persistent_workers=True)
     for _ in range(2):
-        seen = [(number_in(batch), mapping_of(batch).segment.id) for batch in loader]
-        numbers, segments = zip(*seen, strict=True)
+        seen = [(number_in(batch), inode_of(batch)) for batch in loader]
+        numbers, files = zip(*seen, strict=True)
         assert numbers == tuple(range(40))
         # What the manual says to allow: num_workers * (prefetch_factor + 1) + 1.
-        assert len(set(segments)) <= 4
+        assert len(set(files)) <= 4
         wait_for(lambda: daemon.used() < MIB)
-
-
-def test_a_worker_that_forks_before_its_first_batch_still_fills_spares(some_daemon):
-    def run_a_child(_):
-        if (child := os.fork()) == 0:
-            os._exit(0)
-        os.waitpid(child, 0)
-
-    loader = shmd.DataLoader(ROWS, num_workers=1, worker_init_fn=run_a_child)
-    assert len({mapping_of(batch).segment.id for batch in loader}) <= 4
 
 
 @pytest.mark.parametrize(

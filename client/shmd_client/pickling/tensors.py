@@ -1,67 +1,63 @@
-"""The walker's knowledge of torch: every kind of tensor comes down to dense ones and storages."""
+"""What `pack` knows of torch: every kind of tensor comes down to dense ones and storages."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn.utils import parametrize
 
-from shmd_client.pickling import spans, unpickler
-from shmd_client.pickling.pickler import IntoSegment
-from shmd_client.pickling.reducers import is_sent_by_value
-from shmd_client.pickling.walker import Call, Policy
+from shmd_client.pickling import rebuild
+from shmd_client.pickling.buffers import is_sent_by_value
+from shmd_client.pickling.by_value import Call
 from shmd_client.torch_glue import private as torch_private
-from shmd_client.torch_glue.tensors import host_bytes
 from shmd_protos.errors import InvalidRequest
 
 _MODELS = (torch.nn.Module, torch.export.ExportedProgram)
 KINDS = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage, *_MODELS)
 
 Change = Callable[[Any, tuple[Any, ...]], tuple[Any, tuple[Any, ...]]]
+Step = Callable[[Any], Any]
 
 
-def take_apart(obj: Any, policy: Policy) -> Any:
-    """One step of pickling, for an object of one of the `KINDS`."""
+def take_apart(obj: Any, keeps_attributes: bool, dense: Step, storage: Step) -> Any:
+    """One step of pickling, for one of the `KINDS`. `dense` and `storage` take the last step."""
+    kind = type(obj)
+    if kind is torch.Tensor and not (keeps_attributes and vars(obj)) and _is_dense(obj):
+        torch_private.warn_if_has_hooks(obj)
+        return dense(obj)
+    if kind is torch.nn.Parameter and not keeps_attributes:
+        return kind, (obj.data, obj.requires_grad)
     if isinstance(obj, torch.Tensor):
-        return _take_tensor_apart(obj, policy)
+        return rewrite(obj.__reduce_ex__(5), functools.partial(_improve, obj))
     if isinstance(obj, _MODELS):
-        return _take_module_apart(obj, policy)
+        return _take_module_apart(obj)
     if isinstance(obj, torch.TypedStorage):
-        return torch_private.typed, (torch_private.untyped(obj), obj.dtype)
-    return NotImplemented if obj.device.type == "meta" else policy.storage(obj)
+        return rebuild.typed_storage, (torch_private.untyped(obj), obj.dtype)
+    return NotImplemented if obj.device.type == "meta" else storage(obj)
 
 
-def _take_tensor_apart(tensor: torch.Tensor, policy: Policy) -> Any:
-    kind, bare = type(tensor), not (policy.keeps_attributes and vars(tensor))
-    if kind is torch.Tensor and bare and _is_dense(tensor):
-        torch_private.warn_if_has_hooks(tensor)
-        return policy.tensor(tensor)
-    if kind is torch.nn.Parameter and not policy.keeps_attributes:
-        return kind, (tensor.data, tensor.requires_grad)
-    return rewrite(tensor.__reduce_ex__(5), functools.partial(_improve, tensor))
-
-
-def _improve(tensor: torch.Tensor, rebuild: Any, args: tuple[Any, ...]) -> Any:
-    if rebuild is torch_private.rebuild_sparse:
+def _improve(tensor: torch.Tensor, make: Any, args: tuple[Any, ...]) -> Any:
+    if make is torch_private.rebuild_sparse:
         parts = tuple(p.detach() if isinstance(p, torch.Tensor) else p for p in args[1])
-        return unpickler.sparse, (args[0], parts, tensor.requires_grad)
-    dense = rebuild in (torch_private.rebuild_dense, torch_private.rebuild_dense_with_dtype)
+        return rebuild.sparse, (args[0], parts, tensor.requires_grad)
+    dense = make in (torch_private.rebuild_dense, torch_private.rebuild_dense_with_dtype)
     if dense and _is_dense(tensor):
         # What is left without its class and attributes, which torch's reduction puts back.
         plain = tensor.as_subclass(torch.Tensor).detach().requires_grad_(tensor.requires_grad)
-        return unpickler.same, (plain,)
-    return rebuild, args
+        return rebuild.same, (plain,)
+    return make, args
 
 
 def rewrite(reduced: Any, change: Change) -> Any:
     """Changes the call that makes a tensor, which a subclass or attributes wrap in another."""
-    rebuild, args, *rest = reduced
-    if rebuild is not torch_private.rebuild_subclass:
-        return *change(rebuild, args), *rest
+    make, args, *rest = reduced
+    if make is not torch_private.rebuild_subclass:
+        return *change(make, args), *rest
     inner, kind, inner_args, state = args
     inner, inner_args = change(inner, inner_args)
-    return rebuild, (inner, kind, inner_args, state), *rest
+    return make, (inner, kind, inner_args, state), *rest
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
@@ -78,7 +74,7 @@ def _pickles_only_through_a_file(model: object) -> bool:
     return exported or isinstance(model, (torch.jit.ScriptModule, torch.export.ExportedProgram))
 
 
-def _take_module_apart(module: Any, policy: Policy) -> Any:
+def _take_module_apart(module: Any) -> Any:
     if _pickles_only_through_a_file(module):
         raise InvalidRequest(
             "a TorchScript module or an exported program cannot be shared, because torch can store "
@@ -86,37 +82,24 @@ def _take_module_apart(module: Any, policy: Policy) -> Any:
             "load the module from its file, and for each name and tensor of its "
             "state_dict(keep_vars=True) set tensor.data = shared[name]."
         )
-    if isinstance(module, torch.nn.RNNBase) and isinstance(policy, IntoSegment):
-        # cuDNN wants the weights as it laid them out, side by side in one storage.
-        for weight in module.parameters():
-            if weight.is_cuda:
-                policy.add(spans.of_storage(weight.untyped_storage()))
     # Not is_parametrized(), whose failing getattr is slow for every other module.
     if isinstance(vars(module).get("_modules", {}).get("parametrizations"), torch.nn.ModuleDict):
         # Its class was made at run time, and refuses to be pickled.
         kind: Any = parametrize.type_before_parametrizations(module)
         state = getattr(kind, "__getstate__", vars)(module)
-        return parametrized, (kind, list(module.parametrizations)), state
+        return rebuild.parametrized, (kind, list(module.parametrizations)), state
+    if isinstance(module, torch.nn.RNNBase) and any(w.is_cuda for w in module.parameters()):
+        # cuDNN wants the weights as it laid them out, side by side in one storage. A span of that
+        # storage, which nothing else is made from, joins theirs.
+        storages = [weight.untyped_storage() for weight in module.parameters()]
+        reduced: Any = module.__reduce_ex__(5)
+        make, arguments, *rest = reduced
+        return operator.getitem, ([Call(functools.partial(make), arguments), storages], 0), *rest
     return NotImplemented
 
 
-def parametrized(kind: type[torch.nn.Module], names: list[str]) -> torch.nn.Module:
-    """An empty module whose class computes those tensors. Stored objects name this function."""
-    module = kind.__new__(kind)
-    torch_private.inject_new_class(module)
-    for name in names:
-        torch_private.inject_property(module, name)
-    return module
-
-
-def storage_by_value(storage: torch.UntypedStorage) -> Any:
-    # A copy, since NumPy's memory is neither aligned as torch's is nor resizable.
-    copy = functools.partial(torch.tensor, device=storage.device)
-    return torch.Tensor.untyped_storage, (Call(copy, host_bytes(storage, 0, storage.nbytes())),)
-
-
 def involves_a_segment(obj: Any, is_shared: Callable[[int, int], bool]) -> bool:
-    """Whether another library's pickler must leave this one of the `KINDS` to the walker.
+    """Whether another library's pickler must leave this one of the `KINDS` to shmd.
 
     `is_shared` is told the range of addresses that a storage has.
     """

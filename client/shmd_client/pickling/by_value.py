@@ -1,28 +1,35 @@
 """Code that plain pickle refuses goes by value, through cloudpickle.
 
-That is local functions, lambdas and classes made at run time. Stored objects name this module.
+That is local functions, lambdas and classes made at run time. Of cloudpickle, only the two hooks of
+any pickler are used: `reducer_override` and `dispatch_table`.
 """
 
+import copyreg
 import functools
 import importlib
 import io
 import marshal
 import sys
 import types
-import weakref
 from typing import Any
 
 import cloudpickle
 
-from shmd_protos.errors import Mismatch
+from shmd_client.pickling import rebuild
 
 # cloudpickle would send an open file as a copy of its text, to which writes are lost in silence.
 _NOT_CODE = (io.TextIOWrapper, memoryview)
 _STATELESS = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
 
-# Classes that this process has whole. One that comes back by value is the same class, and
-# cloudpickle would overwrite its methods with copies that no longer see their module's globals.
-_whole: "weakref.WeakSet[type]" = weakref.WeakSet()
+
+class Call:
+    """Pickles as if its `__reduce__` had returned these arguments."""
+
+    def __init__(self, *reduced: Any) -> None:
+        self._reduced = reduced
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
 
 
 class CodeByValue:
@@ -46,10 +53,8 @@ class CodeByValue:
                 return self._by_value(obj)
         elif kind is types.CodeType:
             # cloudpickle drops the file's name, and tracebacks would show no lines.
-            return load_code, (sys.implementation.cache_tag, marshal.dumps(obj))
-        elif reducer := _REDUCERS.get(
-            types.ModuleType if issubclass(kind, types.ModuleType) else kind
-        ):
+            return rebuild.load_code, (sys.implementation.cache_tag, marshal.dumps(obj))
+        elif reducer := _reducer_for(kind):
             by_name = kind is types.MethodType and _is_its_classes(obj)
             if self._everything or not (by_name or kind in _NOT_CODE):
                 return reducer(obj)
@@ -61,16 +66,30 @@ class CodeByValue:
             return reduced
         make, arguments, state, _, _, fill = reduced
         if isinstance(obj, type):
-            _whole.add(obj)
-            return make, arguments, (fill, state), None, None, fill_class
-        if not self._everything and (home := _home_of(obj, state[1]["__globals__"])):
+            rebuild.complete_classes.add(obj)
+            return make, arguments, (fill, state), None, None, rebuild.fill_class
+        used = _globals_in(state)
+        if not self._everything and (home := _home_of(obj, used)):
             # A copy of a flag or a context variable is not the one that the module goes on to use.
-            make, arguments = in_module, (home, make, arguments[0], *arguments[2:])
-            state[1]["__globals__"] = {}
+            make, arguments = rebuild.in_module, (home, make, arguments[0], *arguments[2:])
+            used.clear()
         return make, arguments, state, None, None, fill
 
 
-_REDUCERS: dict[type, Any] = cloudpickle.Pickler.dispatch_table.maps[0]
+def _reducer_for(kind: type) -> Any:
+    """cloudpickle's own, and not one that anybody has registered with copyreg."""
+    kind = types.ModuleType if issubclass(kind, types.ModuleType) else kind
+    if str(kind.__module__).partition(".")[0] not in sys.stdlib_module_names:
+        return None  # quicker than the search below, which is in Python
+    reducer = getattr(cloudpickle.Pickler, "dispatch_table", {}).get(kind)
+    return None if reducer is copyreg.dispatch_table.get(kind) else reducer
+
+
+def _globals_in(state: Any) -> dict[str, Any]:
+    """The variables that a function uses. If cloudpickle has moved them, they go by value."""
+    parts = state if isinstance(state, tuple) else (state,)
+    found = (part["__globals__"] for part in parts if type(part) is dict and "__globals__" in part)
+    return next(found, {})
 
 
 def is_importable(obj: Any) -> bool:
@@ -100,23 +119,3 @@ def _home_of(function: types.FunctionType, used: dict[str, Any]) -> str:
     stateful = not all(isinstance(value, _STATELESS) for value in used.values())
     own = getattr(sys.modules.get(name), "__dict__", None) is function.__globals__
     return name if stateful and own and name not in ("__main__", "__mp_main__") else ""
-
-
-def in_module(module: str, make: Any, code: types.CodeType, *rest: Any) -> Any:
-    return make(code, vars(importlib.import_module(module)), *rest)
-
-
-def fill_class(kind: type, how: tuple[Any, Any]) -> None:
-    if kind not in _whole:
-        fill, state = how
-        fill(kind, state)
-        _whole.add(kind)
-
-
-def load_code(python: str, data: bytes) -> Any:
-    if python != sys.implementation.cache_tag:
-        raise Mismatch(
-            f"this object holds a local function that was compiled for {python}, which would crash "
-            f"{sys.implementation.cache_tag}. Use one Python, or another version= for each."
-        )
-    return marshal.loads(data)

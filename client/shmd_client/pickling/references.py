@@ -1,0 +1,132 @@
+"""Pickles a message for another process: what is in a segment goes as a reference to it."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from shmd_client.memory.mapping import SegmentMapping, containing
+from shmd_client.pickling import rebuild, spans
+from shmd_client.pickling.handle import Handle
+from shmd_client.pickling.pack import Packer, as_view, form_of, has_own_pickling
+from shmd_client.pickling.shipment import Shipment
+
+if TYPE_CHECKING:
+    import torch
+
+# How multiprocessing pickles its pipes and sockets, and torch its own shared memory.
+REGISTERED: dict[type, Callable[[Any], Any]] = vars(ForkingPickler)["_extra_reducers"]
+
+
+class Sender(Packer):
+    """All that is in no segment goes inside the pickle, unless a subclass makes spans of it."""
+
+    places_buffers = False
+
+    def __init__(self, shipment: Shipment) -> None:
+        super().__init__()
+        self.shipment = shipment
+
+    def start_over(self) -> None:
+        self.shipment.abandon()
+        super().start_over()
+
+    def mapping_at(self, address: int) -> SegmentMapping | None:
+        """The mapping that bytes at this address go by reference to."""
+        return containing(address)
+
+    def is_shared(self, start: int, stop: int) -> bool:
+        return self.mapping_at(start) is not None
+
+    def has_shared_bytes(self, array: npt.NDArray[Any]) -> bool:
+        masked = type(array) is not np.ndarray and np.ma.getmask(array) is not np.ma.nomask
+        parts = (array, np.ma.getmask(array)) if masked else (array,)
+        found = (spans.of_array(np.asarray(part)) for part in parts)
+        return any(self.is_shared(span.start, span.stop) for span in found)
+
+    def registered(self, kind: type) -> Callable[[Any], Any] | None:
+        return REGISTERED.get(kind) or super().registered(kind)
+
+    def array(self, array: npt.NDArray[Any]) -> Any:
+        address = spans.address_of(array)
+        if not (mapping := self.mapping_at(address)):
+            return array.__reduce__()  # with protocol 5, a read-only array would arrive read-only
+        view = (array.shape, array.dtype, address - mapping.address, array.strides)
+        return rebuild.mapped_array, (mapping, *view, array.flags.writeable)
+
+    def array_subclass(self, array: npt.NDArray[Any]) -> Any:
+        if not has_own_pickling(type(array)):
+            return as_view(array)
+        if not self.has_shared_bytes(array):
+            return NotImplemented
+        # Its own pickling would copy it, and is there to keep its attributes.
+        return *as_view(array), list(_attributes_of(array)), None, None, rebuild.set_attributes
+
+    def tensor(self, tensor: torch.Tensor) -> Any:
+        # Pickle remembers the storage, so tensors that share one still do.
+        return rebuild.view, (tensor.untyped_storage(), tensor.storage_offset(), form_of(tensor))
+
+    def storage(self, storage: torch.UntypedStorage) -> Any:
+        from shmd_client.torch_glue.tensors import host_bytes
+
+        address, nbytes = storage.data_ptr(), storage.nbytes()
+        if nbytes and (mapping := self.mapping_at(address)):
+            place = (address - mapping.address, nbytes, mapping.reached_through(storage))
+            return rebuild.mapped_storage, (mapping, *place)
+        return rebuild.storage, (host_bytes(storage, 0, nbytes), str(storage.device))
+
+    def other(self, obj: Any) -> Any:
+        kind: Any = type(obj)
+        if issubclass(kind, SegmentMapping):
+            # Pickle remembers objects, so all tensors over one mapping share one ticket.
+            return rebuild.mapping, tuple(self.shipment.lend(obj))
+        if issubclass(kind, Handle):
+            return self.shipment.run(obj.__reduce__)
+        if (reduced := self.code.reduce(obj)) is not NotImplemented:
+            return reduced
+        theirs = self.registered(kind)
+        return theirs(obj) if theirs else self.buffers_by_reference(obj)
+
+    def buffers_by_reference(self, obj: Any) -> Any:
+        """For an object that may keep bytes of a segment in no array, as Arrow's do."""
+        kind: Any = type(obj)
+        package = str(kind.__module__).partition(".")[0]
+        if package == "pandas" and hasattr(kind, "__arrow_array__"):
+            # If Arrow holds the column, its __getstate__ copies the chunks into one.
+            chunks = getattr(getattr(obj, "_pa_array", None), "chunks", ())
+            buffers = (buffer for chunk in chunks for buffer in chunk.buffers() if buffer)
+            if any(self.mapping_at(buffer.address) for buffer in buffers):
+                return object.__new__, (kind,), {**vars(obj), "_pa_array": chunks}
+        plain = kind.__reduce_ex__ is object.__reduce_ex__ or package in sys.stdlib_module_names
+        if plain or issubclass(kind, type):
+            return NotImplemented
+        # Protocol 5 is how such an object shows its memory. pickle would make the same call.
+        if isinstance(reduced := obj.__reduce_ex__(5), str):
+            return reduced
+        return reduced[0], tuple(map(self._array_if_shared, reduced[1])), *reduced[2:]
+
+    def _array_if_shared(self, value: object) -> object:
+        array = np.frombuffer(value.raw(), np.uint8) if type(value) is pickle.PickleBuffer else None
+        return array if array is not None and self.mapping_at(array.ctypes.data) else value
+
+
+def is_in_dev_shm(storage: torch.UntypedStorage) -> bool:
+    """Whether it is torch that shares it, as after `share_memory_()`."""
+    return (
+        storage.device.type == "cpu" and not containing(storage.data_ptr()) and storage.is_shared()
+    )
+
+
+def _attributes_of(obj: object) -> Iterator[tuple[str, object]]:
+    yield from getattr(obj, "__dict__", {}).items()
+    for name, slot in inspect.getmembers(type(obj), inspect.ismemberdescriptor):
+        with contextlib.suppress(AttributeError):
+            yield name, slot.__get__(obj)

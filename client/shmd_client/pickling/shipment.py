@@ -1,0 +1,112 @@
+"""The tickets by which a pickle refers to segments, from the sender's end to the receiver's."""
+
+import contextvars
+import functools
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple, ParamSpec, TypeVar
+
+from shmd_client.link.link import Link
+from shmd_client.memory import tickets
+from shmd_client.memory.mapping import SegmentMapping
+from shmd_protos.errors import NotFound
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Ticket(NamedTuple):
+    link: Link
+    segment_id: int
+    id: str
+    readonly: bool
+
+
+class Shipment:
+    """The tickets of one message. With a `carrier` they end with it, not ten minutes after us."""
+
+    def __init__(self, carrier: SegmentMapping | None = None) -> None:
+        self.carrier = carrier
+        self.tickets: list[Ticket] = []
+
+    def lend(self, mapping: SegmentMapping) -> Ticket:
+        carrier = self.carrier_of(mapping)
+        if carrier and carrier.forgotten:
+            raise NotFound(
+                "the queue or loader that was to carry this belonged to a daemon that has been "
+                "replaced. Open the queue again with client.queue(), or make a new loader."
+            )
+        parent = carrier.segment.id if carrier and carrier.daemon_id == mapping.daemon_id else 0
+        mapping.finish()
+        made = tickets.lend(mapping, parent)
+        self.tickets.append(Ticket(mapping.link, mapping.segment.id, made, mapping.readonly))
+        return self.tickets[-1]
+
+    def carrier_of(self, mapping: SegmentMapping) -> SegmentMapping | None:
+        return self.carrier
+
+    def abandon(self, since: int = 0) -> None:
+        """For a message that will not be sent. Its tickets would last as long as we do."""
+        while len(self.tickets) > since:
+            self.tickets[-1].link.abandon(self.tickets[-1].id)
+            self.tickets.pop()
+
+    def run(self, work: Callable[P, T], *args: P.args, **keywords: P.kwargs) -> T:
+        """Makes this the `current` one meanwhile, and abandons what `work` has lent if it fails.
+
+        That is not done at a Ctrl-C, which may have come just after the message left.
+        """
+        before, token = len(self.tickets), _current.set(self)
+        try:
+            return work(*args, **keywords)
+        except Exception:
+            self.abandon(before)
+            raise
+        finally:
+            _current.reset(token)
+
+
+_current = contextvars.ContextVar[Shipment]("shipment")
+# By the sender's mapping, so that all that comes from one shares one here, and no other load does.
+_received = weakref.WeakValueDictionary[tuple[int, str], SegmentMapping]()
+_held_early = weakref.WeakValueDictionary[str, SegmentMapping]()
+
+
+def current() -> Shipment:
+    """For code that a pickler calls, and that cannot be handed a shipment."""
+    return _current.get(None) or Shipment()
+
+
+def abandoning_on_failure(send: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(send)
+    def wrapper(*args: P.args, **keywords: P.kwargs) -> T:
+        return current().run(send, *args, **keywords)
+
+    return wrapper
+
+
+def receive(ticket: Ticket) -> SegmentMapping:
+    """End a ticket, and map its segment."""
+    return _held_early.pop(ticket.id, None) or _map(ticket, ticket.id)
+
+
+def hold(ticket: Ticket) -> SegmentMapping:
+    """Map a ticket's segment, and leave the ticket to the caller to end.
+
+    `receive` then makes no call, for as long as the caller keeps the result.
+    """
+    mapping = _held_early[ticket.id] = _map(ticket, "")
+    return mapping
+
+
+def _map(ticket: Ticket, to_end: str) -> SegmentMapping:
+    link = tickets.link_for(ticket.id, ticket.link)
+    origin = ticket.segment_id, ticket.id.rpartition(".")[0]
+    known = _received.get(origin) if ticket.readonly else None
+    daemon_id = tickets.daemon_of(ticket.id)
+    mapping = tickets.redeem(
+        link, ticket.segment_id, to_end, ticket.readonly, known, daemon_id=daemon_id
+    )
+    if not mapping.reusable and not mapping.segment.generation:
+        _received[origin] = mapping
+    return mapping

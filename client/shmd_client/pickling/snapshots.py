@@ -1,0 +1,94 @@
+"""Saves the bytes of arrays that an object's own pickling code goes on to change.
+
+Plain pickle copies an array as it meets it, and shmd copies them all afterwards. In between, a
+`__getstate__` or `__reduce__` may fill the same buffer again, or resize it. So just before such a
+hook runs, the spans so far are copied, and a copy takes the place of any that changes.
+
+Copying large arrays would double the memory. One that is not copied is suspect only if it moves, or
+if a later span overlaps it. The object is then walked again, with copies of just those.
+"""
+
+import pickle
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from shmd_client.pickling import spans
+from shmd_client.pickling.spans import Span
+
+
+class Snapshots:
+    """For one walk. It copies up to `budget` bytes, and the spans that `must_copy` picks."""
+
+    def __init__(self, budget: float, must_copy: Callable[[Span], bool] | None = None) -> None:
+        self._budget, self._must_copy = budget, must_copy
+        self._copies: dict[Span, Span] = {}
+        # For each span that a hook has followed, how many spans there were when the hook ran.
+        self._followed_at: dict[Span, int] = {}
+        self._frozen = 0
+
+    def take(self, found: Sequence[Span]) -> None:
+        """Call it with all the spans so far, before each hook."""
+        for span in found[len(self._followed_at) :]:
+            self._followed_at[span] = len(found)
+            cheap = span.device == "cpu" and len(span) <= self._budget
+            if span and (cheap or (self._must_copy and self._must_copy(span))):
+                self._budget -= len(span) if cheap else 0
+                self._copies[span] = _copy_of(span)
+
+    def freeze(self, chunks: list[Any]) -> None:
+        """Likewise for the pieces of the pickle. pickle passes a large buffer on without a copy."""
+        for index in range(self._frozen, len(chunks)):
+            if type(chunks[index]) is not bytes:
+                chunks[index] = bytes(pickle.PickleBuffer(chunks[index]).raw())
+        self._frozen = len(chunks)
+
+    def restore(self, found: Sequence[Span]) -> "Snapshots | None":
+        """Points changed spans at their copies. Returns those for another walk, if needed."""
+        for span, copy in self._copies.items():
+            if _has_moved(span) or not np.array_equal(span.host_bytes(), copy.host_bytes()):
+                span.start, span.stop, span.owner = copy.start, copy.stop, copy.owner
+        unsaved = {span for span in self._followed_at if span and span not in self._copies}
+        if any(map(_has_moved, unsaved)):
+            return Snapshots(0, lambda span: True)
+        if self._must_copy or not unsaved:
+            return None
+        final = {
+            _place_of(span): _checksum(span)
+            for region in spans.regions_of(found)
+            if len({self._followed_at.get(span) for span in region.spans}) > 1
+            for span in unsaved.intersection(region.spans)
+        }
+
+        def will_change(span: Span) -> bool:
+            return _place_of(span) in final and _checksum(span) != final[_place_of(span)]
+
+        return Snapshots(self._budget + sum(map(len, self._copies)), will_change) if final else None
+
+
+def _has_moved(span: Span) -> bool:
+    """Whether its storage has been resized, which frees the old bytes."""
+    if isinstance(span.owner, np.ndarray):
+        return False
+    return not 0 <= span.start - span.owner.data_ptr() <= span.owner.nbytes() - len(span)
+
+
+def _copy_of(span: Span) -> Span:
+    spans.wait_for_writers([span])
+    if span.device == "cpu":
+        return spans.of_buffer(bytearray(span.host_bytes()))
+    from shmd_client.torch_glue.tensors import bytes_of
+
+    original = bytes_of(span.owner, span.start - span.owner.data_ptr(), len(span))
+    return spans.of_storage(original.clone().untyped_storage())
+
+
+def _checksum(span: Span) -> int:
+    spans.wait_for_writers([span])
+    return zlib.crc32(span.host_bytes())
+
+
+def _place_of(span: Span) -> tuple[str, int, int]:
+    return span.device, span.start, span.stop

@@ -1,0 +1,67 @@
+"""Values of which each reader gets a private copy: a record, or what a cache holds."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+from typing import Any
+
+import numpy as np
+
+from shmd_client.memory.mapping import PrivateMemory
+from shmd_client.pickling import layout, rebuild, spans
+from shmd_client.pickling.by_value import Call
+from shmd_client.pickling.pack import Packer
+from shmd_client.pickling.slots import InOrder
+from shmd_client.pickling.spans import Packed
+
+# As in cache.c.
+_BYTES, _PICKLE, _PICKLE_AND_ARRAYS = range(3)
+
+# The kind; the size without the arrays; the parts, each bytes or an address and a size; and what
+# keeps the memory at those addresses. That may be the value's own, so store it at once.
+Encoded = tuple[int, int, tuple[bytes | tuple[int, int], ...], object]
+
+
+class _ValuePacker(Packer):
+    drops_gaps, places_buffers = True, False
+
+
+def encode_record(item: object, what: str) -> bytes:
+    """For plain `pickle.loads`."""
+    return _self_contained(_ValuePacker().pack(item, what))
+
+
+def encode(value: object, what: str) -> Encoded:
+    """For a cache. Plain arrays follow the pickle, so that a hit copies each only once."""
+    if type(value) is bytes:
+        return _BYTES, len(value), (value,), None
+    packed = _ValuePacker().pack(value, what)
+    plain = (s.device == "cpu" and (s.form or type(s.owner) is np.ndarray) for s in packed.spans)
+    if not (packed.spans and all(plain)) or _has_aliases(packed):
+        data = _self_contained(packed)
+        return _PICKLE, len(data), (data,), None
+    spans.wait_for_writers(packed.spans)
+    structure, arrays = packed.structure(), [(s.start, len(s)) for s in packed.spans if s]
+    return _PICKLE_AND_ARRAYS, len(structure), (structure, *arrays), packed
+
+
+def loads_with_arrays(data: bytes | memoryview, address: int) -> Any:
+    return pickle.loads(data, buffers=itertools.repeat((InOrder, [address])))
+
+
+def _self_contained(packed: Packed) -> bytes:
+    if not packed.spans:
+        return packed.structure()
+    if _has_aliases(packed):
+        arrangement = layout.arrange(packed)
+        data = bytearray(arrangement.size)
+        arrangement.write(PrivateMemory(np.frombuffer(data, np.uint8)))
+        return pickle.dumps(Call(rebuild.laid_out, (data,)), 5)
+    spans.wait_for_writers(packed.spans)
+    blocks = (pickle.PickleBuffer(span.host_bytes()) for span in packed.spans)
+    return pickle.dumps(Call(rebuild.with_blocks, (packed.structure(), *blocks)), 5)
+
+
+def _has_aliases(packed: Packed) -> bool:
+    return len(packed.spans) > 1 and any(len(region.spans) > 1 for region in packed.regions())
