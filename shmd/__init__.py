@@ -30,7 +30,7 @@ _NAMES = {
 if TYPE_CHECKING:
     from shmd._core import *  # noqa: F403
     from shmd_client.cached_dataset import CachedDataset as CachedDataset
-    from shmd_client.checkpoints.disk import CheckpointError as CheckpointError
+    from shmd_client.checkpoints.steps import CheckpointError as CheckpointError
     from shmd_client.checkpoints.steps import Checkpoints as Checkpoints
     from shmd_client.loader.context import loader_context as loader_context
     from shmd_client.loader.dataloader import DataLoader as DataLoader

@@ -10,9 +10,8 @@ import shmd
 
 # Forked from a process that has imported torch, so that a rank starts in milliseconds.
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(
-    ["shmd_client.client", "shmd_client.pickling.tensors", "shmd_client.memory.cuda.copying", __name__, "pytest"]
-)
+_TORCH_SIDE = ["shmd_client.pickling.tensors", "shmd_client.memory.cuda.copying"]
+context.set_forkserver_preload(["shmd_client.client", *_TORCH_SIDE, __name__, "pytest"])
 
 
 class Rank:

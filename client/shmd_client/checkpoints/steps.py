@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from shmd_client.checkpoints import loading, parts, saving
+from shmd_client.checkpoints.disk import CheckpointError as CheckpointError
 from shmd_client.checkpoints.disk import Folder
 from shmd_client.checkpoints.loading import StepReader
 from shmd_client.checkpoints.ranks import Ranks

@@ -22,7 +22,7 @@ from shmd_protos.errors import InvalidRequest, Mismatch, OutOfMemory, ShmdError
 FORMAT = 2
 
 _MAGIC = b"shmdobj\0"
-# Magic, format, in format 1 how many of the last rows are buffers, rows, and bytes of pickle.
+# Magic, format, how many rows are of buffers, rows, and bytes of pickle.
 _HEADER = struct.Struct("<8sIIQQ")
 _ROWS = {1: struct.Struct("<4Q"), 2: struct.Struct("<5Q")}
 
@@ -33,7 +33,8 @@ def arrange(packed: Packed, on_cpu: bool = True) -> Arrangement:
     start = _HEADER.size + table.size * len(packed.spans) + length
     arrangement = Arrangement(packed.regions(), start, on_cpu, packed.owners)
     rows = placing.rows_of(arrangement.placed)
-    head = [_HEADER.pack(_MAGIC, FORMAT, 0, len(packed.spans), length)]
+    buffers = [span.kind for span in packed.spans].count(spans.BUFFER)
+    head = [_HEADER.pack(_MAGIC, FORMAT, buffers, len(packed.spans), length)]
     head += [table.pack(*rows.get(span) or placing.empty_row(span)) for span in packed.spans]
     offset = 0
     for region in (placing.region_of(b"".join(head)), *chunks):
@@ -61,9 +62,11 @@ def outline(memory: Memory, what: str) -> tuple[int, list[Row], bytes]:
         raise damaged(what)
     body = memory.bytes(_HEADER.size, table + length).data
     rows: list[Any] = list(_ROWS[found].iter_unpack(body[:table]))
-    if found == 1:
+    if found == 1:  # whose buffers come last
         kinds = [spans.VIEW] * (count - buffers) + [spans.BUFFER] * buffers
         rows = [(*row, kind) for row, kind in zip(rows, kinds, strict=True)]
+    elif [row[4] for row in rows].count(spans.BUFFER) != buffers:
+        raise damaged(what)
     return found, rows, bytes(body[table:])
 
 

@@ -47,8 +47,8 @@ class Views:
     def tensor(self, row: Row, form: Form) -> torch.Tensor:
         import shmd_client.torch_glue.tensors as tensors
 
-        start, size, own, nbytes, kind = row
-        if not nbytes:
+        start, size, own, _, kind = row
+        if 0 in form[2]:
             return tensors.view(self.storage(row), 0, *form[1:])
         if kind == spans.CONTIGUOUS:
             form = (*form[:3], (), *form[4:])

@@ -15,8 +15,8 @@ import torch
 
 import shmd
 from shmd_client.link.link import Link
+from shmd_client.memory import segments
 from shmd_client.objects import progress
-from shmd_client.pickling import layout
 from tests.harness.memory import memory_of
 from tests.harness.waiting import wait_for
 
@@ -67,9 +67,9 @@ def test_a_model_that_is_there_takes_one_call(client, monkeypatch):
 
     client.load("x", build, keep=30)
     calls = []
-    for name in ("call", "submit", "exchange"):
+    for name in ("_call", "_submit", "_exchange"):
         real = getattr(Link, name)
-        monkeypatch.setattr(Link, name, lambda *a, real=real: calls.append(a) or real(*a))
+        monkeypatch.setattr(Link, name, lambda *a, f=real, **k: calls.append(a) or f(*a, **k))
     assert len(client.load("x", build)) == 100
     assert len(calls) == 1
 
@@ -244,10 +244,12 @@ def test_a_name_has_one_kind(client):
     assert held.all()
 
 
-def test_another_format_is_refused(client, method, monkeypatch):
+def test_another_format_is_refused(client, method):
     held = getattr(client, method)("x", ones)
-    monkeypatch.setattr(layout, "FORMAT", 2)
-    with pytest.raises(shmd.Mismatch, match=r"format 1.*format 2"):
+    (info,) = client.list("x")
+    header = segments.redeem(client._link, info.id, "", readonly=False).whole()
+    header[8] = 3
+    with pytest.raises(shmd.Mismatch, match=r"format 3.*up to 2"):
         getattr(client, method)("x", ones)
     assert held[0] == 1
 
