@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy.typing as npt
 
+from shmd_client import torch_glue
 from shmd_client.cache.cache import Cache
 from shmd_client.link import listing
 from shmd_client.link.discovery import find_daemon, find_namespace
@@ -23,8 +24,8 @@ from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.objects import building, objects, records
 from shmd_client.objects.channel import MAX_HISTORY, Channel
 from shmd_client.objects.records import Records
-from shmd_client.pickling import handle
-from shmd_client.pickling.pack import import_torch_side
+from shmd_client.pickling import handle, shipment
+from shmd_client.pickling.pack import array_kinds
 from shmd_client.process.tracebacks import releasing_on_failure
 from shmd_client.sync.barrier import Barrier
 from shmd_client.sync.counter import Counter
@@ -66,7 +67,7 @@ class Client:
         self._link = link_to(*find_daemon(address))
         self._namespace = find_namespace(namespace)
         self._timeout = arguments.parse_timeout(timeout)
-        import_torch_side()
+        array_kinds(torch_glue.is_imported())
 
     @property
     def address(self) -> str:
@@ -326,11 +327,12 @@ class Client:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_daemon_id": self._link.daemon_id}
+        link = self._link
+        return {**vars(self), "_link": shipment.route_of(link), "_daemon_id": link.daemon_id}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """One that has been used follows its daemon, which may have another path here."""
-        vars(self).update(state)
+        vars(self).update(state, _link=shipment.link_by(state["_link"]))
         if daemon_id := vars(self).pop("_daemon_id", None):
             with contextlib.suppress(DaemonUnavailable):  # its first call will say so
                 self._link = self._link.to_daemon(daemon_id)

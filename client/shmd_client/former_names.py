@@ -41,7 +41,7 @@ def _large_item(mapping: SegmentMapping, spans: list[tuple[int, int]]) -> Any:
 
 MODULES: dict[str, dict[str, Any]] = {
     "connection": {},
-    "connection.link": {"_unpickle": rebuild.link},
+    "connection.link": {"_unpickle": lambda *route: route},
     "connection.listing": {"PoolInfo": PoolInfo, "SegmentInfo": SegmentInfo},
     "pickling.code": {
         "fill_class": rebuild.fill_class,

@@ -191,21 +191,19 @@ def pack(obj: object, what: str, kind: type[Packer] = Packer) -> Packed:
     return packed
 
 
-def import_torch_side() -> None:
-    """Ahead of its first use, which may be in a signal handler, where an import is not safe."""
-    if torch_glue.is_imported():
-        import shmd_client.memory.cuda.copying
-        import shmd_client.pickling.tensors  # noqa: F401
-
-
 def is_array_kind(kind: type) -> bool:
-    if issubclass(kind, np.ndarray):
-        return True
-    if not torch_glue.is_imported():
-        return False
-    import shmd_client.pickling.tensors as tensors
+    return issubclass(kind, array_kinds(torch_glue.is_imported()))
 
-    return issubclass(kind, tensors.KINDS)
+
+@functools.cache
+def array_kinds(with_torch: bool) -> tuple[type, ...]:
+    """A Client calls this at once: a signal handler may be first to pack, and must not import."""
+    if not with_torch:
+        return (np.ndarray,)
+    import shmd_client.memory.cuda.copying  # noqa: F401
+    from shmd_client.pickling.tensors import KINDS
+
+    return np.ndarray, *KINDS
 
 
 def has_own_pickling(kind: type[npt.NDArray[Any]]) -> bool:

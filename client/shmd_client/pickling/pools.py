@@ -67,9 +67,9 @@ class _Guest(Sender):
 
 def _may_have_buffers(kind: type) -> bool:
     """Only of these is it known that looking at one changes nothing. Others are left alone."""
-    module = str(kind.__module__)
-    arrow = module == "pyarrow.lib" and issubclass(kind, sys.modules[module].Buffer)
-    return arrow or (module.startswith("pandas.") and hasattr(kind, "__arrow_array__"))
+    if (module := str(kind.__module__)) == "pyarrow.lib":
+        return issubclass(kind, sys.modules[module].Buffer)
+    return module.startswith("pandas.") and hasattr(kind, "__arrow_array__")
 
 
 def _with_guest(theirs: Any) -> Callable[[Any, Any], Any]:
@@ -77,7 +77,7 @@ def _with_guest(theirs: Any) -> Callable[[Any, Any], Any]:
         # This runs for most objects that the program ever sends, so the usual one leaves at once.
         kind = type(obj)
         guest, reduced = host.shmd_guest, NotImplemented
-        ours = is_array_kind(kind) or _may_have_buffers(kind) or issubclass(kind, SegmentMapping)
+        ours = is_array_kind(kind) or _may_have_buffers(kind) or SegmentMapping in kind.__mro__
         if ours or (guest and guest.has_met_a_model):
             guest = host.shmd_guest = guest or _Guest(host)
             reduced = guest.reduce(obj)

@@ -6,7 +6,6 @@ pickle names only the public classes, as `shmd.Client`.
 
 from __future__ import annotations
 
-import copyreg
 import importlib
 import marshal
 import pickle
@@ -18,11 +17,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from shmd_client.link.link import Link, link_to
 from shmd_client.memory.mapping import PrivateMemory, SegmentMapping
 from shmd_client.pickling import layout, shipment
 from shmd_client.pickling.slots import Form
-from shmd_protos.address import Address
 from shmd_protos.errors import Mismatch
 
 if TYPE_CHECKING:
@@ -113,15 +110,10 @@ def laid_out(memory: bytearray | SegmentMapping) -> Any:
 # References to segments.
 
 
-def link(location: str, may_start: bool) -> Link:
-    return link_to(Address(location), may_start)
-
-
-copyreg.pickle(Link, lambda it: (link, (it.address.location, it.may_start)))
-
-
-def mapping(through: Link, segment_id: int, ticket: str, readonly: bool) -> SegmentMapping:
-    return shipment.receive(shipment.Ticket(through, segment_id, ticket, readonly))
+def mapping(
+    route: tuple[str, bool], segment_id: int, ticket: str, readonly: bool
+) -> SegmentMapping:
+    return shipment.receive(shipment.Ticket(route, segment_id, ticket, readonly))
 
 
 def handle(kind: Any, ticket: tuple[Any, ...], timeout: float) -> Any:

@@ -6,9 +6,10 @@ import weakref
 from collections.abc import Callable
 from typing import NamedTuple, ParamSpec, TypeVar
 
-from shmd_client.link.link import Link
+from shmd_client.link.link import Link, link_to
 from shmd_client.memory import tickets
 from shmd_client.memory.mapping import SegmentMapping
+from shmd_protos.address import Address
 from shmd_protos.errors import NotFound
 
 P = ParamSpec("P")
@@ -16,10 +17,20 @@ T = TypeVar("T")
 
 
 class Ticket(NamedTuple):
-    link: Link
+    # The sender's way to the daemon, as `route_of` gives it.
+    route: tuple[str, bool]
     segment_id: int
     id: str
     readonly: bool
+
+
+def route_of(link: Link) -> tuple[str, bool]:
+    """What a pickle has in place of a link."""
+    return link.address.location, link.may_start
+
+
+def link_by(route: tuple[str, bool]) -> Link:
+    return link_to(Address(route[0]), route[1])
 
 
 class Shipment:
@@ -39,8 +50,9 @@ class Shipment:
         parent = carrier.segment.id if carrier and carrier.daemon_id == mapping.daemon_id else 0
         mapping.finish()
         made = tickets.lend(mapping, parent)
-        self.tickets.append(Ticket(mapping.link, mapping.segment.id, made, mapping.readonly))
-        return self.tickets[-1]
+        ticket = Ticket(route_of(mapping.link), mapping.segment.id, made, mapping.readonly)
+        self.tickets.append(ticket)
+        return ticket
 
     def carrier_of(self, mapping: SegmentMapping) -> SegmentMapping | None:
         return self.carrier
@@ -48,7 +60,7 @@ class Shipment:
     def abandon(self, since: int = 0) -> None:
         """For a message that will not be sent. Its tickets would last as long as we do."""
         while len(self.tickets) > since:
-            self.tickets[-1].link.abandon(self.tickets[-1].id)
+            link_by(self.tickets[-1].route).abandon(self.tickets[-1].id)
             self.tickets.pop()
 
     def run(self, work: Callable[P, T], *args: P.args, **keywords: P.kwargs) -> T:
@@ -100,7 +112,7 @@ def hold(ticket: Ticket) -> SegmentMapping:
 
 
 def _map(ticket: Ticket, to_end: str) -> SegmentMapping:
-    link = tickets.link_for(ticket.id, ticket.link)
+    link = tickets.link_for(ticket.id, link_by(ticket.route))
     origin = ticket.segment_id, ticket.id.rpartition(".")[0]
     known = _received.get(origin) if ticket.readonly else None
     daemon_id = tickets.daemon_of(ticket.id)

@@ -20,7 +20,7 @@ from shmd_client.pickling import layout, rebuild, spans
 from shmd_client.pickling.by_value import Call
 from shmd_client.pickling.pack import Packer
 from shmd_client.pickling.references import Sender
-from shmd_client.pickling.shipment import Shipment, Ticket, hold
+from shmd_client.pickling.shipment import Shipment, Ticket, hold, route_of
 from shmd_client.process import greenlets
 from shmd_protos.errors import DaemonUnavailable, Mismatch, NotFound, ShmdError
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -68,8 +68,8 @@ class Encoder(Sender):
                 if size_of(parts) > MAX_MESSAGE:
                     parts = [self._through_a_segment(carrier.link)]
             if self.tickets:
-                ours = [t[1:] for t in self.tickets if t.link.daemon_id == carrier.daemon_id]
-                listed = pickle.dumps(ours)
+                ours = [t for t in self.tickets if tickets.daemon_of(t.id) == carrier.daemon_id]
+                listed = pickle.dumps([ticket[1:] for ticket in ours])
                 parts[0] += listed + _END.pack(len(listed), _TICKETS_FORMAT)
             return parts
         finally:
@@ -133,7 +133,7 @@ def redeem(link: Link, message: bytes, resumed: bool) -> Redeemed:
             f"format {_TICKETS_FORMAT}. Get it with the release of shmd that put it."
         )
     listed = pickle.loads(message[-_END.size - length : -_END.size])
-    carried = [Ticket(link, *fields) for fields in listed]
+    carried = [Ticket(route_of(link), *fields) for fields in listed]
     try:
         # Before any ticket ends: a stopped daemon still carries out the call that we gave up on.
         mappings = [hold(ticket) for ticket in carried]

@@ -15,6 +15,7 @@ from shmd_client.torch_glue import private as torch_private
 
 CLIENT = Path(torch_private.__file__).parents[1]
 SOURCES = {path: ast.parse(path.read_text()) for path in CLIENT.rglob("*.py")}
+del SOURCES[CLIENT / "former_names.py"]  # which has shmd's own old names
 LISTED = {part for name in {*torch_private.NAMES, *patches.NAMES} for part in name.split(".")}
 LISTED |= {*torch_private.TYPED_STORAGE_NAMES, *torch_private.FORMER_NAMES}
 LISTED |= {*torch_private.MODULE_NAMES, *torch_private.COMPILER_NAMES}
