@@ -13,8 +13,7 @@ from shmd_client import process
 from shmd_client.link.discovery import find_daemon
 from shmd_client.link.session import Session
 from shmd_client.link.session import call_timeout as call_timeout
-from shmd_client.link.sockets import Descriptor, Silence, Use
-from shmd_client.link.sockets import ignore_reply as ignore_reply
+from shmd_client.link.sockets import Descriptor, Silence, Use, ignore_reply
 from shmd_protos import errors
 from shmd_protos.address import Address
 from shmd_protos.v1 import descriptors_pb2 as wire
@@ -58,7 +57,7 @@ class Link(Session):
     # Whether the last name that this process was prepared to create was indeed absent.
     expects_absent = False
 
-    exchange, call, submit = Session._exchange, Session._call, Session._submit
+    call = Session._call
 
     def publish(self, request: pb.PublishRequest) -> int:
         call = wire.DescriptorRequest(publish=request)
