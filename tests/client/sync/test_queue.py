@@ -240,7 +240,7 @@ def test_an_item_of_a_later_format_is_refused_and_stays(client, monkeypatch):
         queue.put(client.acquire("t", 1).fill_(7))
     with pytest.raises(shmd.Mismatch, match="format 2"):
         queue.get()
-    monkeypatch.setattr(module.message, "_TICKETS_FORMAT", 2)
+    monkeypatch.setattr(module.items, "_TICKETS_FORMAT", 2)
     assert queue.get_nowait().item() == 7
 
 
