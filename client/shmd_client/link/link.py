@@ -57,12 +57,6 @@ class Link(Session):
     # Whether the last name that this process was prepared to create was indeed absent.
     expects_absent = False
 
-    call = Session._call
-
-    def publish(self, request: pb.PublishRequest) -> int:
-        call = wire.DescriptorRequest(publish=request)
-        return self._exchange(call, lambda reply, _: reply.published.generation)
-
     def open(self, wanted: pb.AcquireRequest, readonly: bool, use: Use[T]) -> T:
         """Gets a name that is ready. It never waits or claims, but answers with no descriptors."""
         # Filled in place, here and below: keywords and nested messages cost several times as much.

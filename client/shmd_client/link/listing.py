@@ -1,7 +1,7 @@
 """What a daemon has: its segments and pools."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from shmd_client.link import lock_table
@@ -70,16 +70,8 @@ class PoolInfo:
     cached: int
 
 
-def status(link: Link) -> pb.StatusReply:
-    return link.status()
-
-
 def pools(reply: pb.StatusReply) -> list[PoolInfo]:
     return [PoolInfo(p.name, p.device, p.capacity, p.used, p.cached) for p in reply.pools]
-
-
-def entries(link: Link, prefix: str) -> Iterator[pb.Entry]:
-    return link.entries(prefix)
 
 
 def segments(link: Link, prefix: str) -> list[SegmentInfo]:
