@@ -2,13 +2,10 @@
 
 import contextlib
 import io
-import logging
 import os
-import pickle
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -19,137 +16,20 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
-from shmd_client.checkpoints import disk, image, store
-from shmd_client.checkpoints.disk import Save
+from shmd_client.checkpoints import disk, image
 from shmd_client.checkpoints.fitting import Fit
-from shmd_client.checkpoints.parts import Part
-from shmd_client.checkpoints.ranks import Ranks
-from shmd_client.checkpoints.run import Placement, Run
+from shmd_client.checkpoints.source import OpenStep, Source, as_damage
 from shmd_client.memory import copying
-from shmd_client.memory.mapping import SegmentMapping
-from shmd_client.process import address_space
-from shmd_protos.errors import InvalidRequest, NotFound, ShmdError
-
-log = logging.getLogger("shmd")
-
-
-class Vanished(NotFound):
-    """Another job has dropped or replaced a step since it was chosen. Nothing was loaded."""
-
-
-class Source:
-    """The files of one save, as this rank can reach them."""
-
-    def __init__(self, run: Run, save: Save, wanted: Iterable[Part] = ()) -> None:
-        """Those of the `wanted` parts that are still in memory are read from there."""
-        self._folder, self._save, self.path = run.folder, save, run.folder.step(save.step)
-        opened = store.open_images(run.store.link, run.folder.path, wanted)
-        self._images = {part.file: (part, mapping) for part, mapping in opened.items()}
-        self._gaps: dict[str, dict[int, int]] = {}
-        self._files: dict[str, memoryview] = {}
-
-    def in_memory(self, name: str) -> bool:
-        return name in self._images
-
-    def content(self, name: str) -> memoryview:
-        if name in self._images:
-            part, mapping = self._images[name]
-            return mapping.whole().data[: part.nbytes]
-        if name not in self._files:
-            with self._open(name) as file:
-                empty = not os.fstat(file.fileno()).st_size
-                mapped = b"" if empty else address_space.map_file(file.fileno(), file.name)
-            ending = disk.ending(self._save.id)
-            if self._save.ranks and name != disk.METADATA and mapped[-len(ending) :] != ending:
-                raise disk.damaged(self.path, f"{name} is cut short, or is from another save")
-            self._files[name] = memoryview(mapped)
-        return self._files[name]
-
-    def metadata(self) -> bytes:
-        with _as_damage(self.path, disk.METADATA):
-            return bytes(self.content(disk.METADATA))
-
-    def item(self, place: Any) -> memoryview:
-        found = self.content(place.relative_path)[place.offset : place.offset + place.length]
-        if len(found) != place.length:
-            raise disk.damaged(self.path, f"{place.relative_path} is cut short")
-        return found
-
-    def values(self, place: Any) -> tuple[SegmentMapping, int] | None:
-        """Where a dense tensor's bytes are, if that is in memory."""
-        if (name := place.relative_path) not in self._images:
-            return None
-        part, mapping = self._images[name]
-        if name not in self._gaps:
-            self._gaps[name] = {row[0]: row[1] for row in part.table(mapping.whole().data)}
-        offset = self._gaps[name].get(place.offset)
-        return None if offset is None else (mapping, offset)
-
-    def _open(self, name: str) -> BinaryIO:
-        folder, save = self._folder, self._save
-        if save.ranks:
-            with contextlib.suppress(FileNotFoundError):
-                return open(os.path.join(folder.staging(save), name), "rb")
-        try:
-            return open(os.path.join(self.path, name), "rb")
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            raise disk.damaged(self.path, f"it has no file {name}") from None
-        finally:
-            # After opening, in case the step is being replaced.
-            if folder.save_of(save.step) != (save if save.ranks else None):
-                raise Vanished(f"{self.path} was dropped, deleted or replaced while it was read")
-
-
-@contextlib.contextmanager
-def _as_damage(path: str, name: str) -> Iterator[None]:
-    """Parsers raise all kinds of things at bytes that make no sense."""
-    try:
-        with disk.explained(f"read {os.path.join(path, name)}"):
-            yield
-    except (ShmdError, MemoryError):
-        raise
-    except Exception as error:
-        raise disk.damaged(path, f"{name} cannot be read ({error!r:.200})") from error
-
-
-def _parse(content: bytes, path: str) -> dcp.Metadata:
-    disk.check_stamp(content, path)
-    with _as_damage(path, disk.METADATA):
-        metadata = pickle.loads(content)
-        if not isinstance(metadata, dcp.Metadata) or not isinstance(metadata.storage_data, dict):
-            raise TypeError(f"it holds a {type(metadata).__name__}")
-    return metadata
-
-
-def is_sound(run: Run, save: Save) -> bool:
-    """Whether a save on disk has all its files, at their full length. It reads no tensor."""
-    source = Source(run, save)
-    try:
-        places = _parse(source.metadata(), source.path).storage_data.values()
-        last = {place.relative_path: place for place in sorted(places, key=lambda p: p.offset)}
-        for name, place in last.items():
-            with _as_damage(source.path, name):
-                source.item(place)
-    except Vanished:
-        return False
-    except disk.CheckpointError as error:
-        log.warning("%s", error)
-        return False
-    return True
+from shmd_protos.errors import InvalidRequest
 
 
 class StepReader(dcp.StorageReader):
     """It checks all that a rank is to read as it plans, so that damage stops every rank in time."""
 
-    def __init__(self, run: Run, placement: Placement, found: list[Part], ranks: Ranks) -> None:
-        """Collective. `found` is what this node had in memory."""
-        self._run, self._placement, self._ranks = run, placement, ranks
-        self._parts = [part for part in found if Save.of(part) == placement.save]
-        self.path = run.folder.step(placement.save.step)
+    def __init__(self, step: OpenStep) -> None:
+        self._step, self._ranks, self.path = step, step.ranks, step.path
+        self.metadata = step.metadata[step.ranks.rank % len(step.metadata)]
         self._source: Source | None = None
-        holder = placement.holders.get(disk.METADATA, 0)
-        content = ranks.one(lambda: self._open({disk.METADATA}).metadata(), holder)
-        self.metadata = _parse(content, self.path)
         # Whether values other than tensors are known to be in the format of `torch.save`.
         self._strict = False
 
@@ -187,13 +67,10 @@ class StepReader(dcp.StorageReader):
 
     def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
         places = [self._place_of(item) for item in plan.items]
-        held = {name for name, rank in self._placement.holders.items() if rank == self._ranks.rank}
-        source = self._open(held | {place.relative_path for place in places})
-        if not all(map(source.in_memory, held)):
-            raise Vanished(f"{self.path} was dropped from memory while it was read")
+        source = self._step.open({place.relative_path for place in places})
         for item, place in zip(plan.items, places, strict=True):
             if not (source.in_memory(place.relative_path) or self._is_sent(source, place)):
-                with _as_damage(self.path, place.relative_path):
+                with as_damage(self.path, place.relative_path):
                     self._check(item, place, source.item(place))
         self._source = source
         return plan
@@ -212,7 +89,7 @@ class StepReader(dcp.StorageReader):
                 remote[item.storage_index].append(item)
             else:
                 local.append(item)
-        if self._placement.needs_sending:
+        if self._step.needs_sending:
             self._ranks.each(lambda: self._read_local(source, local, planner))
             self._exchange(source, remote, planner)
         else:
@@ -221,17 +98,15 @@ class StepReader(dcp.StorageReader):
         done.set_result(None)
         return done
 
-    def _open(self, names: set[str]) -> Source:
-        return Source(self._run, self._placement.save, (p for p in self._parts if p.file in names))
-
     def _place_of(self, item: ReadItem) -> Any:
         if (place := self.metadata.storage_data.get(item.storage_index)) is None:
             raise disk.damaged(self.path, f'no file has "{item.storage_index.fqn}"')
         return place
 
     def _is_sent(self, source: Source, place: Any) -> bool:
-        name, (_, holders, needs_sending) = place.relative_path, self._placement
-        return needs_sending and name in holders and not source.in_memory(name)
+        name = place.relative_path
+        elsewhere = self._step.holder_of(name) is not None and not source.in_memory(name)
+        return self._step.needs_sending and elsewhere
 
     def _shape_of(self, item: ReadItem) -> tuple[torch.dtype, torch.Size]:
         """Of the saved chunk."""
@@ -298,7 +173,7 @@ class StepReader(dcp.StorageReader):
         )
         for index in indexes:
             place = self.metadata.storage_data[index]
-            holder = self._placement.holders[place.relative_path]
+            holder = self._step.holder_of(place.relative_path) or 0
             content = ranks.one(lambda: bytes(source.item(place)), holder)  # noqa: B023
             try:
                 for item in wanted.get(index, ()):

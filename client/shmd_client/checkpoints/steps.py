@@ -11,13 +11,13 @@ from typing import Any, cast
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from shmd_client.checkpoints import loading, parts, saving
+from shmd_client.checkpoints import parts, saver, saving, source
 from shmd_client.checkpoints.disk import CheckpointError as CheckpointError
 from shmd_client.checkpoints.disk import Folder
 from shmd_client.checkpoints.loading import StepReader
 from shmd_client.checkpoints.ranks import Ranks
 from shmd_client.checkpoints.run import Inventory, Placement, Run, inventory_of
-from shmd_client.checkpoints.saving import Saver, parse_step
+from shmd_client.checkpoints.saver import Saver, parse_step
 from shmd_client.checkpoints.store import Store
 from shmd_client.client import Client
 from shmd_client.memory import arguments
@@ -95,7 +95,7 @@ class Checkpoints:
         with self._call() as ranks:
             group = ranks.group and weakref.ref(ranks.group)
             planner, self._planners = self._planners.get(group) or saving.Planner(), {}
-            saving.save(Saver(self._run, step, persist), state, planner, ranks)
+            saver.save(Saver(self._run, step, persist), state, planner, ranks)
             self._planners = {group: planner}
 
     @releasing_on_failure
@@ -112,7 +112,7 @@ class Checkpoints:
         with self._call() as ranks:
             attempt = functools.partial(self._load, state, ranks)
             for _ in range(_ATTEMPTS - 1):
-                with contextlib.suppress(loading.Vanished):
+                with contextlib.suppress(source.Vanished):
                     return cast("int | None", without_collection(attempt))
             return attempt()
 
@@ -125,7 +125,7 @@ class Checkpoints:
         def sound(inventories: list[Inventory]) -> list[list[int]]:
             in_memory = {save for inventory in inventories for _, save in inventory}
             saves = [placement.save for placement in self._run.survey(inventories)]
-            steps = [s.step for s in saves if s in in_memory or loading.is_sound(self._run, s)]
+            steps = [s.step for s in saves if s in in_memory or source.is_sound(self._run, s)]
             return [steps] * len(inventories)
 
         with self._call() as ranks:
@@ -155,7 +155,7 @@ class Checkpoints:
         """
         torch_private.let_any_group_save()
         with self._call():
-            return saving.StepWriter(Saver(self._run, parse_step(step), persist))
+            return saver.StepWriter(Saver(self._run, parse_step(step), persist))
 
     def reader(self, step: int) -> dcp.StorageReader:
         """For `dcp.load(state, storage_reader=...)`, which can load part of any whole step.
@@ -170,7 +170,7 @@ class Checkpoints:
                 newest = ", ".join(map(str, list(by_step)[-5:]))
                 others = f"Its newest are {newest}." if by_step else "It has none."
                 raise NotFound(f"{self.folder} has no whole step {step}. {others}")
-            return StepReader(self._run, by_step[step], found, ranks)
+            return StepReader(source.OpenStep(self._run, by_step[step], found, ranks))
 
     def __reduce__(self) -> tuple[Any, ...]:
         options: Any = {"history": self._history, "keep": self._keep, "group": self._group}
@@ -209,7 +209,7 @@ class Checkpoints:
         placements, found = self._survey(ranks, lambda: saving.check_state(state))
         if not (steps := [placement.save.step for placement in placements]):
             return None
-        StepReader(self._run, placements[-1], found, ranks).load(state)
+        StepReader(source.OpenStep(self._run, placements[-1], found, ranks)).load(state)
         if steps[-1] < max(steps) and not ranks.rank:
             text = "loaded step %d of %s, since it was saved after step %d"
             log.warning(text, steps[-1], self.folder, max(steps))

@@ -416,7 +416,7 @@ def test_the_guards_of_release_0_3_go_once_their_step_is_written_or_dropped(
 
 def test_the_writer_waits_for_the_end_of_a_save_unless_the_trainer_dies(rank, folder):
     def stall_at_the_end(me):
-        from shmd_client.checkpoints.saving import Saver
+        from shmd_client.checkpoints.saver import Saver
 
         Saver.trim = lambda saver: ((folder / "stalled").touch(), signal.pause())
         save(me, 2)

@@ -1,0 +1,163 @@
+"""Opens the files of a step, from this node's memory or from disk."""
+
+import contextlib
+import glob
+import logging
+import os
+import pickle
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+import torch.distributed.checkpoint as dcp
+
+from shmd_client.checkpoints import disk, store
+from shmd_client.checkpoints.disk import Save
+from shmd_client.checkpoints.parts import Part
+from shmd_client.checkpoints.ranks import Ranks
+from shmd_client.checkpoints.run import Placement, Run
+from shmd_client.memory.mapping import SegmentMapping
+from shmd_client.process import address_space
+from shmd_protos.errors import NotFound, ShmdError
+
+log = logging.getLogger("shmd")
+
+
+class Vanished(NotFound):
+    """Another job has dropped or replaced a step since it was chosen. Nothing was loaded."""
+
+
+class Source:
+    """The files of one save, as this rank can reach them."""
+
+    def __init__(self, run: Run, save: Save, wanted: Iterable[Part] = ()) -> None:
+        """Those of the `wanted` parts that are still in memory are read from there."""
+        self._folder, self._save, self.path = run.folder, save, run.folder.step(save.step)
+        opened = store.open_images(run.store.link, run.folder.path, wanted)
+        self._images = {part.file: (part, mapping) for part, mapping in opened.items()}
+        self._gaps: dict[str, dict[int, int]] = {}
+        self._files: dict[str, memoryview] = {}
+
+    def in_memory(self, name: str) -> bool:
+        return name in self._images
+
+    def content(self, name: str) -> memoryview:
+        if name in self._images:
+            part, mapping = self._images[name]
+            return mapping.whole().data[: part.nbytes]
+        if name not in self._files:
+            with self._open(name) as file:
+                empty = not os.fstat(file.fileno()).st_size
+                mapped = b"" if empty else address_space.map_file(file.fileno(), file.name)
+            ending = disk.ending(self._save.id)
+            if self._save.ranks and name != disk.METADATA and mapped[-len(ending) :] != ending:
+                raise disk.damaged(self.path, f"{name} is cut short, or is from another save")
+            self._files[name] = memoryview(mapped)
+        return self._files[name]
+
+    def metadata(self) -> list[bytes]:
+        """One, or one for each rank if `dcp.save` wrote the step with `use_collectives=False`."""
+        names = [disk.METADATA]
+        if not (self._save.ranks or os.path.exists(os.path.join(self.path, disk.METADATA))):
+            count = len(glob.glob(f"__*{disk.METADATA}", root_dir=self.path))
+            names = [f"__{rank}{disk.METADATA}" for rank in range(count)] or names
+        with as_damage(self.path, disk.METADATA):
+            return [bytes(self.content(name)) for name in names]
+
+    def item(self, place: Any) -> memoryview:
+        found = self.content(place.relative_path)[place.offset : place.offset + place.length]
+        if len(found) != place.length:
+            raise disk.damaged(self.path, f"{place.relative_path} is cut short")
+        return found
+
+    def values(self, place: Any) -> tuple[SegmentMapping, int] | None:
+        """Where a dense tensor's bytes are, if that is in memory."""
+        if (name := place.relative_path) not in self._images:
+            return None
+        part, mapping = self._images[name]
+        if name not in self._gaps:
+            self._gaps[name] = {row[0]: row[1] for row in part.table(mapping.whole().data)}
+        offset = self._gaps[name].get(place.offset)
+        return None if offset is None else (mapping, offset)
+
+    def _open(self, name: str) -> BinaryIO:
+        folder, save = self._folder, self._save
+        if save.ranks:
+            with contextlib.suppress(FileNotFoundError):
+                return open(os.path.join(folder.staging(save), name), "rb")
+        try:
+            return open(os.path.join(self.path, name), "rb")
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise disk.damaged(self.path, f"it has no file {name}") from None
+        finally:
+            # After opening, in case the step is being replaced.
+            if folder.save_of(save.step) != (save if save.ranks else None):
+                raise Vanished(f"{self.path} was dropped, deleted or replaced while it was read")
+
+
+@contextlib.contextmanager
+def as_damage(path: str, name: str) -> Iterator[None]:
+    """Parsers raise all kinds of things at bytes that make no sense."""
+    try:
+        with disk.explained(f"read {os.path.join(path, name)}"):
+            yield
+    except (ShmdError, MemoryError):
+        raise
+    except Exception as error:
+        raise disk.damaged(path, f"{name} cannot be read ({error!r:.200})") from error
+
+
+def _parse(content: bytes, path: str) -> dcp.Metadata:
+    disk.check_stamp(content, path)
+    with as_damage(path, disk.METADATA):
+        metadata = pickle.loads(content)
+        if not isinstance(metadata, dcp.Metadata) or not isinstance(metadata.storage_data, dict):
+            raise TypeError(f"it holds a {type(metadata).__name__}")
+    return metadata
+
+
+def is_sound(run: Run, save: Save) -> bool:
+    """Whether a save on disk has all its files, at their full length. It reads no tensor."""
+    source = Source(run, save)
+    try:
+        parsed = [_parse(content, source.path) for content in source.metadata()]
+        places = [place for metadata in parsed for place in metadata.storage_data.values()]
+        last = {place.relative_path: place for place in sorted(places, key=lambda p: p.offset)}
+        for name, place in last.items():
+            with as_damage(source.path, name):
+                source.item(place)
+    except Vanished:
+        return False
+    except disk.CheckpointError as error:
+        log.warning("%s", error)
+        return False
+    return True
+
+
+class OpenStep:
+    """A whole step, as this rank can reach it."""
+
+    def __init__(self, run: Run, placement: Placement, found: list[Part], ranks: Ranks) -> None:
+        """Collective. `found` is what this node had in memory."""
+        self._run, self._placement, self.ranks = run, placement, ranks
+        self._parts = [part for part in found if Save.of(part) == placement.save]
+        self.path = run.folder.step(placement.save.step)
+        # Whether some rank has to get a file from another node.
+        self.needs_sending = placement.needs_sending
+        holder = placement.holders.get(disk.METADATA, 0)
+        contents = ranks.one(lambda: self._open({disk.METADATA}).metadata(), holder)
+        self.metadata = [_parse(content, self.path) for content in contents]
+
+    def open(self, names: set[str]) -> Source:
+        """These files, and those that this rank may have to send."""
+        held = {name for name, rank in self._placement.holders.items() if rank == self.ranks.rank}
+        source = self._open(held | names)
+        if not all(map(source.in_memory, held)):
+            raise Vanished(f"{self.path} was dropped from memory while it was read")
+        return source
+
+    def holder_of(self, name: str) -> int | None:
+        """A rank whose node has the file in memory, if it is not on disk."""
+        return self._placement.holders.get(name)
+
+    def _open(self, names: set[str]) -> Source:
+        return Source(self._run, self._placement.save, (p for p in self._parts if p.file in names))
