@@ -23,6 +23,7 @@ _NAMES = {
     "PrivateMemoryWarning Queue Records SegmentInfo StaleWarning private_bytes",
     "cached_dataset": "CachedDataset",
     "checkpoints": "CheckpointError Checkpoints",
+    "random_state": "RandomState",
     "loader": "DataLoader loader_context",
     "spawn": "RankFailed spawn",
 }
@@ -30,6 +31,7 @@ _NAMES = {
 if TYPE_CHECKING:
     from shmd._core import *  # noqa: F403
     from shmd_client.cached_dataset import CachedDataset as CachedDataset
+    from shmd_client.checkpoints.random_state import RandomState as RandomState
     from shmd_client.checkpoints.steps import CheckpointError as CheckpointError
     from shmd_client.checkpoints.steps import Checkpoints as Checkpoints
     from shmd_client.loader.context import loader_context as loader_context
@@ -50,6 +52,8 @@ else:
                 from shmd_client import cached_dataset as module
             case "checkpoints":
                 from shmd_client.checkpoints import steps as module
+            case "random_state":
+                from shmd_client.checkpoints import random_state as module
             case "loader":
                 from shmd_client.loader import dataloader as module
             case "spawn":

@@ -40,6 +40,9 @@ STAGING = f"{BEST}, and `use_async_staging`, until the call returns"
 def rows() -> Iterator[Row]:
     for ranks in (1, 2):
         yield from large_rows(ranks)
+    times, _ = run(measure_replicated, 2, SIZE)
+    work = "Pause to save 1 GiB that 2 ranks both have"
+    yield within(work, times["save"], COPY, times[COPY], 2)
     times, _ = run(measure_small, 1, SMALL_LAYERS)
     work = f"Pause to save a model and AdamW of {8 * SMALL_LAYERS:,} small tensors"
     yield within(work, times["save"], COPY, times[COPY], None)
@@ -208,6 +211,30 @@ def measure_large(me: Any, folder: str, size: int) -> tuple[dict[str, list[float
                 check_load("dcp.load", lambda: dcp.load(state, checkpoint_id=contest.theirs))
             contest.delete(contest.theirs)
     return contest.samples, (pool, private)
+
+
+def measure_replicated(me: Any, folder: str, size: int) -> tuple[dict[str, list[float]], None]:
+    """Each rank has the whole state, as under DDP, and each copies all of it for the comparison."""
+    generator = torch.Generator().manual_seed(0)
+    tensors = [torch.rand(size // 4 // TENSORS, generator=generator) for _ in range(TENSORS)]
+    warm = [tensor.clone() for tensor in tensors]
+    contest = Contest(me, folder, {f"layer {n}": tensor for n, tensor in enumerate(tensors)})
+    contest.warm_up_ours()
+    contest.checkpoints.wait()
+    for turn in range(ROUNDS):
+        for tensor in tensors:
+            tensor.add_(1)
+        contest.save_ours(step := 10 + turn)
+        for _ in range(2):
+            contest.timed(COPY, lambda: copy_all(warm, tensors))
+        if turn < ROUNDS - 1:
+            contest.delete(f"{contest.ours}/step-{step}")
+    assert me.client.pools()[0].used < (HISTORY + 1.1) * size, "it was stored twice"
+    for tensor in tensors:
+        tensor.zero_()
+    contest.checkpoints.load(contest.state)
+    assert all(map(torch.equal, tensors, warm)), "load gave another state"
+    return contest.samples, None
 
 
 def measure_small(me: Any, folder: str, layers: int) -> tuple[dict[str, list[float]], None]:

@@ -5,20 +5,24 @@ copies each storage straight into its gap, and the writer fills in the checksums
 """
 
 import contextlib
+import copy
+import copyreg
 import functools
 import io
 import itertools
 import pickle
 import re
 import types
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import serialization
 
+from shmd_client.checkpoints import arrays
 from shmd_client.torch_glue import private as torch_private
 from shmd_client.torch_glue.tensors import tensor_over
-from shmd_protos.errors import ShmdError
+from shmd_protos.errors import InvalidRequest, ShmdError
 
 # A record's CRC-32 is in two places: after this signature, which follows its bytes, and in its
 # entry in the directory at the archive's end. The groups are that CRC and the storage's key.
@@ -36,13 +40,7 @@ class Archive(NamedTuple):
 
 def of_object(obj: object, comment: bytes = b"") -> tuple[Archive, list[Any], object]:
     """Also returns the storage for each gap, and what must be kept until those are copied."""
-    file: Any = _Frames()
-    job = types.SimpleNamespace(obj=obj)  # `torch.save` only passes it to `_Pickler.dump`
-    with contextlib.ExitStack() as job.undo:
-        job.undo.callback(serialization.set_crc32_options, serialization.get_crc32_options())
-        serialization.set_crc32_options(True)  # or only the gaps would get checksums
-        torch.save(job, file, types.SimpleNamespace(__name__="pickle", Pickler=_Pickler))
-    pickler = job.pickler
+    file, pickler = _save(obj, _Frames, 2, id)
     start, tail = file.frames[-1]
     tail[-2:] = len(comment).to_bytes(2, "little") + comment
     # With no gaps the pickle is in the tail too, and it may have another archive in it.
@@ -64,6 +62,36 @@ def of_dense(dtype: torch.dtype, shape: torch.Size) -> Archive:
     """That of any contiguous tensor on the CPU. An empty one has no gap."""
     storage = torch.UntypedStorage(shape.numel() * dtype.itemsize, device="cpu")  # never touched
     return of_object(tensor_over(storage, dtype, shape))[0]
+
+
+def to_bytes(
+    obj: object, protocol: int = 2, check: Callable[[object], object] = id
+) -> tuple[bytes, list[object], list[torch.UntypedStorage]]:
+    """A whole archive, and the objects and storages in it. `check` may refuse an object."""
+    file, pickler = _save(obj, io.BytesIO, protocol, check)
+    met = [found for _, found in pickler.memo.copy().values()]
+    return file.getvalue(), met, list(pickler.storages.values())
+
+
+def _save(obj: object, new_file: Any, protocol: int, check: Any) -> tuple[Any, Any]:
+    """torch reads storages only at the end, and a `__getstate__` may have filled one again by then.
+
+    If one has, a second attempt copies the tensors that the objects of its class give.
+    """
+    reusing: set[type] = set()
+    for _ in range(2):
+        # `torch.save` only passes it to `_Pickler.dump`.
+        job = types.SimpleNamespace(obj=obj, protocol=protocol, check=check, reusing=reusing)
+        file, job.skips = new_file(), new_file is _Frames
+        with contextlib.ExitStack() as job.undo:
+            job.undo.callback(serialization.set_crc32_options, serialization.get_crc32_options())
+            serialization.set_crc32_options(True)  # or only the gaps would get checksums
+            torch.save(job, file, _MODULE, protocol)
+        pickler = vars(job).pop("pickler")
+        reusing = {kind for kind, t, before in pickler.lent if arrays.checksum(t) != before}
+        if not reusing:
+            return file, pickler
+    raise InvalidRequest(f"pickling a {reusing.pop().__name__} changes tensors that it has given")
 
 
 class _Frames(io.RawIOBase):
@@ -97,9 +125,37 @@ class _Pickler(pickle.Pickler):
         self.storages[key] = storage
         return reference
 
+    def reducer_override(self: Any, obj: Any) -> Any:
+        self.job.check(obj)
+        kind = type(obj)
+        if not _has_own_hook(kind) or isinstance(obj, type) or kind in copyreg.dispatch_table:
+            return NotImplemented
+        if isinstance(reduced := obj.__reduce_ex__(self.job.protocol), str):
+            return reduced
+        leaves = list(arrays.leaves_of(reduced[1:3]))
+        tensors = [leaf for leaf in leaves if arrays.is_dense(leaf) and leaf.data_ptr()]
+        if kind not in self.job.reusing:
+            self.lent += [(kind, tensor, arrays.checksum(tensor)) for tensor in tensors]
+            return reduced
+        copies = {id(leaf): leaf for leaf in leaves if type(leaf) not in (tuple, list, dict)}
+        copies |= {id(tensor): tensor.detach().clone() for tensor in tensors}
+        return reduced[0], *copy.deepcopy(reduced[1:3], copies), *reduced[3:]
+
     def dump(self: Any, job: Any) -> None:
-        job.pickler, self.storages = self, dict[str, torch.UntypedStorage]()
+        job.pickler, self.job, self.storages = self, job, dict[str, torch.UntypedStorage]()
+        # Each tensor that an object's own hook has given, with that class and its checksum then.
+        self.lent = list[tuple[type, torch.Tensor, bytes]]()
         super().dump(job.obj)
         del type(self).torchs_id  # it holds the storages, and a class lasts until a collection
-        # Only now: under skip_data, torch refuses to pickle quantised and nested tensors.
-        job.undo.enter_context(serialization.skip_data())
+        if job.skips:
+            # Only now: under skip_data, torch refuses to pickle quantised and nested tensors.
+            job.undo.enter_context(serialization.skip_data())
+
+
+_MODULE = types.SimpleNamespace(__name__="pickle", Pickler=_Pickler)
+
+
+def _has_own_hook(kind: type) -> bool:
+    hooks = (getattr(kind, name, None) for name in ("__reduce__", "__reduce_ex__", "__getstate__"))
+    homes = (hook.__module__ for hook in hooks if isinstance(hook, types.FunctionType))
+    return any(str(home).partition(".")[0] not in ("torch", "numpy") for home in homes)

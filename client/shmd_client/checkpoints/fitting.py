@@ -1,289 +1,304 @@
-"""Fits a live state to a saved one.
+"""Builds a state again as it was saved, and hands it to the program.
 
-dcp loads only the keys that a state already has, and turns keys into strings. A new optimizer has
-no moments yet, so dcp would leave it without any, and say nothing. We therefore store each rank's
-outline, which is its state with None for every leaf, and rebuild from that. The one other leaf is
-the number of "params" in each of an optimizer's groups.
+`Fit` first matches the live state with the outlines, which tells what is to be read. `build` makes
+each entry's value, as `torch.load` would have. Up to there nothing of the program's has changed.
+`apply` then fills what is bare, and calls each object's `load_state_dict`.
 """
 
-import contextlib
-import pickle
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple
+import collections
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 
-from shmd_protos.errors import Mismatch
+from shmd_client.checkpoints import arrays, filling, flattening, outline, owners
+from shmd_client.checkpoints.arrays import Overlap
+from shmd_client.checkpoints.filling import Filler, item_of
+from shmd_client.checkpoints.outline import Node, Outline, Unfit
+from shmd_client.checkpoints.owners import Owner
+from shmd_client.checkpoints.random_state import RandomState
+from shmd_client.checkpoints.targets import Leaf, Place, Targets
 
-# An attribute of the metadata. It has only built-in types, so dcp opens it without shmd.
-_OUTLINES = "shmd_outlines"
-# In an outline, a key of any other type is a tuple of this, its text and its pickle.
-_PICKLED = "shmd_pickled_key"
-
-Path = tuple[Any, ...]
-# Gives a value once its leaves have been loaded. Until it is called, no container is changed.
-Finish = Callable[[], Any]
-
-
-def is_stateful(value: object) -> bool:
-    """As `isinstance(value, Stateful)`, which takes longer than to copy a small tensor."""
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
-def _has_stateful(value: object) -> bool:
-    if is_stateful(type(value)):  # a config may hold a class, or answer to any attribute
-        return True
-    if isinstance(value, (list, tuple)):
-        return any(map(_has_stateful, value))
-    return isinstance(value, Mapping) and any(map(_has_stateful, value.values()))
-
-
-def resolved(state: dict[str, Any]) -> dict[str, Any]:
-    """With each object's `state_dict()` in its place.
-
-    dcp does that only at the top. It would pickle a list of optimizers, and load copies that the
-    program does not use.
-    """
-
-    def inner(value: Any) -> Any:
-        if not _has_stateful(value):
-            return value
-        if is_stateful(type(value)):
-            return value.state_dict()
-        if isinstance(value, Mapping):
-            return {key: inner(item) for key, item in value.items()}
-        return list(map(inner, value))
-
-    return {k: v.state_dict() if is_stateful(v) else inner(v) for k, v in state.items()}
-
-
-def outline_of(value: object, name: object = None) -> Any:
-    if isinstance(value, torch.Tensor):
-        return None
-    if isinstance(value, Mapping):
-        return {_plain(key): outline_of(inner, key) for key, inner in value.items()}
-    if isinstance(value, list) and _is_taken_apart(value):
-        return [outline_of(inner) for inner in value]
-    return len(value) if isinstance(value, list) and name == "params" else None
-
-
-def _is_taken_apart(value: object) -> bool:
-    """By dcp, which pickles any other list whole."""
-    if isinstance(value, list):
-        return any(map(_is_taken_apart, value))
-    return isinstance(value, (Mapping, torch.Tensor))
-
-
-def _plain(key: object) -> object:
-    if type(key) is tuple and all(_plain(inner) is inner for inner in key):
-        return key
-    if type(key) in (str, int, float, bool, bytes, type(None)):
-        return key
-    with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
-        return _PICKLED, str(key), pickle.dumps(key)
-    return str(key)
-
-
-def _is_pickled(key: object) -> bool:
-    return type(key) is tuple and key[:1] == (_PICKLED,)
-
-
-def _text_of(key: Any) -> str:
-    return str(key[1] if _is_pickled(key) else key)
-
-
-def _original(key: Any) -> object:
-    return pickle.loads(key[2]) if _is_pickled(key) else key
-
-
-def store_outlines(metadata: dcp.Metadata, outlines: Sequence[Any]) -> None:
-    """Equal ones become one object, which pickle stores once."""
-    setattr(metadata, _OUTLINES, [outlines[0] if one == outlines[0] else one for one in outlines])
-
-
-class _OfSomeRanks(NamedTuple):
-    """The outline under a key that not all ranks had. Only a state that has the key gets it."""
-
-    outline: Any
-
-
-def _merged(outlines: Sequence[Any]) -> Any:
-    if not all(isinstance(outline, dict) for outline in outlines):
-        return outlines[0]
-    by_key: dict[Any, list[Any]] = {}
-    for outline in outlines:
-        for key, inner in outline.items():
-            by_key.setdefault(key, []).append(inner)
-    return {
-        key: _merged(found) if len(found) == len(outlines) else _OfSomeRanks(_merged(found))
-        for key, found in by_key.items()
-    }
-
-
-def _from_paths(metadata: dcp.Metadata) -> Any:
-    """For a checkpoint that has no outlines, from the paths that dcp keeps."""
-    root: dict[Any, Any] = {}
-    for path in (metadata.planner_data or {}).values():
-        level = root
-        for key in path[:-1]:
-            level = level.setdefault(key, {})
-        level[path[-1]] = None
-
-    def restored(level: dict[Any, Any] | None, name: object) -> Any:
-        if level and all(isinstance(key, int) for key in level):
-            return [restored(level.get(index), index) for index in range(max(level) + 1)]
-        # An optimizer numbers its parameters.
-        numbered = level and name == "state" and all(key.isdecimal() for key in level)
-        return level and {int(k) if numbered else k: restored(v, k) for k, v in level.items()}
-
-    return restored(root, None)
+# A node, as each of the saved ranks that count had it. The first is the one that is loaded.
+_Found = list[tuple[Outline, Node]]
+_Build = Callable[[], Any]
+# Reads into tensors, by their names in dcp.
+Read = Callable[[dict[str, Any]], object]
 
 
 class Fit:
-    """`leaves` is the flat state for dcp to load, after which `apply` puts it in place."""
+    """It raises `Unfit`."""
 
     def __init__(
         self, state: dict[str, Any], metadata: dcp.Metadata, rank: int, ranks: int, what: str
     ) -> None:
-        self.leaves: dict[str, Any] = {}
-        self._state, self._saved, self._what = state, metadata.state_dict_metadata, what
-        outlines = getattr(metadata, _OUTLINES, None)
-        # With no outlines, we cannot tell this rank's keys from those of another pipeline stage.
-        self._exact = bool(outlines)
-        if outlines:
-            outline = outlines[rank] if len(outlines) == ranks else _merged(outlines)
+        self._state, self._rank, self._ranks = state, rank, ranks
+        self._outlines = outline.Outlines(metadata, what)
+        self._exact = self._outlines.format == outline.FORMAT
+        self._same_ranks = self._outlines.ranks == ranks
+        # A step of `dcp.save` does not say which rank had which key.
+        files = {place.relative_path for place in metadata.storage_data.values()}
+        self._anybodys = not self._outlines.format and len(files) > 1
+        # The values to unpickle, by their names in dcp.
+        self.pickles: dict[str, Any] = {}
+        self._leaves: list[Leaf] = []
+        self._owners: list[Owner] = []
+        self._checks: list[_Build] = []
+        # What has been built, by saved rank and number.
+        self._built: dict[tuple[int, int], Any] = {}
+        self._bare_arrays = arrays.arrays_in(list(state.values()))
+        self._builds = {key: self._entry(key) for key in state}
+        saved = metadata.state_dict_metadata
+        self._targets = Targets(self._leaves, saved, rank, ranks, self._same_ranks)
+
+    @property
+    def targets(self) -> list[dict[str, Any]]:
+        """Each argument that `build` and `apply` will give to `read`."""
+        return [self._targets.new, self._targets.bare, *(owner.targets for owner in self._owners)]
+
+    def build(self, read: Read, unpickle: Callable[[str], Any]) -> None:
+        self.pickles = {name: unpickle(name) for name in self.pickles}
+        read(self._targets.new)
+        for check in self._checks:
+            check()
+        self._values = {key: build() for key, build in self._builds.items()}
+        self._states = [owner.build() for owner in self._owners]
+        for owner, state in zip(self._owners, self._states, strict=True):
+            self._check_groups(owner, state)
+
+    def apply(self, read: Read) -> None:
+        filler = Filler(self._targets.tangled, self._exact)
+        for leaf in self._leaves:
+            if overlap := leaf.outline.overlaps.get(leaf.node.name):
+                region = overlap[0] * self._outlines.ranks + leaf.outline.rank
+                filler.origins[id(leaf.value)] = Overlap(region, *overlap[1:])
+        for leaf in self._leaves if self._targets.tangled else ():
+            if leaf.place.owner:  # what an object loads into is the object's
+                pairs = arrays.arrays_in(leaf.place.live), arrays.arrays_in(leaf.value)
+                for live, value in zip(*pairs, strict=False):
+                    filler.claim(live, value, anyway=True)
+        read(self._targets.bare)
+        filled = {key: filler.fill(self._state[key], value) for key, value in self._values.items()}
+        entangled = any(leaf.outline.joint for leaf in self._leaves)
+        for key, value in filled.items():
+            self._state[key] = filler.relinked(value, entangled)
+        for owner, state in zip(self._owners, self._states, strict=True):
+            read(owner.targets)
+            state = filler.relinked(state, entangled)
+            if not self._exact and owner.template is not owner.tensors:
+                state = filling.retyped(owner.template, state)
+            owner.live.load_state_dict(state)
+
+    # Matching.
+
+    def _entry(self, key: Any) -> _Build:
+        place, outlines = Place(self._state, "").at(key), self._outlines
+        own = [self._rank] if self._same_ranks else []
+        for ranks in (own, range(outlines.ranks)):  # a rank may load a key that only others had
+            roots = [(one, one.root) for one in map(outlines.of, ranks)]
+            if found := self._children(roots, self._state).get(key):
+                break
         else:
-            outline = _from_paths(metadata)
-        # The object whose `state_dict()` is being fitted. Paths then start with its whole name.
-        self._owner: Any = None
-        self._finishes = {}
-        for key, value in state.items():
-            fit = self._fit_object if is_stateful(value) else self._fit
-            self._finishes[key] = fit(value, outline.get(_plain(key)), (key,))
+            if self._rank >= outlines.ranks and self._exact and _is_generator(place):
+                return lambda: place.live
+            if outlines.format or not isinstance(place.live, dict) or place.live:
+                raise Unfit(f'it has no "{place.name}"')
+            return dict  # dcp keeps no trace of an empty one
+        stateful = outline.is_stateful_entry(place.live)
+        return self._object(found, place) if stateful else self._match(found, place)
 
-    def apply(self) -> None:
-        for key, finish in self._finishes.items():
-            self._state[key] = finish()
+    def _match(self, found: _Found, place: Place) -> _Build:
+        if not place.owner and outline.is_stateful(place.live):
+            if found[0][1].kind == "pickled":
+                why = "was pickled whole, so cannot be loaded in place"
+                raise Unfit(f'its "{place.name}" {why}')
+            return self._object(found, place)
+        found = _unwrapped(found)
+        first, node = found[0]
+        if any(other.kind != node.kind for _, other in found):
+            raise self._differed(place)
+        if first.joint and node.number in first.entangled:
+            self.pickles[_stored(first, first.joint)] = None
+        objects = not place.owner and flattening.holds_objects(place.live)
+        if objects and (node.name or isinstance(place.live, Mapping) != (node.kind == "dict")):
+            raise Unfit(f'its "{place.name}" has no state for the objects there')
+        if node.name:
+            return self._leaf(found, place)
+        children = self._children(found, place.live)
+        if node.kind == "dict":
+            children = self._wanted(children, found, place)
+        elif any(len(other.children) != len(children) for _, other in found):
+            raise self._differed(place)
+        elif objects and len(children) != len(place.live):
+            raise Unfit(f'it has {len(children)} of "{place.name}", not {len(place.live)}')
+        builds = {key: self._match(inner, place.at(key)) for key, inner in children.items()}
 
-    def _fit_object(self, live: Any, outline: Any, path: Path) -> Finish:
-        self._owner = live
-        finish = self._fit(live.state_dict(), outline, (".".join(map(str, path)),))
-        self._owner = None
+        def build() -> Any:
+            items = {key: build() for key, build in builds.items()}
+            if node.kind == "list" and objects and not self._exact:
+                return getattr(place.live, "_make", type(place.live))(items.values())
+            return self._container(found, items, place)
 
-        def load() -> Any:
-            live.load_state_dict(finish())
-            return live
+        return lambda: self._once(first, node, build)
 
-        return load
+    def _children(self, found: _Found, live: Any) -> dict[Any, _Found]:
+        # Earlier formats have only the text of some keys.
+        by_text = {str(k): k for k in live} if isinstance(live, Mapping) and not self._exact else {}
+        children = collections.defaultdict(list)
+        for one, node in found:
+            for key, child in node.items().items():
+                children[by_text.get(str(key), key) if by_text else key].append((one, child))
+        return dict(children)
 
-    def _fit(self, live: Any, outline: Any, path: Path) -> Finish:
-        name = ".".join(map(str, path))
-        if isinstance(outline, _OfSomeRanks):
-            outline = outline.outline
-        if isinstance(self._owner, torch.optim.Optimizer) and path[1:2] == ("param_groups",):
-            count = len(outline) if len(path) == 2 and isinstance(outline, list) else outline
-            if isinstance(count, int) and isinstance(live, list) and count != len(live):
-                raise self._mismatch(f'it has {count} of "{name}", not {len(live)}')
-        if self._owner is None and _has_stateful(live):
-            if name in self._saved:
-                raise self._mismatch(
-                    f'its "{name}" was pickled whole, so cannot be loaded in place'
-                )
-            if is_stateful(type(live)):
-                return self._fit_object(live, outline, path)
-            if isinstance(outline, list) and len(outline) != len(live):
-                raise self._mismatch(f'it has {len(outline)} of "{name}", not {len(live)}')
-            if isinstance(live, tuple):
-                items_of = self._fit(list(live), outline, path)
-                return lambda: getattr(live, "_make", tuple)(items_of())
-        if name in self._saved and not isinstance(outline, (dict, list)):
-            self.leaves[name] = self._leaf(live, name, path)
-            return lambda: self.leaves[name]
-        if isinstance(outline, list):
-            items = live if isinstance(live, list) else []
-            finishes = [
-                self._fit(items[index] if index < len(items) else None, inner, (*path, index))
-                for index, inner in enumerate(outline)
-            ]
-            return lambda: _refilled(items, [finish() for finish in finishes])
-        if isinstance(outline, dict) or isinstance(live, Mapping):
-            return self._fit_mapping(live if isinstance(live, Mapping) else {}, outline, path)
-        if isinstance(live, list) and live and _is_taken_apart(live):
-            return self._fit(live, [None] * len(live), path)
-        raise self._mismatch(f'it has no "{name}"')
+    def _wanted(self, saved: dict[Any, _Found], found: _Found, place: Place) -> dict[Any, _Found]:
+        """Those of a dict's saved keys that this rank gets."""
+        live = place.live if isinstance(place.live, Mapping) else {}
+        of_module, by_dcp = place.in_module and not place.path, not self._outlines.format
+        # A key that only some ranks had, as in a pipeline, goes to a rank that asks for it.
+        optional = {key for key, inner in saved.items() if len(inner) < len(found)}
+        had_some = any(one.rank == self._rank for key in optional for one, _ in saved[key])
+        if had_some and not (of_module or any(key in live for key in optional)):
+            raise self._differed(place)
+        of_optimizer = bool(place.owner and place.owner.groups)
+        if live and by_dcp and (self._anybodys or of_module) and not of_optimizer:
+            optional = set(saved)
+        # Like an entry at the top, an object may be left out.
+        optional |= {key for key, inner in saved.items() if live and inner[0][1].kind == "object"}
+        wanted = {key: inner for key, inner in saved.items() if key in live or key not in optional}
+        for key in wanted if of_module else ():
+            if key not in live and place.at(key).is_only_copied:
+                raise Unfit(f'it has "{place.at(key).name}", which this module lacks')
+        for inner in [place.at(key) for key in live if key not in wanted]:
+            if inner.is_only_copied or (not place.owner and flattening.holds_objects(inner.live)):
+                raise Unfit(f'it has no "{inner.name}"')
+            # dcp keeps no trace of an empty dict. A parameter with no state has no dict at all.
+            if by_dcp and isinstance(inner.live, Mapping) and not (of_optimizer and place.path):
+                wanted[inner.path[-1]] = [(found[0][0], Node("dict"))]
+        return wanted
 
-    def _fit_mapping(self, live: Mapping[Any, Any], outline: Any, path: Path) -> Finish:
-        saved = {_text_of(key): key for key in outline or ()}
-        keys = {str(key): key for key in live}
-        if isinstance(self._owner, torch.optim.Optimizer) and path[1:] == ("state",):
-            # A parameter that had not been stepped has no state, whatever it has now.
-            keys = {text: key for text, key in keys.items() if text in saved}
-        extra = [
-            text
-            for text, key in saved.items()
-            if text not in keys and not isinstance(outline[key], _OfSomeRanks)
-        ]
-        if isinstance(self._owner, torch.nn.Module) and len(path) == 1:
-            if extra and self._exact:
-                raise self._mismatch(f'it has "{path[0]}.{extra[0]}", which this module lacks')
-        elif not keys or (self._exact and self._owner is not None):
-            keys |= {text: _original(saved[text]) for text in extra}
-        finishes = {
-            key: self._fit(
-                live.get(key), outline[saved[text]] if text in saved else None, (*path, key)
-            )
-            for text, key in keys.items()
-        }
-        target = live if isinstance(live, MutableMapping) else {}
-        return lambda: _refilled(target, {key: finish() for key, finish in finishes.items()})
+    def _object(self, found: _Found, place: Place) -> _Build:
+        found, owner = _unwrapped(found), Owner(place.live, place.name)
+        self._owners.append(owner)
+        if self._must_ask(owner, found):
+            owner.template = owner.live.state_dict()
+        owner.build = self._match(found, Place(owner.template, place.name, owner))
+        return lambda: owner.live
 
-    def _leaf(self, live: Any, name: str, path: Path) -> Any:
-        saved = self._saved[name]
-        if not isinstance(saved, dcp.TensorStorageMetadata):
-            if isinstance(live, torch.Tensor) and isinstance(self._owner, torch.nn.Module):
-                raise self._mismatch(f'its "{name}" is no tensor')
-            return None
-        if isinstance(live, torch.Tensor):
-            if torch.nn.parameter.is_lazy(live):
-                raise self._mismatch(f'"{name}" has no shape yet: run the lazy module once')
-            if live.size() != saved.size:
-                shapes = f"{list(saved.size)}, not {list(live.size())}"
-                raise self._mismatch(f'its "{name}" has shape {shapes}')
-            return live
-        parameter = self._parameter_of(path)
-        if parameter is not None and parameter.size() == saved.size and path[-1] != "step":
-            return torch.empty_like(parameter, dtype=saved.properties.dtype)  # sharded as it is
-        if len(saved.chunks) > 1:
-            raise self._mismatch(
-                f'its "{name}" is sharded, and this state has no tensor there to say how. Give the '
-                "optimizer itself, or use torch.distributed.checkpoint.state_dict.get_state_dict"
-            )
-        return torch.empty(saved.size, dtype=saved.properties.dtype, device="cpu")
+    def _must_ask(self, owner: Owner, found: _Found) -> bool:
+        """Whether its `state_dict()` is needed. Asking a loader starts it, and others may raise."""
+        live, leaves = owner.live, list(found[0][1].leaves())
+        is_loader = isinstance(live, Iterable) and not isinstance(live, torch.nn.Module)
+        if not self._exact and not (self._outlines.format and is_loader):
+            return True  # for the classes of its dicts and of their keys
+        if owner.groups is not None:
+            return False
+        if isinstance(live, RandomState) or any(leaf.kind == "sharded" for leaf in leaves):
+            return True
+        names = {leaf.name for leaf in leaves}
+        if any({leaf.name for leaf in node.leaves()} != names for _, node in found[1:]):
+            return True  # for which ranks' keys are its own
+        if any(leaf.kind == "dense" for leaf in leaves) and any(map(arrays.is_sharded, owner.held)):
+            return True
+        # Whether it loads into memory that a bare entry has too.
+        count = len(self._bare_arrays)
+        if not count or isinstance(live, torch.optim.Optimizer):
+            return False
+        shared = arrays.overlaps_among(self._bare_arrays + owner.held)
+        return any(index >= count > overlap.region for index, overlap in shared.items())
 
-    def _parameter_of(self, path: Path) -> torch.Tensor | None:
-        if not (isinstance(self._owner, torch.optim.Optimizer) and len(path) > 3):
-            return None
-        if path[1] == "state" and isinstance(index := path[2], int):
-            for group in self._owner.param_groups:
-                if index < len(group["params"]):
-                    parameter: torch.Tensor = group["params"][index]
-                    return parameter
-                index -= len(group["params"])
-            raise self._mismatch(f'its "{path[0]}" has more parameters than this optimizer')
-        return None
+    def _leaf(self, found: _Found, place: Place) -> _Build:
+        names = list(dict.fromkeys(_stored(one, node.name) for one, node in found))
+        first, node = found[0]
+        is_new = self._exact and self._rank >= self._outlines.ranks
+        if _is_generator(place) and (len(names) > 1 or (is_new and self._outlines.ranks == 1)):
+            if not (own := [pair for pair in found if pair[0].rank == self._rank]):
+                return lambda: place.live
+            first, node = own[0]
+        elif len(names) > 1 and node.kind == "pickled":
+            self.pickles |= dict.fromkeys(names)
+            self._checks.append(lambda: self._check_equal(map(self.pickles.get, names), place))
+        elif len(names) > 1 and not owners.is_buffer(place.owner, place.path, place.live):
+            raise self._differed(place)
+        self._leaves.append(leaf := Leaf(place, first, node, _stored(first, node.name)))
+        if node.kind == "pickled":
+            self.pickles[leaf.stored] = None
 
-    def _mismatch(self, why: str) -> Mismatch:
-        return Mismatch(f"{self._what} does not fit this state: {why}. Nothing was loaded.")
+        def build() -> Any:
+            if node.kind == "pickled":
+                leaf.value = self._once(first, node, lambda: self.pickles[leaf.stored])
+            elif leaf.stored in self._targets.new and not arrays.is_sharded(leaf.value):
+                leaf.value = self._once(first, node, lambda: leaf.value)
+            return leaf.value
+
+        return build
+
+    # Building.
+
+    def _once(self, one: Outline, node: Node, build: _Build) -> Any:
+        """What was one object when it was saved is one again."""
+        if node.number < 0:
+            return build()
+        if node.number in one.entangled and _stored(one, one.joint) in self.pickles:
+            return self.pickles[_stored(one, one.joint)][node.number]
+        if (key := (one.rank, node.number)) not in self._built:
+            self._built[key] = build()
+        return self._built[key]
+
+    def _container(self, found: _Found, items: dict[Any, Any], place: Place) -> Any:
+        node, values = found[0][1], list(items.values())
+        if not node.detail:
+            return items if node.kind == "dict" else values
+        shells = [flattening.loads(d, _nothing) for d in {n.detail for _, n in found[1:]} if d]
+        if len(items) == len(node.children) and all(n.keys == node.keys for _, n in found):
+            if shells:
+                self._check_equal([flattening.loads(node.detail, _nothing), *shells], place)
+            return flattening.loads(node.detail, values.__getitem__)
+        container = flattening.loads(node.detail, _nothing)
+        for shell in shells:  # a module's state has the versions of its submodules there
+            getattr(container, "_metadata", {}).update(getattr(shell, "_metadata", {}))
+        return filling.retyped(container, items, deep=False)
+
+    def _check_equal(self, values: Iterable[Any], place: Place) -> None:
+        first, *others = values
+        if not all(filling.are_equal(first, other) for other in others):
+            raise self._differed(place)
+
+    def _check_groups(self, owner: Owner, state: Any) -> None:
+        """An optimizer would find this out itself, but only after the model has been loaded."""
+        saved, live = item_of(state, "param_groups"), owner.groups
+        usual = live and type(owner.live).load_state_dict is torch.optim.Optimizer.load_state_dict
+        if not (live and usual and saved) or owner.live._optimizer_load_state_dict_pre_hooks:
+            return
+        counts = [("", len(saved), len(live))]
+        for index, (group, parameters) in enumerate(zip(saved, live, strict=False)):
+            counts.append((f".{index}.params", len(group["params"]), len(parameters)))
+        for name, had, has in counts:
+            if had != has:
+                raise Unfit(f'it has {had} of "{owner.name}.param_groups{name}", not {has}')
+
+    def _differed(self, place: Place) -> Unfit:
+        return Unfit(
+            f'"{place.name}" differed between the {self._outlines.ranks} ranks that saved it, and '
+            f"rank {self._rank} of {self._ranks} has none of its own. Leave that entry out"
+        )
 
 
-def _refilled(container: Any, content: Any) -> Any:
-    """In place, since the caller may have other references to it."""
-    if isinstance(container, list):
-        container[:] = content
-        return container
-    for key in container.keys() - content.keys():
-        del container[key]
-    for key, value in content.items():
-        container[key] = value
-    return container
+def _stored(one: Outline, name: str) -> str:
+    return one.renamed.get(name, name)
+
+
+def _unwrapped(found: _Found) -> _Found:
+    return [(one, Node(*n.children[0]) if n.kind == "object" else n) for one, n in found]
+
+
+def _nothing(place: int) -> None:
+    return None
+
+
+def _is_generator(place: Place) -> bool:
+    if place.owner:
+        return isinstance(place.owner.live, RandomState) and place.live is not None
+    several = isinstance(place.live, (list, tuple)) and place.live
+    kinds = *filling.GENERATORS, RandomState
+    return all(isinstance(one, kinds) for one in several or [place.live])

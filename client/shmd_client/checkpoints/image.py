@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from shmd_client.checkpoints import archive
+from shmd_client.checkpoints.arrays import is_dense
 from shmd_client.checkpoints.parts import ROW
 from shmd_client.memory import copying
 from shmd_client.memory.cuda import pinning
@@ -39,8 +40,7 @@ class Image:
         if is_dense(tensor):
             return self._add(archive.of_dense(tensor.dtype, tensor.shape), [tensor])
         # Not with gaps: a reader takes an item that has a row in the table for a dense tensor.
-        torch.save(tensor.detach().cpu(), buffer := io.BytesIO())
-        return self.add_bytes(buffer.getvalue())
+        return self.add_bytes(archive.to_bytes(tensor.detach().cpu())[0])
 
     def add_object(self, obj: object, comment: bytes = b"") -> tuple[int, int]:
         """As `torch.save`. `comment` is the zip archive's, with which it ends."""
@@ -83,14 +83,6 @@ class Image:
         finally:
             for gpu in gpus:
                 torch.cuda.synchronize(gpu)
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
-        and not (tensor.is_quantized or tensor.is_nested)
-    )
 
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:

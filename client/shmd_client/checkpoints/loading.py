@@ -4,7 +4,6 @@ import contextlib
 import io
 import os
 import zipfile
-from collections import defaultdict
 from typing import Any
 
 import torch
@@ -16,11 +15,14 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.tensor import DTensor
 from torch.futures import Future
 
-from shmd_client.checkpoints import disk, image
+from shmd_client.checkpoints import arrays, disk, image, outline
 from shmd_client.checkpoints.fitting import Fit
+from shmd_client.checkpoints.outline import Unfit
 from shmd_client.checkpoints.source import OpenStep, Source, as_damage
 from shmd_client.memory import copying
-from shmd_protos.errors import InvalidRequest
+from shmd_protos.errors import InvalidRequest, Mismatch
+
+_MAX_GPUS = 32
 
 
 class StepReader(dcp.StorageReader):
@@ -30,8 +32,8 @@ class StepReader(dcp.StorageReader):
         self._step, self._ranks, self.path = step, step.ranks, step.path
         self.metadata = step.metadata[step.ranks.rank % len(step.metadata)]
         self._source: Source | None = None
-        # Whether values other than tensors are known to be in the format of `torch.save`.
-        self._strict = False
+        # What other nodes have sent, by its file and offset.
+        self._received: dict[tuple[str, int], bytes] = {}
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id:
@@ -50,53 +52,80 @@ class StepReader(dcp.StorageReader):
         pass
 
     def load(self, state: dict[str, Any]) -> None:
-        """As `dcp.load`, but no plan goes to rank 0 and back, since that would change none."""
-        ranks, planner, self._strict = self._ranks, Planner(), True
+        """Collective. No rank changes anything until all have checked what they will read."""
+        ranks, plans = self._ranks, dict[int, tuple[list[ReadItem], Planner]]()
 
-        def prepare() -> tuple[Fit, dcp.LoadPlan]:
+        def prepare() -> tuple[Fit, list[ReadItem]]:
+            if (count := len(self._step.metadata)) not in (1, ranks.size):
+                raise Unfit(
+                    f"{count} ranks saved it with use_collectives=False, so it takes {count}"
+                )
             fit = Fit(state, self.metadata, ranks.rank, ranks.size, self.path)
-            planner.set_up_planner(fit.leaves, self.metadata)
-            return fit, self.prepare_local_plan(planner.create_local_plan())
+            items = list(map(self._whole, fit.pickles))
+            for targets in fit.targets:
+                (planner := Planner()).set_up_planner(targets, self.metadata)
+                plans[id(targets)] = planner.create_local_plan().items, planner
+                items += plans[id(targets)][0]
+            self._open(items, True)
+            return fit, items
+
+        def read(targets: dict[str, Any]) -> None:
+            self._read(*plans[id(targets)])
 
         try:
-            fit, plan = ranks.each(prepare)
-            ranks.each(lambda: self.read_data(plan, planner))
+            fit, items = ranks.each(prepare)
+            self._exchange(items)
+            ranks.each(lambda: fit.build(read, self._unpickle))
+            ranks.each(lambda: fit.apply(read))
+        except Unfit as why:
+            text = f"{self.path} does not fit this state: {why}. Nothing was loaded."
+            raise Mismatch(text) from None
         finally:
-            self._source = None
-        ranks.each(fit.apply)
+            self._source, self._received = None, {}
 
     def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
-        places = [self._place_of(item) for item in plan.items]
-        source = self._step.open({place.relative_path for place in places})
-        for item, place in zip(plan.items, places, strict=True):
-            if not (source.in_memory(place.relative_path) or self._is_sent(source, place)):
-                with as_damage(self.path, place.relative_path):
-                    self._check(item, place, source.item(place))
-        self._source = source
+        self._open(plan.items, False)
         return plan
 
     def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
         return plans
 
-    @torch.no_grad()
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
-        source, self._source = self._source, None
-        assert source
-        local, remote = [], defaultdict(list)
-        # Other values first: if one cannot be unpickled, no tensor has been changed yet.
-        for item in sorted(plan.items, key=lambda item: item.type != LoadItemType.BYTE_IO):
-            if self._is_sent(source, self._place_of(item)):
-                remote[item.storage_index].append(item)
-            else:
-                local.append(item)
-        if self._step.needs_sending:
-            self._ranks.each(lambda: self._read_local(source, local, planner))
-            self._exchange(source, remote, planner)
-        else:
-            self._read_local(source, local, planner)
+        try:
+            self._exchange(plan.items)
+            # Other values first: if one cannot be unpickled, no tensor has been changed yet.
+            self._read(sorted(plan.items, key=lambda i: i.type != LoadItemType.BYTE_IO), planner)
+        finally:
+            self._source, self._received = None, {}
         done: Future[None] = Future()
         done.set_result(None)
         return done
+
+    def _open(self, items: list[ReadItem], all_are_archives: bool) -> None:
+        """A planner of the user's may store values other than tensors in any way."""
+        places = list(map(self._place_of, items))
+        source = self._step.open({place.relative_path for place in places})
+        for item, place in zip(items, places, strict=True):
+            if not (source.in_memory(place.relative_path) or self._is_sent(source, place)):
+                with as_damage(self.path, place.relative_path):
+                    self._check(item, place, source, all_are_archives)
+        self._source = source
+
+    def _whole(self, name: str) -> ReadItem:
+        """For a value that is unpickled, which a sparse or quantised tensor is too."""
+        chunks = getattr(self.metadata.state_dict_metadata[name], "chunks", None)
+        index, none = MetadataIndex(name, chunks[0].offsets if chunks else None), torch.Size()
+        return ReadItem(LoadItemType.BYTE_IO, index, none, index, none, none)
+
+    def _unpickle(self, name: str) -> Any:
+        window: Any = image.Window(self._content(self._place_of(self._whole(name))))
+        absent = {f"cuda:{index}": "cpu" for index in range(torch.cuda.device_count(), _MAX_GPUS)}
+        return torch.load(window, absent, weights_only=False)
+
+    def _content(self, place: Any) -> memoryview:
+        assert self._source
+        received = self._received.get((place.relative_path, place.offset))
+        return self._source.item(place) if received is None else memoryview(received)
 
     def _place_of(self, item: ReadItem) -> Any:
         if (place := self.metadata.storage_data.get(item.storage_index)) is None:
@@ -115,44 +144,48 @@ class StepReader(dcp.StorageReader):
         assert isinstance(saved, dcp.TensorStorageMetadata) and index.index is not None
         return saved.properties.dtype, saved.chunks[index.index].sizes
 
-    def _check(self, item: ReadItem, place: Any, content: memoryview) -> None:
+    def _check(self, item: ReadItem, place: Any, source: Source, is_archive: bool) -> None:
         """torch does not look at an archive's checksums."""
         if getattr(place, "transform_descriptors", None):
             raise disk.CheckpointError(f"{self.path} is compressed: read it with dcp.load")
-        is_tensor = item.type != LoadItemType.BYTE_IO
-        # A planner of the user's may store other values in any way.
-        if not (is_tensor or self._strict or bytes(content[:2]) == b"PK"):
+        content, is_tensor = source.item(place), item.type != LoadItemType.BYTE_IO
+        if not (is_tensor or is_archive or bytes(content[:2]) == b"PK"):
             return
         with zipfile.ZipFile(image.Window(content)) as records:
             # There are none after torch.serialization.set_crc32_options(False).
-            if any(record.CRC for record in records.infolist()) and records.testzip():
+            summed = any(record.CRC for record in records.infolist())
+            # torch reads nothing from a record that is marked as a folder.
+            hidden = any(record.external_attr & 0x10 for record in records.infolist())
+            if hidden or (summed and records.testzip()):
                 why = f'"{item.storage_index.fqn}" in {place.relative_path} fails its checksum'
                 raise disk.damaged(self.path, why)
         window: Any = image.Window(content)
         if is_tensor:
             saved: Any = self.metadata.state_dict_metadata[item.storage_index.fqn]
-            # torch checks a sparse tensor's indices, for which it must read them.
-            device = "meta" if saved.properties.layout == torch.strided else "cpu"
+            # torch has no quantised tensors on the meta device, and checks a sparse one's indices.
+            device = "meta" if outline.is_dense(saved) else "cpu"
             if torch.load(window, device, weights_only=True).shape != self._shape_of(item)[1]:
                 raise ValueError(f'"{item.storage_index.fqn}" has another shape')
-        elif self._strict:
+        elif is_archive:
             # A class that this program lacks is no damage, and has its own error later.
             with contextlib.suppress(ImportError, AttributeError):
                 torch.load(window, "cpu", weights_only=False)
 
-    def _read_local(self, source: Source, items: list[ReadItem], planner: dcp.LoadPlanner) -> None:
+    @torch.no_grad()
+    def _read(self, items: list[ReadItem], planner: dcp.LoadPlanner) -> None:
+        assert self._source
         # A planner of the user's may hand out one buffer again and again.
         in_place = type(planner) in (Planner, dcp.DefaultLoadPlanner)
         moves, targets = [], []
         for item in items:
             place = self._place_of(item)
-            values = None if item.type == LoadItemType.BYTE_IO else source.values(place)
+            values = None if item.type == LoadItemType.BYTE_IO else self._source.values(place)
             if values is None:
-                _load(item, source.item(place), planner)
+                _load(item, self._content(place), planner)
                 continue
             (mapping, offset), (dtype, shape) = values, self._shape_of(item)
             target = planner.resolve_tensor(item).detach()
-            same = (target.dtype, target.shape) == (dtype, shape) and image.is_dense(target)
+            same = (target.dtype, target.shape) == (dtype, shape) and arrays.is_dense(target)
             if same and in_place and image.is_plain_memory(target):
                 moves.append((target.data_ptr(), mapping.address + offset, target.nbytes))
                 targets.append(target)
@@ -163,25 +196,24 @@ class StepReader(dcp.StorageReader):
             if not target.is_inference():
                 torch.autograd.graph.increment_version(target)
 
-    def _exchange(
-        self, source: Source, wanted: dict[Any, list[ReadItem]], planner: dcp.LoadPlanner
-    ) -> None:
-        """For what is only in another node's memory. It goes an item at a time, to all ranks."""
-        ranks, failures = self._ranks, []
+    def _exchange(self, items: list[ReadItem]) -> None:
+        """Collective. What only another node has goes an item at a time, to all ranks."""
+        ranks, source = self._ranks, self._source
+        assert source
+        if not self._step.needs_sending:
+            return
+        wanted = {
+            item.storage_index for item in items if self._is_sent(source, self._place_of(item))
+        }
         indexes: list[MetadataIndex] = ranks.coordinate(
-            lambda: list(wanted), lambda asked: [list(set().union(*asked))] * ranks.size
+            lambda: wanted, lambda asked: [list(set().union(*asked))] * ranks.size
         )
         for index in indexes:
             place = self.metadata.storage_data[index]
             holder = self._step.holder_of(place.relative_path) or 0
             content = ranks.one(lambda: bytes(source.item(place)), holder)  # noqa: B023
-            try:
-                for item in wanted.get(index, ()):
-                    _load(item, memoryview(content), planner)
-            except Exception as error:  # the others expect this rank at the next item
-                failures.append(error)
-        if failures:
-            raise failures[0]
+            if index in wanted:
+                self._received[place.relative_path, place.offset] = content
 
 
 class Planner(dcp.DefaultLoadPlanner):
@@ -194,20 +226,25 @@ class Planner(dcp.DefaultLoadPlanner):
     def create_local_plan(self) -> dcp.LoadPlan:
         assert self.metadata
         items, others = [], {}
-        chunks: dict[object, list[dcp.ChunkStorageMetadata]] = {}
+        shards: dict[object, list[dcp.ChunkStorageMetadata]] = {}
         for name, value in self.state_dict.items():
-            if type(value) is not DTensor or type(value.to_local()) is not torch.Tensor:
+            if arrays.is_dense(value):
+                chunks = [dcp.ChunkStorageMetadata(torch.Size([0] * value.dim()), value.shape)]
+            elif type(value) is not DTensor or type(value.to_local()) is not torch.Tensor:
                 others[name] = value
-            elif value.device_mesh.get_coordinate() is not None:
-                kind = value.shape, value.placements, id(value.device_mesh)
-                if kind not in chunks:
-                    chunks[kind] = value.__create_chunk_list__()
-                saved: Any = self.metadata.state_dict_metadata[name]
-                items += create_read_items_for_chunk_list(name, saved, chunks[kind])
+                continue
+            elif value.device_mesh.get_coordinate() is None:
+                continue
+            elif (kind := (value.shape, value.placements, id(value.device_mesh))) in shards:
+                chunks = shards[kind]
+            else:
+                chunks = shards[kind] = value.__create_chunk_list__()
+            saved: Any = self.metadata.state_dict_metadata[name]
+            found = create_read_items_for_chunk_list(name, saved, chunks)
+            if sum(item.lengths.numel() for item in found) != sum(c.sizes.numel() for c in chunks):
+                raise Unfit(f'"{name}" differed between ranks, so cannot be sharded in another way')
+            items += found
         return dcp.LoadPlan(items + create_default_local_load_plan(others, self.metadata).items)
-
-    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
-        self.original_state_dict[read_item.dest_index.fqn] = torch.load(value, weights_only=False)
 
 
 def _load(item: ReadItem, content: memoryview, planner: dcp.LoadPlanner) -> None:
@@ -230,5 +267,10 @@ def _copy(
     if saved.shape != target.shape:
         shapes = f"{list(saved.shape)} into {list(target.shape)}"
         raise InvalidRequest(f'cannot load "{item.storage_index.fqn}" of shape {shapes}')
-    target.copy_(saved)
+    if type(planner) is Planner and arrays.is_dense(target) and 0 in target.stride():
+        # It was saved expanded, and is so again.
+        first = tuple(slice(None if stride else 1) for stride in target.stride())
+        target, saved = target[first], saved[first]
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        target.copy_(saved)
     planner.commit_tensor(item, target)

@@ -117,7 +117,7 @@ def save(saver: Saver, state: dict[str, Any], planner: Planner, ranks: Ranks) ->
         return list(zip(planner.share_out(proposals), saver.answer(requests), strict=True))
 
     def write() -> object:
-        image, places = planner.image(share)
+        image, places = planner.image()
         saver.write(order, image)
         return places
 
@@ -129,6 +129,7 @@ def save(saver: Saver, state: dict[str, Any], planner: Planner, ranks: Ranks) ->
     with contextlib.ExitStack() as saver.delay:
         saver.delay.callback(planner.release)
         share, order = ranks.coordinate(propose, answer)
+        planner.compare(share, ranks, lambda: saver.undo(order))
         ranks.coordinate(write, finish, lambda: saver.undo(order))
         saver.trim()
 

@@ -1,92 +1,223 @@
-"""Turns a state into this rank's file, and on rank 0 into the metadata."""
+"""Turns a state into this rank's file, and on rank 0 into the metadata.
 
-import dataclasses
+Ranks compare checksums of what they have under one key. What they agree on is stored once. The
+lowest rank's value gets the key itself, and any other gets `<key>@<rank>`.
+"""
+
 import io
+import math
 import pickle
 import reprlib
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
+from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
 from torch.distributed.checkpoint.planner import WriteItem, WriteItemType
-from torch.distributed.tensor import DTensor
 
-from shmd_client.checkpoints import disk, fitting
+from shmd_client.checkpoints import archive, arrays, disk, outline
+from shmd_client.checkpoints.flattening import Entry, Flat
 from shmd_client.checkpoints.image import Image
+from shmd_client.checkpoints.ranks import Ranks
+from shmd_client.process import threads
+from shmd_client.process.collector import without_collection
 from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import InvalidRequest
 
-# Replicated tensors up to this size are taken from the lowest rank that has them.
-_SMALL_BYTES = 64 << 10
+_BYTES_WORTH_A_THREAD = 16 << 20
 
 # Each item's name, its offsets in its tensor, and its offset and length in its rank's file.
 _Places = list[tuple[str, tuple[int, ...] | None, int, int]]
-# A rank's plan, and the outline of its state.
-_Proposal = tuple[dcp.SavePlan, object]
+# A rank's outline, pickled, and its entries.
+_Proposal = tuple[bytes, dict[str, Entry]]
+# The items that a rank is to write: each one's name, its offsets, and which piece it is.
+_Duties = list[tuple[str, Any, int]]
+# A rank, and the place of one of its pieces.
+_Piece = tuple[int, int]
 
 
-class Planner(dcp.DefaultSavePlanner):
-    """While a state keeps its shape, ranks exchange no plans and reuse what they worked out.
+class _Share(NamedTuple):
+    # The pieces that another rank may have too. None if no rank has any such.
+    contested: list[int] | None
+    # Empty until those have been compared.
+    duties: _Duties
 
-    dcp's own cache is one for the whole process, and misses a change of dtype.
+
+class _Version(NamedTuple):
+    """One value under a key, and the ranks that have it."""
+
+    entry: Entry
+    ranks: list[int]
+    # By offsets: a chunk's sizes and checksum, and the pieces that are it.
+    chunks: dict[Any, tuple[object, list[_Piece]]]
+
+
+class Planner:
+    """Its methods are in the order in which they are called.
+
+    While a state keeps its outline, ranks exchange no plans and reuse what they worked out.
     """
 
     def __init__(self) -> None:
-        super().__init__()
-        self._shape: object = None
-        # What this rank is to write.
-        self.items: list[WriteItem] = []
-        # Only rank 0 has these: each rank's last proposal, and the metadata's places and pickle.
+        self._pieces: list[torch.Tensor | bytes] = []
+        self._proposed: object = None
+        self._share = _Share(None, [])
+        # Only rank 0 has the rest. A contest is the pieces that ranks have for one chunk of a key.
         self._proposals: dict[int, _Proposal] = {}
+        self._contests: list[list[_Piece]] = []
+        self._verdicts: object = None
+        self._metadata = dcp.Metadata({})
         self._pickled: tuple[list[_Places], bytes] = [], b""
 
     def propose(self, state: dict[str, Any], rank: int, ranks: int) -> _Proposal | None:
         """None if it would be the same as the last time."""
         check_state(state)
-        state = fitting.resolved(state)
-        outline = fitting.outline_of(state)
-        self.set_up_planner(state, None, rank == 0)
-        shape = outline, [(name, _shape_of(value)) for name, value in self.state_dict.items()]
-        if shape == self._shape:
-            return None
-        self._shape = shape
-        return self.create_local_plan(), outline
+        flat = without_collection(lambda: Flat(state))
+        self._pieces, before = flat.pieces, self._proposed
+        self._proposed = flat.outline, flat.entries
+        return None if self._proposed == before else (pickle.dumps(flat.outline), flat.entries)
 
-    def share_out(self, proposals: list[_Proposal | None]) -> list[list[WriteItem] | None]:
-        """Each rank's items, or None if they stay the same."""
+    def share_out(self, proposals: list[_Proposal | None]) -> list[_Share | None]:
+        """On rank 0. Each rank's share, or None if it stays the same."""
         if not any(proposals):
             return [None] * len(proposals)
         self._proposals |= {rank: new for rank, new in enumerate(proposals) if new}
-        taken: set[MetadataIndex] = set()
-        plans = []
-        for plan, _ in self._proposals.values():
-            # dcp shares out what is replicated by size. It would take half of a loader's state from
-            # one rank and half from another, and BatchNorm's from a rank that DDP overwrites.
-            items = [item for item in plan.items if item.index not in taken]
-            taken |= {i.index for i in items if (i.tensor_storage_size() or 0) <= _SMALL_BYTES}
-            plans.append(dataclasses.replace(plan, items=items))
-        plans, self.metadata = self.create_global_plan(plans)
-        fitting.store_outlines(self.metadata, [outline for _, outline in self._proposals.values()])
-        self._pickled = [], b""
-        return [plan.items for plan in plans]
+        rivals = defaultdict(list)
+        for rank, (_, entries) in self._proposals.items():
+            for name, entry in entries.items():
+                for offsets, _, place in entry.chunks:
+                    rivals[name, entry.form, offsets].append((rank, place))
+        self._contests, self._verdicts = [c for c in rivals.values() if len(c) > 1], None
+        if not self._contests:
+            return [_Share(None, duties) for duties in self._plan([{}] * len(proposals))]
+        contested: list[set[int]] = [set() for _ in proposals]
+        for contest in self._contests:
+            for rank, place in contest:
+                contested[rank].add(place)
+        return [_Share(sorted(places), []) for places in contested]
 
-    def image(self, share: list[WriteItem] | None) -> tuple[Image, _Places]:
-        self.items = self.items if share is None else share
-        return image_of(self.items, self)
+    def compare(self, share: _Share | None, ranks: Ranks, undo: Callable[[], object]) -> None:
+        """Collective, if any two ranks have a chunk under the same key."""
+        self._share = share or self._share
+        if self._share.contested is not None:
+            duties = ranks.coordinate(self._checksums, self._judge, undo)
+            self._share = self._share if duties is None else self._share._replace(duties=duties)
+
+    def image(self) -> tuple[Image, _Places]:
+        image, pieces, duties = Image(), self._pieces, self._share.duties
+        spans = {}
+        # Tensors first, so that their places do not move with the size of what is pickled.
+        for place in sorted({d[2] for d in duties}, key=lambda p: (type(pieces[p]) is bytes, p)):
+            piece: Any = pieces[place]
+            spans[place] = (image.add_bytes if type(piece) is bytes else image.add_tensor)(piece)
+        return image, [(name, offsets, *spans[place]) for name, offsets, place in duties]
+
+    def pickled_metadata(self, places: list[_Places]) -> bytes:
+        """On rank 0."""
+        if places != self._pickled[0]:
+            self._pickled = places, pickled(self._metadata, places)
+        return self._pickled[1]
 
     def release(self) -> None:
         """Let go of the state's tensors."""
-        self.state_dict = {}
+        self._pieces = []
 
-    def pickled_metadata(self, places: list[_Places]) -> bytes:
-        if places != self._pickled[0]:
-            self._pickled = places, pickled(self.metadata, places)
-        return self._pickled[1]
+    def _checksums(self) -> dict[int, bytes]:
+        found, pieces = {}, {place: self._pieces[place] for place in self._share.contested or ()}
+        tensors: dict[int, Any] = {
+            p: piece for p, piece in pieces.items() if arrays.is_dense(piece)
+        }
+        for gpu in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
+            torch.cuda.synchronize(gpu)  # other streams may still be writing the tensors
+
+        def add(place: int) -> None:
+            piece = pieces[place]
+            ready = place in tensors or isinstance(piece, bytes)
+            found[place] = arrays.checksum(piece if ready else archive.to_bytes(piece)[0])
+
+        large = [p for p, tensor in tensors.items() if tensor.is_cpu and tensor.nbytes >= 1 << 20]
+        threads.for_each(add, large, sum(tensors[p].nbytes for p in large) // _BYTES_WORTH_A_THREAD)
+        threads.for_each(add, pieces.keys() - found.keys(), 1)
+        return found
+
+    def _judge(self, checksums: list[dict[int, bytes]]) -> list[_Duties | None]:
+        verdicts = []
+        for contest in self._contests:
+            first: dict[bytes, int] = {}
+            verdicts.append([first.setdefault(checksums[r][place], r) for r, place in contest])
+        before, self._verdicts = self._verdicts, verdicts
+        return [None] * len(checksums) if verdicts == before else [*self._plan(checksums)]
+
+    def _plan(self, checksums: list[dict[int, bytes]]) -> list[_Duties]:
+        duties: list[_Duties] = [[] for _ in checksums]
+        renamed: list[dict[str, str]] = [{} for _ in checksums]
+        loads, written = [0] * len(checksums), set[_Piece]()
+        self._metadata, self._pickled = dcp.Metadata({}, {}), ([], b"")
+        by_name = _versions([entries for _, entries in self._proposals.values()], checksums)
+        for name, versions in by_name.items():
+            for entry, ranks, chunks in versions:
+                stored, path = name, entry.path
+                if name in self._metadata.planner_data:
+                    while stored in by_name:
+                        stored += f"@{ranks[0]}"
+                    path = (stored,)
+                    for rank in ranks:
+                        renamed[rank][name] = stored
+                sizes = {offsets: content[0] for offsets, (content, _) in chunks.items()}  # type: ignore[index]
+                self._metadata.state_dict_metadata[stored] = _described(entry, sizes)
+                self._metadata.planner_data[stored] = path
+                for offsets, (_, pieces) in chunks.items():
+                    rank, place = piece = min(pieces, key=lambda p: (p not in written, loads[p[0]]))
+                    if entry.form and piece not in written:
+                        loads[rank] += math.prod(sizes[offsets]) * entry.form[0].itemsize
+                    written.add(piece)
+                    duties[rank].append((stored, offsets, place))
+        outline.store(self._metadata, [own for own, _ in self._proposals.values()], renamed)
+        return duties
+
+
+def _versions(
+    entries: list[dict[str, Entry]], checksums: list[dict[int, bytes]]
+) -> dict[str, list[_Version]]:
+    """By name, in the order of their lowest ranks."""
+    # First the ranks of a mesh put their chunks together. Replicas that have drifted stay apart.
+    by_mesh: dict[tuple[Any, ...], list[_Version]] = defaultdict(list)
+    for rank, own in enumerate(entries):
+        for name, entry in own.items():
+            chunks = {at: ((size, checksums[rank].get(p)), p) for at, size, p in entry.chunks}
+            versions = by_mesh[name, entry.form, rank if entry.holders is None else entry.holders]
+            for version in versions:
+                if all(version.chunks.get(at, new)[0] == new[0] for at, new in chunks.items()):
+                    break
+            else:
+                versions.append(version := _Version(entry, [], {}))
+            version.ranks.append(rank)
+            for at, (content, place) in chunks.items():
+                version.chunks.setdefault(at, (content, []))[1].append((rank, place))
+    by_name: dict[str, dict[object, _Version]] = defaultdict(dict)
+    for (name, form, _), versions in by_mesh.items():
+        for version in versions:
+            value = form, frozenset((at, content) for at, (content, _) in version.chunks.items())
+            if (equal := by_name[name].setdefault(value, version)) is not version:
+                equal.ranks.extend(version.ranks)
+                for at, (_, pieces) in version.chunks.items():
+                    equal.chunks[at][1].extend(pieces)
+    return {name: list(versions.values()) for name, versions in by_name.items()}
+
+
+def _described(entry: Entry, sizes: dict[Any, Any]) -> Any:
+    if not entry.form:
+        return dcp.BytesStorageMetadata()
+    dtype, shape, layout, _ = entry.form
+    chunks = [dcp.ChunkStorageMetadata(torch.Size(at), torch.Size(sizes[at])) for at in sizes]
+    return dcp.TensorStorageMetadata(TensorProperties(dtype, layout), torch.Size(shape), chunks)
 
 
 @torch.no_grad()  # with autograd, getting at a DTensor's shard is slow
 def image_of(items: list[WriteItem], planner: dcp.SavePlanner) -> tuple[Image, _Places]:
+    """For `dcp.save`, with any planner."""
     image, places = Image(), _Places()
     # Tensors first, so that their places do not move with the size of what is pickled.
     for item in sorted(items, key=lambda item: item.type == WriteItemType.BYTE_IO):
@@ -125,21 +256,10 @@ def check_state(state: object) -> None:
 
 def _is_the_states_own(data: torch.Tensor, item: WriteItem, planner: Any) -> bool:
     """Whether a planner has resolved an item to the memory that the state has it in."""
-    if type(planner) in (Planner, dcp.DefaultSavePlanner):
+    if type(planner) is dcp.DefaultSavePlanner:
         return True
     try:
         own = dcp.DefaultSavePlanner.lookup_object(planner, item.index)
         return bool(own.untyped_storage() is data.untyped_storage())
     except Exception:  # the planner has its state elsewhere, or it is no dense tensor
         return False
-
-
-def _shape_of(value: object) -> object:
-    """All that its plan depends on. For a kind that we do not know, it equals nothing else."""
-    if type(value) in (torch.Tensor, torch.nn.Parameter):
-        assert isinstance(value, torch.Tensor)
-        return value.shape, value.dtype, value.layout
-    if type(value) is DTensor:
-        return value.shape, value.dtype, value.placements, value.device_mesh
-    sharded = isinstance(value, torch.Tensor) or hasattr(value, "__create_write_items__")
-    return object() if sharded else None

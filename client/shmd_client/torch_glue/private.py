@@ -43,6 +43,9 @@ _FEATURES = {
     "checkpoints": {
         # A checkpoint's metadata has one for each item, and dcp's reader expects no other class.
         "StorageInfo": "torch.distributed.checkpoint.filesystem._StorageInfo",
+        # A module that overrides neither of these only copies as it loads.
+        "save_module": "torch.nn.Module._save_to_state_dict",
+        "load_module": "torch.nn.Module._load_from_state_dict",
     },
     "shmd.spawn": {"when_cuda_starts": "torch.cuda._lazy_call"},
     "giving the backend a tensor subclass": {
@@ -89,8 +92,12 @@ _ALIASES = {alias: name for names in _FEATURES.values() for alias, name in names
 NAMES = {name: feature for feature, names in _FEATURES.items() for name in names.values()}
 # Of a TypedStorage: an attribute and an argument, which its class does not show.
 TYPED_STORAGE_NAMES = ("_untyped_storage", "_internal")
-# Attributes of a Module or a ScriptModule, which their classes do not show.
-MODULE_NAMES = ("_non_persistent_buffers_set", "_modules", "_c")
+# Attributes of a Module, a ScriptModule or an Optimizer, which their classes do not show.
+MODULE_NAMES = (
+    *("_non_persistent_buffers_set", "_modules", "_parameters", "_buffers", "_c"),
+    *("_state_dict_pre_hooks", "_state_dict_hooks", "_optimizer_load_state_dict_pre_hooks"),
+    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+)
 # Methods of ProcessGroup that the backend overrides where torch has no public name for them.
 FORMER_NAMES = ("_allgather_base", "_reduce_scatter_base")
 # Marks for the compiler, which torch 2.6 lacks or which it only looks for.

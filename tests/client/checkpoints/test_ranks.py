@@ -83,7 +83,7 @@ def test_what_is_replicated_is_stored_once_and_a_ranks_own_key_is_its_own(daemon
 
     with World([daemon] * 2) as world:
         before = daemon.used()
-        assert world.run(job) == [(5, [5, 5], 0), (5, [5, 5], 5)]
+        assert world.run(job) == [(5, [5, 5], 0), (5, [6, 6], 5)]
         assert 8 * MIB < daemon.used() - before < 9 * MIB
 
 
@@ -177,7 +177,7 @@ def test_one_ranks_error_is_raised_in_all_and_the_job_goes_on(daemon, start_daem
             return {}
 
         def load_state_dict(self, state):
-            pass
+            self.state_dict()
 
     def job(me):
         resume(me, folder, DistributedDataParallel)
@@ -186,7 +186,7 @@ def test_one_ranks_error_is_raised_in_all_and_the_job_goes_on(daemon, start_daem
         for kind, call in [
             (shmd.InvalidRequest, lambda: checkpoints.save(2 + me.rank, me.state)),
             (shmd.OutOfMemory, lambda: checkpoints.save(2, {f"x{me.rank}": torch.ones(MIB)})),
-            (ZeroDivisionError, lambda: checkpoints.load({"x": Broken()})),
+            (ZeroDivisionError, lambda: checkpoints.load({"model": Broken()})),
             (shmd.Mismatch, lambda: checkpoints.load({"x": 1} if me.rank else me.state)),
         ]:
             with pytest.raises(kind):

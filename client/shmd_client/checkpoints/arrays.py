@@ -1,0 +1,155 @@
+"""Finds the tensors and NumPy arrays in a value, which of them overlap, and their checksums."""
+
+import collections
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor
+
+from shmd_client.torch_glue.tensors import host_bytes
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+ARRAYS = torch.Tensor, np.ndarray
+SEQUENCES = list, tuple, collections.deque
+# The widest element. A region starts at a multiple of it.
+_ALIGNMENT = 16
+# For `checksum`: three primes, and a block's length, which is below the product of any two. All
+# count words. The CPU's block stays in its cache, and a GPU's is worth the start of a kernel.
+_ON_CPU, _ON_GPU = ((1019, 1021, 1031), 1 << 19), ((2029, 2039, 2053), 4_000_000)
+_TOO_SHORT_TO_FOLD = 64 << 10
+
+
+def is_dense(tensor: Any) -> bool:
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_nested)
+    )
+
+
+def is_sharded(value: object) -> bool:
+    """A DTensor, or any other value that tells dcp about its parts."""
+    kind = type(value)
+    return hasattr(kind, "__create_write_items__") or hasattr(kind, "local_shards")
+
+
+def is_partial(value: object) -> bool:
+    """Whether it is a DTensor whose ranks have parts of a sum, which are no chunks of it."""
+    return isinstance(value, DTensor) and any(one.is_partial() for one in value.placements)
+
+
+def items_in(value: Any) -> Any:
+    """A container's items, or none if all are atoms, which this finds out quickly."""
+    items = value.values() if isinstance(value, Mapping) else value
+    is_container = items is not value or isinstance(value, SEQUENCES)
+    return items if is_container and not ATOMS.issuperset(map(type, items)) else ()
+
+
+def leaves_of(value: object) -> Iterator[Any]:
+    """The value and all that is in its containers. A container is entered only once."""
+    seen, pending = {}, [value]
+    while pending:
+        yield (value := pending.pop())
+        if id(value) not in seen and not isinstance(value, ARRAYS):
+            seen[id(value)] = value
+            pending += items_in(value)
+
+
+def arrays_in(value: object) -> list[Any]:
+    if isinstance(value, ARRAYS):
+        return [value]
+    return [leaf for leaf in leaves_of(value) if isinstance(leaf, ARRAYS)]
+
+
+class Extent(NamedTuple):
+    """From an array's lowest byte to past its highest. All is in bytes."""
+
+    device: int
+    start: int
+    stop: int
+    # The address of its first element, which with a negative stride is not the lowest.
+    first: int
+    strides: tuple[int, ...]
+
+
+def extent_of(array: Any) -> Extent | None:
+    """None for what has no bytes of its own, or has them in several places."""
+    if type(array) is DTensor:
+        with torch.no_grad():
+            array = array.to_local()
+    if isinstance(array, np.ndarray):
+        device, first, strides = -1, array.ctypes.data, array.strides
+    elif is_dense(array):
+        device, first, size = array.get_device(), array.data_ptr(), array.itemsize
+        strides = tuple([stride * size for stride in array.stride()])
+    else:
+        return None
+    start, stop = first, first + array.itemsize
+    for length, stride in zip(array.shape, strides, strict=True):
+        if stride < 0:
+            start += (length - 1) * stride
+        else:
+            stop += (length - 1) * stride
+    return Extent(device, start, stop, first, strides) if first and array.nbytes else None
+
+
+class Overlap(NamedTuple):
+    """An array's place in a region, which is a run of arrays that overlap. All is in bytes."""
+
+    region: int
+    size: int
+    first: int
+    strides: tuple[int, ...]
+
+
+def overlaps_among(arrays: list[Any]) -> dict[int, Overlap]:
+    """By their places in the list, for those that overlap another."""
+    extents = sorted((e, index) for index, e in enumerate(map(extent_of, arrays)) if e)
+    runs: list[list[tuple[Extent, int]]] = []
+    end = -2, 0
+    for extent, index in extents:
+        if (extent.device, extent.start) >= end:
+            runs.append([])
+        runs[-1].append((extent, index))
+        end = max(end, (extent.device, extent.stop))
+    found: dict[int, Overlap] = {}
+    for run in runs:
+        if len(run) > 1:
+            start, region = run[0][0].start // _ALIGNMENT * _ALIGNMENT, min(i for _, i in run)
+            size = max(extent.stop for extent, _ in run) - start
+            found |= {i: Overlap(region, size, e.first - start, e.strides) for e, i in run}
+    return found
+
+
+def checksum(data: torch.Tensor | bytes) -> bytes:
+    """Of bytes, or of a dense tensor's values. A GPU's tensor is summed on its GPU.
+
+    Every hash in the standard library takes several times as long as a copy. So a block of words is
+    folded into rows of three lengths, and only the sums of the columns are hashed. Two words share
+    at most one column, so a change hides only if it cancels out exactly in all three foldings.
+    """
+    if isinstance(data, bytes):
+        return hashlib.sha256(data).digest()
+    flat: Any = data.detach().resolve_conj().resolve_neg().contiguous()
+    flat = flat.as_strided([flat.numel()], [1]).view(torch.uint8)
+    folded = 0 if len(flat) < _TOO_SHORT_TO_FOLD else len(flat) // 8 * 8
+    if flat.is_cpu:  # not by torch, whose threads hang in a forked child
+        flat = host_bytes(flat.untyped_storage(), flat.storage_offset(), len(flat))
+        words, (widths, length) = flat[:folded].view(np.int64), _ON_CPU
+    else:
+        flat = flat.clone() if flat.storage_offset() % 8 else flat
+        words, (widths, length) = flat[:folded].view(torch.int64), _ON_GPU
+    parts = []
+    for start in range(0, len(words), length):
+        block = words[start : start + length]
+        for width in widths:
+            rows, rest = divmod(len(block), width)
+            parts.append(block[: rows * width].reshape(rows, width).sum(0))
+            parts[-1][:rest] += block[rows * width :]
+    if isinstance(flat, np.ndarray):
+        return checksum(b"".join([*parts, flat[folded:].tobytes()]))
+    joined = torch.cat([*(part.view(torch.uint8) for part in parts), flat[folded:]])
+    return checksum(joined.cpu().numpy().tobytes())

@@ -1,0 +1,303 @@
+"""Takes one rank's state apart, into the leaves that dcp would store and their outline."""
+
+import contextlib
+import enum
+import io
+import pickle
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor
+
+from shmd_client.checkpoints import archive, arrays
+from shmd_client.checkpoints.arrays import ATOMS
+from shmd_client.checkpoints.outline import is_stateful, is_stateful_entry
+from shmd_client.checkpoints.random_state import RandomState
+from shmd_client.pickling.handle import Handle
+from shmd_protos.errors import InvalidRequest
+
+_MAX_DEPTH = 100
+# dcp has a key for each way to a leaf, so containers that share containers multiply the keys.
+# This many may be met again within one that is met again, and one more for each node.
+_MAX_REPEATS = 5000
+# What a pickle names, and does not copy.
+_NAMED = type, types.FunctionType, types.BuiltinFunctionType, torch.dtype, torch.qscheme
+# It makes no difference whether two leaves have one of these in common, or one each.
+_IMMUTABLE = *_NAMED, *ATOMS, tuple, frozenset, enum.Enum, np.dtype, np.generic, torch.device
+
+# The sets of classes and functions of which a pickle has been seen to load.
+_loadable: set[frozenset[object]] = set()
+
+Path = tuple[str | int, ...]
+
+
+class Entry(NamedTuple):
+    """One of dcp's keys."""
+
+    path: Path
+    # A tensor's dtype, shape and layout, and how it is sharded. None for other values.
+    form: tuple[Any, ...] | None
+    # The offsets and sizes of each chunk that this rank has, and its place in `Flat.pieces`.
+    chunks: tuple[tuple[Any, Any, int], ...]
+    # The ranks that have the other chunks. None if this rank has all.
+    holders: object = None
+
+
+class Flat:
+    """Dense tensors are not read. All else is pickled at once."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.pieces: list[torch.Tensor | bytes] = []
+        # By id, each node's number and value. Holding the value keeps its id from being used again.
+        self._met: dict[int, tuple[int, Any]] = {}
+        # By id, the containers that are being taken apart, and whether each was met before.
+        self._open: dict[int, bool] = {}
+        self._repeats = 0
+        # A piece's place, by the id of a pickled value or by the memory of a tensor.
+        self._places: dict[object, int] = {}
+        self._arrays: dict[str, Any] = {}
+        self._shardings: dict[object, Any] = {}
+        # By the id of each pickled value: the objects and storages that its pickle has copies of.
+        self._contents: dict[int, dict[object, object]] = {}
+        children = (
+            self._object(value, (str(key),))
+            if is_stateful_entry(value)
+            else self._node(value, (str(key),), True)
+            for key, value in state.items()
+        )
+        root = "dict", -1, "", None, self._keys(state, ()), tuple(children)
+        names = list(self._arrays)
+        found = arrays.overlaps_among(list(self._arrays.values()))
+        overlaps = {names[index]: tuple(overlap) for index, overlap in found.items()}
+        entangled = dict(self._entangled())
+        joint = self._pickled(entangled, ("shmd_entangled",)) if entangled else ""
+        self.outline = root, overlaps, frozenset(entangled), joint
+
+    def _object(self, value: Any, path: Path) -> tuple[Any, ...]:
+        return "object", -1, "", None, (), (self._node(value.state_dict(), path, False),)
+
+    def _node(self, value: Any, path: Path, bare: bool) -> tuple[Any, ...]:
+        """As the fields of a `Node`. `bare` is false within an object's `state_dict()`."""
+        if type(value) in ATOMS:
+            return "pickled", -1, self._pickled(value, path)
+        if bare and is_stateful(value):
+            return self._object(value, path)
+        again = id(value) in self._met
+        number, _ = self._met.setdefault(id(value), (len(self._met), value))
+        if arrays.is_dense(value) and not (value.is_conj() or value.is_neg()):
+            return "dense", number, *self._dense(value, path)
+        if arrays.is_sharded(value) and not arrays.is_partial(value):
+            return "sharded", number, *self._sharded(value, path)
+        if not (isinstance(value, Mapping) or _is_taken_apart(value, bare)):
+            return "pickled", number, self._pickled(value, path)
+        if id(value) in self._open:
+            raise _refusal(path, "it contains itself")
+        self._repeats += again and any(self._open.values())
+        if len(path) > _MAX_DEPTH or self._repeats > _MAX_REPEATS + len(self._met):
+            raise _refusal(path[:3], "its containers are nested too deeply, or repeat too often")
+        self._open[id(value)] = again
+        if isinstance(value, Mapping):
+            kind, keys, steps = "dict", self._keys(value, path), list(map(str, value))
+            items = [value[key] for key in value]
+        else:
+            kind, keys, steps, items = "list", (), range(len(value)), list(value)  # type: ignore[assignment]
+        pairs = zip(steps, items, strict=True)
+        children = tuple([self._node(item, (*path, step), bare) for step, item in pairs])
+        del self._open[id(value)]
+        shell = None if type(value) in (dict, list) else _dumps(value, path, items)
+        return kind, number, "", shell, keys, children
+
+    def _keys(self, mapping: Mapping[Any, Any], path: Path) -> bytes:
+        keys = list(mapping)
+        return pickle.dumps(keys) if ATOMS.issuperset(map(type, keys)) else _dumps(keys, path, [])
+
+    def _dense(self, tensor: torch.Tensor, path: Path) -> tuple[str, object]:
+        shape, strides = tuple(tensor.shape), tensor.stride()
+        chunk = (0,) * len(shape), shape, self._place_of(tensor, path)
+        name = self._add(Entry(path, (tensor.dtype, shape, torch.strided, None), (chunk,)), tensor)
+        attributes = _dumps(vars(tensor), path, []) if vars(tensor) else None
+        parameter = type(tensor) is torch.nn.Parameter
+        return name, (strides, str(tensor.device), tensor.requires_grad, parameter, attributes)
+
+    def _sharded(self, value: Any, path: Path) -> tuple[str, object]:
+        with torch.no_grad():  # with autograd, getting at a DTensor's shard is slow
+            local = value.to_local() if type(value) is DTensor else None
+            if type(local) is torch.Tensor:
+                # It takes longer to work out a shard's place than to copy most shards.
+                kind = id(value.device_mesh), value.placements, value.shape, value.stride()
+                if kind not in self._shardings:
+                    self._shardings[kind] = _sharding_of(value, local)
+                chunks, how, holders, detail = self._shardings[kind]
+                shards: list[Any] = [(chunk, local) for chunk in chunks]
+            else:
+                (planner := dcp.DefaultSavePlanner()).set_up_planner({"": value})
+                items: list[Any] = planner.create_local_plan().items
+                shards = [(item.tensor_data.chunk, planner.resolve_data(item)) for item in items]
+                how, holders, detail = type(value).__name__, "all", None
+        chunks = tuple(
+            (tuple(chunk.offsets), tuple(chunk.sizes), self._place_of(shard, path))
+            for chunk, shard in shards
+            if shard.numel()
+        )
+        form = value.dtype, tuple(value.size()), torch.strided, how
+        return self._add(Entry(path, form, chunks, holders), value), detail
+
+    def _place_of(self, tensor: torch.Tensor, path: Path) -> int:
+        """Tied weights are one piece."""
+        memory: object = id(tensor)
+        if arrays.is_dense(tensor):
+            if tensor.is_meta or (tensor.numel() and not tensor.data_ptr()):
+                raise _refusal(path, "it has no values, as on the meta device")
+            memory = tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+        if (place := self._places.setdefault(memory, len(self.pieces))) == len(self.pieces):
+            self.pieces.append(tensor)
+        return place
+
+    def _pickled(self, value: Any, path: Path) -> str:
+        # Which atoms are one object changes from step to step, and would change the plan.
+        key = object() if type(value) in ATOMS else id(value)
+        if (place := self._places.setdefault(key, len(self.pieces))) == len(self.pieces):
+            with _refusing(path):
+                # dcp reads a tensor only in protocol 2, in which an array is slow and under 4 GiB.
+                protocol = 4 if isinstance(value, np.ndarray) else 2
+                content, met, storages = archive.to_bytes(value, protocol, _refuse_handle)
+                _try(met, lambda: torch.load(io.BytesIO(content), "cpu", weights_only=False))
+            self.pieces.append(content)
+            if type(value) not in ATOMS:
+                self._contents[id(value)] = {
+                    **{id(obj): obj for obj in met if not isinstance(obj, _IMMUTABLE)},
+                    **{_key_of(storage): storage for storage in storages if storage.nbytes()},
+                }
+        if isinstance(value, torch.Tensor) and not (value.is_nested or isinstance(value, DTensor)):
+            form = value.dtype, tuple(value.shape), value.layout, None
+            return self._add(Entry(path, form, (((0,) * value.dim(), form[1], place),)), value)
+        return self._add(Entry(path, None, ((None, None, place),)), value)
+
+    def _add(self, entry: Entry, value: object) -> str:
+        name = ".".join(map(str, entry.path))
+        while name in self.entries or not name:  # as for the keys 1 and "1"
+            name += "'"
+            entry = entry._replace(path=(name,))
+        self.entries[name] = entry
+        if isinstance(value, arrays.ARRAYS):
+            self._arrays[name] = value
+        return name
+
+    def _entangled(self) -> Iterator[tuple[int, object]]:
+        """The nodes of which a pickled leaf has a copy, or a copy of a part, and those leaves."""
+        owners: dict[object, set[int]] = {}
+        for leaf, contents in self._contents.items():
+            for key in contents:
+                owners.setdefault(key, set()).add(leaf)
+        has_storages = any(type(key) is tuple for key in owners)
+        for own, (_, value) in self._met.items():
+            dense = has_storages and arrays.is_dense(value)
+            key = _key_of(value.untyped_storage()) if dense else own
+            if key in owners and not arrays.is_sharded(value):
+                owners[key].add(own)
+        for own in set().union(*(found for found in owners.values() if len(found) > 1)):
+            # The program's own objects are loaded, and a copy of their container would have copies.
+            if not holds_objects((node := self._met[own])[1]) or own in self._contents:
+                yield node
+
+
+def holds_objects(value: object) -> bool:
+    return any(map(is_stateful, arrays.leaves_of(value)))
+
+
+def _is_taken_apart(value: object, bare: bool) -> bool:
+    """dcp does that to a list with a tensor or a dict in it. We also do it to get at objects."""
+    seen, pending = set(), [value] if isinstance(value, list) else []
+    while pending:
+        for item in arrays.items_in(pending.pop()):
+            if isinstance(item, (Mapping, torch.Tensor)):
+                return True
+            if isinstance(item, list) and id(item) not in seen:
+                seen.add(id(item))
+                pending.append(item)
+    return bare and isinstance(value, arrays.SEQUENCES) and holds_objects(value)
+
+
+def _sharding_of(tensor: DTensor, local: torch.Tensor) -> tuple[Any, ...]:
+    mesh, placements = tensor.device_mesh, tensor.placements
+    chunks = [] if mesh.get_coordinate() is None else tensor.__create_chunk_list__()
+    detail = pickle.dumps((mesh, placements)), tuple(local.shape), tensor.stride()
+    return chunks, repr((mesh.shape, placements)), mesh.mesh.flatten()[0].item(), detail
+
+
+def _key_of(storage: torch.UntypedStorage) -> tuple[object, int]:
+    return storage.device, storage.data_ptr()
+
+
+def _dumps(value: object, path: Path, children: list[Any]) -> bytes:
+    """A pickle in which each of `children` is only its place among them."""
+    places = {id(child): place for place, child in enumerate(children)}
+
+    def dump(kind: Any) -> tuple[bytes, list[object]]:
+        def persistent_id(pickler: object, obj: object) -> int | None:
+            return _refuse_handle(obj) or places.get(id(obj))  # type: ignore[func-returns-value]
+
+        file = io.BytesIO()
+        (pickler := type("Pickler", (kind,), {"persistent_id": persistent_id})(file)).dump(value)
+        return file.getvalue(), [obj for _, obj in pickler.memo.copy().values()]
+
+    with _refusing(path):
+        try:
+            content, met = dump(pickle.Pickler)
+        except (pickle.PicklingError, AttributeError):  # as for a defaultdict of a lambda
+            content, met = dump(cloudpickle.Pickler)
+        _try(met, lambda: loads(content, children.__getitem__))
+    places.clear()  # the class has it, and lasts until a collection
+    return content
+
+
+def loads(content: bytes, child: Callable[[int], object]) -> Any:
+    """The reverse of `_dumps`."""
+    unpickler = _Unpickler(io.BytesIO(content))
+    unpickler.child = child
+    return unpickler.load()
+
+
+class _Unpickler(pickle.Unpickler):
+    child: Callable[[int], object]
+
+    def persistent_load(self, place: int) -> object:
+        return self.child(place)
+
+
+def _try(met: list[object], load: Callable[[], object]) -> None:
+    """Many a class can be pickled but not unpickled. That is found out once for each."""
+    named = frozenset(obj for obj in met if isinstance(obj, _NAMED))
+    if named and named not in _loadable:
+        generators = RandomState().state_dict()
+        try:
+            load()
+        finally:
+            RandomState().load_state_dict(generators)  # a constructor may have drawn from them
+        _loadable.add(named)
+
+
+def _refuse_handle(obj: object) -> None:
+    if isinstance(obj, Handle):
+        raise TypeError(f"{obj} lasts only as long as its daemon, so save its contents")
+
+
+@contextlib.contextmanager
+def _refusing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        why = f"it does not survive pickling ({type(error).__name__}: {error})"
+        raise _refusal(path, why) from error
+
+
+def _refusal(path: Path, why: str) -> InvalidRequest:
+    return InvalidRequest(f'"{".".join(map(str, path))}" cannot be saved: {why}')
