@@ -135,10 +135,14 @@ def save(saver: Saver, state: dict[str, Any], planner: Planner, ranks: Ranks) ->
 
 
 class StepWriter(dcp.StorageWriter):
-    """A Saver, for `dcp.save`. `dcp.async_save` calls it from another thread."""
+    """A Saver, for `dcp.save`. `dcp.async_save` calls it from another thread.
 
-    def __init__(self, saver: Saver) -> None:
-        self._saver, self._lock = saver, saver.run.lock
+    Requests and orders travel in dcp's plans, each in a list that its reader empties. dcp's cache
+    of plans drops them, or brings back old ones. Then no rank gets an order, and they ask again.
+    """
+
+    def __init__(self, saver: Saver, ranks: Ranks) -> None:
+        self._saver, self._lock, self._ranks = saver, saver.run.lock, ranks
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id:
@@ -154,17 +158,22 @@ class StepWriter(dcp.StorageWriter):
 
     def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
         with self._lock.held():
-            return dataclasses.replace(plan, storage_data=self._saver.request())
+            return dataclasses.replace(plan, storage_data=[self._saver.request()])
 
     def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
-        with self._lock.held():
-            orders = self._saver.answer([plan.storage_data for plan in plans])
+        requests = [request for plan in plans if (request := _taken_from(plan))]
+        orders: list[Any] = [None] * len(plans)
+        if len(requests) == len(plans):
+            with self._lock.held():
+                orders = [[order] for order in self._saver.answer(requests)]
         return [dataclasses.replace(p, storage_data=o) for p, o in zip(plans, orders, strict=True)]
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         with self._lock.held():
+            saver = self._saver
+            order = _taken_from(plan) or self._ranks.coordinate(saver.request, saver.answer)
             image, places = saving.image_of(plan.items, planner)
-            self._saver.write(plan.storage_data, image)
+            saver.write(order, image)
         # One result for the whole file. One for each item would take longer to send than to save.
         result: Future[list[WriteResult]] = Future()
         result.set_result([WriteResult(MetadataIndex(""), sum(p[3] for p in places), places)])
@@ -174,6 +183,12 @@ class StepWriter(dcp.StorageWriter):
         with self._lock.held():
             places = [result.storage_data for (result,) in results]
             self._saver.finish(saving.pickled(metadata, places))
+
+
+def _taken_from(plan: dcp.SavePlan) -> Any:
+    return (
+        plan.storage_data.pop() if type(plan.storage_data) is list and plan.storage_data else None
+    )
 
 
 def parse_step(step: object) -> int:

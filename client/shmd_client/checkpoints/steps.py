@@ -154,8 +154,8 @@ class Checkpoints:
         Give `dcp.save` the same process group. It wraps errors in its `CheckpointException`.
         """
         torch_private.let_any_group_save()
-        with self._call():
-            return saver.StepWriter(Saver(self._run, parse_step(step), persist))
+        with self._call() as ranks:
+            return saver.StepWriter(Saver(self._run, parse_step(step), persist), ranks)
 
     def reader(self, step: int) -> dcp.StorageReader:
         """For `dcp.load(state, storage_reader=...)`, which can load part of any whole step.
