@@ -22,7 +22,7 @@ from torch import serialization
 from shmd_client.checkpoints import arrays
 from shmd_client.torch_glue import private as torch_private
 from shmd_client.torch_glue.tensors import tensor_over
-from shmd_protos.errors import InvalidRequest, ShmdError
+from shmd_protos.errors import ShmdError
 
 # A record's CRC-32 is in two places: after this signature, which follows its bytes, and in its
 # entry in the directory at the archive's end. The groups are that CRC and the storage's key.
@@ -76,10 +76,10 @@ def to_bytes(
 def _save(obj: object, new_file: Any, protocol: int, check: Any) -> tuple[Any, Any]:
     """torch reads storages only at the end, and a `__getstate__` may have filled one again by then.
 
-    If one has, a second attempt copies the tensors that the objects of its class give.
+    If one has, another attempt copies the tensors that the objects of its class give.
     """
     reusing: set[type] = set()
-    for _ in range(2):
+    while True:
         # `torch.save` only passes it to `_Pickler.dump`.
         job = types.SimpleNamespace(obj=obj, protocol=protocol, check=check, reusing=reusing)
         file, job.skips = new_file(), new_file is _Frames
@@ -88,10 +88,10 @@ def _save(obj: object, new_file: Any, protocol: int, check: Any) -> tuple[Any, A
             serialization.set_crc32_options(True)  # or only the gaps would get checksums
             torch.save(job, file, _MODULE, protocol)
         pickler = vars(job).pop("pickler")
-        reusing = {kind for kind, t, before in pickler.lent if arrays.checksum(t) != before}
-        if not reusing:
+        changed = {kind for kind, t, before in pickler.lent if arrays.checksum(t) != before}
+        if not changed:
             return file, pickler
-    raise InvalidRequest(f"pickling a {reusing.pop().__name__} changes tensors that it has given")
+        reusing |= changed
 
 
 class _Frames(io.RawIOBase):

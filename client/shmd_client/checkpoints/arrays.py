@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -78,22 +79,32 @@ class Extent(NamedTuple):
 def extent_of(array: Any) -> Extent | None:
     """None for what has no bytes of its own, or has them in several places."""
     if type(array) is DTensor:
-        with torch.no_grad():
-            array = array.to_local()
+        array = array._local_tensor
     if isinstance(array, np.ndarray):
-        device, first, strides = -1, array.ctypes.data, array.strides
+        device, first, strides, unit = -1, array.ctypes.data, array.strides, 1
     elif is_dense(array):
-        device, first, size = array.get_device(), array.data_ptr(), array.itemsize
-        strides = tuple([stride * size for stride in array.stride()])
+        device, first, strides, unit = (
+            array.get_device(),
+            array.data_ptr(),
+            array.stride(),
+            array.itemsize,
+        )
     else:
         return None
-    start, stop = first, first + array.itemsize
-    for length, stride in zip(array.shape, strides, strict=True):
-        if stride < 0:
-            start += (length - 1) * stride
-        else:
-            stop += (length - 1) * stride
-    return Extent(device, start, stop, first, strides) if first and array.nbytes else None
+    if not (first and array.nbytes):
+        return None
+    strides = tuple([stride * unit for stride in strides])
+    reaches = [(length - 1) * stride for length, stride in zip(array.shape, strides, strict=True)]
+    start = first + sum(reach for reach in reaches if reach < 0)
+    return Extent(device, start, start + sum(map(abs, reaches)) + array.itemsize, first, strides)
+
+
+def _bounds_of(array: Any) -> tuple[Any, ...]:
+    """The first three fields of its extent, or none. This is for each tensor of each save."""
+    if is_dense(array) and array.is_contiguous():
+        start = array.data_ptr()
+        return (array.get_device(), start, start + array.nbytes) if start and array.numel() else ()
+    return (extent_of(array) or ())[:3]
 
 
 class Overlap(NamedTuple):
@@ -107,20 +118,24 @@ class Overlap(NamedTuple):
 
 def overlaps_among(arrays: list[Any]) -> dict[int, Overlap]:
     """By their places in the list, for those that overlap another."""
-    extents = sorted((e, index) for index, e in enumerate(map(extent_of, arrays)) if e)
-    runs: list[list[tuple[Extent, int]]] = []
+    runs: list[list[int]] = []
     end = -2, 0
-    for extent, index in extents:
-        if (extent.device, extent.start) >= end:
-            runs.append([])
-        runs[-1].append((extent, index))
-        end = max(end, (extent.device, extent.stop))
+    for bounds, index in sorted(zip(map(_bounds_of, arrays), itertools.count())):
+        if bounds and bounds[:2] >= end:
+            runs.append([index])
+            end = bounds[0], bounds[2]
+        elif bounds:
+            runs[-1].append(index)
+            end = max(end, (bounds[0], bounds[2]))
     found: dict[int, Overlap] = {}
     for run in runs:
         if len(run) > 1:
-            start, region = run[0][0].start // _ALIGNMENT * _ALIGNMENT, min(i for _, i in run)
-            size = max(extent.stop for extent, _ in run) - start
-            found |= {i: Overlap(region, size, e.first - start, e.strides) for e, i in run}
+            extents: dict[int, Any] = {index: extent_of(arrays[index]) for index in run}
+            start, region = extents[run[0]].start // _ALIGNMENT * _ALIGNMENT, min(run)
+            size = max(extent.stop for extent in extents.values()) - start
+            found |= {
+                i: Overlap(region, size, e.first - start, e.strides) for i, e in extents.items()
+            }
     return found
 
 

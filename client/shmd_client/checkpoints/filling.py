@@ -1,6 +1,7 @@
 """Puts loaded values into the program's own tensors, arrays, generators and containers."""
 
 import collections
+import contextlib
 import random
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
@@ -191,7 +192,7 @@ def _mapped(value: Any, change: Callable[[Any, Any], Any]) -> Any:
     changed = {key: new for key, item in pairs if (new := change(key, item)) is not item}
     if changed and isinstance(value, tuple):
         return getattr(value, "_make", type(value))([changed.get(*pair) for pair in pairs])
-    if isinstance(value, (MutableMapping, list, collections.deque)):
+    with contextlib.suppress(TypeError):  # a frozen one keeps its own items, which are equal
         for key, new in changed.items():
             value[key] = new
     return value

@@ -6,6 +6,7 @@ each entry's value, as `torch.load` would have. Up to there nothing of the progr
 """
 
 import collections
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -92,14 +93,21 @@ class Fit:
 
     # Matching.
 
+    @functools.cached_property
+    def _own_entries(self) -> dict[Any, _Found]:
+        own = self._outlines.of(self._rank)
+        return self._children([(own, own.root)], self._state)
+
+    @functools.cached_property
+    def _all_entries(self) -> dict[Any, _Found]:
+        everyones = map(self._outlines.of, range(self._outlines.ranks))
+        return self._children([(one, one.root) for one in everyones], self._state)
+
     def _entry(self, key: Any) -> _Build:
         place, outlines = Place(self._state, "").at(key), self._outlines
-        own = [self._rank] if self._same_ranks else []
-        for ranks in (own, range(outlines.ranks)):  # a rank may load a key that only others had
-            roots = [(one, one.root) for one in map(outlines.of, ranks)]
-            if found := self._children(roots, self._state).get(key):
-                break
-        else:
+        # A rank may load a key that only others had.
+        found = (self._same_ranks and self._own_entries.get(key)) or self._all_entries.get(key)
+        if not found:
             if self._rank >= outlines.ranks and self._exact and _is_generator(place):
                 return lambda: place.live
             if outlines.format or not isinstance(place.live, dict) or place.live:
@@ -215,11 +223,11 @@ class Fit:
             if not (own := [pair for pair in found if pair[0].rank == self._rank]):
                 return lambda: place.live
             first, node = own[0]
-        elif len(names) > 1 and node.kind == "pickled":
+        elif len(names) > 1 and not owners.is_buffer(place.owner, place.path):
+            if node.kind != "pickled":
+                raise self._differed(place)
             self.pickles |= dict.fromkeys(names)
             self._checks.append(lambda: self._check_equal(map(self.pickles.get, names), place))
-        elif len(names) > 1 and not owners.is_buffer(place.owner, place.path, place.live):
-            raise self._differed(place)
         self._leaves.append(leaf := Leaf(place, first, node, _stored(first, node.name)))
         if node.kind == "pickled":
             self.pickles[leaf.stored] = None

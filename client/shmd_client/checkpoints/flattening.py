@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import io
 import pickle
 import types
@@ -52,7 +53,8 @@ class Flat:
     """Dense tensors are not read. All else is pickled at once."""
 
     def __init__(self, state: dict[str, Any]) -> None:
-        self.entries: dict[str, Entry] = {}
+        # As plain tuples, which are quicker to make.
+        self.entries: dict[str, tuple[Any, ...]] = {}
         self.pieces: list[torch.Tensor | bytes] = []
         # By id, each node's number and value. Holding the value keeps its id from being used again.
         self._met: dict[int, tuple[int, Any]] = {}
@@ -86,15 +88,17 @@ class Flat:
         """As the fields of a `Node`. `bare` is false within an object's `state_dict()`."""
         if type(value) in ATOMS:
             return "pickled", -1, self._pickled(value, path)
-        if bare and is_stateful(value):
+        dense = arrays.is_dense(value)
+        if bare and not dense and is_stateful(value):
             return self._object(value, path)
         again = id(value) in self._met
         number, _ = self._met.setdefault(id(value), (len(self._met), value))
-        if arrays.is_dense(value) and not (value.is_conj() or value.is_neg()):
+        if dense and not (value.is_conj() or value.is_neg()):
             return "dense", number, *self._dense(value, path)
         if arrays.is_sharded(value) and not arrays.is_partial(value):
             return "sharded", number, *self._sharded(value, path)
-        if not (isinstance(value, Mapping) or _is_taken_apart(value, bare)):
+        is_mapping = isinstance(value, (dict, Mapping))
+        if not (is_mapping or _is_taken_apart(value, bare)):
             return "pickled", number, self._pickled(value, path)
         if id(value) in self._open:
             raise _refusal(path, "it contains itself")
@@ -102,7 +106,7 @@ class Flat:
         if len(path) > _MAX_DEPTH or self._repeats > _MAX_REPEATS + len(self._met):
             raise _refusal(path[:3], "its containers are nested too deeply, or repeat too often")
         self._open[id(value)] = again
-        if isinstance(value, Mapping):
+        if is_mapping:
             kind, keys, steps = "dict", self._keys(value, path), list(map(str, value))
             items = [value[key] for key in value]
         else:
@@ -118,43 +122,44 @@ class Flat:
         return pickle.dumps(keys) if ATOMS.issuperset(map(type, keys)) else _dumps(keys, path, [])
 
     def _dense(self, tensor: torch.Tensor, path: Path) -> tuple[str, object]:
-        shape, strides = tuple(tensor.shape), tensor.stride()
+        shape, dtype, attributes = tensor.shape, tensor.dtype, tensor.__dict__
         chunk = (0,) * len(shape), shape, self._place_of(tensor, path)
-        name = self._add(Entry(path, (tensor.dtype, shape, torch.strided, None), (chunk,)), tensor)
-        attributes = _dumps(vars(tensor), path, []) if vars(tensor) else None
-        parameter = type(tensor) is torch.nn.Parameter
-        return name, (strides, str(tensor.device), tensor.requires_grad, parameter, attributes)
+        name = self._add(path, (dtype, shape, torch.strided, None), (chunk,), tensor)
+        flags = tensor.requires_grad, type(tensor) is torch.nn.Parameter
+        pickled = _dumps(attributes, path, []) if attributes else None
+        return name, (
+            tensor.stride(),
+            "cpu" if tensor.is_cpu else str(tensor.device),
+            *flags,
+            pickled,
+        )
 
     def _sharded(self, value: Any, path: Path) -> tuple[str, object]:
-        with torch.no_grad():  # with autograd, getting at a DTensor's shard is slow
-            local = value.to_local() if type(value) is DTensor else None
-            if type(local) is torch.Tensor:
-                # It takes longer to work out a shard's place than to copy most shards.
-                kind = id(value.device_mesh), value.placements, value.shape, value.stride()
-                if kind not in self._shardings:
-                    self._shardings[kind] = _sharding_of(value, local)
-                chunks, how, holders, detail = self._shardings[kind]
-                shards: list[Any] = [(chunk, local) for chunk in chunks]
-            else:
-                (planner := dcp.DefaultSavePlanner()).set_up_planner({"": value})
+        local = value._local_tensor if type(value) is DTensor else None
+        if type(local) is torch.Tensor:
+            # It takes longer to work out a shard's place than to copy most shards.
+            kind = id(value.device_mesh), value.placements, value.shape, value.stride(), local.dtype
+            if not (known := self._shardings.get(kind)):
+                known = self._shardings[kind] = _sharding_of(value, local)
+            spans, form, holders, detail = known
+            chunks = [(*span, self._place_of(local, path)) for span in spans]
+        else:
+            (planner := dcp.DefaultSavePlanner()).set_up_planner({"": value})
+            with torch.no_grad():
                 items: list[Any] = planner.create_local_plan().items
-                shards = [(item.tensor_data.chunk, planner.resolve_data(item)) for item in items]
-                how, holders, detail = type(value).__name__, "all", None
-        chunks = tuple(
-            (tuple(chunk.offsets), tuple(chunk.sizes), self._place_of(shard, path))
-            for chunk, shard in shards
-            if shard.numel()
-        )
-        form = value.dtype, tuple(value.size()), torch.strided, how
-        return self._add(Entry(path, form, chunks, holders), value), detail
+                shards: list[Any] = [(i.tensor_data.chunk, planner.resolve_data(i)) for i in items]
+            chunks = [(c.offsets, c.sizes, self._place_of(t, path)) for c, t in shards if t.numel()]
+            form = value.dtype, value.size(), torch.strided, type(value).__name__
+            holders, detail = "all", None
+        return self._add(path, form, tuple(chunks), local, holders), detail
 
     def _place_of(self, tensor: torch.Tensor, path: Path) -> int:
         """Tied weights are one piece."""
         memory: object = id(tensor)
-        if arrays.is_dense(tensor):
-            if tensor.is_meta or (tensor.numel() and not tensor.data_ptr()):
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+            if not (address := tensor.data_ptr()) and tensor.numel():
                 raise _refusal(path, "it has no values, as on the meta device")
-            memory = tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+            memory = address, tensor.dtype, tensor.shape, tensor.stride()
         if (place := self._places.setdefault(memory, len(self.pieces))) == len(self.pieces):
             self.pieces.append(tensor)
         return place
@@ -163,28 +168,31 @@ class Flat:
         # Which atoms are one object changes from step to step, and would change the plan.
         key = object() if type(value) in ATOMS else id(value)
         if (place := self._places.setdefault(key, len(self.pieces))) == len(self.pieces):
-            with _refusing(path):
-                # dcp reads a tensor only in protocol 2, in which an array is slow and under 4 GiB.
-                protocol = 4 if isinstance(value, np.ndarray) else 2
-                content, met, storages = archive.to_bytes(value, protocol, _refuse_handle)
-                _try(met, lambda: torch.load(io.BytesIO(content), "cpu", weights_only=False))
-            self.pieces.append(content)
-            if type(value) not in ATOMS:
+            if type(value) in (type(None), bool, int, float):
+                self.pieces.append(_archive_of(pickle.dumps(value)))
+            else:
+                with _refusing(path):
+                    # dcp reads a tensor only in protocol 2, where an array is slow and under 4 GiB.
+                    protocol = 4 if isinstance(value, np.ndarray) else 2
+                    content, met, storages = archive.to_bytes(value, protocol, _refuse_handle)
+                    _try(met, lambda: torch.load(io.BytesIO(content), "cpu", weights_only=False))
+                self.pieces.append(content)
                 self._contents[id(value)] = {
                     **{id(obj): obj for obj in met if not isinstance(obj, _IMMUTABLE)},
                     **{_key_of(storage): storage for storage in storages if storage.nbytes()},
                 }
         if isinstance(value, torch.Tensor) and not (value.is_nested or isinstance(value, DTensor)):
-            form = value.dtype, tuple(value.shape), value.layout, None
-            return self._add(Entry(path, form, (((0,) * value.dim(), form[1], place),)), value)
-        return self._add(Entry(path, None, ((None, None, place),)), value)
+            form = value.dtype, value.shape, value.layout, None
+            return self._add(path, form, (((0,) * value.dim(), value.shape, place),), value)
+        return self._add(path, None, ((None, None, place),), value)
 
-    def _add(self, entry: Entry, value: object) -> str:
-        name = ".".join(map(str, entry.path))
+    def _add(
+        self, path: Path, form: Any, chunks: Any, value: object, holders: object = None
+    ) -> str:
+        name = ".".join(map(str, path))
         while name in self.entries or not name:  # as for the keys 1 and "1"
-            name += "'"
-            entry = entry._replace(path=(name,))
-        self.entries[name] = entry
+            path = (name := f"{name}'",)
+        self.entries[name] = path, form, chunks, holders
         if isinstance(value, arrays.ARRAYS):
             self._arrays[name] = value
         return name
@@ -226,9 +234,16 @@ def _is_taken_apart(value: object, bare: bool) -> bool:
 
 def _sharding_of(tensor: DTensor, local: torch.Tensor) -> tuple[Any, ...]:
     mesh, placements = tensor.device_mesh, tensor.placements
-    chunks = [] if mesh.get_coordinate() is None else tensor.__create_chunk_list__()
+    chunks = tensor.__create_chunk_list__() if local.numel() else []
     detail = pickle.dumps((mesh, placements)), tuple(local.shape), tensor.stride()
-    return chunks, repr((mesh.shape, placements)), mesh.mesh.flatten()[0].item(), detail
+    form = tensor.dtype, tensor.shape, torch.strided, repr((mesh.shape, placements))
+    return [(c.offsets, c.sizes) for c in chunks], form, mesh.mesh.flatten()[0].item(), detail
+
+
+@functools.lru_cache(maxsize=1024)
+def _archive_of(number: bytes) -> bytes:
+    """By its pickle, which tells 0.0 from -0.0. Most of an optimizer's settings never change."""
+    return archive.to_bytes(pickle.loads(number))[0]
 
 
 def _key_of(storage: torch.UntypedStorage) -> tuple[object, int]:
@@ -239,12 +254,16 @@ def _dumps(value: object, path: Path, children: list[Any]) -> bytes:
     """A pickle in which each of `children` is only its place among them."""
     places = {id(child): place for place, child in enumerate(children)}
 
-    def dump(kind: Any) -> tuple[bytes, list[object]]:
-        def persistent_id(pickler: object, obj: object) -> int | None:
-            return _refuse_handle(obj) or places.get(id(obj))  # type: ignore[func-returns-value]
+    def dump(base: Any) -> tuple[bytes, list[object]]:
+        class Pickler(base):  # type: ignore[misc]
+            def persistent_id(self, obj: object) -> int | None:
+                return places.get(id(obj))
 
-        file = io.BytesIO()
-        (pickler := type("Pickler", (kind,), {"persistent_id": persistent_id})(file)).dump(value)
+            def reducer_override(self, obj: object) -> object:
+                _refuse_handle(obj)
+                return NotImplemented if base is pickle.Pickler else super().reducer_override(obj)
+
+        (pickler := Pickler(file := io.BytesIO())).dump(value)
         return file.getvalue(), [obj for _, obj in pickler.memo.copy().values()]
 
     with _refusing(path):

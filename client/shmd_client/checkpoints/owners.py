@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import re
 import types
 from collections.abc import Callable
 from typing import Any
@@ -75,10 +76,9 @@ class Owner:
 
     @functools.cached_property
     def buffers(self) -> frozenset[str]:
-        """The last parts of the names of the buffers that it holds."""
+        """The names of the buffers of the modules that it holds."""
         modules = [value for value in self.held if isinstance(value, Module)]
-        names = {name.rpartition(".")[2] for m in modules for name, _ in m.named_buffers()}
-        return _USUAL_BUFFERS | names
+        return frozenset(_unwrapped(name) for m in modules for name, _ in m.named_buffers())
 
     @functools.cached_property
     def groups(self) -> list[list[torch.Tensor]] | None:
@@ -110,11 +110,17 @@ class Owner:
                 self._survey(child, f"{prefix}{name}.")
 
 
-def is_buffer(owner: Owner | None, path: tuple[Any, ...], live: object) -> bool:
+def is_buffer(owner: Owner | None, path: tuple[Any, ...]) -> bool:
     """Whether a tensor in a state is a module's buffer, as far as can be told."""
-    key = str(path[-1]) if path else ""
-    live, names = (owner.tensors.get(key, live), owner.buffers) if owner else (live, _USUAL_BUFFERS)
-    return not isinstance(live, torch.nn.Parameter) and key.rpartition(".")[2] in names
+    key = _unwrapped(str(path[-1])) if path else ""
+    if owner and key in owner.buffers:
+        return not isinstance(owner.tensors.get(path[-1]), torch.nn.Parameter)
+    return key.rpartition(".")[2] in _USUAL_BUFFERS
+
+
+def _unwrapped(name: str) -> str:
+    """Wrappers such as DDP add a part to a tensor's name, and a `state_dict` may leave that out."""
+    return re.sub(r"\b(module|_orig_mod|_\w+_wrapped_module)\.", "", name)
 
 
 def _attributes(value: object) -> dict[str, Any]:

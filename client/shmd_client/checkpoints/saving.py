@@ -77,7 +77,9 @@ class Planner:
         flat = without_collection(lambda: Flat(state))
         self._pieces, before = flat.pieces, self._proposed
         self._proposed = flat.outline, flat.entries
-        return None if self._proposed == before else (pickle.dumps(flat.outline), flat.entries)
+        if self._proposed == before:
+            return None
+        return pickle.dumps(flat.outline), {name: Entry(*e) for name, e in flat.entries.items()}
 
     def share_out(self, proposals: list[_Proposal | None]) -> list[_Share | None]:
         """On rank 0. Each rank's share, or None if it stays the same."""

@@ -92,11 +92,11 @@ _ALIASES = {alias: name for names in _FEATURES.values() for alias, name in names
 NAMES = {name: feature for feature, names in _FEATURES.items() for name in names.values()}
 # Of a TypedStorage: an attribute and an argument, which its class does not show.
 TYPED_STORAGE_NAMES = ("_untyped_storage", "_internal")
-# Attributes of a Module, a ScriptModule or an Optimizer, which their classes do not show.
+# Attributes of modules, optimizers and DTensors, which their classes do not show.
 MODULE_NAMES = (
     *("_non_persistent_buffers_set", "_modules", "_parameters", "_buffers", "_c"),
     *("_state_dict_pre_hooks", "_state_dict_hooks", "_optimizer_load_state_dict_pre_hooks"),
-    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_local_tensor"),
 )
 # Methods of ProcessGroup that the backend overrides where torch has no public name for them.
 FORMER_NAMES = ("_allgather_base", "_reduce_scatter_base")

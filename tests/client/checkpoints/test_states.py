@@ -408,6 +408,36 @@ def test_a_wrapper_is_resharded_from_and_to_whole_tensors(daemon, folder):
     assert found == [found[0]] * 4
 
 
+def test_sharded_tensors_and_meshes_of_some_ranks(daemon, folder):
+    def job(me):
+        from torch.distributed._shard import sharded_tensor, sharding_spec
+
+        def state_of(value):
+            old = sharded_tensor.full(spec, (6, 2), value + me.rank)
+            own = DTensor.from_local(torch.full((2,), value + me.rank), mesh["inner"], [Shard(0)])
+            both = DTensor.from_local(
+                torch.full((2,), value + me.rank % 2), mesh["inner"], [Shard(0)]
+            )
+            return {"old": old, "own": own, "both": both}
+
+        spec = sharding_spec.ChunkShardingSpec(0, [f"rank:{rank}/cpu" for rank in range(me.size)])
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+        (checkpoints := shmd.Checkpoints(folder)).save(1, state_of(10.0), persist=False)
+        checkpoints.load(live := state_of(0.0))
+        shards = [shard.tensor for shard in live["old"].local_shards()] + [live["own"].to_local()]
+        assert all((shard == 10 + me.rank).all() for shard in shards)
+        return live["both"].full_tensor().tolist()
+
+    with World([daemon] * 4, "gloo") as world:
+        assert world.run(job) == [[10, 10, 11, 11]] * 4
+    checkpoints = shmd.Checkpoints(folder, client=daemon.client())
+    checkpoints.load(live := {"old": None, "both": None})
+    assert live["old"][:, 0].tolist() == [10, 10, 11, 11, 12, 12]
+    assert live["both"].tolist() == [10, 10, 11, 11]
+    with pytest.raises(shmd.Mismatch, match='"own" differed'):
+        checkpoints.load({"own": None})
+
+
 @pytest.mark.skipif(torch.__version__ < (2, 9), reason="dcp has neither option yet")
 def test_dcps_cache_of_plans_and_its_ranks_own_metadata(daemon, folder):
     def job(me):

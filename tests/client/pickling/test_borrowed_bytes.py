@@ -110,9 +110,10 @@ def test_a_dataset_for_a_worker_that_is_not_forked(client, monkeypatch):
     assert list(shmd.DataLoader(dataset, batch_size=None, **options)) == [VALUES * 2]
 
 
-def test_a_checkpoint_that_is_one_file(client, tmp_path):
+@pytest.mark.parametrize("kind", [Temporary, Scratch])
+def test_a_checkpoint_that_is_one_file(client, tmp_path, kind):
     files = Files(client._link, history=1, keep=0, timeout=60)
-    files.save(three(Temporary, "tensor"), str(tmp_path / "last.ckpt"))
+    files.save(three(kind, "tensor"), str(tmp_path / "last.ckpt"))
     files.close()
     assert values_in(torch.load(tmp_path / "last.ckpt", weights_only=False)) == VALUES
 
