@@ -167,7 +167,8 @@ class Maker:
     """Makes a state as a job has it when it saves, and as a new job has it before it loads."""
 
     def __init__(self, seed, rank):
-        self.choices, self.rank = random.Random(seed), rank
+        # With every third seed, ranks have things of other kinds under the same keys.
+        self.choices, self.rank = random.Random(seed if seed % 3 else f"{seed} {rank}"), rank
         # Each live value that must be filled in place, and the saved value that it is to equal.
         self.kept = []
         self._saved = []
@@ -176,7 +177,6 @@ class Maker:
         saved, live = {}, {}
         for number in range(self.choices.randint(2, 6)):
             saved[f"k{number}"], live[f"k{number}"] = self.entry(2)
-        # Ranks choose alike up to here.
         saved[f"own {self.rank}"], live[f"own {self.rank}"] = self.value(1, True)
         return saved, live
 

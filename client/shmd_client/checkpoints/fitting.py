@@ -189,7 +189,12 @@ class Fit:
         found, owner = _unwrapped(found), Owner(place.live, place.name)
         self._owners.append(owner)
         if self._must_ask(owner, found):
-            owner.template = owner.live.state_dict()
+            try:
+                owner.template = owner.live.state_dict()
+            except Exception:
+                # It may have no state yet. The ranks that saved can do without, as in torch.load.
+                if not (self._exact and self._same_ranks):
+                    raise
         owner.build = self._match(found, Place(owner.template, place.name, owner))
         return lambda: owner.live
 

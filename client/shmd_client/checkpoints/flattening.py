@@ -269,7 +269,7 @@ def _dumps(value: object, path: Path, children: list[Any]) -> bytes:
     with _refusing(path):
         try:
             content, met = dump(pickle.Pickler)
-        except (pickle.PicklingError, AttributeError):  # as for a defaultdict of a lambda
+        except (pickle.PicklingError, AttributeError, TypeError):  # as for a defaultdict's lambda
             content, met = dump(cloudpickle.Pickler)
         _try(met, lambda: loads(content, children.__getitem__))
     places.clear()  # the class has it, and lasts until a collection

@@ -297,11 +297,11 @@ def test_ranks_keep_apart_what_differs_however_slightly(daemon, folder):
                 DTensor.from_local(own, mesh, [p]) for p in (Shard(0), Replicate(), Partial())
             ]
             checkpoints.save(
-                step, {"large": large, "all": Holder(None), "d": sharded}, persist=False
+                step, {"large": large, "all": Holder(sharded), "d": sharded}, persist=False
             )
-            checkpoints.load(live := {"large": torch.ones(2 * MIB), "d": None})
+            checkpoints.load(live := {"large": torch.ones(2 * MIB), "d": None, "all": Holder()})
             assert live["large"].equal(large)
-            for loaded, saved in zip(live["d"], sharded, strict=True):
+            for loaded, saved in zip(live["d"] + live["all"].state, sharded * 2, strict=True):
                 assert loaded.placements == saved.placements and loaded.to_local().equal(own)
 
     with World([daemon] * 2, "gloo") as world:
