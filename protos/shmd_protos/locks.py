@@ -24,6 +24,10 @@ def lock(descriptor: int, key: int, length: int = 1) -> None:
     fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, key, length, 0))
 
 
+def unlock(descriptor: int, key: int) -> None:
+    fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_UNLCK, 0, key, 1, 0))
+
+
 def is_locked(descriptor: int, key: int) -> bool:
     """Whether `key` has a lease on the file. `descriptor` must not be a lease itself."""
     return _find(descriptor, key, key + 1) is not None

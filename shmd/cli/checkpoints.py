@@ -52,7 +52,8 @@ def segments_of(steps: Iterable[Step], entries: Iterable[pb.Entry]) -> set[int]:
     found = filter(None, (parts.described_by(label.segment.spec) for label in labels))
     ids = {label.segment.id for label in labels} | {part.segment for part in found}
     guards = {f"{label.segment.name}/unwritten" for label in labels}
-    return ids | {entry.segment.id for entry in entries if entry.segment.name in guards}
+    names = guards | {label.segment.name for label in labels}  # a mark has its label's name
+    return ids | {entry.segment.id for entry in entries if entry.segment.name in names}
 
 
 def unwritten_among(entries: Collection[pb.Entry]) -> set[int]:
@@ -75,7 +76,7 @@ def unwritten_among(entries: Collection[pb.Entry]) -> set[int]:
 def _on_disk(part: Part) -> str:
     try:
         if part.run and disk.Folder(part.folder).run() != part.run:
-            return "deleted"
+            return "deleted" if disk.run_was_deleted(part) or not part.volume else "unknown"
         if disk.is_staged(part):
             return "pending"
         return "yes" if disk.is_committed(part) else "no"

@@ -8,6 +8,7 @@ The wrappers do nothing for a Trainer that lacks this plug-in.
 import contextlib
 import functools
 import importlib.util
+import inspect
 import os
 import sys
 from typing import TYPE_CHECKING, Any
@@ -83,8 +84,11 @@ class CheckpointIO(_Base):  # type: ignore[misc]
     ) -> Any:
         """As `torch.load`. It reads from memory, unless the file has been deleted or replaced."""
         if not _is_remote(path):
+            # Before 2.6 Lightning has no such option, and its own loader uses False.
+            theirs = inspect.signature(super().load_checkpoint).parameters
+            given = options if "weights_only" in theirs else {"weights_only": False, **options}
             with contextlib.suppress(NotFound):
-                return self._files.load(os.fspath(path), map_location=map_location, **options)
+                return self._files.load(os.fspath(path), map_location=map_location, **given)
         return super().load_checkpoint(path, map_location, **options)
 
     def remove_checkpoint(self, path: Any) -> None:
@@ -126,15 +130,22 @@ def _plugin_of(trainer: Any) -> CheckpointIO | None:
     return None
 
 
-def _is_needed_at_once(trainer: Any, path: str) -> bool:
+def _is_lightnings_own(caller: object) -> bool:
+    """Whether it is a ModelCheckpoint, with no method of the user's that could open the file."""
+    kinds = type(caller).__mro__[:-1]
+    others = [kind for kind in kinds if not kind.__module__.startswith((*_PACKAGES, "abc"))]
+    methods = {name for kind in others for name, value in vars(kind).items() if callable(value)}
+    return any(kind.__name__ == "ModelCheckpoint" for kind in kinds) and methods <= {"__init__"}
+
+
+def _is_needed_at_once(trainer: Any, path: str, caller: object) -> bool:
     """Whether something is about to look for this file, or would miss it after a crash."""
     name, callbacks = os.path.basename(path), trainer.checkpoint_callbacks
     last = tuple(getattr(callback, "CHECKPOINT_NAME_LAST", "last") for callback in callbacks)
     return (
-        # The caller is the user's own code, which expects a file.
-        trainer.state.status != "running"
-        # The job is about to be requeued.
-        or name.startswith("hpc_ckpt_")
+        # The user's code or a library's expects a file, and so does a job that is ending.
+        not _is_lightnings_own(caller)
+        or trainer.state.status != "running"
         # Until there is a last.ckpt, a job on another node would start again from step 0.
         or (name.startswith(last) and not os.path.exists(path))
         # Such a job would also start again if last.ckpt were a link to a missing file.
@@ -152,7 +163,8 @@ def _patch(package: str) -> None:
             with contextlib.ExitStack() as stack:
                 if plugin := _plugin_of(self):
                     stack.callback(setattr, plugin, "_at_once", False)
-                    plugin._at_once = _is_needed_at_once(self, str(filepath))
+                    caller = sys._getframe(1).f_locals.get("self")
+                    plugin._at_once = _is_needed_at_once(self, str(filepath), caller)
                     if self.state.status == "running":
                         plugin._trainer = self
                 return theirs(self, filepath, *args, **options)

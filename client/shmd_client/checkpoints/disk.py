@@ -1,33 +1,38 @@
 """A run's folder, and how a step gets into it whole with nobody to coordinate.
 
-    step-7/                      an ordinary dcp checkpoint
-    shmd-run/id                  tells this run from an earlier one that had the same path
-    shmd-run/<save>-8-2/files/   step 8 of 2 ranks, while it is being written
+    step-7/                           an ordinary dcp checkpoint
+    shmd-run/id                       tells this run from any other that has had the same path
+    shmd-run/<save>-8-2/files/        step 8 of 2 ranks, while it is being written
+    shmd-run/deleted-<from>-<to>-9    saves of step 9, or of `all` steps, that were deleted
 
-`save` makes the last of these, and writers never make a folder: if it is gone, the user has deleted
-the run or the step has been given up. A file gets its name once it is synced. Whichever writer then
+`save` stages a step by making its `files`, and writers never make that folder: if it is gone, the
+step has been committed or given up. A file gets its name once it is synced. Whichever writer then
 sees all the files commits the step, by renaming `files`.
+
+A bucket may rename no folder. The files then move one by one, and the metadata commits the step, as
+in dcp. Where not even a file can be renamed, an empty `<name>.done` says that `<name>.partial` is
+whole.
 """
 
 import contextlib
 import errno
-import json
+import glob
 import os
 import re
 import shutil
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import BinaryIO, NamedTuple
 
+from shmd_client.checkpoints import mounts, stamps
 from shmd_client.checkpoints.parts import Part
 from shmd_protos.errors import ShmdError
 
+# Of `shmd-run`. A step has its own, in its stamp.
 FORMAT = 1
 METADATA = ".metadata"
 # Not hidden, so that `rm -r folder/*` ends the run too.
 _RUN = "shmd-run"
-# The stamp is a line at the end of the metadata, past where pickle stops reading.
-_STAMP, _STAMP_BYTES = b"\nshmd ", 256
 
 
 class CheckpointError(ShmdError, OSError):
@@ -50,9 +55,36 @@ class Save(NamedTuple):
     def of(cls, part: Part) -> "Save":
         return cls(part.save, part.step, part.ranks)
 
+    @classmethod
+    def named(cls, name: str) -> "Save | None":
+        found = re.fullmatch(r"([0-9a-f]{24})-(\d+)-(\d+)", name)
+        return cls(found[1], int(found[2]), int(found[3])) if found else None
+
+    @property
+    def name(self) -> str:
+        return "-".join(map(str, self))
+
     @property
     def files(self) -> set[str]:
         return {METADATA, *map(file_of, range(self.ranks))}
+
+
+class Home(NamedTuple):
+    """A run's id, and the inode of the file that has it, which follows a move but not a copy."""
+
+    run: str = ""
+    inode: int = 0
+
+
+class Deletion(NamedTuple):
+    """Tells the nodes that took no part in a `delete` or `rewind` which saves it covered."""
+
+    after: str
+    until: str
+    step: str
+
+    def covers(self, save: Save) -> bool:
+        return self.after < save.id <= self.until and self.step in ("all", str(save.step))
 
 
 def file_of(rank: int) -> str:
@@ -76,69 +108,47 @@ def explained(doing: str) -> Iterator[None]:
         raise CheckpointError(error.errno, f"cannot {doing}: {error.strerror}") from error
 
 
-def stamped(metadata: bytes, save: Save) -> bytes:
-    stamp = {"format": FORMAT, "save": save.id, "ranks": save.ranks, "crc": zlib.crc32(metadata)}
-    text = json.dumps(stamp).encode()
-    return b"%b%b%b %08x\n" % (metadata, _STAMP, text, zlib.crc32(text))
-
-
-def ending(save: str) -> bytes:
-    """Ends each file of data. Checksums alone would not tell it from another save's file."""
-    return b"%b%b\n" % (_STAMP, save.encode())
-
-
-def check_stamp(content: bytes, path: str) -> None:
-    """`content` is the metadata of the step at `path`. One that dcp wrote has no stamp."""
-    stamp = _stamp_in(content[-_STAMP_BYTES:])
-    if stamp and stamp["format"] != FORMAT:
-        raise CheckpointError(f"{path} has format {stamp['format']}, which needs a later shmd")
-    if stamp and stamp["crc"] != zlib.crc32(content[: content.rindex(_STAMP)]):
-        raise damaged(path, f"{METADATA} does not match its checksum")
-
-
-def _stamp_in(tail: bytes) -> dict[str, Any] | None:
-    with contextlib.suppress(ValueError):
-        text, checksum = tail[tail.rindex(_STAMP) + len(_STAMP) :].rsplit(None, 1)
-        if zlib.crc32(text) == int(checksum, 16):
-            return dict(json.loads(text))
-    return None
-
-
-def _tail_of(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            file.seek(max(os.fstat(file.fileno()).st_size - _STAMP_BYTES, 0))
-            return file.read()
-    except OSError:
-        return b""
-
-
-def _id_at_end(path: str) -> str:
-    found = re.search(ending("([0-9a-f]{24})") + rb"\Z", _tail_of(path))
-    return found[1].decode() if found else ""
-
-
-def sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # a file system that cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)
-
-
 def delete(path: str) -> None:
     with explained(f"delete {path}"), contextlib.suppress(FileNotFoundError):
         os.unlink(path)
 
 
-def _names_in(path: str) -> list[str]:
+def home_in(file: BinaryIO, path: str) -> Home:
+    """`file` is the `id` of the run at `path`."""
+    found, path = re.fullmatch(rb"(\d+) (\w+)\s*", file.read(100)), os.path.join(path, _RUN)
+    if found and int(found[1]) > FORMAT:
+        raise CheckpointError(f"{path}/id has format {int(found[1])}, which needs a later shmd")
+    run = found[2].decode() if found else ""
+    if len(run) != 16 and run != _with_checksum(run[:16]):  # those of 0.3.0 have none
+        raise damaged(path, "its file `id` has no id")
+    return Home(run, os.fstat(file.fileno()).st_ino)
+
+
+def _with_checksum(run: str) -> str:
+    return f"{run}{zlib.crc32(run.encode()):08x}"
+
+
+def run_was_deleted(part: Part) -> bool:
+    """False if its folder may only be unmounted, renamed, or in another container."""
     try:
-        return os.listdir(path)
-    except FileNotFoundError:
-        return []
+        if part.volume != mounts.volume_of(part.folder) or Folder(part.folder).run() == part.run:
+            return False
+    except OSError:
+        return False
+    parent = os.path.dirname(part.folder)
+    for path in glob.glob(f"*/{_RUN}", root_dir=parent):
+        with contextlib.suppress(OSError):
+            if Folder(os.path.join(parent, os.path.dirname(path))).home() == (part.run, part.inode):
+                return False
+    return True
+
+
+def away(path: str) -> CheckpointError:
+    return CheckpointError(
+        errno.ENOENT,
+        f"{path} no longer has this run: it was unmounted, moved or deleted. Steps stay in memory, "
+        "and are written if it comes back. To start afresh there, make a new Checkpoints.",
+    )
 
 
 def staging_of(part: Part) -> str:
@@ -153,7 +163,7 @@ def target_of(part: Part) -> str:
 
 
 def is_staged(part: Part) -> bool:
-    return os.path.exists(staging_of(part))
+    return mounts.exists(staging_of(part))
 
 
 def is_committed(part: Part) -> bool:
@@ -171,7 +181,7 @@ def save_at(path: str) -> str:
         with contextlib.suppress(PermissionError), open(path, "rb") as file:
             if root := re.search(rb"([0-9a-f]{24})/data\.pkl", file.read(64)):
                 return root[1].decode()
-        return _id_at_end(path) or f"{max(os.stat(path).st_mtime_ns, 0):016x}"
+        return stamps.id_at_end(path) or f"{max(os.stat(path).st_mtime_ns, 0):016x}"
     except FileNotFoundError:
         return ""
 
@@ -182,50 +192,72 @@ def is_due(part: Part) -> bool:
 
 
 class Folder:
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self._run = os.path.join(path, _RUN)
+    def __init__(self, path: str, through: str = "") -> None:
+        self.path, self._root, self.is_pinned = path, through or path, bool(through)
+        self._run = os.path.join(self._root, _RUN)
+        self.id_file = os.path.join(self._run, "id")
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator["Folder"]:
+        """The folder that is at the path now, whatever is unmounted or renamed meanwhile.
+
+        Through it, a file that is missing has really been deleted.
+        """
+        with contextlib.ExitStack() as stack:
+            number = -1
+            if mounts.exists(self.path):
+                with contextlib.suppress(FileNotFoundError):
+                    number = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
+                    stack.callback(os.close, number)
+            yield Folder(self.path, f"/proc/self/fd/{number}")
+
+    def home(self) -> Home:
+        """Empty if there has been no save since the folder was made."""
+        with contextlib.suppress(FileNotFoundError):
+            if mounts.exists(self.id_file):
+                with open(self.id_file, "rb") as file:
+                    return home_in(file, self.path)
+        return Home()
 
     def run(self) -> str:
-        """Its id, or nothing if there has been no save since the folder was made."""
-        path = os.path.join(self._run, "id")
-        try:
-            with open(path, "rb") as file:
-                found = re.fullmatch(rb"(\d+) (\w+)\s*", file.read(100))
-        except FileNotFoundError:
-            return ""
-        if not found:
-            raise damaged(self._run, "its file `id` has no id")
-        if int(found[1]) != FORMAT:
-            raise CheckpointError(f"{path} has format {int(found[1])}, which needs a later shmd")
-        return found[2].decode()
+        return self.home().run
 
-    def start_run(self) -> str:
-        run, path = os.urandom(8).hex(), os.path.join(self._run, "id")
+    def start_run(self) -> None:
+        """Of two jobs that do so at once, the first gives the run its id."""
+        run = _with_checksum(os.urandom(8).hex())
         os.makedirs(self._run, exist_ok=True)
-        with open(f"{path}.partial", "w") as file:
-            file.write(f"{FORMAT} {run}\n")
-        sync(file.name)
-        os.rename(file.name, path)
-        for folder in (self._run, self.path, os.path.dirname(self.path)):
+        try:
+            mounts.write(partial := f"{self.id_file}.{run}", f"{FORMAT} {run}\n".encode())
+            try:
+                os.link(partial, self.id_file)
+            except OSError:
+                if not mounts.exists(self.id_file):  # the file system has no links
+                    mounts.move(partial, self.id_file)
+        finally:
+            delete(partial)
+        for folder in (self._run, self._root, os.path.dirname(self.path)):
             with contextlib.suppress(PermissionError):  # a parent that we may not read
-                sync(folder)
-        return run
+                mounts.sync(folder)
 
     def step(self, step: int) -> str:
-        return os.path.join(self.path, f"step-{step}")
+        return os.path.join(self._root, f"step-{step}")
 
     def staging(self, save: Save) -> str:
-        return os.path.join(self._run, "-".join(map(str, save)), "files")
+        return os.path.join(self._run, save.name, "files")
 
     def save_of(self, step: int) -> Save | None:
         """None for a step that is absent or has no stamp."""
-        stamp = _stamp_in(_tail_of(os.path.join(self.step(step), METADATA)))
-        known = stamp and stamp["format"] == FORMAT
-        return Save(stamp["save"], step, stamp["ranks"]) if stamp and known else None
+        stamp = stamps.stamp_of(os.path.join(self.step(step), METADATA))
+        return Save(stamp["save"], step, stamp["ranks"]) if stamp else None
+
+    def id_of(self, step: int) -> str:
+        """A step's data gives its id even if its metadata is damaged."""
+        save = self.save_of(step)
+        return save.id if save else stamps.id_at_end(os.path.join(self.step(step), file_of(0)))
 
     def steps(self) -> list[int]:
-        found = (re.fullmatch(r"step-(0|[1-9][0-9]*)", name) for name in _names_in(self.path))
+        names = mounts.names_in(self._root)
+        found = (re.fullmatch(r"step-(0|[1-9][0-9]*)", name) for name in names)
         return sorted(int(name[1]) for name in found if name)
 
     def committed(self) -> list[Save]:
@@ -233,72 +265,140 @@ class Folder:
         saves: list[Save] = []
         newest = ""
         for step in self.steps():
-            # A step's data gives its place in time even if its metadata is damaged.
-            data = os.path.join(self.step(step), file_of(0))
-            saves.append(self.save_of(step) or Save(_id_at_end(data) or newest, step, 0))
+            saves.append(self.save_of(step) or Save(self.id_of(step) or newest, step, 0))
             newest = max(newest, saves[-1].id)
         return saves
 
     def staged(self) -> dict[Save, set[str]]:
         """The saves that are being written, and the files that each has so far."""
-        found = (re.fullmatch(r"([0-9a-f]{24})-(\d+)-(\d+)", name) for name in _names_in(self._run))
-        saves = (Save(name[1], int(name[2]), int(name[3])) for name in found if name)
-        return {save: set(_names_in(self.staging(save))) for save in saves}
+        saves = filter(None, map(Save.named, mounts.names_in(self._run)))
+        return {save: self.files_of(save) for save in saves}
+
+    def files_of(self, save: Save) -> set[str]:
+        names = {name.removesuffix(".done") for name in mounts.names_in(self.staging(save))}
+        if METADATA in names and mounts.exists(target := self.step(save.step)):
+            moved = (n for n in save.files - names if stamps.id_at_end(f"{target}/{n}") == save.id)
+            names |= set(moved)
+        return names & save.files
+
+    def staged_file(self, save: Save, name: str) -> str:
+        path = os.path.join(self.staging(save), name)
+        return (
+            f"{path}.partial" if not mounts.exists(path) and mounts.exists(f"{path}.done") else path
+        )
+
+    def deletions(self) -> list[Deletion]:
+        names = (name.split("-") for name in mounts.names_in(self._run))
+        return [Deletion(*name[1:]) for name in names if name[0] == "deleted" and len(name) == 4]
+
+    def accounts_for(self, save: Save) -> bool:
+        """For a save that was sent to disk: False if it has been deleted behind shmd's back."""
+        staged = mounts.exists(self.staging(save))  # first, so that a commit is not missed
+        there = staged or self.id_of(save.step) >= save.id
+        return there or any(deletion.covers(save) for deletion in self.deletions())
 
     def stage(self, save: Save) -> None:
         self._check_replaceable(save.step)
-        if not os.access(self.path, os.W_OK):  # only the commit would find that out
+        if not os.access(self._root, os.W_OK):  # only the commit would find that out
             raise PermissionError(errno.EACCES, "it is read-only for this user")
-        os.makedirs(self.staging(save))
+        os.makedirs(self.staging(save), exist_ok=True)
+        mounts.touch(os.path.join(self.staging(save), "staged"))  # a bucket has no empty folders
 
     def commit(self, save: Save) -> None:
         """If it has all its files. Any number of processes may try at once, and be killed."""
-        files, target = self.staging(save), self.step(save.step)
-        if not save.files <= set(_names_in(files)):
-            if self.save_of(save.step) == save:  # whoever committed it may have got no further
-                sync(self.path)
-                self.discard(save)
+        whole, there = self.files_of(save) == save.files, self.save_of(save.step)
+        if whole and not (there and there.id >= save.id):
+            self._check_replaceable(save.step)
+            try:
+                if not self._rename_into_place(save):
+                    self._move_into_place(save)
+            except FileNotFoundError:  # another process is doing it, or has given it up
+                return
+        elif not (whole or there == save):  # whoever committed it may have got no further
             return
-        with contextlib.suppress(FileNotFoundError):  # another has done it
-            for name in set(os.listdir(files)) - save.files:
-                with contextlib.suppress(OSError):
-                    os.unlink(os.path.join(files, name))
-            sync(files)
-            # The last rename replaces an empty folder by itself.
-            if os.path.islink(target) or _names_in(target):
-                if (there := self.save_of(save.step)) and there.id >= save.id:
-                    return self.discard(save)
-                self._check_replaceable(save.step)
-                # Whoever comes second finds the place taken, and so cannot move the new step away.
-                try:
-                    os.rename(target, os.path.join(os.path.dirname(files), "replaced"))
-                except OSError as error:
-                    if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
-                        raise
-            os.rename(files, target)
-            sync(self.path)
-            self.discard(save)
+        mounts.sync(self._root)
+        self.discard(save)
+
+    def _rename_into_place(self, save: Save) -> bool:
+        files, target = self.staging(save), self.step(save.step)
+        if not save.files <= (names := set(os.listdir(files))):
+            return False
+        for name in names - save.files:
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(files, name))
+        mounts.sync(files)
+        # The last rename replaces an empty folder by itself.
+        if (os.path.islink(target) or mounts.names_in(target)) and self.id_of(save.step) != save.id:
+            # Whoever comes second finds the place taken, and so cannot move the new step away.
+            try:
+                mounts.rename(target, os.path.join(os.path.dirname(files), "replaced"))
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+        return mounts.rename(files, target)
+
+    def _move_into_place(self, save: Save) -> None:
+        """The metadata stays staged, so the step is whole at every moment, in one place or two."""
+        with open(self.staged_file(save, METADATA), "rb") as file:
+            metadata = file.read()
+        os.makedirs(target := self.step(save.step), exist_ok=True)
+        if self.save_of(save.step) == save:
+            return
+        for name in sorted(set(mounts.names_in(target)) - (save.files - {METADATA})):
+            delete(os.path.join(target, name))
+        for name in save.files - {METADATA}:
+            if stamps.id_at_end(path := os.path.join(target, name)) != save.id:
+                mounts.move(self.staged_file(save, name), path)
+        mounts.write(os.path.join(target, METADATA), metadata)
+        mounts.sync(target)
 
     def discard(self, save: Save) -> None:
-        path = os.path.dirname(self.staging(save))
+        self._remove(os.path.dirname(self.staging(save)))
+
+    def delete(self, saves: list[Save], deletion: Deletion | None) -> None:
+        """These saves, staged or committed. The record comes first, unless the disk is full."""
+        record = deletion and os.path.join(self._run, "-".join(["deleted", *deletion]))
+        with contextlib.suppress(OSError):
+            if record:
+                mounts.touch(record)
+        for save in sorted(saves, reverse=True):
+            self.discard(save)
+            if not save.ranks or self.id_of(save.step) == save.id:
+                self._remove(self.step(save.step))
+        if record:
+            mounts.touch(record)
+            mounts.sync(self._run)
+        mounts.sync(self._root)
+
+    def _remove(self, path: str) -> None:
+        """All at once, where a folder can be renamed."""
+        parent = self._run if mounts.exists(self._run) else self._root
+        bin_ = os.path.join(parent, f"{os.urandom(8).hex()}.discarded")
         with contextlib.suppress(FileNotFoundError):
-            os.rename(path, f"{path}.discarded")
-        shutil.rmtree(f"{path}.discarded", ignore_errors=True)
+            if os.path.islink(path) or os.path.isfile(path):
+                os.unlink(path)
+            elif mounts.rename(path, bin_, or_if_full=True):
+                shutil.rmtree(bin_, ignore_errors=True)
+            else:
+                delete(os.path.join(path, METADATA))
+                shutil.rmtree(path, ignore_errors=True)
 
     def commit_all(self) -> None:
         """Finish what processes that were killed in `discard` or `commit` began."""
-        for name in _names_in(self._run):
+        for name in mounts.names_in(self._run):
             if name.endswith(".discarded"):
                 shutil.rmtree(os.path.join(self._run, name), ignore_errors=True)
+        deletions = self.deletions()
         for save in self.staged():
-            self.commit(save)
+            given_up = any(deletion.covers(save) for deletion in deletions)
+            (self.discard if given_up else self.commit)(save)
 
     def _check_replaceable(self, step: int) -> None:
         """Saving a step again replaces a checkpoint, but nothing else of the user's."""
         path = self.step(step)
-        names = [""] if os.path.isfile(path) else _names_in(path)
-        if not all(name.startswith(METADATA) or name.endswith(".distcp") for name in names):
+        names = [""] if os.path.isfile(path) else mounts.names_in(path)
+        if not all(METADATA in name or name.endswith(".distcp") for name in names):
             raise CheckpointError(
-                f"cannot save step {step}: {path} holds something other than a checkpoint, and "
-                "would be replaced. Move it away."
+                f"cannot save step {step}: {self.path}/step-{step} holds something other than a "
+                "checkpoint, and would be replaced. Move it away."
             )

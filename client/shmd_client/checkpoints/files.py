@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from shmd_client.checkpoints import disk, parts
+from shmd_client.checkpoints import disk, mounts, parts, stamps
 from shmd_client.checkpoints.call_lock import CallLock
 from shmd_client.checkpoints.image import Image, Window
 from shmd_client.checkpoints.parts import Part
@@ -36,14 +36,12 @@ class Files:
 
     def finish_earlier_jobs(self) -> None:
         """Write whatever files this user has waiting on this node, in whichever folder."""
-        # A job that cannot see a part's folder, as in another container, lifts its protection.
-        found = parts.find(self._link)
-        waiting = [part for part in found if not part.run and (found[part] or disk.is_staged(part))]
+        waiting = list(filter(_is_waiting, parts.find(self._link, everywhere=True)))
         waiting.sort(key=lambda part: part.folder)
         for _, in_folder in itertools.groupby(waiting, lambda part: part.folder):
             store = Store(self._link, 0, self._timeout)
             try:
-                store.adopt(dict.fromkeys(in_folder, True))
+                store.adopt([part._replace(protected=True) for part in in_folder], ())
                 store.queue.wait()
             except ShmdError as error:  # it may well be another run's
                 log.warning("%s", error)
@@ -53,14 +51,17 @@ class Files:
         folder, name = _split(path)
         with self._call() as store:
             store.queue.check()
-            store.adopt(found := self._in_memory(folder))
-            older = sorted({*found, *store.own})
-            store.make_room(older[: -self._history])
+            found = self._in_memory(folder)
+            left = (part for part in found if part.label not in store.own)
+            store.adopt(found, {part.save for part in left if _is_waiting(part)})
+            older = sorted((store.own | {part.label: part for part in found}).values())
+            store.queue.wait_for_room(older[: -self._history])
+            store.drop(older[: -self._history])
             with disk.explained(f"write {path}"):
                 there = disk.save_at(os.path.join(folder, name))
             part = Part(parts.new_save(max([there, *(old.save for old in older)])), folder, name)
-            image = Image()
-            image.add_object(obj, disk.ending(part.save))
+            part, image = part._replace(volume=mounts.volume_of(folder)), Image()
+            image.add_object(obj, stamps.ending(part.save))
             with disk.explained(f"write {path}"):
                 os.makedirs(folder, exist_ok=True)
                 self._sweep(folder, older)
@@ -80,7 +81,7 @@ class Files:
             newest = [part for part in self._in_memory(folder) if part.file == name][-1:]
             if (jobs := self._jobs_for(path)) and not jobs[-1].save:
                 newest = []  # it is about to be deleted
-            for part, mapping in open_images(self._link, folder, newest).items():
+            for part, mapping in open_images(self._link, newest).items():
                 # Otherwise the file has been deleted, or another put in its place.
                 if disk.is_due(part) or disk.is_committed(part):
                     window: Any = Window(mapping.whole().data[: part.nbytes])
@@ -92,7 +93,7 @@ class Files:
         folder, name = _split(path)
         with self._call() as store:
             copies = [part for part in self._in_memory(folder) if part.file == name]
-            store.adopt(dict.fromkeys(filter(disk.is_staged, copies), True))
+            store.adopt([p._replace(protected=True) for p in copies if disk.is_staged(p)], ())
             store.drop_written(copies)
             if store.queue.pending:
                 store.queue.add(Part("", folder, name))
@@ -122,8 +123,10 @@ class Files:
         with self._lock.held():
             yield self._store
 
-    def _in_memory(self, folder: str) -> dict[Part, bool]:
-        return {part: marked for part, marked in self._store.find(folder).items() if not part.run}
+    def _in_memory(self, folder: str) -> list[Part]:
+        """Not those of another container, which has another volume at that path."""
+        found = [part for part in self._store.find(folder) if not part.run]
+        return [part for part in found if part.label in self._store.own or _is_ours(part)]
 
     def _jobs_for(self, path: str) -> list[Part]:
         place = _split(path)
@@ -137,6 +140,19 @@ class Files:
                 with contextlib.suppress(OSError):
                     if os.path.getmtime(path) < time.time() - _ABANDONED_SECONDS:
                         os.unlink(path)
+
+
+def _is_ours(part: Part) -> bool:
+    """Whether this process sees the folder that a file was saved to."""
+    with contextlib.suppress(OSError):
+        if disk.is_staged(part) or disk.is_committed(part):
+            return True
+    return part.volume in ("", mounts.volume_of(part.folder))
+
+
+def _is_waiting(part: Part) -> bool:
+    staged = not part.run and os.path.exists(disk.staging_of(part))
+    return staged or (not part.run and part.protected and _is_ours(part))
 
 
 def _split(path: str) -> tuple[str, str]:

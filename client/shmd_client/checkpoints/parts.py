@@ -5,7 +5,10 @@
   a ticket. It is published once the image is complete, and removed before the image is touched
   again. Until the part is on disk the label is protected, so it neither expires nor is evicted.
 
-In place of that protection, 0.3.0 kept the label with a third segment, the guard.
+A part that is sent to disk after its save gets a mark, since its note cannot change. That is a
+generation of the label, and so ends with it.
+
+Under a 0.3.0 daemon, whose protection does not stop a name expiring, a guard keeps the label too.
 """
 
 import hashlib
@@ -13,7 +16,7 @@ import json
 import os
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from shmd_protos.errors import InvalidRequest, Mismatch
@@ -24,7 +27,9 @@ if TYPE_CHECKING:
     from shmd_client.link.link import Link
 
 PREFIX = "/shmd.checkpoints/"
-LAYOUT = "layout=1"
+LAYOUT = "layout=2"
+# The notes of layout 1 lack `inode`, `volume` and `after`.
+_KNOWN_LAYOUTS = ("layout=1", LAYOUT)
 # A row of an image's table, for one storage: where its archive starts, the offset and length of its
 # bytes, and the two places for their CRC-32, which the writer fills in.
 ROW = struct.Struct("=5q")
@@ -47,10 +52,14 @@ class Part(NamedTuple):
     segment: int = 0
     nbytes: int = 0
     rows: int = 0
-
-    @property
-    def label(self) -> str:
-        return prefix_of(self.folder) + self.save + (f"/{self.file}" if self.run else "")
+    # Where the run was: the inode of its file `id`, and what this node had mounted at `folder`.
+    inode: int = 0
+    volume: str = ""
+    # The last save that the run had sent to disk before this one, if any.
+    after: str = ""
+    # These two are not in the note. The label's name identifies the part.
+    label: str = ""
+    protected: bool = False
 
     @property
     def guard(self) -> str:
@@ -62,7 +71,8 @@ class Part(NamedTuple):
         return f"{self.save}.{self.segment:x}"
 
     def note(self) -> bytes:
-        return json.dumps(self._asdict(), ensure_ascii=False).encode(errors="surrogateescape")
+        fields = dict(zip(self._fields[:-2], self, strict=False))
+        return json.dumps(fields, ensure_ascii=False).encode(errors="surrogateescape")
 
     def table(self, image: memoryview) -> Iterator[tuple[int, ...]]:
         return ROW.iter_unpack(image[self.nbytes : self.nbytes + self.rows * ROW.size])
@@ -80,7 +90,7 @@ def real_path(given: "str | os.PathLike[str]") -> str:
             f"checkpoints need the path of a local or mounted folder, not {given!r}"
         )
     path = os.path.realpath(os.path.expanduser(path))
-    if len(Part("", path, "").note()) > _MAX_PATH_BYTES:
+    if len(json.dumps(path, ensure_ascii=False).encode(errors="surrogateescape")) > _MAX_PATH_BYTES:
         raise InvalidRequest(f"the path {path[:60]}... is too long for a checkpoint's")
     return path
 
@@ -90,29 +100,38 @@ def prefix_of(folder: str) -> str:
     return f"{PREFIX}{hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]}/"
 
 
-def find(link: "Link", folder: str | None = None) -> dict[Part, bool]:
-    """This user's parts, oldest first, and whether each is protected."""
-    entries = _own_entries(link, prefix_of(folder) if folder else PREFIX)
-    found = {}
-    for entry in entries.values():
-        spec = entry.segment.spec
-        if folder and spec.kind == LABEL_KIND and spec.parameters != LAYOUT:
-            raise Mismatch(f"the checkpoints of {folder} in memory need a later release of shmd")
+def find(link: "Link", folder: str = "", everywhere: bool = False) -> list[Part]:
+    """This user's parts that were saved to `folder`, or to any, oldest first."""
+    prefix = prefix_of(folder)
+    entries = _own_entries(link, PREFIX if everywhere else prefix)
+    names, marked = {e.segment.name for e in entries}, {entry.parent for entry in entries}
+    found = []
+    for entry in entries:
+        spec, name = entry.segment.spec, entry.segment.name
         if part := described_by(spec):
-            found[part] = entry.unevictable or part.guard in entries
-    return dict(sorted(found.items()))
+            persist = part.persist or entry.segment.id in marked
+            part = part._replace(label=name, persist=persist)
+            found.append(part._replace(protected=entry.unevictable or part.guard in names))
+        elif name.startswith(prefix) and spec.parameters not in ("", *_KNOWN_LAYOUTS):
+            raise Mismatch(f"the checkpoints of {folder} in memory need a later release of shmd")
+    return sorted(found)
+
+
+def still_labelled(link: "Link", wanted: Iterable[Part]) -> set[str]:
+    prefix = os.path.commonprefix([part.label for part in wanted])  # noqa: RUF071
+    return {entry.segment.name for entry in _own_entries(link, prefix)} if prefix else set()
 
 
 def unprotect(link: "Link", part: Part) -> None:
-    for name, entry in _own_entries(link, part.label).items():
-        if name == part.guard:
-            link.remove(name, missing_ok=True)
-        elif name == part.label:
+    for entry in _own_entries(link, part.label):
+        if entry.segment.name == part.guard:
+            link.remove(entry.segment.name, missing_ok=True)
+        elif entry.unevictable:
             link.protect(entry.segment.id, False)
 
 
 def described_by(spec: pb.Spec) -> Part | None:
-    if (spec.kind, spec.parameters) != (LABEL_KIND, LAYOUT):
+    if spec.kind != LABEL_KIND or spec.parameters not in _KNOWN_LAYOUTS:
         return None
     try:
         part = Part(**json.loads(spec.note.decode(errors="surrogateescape")))
@@ -126,6 +145,6 @@ def is_own(entry: pb.Entry) -> bool:
     return os.geteuid() != 0 or entry.uid == 0
 
 
-def _own_entries(link: "Link", prefix: str) -> dict[str, pb.Entry]:
+def _own_entries(link: "Link", prefix: str) -> list[pb.Entry]:
     named = (e for e in link.entries(prefix) if e.state != "filling" and not e.removed)
-    return {entry.segment.name: entry for entry in named if is_own(entry)}
+    return list(filter(is_own, named))

@@ -1,134 +1,284 @@
-"""Works out which of a run's steps are whole, from what the ranks' nodes and the disk have."""
+"""What one rank remembers about a run, and how it brings its node into line with rank 0's view."""
 
-import os
+import contextlib
+import logging
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from shmd_client.checkpoints import disk, parts
+from shmd_client.checkpoints import disk, mounts, parts
 from shmd_client.checkpoints.call_lock import CallLock
-from shmd_client.checkpoints.disk import CheckpointError, Folder, Save
+from shmd_client.checkpoints.claim import OpenRun
+from shmd_client.checkpoints.disk import CheckpointError, Deletion, Folder, Home, Save
 from shmd_client.checkpoints.parts import Part
+from shmd_client.checkpoints.ranks import Ranks
 from shmd_client.checkpoints.store import Store
+from shmd_client.checkpoints.survey import Held, Inventory, Survey, Verdict, latest_of_each_step
+from shmd_protos.errors import InvalidRequest
 
-# What one rank's node has in memory: the files of each save, by run and save.
-Inventory = dict[tuple[str, Save], set[str]]
+log = logging.getLogger("shmd")
 
 
-class Placement(NamedTuple):
-    """Where a whole save's files are. Files of different saves are never combined."""
+class Order(NamedTuple):
+    """Rank 0's answer to a request to save."""
 
-    save: Save
-    # For each file that is not on disk, a rank whose node has it.
-    holders: dict[str, int]
-    # Whether some rank has to get one of those from another node.
-    needs_sending: bool = False
+    part: Part
+    verdict: Verdict
+    # Whether the step that `part.after` names was still in the folder.
+    follows: bool
 
 
 class Run:
-    """What one rank remembers about a folder from one call to the next."""
-
-    def __init__(self, folder: Folder, store: Store, history: int) -> None:
+    def __init__(self, folder: Folder, store: Store, history: int, key: int) -> None:
         self.folder, self.store, self.history, self.lock = folder, store, history, CallLock()
+        self.key, self.volume = key, ""
         # The saves in memory that this job made. Each rank drops its own parts of these.
         self.saves: set[str] = set()
-        # Only rank 0 has these: the greatest id of a save so far, and the run's id at the last save
-        # that was to persist.
-        self._newest: str | None = None
+        # The run that this rank last saved to, and whether it has parts from before a move.
+        self._home, self._moved = Home(), False
+        # Only rank 0 has the rest.
+        self._open: OpenRun | None = None
+        # The greatest id so far, and whether a save has read the whole folder.
+        self._newest, self._has_read = "", False
+        # The last save that was sent to disk, and the run's id at the last that this job sent.
+        self._after: Save | None = None
         self._persisted_in = ""
 
-    def look(self, resume: bool = True) -> list[Part]:
-        """The parts on this node. With `resume`, take over those that earlier jobs left."""
-        found = self.store.find(self.folder.path)
+    def look(self, saving: bool = False) -> list[Part]:
+        """The parts on this node. Most saves need only look at those of this path."""
+        if everywhere := not (saving and self._home.run) or self._moved:
+            self.volume = mounts.volume_of(self.folder.path)
+        return [part for part in self.store.find(self.folder.path, everywhere) if part.run]
+
+    def inventory(self, found: list[Part]) -> Inventory:
+        inventory = defaultdict(set)
+        for part in found:
+            volumes = ("", self.volume.partition("@")[0])  # 0.3.0 noted none
+            here = part.folder == self.folder.path and part.volume.partition("@")[0] in volumes
+            held = Held(Save.of(part), Home(part.run, part.inode), here, part.persist, part.after)
+            inventory[held].add(part.file)
+        return dict(inventory)
+
+    def meet(
+        self,
+        ranks: Ranks,
+        request: Callable[[], object],
+        answer: Callable[[Survey], Any],
+        change: Callable[[Survey], object] | None = None,
+        resume: bool = True,
+    ) -> tuple[Any, list[Part]]:
+        """Every call but `save`. Returns rank 0's `answer`, and this run's parts on this node.
+
+        `request` checks the arguments, and returns those that must be the same in all ranks. Rank 0
+        makes the `change` to the folder before it answers.
+        """
+        found: list[Part] = []
+
+        def look() -> tuple[object, Inventory]:
+            asked = request()
+            found.extend(self.look())
+            # A daemon that was replaced has forgotten these. They count once they are on disk.
+            forgotten = self.store.own.keys() - {part.label for part in found}
+            self.store.queue.wait([self.store.own[label] for label in forgotten])
+            return asked, self.inventory(found)
+
+        def survey(sent: list[Any]) -> list[tuple[Any, Verdict]]:
+            asked, inventories = map(list, zip(*sent, strict=True))
+            if any(one != asked[0] for one in asked):
+                raise InvalidRequest(f"all ranks must give the same arguments, not {asked}")
+            with disk.explained(f"use {self.folder.path}"), self._reach() as (folder, home):
+                # The last writer may have been killed just short of this. A load can do without.
+                with contextlib.suppress(OSError):
+                    if resume:
+                        folder.commit_all()
+                if change:
+                    change(Survey(folder, home, inventories))
+                survey = Survey(folder, home, inventories)
+                result, verdict = answer(survey), survey.verdict
+                # While there is doubt, the missing steps are the evidence.
+                if verdict.missing and survey.doubt():
+                    verdict = verdict._replace(missing=set())
+            return [(result, verdict)] * ranks.size
+
+        result, verdict = ranks.coordinate(look, survey)
         if resume:
-            self.resume(found)
-        # A daemon that was replaced has forgotten these. They count once they are on disk.
-        self.store.queue.wait([part for part in self.store.own if part not in found])
-        return [part for part in found if part.run]
+            ranks.each(lambda: self.settle(found, verdict))
+        return result, self._ours_in(found, verdict)
 
-    def resume(self, found: dict[Part, bool]) -> None:
-        self.store.adopt({part: found[part] for part in self.ours_among(found) if part in found})
+    def settle(self, found: list[Part], verdict: Verdict, saving: bool = False) -> list[Part]:
+        """Drop what was deleted, and take over what earlier jobs left. Returns what is kept."""
+        store, path = self.store, self.folder.path
+        if not saving or verdict.home != self._home:
+            self._sweep([p for p in found if p.save not in verdict.ours], verdict.home, saving)
+        self._home = verdict.home if saving else self._home
+        self._moved = any(part.folder != path for part in found if part.save in verdict.ours)
+        self.saves &= verdict.ours | verdict.staged
+        ours = self.ours_among(self._ours_in(found, verdict))
+        # These are left to the writer, which looks for itself and reports a loss.
+        pending = {part.label for part in store.queue.pending}
+        spared = pending & store.own.keys() if saving else {p.label for p in ours if p.protected}
+        missing = [p for p in ours if p.save in verdict.missing and p.label not in spared]
+        store.drop(dead := missing + [part for part in ours if part.save in verdict.deleted])
+        kept = [part for part in ours if part not in dead]
+        listed = {part.label for part in found}
+        store.adopt([part for part in kept if part.label in listed], verdict.staged)
+        return kept
 
-    def ours_among(self, found: Iterable[Part]) -> list[Part]:
+    def ours_among(self, found: list[Part]) -> list[Part]:
         """This rank's parts, and any that earlier jobs left on its node."""
-        left = (part for part in found if part.run and part.save not in self.saves)
-        return sorted({*self.store.own, *left})
+        own = self.store.own
+        listed = {p.label: p for p in found if p.label in own or p.save not in self.saves}
+        return sorted((own | listed).values())
+
+    def staying(self, whole: list[Save]) -> set[str]:
+        return {save.id for save in latest_of_each_step(whole)[-self.history :]}
+
+    def _ours_in(self, found: list[Part], verdict: Verdict) -> list[Part]:
+        """The folder may have been moved since they were saved."""
+        return [
+            part._replace(folder=self.folder.path) for part in found if part.save in verdict.ours
+        ]
+
+    def _sweep(self, others: list[Part], home: Home, saving: bool) -> None:
+        """Free the parts of runs whose folders have been deleted."""
+        store, path = self.store, self.folder.path
+        if ended := [part for part in store.own.values() if part.run != home.run]:
+            if saving:
+                log.warning("%s was deleted with its steps, so a new run begins there", path)
+                store.queue.lost += [part for part in store.queue.pending if part in ended]
+            store.drop(ended)
+        deleted: dict[tuple[str, str], bool] = {}
+        for part in others:
+            replaced = saving and part.folder == path and part.run != home.run
+            if replaced or part.protected:
+                if (place := (part.folder, part.run)) not in deleted:
+                    old = replaced and not part.volume  # as 0.3.0 did, which noted no volume
+                    deleted[place] = old or disk.run_was_deleted(part)
+                if deleted[place] and replaced:
+                    store.drop([part])
+                elif deleted[place]:  # for `keep`, in case the folder was only moved far away
+                    parts.unprotect(store.link, part)
+        # Its writes could never succeed, and would hold up this run's.
+        store.queue.cancel([part for part in store.queue.pending if part.run != home.run])
 
     # Rank 0 does the rest.
 
-    def survey(self, inventories: list[Inventory]) -> list[Placement]:
-        """All steps, oldest first. What is on disk has not been checked for damage."""
-        folder = self.folder
-        with disk.explained(f"read {folder.path}"):
-            whole = self._in_progress(folder.run(), inventories, folder.staged())
-            saves = latest_of_each_step([*whole, *folder.committed()])
-        if not saves and os.path.exists(os.path.join(folder.path, disk.METADATA)):
-            raise CheckpointError(
-                f"{folder.path} is itself a checkpoint. Give the folder that has step-<N> in it."
-            )
-        return [whole.get(save) or Placement(save, {}) for save in saves]
+    def begin(self, step: int, persist: bool, inventories: list[Inventory]) -> Order:
+        """The order's part has what all of a new save's parts have in common."""
+        try:
+            with disk.explained(f"save checkpoints in {self.folder.path}"):
+                if (not self._open or self._open.deleted) and not self.folder.run():
+                    self.folder.start_run()
+                with self._reach(patient=persist or not self._claimed) as (folder, home):
+                    survey = self._lead(folder, home, inventories)
+                    order = self._order(survey, step, persist, len(inventories))
+                    if persist:
+                        folder.stage(Save.of(order.part))
+                        self._persisted_in = home.run
+                    return order
+        except CheckpointError:
+            if persist or not (self._open and self._claimed):
+                raise
+            survey = Survey(self.folder, self._open.home, inventories)
+            return self._order(survey, step, persist, len(inventories))
 
-    def begin(
-        self, step: int, persist: bool, inventories: list[Inventory]
-    ) -> tuple[Part, list[Save]]:
-        """Returns what a new save's parts have in common, and the whole saves in memory."""
-        folder = self.folder
-        with disk.explained(f"save checkpoints in {folder.path}"):
-            run, staged = folder.run() or folder.start_run(), folder.staged()
-            whole = self._in_progress(run, inventories, staged)
-            for save in staged.keys() - whole.keys():
-                folder.discard(save)  # a rank died in the middle of it, or a node was lost
-            if self._newest is None:
-                folder.commit_all()
-                self._newest = max((save.id for save in folder.committed()), default="")
-            self._newest = parts.new_save(after=max([self._newest, *(save.id for save in whole)]))
-            part = Part(self._newest, folder.path, "", persist, run, step, len(inventories))
-            if persist:
-                folder.stage(Save.of(part))
-                self._persisted_in = run
-        return part, list(whole)
+    def sent_to_disk(self, save: Save) -> None:
+        self._after = max(save, self._after or save)
+
+    def read_again(self) -> None:
+        """After a call by which the job may have gone back, its next save reads the folder."""
+        self._has_read = False
+
+    def may_finish(self) -> bool:
+        """Whether no other job is saving to the run."""
+        return bool(self._open and not self._open.other_savers())
+
+    def persist(self, survey: Survey, step: int) -> None:
+        if (save := survey.find(step).save) in survey.held and save not in survey.persisted:
+            survey.folder.stage(save)
+            self._persisted_in = survey.verdict.home.run
+            self.sent_to_disk(save)
+
+    def delete(self, survey: Survey, step: int) -> None:
+        newest, folder = survey.persisted[-1:], survey.folder
+        survey.find(step)
+        saves = {s for s in (*survey.committed, *survey.held, *survey.staged) if s.step == step}
+        # An old step's absence from the folder says it all, so clearing those out leaves no trace.
+        old = saves <= set(survey.committed) and saves.isdisjoint(newest)
+        self._delete(folder, saves, None if old else Deletion("0", survey.new_id(), str(step)))
+
+    def rewind(self, survey: Survey, step: int) -> None:
+        last, folder = survey.find(step).save, survey.folder
+        saves = {s for s in (*survey.committed, *survey.held, *survey.staged) if s[:2] > last[:2]}
+        claim = self._open and OpenRun(folder, self.key)
+        if claim:  # only for this call: whoever rewinds may then launch the job
+            claim.claim()
+        self._delete(folder, saves, Deletion(last.id or "0", survey.new_id(), "all"))
 
     def confirm(self) -> None:
         """Once every rank's writer is done: raise unless all that was to persist is on disk."""
-        folder = self.folder
-        with disk.explained(f"write checkpoints in {folder.path}"):
+        path = self.folder.path
+        with disk.explained(f"write checkpoints in {path}"), self._reach() as (folder, home):
             run, self._persisted_in = self._persisted_in, ""
-            if run and run != folder.run():
-                raise CheckpointError(f"{folder.path} was deleted, with the steps saved in it")
+            if run and run != home.run:
+                raise CheckpointError(f"{path} was deleted, with the steps saved in it")
             # Writers commit, but on a network file system each may have missed the other's file.
             folder.commit_all()
-            for save in folder.staged():
-                if save.id in self.saves and os.path.exists(folder.staging(save)):
-                    path = folder.step(save.step)
-                    raise CheckpointError(f"{path} cannot be written: a part of it is missing")
+            for save, files in folder.staged().items():
+                ours = save.id in self.saves or (run and save == self._after)
+                if ours and files != save.files and folder.id_of(save.step) < save.id:
+                    target = self.folder.step(save.step)
+                    raise CheckpointError(f"{target} cannot be written: a part of it is missing")
 
-    def _in_progress(
-        self, run: str, inventories: list[Inventory], staged: dict[Save, set[str]]
-    ) -> dict[Save, Placement]:
-        """The whole saves among those that are in memory or staged."""
-        holders: dict[Save, dict[str, list[int]]] = {save: defaultdict(list) for save in staged}
-        for rank, inventory in enumerate(inventories):
-            for (its_run, save), files in inventory.items():
-                for file in files if its_run == run else ():
-                    holders.setdefault(save, defaultdict(list))[file].append(rank)
-        whole = {}
-        for save, ranks in holders.items():
-            # This is read after `staged`, so that a commit in between is not missed.
-            missing = set() if self.folder.save_of(save.step) == save else save.files
-            missing -= staged.get(save, set())
-            if all(ranks[file] for file in missing):
-                scarce = any(len(ranks[file]) < len(inventories) for file in missing)
-                whole[save] = Placement(save, {file: ranks[file][0] for file in missing}, scarce)
-        return whole
+    @property
+    def _claimed(self) -> bool:
+        return bool(self._open and self._open.claimed)
 
+    @contextlib.contextmanager
+    def _reach(self, patient: bool = True) -> Iterator[tuple[Folder, Home]]:
+        """The pinned folder. Raises if the run that this job has been using is away."""
+        for _ in mounts.attempts(patient):
+            with self.folder.pinned() as folder:
+                home, known = folder.home(), self._open
+                # A job that only loads follows whichever run is at the path.
+                other = known and home.run != known.home.run and (known.claimed or not home.run)
+                if known and other and not known.deleted:
+                    continue
+                if not known or home != known.home:
+                    self._open = OpenRun(folder, self.key) if home.run else None
+                    self.read_again()
+                yield folder, home
+                return
+        raise disk.away(self.folder.path)
 
-def inventory_of(found: Iterable[Part]) -> Inventory:
-    inventory = defaultdict(set)
-    for part in found:
-        inventory[part.run, Save.of(part)].add(part.file)
-    return dict(inventory)
+    def _lead(self, folder: Folder, home: Home, inventories: list[Inventory]) -> Survey:
+        """Become the run's one saver, and at first clear up after the last."""
+        if not self._open:
+            raise disk.away(folder.path)
+        if not self._open.claimed:
+            self._open.claim()
+        survey = Survey(folder, home, inventories)
+        if not self._has_read:
+            with contextlib.suppress(OSError):  # a save to memory can do without
+                for save in survey.staged.keys() - survey.whole.keys():
+                    if save.id not in self.saves:
+                        folder.discard(save)  # a rank died in the middle of it, or a node was lost
+                folder.commit_all()
+            survey = Survey(folder, home, inventories)
+            self._after = max((save for save in survey.persisted if save.ranks), default=None)
+            self._newest, self._has_read = max(self._newest, survey.new_id()), True
+        return survey
 
+    def _order(self, survey: Survey, step: int, persist: bool, ranks: int) -> Order:
+        ids = [self._newest, *survey.verdict.ours, *(one.until for one in survey.deletions)]
+        self._newest, folder, after = parts.new_save(max(ids)), survey.folder, self._after
+        run, inode = survey.verdict.home
+        part = Part(self._newest, folder.path, "", persist, run, step, ranks, inode=inode)
+        follows = bool(after and folder.is_pinned and not persist and folder.accounts_for(after))
+        return Order(part._replace(after=after.name if after else ""), survey.verdict, follows)
 
-def latest_of_each_step(saves: Iterable[Save]) -> list[Save]:
-    """Oldest first, by when they were saved: after a rewind, a lower step is the newer."""
-    return sorted({save.step: save for save in sorted(saves)}.values())
+    def _delete(self, folder: Folder, saves: set[Save], deletion: Deletion | None) -> None:
+        if not self._open:  # only dcp has saved here, so no node has anything in memory
+            deletion = None
+        folder.delete(list(saves), deletion)
+        self.read_again()

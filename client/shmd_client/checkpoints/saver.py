@@ -14,13 +14,14 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from shmd_client.checkpoints import disk, saving
+from shmd_client.checkpoints import disk, ending, mounts, saving, stamps
 from shmd_client.checkpoints.disk import Save
 from shmd_client.checkpoints.image import Image
 from shmd_client.checkpoints.parts import Part
 from shmd_client.checkpoints.ranks import Ranks
-from shmd_client.checkpoints.run import Inventory, Run, inventory_of, latest_of_each_step
+from shmd_client.checkpoints.run import Order, Run
 from shmd_client.checkpoints.saving import Planner
+from shmd_client.checkpoints.survey import Inventory
 from shmd_client.memory.arguments import parse_count
 from shmd_protos.errors import InvalidRequest, ShmdError
 
@@ -32,27 +33,22 @@ class _Request(NamedTuple):
     inventory: Inventory
 
 
-# Rank 0's answer to a request: that rank's part, and the saves that are whole.
-_Order = tuple[Part, list[Save]]
-
-
 class Saver:
     """One rank's side of one save. Its methods are in the order in which they are called."""
 
     def __init__(self, run: Run, step: int, persist: bool) -> None:
         self.run, self._step, self._persist = run, step, bool(persist)
         self._found: list[Part] = []
-        self._order: _Order | None = None
+        self._order: Order | None = None
         # If there is one, the writer does not start on this save until it is closed.
         self.delay: contextlib.ExitStack | None = None
 
     def request(self) -> _Request:
         step = parse_step(self._step)
-        self.run.store.queue.check()
-        self._found = self.run.look()
-        return _Request(step, self._persist, self.run.folder.path, inventory_of(self._found))
+        self._found = self.run.look(saving=True)
+        return _Request(step, self._persist, self.run.folder.path, self.run.inventory(self._found))
 
-    def answer(self, requests: list[_Request]) -> list[_Order]:
+    def answer(self, requests: list[_Request]) -> list[Order]:
         """On rank 0."""
         first = requests[0]
         for rank, request in enumerate(requests):
@@ -61,58 +57,80 @@ class Saver:
                     "all ranks must save the same step, with the same `persist`, to one folder: "
                     f"rank 0 has {first[:3]}, and rank {rank} has {request[:3]}"
                 )
-        part, whole = self.run.begin(first.step, first.persist, [r.inventory for r in requests])
-        return [(part._replace(file=disk.file_of(rank)), whole) for rank in range(part.ranks)]
+        order = self.run.begin(first.step, first.persist, [r.inventory for r in requests])
+        files = map(disk.file_of, range(len(requests)))
+        return [order._replace(part=order.part._replace(file=file)) for file in files]
 
-    def write(self, order: _Order, image: Image) -> None:
-        part, whole = self._order = order
-        run = self.run
-        image.add_bytes(disk.ending(part.save))
-        if part.persist and not disk.is_staged(part):
-            raise disk.CheckpointError(
-                f"{part.folder} was deleted during the save, or is not the same folder on "
-                "every node. With several nodes it must be on a shared file system."
-            )
-        # The newest stay until this save is whole. A whole one is written before it is dropped.
-        staying = self._newest(whole)
-        unwanted = [old for old in run.ours_among(self._found) if old.save not in staying]
-        run.store.drop(old for old in unwanted if Save.of(old) not in whole)
-        run.store.make_room([old for old in unwanted if Save.of(old) in whole])
-        run.saves = (run.saves & staying) | {part.save}
-        run.store.put(part, image, self.delay)
+    def write(self, order: Order, image: Image) -> None:
+        run, queue = self.run, self.run.store.queue
+        self._order = order = order._replace(part=order.part._replace(volume=run.volume))
+        part, self._found = order.part, run.settle(self._found, order.verdict, saving=True)
+        image.add_bytes(stamps.ending(part.save))
+        if part.persist:
+            self._check_folder(part)
+            queue.check()
+            # Or a disk that is always slower than the saves would fill the pool.
+            oldest = sorted({old.save for old in queue.pending})[: -run.history]
+            queue.wait_for_room([old for old in queue.pending if old.save in oldest])
+        queue.keep_going()
+        # The newest stay until this save is whole, and any other until it is written.
+        staying = run.staying(order.verdict.whole)
+        run.store.drop_written(old for old in self._found if old.save not in staying)
+        run.saves.add(part.save)
+        unwanted = [old for old in queue.pending if old.save not in staying]
+        run.store.put(part, image, self.delay, unwanted)
 
     def finish(self, metadata: bytes) -> None:
         """On rank 0, once every rank has written."""
         assert self._order
-        part, image = self._order[0]._replace(file=disk.METADATA), Image()
-        image.add_bytes(disk.stamped(metadata, Save.of(part)))
-        self.run.store.put(part, image, self.delay)
+        part, image = self._order.part._replace(file=disk.METADATA), Image()
+        image.add_bytes(stamps.stamped(metadata, part.save, part.ranks))
+        staying = self.run.staying(self._order.verdict.whole) | {part.save}
+        unwanted = [old for old in self.run.store.queue.pending if old.save not in staying]
+        self.run.store.put(part, image, self.delay, unwanted)
+        if part.persist:
+            self.run.sent_to_disk(Save.of(part))
+
+    def note_as_last(self) -> None:
+        assert self._order
+        (part, _, follows), store = self._order, self.run.store
+        last = [own for own in store.own.values() if own.save == part.save]
+        ending.note(part.folder, store, last, follows)
 
     def trim(self) -> None:
         """Once all ranks know that the save is whole. What is not yet written stays for now."""
         assert self._order
-        part, whole = self._order
-        staying, before = self._newest([*whole, Save.of(part)]), self._newest(whole)
-        ours = self.run.ours_among(old for old in self._found if old.save in before)
+        self.note_as_last()
+        whole, run = self._order.verdict.whole, self.run
+        unwanted = run.staying(whole) - run.staying([*whole, Save.of(self._order.part)])
         with contextlib.suppress(ShmdError):  # the next save would do it too
-            self.run.store.drop_written(old for old in ours if old.save not in staying)
+            run.store.drop_written(old for old in self._found if old.save in unwanted)
 
-    def undo(self, order: _Order) -> None:
+    def undo(self, order: Order) -> None:
         """Once all ranks know that the save has failed."""
-        part, store = order[0], self.run.store
+        part, store = order.part, self.run.store
+        self.run.saves.discard(part.save)
         with contextlib.suppress(ShmdError, OSError):  # the next save would do it too
+            store.drop([own for own in store.own.values() if own.save == part.save])
+        with contextlib.suppress(OSError):
             self.run.folder.discard(Save.of(part))
-            store.drop([own for own in store.own if own.save == part.save])
+        if part.persist:  # if the folder is away, a later save clears this one up
+            self.run.read_again()
 
-    def _newest(self, saves: list[Save]) -> set[str]:
-        return {save.id for save in latest_of_each_step(saves)[-self.run.history :]}
+    def _check_folder(self, part: Part) -> None:
+        with disk.explained(f"save checkpoints in {part.folder}"):
+            if not any(disk.is_staged(part) for _ in mounts.attempts()):
+                raise disk.CheckpointError(
+                    f"{part.folder} was deleted during the save, or is not the same folder on "
+                    "every node. With several nodes it must be on a shared file system."
+                )
 
 
 def save(saver: Saver, state: dict[str, Any], planner: Planner, ranks: Ranks) -> None:
     def propose() -> tuple[object, _Request]:
         return planner.propose(state, ranks.rank, ranks.size), saver.request()
 
-    def answer(sent: list[Any]) -> list[tuple[Any, _Order]]:
+    def answer(sent: list[Any]) -> list[tuple[Any, Order]]:
         proposals, requests = map(list, zip(*sent, strict=True))
         return list(zip(planner.share_out(proposals), saver.answer(requests), strict=True))
 
@@ -141,8 +159,12 @@ class StepWriter(dcp.StorageWriter):
     of plans drops them, or brings back old ones. Then no rank gets an order, and they ask again.
     """
 
-    def __init__(self, saver: Saver, ranks: Ranks) -> None:
-        self._saver, self._lock, self._ranks = saver, saver.run.lock, ranks
+    def __init__(self, saver: Saver, ranks: Ranks, again: tuple[Any, ...]) -> None:
+        """`again` makes one in another process, for the process mode of `dcp.async_save`."""
+        self._saver, self._lock, self._ranks, self._again = saver, saver.run.lock, ranks, again
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._again
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id:
@@ -174,6 +196,7 @@ class StepWriter(dcp.StorageWriter):
             order = _taken_from(plan) or self._ranks.coordinate(saver.request, saver.answer)
             image, places = saving.image_of(plan.items, planner)
             saver.write(order, image)
+            saver.note_as_last()  # only rank 0 hears how the save ends
         # One result for the whole file. One for each item would take longer to send than to save.
         result: Future[list[WriteResult]] = Future()
         result.set_result([WriteResult(MetadataIndex(""), sum(p[3] for p in places), places)])
@@ -183,6 +206,7 @@ class StepWriter(dcp.StorageWriter):
         with self._lock.held():
             places = [result.storage_data for (result,) in results]
             self._saver.finish(saving.pickled(metadata, places))
+            self._saver.note_as_last()
 
 
 def _taken_from(plan: dcp.SavePlan) -> Any:

@@ -10,11 +10,12 @@ from typing import Any, BinaryIO
 
 import torch.distributed.checkpoint as dcp
 
-from shmd_client.checkpoints import disk, store
+from shmd_client.checkpoints import disk, mounts, stamps, store
 from shmd_client.checkpoints.disk import Save
 from shmd_client.checkpoints.parts import Part
 from shmd_client.checkpoints.ranks import Ranks
-from shmd_client.checkpoints.run import Placement, Run
+from shmd_client.checkpoints.run import Run
+from shmd_client.checkpoints.survey import Placement
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.process import address_space
 from shmd_protos.errors import NotFound, ShmdError
@@ -32,13 +33,19 @@ class Source:
     def __init__(self, run: Run, save: Save, wanted: Iterable[Part] = ()) -> None:
         """Those of the `wanted` parts that are still in memory are read from there."""
         self._folder, self._save, self.path = run.folder, save, run.folder.step(save.step)
-        opened = store.open_images(run.store.link, run.folder.path, wanted)
+        opened = store.open_images(run.store.link, wanted)
         self._images = {part.file: (part, mapping) for part, mapping in opened.items()}
         self._gaps: dict[str, dict[int, int]] = {}
         self._files: dict[str, memoryview] = {}
+        self._checksums: dict[str, stamps.Checksums] = {}
 
     def in_memory(self, name: str) -> bool:
         return name in self._images
+
+    def is_checked(self, name: str) -> bool:
+        """Whether `item` checks every byte that it gives of this file on disk."""
+        self.content(name)
+        return name in self._checksums and bool(self._checksums[name].rows)
 
     def content(self, name: str) -> memoryview:
         if name in self._images:
@@ -48,10 +55,11 @@ class Source:
             with self._open(name) as file:
                 empty = not os.fstat(file.fileno()).st_size
                 mapped = b"" if empty else address_space.map_file(file.fileno(), file.name)
-            ending = disk.ending(self._save.id)
+            ending = stamps.ending(self._save.id)
             if self._save.ranks and name != disk.METADATA and mapped[-len(ending) :] != ending:
                 raise disk.damaged(self.path, f"{name} is cut short, or is from another save")
             self._files[name] = memoryview(mapped)
+            self._checksums[name] = stamps.Checksums(self._files[name])
         return self._files[name]
 
     def metadata(self) -> list[bytes]:
@@ -63,10 +71,13 @@ class Source:
         with as_damage(self.path, disk.METADATA):
             return [bytes(self.content(name)) for name in names]
 
-    def item(self, place: Any) -> memoryview:
+    def item(self, place: Any, check: bool = True) -> memoryview:
         found = self.content(place.relative_path)[place.offset : place.offset + place.length]
         if len(found) != place.length:
             raise disk.damaged(self.path, f"{place.relative_path} is cut short")
+        checksums = self._checksums.get(place.relative_path)
+        if check and checksums and not checksums.hold(place.offset, place.offset + place.length):
+            raise disk.damaged(self.path, f"{place.relative_path} fails its checksum")
         return found
 
     def values(self, place: Any) -> tuple[SegmentMapping, int] | None:
@@ -83,15 +94,22 @@ class Source:
         folder, save = self._folder, self._save
         if save.ranks:
             with contextlib.suppress(FileNotFoundError):
-                return open(os.path.join(folder.staging(save), name), "rb")
+                return open(folder.staged_file(save, name), "rb")
         try:
-            return open(os.path.join(self.path, name), "rb")
+            mounts.exists(path := os.path.join(self.path, name))  # this node may not know yet
+            return open(path, "rb")
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             raise disk.damaged(self.path, f"it has no file {name}") from None
         finally:
             # After opening, in case the step is being replaced.
-            if folder.save_of(save.step) != (save if save.ranks else None):
+            there = folder.save_of(save.step)
+            if there != (save if save.ranks else None) and not self._is_still_there(name):
                 raise Vanished(f"{self.path} was dropped, deleted or replaced while it was read")
+
+    def _is_still_there(self, name: str) -> bool:
+        """For a save whose metadata on disk is damaged, or has yet to follow its data."""
+        path = os.path.join(self.path, name)
+        return bool(self._save.ranks) and stamps.id_at_end(path) == self._save.id
 
 
 @contextlib.contextmanager
@@ -107,7 +125,10 @@ def as_damage(path: str, name: str) -> Iterator[None]:
 
 
 def _parse(content: bytes, path: str) -> dcp.Metadata:
-    disk.check_stamp(content, path)
+    if (stamp := stamps.stamp_in(content)) and stamp["format"] > stamps.FORMAT:
+        raise disk.CheckpointError(f"{path} has format {stamp['format']}, which needs a later shmd")
+    if stamp and stamp["crc"] != stamps.crc_before_stamp(content):
+        raise disk.damaged(path, f"{disk.METADATA} does not match its checksum")
     with as_damage(path, disk.METADATA):
         metadata = pickle.loads(content)
         if not isinstance(metadata, dcp.Metadata) or not isinstance(metadata.storage_data, dict):
@@ -124,7 +145,7 @@ def is_sound(run: Run, save: Save) -> bool:
         last = {place.relative_path: place for place in sorted(places, key=lambda p: p.offset)}
         for name, place in last.items():
             with as_damage(source.path, name):
-                source.item(place)
+                source.item(place, check=False)
     except Vanished:
         return False
     except disk.CheckpointError as error:

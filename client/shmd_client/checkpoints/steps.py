@@ -11,20 +11,21 @@ from typing import Any, cast
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from shmd_client.checkpoints import parts, saver, saving, source
+from shmd_client.checkpoints import claim, ending, parts, saver, saving, source
 from shmd_client.checkpoints.disk import CheckpointError as CheckpointError
-from shmd_client.checkpoints.disk import Folder
+from shmd_client.checkpoints.disk import Folder, Save
 from shmd_client.checkpoints.loading import StepReader
 from shmd_client.checkpoints.ranks import Ranks
-from shmd_client.checkpoints.run import Inventory, Placement, Run, inventory_of
+from shmd_client.checkpoints.run import Run
 from shmd_client.checkpoints.saver import Saver, parse_step
 from shmd_client.checkpoints.store import Store
+from shmd_client.checkpoints.survey import Placement, Survey
 from shmd_client.client import Client
 from shmd_client.memory import arguments
 from shmd_client.process.collector import without_collection
 from shmd_client.process.tracebacks import releasing_on_failure
 from shmd_client.torch_glue import private as torch_private
-from shmd_protos.errors import InvalidRequest, NotFound
+from shmd_protos.errors import InvalidRequest
 
 log = logging.getLogger("shmd")
 
@@ -37,10 +38,11 @@ class Checkpoints:
     """A run's checkpoints: the newest in shared memory, and all that persist in `folder`.
 
     With a process group every rank makes each call, and one rank's error is raised in all. During a
-    call, the program's handlers of SIGTERM, SIGUSR1, SIGUSR2, SIGHUP and SIGINT are put off.
+    call, the program's handlers of SIGTERM, SIGUSR1, SIGUSR2, SIGHUP and SIGINT are put off. If any
+    step of the run is on disk, a process that exits cleanly also writes the last that it saved.
 
     Args:
-        folder: A local or mounted folder, which all nodes share. Its real path identifies the run.
+        folder: A local or mounted folder that all nodes share. One job at a time may save to it.
         history: How many steps stay in memory, from 1 to 1,000. A running job has one copy more.
         keep: Seconds that they stay there after the job's end. None is 0, and "forever" has no end.
         group: The process group. By default the default group, if there is one.
@@ -64,11 +66,15 @@ class Checkpoints:
         if not (client is None or isinstance(client, Client)):
             raise InvalidRequest(f"client is a shmd.Client, not {client!r}")
         self._client = Client() if client is None else client
+        # Its copies in other processes count as the same saver.
+        self._key = claim.own_key()
         self._start()
 
     def _start(self) -> None:
         store = Store(self._client._link, self._keep, self._client.timeout)
-        self._run = Run(self._folder, store, self._history)
+        self._run = Run(self._folder, store, self._history, self._key)
+        # Whether the job may be training without calling `save`, or have no step left to save.
+        self._trains = False
         # The planner of the last save, if that succeeded, by its group. A strong reference would
         # keep the group's threads past `destroy_process_group`, to be stopped while Python exits.
         self._planners: dict[weakref.ref[Any] | None, saving.Planner] = {}
@@ -89,8 +95,10 @@ class Checkpoints:
         Raises:
             InvalidRequest: The ranks differ in step, `persist` or folder, or an argument is bad.
             OutOfMemory: The pool is full. Earlier steps are intact.
-            CheckpointError: The folder cannot be written, or an earlier step's write has failed.
-            Timeout: The oldest step in memory was not on disk within the client's timeout.
+            CheckpointError: Another job is saving to the folder. Or, with `persist` or a full pool,
+                the folder cannot be written, or an earlier step's write has failed.
+            Timeout: An earlier step was not on disk within the client's timeout. A save waits for
+                one if the pool is full, or, with `persist`, if more than `history` are pending.
         """
         with self._call() as ranks:
             group = ranks.group and weakref.ref(ranks.group)
@@ -99,63 +107,110 @@ class Checkpoints:
             self._planners = {group: planner}
 
     @releasing_on_failure
-    def load(self, state: dict[str, Any]) -> int | None:
-        """Fill `state` in place from the whole step that was saved last. Returns that, or None.
+    def load(self, state: dict[str, Any], *, step: int | None = None) -> int | None:
+        """Fill `state` from `step`, or from the whole step that was saved last.
 
-        `state` is as for `save`, and may leave out top-level keys. The number of ranks may differ
-        from the saved job's. It also resumes the writes that a dead job left on these nodes.
+        Returns the step, or None if the run has none. `state` is as for `save`, and may leave out
+        top-level keys. The number of ranks may differ from the saved job's. It also resumes the
+        writes that a dead job left on these nodes.
 
         Raises:
+            NotFound: `step` is given, and is not whole.
             Mismatch: `state` does not fit the step. Nothing was loaded.
-            CheckpointError: The step is damaged, or is no checkpoint. Nothing was loaded.
+            CheckpointError: The step is damaged, or is no checkpoint. Or the newest step is only in
+                memory, and the one before it was deleted from the folder. Nothing was loaded.
         """
         with self._call() as ranks:
-            attempt = functools.partial(self._load, state, ranks)
+            attempt = functools.partial(self._load, state, step, ranks)
             for _ in range(_ATTEMPTS - 1):
                 with contextlib.suppress(source.Vanished):
                     return cast("int | None", without_collection(attempt))
             return attempt()
 
-    def steps(self) -> list[int]:
+    def steps(self, *, on_disk: bool = False) -> list[int]:
         """The whole steps, in memory or on disk, in the order in which they were saved.
 
-        It leaves out, with a warning, one that has a file that is missing, short or another save's.
+        With `on_disk`, only those that have been written. It leaves out, with a warning, one that
+        has a file that is missing, short or another save's.
         """
 
-        def sound(inventories: list[Inventory]) -> list[list[int]]:
-            in_memory = {save for inventory in inventories for _, save in inventory}
-            saves = [placement.save for placement in self._run.survey(inventories)]
-            steps = [s.step for s in saves if s in in_memory or source.is_sound(self._run, s)]
-            return [steps] * len(inventories)
+        def sound(survey: Survey) -> list[int]:
+            saves = sorted(survey.committed) if on_disk else [one.save for one in survey.steps]
+            in_memory = () if on_disk else survey.held
+            return [s.step for s in saves if s in in_memory or source.is_sound(self._run, s)]
 
         with self._call() as ranks:
-            return ranks.coordinate(lambda: inventory_of(self._run.look(resume=False)), sound)
+            steps, _ = self._run.meet(ranks, lambda: bool(on_disk), sound, resume=False)
+            return cast("list[int]", steps)
 
     def wait(self, timeout: float | None = None) -> None:
         """Wait until all that is to persist is on disk, a dead job's steps on these nodes included.
 
         Raises:
             Timeout: It took more than `timeout` seconds. None is the client's timeout.
-            CheckpointError: A write has failed, or the folder was deleted.
+            CheckpointError: A write has failed, or the folder is away or was deleted.
         """
 
         def written() -> None:
-            seconds = None if timeout is None else arguments.parse_timeout(timeout)
-            self._run.resume(self._run.store.find(self.folder))
-            self._run.store.queue.wait(timeout=seconds)
+            run.store.queue.wait(timeout=None if timeout is None else float(timeout))
+            # These were only kept for the disk's sake.
+            own, staying = list(run.store.own.values()), run.staying(whole)
+            run.store.drop([part for part in own if part.persist and part.save not in staying])
+
+        def check() -> None:
+            arguments.parse_timeout(0 if timeout is None else timeout)
 
         with self._call() as ranks:
+            run = self._run
+            (whole, newest), found = run.meet(ranks, check, self._last_in_memory)
+            if self._trains and newest and newest.id not in run.saves:
+                self._end_with(newest, found)
             ranks.each(written)
-            ranks.one(self._run.confirm)
+            ranks.one(run.confirm)
+
+    def persist(self, step: int) -> None:
+        """Send a step that is only in memory to disk, as if it had been saved with `persist`.
+
+        It does nothing for a step that is there already. `wait` waits for the write.
+
+        Raises:
+            NotFound: There is no such whole step.
+            CheckpointError: The folder cannot be written.
+        """
+        self._change(Run.persist, step)
+
+    def delete(self, step: int) -> None:
+        """Delete a step from memory and from disk. A write of it that is pending is given up.
+
+        Raises:
+            NotFound: There is no such step.
+            CheckpointError: The folder cannot be written.
+        """
+        self._change(Run.delete, step)
+
+    def rewind(self, step: int) -> None:
+        """Delete all steps that were saved after `step`, so that `load` gives that one.
+
+        Nodes outside the process group learn of it from the folder.
+
+        Raises:
+            NotFound: There is no such whole step. Nothing was deleted.
+            CheckpointError: Another job is saving to the folder, or it cannot be written.
+        """
+        self._change(Run.rewind, step)
 
     def writer(self, step: int, *, persist: bool = True) -> dcp.StorageWriter:
         """For `dcp.save(state, storage_writer=...)`, which then saves that step as `save` does.
 
         Give `dcp.save` the same process group. It wraps errors in its `CheckpointException`.
+        `dcp.async_save` can use it too, from a thread or from a process.
         """
         torch_private.let_any_group_save()
         with self._call() as ranks:
-            return saver.StepWriter(Saver(self._run, parse_step(step), persist), ranks)
+            self._trains, step = True, parse_step(step)
+            options = self.folder, self._history, self._keep, self._key, self._client
+            again = _writer_in_another_process, (*options, step, persist)
+            return saver.StepWriter(Saver(self._run, step, persist), ranks, again)
 
     def reader(self, step: int) -> dcp.StorageReader:
         """For `dcp.load(state, storage_reader=...)`, which can load part of any whole step.
@@ -164,17 +219,17 @@ class Checkpoints:
         """
         torch_private.let_any_group_save()
         with self._call() as ranks:
-            placements, found = self._survey(ranks, lambda: parse_step(step))
-            by_step, step = {one.save.step: one for one in placements}, parse_step(step)
-            if step not in by_step:
-                newest = ", ".join(map(str, list(by_step)[-5:]))
-                others = f"Its newest are {newest}." if by_step else "It has none."
-                raise NotFound(f"{self.folder} has no whole step {step}. {others}")
-            return StepReader(source.OpenStep(self._run, by_step[step], found, ranks))
+            request = functools.partial(parse_step, step)
+            placement, found = self._run.meet(ranks, request, lambda survey: survey.find(request()))
+            return StepReader(source.OpenStep(self._run, placement, found, ranks))
 
     def __reduce__(self) -> tuple[Any, ...]:
         options: Any = {"history": self._history, "keep": self._keep, "group": self._group}
-        return functools.partial(type(self), client=self._client, **options), (self.folder,)
+        make = functools.partial(type(self), client=self._client, **options)
+        return make, (self.folder,), self._key
+
+    def __setstate__(self, key: int) -> None:
+        self._key = self._run.key = key
 
     def __repr__(self) -> str:
         return f"shmd.Checkpoints({self.folder!r}, history={self._history})"
@@ -186,31 +241,59 @@ class Checkpoints:
         with self._run.lock.held():
             yield Ranks(self._group)
 
-    def _survey(
-        self, ranks: Ranks, check_arguments: Callable[[], object]
-    ) -> tuple[list[Placement], list[parts.Part]]:
-        """All steps, oldest first, and the parts on this node."""
-        found: list[parts.Part] = []
+    def _load(self, state: dict[str, Any], step: int | None, ranks: Ranks) -> int | None:
+        def request() -> int | None:
+            saving.check_state(state)
+            return None if step is None else parse_step(step)
 
-        def look() -> Inventory:
-            check_arguments()
-            found.extend(self._run.look())
-            return inventory_of(found)
+        def choose(survey: Survey) -> Placement | None:
+            self._run.read_again()
+            if step is not None:
+                return survey.find(parse_step(step))
+            if doubt := survey.doubt():
+                raise CheckpointError(doubt)
+            if (steps := [one.save.step for one in survey.steps]) and steps[-1] < max(steps):
+                text = "loaded step %d of %s, since it was saved after step %d"
+                log.warning(text, steps[-1], self.folder, max(steps))
+            return survey.steps[-1] if steps else None
 
-        def survey(inventories: list[Inventory]) -> list[list[Placement]]:
-            # The last writer may have been killed just short of this. A load can do without it.
-            with contextlib.suppress(OSError):
-                self._folder.commit_all()
-            return [self._run.survey(inventories)] * ranks.size
-
-        return ranks.coordinate(look, survey), found
-
-    def _load(self, state: dict[str, Any], ranks: Ranks) -> int | None:
-        placements, found = self._survey(ranks, lambda: saving.check_state(state))
-        if not (steps := [placement.save.step for placement in placements]):
+        placement, found = self._run.meet(ranks, request, choose)
+        if not placement:
             return None
-        StepReader(source.OpenStep(self._run, placements[-1], found, ranks)).load(state)
-        if steps[-1] < max(steps) and not ranks.rank:
-            text = "loaded step %d of %s, since it was saved after step %d"
-            log.warning(text, steps[-1], self.folder, max(steps))
-        return steps[-1]
+        StepReader(source.OpenStep(self._run, placement, found, ranks)).load(state)
+        self._trains |= step is None
+        return int(placement.save.step)
+
+    def _change(self, change: Callable[[Run, Survey, int], None], step: int) -> None:
+        with self._call() as ranks:
+            run, request = self._run, functools.partial(parse_step, step)
+            (_, newest), found = run.meet(
+                ranks, request, self._last_in_memory, lambda survey: change(run, survey, request())
+            )
+            if ending.is_noted(self.folder):
+                self._end_with(newest, found)
+
+    def _last_in_memory(self, survey: Survey) -> tuple[list[Save], Save | None]:
+        """The whole saves in memory, and the run's newest, if this job may end with it."""
+        whole = survey.verdict.whole
+        newest = max([*whole, *survey.committed], default=None)
+        return whole, newest if newest in whole and self._run.may_finish() else None
+
+    def _end_with(self, save: Save | None, found: list[parts.Part]) -> None:
+        last = [part for part in self._run.ours_among(found) if Save.of(part) == save]
+        ending.note(self.folder, self._run.store, last)
+
+
+# One for all of a run's saves, so that they reuse its pages and its writer.
+_in_this_process: dict[tuple[str, int], Checkpoints] = {}
+
+
+def _writer_in_another_process(
+    folder: str, history: int, keep: float, key: int, client: Client, step: int, persist: bool
+) -> dcp.StorageWriter:
+    if (folder, key) not in _in_this_process:
+        _in_this_process[folder, key] = Checkpoints(
+            folder, history=history, keep=keep, client=client
+        )
+        _in_this_process[folder, key].__setstate__(key)
+    return _in_this_process[folder, key].writer(step, persist=persist)

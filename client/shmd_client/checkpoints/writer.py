@@ -1,6 +1,7 @@
 """A process's queue of files to write, and the writer process that works through it."""
 
 import contextlib
+import errno
 import itertools
 import json
 import logging
@@ -13,11 +14,12 @@ import weakref
 from collections.abc import Collection
 
 from shmd_client import process
-from shmd_client.checkpoints import disk, writer_main
+from shmd_client.checkpoints import disk, parts, writer_main
 from shmd_client.checkpoints.disk import CheckpointError
 from shmd_client.checkpoints.parts import Part
 from shmd_client.link.link import Link
 from shmd_client.link.sockets import Descriptor
+from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.segments import REMINDER_SECONDS
 from shmd_client.process import children, greenlets
 from shmd_client.process.clock import Deadline
@@ -28,104 +30,151 @@ from shmd_protos.units import format_duration
 log = logging.getLogger("shmd")
 
 # Writers that may be killed in one wait before that is an error.
-_MAX_RESTARTS = 5
+_MAX_STARTS = 6
+# How often saves to memory start a writer again, while each fails.
+_RETRY_SECONDS = 5
 
 # Each stays here until it has ended, though its queue may have been collected.
 _running: list["_Writer"] = []
 
 
 class WriteQueue:
-    """Jobs are done in order. If the writer fails or is killed, the next call starts another."""
+    """Jobs are done in order. If the writer fails or is killed, a later call starts another."""
 
-    def __init__(self, link: Link, timeout: float) -> None:
-        self._link, self._timeout = link, timeout
-        self._jobs: dict[int, tuple[Part, Descriptor | None]] = {}
+    def __init__(self, link: Link, timeout: float, images: dict[str, SegmentMapping]) -> None:
+        """`images` has this process's own, by label."""
+        self._link, self._timeout, self._images = link, timeout, images
+        # Each job's part, and whether this process has promised its caller to write it.
+        self._jobs: dict[int, tuple[Part, bool]] = {}
         self._numbers = itertools.count(1)
         self._writer: _Writer | None = None
+        # Why the last writer failed, until a job has been done since.
+        self._failure: CheckpointError | None = None
+        # Promised parts that were given up. The next `check` or `wait` for all raises.
+        self.lost: list[Part] = []
         # A part for which the disk seemed too full. The next `check` waits to see how that went.
         self._may_not_fit: list[Part] = []
-        self._next_warning = Deadline(0)
+        self._next_warning, self._next_try = Deadline(0), Deadline(0)
 
     @property
     def pending(self) -> list[Part]:
-        """As of the writer's last answer. A failure is left for `check` or `wait` to raise."""
-        if self._writer:
-            self._writer.listen(0)
-            self._jobs = {n: job for n, job in self._jobs.items() if n > self._writer.done}
+        """As of the writer's last answer."""
+        self._listen(0)
         return [part for part, _ in self._jobs.values()]
 
-    def add(self, part: Part, image: Descriptor | None = None) -> None:
-        """`image` serves in case the daemon is replaced, and so forgets the segment."""
+    def add(self, part: Part, promised: bool = False) -> None:
         if part.save and not self._surely_fits(part):
             self._may_not_fit = [part]
-        self._jobs[next(self._numbers)] = part, image
+        self._jobs[next(self._numbers)] = part, promised
         self._send()
 
-    def check(self) -> None:
-        """Raise if a write has failed since the last call. The call after this one tries again."""
-        self._listen(0)
-        unsure, self._may_not_fit = self._may_not_fit, []
-        self.wait(unsure)
+    def cancel(self, unwanted: Collection[Part]) -> None:
+        labels = {part.label for part in unwanted}
+        self._jobs = {n: job for n, job in self._jobs.items() if job[0].label not in labels}
 
-    def wait_for_room(self, parts: Collection[Part]) -> None:
+    def keep_going(self) -> None:
+        """For a call that neither waits for the disk nor fails for it."""
+        if not self.pending or (self._failure and not (self._writer or self._next_try.expired)):
+            return
+        if self._failure and not self._writer:
+            self._next_try = Deadline(_RETRY_SECONDS)
+            self._warn("%s. The step stays in memory, and is tried again.", self._failure)
+        with contextlib.suppress(CheckpointError):
+            self._send()
+
+    def check(self) -> None:
+        """Raise if an earlier write has failed, and fails again."""
+        first, unsure, self._may_not_fit = self.pending[:1], self._may_not_fit, []
+        self.wait(unsure + first * bool(self._failure))
+        self._raise_for_lost()
+
+    def wait_for_room(self, held_up_by: Collection[Part]) -> None:
         """As `wait`, for parts that hold up a save."""
-        waiting = [part for part in self.pending if part in parts]
+        waiting = self._among(held_up_by)
         # A writer that has done nothing yet is still starting, which is no fault of the disk's.
-        if waiting and self._writer and self._writer.done and self._next_warning.expired:
-            self._next_warning = Deadline(REMINDER_SECONDS)
-            log.warning(
-                "the disk is slower than the saves: waiting for %s to be written, since `history` "
-                "allows no more in memory. Save less often, or some steps with persist=False.",
+        if waiting and self._writer and self._writer.done:
+            self._warn(
+                "the disk is slower than the saves: waiting for %s to be written, since memory "
+                "allows no more. Save less often, or some steps with persist=False.",
                 disk.target_of(waiting[0]),
             )
         self.wait(waiting)
 
-    def wait(self, parts: Collection[Part] | None = None, timeout: float | None = None) -> None:
-        """Until those parts, or all, are on disk."""
+    def wait(self, wanted: Collection[Part] | None = None, timeout: float | None = None) -> None:
+        """Until those parts, or all, are on disk. Only a failure that is met anew is raised."""
         deadline = Deadline(self._timeout if timeout is None else timeout)
-        reminder, restarts = Deadline(REMINDER_SECONDS), 0
-        self._send()
-        while left := [part for part in self.pending if parts is None or part in parts]:
+        reminder, starts = Deadline(REMINDER_SECONDS), 0
+        while left := self._among(wanted):
             target = disk.target_of(left[0])
-            restarts += not self._listen(min(deadline.left, 1))
-            if restarts > _MAX_RESTARTS:
-                raise CheckpointError(f"each process that writes {target} is killed")
+            if not self._writer:
+                if starts and self._failure:
+                    raise CheckpointError(*self._failure.args)
+                if (starts := starts + 1) > _MAX_STARTS:
+                    raise CheckpointError(f"each process that writes {target} is killed")
             self._send()
-            if self._writer and left[0] in self.pending:
+            if left[0] in self.pending:
+                self._listen(min(deadline.left, 1))
+            if left[0] in self.pending and self._writer:
                 text = f"{target} is still being written, by pid {self._writer.process.pid}, after"
                 if deadline.expired:
                     raise Timeout(f"{text} {format_duration(deadline.seconds)}")
                 if reminder.expired:
                     reminder = Deadline(REMINDER_SECONDS)
                     log.warning("%s %s", text, format_duration(deadline.spent))
+        if wanted is None:
+            self._raise_for_lost()
 
-    def _listen(self, seconds: float) -> bool:
-        """False if the writer turns out to have been killed."""
-        if (writer := self._writer) is None or writer.listen(seconds):
-            return True
-        failed, self._writer = self.pending[:1], None
-        given_up = any(part.save and _is_absent(disk.staging_of(part)) for part in failed)
-        if (failure := writer.end()) and not given_up:
-            raise failure
-        return False
+    def _among(self, wanted: Collection[Part] | None) -> list[Part]:
+        places = {part[:3] for part in wanted or ()}
+        return [part for part in self.pending if wanted is None or part[:3] in places]
+
+    def _warn(self, *message: object) -> None:
+        if self._next_warning.expired:
+            self._next_warning = Deadline(REMINDER_SECONDS)
+            log.warning(*message)
+
+    def _raise_for_lost(self) -> None:
+        lost, self.lost = self.lost, []
+        if targets := ", ".join(dict.fromkeys(map(disk.target_of, lost))):
+            raise CheckpointError(f"{targets} was deleted before it had been written")
+
+    def _listen(self, seconds: float) -> None:
+        if writer := self._writer:
+            alive = writer.listen(seconds)
+            for number in list(itertools.takewhile(lambda n: n <= writer.done, self._jobs)):
+                (part, promised), self._failure = self._jobs.pop(number), None
+                self.lost += [part] * (promised and number in writer.given_up)
+            if not alive:
+                self._writer = None
+                self._failure = writer.end()
 
     def _send(self) -> None:
-        for number, (part, image) in list(self._jobs.items()):
+        for number, (part, _) in list(self._jobs.items()):
             if not self._writer:
                 with disk.explained("start a process to write checkpoints"):
                     self._writer = _Writer(self, self._link.address.location, self._timeout)
             if number <= self._writer.sent:
                 continue
             with contextlib.ExitStack() as stack:
-                # A new lease if possible, so that the writer's lock on it ends with the writer.
-                with contextlib.suppress(NotFound):
-                    if part.save:
-                        image = self._link.file_of(part.segment)
-                        stack.callback(image.close)
+                if image := self._file_of(part) if part.save else None:
+                    stack.callback(image.close)
                 if part.save and not image:  # another process has written it and dropped it
                     del self._jobs[number]
                 elif not self._writer.send(number, part, image):
                     return
+
+    def _file_of(self, part: Part) -> Descriptor | None:
+        """A new lease, so that the writer's lock on it ends with the writer."""
+        own = self._images.get(part.label)
+        with contextlib.suppress(NotFound):
+            file = self._link.file_of(part.segment)
+            # Once its label has gone, its owner may fill it again.
+            return file if own or part.label in parts.still_labelled(self._link, [part]) else None
+        if not own:
+            return None
+        with open(memfd.create("shmd-image"), "wb") as copy:  # the daemon has been replaced
+            copy.write(own.whole().data)
+            return Descriptor(copy.fileno())
 
     def _surely_fits(self, part: Part) -> bool:
         """A guess, which takes the other ranks to have as much to write."""
@@ -135,15 +184,6 @@ class WriteQueue:
         except OSError:
             return False
         return not total or free > (queued + part.nbytes) * max(part.ranks, 1)
-
-
-def _is_absent(path: str) -> bool:
-    """Not merely out of reach."""
-    try:
-        os.stat(path)
-    except OSError as error:
-        return isinstance(error, FileNotFoundError)
-    return False
 
 
 class _Writer:
@@ -178,6 +218,7 @@ class _Writer:
         self._poll = greenlets.Poll(self._socket.fileno())
         # The numbers of the last job that it was sent, and of the last that it has done.
         self.sent = self.done = 0
+        self.given_up: set[int] = set()
         _running.append(self)
 
     def send(self, number: int, part: Part, image: Descriptor | None) -> bool:
@@ -185,7 +226,10 @@ class _Writer:
         message, descriptors = json.dumps([number, *part]).encode(), [image.number] if image else []
         try:
             socket.send_fds(self._socket, [message], descriptors, socket.MSG_NOSIGNAL)
-        except (ConnectionError, BlockingIOError):
+        except OSError as error:
+            # Descriptors that wait in sockets count against the limit on open files.
+            if error.errno not in (errno.EPIPE, errno.ECONNRESET, errno.EAGAIN, errno.ETOOMANYREFS):
+                raise
             return False
         self.sent = number
         return True
@@ -197,7 +241,8 @@ class _Writer:
                 # Taken off the queue only once it is noted, in case of Ctrl-C.
                 if not (answer := self._socket.recv(32, socket.MSG_PEEK)):
                     return False
-                self.done, seconds = int(answer), 0
+                self.given_up |= {-int(answer)} if int(answer) < 0 else set()
+                self.done, seconds = abs(int(answer)), 0
                 self._socket.recv(32)
         return True
 
@@ -216,7 +261,7 @@ class _Writer:
     def finish(self) -> None:
         try:
             if failure := self.end(min(self._patience, 1e6)):
-                log.error("%s. The next job on this node will try again.", failure)
+                log.warning("%s. It stays in memory, to be tried again.", failure)
         except subprocess.TimeoutExpired:
             log.warning("leaving the checkpoint writer, pid %d, to finish alone", self.process.pid)
 

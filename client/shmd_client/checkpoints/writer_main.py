@@ -1,24 +1,27 @@
 """The writer: a process that puts images on disk, in order, whatever becomes of the trainer.
 
-It reads jobs from a socket, with a descriptor of each image, and answers each when it is done. It
-ends when the socket is closed and drained, or at the first failure: a later job may be to delete
-the file that this one was to succeed. It imports neither torch nor NumPy.
+It reads jobs from a socket, with a descriptor of each image, and answers each with its number,
+which is negated if the file's place had been deleted. It ends when the socket is closed and
+drained, or at the first failure: a later job may be to delete the file that this one was to
+succeed. It imports neither torch nor NumPy.
 """
 
 import contextlib
 import errno
 import fcntl
+import heapq
 import json
 import os
 import signal
 import socket
 import sys
 import zlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from shmd_client.checkpoints import disk, parts
+from shmd_client.checkpoints import disk, mounts, parts, stamps
 from shmd_client.checkpoints.parts import Part
-from shmd_client.link.link import link_to
+from shmd_client.link.link import Link, link_to
 from shmd_client.process import address_space
 from shmd_protos.address import Address
 from shmd_protos.errors import OutOfMemory, ShmdError
@@ -48,9 +51,8 @@ def main() -> None:
         part = Part(*fields)
         try:
             if part.save:
-                _persist(part, images[0])
-                with contextlib.suppress(ShmdError):  # with no daemon there is no label
-                    parts.unprotect(link, part)
+                number *= 1 if _persist(link, part, images[0]) else -1
+                _unprotect(link, part)
                 os.close(images[0])
             else:
                 disk.delete(disk.target_of(part))
@@ -61,60 +63,122 @@ def main() -> None:
             trainer.send(str(number).encode())
 
 
-def _persist(part: Part, image: int) -> None:
+def _unprotect(link: Link, part: Part) -> None:
+    with contextlib.suppress(ShmdError):  # with no daemon there is no label
+        parts.unprotect(link, part)
+
+
+def _persist(link: Link, part: Part, image: int) -> bool:
+    """False if it has been given up. A folder that is not there is a failure, and not that."""
     # The trainer has this lock until its save ends. So may the writer of a job that died.
     fcntl.flock(image, fcntl.LOCK_EX)
+    with disk.explained(f"write {disk.target_of(part)}"):
+        for _ in mounts.attempts():
+            with disk.Folder(part.folder).pinned() as folder:
+                if part.run and folder.run() == part.run:
+                    return _write_to_step(folder, part, image)
+            if not part.run and (written := _write_alone(part, image)) is not None:
+                return written
+            if part.run and disk.run_was_deleted(part):
+                _unprotect(link, part)
+                break
+    if not (part.run or _is_unmounted(part)):
+        return False
+    raise disk.away(part.folder)
+
+
+def _write_to_step(folder: disk.Folder, part: Part, image: int) -> bool:
+    save = disk.Save.of(part)
+    path = os.path.join(folder.staging(save), part.file)
+    try:
+        if part.file not in folder.files_of(save):
+            _write(part, image, f"{path}.partial", os.O_CREAT)
+            if not mounts.rename(f"{path}.partial", path):
+                mounts.touch(f"{path}.done")
+    except OSError as error:
+        # NFS has an error of its own for what has been deleted, so look rather than ask errno.
+        if mounts.exists(folder.staging(save)) or isinstance(error, PermissionError):
+            raise
+        if not folder.accounts_for(save):
+            return False
+    folder.commit(save)
+    return True
+
+
+def _write_alone(part: Part, image: int) -> bool | None:
+    """None if its folder is away."""
     staging, target = disk.staging_of(part), disk.target_of(part)
-    with disk.explained(f"write {target}"):
-        try:
-            if part.run:
-                if not os.path.exists(path := os.path.join(staging, part.file)):
-                    _write(part, image, f"{path}.partial", os.O_CREAT)
-                    os.rename(f"{path}.partial", path)
-                disk.Folder(part.folder).commit(disk.Save.of(part))
-            else:
-                _write(part, image, staging, 0)
-                if disk.is_due(part):
-                    os.rename(staging, target)
-                    disk.sync(part.folder)
-                else:
-                    os.unlink(staging)
-        except OSError as error:
-            # NFS has an error of its own for what has been deleted, so look rather than ask errno.
-            if os.path.exists(staging) or isinstance(error, PermissionError):
-                raise
+    try:
+        _write(part, image, staging, 0)
+        if disk.is_due(part):
+            mounts.move(staging, target)
+            mounts.sync(part.folder)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(staging)
+    except OSError as error:
+        if not isinstance(error, FileNotFoundError) and os.path.exists(staging):
+            raise
+    if disk.save_at(target) >= part.save:
+        return True
+    away = os.path.exists(staging) or not os.path.isdir(part.folder) or _is_unmounted(part)
+    return None if away else False
+
+
+def _is_unmounted(part: Part) -> bool:
+    return part.volume not in ("", mounts.volume_of(part.folder))
 
 
 def _write(part: Part, image: int, path: str, flags: int) -> None:
+    """From start to end, since a bucket may allow nothing else."""
     try:
         # Unmapped when it is collected: closing it would fail while a traceback has a view.
         memory = memoryview(address_space.map_file(image, "its image"))
     except OutOfMemory as error:  # the trainer hears of a failure by its errno
         raise OSError(errno.ENOMEM, str(error)) from error
-    descriptor = os.open(path, os.O_WRONLY | flags, 0o666)
-    with open(descriptor, "wb", buffering=0) as file, ThreadPoolExecutor(1) as thread:
-        checksums, done = thread.submit(_checksums, part, memory), 0
-        try:
-            while done < part.nbytes:
-                written = file.write(memory[done : min(done + _CHUNK, part.nbytes)])
-                # This starts the write-back, so that the disk works while we copy.
-                os.posix_fadvise(descriptor, done, written, os.POSIX_FADV_DONTNEED)
-                done += written
-            for offset, checksum in checksums.result().items():
-                os.pwrite(descriptor, checksum.to_bytes(4, "little"), offset)
-            os.fsync(descriptor)
-        except OSError:
-            with contextlib.suppress(OSError):
-                file.truncate(0)  # a full disk gets its space back
-            raise
+    descriptor, done, advised = os.open(path, os.O_WRONLY | os.O_TRUNC | flags, 0o666), 0, 0
+    try:
+        with open(descriptor, "wb", 1 << 16, closefd=False) as file:
+            for piece in _pieces(part, memory):
+                for start in range(0, len(piece), _CHUNK):
+                    if (
+                        done := done + file.write(piece[start : start + _CHUNK])
+                    ) >= advised + _CHUNK:
+                        # This starts the write-back, so that the disk works while we copy.
+                        os.posix_fadvise(
+                            descriptor, advised, done - advised, os.POSIX_FADV_DONTNEED
+                        )
+                        advised = done
+        os.fsync(descriptor)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.ftruncate(descriptor, 0)  # a full disk gets its space back
+        raise
+    finally:
+        os.close(descriptor)
 
 
-def _checksums(part: Part, memory: memoryview) -> dict[int, int]:
-    """By the offsets at which they belong."""
-    found = {}
-    for _, offset, length, first, second in part.table(memory):
-        found[first] = found[second] = zlib.crc32(memory[offset : offset + length])
-    return found
+def _pieces(part: Part, memory: memoryview) -> Iterator[bytes | memoryview]:
+    """The file's bytes, with each storage's checksum filled in, and then the table of checksums."""
+    gaps = [row[1:] for row in part.table(memory)] + [(part.nbytes, 0, part.nbytes, part.nbytes)]
+    rows, done, to_fill = bytearray(), 0, list[tuple[int, bytes]]()
+    with ThreadPoolExecutor(1) as thread:
+        checksums = thread.map(lambda gap: zlib.crc32(memory[gap[0] : gap[0] + gap[1]]), gaps)
+        for offset, length, *places in gaps:
+            frame: list[bytes | memoryview] = []
+            while to_fill and to_fill[0][0] < offset:
+                place, filling = heapq.heappop(to_fill)
+                frame += memory[done:place], filling
+                done = place + len(filling)
+            frame.append(memory[done:offset])
+            yield from (*frame, memory[offset : (done := offset + length)])
+            checksum, of_frame = next(checksums), 0
+            for piece in frame:
+                of_frame = zlib.crc32(piece, of_frame)
+            rows += stamps.ROW.pack(offset, of_frame) + stamps.ROW.pack(done, checksum)
+            for place in places:
+                heapq.heappush(to_fill, (place, checksum.to_bytes(4, "little")))
+    if part.run and part.file != disk.METADATA:
+        yield stamps.table_of(bytes(rows), part.save)
 
 
 if __name__ == "__main__":

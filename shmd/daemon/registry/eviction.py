@@ -1,14 +1,19 @@
 """Chooses the segments that must give way to a request. Nothing here changes anything."""
 
 import heapq
+import itertools
 import math
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shmd.daemon.registry.state import Limits, Pool, Segment, User
 from shmd_protos.errors import ShmdError
+from shmd_protos.names import LABEL_KIND
 from shmd_protos.v1 import shmd_pb2 as pb
+
+_STEP = re.compile(r"/shmd\.checkpoints/([^/]+)/([^/]+)")
 
 
 class WouldEvict(ShmdError):
@@ -120,11 +125,12 @@ def _meet(
     for own in (False, True, False) if shared else (True,):
         if excess <= 0:
             break
-        for candidate in _oldest_first(shortage.pools):
-            uid = candidate.user.uid
-            if (uid != asker if own else usage[uid] <= share) or candidate in victims:
+        for candidates in _with_whole_steps(_oldest_first(shortage.pools)):
+            uid = candidates[0].user.uid
+            if (uid != asker if own else usage[uid] <= share) or candidates[0] in victims:
                 continue
-            group = _ending_with(candidate, victims, now)
+            groups = [_ending_with(candidate, victims, now) for candidate in candidates]
+            group = [segment for one in groups for segment in one] if all(groups) else []
             gain = sum(map(weigh, group)) if spared.isdisjoint(group) else 0
             # A segment that is only partly above its user's share goes only for an asker who
             # stays within their own.
@@ -142,6 +148,36 @@ def _oldest_first(pools: Collection[Pool]) -> Iterable[Segment]:
     if len(pools) == 1:
         return next(iter(pools)).idle
     return heapq.merge(*(pool.idle for pool in pools), key=lambda s: s.idle_since or 0.0)
+
+
+def _with_whole_steps(idle: Iterable[Segment]) -> Iterator[list[Segment]]:
+    """Each by itself, except that the labels of a checkpoint go together, and after its elders.
+
+    Part of a step is of no use, and ranks go idle at different times. A label's name has the run's
+    folder, then the id of the save, which grows with time, and then the rank's file.
+    """
+    runs: dict[User, dict[str, dict[str, list[Segment]]]] = {}
+    for segment in idle:
+        if segment.spec.kind != LABEL_KIND or not (place := _STEP.match(segment.name)):
+            yield [segment]
+            continue
+        if segment.user not in runs:
+            runs[segment.user] = _steps_of(segment.user)
+        steps = runs[segment.user].get(place[1], {})
+        for save in list(itertools.takewhile(place[2].__ge__, steps)):
+            if all(label in label.pool.idle for label in steps[save]):
+                yield steps[save]
+            del steps[save]
+
+
+def _steps_of(user: User) -> dict[str, dict[str, list[Segment]]]:
+    runs: dict[str, dict[str, list[Segment]]] = {}
+    for name in sorted(filter(_STEP.match, user.names)):
+        for label in user.names[name].values():
+            if isinstance(label, Segment) and label.spec.kind == LABEL_KIND and not label.condemned:
+                run, save = name.split("/")[2:4]
+                runs.setdefault(run, {}).setdefault(save, []).append(label)
+    return runs
 
 
 def _ending_with(candidate: Segment, victims: dict[Segment, None], now: float) -> Sequence[Segment]:

@@ -586,7 +586,7 @@ def test_a_step_of_dcps_that_is_replaced_while_it_is_read_is_not_mixed(client, f
 
 
 def test_the_formats_of_a_later_release_are_refused(daemon, folder, monkeypatch):
-    from shmd_client.checkpoints import disk, parts
+    from shmd_client.checkpoints import disk, parts, stamps
 
     def check(message):
         with pytest.raises(shmd.ShmdError, match=message):
@@ -596,13 +596,14 @@ def test_the_formats_of_a_later_release_are_refused(daemon, folder, monkeypatch)
     shmd.Checkpoints(folder, client=client).save(1, filled(1))
     shmd.Checkpoints(folder, client=client).wait()
     with monkeypatch.context() as other:
-        other.setattr(parts, "LAYOUT", "layout=0")
+        other.setattr(parts, "_KNOWN_LAYOUTS", ["layout=0"])
         check("in memory need a later release")
     forget(client)
     monkeypatch.setattr(disk, "FORMAT", 0)
     check("id has format 1")
     shutil.rmtree(folder / "shmd-run")
-    check("step-1 has format 1")
+    monkeypatch.setattr(stamps, "FORMAT", 1)
+    check("step-1 has format 2")
 
 
 @pytest.mark.parametrize("command", ['rm -r "$0"', 'rm -r "$0"/*'])

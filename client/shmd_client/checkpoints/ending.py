@@ -1,0 +1,92 @@
+"""Sees that a run's last step reaches the disk when its process ends cleanly.
+
+Each rank does that for its own parts, since the process group is gone by then. It cannot be left to
+the `Checkpoints` object, which is usually dropped earlier, as the function that trains returns.
+"""
+
+import logging
+import os
+import weakref
+
+from shmd_client import process
+from shmd_client.checkpoints import disk, mounts
+from shmd_client.checkpoints.disk import Folder, Save
+from shmd_client.checkpoints.parts import Part
+from shmd_client.checkpoints.store import Store
+from shmd_protos.errors import ShmdError
+
+log = logging.getLogger("shmd")
+
+
+class _Ending:
+    def __init__(self, store: Store, last: list[Part], follows: bool) -> None:
+        self.pid, self.store, self._new_store = os.getpid(), weakref.ref(store), store.another
+        self.last, self._follows = [p for p in last if p.after and not p.persist], follows
+        # Their writes are tried again, in case they have failed.
+        self.pending = store.queue.pending
+        # So that the last step outlasts the object, however short its `keep`.
+        self._labels = [store.labels.get(part.label) for part in self.last]
+
+    def carry_out(self, wait: bool) -> None:
+        if not (wanted := [*self.pending, *self.last]):
+            return
+        part = wanted[-1]
+        with disk.explained(f"write checkpoints in {part.folder}"):
+            for _ in mounts.attempts(wait):
+                with Folder(part.folder).pinned() as folder:
+                    if folder.run() == part.run:
+                        return self._write(folder, wait)
+                if disk.run_was_deleted(part):
+                    return
+        raise disk.away(part.folder)
+
+    def _write(self, folder: Folder, wait: bool) -> None:
+        staged = folder.staged()
+        due = [p for p in self.pending if p.file not in staged.get(Save.of(p), {p.file})]
+        last = [part for part in self.last if self._is_due(folder, part)]
+        if not (due or last):
+            return
+        store, labels = self._new_store(), {part.label for part in (*due, *last)}
+        found = [part for part in store.find("", everywhere=True) if part.label in labels]
+        for save in {Save.of(part) for part in found if not part.persist}:
+            folder.stage(save)
+        found = [part._replace(folder=folder.path) for part in found]
+        store.adopt(found, {save.id for save in folder.staged()})
+        if wait:
+            store.queue.wait()
+
+    def _is_due(self, folder: Folder, part: Part) -> bool:
+        """Not if the user has since deleted the step before it, which may mean to go back."""
+        save, after = Save.of(part), Save.named(part.after)
+        if folder.id_of(save.step) >= save.id or any(d.covers(save) for d in folder.deletions()):
+            return False
+        return not (self._follows and after) or folder.accounts_for(after)
+
+
+# By folder.
+_endings: dict[str, _Ending] = {}
+
+
+def note(folder: str, store: Store, last: list[Part], follows: bool = True) -> None:
+    """`last` is this rank's parts of the run's newest step. `follows` is as in an `Order`."""
+    if folder not in _endings:
+        # A process that goes from run to run must not hold a step of each.
+        _carry_out([path for path, ending in _endings.items() if not ending.store()], wait=False)
+    _endings[folder] = _Ending(store, last, follows)
+
+
+def is_noted(folder: str) -> bool:
+    return folder in _endings
+
+
+def _carry_out(folders: list[str], wait: bool) -> None:
+    for folder in folders:
+        if (ending := _endings.pop(folder, None)) and ending.pid == os.getpid():
+            try:
+                ending.carry_out(wait)
+            except ShmdError as error:
+                log.error("the last steps of %s are not on disk: %s", folder, error)
+
+
+# This runs after the writers have been waited for, since their module registers first.
+process.register(process.AtExit.FINISH_CHECKPOINTS, lambda: _carry_out(list(_endings), wait=True))
