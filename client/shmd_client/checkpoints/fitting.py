@@ -38,6 +38,7 @@ class Fit:
         self._outlines = outline.Outlines(metadata, what)
         self._exact = self._outlines.format == outline.FORMAT
         self._same_ranks = self._outlines.ranks == ranks
+        self._is_new = self._exact and rank >= self._outlines.ranks
         # A step of `dcp.save` does not say which rank had which key.
         files = {place.relative_path for place in metadata.storage_data.values()}
         self._anybodys = not self._outlines.format and len(files) > 1
@@ -91,6 +92,11 @@ class Fit:
                 state = filling.retyped(owner.template, state)
             owner.live.load_state_dict(state)
 
+    def close(self) -> None:
+        """Its closures are in cycles, which would keep what was loaded until a collection."""
+        for part in (*self._owners, self):
+            vars(part).clear()
+
     # Matching.
 
     @functools.cached_property
@@ -108,7 +114,7 @@ class Fit:
         # A rank may load a key that only others had.
         found = (self._same_ranks and self._own_entries.get(key)) or self._all_entries.get(key)
         if not found:
-            if self._rank >= outlines.ranks and self._exact and _is_generator(place):
+            if self._is_new and _is_generator(place):
                 return lambda: place.live
             if outlines.format or not isinstance(place.live, dict) or place.live:
                 raise Unfit(f'it has no "{place.name}"')
@@ -117,6 +123,8 @@ class Fit:
         return self._object(found, place) if stateful else self._match(found, place)
 
     def _match(self, found: _Found, place: Place) -> _Build:
+        if not found:
+            return lambda: place.live
         if not place.owner and outline.is_stateful(place.live):
             if found[0][1].kind == "pickled":
                 why = "was pickled whole, so cannot be loaded in place"
@@ -165,6 +173,7 @@ class Fit:
         of_module, by_dcp = place.in_module and not place.path, not self._outlines.format
         # A key that only some ranks had, as in a pipeline, goes to a rank that asks for it.
         optional = {key for key, inner in saved.items() if len(inner) < len(found)}
+        by_rank = bool(optional)
         had_some = any(one.rank == self._rank for key in optional for one, _ in saved[key])
         if had_some and not (of_module or any(key in live for key in optional)):
             raise self._differed(place)
@@ -178,7 +187,10 @@ class Fit:
             if key not in live and place.at(key).is_only_copied:
                 raise Unfit(f'it has "{place.at(key).name}", which this module lacks')
         for inner in [place.at(key) for key in live if key not in wanted]:
-            if inner.is_only_copied or (not place.owner and flattening.holds_objects(inner.live)):
+            bare = not place.owner and (by_rank or flattening.holds_objects(inner.live))
+            if self._is_new and _is_generator(inner):
+                wanted[inner.path[-1]] = []  # it stays as it is
+            elif bare or inner.is_only_copied:
                 raise Unfit(f'it has no "{inner.name}"')
             # dcp keeps no trace of an empty dict. A parameter with no state has no dict at all.
             if by_dcp and isinstance(inner.live, Mapping) and not (of_optimizer and place.path):
@@ -192,8 +204,8 @@ class Fit:
             try:
                 owner.template = owner.live.state_dict()
             except Exception:
-                # It may have no state yet. The ranks that saved can do without, as in torch.load.
-                if not (self._exact and self._same_ranks):
+                # It may have no state yet. If that leaves a doubt, the matching raises.
+                if not self._outlines.format:
                     raise
         owner.build = self._match(found, Place(owner.template, place.name, owner))
         return lambda: owner.live
@@ -223,8 +235,9 @@ class Fit:
     def _leaf(self, found: _Found, place: Place) -> _Build:
         names = list(dict.fromkeys(_stored(one, node.name) for one, node in found))
         first, node = found[0]
-        is_new = self._exact and self._rank >= self._outlines.ranks
-        if _is_generator(place) and (len(names) > 1 or (is_new and self._outlines.ranks == 1)):
+        if _is_generator(place) and (
+            len(names) > 1 or (self._is_new and self._outlines.ranks == 1)
+        ):
             if not (own := [pair for pair in found if pair[0].rank == self._rank]):
                 return lambda: place.live
             first, node = own[0]

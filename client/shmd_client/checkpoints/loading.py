@@ -55,12 +55,15 @@ class StepReader(dcp.StorageReader):
         """Collective. No rank changes anything until all have checked what they will read."""
         ranks, plans = self._ranks, dict[int, tuple[list[ReadItem], Planner]]()
 
+        ending = contextlib.ExitStack()
+
         def prepare() -> tuple[Fit, list[ReadItem]]:
             if (count := len(self._step.metadata)) not in (1, ranks.size):
                 raise Unfit(
                     f"{count} ranks saved it with use_collectives=False, so it takes {count}"
                 )
             fit = Fit(state, self.metadata, ranks.rank, ranks.size, self.path)
+            ending.callback(fit.close)
             items = list(map(self._whole, fit.pickles))
             for targets in fit.targets:
                 (planner := Planner()).set_up_planner(targets, self.metadata)
@@ -81,6 +84,7 @@ class StepReader(dcp.StorageReader):
             text = f"{self.path} does not fit this state: {why}. Nothing was loaded."
             raise Mismatch(text) from None
         finally:
+            ending.close()
             self._source, self._received = None, {}
 
     def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:

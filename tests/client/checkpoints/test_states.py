@@ -3,9 +3,11 @@
 import collections
 import contextlib
 import copy
+import gc
 import pickle
 import random
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -261,6 +263,17 @@ def test_an_entry_that_is_left_out_is_not_unpickled(checkpoints, monkeypatch):
     assert live["n"] == 0
 
 
+def test_nothing_is_kept_until_a_collection(through, request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    saved = {"holder": Holder([torch.ones(1), Box(torch.ones(1))])}
+    live = through(saved, {"holder": Holder()})
+    held = [one["holder"].state for one in (saved, live)]
+    tensors = [weakref.ref(tensor) for first, box in held for tensor in (first, box.content)]
+    del saved, live, held
+    assert [tensor() for tensor in tensors] == [None] * 4
+
+
 def test_a_later_format_of_the_state_is_refused(checkpoints, monkeypatch):
     from shmd_client.checkpoints import outline
 
@@ -331,6 +344,7 @@ def test_on_another_number_of_ranks(daemon, folder):
             # Equal, with different pickles.
             "config": Box({0, 8} if me.rank else {8, 0}),
             "own": random.Random(seed + me.rank),
+            "by rank": {me.rank: random.Random(seed + me.rank)},
             "shared": torch.Generator().manual_seed(seed),
             "random": shmd.RandomState(),
         }
@@ -357,6 +371,7 @@ def test_on_another_number_of_ranks(daemon, folder):
                 checkpoints.load({key: value})
         checkpoints.load(state := state_of(me, 20))
         assert state["model"][1].running_mean.item() == 10
+        assert described(state["by rank"]) == described({me.rank: state["own"]})
         assert all(layer.weight.item() == 10 + int(n) for n, layer in state["stage"].items())
         return draws(state), untouched
 
