@@ -148,12 +148,13 @@ class StepReader(dcp.StorageReader):
         assert isinstance(saved, dcp.TensorStorageMetadata) and index.index is not None
         return saved.properties.dtype, saved.chunks[index.index].sizes
 
-    def _check(self, item: ReadItem, place: Any, source: Source, is_archive: bool) -> None:
+    def _check(self, item: ReadItem, place: Any, source: Source, all_are_archives: bool) -> None:
         """torch does not look at an archive's checksums."""
         if getattr(place, "transform_descriptors", None):
             raise disk.CheckpointError(f"{self.path} is compressed: read it with dcp.load")
         content, is_tensor = source.item(place), item.type != LoadItemType.BYTE_IO
-        if not (is_tensor or is_archive or bytes(content[:2]) == b"PK"):
+        is_archive = is_tensor or all_are_archives or bytes(content[:2]) == b"PK"
+        if source.is_checked(place.relative_path) or not is_archive:
             return
         with zipfile.ZipFile(image.Window(content)) as records:
             # There are none after torch.serialization.set_crc32_options(False).
@@ -170,7 +171,7 @@ class StepReader(dcp.StorageReader):
             device = "meta" if outline.is_dense(saved) else "cpu"
             if torch.load(window, device, weights_only=True).shape != self._shape_of(item)[1]:
                 raise ValueError(f'"{item.storage_index.fqn}" has another shape')
-        elif is_archive:
+        elif all_are_archives:
             # A class that this program lacks is no damage, and has its own error later.
             with contextlib.suppress(ImportError, AttributeError):
                 torch.load(window, "cpu", weights_only=False)

@@ -128,7 +128,7 @@ class Saver:
 
 def save(saver: Saver, state: dict[str, Any], planner: Planner, ranks: Ranks) -> None:
     def propose() -> tuple[object, _Request]:
-        return planner.propose(state, ranks.rank, ranks.size), saver.request()
+        return planner.propose(state), saver.request()
 
     def answer(sent: list[Any]) -> list[tuple[Any, Order]]:
         proposals, requests = map(list, zip(*sent, strict=True))

@@ -71,7 +71,7 @@ class Planner:
         self._metadata = dcp.Metadata({})
         self._pickled: tuple[list[_Places], bytes] = [], b""
 
-    def propose(self, state: dict[str, Any], rank: int, ranks: int) -> _Proposal | None:
+    def propose(self, state: dict[str, Any]) -> _Proposal | None:
         """None if it would be the same as the last time."""
         check_state(state)
         flat = without_collection(lambda: Flat(state))

@@ -90,10 +90,11 @@ class Checkpoints:
 
         `step` is an integer from 0 up, and saving a number again replaces that step. `state` is a
         dict of tensors, DTensors, objects with `state_dict` and `load_state_dict`, and values that
-        can be pickled. A key that several ranks have is stored once.
+        can be pickled. Each rank gets its own back, and what ranks agree on is stored once.
 
         Raises:
-            InvalidRequest: The ranks differ in step, `persist` or folder, or an argument is bad.
+            InvalidRequest: The ranks differ in step, `persist` or folder, an argument is bad, or a
+                part of the state could not be restored.
             OutOfMemory: The pool is full. Earlier steps are intact.
             CheckpointError: Another job is saving to the folder. Or, with `persist` or a full pool,
                 the folder cannot be written, or an earlier step's write has failed.
