@@ -67,6 +67,7 @@ class StepReader(dcp.StorageReader):
             items = list(map(self._whole, fit.pickles))
             for targets in fit.targets:
                 (planner := Planner()).set_up_planner(targets, self.metadata)
+                ending.callback(planner.state_dict.clear)  # torch 2.6 leaves it in a cycle
                 plans[id(targets)] = planner.create_local_plan().items, planner
                 items += plans[id(targets)][0]
             self._open(items, True)
