@@ -1,5 +1,6 @@
 """Kills ranks, writers and the daemon under a job that checkpoints, and checks that it resumes.
 
+It also takes the folder away, fills the disk and fills the pool, and may kill the job meanwhile.
 The job trains on until every kill has been dealt. It must then have exactly the weights of a run
 that nothing disturbed, and so must every step that it left on disk.
 """
@@ -8,12 +9,17 @@ import argparse
 import collections
 import contextlib
 import datetime
+import errno
 import faulthandler
 import logging
 import multiprocessing
 import os
 import random
+import re
+import shutil
 import signal
+import subprocess
+import sys
 import tempfile
 import time
 import traceback
@@ -39,7 +45,12 @@ FAULTS = {
     "ranks and writers": 3,
     "the server": 2,
     "the whole daemon": 1,
+    "the folder": 2,
+    "the disk": 2,
+    "the pool": 2,
 }
+# The campaign mounts its disk in a namespace of its own.
+UNSHARE = ["unshare", "--mount", *["--map-root-user"] * bool(os.geteuid())]
 # Forked from this process, which has imported everything.
 context = multiprocessing.get_context("fork")
 
@@ -52,7 +63,8 @@ class Job:
     patience = 90
 
     def __init__(self, daemon, root, name):
-        self.daemon, self.root, self.folder = daemon, root, root / name
+        self.daemon, self.root, self.folder = daemon, root, root / "disk" / name
+        self.weights = root / f"{name}.weights"
         self.ranks, self.writers, self.attempts = [], set(), 0
         # Rank 0 sets the step that it resumed from, and the last for which `save` has returned.
         self.resumed, self.saved = context.RawValue("q", -1), context.RawValue("q", 0)
@@ -108,7 +120,7 @@ class Job:
             os._exit(1)
 
     def _train(self, rank, saving):
-        store = f"file://{self.folder}-store-{self.attempts}"
+        store = f"file://{self.root}/{self.folder.name}-store-{self.attempts}"
         dist.init_process_group("gloo", store, datetime.timedelta(seconds=60), RANKS, rank)
         checkpoints = shmd.Checkpoints(self.folder, client=self.daemon.client())
         # Another seed each time, so that whatever is not loaded shows.
@@ -128,15 +140,27 @@ class Job:
             training.train(state, data.next())
             weights[step] = training.weights(state)
             if saving:
-                checkpoints.save(step, state, persist=persists(step))
+                save_until_it_works(checkpoints, step, state)
             if rank == 0:
                 self.saved.value = step
         checkpoints.wait()
         if rank == 0:
-            torch.save(weights | {step: training.weights(state)}, f"{self.folder}.weights")
+            torch.save(weights | {step: training.weights(state)}, self.weights)
         dist.barrier()
         # Until the process ends. Taking the group down is torch's work, and is not on trial here.
         self.state = state
+
+
+def save_until_it_works(checkpoints, step, state):
+    """Only a full pool may stop a save, or a full disk one that persists. Both pass."""
+    deadline = time.monotonic() + Job.patience
+    while True:
+        try:
+            return checkpoints.save(step, state, persist=persists(step))
+        except (shmd.OutOfMemory, shmd.CheckpointError) as error:
+            full = getattr(error, "errno", 0) == errno.ENOSPC and persists(step)
+            if not (full or isinstance(error, shmd.OutOfMemory)) or time.monotonic() > deadline:
+                raise
 
 
 class Data:
@@ -155,9 +179,67 @@ class Data:
         self.generator.set_state(state["generator"])
 
 
+@contextlib.contextmanager
+def folder_away(job):
+    job.until(lambda: job.saved.value, "the run has begun")
+    away = job.folder.rename(job.folder.with_name("away"))
+    yield lambda: None
+    away.rename(job.folder)
+
+
+@contextlib.contextmanager
+def disk_full(job):
+    job.until(lambda: job.saved.value, "the run has begun")
+    disk = job.folder.parent
+    mount("-o", f"remount,size={shutil.disk_usage(disk).used + (4 << 20)}", disk)
+    with contextlib.suppress(OSError), open(disk / "filler", "wb", buffering=0) as filler:
+        while filler.write(bytes(4096)):
+            pass
+    yield lambda: None
+    (disk / "filler").unlink()
+    mount("-o", "remount,size=1g", disk)
+
+
+@contextlib.contextmanager
+def pool_full(job):
+    client, held = job.daemon.client(), []
+
+    def press():
+        for power in range(24, 11, -1):
+            with contextlib.suppress(shmd.OutOfMemory):
+                while True:
+                    held.append(client.acquire_array(f"filler {len(held)}", 1 << power, "uint8"))
+
+    press()
+    yield press
+    held.clear()
+    wait_for(lambda: not any("filler" in segment.name for segment in client.list()))
+
+
+TROUBLES = {"the folder": folder_away, "the disk": disk_full, "the pool": pool_full}
+
+
+def mount(*arguments):
+    subprocess.run(["mount", *arguments], check=True, timeout=20)
+
+
+def trouble(fault, job, dice):
+    with TROUBLES[fault](job) as again:
+        time.sleep(dice.uniform(0, 0.8))
+        if dice.random() < 0.5:
+            return None
+        floor = deal(dice.choice(["all ranks", "ranks and writers"]), job, dice)
+        again()
+    if fault == "the pool" and floor and not persists(floor):  # it may have been evicted
+        floor = job.saved.value = floor - 1
+    return floor
+
+
 def deal(fault, job, dice):
     """Returns the least step that the job must resume from, or None if it runs on."""
     daemon = job.daemon
+    if fault in TROUBLES:
+        return trouble(fault, job, dice)
     if fault == "a writer":
         training.kill(dice.choice(job.until(job.live_writers, "there is a writer")))
         return None
@@ -207,7 +289,7 @@ def campaign(daemon, root, kills, dice):
                 job.launch()
         job.until(lambda: job.resumed.value >= 0, "the job resumes")
         assert job.resumed.value >= least, f"resumed from {job.resumed.value}, not {least}"
-        job.last.value = job.saved.value + 3
+        job.last.value = job.saved.value // 3 * 3 + 6  # one that is saved only to memory
         job.finish()
         wait_for(lambda: not job.live_writers(), "every writer ends")
     finally:
@@ -218,7 +300,7 @@ def campaign(daemon, root, kills, dice):
 
 
 def verify(job, excused):
-    found = torch.load(f"{job.folder}.weights")
+    found = torch.load(job.weights)
     last = max(found)
     undisturbed = Job(job.daemon, job.root, "undisturbed")
     undisturbed.last.value = last
@@ -227,12 +309,13 @@ def verify(job, excused):
         undisturbed.finish()
     finally:
         undisturbed.stop()
-    expected = torch.load(f"{undisturbed.folder}.weights")
+    expected = torch.load(undisturbed.weights)
     assert found[last] == expected[last], "the weights differ"
 
     written = steps_on_disk(job)
     lost = set(filter(persists, range(1, last + 1))) - set(written) - excused
     assert not lost, f"steps {sorted(lost)} never reached the disk"
+    assert last in written, "the last step never reached the disk"
     model = training.make()["model"]
     for step in written:
         state = {"model": {"module": model.state_dict()}}
@@ -249,11 +332,16 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos.resume", description=__doc__)
     parser.add_argument("--kills", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--unshared", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if not options.unshared:
+        command = [sys.executable, "-m", "tests.chaos.resume", *sys.argv[1:], "--unshared"]
+        os.execvp(UNSHARE[0], [*UNSHARE, *command])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     warnings.filterwarnings("ignore", "the shmd daemon .* was replaced|torch.distributed is")
     # Writers that outlive the daemon may commit a later step than the next job resumes from.
-    logging.getLogger("shmd").addFilter(lambda line: "since it was saved after" not in line.msg)
+    expected = "since it was saved after|tried again|the disk is slower"
+    logging.getLogger("shmd").addFilter(lambda line: not re.search(expected, line.msg))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     training.make(), shmd.Checkpoints  # these import what ranks need
@@ -261,6 +349,9 @@ def main():
     with contextlib.ExitStack() as stack:
         daemon = stack.enter_context(Daemon("--capacity=16MiB"))
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (root / "disk").mkdir()
+        mount("-t", "tmpfs", "-o", "size=1g", "none", root / "disk")
+        stack.callback(subprocess.run, ["umount", "--lazy", root / "disk"], timeout=20)
         dealt, job = campaign(daemon, root, options.kills, random.Random(options.seed))
         print(f"{dealt.total()} kills in {time.monotonic() - began:.0f} s:", dict(dealt))
         print(

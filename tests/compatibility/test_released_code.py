@@ -4,7 +4,9 @@ import contextlib
 import gc
 import itertools
 import json
+import os
 import pickle
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
@@ -15,6 +17,7 @@ import torch
 
 import shmd
 from tests.compatibility import RELEASES, samples
+from tests.harness import training
 from tests.harness.programs import ROOT
 from tests.harness.release import COMMITS, ReleasedRank, check_out, importing_from
 from tests.harness.waiting import wait_for
@@ -178,6 +181,28 @@ def test_an_older_client_works_beside_a_new_one(start_daemon, rank, old_rank, ve
     old.run(pass_a_limit)
     old.run(lambda me: gc.collect())
     assert_all_ends_well(daemon, version, old, new)
+
+
+def test_an_older_daemon_keeps_a_pending_step_past_its_keep(start_daemon, rank, tree, tmp_path):
+    def save(me, step):
+        me.checkpoints = getattr(me, "checkpoints", None) or shmd.Checkpoints(folder, keep=0)
+        me.checkpoints.save(step, {"n": step})
+
+    def resume(me):
+        (checkpoints := shmd.Checkpoints(folder, keep=0)).wait()
+        return checkpoints.steps(on_disk=True)
+
+    daemon = start_daemon(env=importing_from(tree), prefix=["env", "-C", str(tmp_path)])
+    trainer, folder = rank(daemon), tmp_path / "run"
+    trainer.run(save, 1)
+    trainer.run(lambda me: me.checkpoints.wait())
+    os.kill(writer := training.writers_of(trainer.pid)[0], signal.SIGSTOP)
+    trainer.run(save, 2)
+    trainer.kill()
+    training.kill(writer)
+    wait_for(lambda: not any(segment.holders for segment in daemon.client().list()))
+    assert rank(daemon).run(resume) == [1, 2]
+    daemon.wait_until_empty()
 
 
 def test_a_running_daemon_is_upgraded_by_sighup(

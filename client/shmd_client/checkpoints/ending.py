@@ -75,6 +75,11 @@ def note(folder: str, store: Store, last: list[Part], follows: bool = True) -> N
     _endings[folder] = _Ending(store, last, follows)
 
 
+def note_written(folder: str) -> None:
+    if folder in _endings:
+        _endings[folder].pending = []
+
+
 def is_noted(folder: str) -> bool:
     return folder in _endings
 

@@ -204,7 +204,8 @@ class Run:
         survey.find(step)
         saves = {s for s in (*survey.committed, *survey.held, *survey.staged) if s.step == step}
         # An old step's absence from the folder says it all, so clearing those out leaves no trace.
-        old = saves <= set(survey.committed) and saves.isdisjoint(newest)
+        followed = [Save.named(held.after) for held in survey.held.values() if not held.persist]
+        old = saves <= set(survey.committed) and saves.isdisjoint([*newest, *followed])
         self._delete(folder, saves, None if old else Deletion("0", survey.new_id(), str(step)))
 
     def rewind(self, survey: Survey, step: int) -> None:

@@ -154,6 +154,7 @@ class Checkpoints:
 
         def written() -> None:
             run.store.queue.wait(timeout=None if timeout is None else float(timeout))
+            ending.note_written(self.folder)
             # These were only kept for the disk's sake.
             own, staying = list(run.store.own.values()), run.staying(whole)
             run.store.drop([part for part in own if part.persist and part.save not in staying])

@@ -270,3 +270,38 @@ def test_under_ddp(daemon, tmp_path, strategy, package):
         "from [0, 0]",
         "True ['last.ckpt', 'step=5.ckpt']",
     ]
+
+
+@pytest.mark.parametrize("caller", ["callback", "subclass"])
+def test_a_file_is_there_once_anothers_save_checkpoint_has_returned(rank, folder, caller):
+    def job(me):
+        from lightning.pytorch.callbacks import Callback, ModelCheckpoint
+
+        class Uploading(Callback):
+            def on_train_epoch_end(self, trainer, model):
+                trainer.save_checkpoint(folder / "staged.ckpt")
+                steps.append(torch.load(folder / "staged.ckpt")["global_step"])
+
+        class Subclass(ModelCheckpoint):
+            def _save_checkpoint(self, trainer, path):
+                super()._save_checkpoint(trainer, path)
+                steps.append(torch.load(path)["global_step"])
+
+        steps, (trainer, model) = [], make(folder, steps=2, save_top_k=0)
+        trainer.callbacks.append(Uploading() if caller == "callback" else Subclass(folder))
+        trainer.fit(model, torch.utils.data.DataLoader(torch.ones(1, 3)))
+        return steps
+
+    assert rank().run(job) == [1, 2]
+
+
+def test_memory_is_read_as_lightning_2_5_reads_a_file(rank, folder):
+    def job(me):
+        from lightning.pytorch.plugins import TorchCheckpointIO
+
+        TorchCheckpointIO.load_checkpoint = lambda self, path, map_location=None: None
+        plug_in(me)
+        save(me, folder / "x.ckpt", folder)
+        return me.plugin.load_checkpoint(folder / "x.ckpt")
+
+    assert rank().run(job) == {"value": folder}
