@@ -183,7 +183,7 @@ def test_an_older_client_works_beside_a_new_one(start_daemon, rank, old_rank, ve
     assert_all_ends_well(daemon, version, old, new)
 
 
-def test_an_older_daemon_keeps_a_pending_step_past_its_keep(start_daemon, rank, tree, tmp_path):
+def test_a_0_3_daemon_keeps_a_pending_step_past_its_keep(start_daemon, rank, tmp_path):
     def save(me, step):
         me.checkpoints = getattr(me, "checkpoints", None) or shmd.Checkpoints(folder, keep=0)
         me.checkpoints.save(step, {"n": step})
@@ -192,7 +192,9 @@ def test_an_older_daemon_keeps_a_pending_step_past_its_keep(start_daemon, rank, 
         (checkpoints := shmd.Checkpoints(folder, keep=0)).wait()
         return checkpoints.steps(on_disk=True)
 
-    daemon = start_daemon(env=importing_from(tree), prefix=["env", "-C", str(tmp_path)])
+    (tree := tmp_path / "release").mkdir()
+    env = importing_from(check_out("0.3.0", tree))
+    daemon = start_daemon(env=env, prefix=["env", "-C", str(tmp_path)])
     trainer, folder = rank(daemon), tmp_path / "run"
     trainer.run(save, 1)
     trainer.run(lambda me: me.checkpoints.wait())

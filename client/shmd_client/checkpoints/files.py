@@ -36,7 +36,11 @@ class Files:
 
     def finish_earlier_jobs(self) -> None:
         """Write whatever files this user has waiting on this node, in whichever folder."""
-        waiting = list(filter(_is_waiting, parts.find(self._link, everywhere=True)))
+        found = [part for part in parts.find(self._link, everywhere=True) if not part.run]
+        waiting = list(filter(_is_waiting, found))
+        for part in found:
+            if part.protected and part not in waiting and _is_ours(part):
+                parts.unprotect(self._link, part)  # it was written, or its folder has gone
         waiting.sort(key=lambda part: part.folder)
         for _, in_folder in itertools.groupby(waiting, lambda part: part.folder):
             store = Store(self._link, 0, self._timeout)
@@ -151,8 +155,7 @@ def _is_ours(part: Part) -> bool:
 
 
 def _is_waiting(part: Part) -> bool:
-    staged = not part.run and os.path.exists(disk.staging_of(part))
-    return staged or (not part.run and part.protected and _is_ours(part))
+    return os.path.exists(disk.staging_of(part))
 
 
 def _split(path: str) -> tuple[str, str]:

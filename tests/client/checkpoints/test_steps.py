@@ -97,9 +97,7 @@ def test_clearing_out_old_steps_leaves_no_records(client, folder):
     assert (checkpoints.steps(), os.listdir(folder / "shmd-run")) == ([3, 4], ["id"])
 
 
-def test_a_rewind_on_another_node_covers_this_ones_memory(
-    daemon, client, rank, folder, stop_writer
-):
+def test_a_rewind_covers_the_memory_of_other_nodes(daemon, client, rank, folder, stop_writer):
     trainer = rank()
     trainer.run(begin, folder)
     writer = stop_writer(trainer.pid)
