@@ -18,7 +18,7 @@ from shmd_client.cache.cache import Cache
 from shmd_client.link import listing
 from shmd_client.link.discovery import find_daemon, find_namespace
 from shmd_client.link.link import link_to, within_timeout
-from shmd_client.memory import arguments, naming
+from shmd_client.memory import arguments, segments
 from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.objects import building, objects, records
@@ -142,7 +142,7 @@ class Client:
         """As `attach`, for a NumPy array."""
         request = self._request(name, pb.Spec(kind="tensor"), timeout)
         with contextlib.suppress(TorchMissing):
-            mapping = naming.obtain(self._link, request, readonly=bool(readonly))
+            mapping = segments.obtain(self._link, request, readonly=bool(readonly))
             if mapping.device == "cpu":
                 return _array_of(mapping)
         raise Mismatch(f'"{request.name}" is on a GPU, where NumPy cannot reach it. Use attach.')
@@ -168,7 +168,7 @@ class Client:
 
             pinning.check(readonly, through or "cpu")
         request = self._request(name, pb.Spec(kind="tensor"), timeout)
-        mapping = naming.obtain(self._link, request, readonly=bool(readonly))
+        mapping = segments.obtain(self._link, request, readonly=bool(readonly))
         pool = mapping.segment.spec.pool
         if through and is_gpu_pool(through) != is_gpu_pool(pool):
             raise Mismatch(
@@ -350,7 +350,7 @@ class Client:
         if init is not None and not callable(init):
             raise InvalidRequest(f"init is a function of the tensor, not {reprlib.repr(init)}")
         fill = None if init is None else lambda mapping: init(wrap(mapping))
-        return naming.obtain(self._link, request, readonly=bool(readonly), init=fill)
+        return segments.obtain(self._link, request, readonly=bool(readonly), init=fill)
 
     def _open(
         self, kind: type[handle.H], name: str, spec: pb.Spec, keep: float | str | None

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import shmd
-from shmd_client.memory import naming
+from shmd_client.memory import segments
 from tests.harness.clock import driven
 from tests.harness.waiting import wait_for
 
@@ -141,7 +141,7 @@ def test_only_a_timeout_in_the_call_ends_a_wait_for_a_live_init(daemon, rank, tm
 
     def wait(me):
         lines = []
-        naming.log.warning = lambda text, *args: (lines.append(text % args), go.touch())
+        segments.log.warning = lambda text, *args: (lines.append(text % args), go.touch())
         with driven() as clock:
             # Each time that the waiting call looks at the daemon, a minute has passed.
             me.client._link.acquire = functools.partial(late, clock, me.client._link.acquire)

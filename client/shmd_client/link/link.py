@@ -69,52 +69,22 @@ class Link(Session):
     def acquire(
         self,
         wanted: pb.AcquireRequest,
-        request_id: str,
         use: Use[T],
-        *,
         readonly: bool = False,
-        zeros: bool = False,
-        ask_first: bool = False,
         cgroups: Sequence[int] = (),
-        wait_filling: float | None = None,
         remind: Callable[[], object] | None = None,
     ) -> T:
-        """Gets a name, waits for it or claims it. `remind` is called every few seconds of a wait.
-
-        `wait_filling` takes the place of the one in `wanted`, which is left as it is.
-        """
+        """Gets a name, waits for it or claims it. A wait calls `remind` every few seconds."""
         submission = pb.Submission()
-        call = submission.acquire
-        call.CopyFrom(wanted)
-        call.request_id, call.zeros, call.ask_first = request_id, zeros, ask_first
-        if wait_filling is not None:
-            call.wait_filling = wait_filling
+        submission.acquire.CopyFrom(wanted)
         submission.readonly = readonly
         if cgroups:
             submission.cgroups.extend(cgroups)
         return self._submit(submission, use, remind)
 
-    def allocate(
-        self,
-        spec: pb.Spec,
-        request_id: str,
-        use: Use[T],
-        *,
-        recycle: bool = False,
-        parent: int = 0,
-        generation: int = 0,
-        ask_first: bool = False,
-        cgroups: Sequence[int] = (),
-    ) -> T:
+    def allocate(self, wanted: pb.AllocateRequest, use: Use[T], cgroups: Sequence[int] = ()) -> T:
         """Makes a segment with no name."""
-        submission = pb.Submission()
-        call = submission.allocate
-        call.spec.CopyFrom(spec)
-        call.request_id, call.recycle, call.ask_first = request_id, recycle, ask_first
-        call.parent, call.generation = parent, generation
-        if cgroups:
-            submission.cgroups.extend(cgroups)
-        return self._submit(submission, use)
+        return self._submit(pb.Submission(allocate=wanted, cgroups=cgroups), use)
 
     def reuse(self, spec: pb.Spec, use: Use[T]) -> T:
         """Makes a segment of this process's cached pages, or answers with no descriptors."""

@@ -8,7 +8,7 @@ import torch
 
 from shmd_client.loader import packing
 from shmd_client.loader.packing import Description, LoaderPacker, Loky, Placement
-from shmd_client.memory import segments, tickets
+from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.pickling import shipment
 from shmd_client.pickling.by_value import Call
@@ -52,7 +52,7 @@ class DatasetTransfer:
         link, arrangement = self._carrier.link, Arrangement(regions)
         spec = pb.Spec(kind="dataset", pool="cpu", nbytes=arrangement.size)
         arrangement.write(writable := segments.allocate(link, spec))
-        readonly = tickets.redeem(link, writable.segment.id, "", readonly=True)
+        readonly = segments.redeem(link, writable.segment.id, "", readonly=True)
         for offset, region in arrangement.placed:
             self._copies[_key(region)] = readonly, offset, region
 

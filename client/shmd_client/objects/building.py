@@ -13,8 +13,9 @@ from pathlib import Path
 from shmd_client import torch_glue
 from shmd_client.link import marks
 from shmd_client.link.link import Link
-from shmd_client.memory import naming, segments
+from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
+from shmd_client.memory.receiving import Prepare
 from shmd_client.memory.reservations import reserve
 from shmd_client.objects import staleness
 from shmd_client.objects.progress import Progress
@@ -55,7 +56,7 @@ def on_this_node(
     progress: Progress,
 ) -> SegmentMapping:
     """The `Obtain` of a call with no process group."""
-    return naming.obtain(link, request, readonly=readonly, build=build)
+    return segments.obtain(link, request, readonly=readonly, build=build)
 
 
 def once(
@@ -93,7 +94,7 @@ def allocate(
     what: str,
     *,
     recycle: bool = False,
-    prepare: segments.Prepare | None = None,
+    prepare: Prepare | None = None,
     parent: int = 0,
     generation: int = 0,
 ) -> SegmentMapping:

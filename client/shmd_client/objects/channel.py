@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shmd_client.link.link import within_timeout
-from shmd_client.memory import naming
+from shmd_client.memory import segments
 from shmd_client.memory.arguments import parse_count
 from shmd_client.memory.sizes import size_class
 from shmd_client.objects import building
@@ -125,7 +125,7 @@ class Channel(Handle):
         parent = self.mapping
         request.name, request.parent = self.name, parent.segment.id
         with self._explained():
-            mapping = naming.obtain(parent.link, request, readonly=True)
+            mapping = segments.obtain(parent.link, request, readonly=True)
         version = mapping.segment.generation
         return version, layout.read(mapping, f'Version {version} of "{self.name}"')[0]
 

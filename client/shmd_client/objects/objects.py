@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shmd_client.link.link import Link
-from shmd_client.memory import arguments, segments, tickets
+from shmd_client.memory import arguments, segments
 from shmd_client.memory.mapping import PrivateMemory, SegmentMapping
 from shmd_client.objects import building, private
 from shmd_client.objects.progress import Progress
@@ -62,7 +62,7 @@ def share(link: Link, obj: object, readonly: bool) -> Any:
         spec = pb.Spec(kind=KIND, pool=arguments.pool_of(device), nbytes=arrangement.size)
         arrangement.write(mapping := segments.allocate(link, spec))
         if readonly:
-            mapping = tickets.redeem(link, mapping.segment.id, "", readonly=True)
+            mapping = segments.redeem(link, mapping.segment.id, "", readonly=True)
         views, protected = Views(mapping), protected or mapping.protected
         slots |= {s: views.slot(row) for s, row in placing.rows_of(arrangement.placed).items()}
     in_order = [slots[span] if span else _slot_of_empty(span) for span in packed.spans]
@@ -102,7 +102,7 @@ def load(
         try:
             mapping = _store(link, request.spec, build, what, progress)
             # Before it is published, so that what cannot be unpickled does not take the name.
-            own = tickets.redeem(link, mapping.segment.id, "", readonly) if readonly else mapping
+            own = segments.redeem(link, mapping.segment.id, "", readonly) if readonly else mapping
             built.append(read(own))
             return own
         except BaseException as error:

@@ -9,7 +9,7 @@ from shmd_client import process
 from shmd_client.link import link as links
 from shmd_client.link import marks
 from shmd_client.link.link import Link
-from shmd_client.memory import arguments, naming
+from shmd_client.memory import arguments, segments
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.pickling import rebuild, shipment
 from shmd_client.process import clock
@@ -100,7 +100,7 @@ class Handle:
     def open(cls: type[H], link: Link, request: pb.AcquireRequest, timeout: float) -> H:
         """For `Client`: get or create the name. `timeout` is for waits that are given none."""
         try:
-            mapping = naming.obtain(link, request)
+            mapping = segments.obtain(link, request)
         except DaemonUnavailable as error:
             # The name may be refused because this very process holds it from a lost daemon.
             old = held(link, request.name, request.variant) if marks.is_refusal(error) else None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple, ParamSpec, TypeVar
 
 from shmd_client.link.link import Link, link_to
-from shmd_client.memory import tickets
+from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_protos.address import Address
 from shmd_protos.errors import NotFound
@@ -49,7 +49,7 @@ class Shipment:
             )
         parent = carrier.segment.id if carrier and carrier.daemon_id == mapping.daemon_id else 0
         mapping.finish()
-        made = tickets.lend(mapping, parent)
+        made = segments.lend(mapping, parent)
         ticket = Ticket(route_of(mapping.link), mapping.segment.id, made, mapping.readonly)
         self.tickets.append(ticket)
         return ticket
@@ -112,11 +112,11 @@ def hold(ticket: Ticket) -> SegmentMapping:
 
 
 def _map(ticket: Ticket, to_end: str) -> SegmentMapping:
-    link = tickets.link_for(ticket.id, link_by(ticket.route))
+    link = segments.link_for(ticket.id, link_by(ticket.route))
     origin = ticket.segment_id, ticket.id.rpartition(".")[0]
     known = _received.get(origin) if ticket.readonly else None
-    daemon_id = tickets.daemon_of(ticket.id)
-    mapping = tickets.redeem(
+    daemon_id = segments.daemon_of(ticket.id)
+    mapping = segments.redeem(
         link, ticket.segment_id, to_end, ticket.readonly, known, daemon_id=daemon_id
     )
     if not mapping.reusable and not mapping.segment.generation:

@@ -14,7 +14,7 @@ import struct
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shmd_client.link.link import Link
-from shmd_client.memory import arguments, segments, tickets
+from shmd_client.memory import arguments, segments
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.pickling import layout, rebuild, spans
 from shmd_client.pickling.by_value import Call
@@ -68,7 +68,7 @@ class Encoder(Sender):
                 if size_of(parts) > MAX_MESSAGE:
                     parts = [self._through_a_segment(carrier.link)]
             if self.tickets:
-                ours = [t for t in self.tickets if tickets.daemon_of(t.id) == carrier.daemon_id]
+                ours = [t for t in self.tickets if segments.daemon_of(t.id) == carrier.daemon_id]
                 listed = pickle.dumps([ticket[1:] for ticket in ours])
                 parts[0] += listed + _END.pack(len(listed), _TICKETS_FORMAT)
             return parts
@@ -149,7 +149,7 @@ def redeem(link: Link, message: bytes, resumed: bool) -> Redeemed:
     with greenlets.without_switching(_ANSWER_SECONDS) if greenlets.present() else _AS_USUAL:
         for index, (ticket, mapping) in enumerate(zip(carried, mappings, strict=True)):
             try:
-                tickets.redeem(link, ticket.segment_id, ticket.id, ticket.readonly, mapping)
+                segments.redeem(link, ticket.segment_id, ticket.id, ticket.readonly, mapping)
             except ShmdError:  # the item is ours all the same
                 for rest in carried[index:]:
                     link.abandon(rest.id, at_once=False)

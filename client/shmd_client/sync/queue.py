@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from shmd_client import native, torch_glue
 from shmd_client.link.link import call_timeout
-from shmd_client.memory import segments, tickets, waits
+from shmd_client.memory import segments, waits
 from shmd_client.memory.arguments import parse_count
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.process import clock, libc
@@ -203,7 +203,7 @@ class Queue(Primitive):
                 _end_ticket(home, ring.mapping)
             if previous not in (0, ring.id):
                 with contextlib.suppress(NotFound):
-                    _end_ticket(home, tickets.redeem(home.link, previous, "", readonly=False))
+                    _end_ticket(home, segments.redeem(home.link, previous, "", readonly=False))
             self._head = self._find_ring(home, current, ring)
             # So that each item reuses the pages of the last. With only one item's size, torch's
             # aligned blocks would still go back to the kernel.
@@ -215,7 +215,7 @@ class Queue(Primitive):
         capacity = 1 << (wanted - 1).bit_length()
         spec = pb.Spec(kind="queue ring", pool="cpu", nbytes=_HEADER + capacity)
         fresh, me = segments.allocate(home.link, spec), self._presence
-        ticket = tickets.lend(fresh, home.segment.id)
+        ticket = segments.lend(fresh, home.segment.id)
         fresh.whole().data[: len(ticket)] = ticket.encode()
         if native.core.queue_extend(
             me.key, me.probe, full.packed, 0.0, self._check, waits.pause(), fresh.segment.id
@@ -226,7 +226,7 @@ class Queue(Primitive):
 
     def _find_ring(self, home: SegmentMapping, ring_id: int, known: _Ring) -> _Ring:
         try:
-            return self._ring(home, tickets.redeem(home.link, ring_id, "", readonly=False))
+            return self._ring(home, segments.redeem(home.link, ring_id, "", readonly=False))
         except NotFound:
             # The ring may have been drained and freed since the queue gave its id, so ask again.
             # If the queue gives the same id twice, the ring is really lost.
@@ -252,4 +252,4 @@ def _new_storage(nbytes: int) -> object:
 
 def _end_ticket(home: SegmentMapping, ring: SegmentMapping) -> None:
     ticket = ring.whole()[:_HEADER].tobytes().rstrip(b"\0").decode()
-    tickets.redeem(home.link, ring.segment.id, ticket, readonly=False)
+    segments.redeem(home.link, ring.segment.id, ticket, readonly=False)

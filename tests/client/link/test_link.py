@@ -79,9 +79,9 @@ def test_a_wait_that_every_server_breaks_off_still_ends(client, monkeypatch):
     attempts = []
     client.pools()
     monkeypatch.setattr(GrpcConnection, "submit", break_off)
-    request = pb.AcquireRequest(name="/x", wait=0.1, wait_filling=math.inf)
+    request = pb.AcquireRequest(name="/x", request_id="id", wait=0.1, wait_filling=math.inf)
     with driven() as clock, pytest.raises(shmd.DaemonUnavailable):
-        client._link.acquire(request, "id", ignore_reply)
+        client._link.acquire(request, ignore_reply)
 
 
 def test_a_daemon_before_0_3_0_is_refused_at_hello(tmp_path):

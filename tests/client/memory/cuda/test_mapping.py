@@ -205,6 +205,7 @@ def test_a_process_without_a_driver_is_told_so(daemon, rank):
             raise OSError(f"{name}: cannot open shared object file")
 
         cuda_driver.ctypes = type("ctypes", (), {"CDLL": no_such_library})
+        torch.version.cuda = torch.version.cuda or "13.0"
         me.client.acquire("x", 1, device="cuda")
 
     with pytest.raises(shmd.DeviceUnavailable, match="this process finds no NVIDIA driver"):
