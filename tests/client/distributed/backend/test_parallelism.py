@@ -134,13 +134,6 @@ STALL_ON_GLOO = (
 )
 
 
-def can_run(way, layout):
-    if "fsdp" in way.__name__:
-        return training.FSDP_RUNS_ON_GLOO
-    # Between nodes, the shmd backend's messages go by gloo too.
-    return way.__name__ not in STALL_ON_GLOO or len(set(layout)) == 1
-
-
 @pytest.mark.integration
 @pytest.mark.parametrize("layout", WAYS)
 def test_each_kind_of_parallelism_gives_gloos_weights_and_those_of_one_process(world, layout):
@@ -154,9 +147,7 @@ def test_each_kind_of_parallelism_gives_gloos_weights_and_those_of_one_process(w
             {name for name in names if name.startswith(("shmd:", "gloo:"))},
         )
 
-    ways = [way for way in WAYS[layout] if can_run(way, layout)]
-    if not ways:
-        pytest.skip(f"torch {torch.__version__} can run none of these on gloo")
+    ways = [way for way in WAYS[layout] if training.FSDP_RUNS_ON_GLOO or "fsdp" not in way.__name__]
     alone = train_on(copy.deepcopy(untrained := model()), rows())
     assert not torch.allclose(alone, nn.utils.parameters_to_vector(untrained.parameters()))
     group = world(layout, timeout=120)
