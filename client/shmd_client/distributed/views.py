@@ -1,6 +1,7 @@
 """Tensors as the native code takes them: bytes in row-major order, whatever the strides."""
 
 import array
+import itertools
 import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -13,8 +14,9 @@ from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import InvalidRequest
 
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
-# A named tuple's own constructor takes three times as long.
-_new = tuple.__new__
+
+# A View's fields. A collective on one node uses these, since a named tuple is slow to make.
+Fields = tuple[int, int, int, bytes | None, object]
 
 
 class Foreign(Exception):
@@ -32,16 +34,11 @@ class View(NamedTuple):
 
     def part(self, at: int, most: int) -> "View":
         nbytes = max(0, min(most, self.nbytes - at))
-        return _new(View, (self.address, self.start + at, nbytes, self.layout, self.owner))
+        return View(self.address, self.start + at, nbytes, self.layout, self.owner)
 
     def split(self, sizes: Iterable[int]) -> list["View"]:
-        address, start, left, layout, owner = self
-        parts = []
-        for nbytes in sizes:
-            parts.append(_new(View, (address, start, nbytes, layout, owner)))
-            start, left = start + nbytes, left - nbytes
-        assert left >= 0
-        return parts
+        ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return [self.part(start, end - start) for start, end in ends]
 
 
 EMPTY = View(0, 0, 0)
@@ -74,7 +71,11 @@ def awaited(argument: Any) -> Any:
     return argument
 
 
-def view_of(tensor: Tensor, written: bool = False, dtype: torch.dtype | None = None) -> View:
+def view_of(tensor: Tensor, written: bool = False) -> View:
+    return View(*fields_of(tensor, written))
+
+
+def fields_of(tensor: Tensor, written: bool = False, dtype: torch.dtype | None = None) -> Fields:
     """Raises Foreign for a tensor that is not plain CPU memory. `dtype` is what it must have."""
     plain = type(tensor) is Tensor or type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
     if not (plain and tensor.is_cpu and tensor.layout is strided) or tensor.is_quantized:
@@ -90,8 +91,7 @@ def view_of(tensor: Tensor, written: bool = False, dtype: torch.dtype | None = N
     # A freed storage is at 0, which leaves only the tensor's offset. No offset reaches 16 TiB.
     if address < 1 << 44 and nbytes and not tensor.untyped_storage().data_ptr():
         raise InvalidRequest(f"the storage of this {tuple(tensor.shape)} tensor has been freed")
-    layout = None if tensor.is_contiguous() else _layout(tensor, written)
-    return _new(View, (address, 0, nbytes, layout, tensor))
+    return address, 0, nbytes, None if tensor.is_contiguous() else _layout(tensor, written), tensor
 
 
 def _layout(tensor: Tensor, written: bool) -> bytes:

@@ -75,8 +75,8 @@ class Cluster(Node):
             self._leaders.close(self.liveness.absence() or "")
 
     def _take(self, step: plans.Step) -> list[list[int]] | None:
-        pattern, signature, reduction, inputs, outputs = step
-        inputs, outputs = ([*v, *[EMPTY] * (self._size - len(v))] for v in (inputs, outputs))
+        pattern, signature, reduction, *given = step
+        inputs, outputs = ([*map(View._make, v), *[EMPTY] * (self._size - len(v))] for v in given)
         try:
             summaries = self._summaries(pattern, signature, _sizes(inputs), _sizes(outputs))
             signatures, _, _, balances, lengths = zip(*summaries, strict=True)

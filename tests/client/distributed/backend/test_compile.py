@@ -55,8 +55,8 @@ def in_one_graph(x, group):
     return x * 2
 
 
-def in_a_group_of_its_own(x, backend):
-    group = dist.new_group(backend=backend)
+def in_a_group_of_its_own(x):
+    group = dist.new_group()
     dist.all_reduce(x := x + 1, group=group)
     dist.destroy_process_group(group)
     return x * 2
@@ -101,8 +101,9 @@ def test_compiled_code_gives_what_gloo_gives_and_none_of_ours_is_compiled(world,
         # This only looks up a method, and torch 2.6 insists that it is written in Python.
         seen -= {_Forward.__get__.__code__}
         ours = [repr(code) for code in seen if "shmd_client" in code.co_filename]
-        got = compiled(in_a_group_of_its_own)(x, "shmd")
-        assert torch.equal(got, in_a_group_of_its_own(x, "gloo"))
+        # Not in a new gloo group: torch 2.6 can deadlock as it frees one that has just been used.
+        dist.all_reduce(total := x + 1, group=gloo)
+        assert torch.equal(compiled(in_a_group_of_its_own)(x), total * 2)
         return ours
 
     assert world(layout, timeout=120).run(run) == [[], []]
