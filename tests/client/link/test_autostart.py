@@ -19,14 +19,14 @@ from tests.harness.waiting import is_running, wait_for
 
 def test_sixteen_racers_start_one_daemon(no_daemon, rank):
     def race(me, number):
-        discovery._TURN_SECONDS = 50
         me.launch = discovery._launch = mock.Mock(wraps=discovery._launch)
         me.tensor = me.client.acquire("x", 16)
         me.tensor[number] = 1
 
     ranks = [rank(no_daemon, env=no_daemon.variables) for _ in range(16)]
-    for racer in [racer.start(race, number) for number, racer in enumerate(ranks)]:
-        racer.result()
+    with driven(*ranks, speed=0.1):  # so that the first turn lasts, even on a busy machine
+        for racer in [racer.start(race, number) for number, racer in enumerate(ranks)]:
+            racer.result()
     assert ranks[0].run(lambda me: me.tensor.sum().item()) == 16
     assert no_daemon.log().count(" serving ") == 1
     assert "metrics off" in no_daemon.log()
@@ -35,8 +35,12 @@ def test_sixteen_racers_start_one_daemon(no_daemon, rank):
 
 def test_racers_whose_turn_never_comes_still_end_up_with_one_daemon(no_daemon, rank):
     def race(me):
-        discovery._TURN_SECONDS = 0.1
-        return me.client.acquire("x", 1, init=lambda t: t.fill_(os.getpid()), keep=60).item()
+        def take_or_lose_the_turn(*arguments, take=discovery._take):
+            return take(*arguments) or clock.jump(discovery._TURN_SECONDS)
+
+        discovery._take = take_or_lose_the_turn
+        with driven() as clock:
+            return me.client.acquire("x", 1, init=lambda t: t.fill_(os.getpid()), keep=60).item()
 
     with socket.socket(socket.AF_UNIX) as turn, no_daemon.own.socket_path("starting") as path:
         turn.bind(path)

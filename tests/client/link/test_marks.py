@@ -20,9 +20,10 @@ import numpy as np
 import pytest
 
 import shmd
-from shmd_client.link import lock_table, survivors
+from shmd_client.link import lock_table, session, survivors
 from shmd_protos import locks
 from shmd_protos.system import memfd
+from tests.harness.clock import driven
 from tests.harness.needs import need_program, need_root
 from tests.harness.waiting import is_running, wait_for
 
@@ -257,10 +258,12 @@ def test_a_lock_is_refused_while_one_thread_is_inside_and_another_has_met_the_lo
 
     owner, late = node.process(), node.process()
     owner.run(enter)
-    owner.start(lambda me: me.lock.acquire())
-    node.lose()
-    with pytest.raises(shmd.NotFound, match="still holds it"):
-        owner.result(30)
+    with driven(owner) as clock:
+        owner.start(lambda me: me.lock.acquire())
+        node.lose()
+        clock.jump(session.PATIENCE)  # its pause, if it found the new daemon still starting
+        with pytest.raises(shmd.NotFound, match="still holds it"):
+            owner.result(30)
     with refused_by(owner):
         late.run(take_lock)
     owner.run(lambda me: (me.leave.set(), me.owner.join()))

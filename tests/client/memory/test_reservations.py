@@ -3,14 +3,16 @@
 import contextlib
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
 
 import shmd
-from shmd_client.link import session
-from shmd_client.memory import backing, reservations
+from shmd_client.link.link import Link
+from shmd_client.memory import backing
 from tests.harness.cgroup import enter, memory_cgroup, oom_kills
+from tests.harness.clock import driven
 from tests.harness.waiting import wait_for
 
 MIB = 1 << 20
@@ -123,18 +125,24 @@ def stall_in_creation(me):
     me.client.acquire("first", 150 * MIB, torch.uint8)
 
 
-def test_a_creator_has_its_share_until_it_dies_and_only_in_its_own_cgroup(job, rank):
-    def create(me):
-        reservations._SETTLING_SECONDS = 0.1
-        me.client.acquire("second", 150 * MIB, torch.uint8)
+def create(me):
+    me.client.acquire("second", 150 * MIB, torch.uint8)
 
+
+def create_impatiently(me):
+    """Each pause for room, which begins with a Trim, takes a minute."""
+    with driven() as clock, mock.patch.object(Link, "trim", lambda link: clock.jump(60)):
+        create(me)
+
+
+def test_a_creator_has_its_share_until_it_dies_and_only_in_its_own_cgroup(job, rank):
     client, first, second = job.daemon.client(), job(), job()
     stalled, over = client.event("stalled"), client.event("over")
     first.start(stall_in_creation)
     try:
         assert stalled.wait(30)
         with pytest.raises(shmd.OutOfMemory, match=r"150.0 MiB that others are taking"):
-            second.run(create)
+            second.run(create_impatiently)
         with memory_cgroup(256 * MIB) as other, contextlib.closing(rank(job.daemon)) as stranger:
             enter(other, stranger.pid)
             stranger.run(create)
@@ -156,17 +164,14 @@ def test_a_creators_share_follows_it_to_a_new_daemon(job, tmp_path, when):
             stalled.touch()
             time.sleep(100)
 
-        backing._back_chunk, reservations._FREEING_SECONDS = back_chunk, 60
+        backing._back_chunk = back_chunk
         backing._CHUNK = backing._RECHECK_EVERY = 2 * MIB
-        session._PROBE_PATIENCE = 30  # the stalled chunk leaves it only one look at the new daemon
-        me.client.acquire("first", 152 * MIB, torch.uint8)
+        # So that it goes on waiting for room, and so that its one look finds the new daemon.
+        with driven(speed=0.02):
+            me.client.acquire("first", 152 * MIB, torch.uint8)
 
     def hold(me):
         me.held = me.client.acquire("held", 150 * MIB, torch.uint8)
-
-    def create(me):
-        reservations._SETTLING_SECONDS = 0.1
-        me.client.acquire("second", 150 * MIB, torch.uint8)
 
     holder, first, second = job(), job(), job()
     if when == "waiting for room":
@@ -179,7 +184,7 @@ def test_a_creators_share_follows_it_to_a_new_daemon(job, tmp_path, when):
     holder.kill()
     wait_for(stalled.exists)
     with pytest.raises(shmd.OutOfMemory, match=r"15\d.0 MiB that others are taking"):
-        second.run(create)
+        second.run(create_impatiently)
 
 
 @pytest.mark.parametrize("piece", [512 * MIB, 100 * MIB, MIB // 2])
