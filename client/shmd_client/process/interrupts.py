@@ -119,12 +119,17 @@ def is_interrupting() -> bool:
     finalize = weakref.finalize.__call__.__code__
     if any(frame.f_code.co_name == "__del__" or frame.f_code is finalize for frame in frames):
         return True
+    if threading.current_thread() is not threading.main_thread():
+        return False
     # Python keeps the tuple (signal, interrupted frame) until the handler returns, whatever kind
     # of callable that is, and whatever it does with its arguments or with `signal.signal`.
-    return threading.current_thread() is threading.main_thread() and any(
-        type(holder) is tuple and len(holder) == 2 and isinstance(holder[0], int)
+    pairs = [
+        holder
         for holder in gc.get_referrers(*frames)
-    )
+        if type(holder) is tuple and len(holder) == 2 and isinstance(holder[0], int)
+    ]
+    # Only this list refers to Python's own. Any other is one that an earlier handler has stored.
+    return 1 in map(len, map(gc.get_referrers, pairs))
 
 
 @contextlib.contextmanager

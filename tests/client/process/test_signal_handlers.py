@@ -388,6 +388,18 @@ def test_every_shape_of_handler_is_refused_a_lock_that_its_thread_holds(rank):
     assert rank().run(check) == ([True] * 7, True)
 
 
+def test_a_handler_that_stored_its_arguments_and_returned_is_over(rank):
+    def check(me):
+        lock, received = me.client.lock("l"), []
+        signal.signal(signal.SIGUSR1, lambda *arguments: received.append(arguments))
+        signal.raise_signal(signal.SIGUSR1)
+        lock.acquire()
+        threading.Timer(0.2, lock.release).start()
+        return lock.acquire()
+
+    assert rank().run(check)
+
+
 def test_a_wait_for_a_lock_keeps_none_of_its_callers_locals(client):
     lock, local = client.lock("l"), np.ones(1)
     alive = weakref.ref(local)
