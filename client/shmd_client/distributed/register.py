@@ -20,7 +20,7 @@ def register() -> None:
 def _create(request: Any, options: Any) -> Any:
     from shmd_client.torch_glue import private as torch_private
 
-    torch_private.require_backend()
+    torch_private.require(torch_private.BACKEND)
     from shmd_client.distributed.group import create
 
     return create(request, options)

@@ -141,9 +141,10 @@ def _launch(address: Address) -> None:
         environment["PYTHONPATH"] = os.pathsep.join(folders)
     command = [sys.executable, "-m", "shmd", "serve", "--on-demand", f"--socket-dir={address}"]
     try:
-        launcher = children.run(command, environment, _START_SECONDS, start_new_session=True)
+        status, output = children.run(command, environment, _START_SECONDS, start_new_session=True)
+    except TimeoutError:
+        raise  # from the caller's alarm
     except (OSError, subprocess.TimeoutExpired) as error:
         raise DaemonUnavailable(f"cannot start a daemon at {address}: {error}") from error
-    if launcher.returncode:
-        reason = (launcher.stdout + launcher.stderr).strip()[-2000:]
-        raise DaemonUnavailable(f"`{shlex.join(command)}` failed: {reason}")
+    if status:
+        raise DaemonUnavailable(f"`{shlex.join(command)}` failed: {output.strip()[-2000:]}")

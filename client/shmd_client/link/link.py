@@ -23,8 +23,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 _links: dict[Address, "Link"] = {}
-# Called with a link whose daemon has turned out to be a new one that knows nothing of the old.
-on_new_daemon: list[Callable[["Link"], None]] = []
 
 
 def within_timeout(method: F) -> F:
@@ -135,10 +133,9 @@ class Link(Session):
 
     def publish_generation(self, segment: int, parent: int, generation: int, history: int) -> int:
         """Makes the segment a generation of `parent`, the next if 0. Returns its number."""
-        request = wire.DescriptorRequest()
-        call = request.publish
-        call.request_id, call.segment, call.parent = new_id(), segment, parent
+        call = pb.PublishRequest(request_id=new_id(), segment=segment, parent=parent)
         call.generation, call.history = generation, history
+        request = wire.DescriptorRequest(publish=call)
         return self._exchange(request, lambda reply, _: reply.published.generation)
 
     def grow(self, segment: int, charged: int) -> None:
@@ -194,15 +191,13 @@ class Link(Session):
         The sender's path may lead nowhere here, or to another daemon. Returns this link if no
         better is found, and a call on it then says what is wrong.
         """
-        if self.daemon_id == daemon_id:
-            return self
-        others = [link for link in _links.copy().values() if link is not self]
-        for link in others:
+        known = [self, *_links.copy().values()]
+        for link in known:
             if link.daemon_id == daemon_id:
                 return link
         with contextlib.suppress(errors.InvalidRequest):  # a bad SHMD_ADDRESS
-            others.insert(0, link_to(find_daemon(None)[0]))
-        candidates = dict.fromkeys([self, *others])
+            known.insert(1, link_to(find_daemon(None)[0]))
+        candidates = dict.fromkeys(known)
         silent = None
         for link in candidates if len(candidates) > 1 else ():
             try:
@@ -214,10 +209,6 @@ class Link(Session):
         if silent:
             raise silent._silent()
         return self
-
-    def _on_new_daemon(self) -> None:
-        for callback in on_new_daemon:
-            callback(self)
 
 
 def say_goodbye() -> None:

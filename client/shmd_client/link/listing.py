@@ -91,9 +91,8 @@ def describe(link: Link, found: Collection[pb.Entry]) -> list[SegmentInfo]:
     for entry in found:
         holders = mappers.get(entry.inode, set()) | unreadable.intersection(entry.holders)
         # Our /proc lacks the holders that the daemon cannot see either.
-        listed.append(
-            _info(entry, sorted(entry.holders if entry.holder_labels else holders or entry.holders))
-        )
+        complete = holders and not entry.holder_labels
+        listed.append(_info(entry, sorted(holders if complete else entry.holders)))
     return sorted(listed, key=lambda info: (not info.name, info.name, info.uid, info.id))
 
 

@@ -1,5 +1,6 @@
 """Reads from /proc who has locked or mapped the files of one device, on the whole machine."""
 
+import functools
 import os
 import re
 from typing import NamedTuple
@@ -26,10 +27,8 @@ def read(device: int, first: int) -> set[Lock]:
     found = set()
     for size in _READ_SIZES:
         with open("/proc/locks", "rb", buffering=0) as table:
-            pieces = []
-            while piece := table.read(size):
-                pieces.append(piece)
-        for match in line.finditer(b"".join(pieces)):
+            text = b"".join(iter(functools.partial(table.read, size), b""))
+        for match in line.finditer(text):
             inode, start, last = map(int, match.groups())
             if start >= first:
                 found.add(Lock(inode, start, last - start + 1))

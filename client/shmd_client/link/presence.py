@@ -6,6 +6,7 @@ import sys
 import warnings
 from dataclasses import dataclass, field
 
+from shmd_client import native
 from shmd_client.process import address_space, libc
 from shmd_client.process.interrupts import ignoring_os_errors
 from shmd_protos import errors, locks
@@ -42,13 +43,14 @@ class Presence:
             # Every question to this fails, where `file` might say that a living peer has died.
             probe = os.open("/", os.O_PATH)
         try:
-            page = libc.mmap(mmap.PAGESIZE, libc.PROT_NONE, mmap.MAP_SHARED, lease)
+            region = native.core.Region(lease, mmap.PAGESIZE, mmap.MAP_PRIVATE)
         except PermissionError:
             raise
         except OSError as error:  # which the caller would take for a broken connection
             what = "the page that shows the daemon that this process lives"
             raise address_space.cannot_map(what, mmap.PAGESIZE, error) from error
-        libc.madvise(page, mmap.PAGESIZE, mmap.MADV_DONTFORK)
+        region.detach()  # a forked child may have something else at that address
+        libc.madvise(page := region.address, mmap.PAGESIZE, mmap.MADV_DONTFORK)
         # The file is never closed: another thread may be using it, and it pins the inode number.
         descriptors.remove(file)
         daemon_id = os.fstat(file).st_ino

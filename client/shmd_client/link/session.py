@@ -12,9 +12,8 @@ import errno
 import functools
 import math
 import os
-import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from google.protobuf.message import Message
 
@@ -63,6 +62,9 @@ class SilentPastTimeout(errors.DaemonUnavailable, errors.Timeout):
 
 class Session:
     """Every call has a connection to itself, so that one that waits blocks no other thread."""
+
+    # Called with a link whose daemon has turned out to be a new one that knows nothing of the old.
+    on_new_daemon: ClassVar[list[Callable[[Any], None]]] = []
 
     def __init__(self, address: Address) -> None:
         self.address = address
@@ -250,11 +252,8 @@ class Session:
             if self._abandoned and not self._reporting.locked():
                 # No thread starts at exit, which gives everything up anyway.
                 with contextlib.suppress(RuntimeError):
-                    if greenlets.present():  # Thread.start would switch, which the hub may not
-                        greenlets.start_thread(self._report_later, ())
-                    else:
-                        name = "shmd-abandon"
-                        threading.Thread(target=self._report_later, name=name, daemon=True).start()
+                    # Not Thread.start, which would switch greenlets where gevent's hub may not.
+                    greenlets.start_thread(self._report_later, ())
 
     def report_abandoned(self, timeout: float = 0.0) -> None:
         """Every call starts with this. If it fails here, it has nothing of its own to give up."""
@@ -389,10 +388,8 @@ class Session:
             finally:
                 offered.drop()
         if known not in (None, presence.daemon_id):
-            self._on_new_daemon()
-
-    def _on_new_daemon(self) -> None:
-        """Called when the daemon has turned out to be one that knows nothing of the last."""
+            for callback in self.on_new_daemon:
+                callback(self)
 
     def _welcome_of(self, reply: wire.DescriptorReply, descriptors: list[int]) -> wire.Welcome:
         if not reply.welcome.reply_to:

@@ -168,6 +168,3 @@ class DescriptorConnection(Socket):
         finally:
             native.core.close_all(copies)
         return True
-
-
-process.register(process.AfterFork.STOP_WATCHING, greenlets.stop_watching)

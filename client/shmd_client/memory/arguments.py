@@ -75,7 +75,6 @@ def pool_of(device: object) -> str:
     """Naming a GPU initialises CUDA."""
     if isinstance(device, str) and device == "cpu":
         return "cpu"
-    torch_glue.require()
     from shmd_client.memory.cuda import devices
 
     return devices.pool_of(device)

@@ -46,6 +46,8 @@ def in_stages(
     def back_chunk(end: int, offset: int) -> None:
         try:
             _back_chunk(descriptor, address, offset, min(_CHUNK, end - offset))
+        except TimeoutError:
+            raise  # from the caller's alarm
         except OSError as error:
             raise OutOfMemory(f"the kernel cannot supply {format_size(size)}: {error}") from None
 

@@ -15,7 +15,6 @@ import numpy as np
 import numpy.typing as npt
 
 from shmd_client import torch_glue
-from shmd_client.link import link as links
 from shmd_client.link.link import Link
 from shmd_client.memory.reservations import Reservation
 from shmd_client.process import address_space, no_fork
@@ -142,9 +141,8 @@ class SegmentMapping(Memory):
 # could run in the middle of another change, and would swallow a Ctrl-C that struck inside it.
 _by_id: dict[tuple[int, bool], weakref.ref[SegmentMapping]] = {}
 _sweep_at = 0
-# Sorted by address.
-_starts: list[int] = []
-_refs: list[weakref.ref[SegmentMapping]] = []
+# Sorted. Searches are by `(address,)`, which goes before the entry that starts there.
+_by_address: list[tuple[int, weakref.ref[SegmentMapping]]] = []
 # `no_fork` keeps other threads out of those tables, but not a signal handler or a finalizer. One
 # that finds them in use leaves its mapping here, for the next `register` to enter.
 _arrivals: list[weakref.ref[SegmentMapping]] = []
@@ -167,20 +165,19 @@ def register(mapping: SegmentMapping) -> None:
 
 
 def _enter(ref: weakref.ref[SegmentMapping]) -> None:
-    global _sweep_at, _starts, _refs
+    global _sweep_at, _by_address
     if not (mapping := ref()):
         return
     if mapping.reusable:
         _by_id[mapping.segment.id, mapping.readonly] = ref
-    first = bisect.bisect_left(_starts, mapping.address)
-    place = slice(first, bisect.bisect_left(_starts, mapping.address + mapping.segment.size, first))
-    _starts[place], _refs[place] = [mapping.address], [ref]
-    if len(_refs) + len(_by_id) > _sweep_at:
+    first = bisect.bisect(_by_address, (mapping.address,))
+    end = bisect.bisect(_by_address, (mapping.address + mapping.size,), first)
+    _by_address[first:end] = [(mapping.address, ref)]
+    if len(_by_address) + len(_by_id) > _sweep_at:
         for key in [key for key, ref in _by_id.items() if not ref()]:
             del _by_id[key]
-        live = [(start, ref) for start, ref in zip(_starts, _refs, strict=True) if ref()]
-        _starts, _refs = [start for start, _ in live], [ref for _, ref in live]
-        _sweep_at = 4 * len(live) + 256
+        _by_address = [(start, ref) for start, ref in _by_address if ref()]
+        _sweep_at = 4 * len(_by_address) + 256
 
 
 def mapped(segment_id: int, readonly: bool) -> SegmentMapping | None:
@@ -200,8 +197,8 @@ def containing(address: int) -> SegmentMapping | None:
             for ref in _arrivals:
                 if (mapping := ref()) and 0 <= address - mapping.address < mapping.segment.size:
                     return mapping
-            index = bisect.bisect_right(_starts, address) - 1
-            mapping = _refs[index]() if index >= 0 else None
+            index = bisect.bisect(_by_address, (address + 1,)) - 1
+            mapping = _by_address[index][1]() if index >= 0 else None
         finally:
             _in_use = was_in_use
     return mapping if mapping and address < mapping.address + mapping.segment.size else None
@@ -209,24 +206,22 @@ def containing(address: int) -> SegmentMapping | None:
 
 def why_unmappable(size: int, error: OSError) -> str:
     """For an mmap that failed. It samples, as this process may be unable to map a long list."""
-    shortage = address_space.shortage(size, error)
-    sample = [m.segment for ref in _refs[:: len(_refs) // 500 + 1] if (m := ref())]
-    if not (shortage.too_many and sample):
-        return str(shortage)
-    kind = Counter(segment.spec.kind for segment in sample).most_common(1)[0][0]
-    name = next(segment.name for segment in sample if segment.spec.kind == kind)
-    example = name and f', such as "{name}"'
-    return (
-        f'{shortage.cause}. Of the segments that it maps, the greatest number are of kind "{kind}"'
-        f"{example}: {how_to_let_go(kind)}. Or raise the limit with "
-        "`sysctl -w vm.max_map_count=N`."
-    )
+    sample = [m.segment for _, ref in _by_address[:: len(_by_address) // 500 + 1] if (m := ref())]
+    let_go = ""
+    for kind, _ in Counter(segment.spec.kind for segment in sample).most_common(1):
+        name = next(segment.name for segment in sample if segment.spec.kind == kind)
+        example = name and f', such as "{name}"'
+        let_go = (
+            f'Of the segments that it maps, the greatest number are of kind "{kind}"{example}: '
+            f"{how_to_let_go(kind)}"
+        )
+    return address_space.shortage(size, error, let_go)
 
 
 def _warn_of_forgotten(link: Link) -> None:
     with no_fork:
-        held = [m.segment for ref in _refs if (m := ref()) and m.link is link and m.forgotten]
-    if names := sorted({segment.name or f"an unnamed {segment.spec.kind}" for segment in held}):
+        held = [m for _, ref in _by_address if (m := ref()) and m.link is link and m.forgotten]
+    if names := sorted({m.segment.name or f"an unnamed {m.segment.spec.kind}" for m in held}):
         more = f" and {len(names) - 20} more" if len(names) > 20 else ""
         warnings.warn(
             f"the shmd daemon at {link.address} was replaced and has forgotten its names. This "
@@ -237,4 +232,4 @@ def _warn_of_forgotten(link: Link) -> None:
         )
 
 
-links.on_new_daemon.append(_warn_of_forgotten)
+Link.on_new_daemon.append(_warn_of_forgotten)

@@ -11,7 +11,6 @@ import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from shmd_client import torch_glue
 from shmd_client.link import marks
 from shmd_client.link.link import Link
 from shmd_client.link.sockets import Descriptor, raise_if_out_of_descriptors
@@ -82,7 +81,6 @@ def receive(
             mapping = CpuMapping(link, segment, readonly, file)
             register(mapping)
         else:
-            torch_glue.require()
             from shmd_client.memory.cuda.mapping import CudaMapping
 
             mapping = CudaMapping(link, segment, readonly, descriptors)

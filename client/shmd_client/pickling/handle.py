@@ -6,7 +6,6 @@ from collections import defaultdict
 from typing import Any, ClassVar, TypeVar
 
 from shmd_client import process
-from shmd_client.link import link as links
 from shmd_client.link import marks
 from shmd_client.link.link import Link
 from shmd_client.memory import arguments, segments
@@ -232,5 +231,5 @@ def _distrust_all() -> None:
             handle._trusted_until = 0.0
 
 
-links.on_new_daemon.append(lambda link: _distrust_all())
+Link.on_new_daemon.append(lambda link: _distrust_all())
 process.register(process.AfterFork.DISTRUST_HANDLES, _distrust_all)

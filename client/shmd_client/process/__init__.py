@@ -66,9 +66,6 @@ no_fork = _thread.RLock()
 # registered before shmd's are running, so code that a destructor can reach must not rely on it.
 pid = os.getpid()
 
-# Holds the object that `since_last_fork` returns.
-_since_last_fork: list[object] = []
-
 _actions: defaultdict[AfterFork | AtExit, list[Callable[[], object]]] = defaultdict(list)
 _uninherited: "weakref.WeakSet[_Closable]" = weakref.WeakSet()
 
@@ -81,14 +78,6 @@ def register(step: AfterFork | AtExit, action: Callable[[], object]) -> None:
 def close_in_children(end: _Closable) -> None:
     """A child's copy of a socket would keep the leases queued in it, and hide our death."""
     _uninherited.add(end)
-
-
-def since_last_fork() -> object:
-    """The same object until this process next forks."""
-    with no_fork:
-        if not _since_last_fork:
-            _since_last_fork.append(object())
-        return _since_last_fork[0]
 
 
 def _run(*steps: AfterFork | AtExit) -> None:
@@ -121,8 +110,6 @@ def _after_fork_in_child() -> None:
     _run(*AfterFork)
 
 
-# A C function, which a Ctrl-C cannot cut short. Registered first, it runs with `no_fork` held.
-os.register_at_fork(before=_since_last_fork.clear)  # noqa: TID251
 os.register_at_fork(  # noqa: TID251
     before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=_after_fork_in_child
 )

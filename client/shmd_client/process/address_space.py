@@ -5,7 +5,6 @@ import errno
 import mmap
 import os
 import resource
-from typing import NamedTuple
 
 from shmd_protos.errors import OutOfMemory
 from shmd_protos.units import format_size
@@ -15,16 +14,6 @@ _ALIGNMENT = 2 << 20
 # A mapping may need a few entries for a moment, and Python may have freed some since it failed.
 _SPARE_MAPPINGS = 16
 _STRICT_OVERCOMMIT = 2
-
-
-class Shortage(NamedTuple):
-    cause: str
-    remedy: str
-    # Whether it is the number of mappings that is too great, and not their size.
-    too_many: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.cause}. {self.remedy}"
 
 
 def cannot_map(what: str, size: int, error: OSError) -> OutOfMemory:
@@ -41,55 +30,54 @@ def map_file(descriptor: int, what: str) -> mmap.mmap:
         raise cannot_map(what, os.fstat(descriptor).st_size, error) from error
 
 
-def shortage(size: int, error: OSError) -> Shortage:
-    """For a mapping of `size` bytes that has just failed with `error`."""
-    found = None
-    if error.errno == errno.ENOMEM:
-        with contextlib.suppress(OSError, MemoryError):
-            found = _diagnose(size)
-    elif error.errno == errno.EAGAIN:
-        found = Shortage(
-            "this process locks all that it maps (mlockall), and has reached its limit on that",
-            "Raise `ulimit -l`.",
+def shortage(size: int, error: OSError, let_go: str = "") -> str:
+    """The cause and its remedy, for a mapping of `size` bytes that has just failed with `error`.
+
+    `let_go` says how to have fewer mappings, in case it is their number that is too great.
+    """
+    if error.errno == errno.EAGAIN:
+        return (
+            "this process locks all that it maps (mlockall), and has reached its limit on that. "
+            "Raise `ulimit -l`."
         )
-    return found or Shortage(
-        f'the kernel says "{error.strerror}"', "`shmd doctor` shows this process's limits."
-    )
+    with contextlib.suppress(OSError, MemoryError):
+        if error.errno == errno.ENOMEM and (found := _diagnose(size, let_go)):
+            return found
+    return f'the kernel says "{error.strerror}". `shmd doctor` shows this process\'s limits.'
 
 
-def _diagnose(size: int) -> Shortage | None:
+def _diagnose(size: int, let_go: str) -> str | None:
     used, data = _sizes("VmSize", "VmData")
     if _exceeds(used + size + _ALIGNMENT, space := resource.getrlimit(resource.RLIMIT_AS)[0]):
-        return Shortage(
+        return (
             f"this process uses {format_size(used)} of its limit of {format_size(space)} on "
-            "address space (ulimit -v)",
-            "Let go of some memory, or raise the limit with `ulimit -v unlimited`.",
+            "address space (ulimit -v). Let go of some memory, or raise the limit with "
+            "`ulimit -v unlimited`."
         )
     if _count_mappings() + _SPARE_MAPPINGS > _setting("max_map_count"):
-        return Shortage(
-            "this process has reached vm.max_map_count",
-            "Raise the limit with `sysctl -w vm.max_map_count=N`.",
-            too_many=True,
+        remedy = f"{let_go}. Or raise the limit" if let_go else "Raise the limit"
+        return (
+            f"this process has reached vm.max_map_count. {remedy} with "
+            "`sysctl -w vm.max_map_count=N`."
         )
     if not _has_free_range(size + _ALIGNMENT):
-        return Shortage(
+        return (
             f"this process's address space, of which it uses {format_size(used)}, has no free "
-            "range that large",
-            "Ask for less, or let go of large mappings. A cache takes address space for its whole "
-            "capacity, however little it holds.",
+            "range that large. Ask for less, or let go of large mappings. A cache takes address "
+            "space for its whole capacity, however little it holds."
         )
     # The last two count only copy-on-write mappings, which is how read-only segments are mapped.
     if _exceeds(data + size, limit := resource.getrlimit(resource.RLIMIT_DATA)[0]):
-        return Shortage(
+        return (
             f"this process uses {format_size(data)} of its limit of {format_size(limit)} on "
-            "private memory (ulimit -d), which counts read-only segments too",
-            "Raise the limit with `ulimit -d unlimited`.",
+            "private memory (ulimit -d), which counts read-only segments too. Raise the limit with "
+            "`ulimit -d unlimited`."
         )
     if _setting("overcommit_memory") == _STRICT_OVERCOMMIT:
-        return Shortage(
+        return (
             "the machine has reached its commit limit, which with vm.overcommit_memory=2 counts a "
-            "read-only segment once for each process",
-            "Raise vm.overcommit_ratio, or use `sysctl -w vm.overcommit_memory=0`.",
+            "read-only segment once for each process. Raise vm.overcommit_ratio, or use "
+            "`sysctl -w vm.overcommit_memory=0`."
         )
     return None
 

@@ -16,19 +16,17 @@ def start(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
 
 def run(
     command: Sequence[str], environment: Mapping[str, str], timeout: float, **options: Any
-) -> "subprocess.CompletedProcess[str]":
-    """Runs it in `/` and captures its output. Raises OSError or subprocess.TimeoutExpired."""
-    # Files, not pipes: a child forked meanwhile would keep a pipe open, and us waiting.
+) -> tuple[int, str]:
+    """Runs it in `/`, and returns its status and all output. Raises OSError or TimeoutExpired."""
+    # A file, not a pipe: a child forked meanwhile would keep a pipe open, and us waiting.
     with (
-        open(memfd.create("shmd-stdout"), encoding="utf-8", errors="replace") as stdout,
-        open(memfd.create("shmd-stderr"), encoding="utf-8", errors="replace") as stderr,
-        start(command, env=environment, cwd="/", stdout=stdout, stderr=stderr, **options) as child,
+        open(memfd.create("shmd-output"), encoding="utf-8", errors="replace") as output,
+        start(command, env=environment, cwd="/", stdout=output, stderr=output, **options) as child,
     ):
         try:
             status = child.wait(timeout)
         except BaseException:
             child.kill()
             raise
-        stdout.seek(0)
-        stderr.seek(0)
-        return subprocess.CompletedProcess(command, status, stdout.read(), stderr.read())
+        output.seek(0)
+        return status, output.read()

@@ -14,6 +14,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from shmd_client import process
 from shmd_client.process.clock import Deadline
 
 _EV_READ = 1
@@ -99,7 +100,7 @@ class Poll:
         return self._poll.poll(milliseconds)
 
 
-def stop_watching() -> None:
+def _stop_watching() -> None:
     """For a forked child, which closes shmd's sockets. libev aborts if it watches a closed one."""
     for watcher in list(_watchers):
         watcher.stop()
@@ -130,6 +131,7 @@ def _hub() -> Any:
 
 def _may_switch() -> bool:
     """Not in the hub itself, where signal handlers and finalizers may run."""
-    if "gevent" not in sys.modules or (hub := _hub()) is None:
-        return False
-    return hub is not sys.modules["gevent"].getcurrent()
+    return present() and _hub() is not sys.modules["gevent"].getcurrent()
+
+
+process.register(process.AfterFork.STOP_WATCHING, _stop_watching)

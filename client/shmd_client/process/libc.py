@@ -1,19 +1,16 @@
-"""mmap and its kin. Python's own module keeps a descriptor per mapping."""
+"""The C library's calls on memory, for addresses that Python's own `mmap` did not give."""
 
 import ctypes
 import functools
 import os
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.mprotect.argtypes = _libc.madvise.argtypes
 _libc.malloc.restype = ctypes.c_void_p
 _libc.malloc.argtypes = [ctypes.c_size_t]
 _libc.free.argtypes = [ctypes.c_void_p]
-_MAP_FAILED = ctypes.c_void_p(-1).value
 
 PROT_NONE = 0
 MAP_NORESERVE = 0x4000
@@ -21,14 +18,6 @@ MADV_DONTDUMP = 16
 MADV_COLLAPSE = 25
 
 munmap = _libc.munmap
-
-
-def mmap(size: int, protection: int, flags: int, descriptor: int) -> int:
-    mapped: int = _libc.mmap(None, size, protection, flags, descriptor, 0)
-    if mapped == _MAP_FAILED:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
-    return mapped
 
 
 def mprotect(address: int, size: int, protection: int) -> None:

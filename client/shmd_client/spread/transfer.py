@@ -22,8 +22,7 @@ from shmd_client.objects import staleness
 from shmd_client.objects.progress import Progress
 from shmd_client.spread import routes
 from shmd_client.spread.reports import TAG, Reports
-from shmd_client.torch_glue import cuda as torch_side
-from shmd_client.torch_glue.tensors import bytes_of
+from shmd_client.torch_glue.tensors import bytes_of, storage_at
 from shmd_protos.errors import PeerDied, Timeout
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -101,7 +100,7 @@ class Relay:
         self._mapping = mapping
         if whole.is_cuda and not self._over_gloo:
             # NCCL keeps the tensors of an aborted call, and those must not keep the segment.
-            borrowed = torch_side.storage_at(whole.data_ptr(), nbytes, whole.device.index, None)
+            borrowed = storage_at(whole.data_ptr(), nbytes, whole.device.index, None)
             whole = bytes_of(borrowed, 0, nbytes)
         # The last rank is one piece late for each link, which should be a small part of the whole.
         piece = nbytes // (8 * (len(chain) - 1) * MIN_PIECE) * MIN_PIECE

@@ -1,22 +1,16 @@
 """Every change that shmd makes to another library, and the one way to make it.
 
-docs/patches.md is this table for users. This module imports none of the libraries.
+docs/patches.md has a row for each entry of the table, which says when the patch is made.
+This module imports none of the libraries.
 """
 
 import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from shmd_protos.errors import ShmdError
-
-
-class Patch(NamedTuple):
-    when: str
-    why: str
-    # A name that ends in ".*" stands for any attribute of that class.
-    names: list[str]
 
 
 def _each(owners: str, attributes: str) -> list[str]:
@@ -31,72 +25,42 @@ _PICKLERS = (
     "joblib.externals.loky.backend.reduction.CustomizablePickler"
 )
 
+# A name that ends in ".*" stands for any attribute of that class.
 TABLE = [
-    Patch("import torch", 'register the "shmd" backend', ["torch.distributed.Backend"]),
-    Patch("first Client", "patch the libraries that are imported later", ["sys.meta_path"]),
-    Patch(
-        "first Client",
-        "tell torch that a storage over a segment is shared already",
-        _each("torch.UntypedStorage", "is_shared share_memory_ new __reduce__"),
-    ),
-    Patch(
-        "first Client",
-        "send what is in a segment by reference, and take that back if the send fails",
-        _each(_PICKLERS, "reducer_override dump shmd_guest")
-        + _each(_LOKY, "dump")
-        + _each("multiprocessing multiprocess billiard", "connection.Connection.send"),
-    ),
-    Patch(
-        "first GPU or pinned segment",
-        "make no driver call while a CUDA graph is being captured",
-        _each("torch.cuda.CUDAGraph torch.accelerator.Graph", "capture_begin capture_end"),
-    ),
-    Patch(
-        "first GPU segment, under cudaMallocAsync",
-        "that allocator asserts on memory that is not its own",
-        ["torch.Tensor.record_stream"],
-    ),
-    Patch(
-        "in a rank of shmd.spawn",
-        "these would use GPU 0 before the rank has chosen its own",
-        ["torch.cuda.Stream.__new__", "torch.Tensor.pin_memory"],
-    ),
-    Patch(
-        "in a worker of shmd.DataLoader",
-        "collate straight into a segment",
-        [
-            "torch.UntypedStorage._new_shared",
-            "torch.utils.data._utils.collate.default_collate_fn_map",
-        ],
-    ),
-    Patch(
-        'first "shmd" group',
-        "give NCCL the GPU tensors of batch_isend_irecv, and keep the Work of a Join alive",
-        [
-            "torch.distributed.distributed_c10d._check_p2p_op_list",
-            "torch.distributed.algorithms.join.Join.notify_join_context",
-        ],
-    ),
-    Patch(
-        'first "shmd" group, with torch 2.6',
-        "that release neither shuts down a group written in Python nor keeps its Work",
-        ["torch.distributed.distributed_c10d._shutdown_backend", "torch.distributed.Work.*"],
-    ),
-    Patch(
-        "first checkpoint, before torch 2.8",
-        "let a group without rank 0 save",
-        ["torch.distributed.checkpoint.utils._DistWrapper.__init__"],
-    ),
-    Patch(
-        "first Lightning CheckpointIO",
-        "have a checkpoint on disk before Lightning looks for it",
-        _each(
-            "lightning.pytorch pytorch_lightning",
-            "Trainer.save_checkpoint callbacks.ModelCheckpoint.file_exists",
-        ),
+    # Register the "shmd" backend.
+    ["torch.distributed.Backend"],
+    # Patch the libraries that are imported later.
+    ["sys.meta_path"],
+    # Tell torch that a storage over a segment is shared already.
+    _each("torch.UntypedStorage", "is_shared share_memory_ new __reduce__"),
+    # Send what is in a segment by reference, and take that back if the send fails.
+    _each(_PICKLERS, "reducer_override dump shmd_guest")
+    + _each(_LOKY, "dump")
+    + _each("multiprocessing multiprocess billiard", "connection.Connection.send"),
+    # Make no driver call while a CUDA graph is being captured.
+    _each("torch.cuda.CUDAGraph torch.accelerator.Graph", "capture_begin capture_end"),
+    # cudaMallocAsync's allocator asserts on memory that is not its own.
+    ["torch.Tensor.record_stream"],
+    # In a rank of shmd.spawn, these would use GPU 0 before the rank has chosen its own.
+    ["torch.cuda.Stream.__new__", "torch.Tensor.pin_memory"],
+    # A worker of shmd.DataLoader collates straight into a segment.
+    ["torch.UntypedStorage._new_shared", "torch.utils.data._utils.collate.default_collate_fn_map"],
+    # Give NCCL the GPU tensors of batch_isend_irecv, and keep the Work of a Join alive.
+    [
+        "torch.distributed.distributed_c10d._check_p2p_op_list",
+        "torch.distributed.algorithms.join.Join.notify_join_context",
+    ],
+    # torch 2.6 neither shuts down a group written in Python nor keeps its Work.
+    ["torch.distributed.distributed_c10d._shutdown_backend", "torch.distributed.Work.*"],
+    # Before torch 2.8, let a group without rank 0 save.
+    ["torch.distributed.checkpoint.utils._DistWrapper.__init__"],
+    # Have a checkpoint on disk before Lightning looks for it.
+    _each(
+        "lightning.pytorch pytorch_lightning",
+        "Trainer.save_checkpoint callbacks.ModelCheckpoint.file_exists",
     ),
 ]
-NAMES = frozenset(name for patch in TABLE for name in patch.names)
+NAMES = frozenset(name for names in TABLE for name in names)
 
 
 def wrap(name: str, replace: Callable[[Any], Any], *, owner: object = None) -> None:

@@ -15,7 +15,7 @@ import torch
 from shmd_client.torch_glue import patches
 from shmd_protos.errors import ShmdError
 
-_LOADER, _BACKEND = "shmd.DataLoader", 'the "shmd" backend'
+_LOADER, BACKEND = "shmd.DataLoader", 'the "shmd" backend'
 
 # What each feature needs. A name's key is the attribute of this module that gives its value.
 _FEATURES = {
@@ -54,7 +54,7 @@ _FEATURES = {
         "collate_tensor_fn": "torch.utils.data._utils.collate.collate_tensor_fn",
         "new_shared": "torch.UntypedStorage._new_shared",
     },
-    _BACKEND: {
+    BACKEND: {
         "value_of_future": "torch._C.Future.value",
         "is_profiling": "torch._C._autograd._profiler_enabled",
         # What torch.compiler.disable calls. It is in torch's C, so torch._dynamo is not imported.
@@ -108,24 +108,19 @@ def __getattr__(alias: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {alias!r}")
     if NAMES[_ALIASES[alias]] == _LOADER:
         # All at once, in the main process: in a worker, the error would be its death.
-        _require(_LOADER)
+        require(_LOADER)
     globals()[alias] = value = find(_ALIASES[alias])
     return value
 
 
-def require_backend() -> None:
-    """Before a group forms: a rank that failed within a collective would leave the rest waiting."""
-    _require(_BACKEND)
-
-
-def _require(feature: str) -> None:
+def require(feature: str) -> None:
+    """Raises now, for a feature that must not fail halfway, as a rank within a collective would."""
     for name in _FEATURES[feature].values():
         find(name)
 
 
 @functools.cache
 def find(name: str) -> Any:
-    feature = NAMES[name]
     # Not by importing, if that can be helped: before Python 3.12, an import in a signal handler
     # breaks the import that it has interrupted, and resolve_name tries even a function as a module.
     with contextlib.suppress(AttributeError):
@@ -133,7 +128,7 @@ def find(name: str) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except (AttributeError, ImportError):
-        raise _lacking(name, feature) from None
+        raise _lacking(name, NAMES[name]) from None
 
 
 def _lacking(name: str, feature: str) -> ShmdError:

@@ -1,4 +1,7 @@
-"""Makes storages and tensors over memory that torch did not allocate."""
+"""Makes storages and tensors over memory that torch did not allocate.
+
+Nothing here gives the process a context on a GPU, unless it copies.
+"""
 
 import contextlib
 import ctypes
@@ -11,7 +14,6 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from shmd_client.torch_glue import cuda as torch_side
 from shmd_client.torch_glue import private as torch_private
 
 _CPU = torch.device("cpu")
@@ -23,6 +25,16 @@ def storage_over(memory: Any, offset: int, nbytes: int) -> torch.UntypedStorage:
     """`memory` is any buffer, which the storage keeps alive."""
     tensor = torch.frombuffer(memory, dtype=torch.uint8, count=nbytes, offset=offset)
     return tensor.untyped_storage()
+
+
+def storage_at(address: int, nbytes: int, ordinal: int, owner: object) -> torch.UntypedStorage:
+    """Torch takes it to be on that GPU, wherever the memory is. It keeps `owner` alive."""
+    parent = torch_private.storage_at(address, torch.device("cuda", ordinal), nbytes)
+    parent.owner = owner
+    # A slice holds its parent from C++. The parent itself, once caught in a reference cycle, could
+    # have its attributes collected while tensors still use it.
+    storage: torch.UntypedStorage = parent[:]
+    return storage
 
 
 def storage_with(data: Any, device: str = "cpu") -> torch.UntypedStorage:
@@ -73,10 +85,20 @@ def tensor_over(
     offset: int = 0,
 ) -> torch.Tensor:
     """Without strides, a contiguous one. `offset` counts elements."""
-    if storage.device.type == "cuda":
-        strides = strides or torch.empty(shape, device="meta").stride()
-        return torch_side.tensor_over(storage, dtype, shape, strides, offset)
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+    if (device := storage.device).type != "cuda":
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, offset, shape, strides)
+    strides = strides or torch.empty(shape, device="meta").stride()
+    # As set_ does for a CPU tensor. Here an overrun would reach whatever is mapped next.
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    overruns = 0 not in shape and (last + 1) * dtype.itemsize > storage.nbytes()
+    if overruns or min(offset, *shape, *strides, 0) < 0:
+        raise ValueError(
+            f"shape {shape}, strides {strides} and offset {offset} are not within a storage of "
+            f"{storage.nbytes():,} bytes"
+        )
+    # torch.empty(0).set_() and __cuda_array_interface__ would each create a context.
+    view = {"dtype": dtype, "size": shape, "stride": strides, "storage_offset": offset}
+    return torch_private.cuda_tensor_over(view, storage)
 
 
 def view(

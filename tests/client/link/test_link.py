@@ -67,7 +67,7 @@ def test_a_claim_that_could_not_be_published_is_given_up_with_no_further_call(da
         creator.run(create, daemon.process.pid, daemon.server_pid)
     daemon.process.send_signal(signal.SIGCONT)
     assert daemon.client().acquire("x", 1, init=lambda t: t.fill_(2), timeout=20).item() == 2
-    wait_for(lambda: creator.run(lambda me: "shmd-abandon" not in str(threading.enumerate())))
+    wait_for(lambda: creator.run(lambda me: not me.client._link._reporting.locked()))
 
 
 def test_a_wait_that_every_server_breaks_off_still_ends(client, monkeypatch):

@@ -6,8 +6,10 @@ import itertools
 import os
 import signal
 import socket
+import sys
 import threading
 import time
+import traceback
 
 import numpy as np
 import pytest
@@ -37,7 +39,8 @@ def be_patient(me):
 
 
 def reporters(me):
-    return [thread.name for thread in threading.enumerate()].count("shmd-abandon")
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    return sum(frame.f_code.co_name == "_report_later" for stack in stacks for frame, _ in stack)
 
 
 def fill_slowly(me, go):

@@ -5,15 +5,17 @@ import os
 import re
 import resource
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import shmd
-from shmd_client.memory import backing, reservations, segments
+from shmd_client.memory import backing, segments
 from shmd_client.process import libc
 from shmd_protos.system import headroom
 from shmd_protos.v1 import shmd_pb2 as pb
+from tests.harness.clock import driven
 from tests.harness.needs import need
 from tests.harness.waiting import wait_for
 
@@ -75,18 +77,24 @@ def test_a_shortage_while_backing_is_an_error_and_frees_the_name(client, monkeyp
     assert client.acquire("x", 1, timeout=0).item() == 0
 
 
+def test_an_alarm_while_backing_is_not_taken_for_a_shortage(client, monkeypatch):
+    monkeypatch.setattr(backing.os, "posix_fallocate", mock.Mock(side_effect=TimeoutError("alarm")))
+    with pytest.raises(TimeoutError, match=r"^alarm$"):
+        client.acquire("x", MIB, torch.uint8)
+
+
 def test_cached_pages_make_way_in_a_cgroup_that_is_short(daemon, monkeypatch):
     def measure():
         return [headroom.Headroom("cgroup /job", 64 * MIB, 64 * MIB - allocated(daemon))]
 
     client = daemon.client()
     monkeypatch.setattr(headroom, "measure", measure)
-    # For a busy machine, but less than the cache's own time.
-    monkeypatch.setattr(reservations, "_FREEING_SECONDS", 3)
     segments.allocate(
         client._link, pb.Spec(kind="batch", pool="cpu", nbytes=40 * MIB), recycle=True
     )
-    assert not client.acquire("x", 30 * MIB, torch.uint8).any()
+    # Slowly enough for a busy machine, but it gives up before the cache's own time is over.
+    with driven(speed=0.1):
+        assert not client.acquire("x", 30 * MIB, torch.uint8).any()
     assert client.pools()[0].cached == 0
 
 

@@ -36,11 +36,11 @@ def refusal(call):
 def test_an_address_space_with_no_range_left(daemon, rank):
     def exhaust(me):
         me.client.cache("first", capacity="1MiB")
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        taken, flags = [], mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         for bits in range(56, 24, -1):
             with contextlib.suppress(OSError):
                 while True:
-                    libc.mmap(1 << bits, libc.PROT_NONE, flags, -1)
+                    taken.append(mmap.mmap(-1, 1 << bits, flags, libc.PROT_NONE))
         return refusal(lambda: me.client.cache("x", capacity="64MiB"))
 
     message = rank().run(exhaust)

@@ -23,14 +23,13 @@ def test_no_thread_can_fork_while_popen_has_its_pipe_open(monkeypatch):
 
     could_fork = []
     monkeypatch.setattr(os, "pipe", pipe_and_look)
-    assert children.run(["true"], os.environ, 60).returncode == 0
+    assert children.run(["true"], os.environ, 60) == (0, "")
     assert could_fork == [False]
 
 
 def test_output_and_status_come_back_even_if_they_are_not_text():
     program = r"import os; os.write(1, b'a\xff'); os.write(2, b'b'); os._exit(3)"
-    child = children.run([sys.executable, "-c", program], os.environ, 60)
-    assert (child.returncode, child.stdout, child.stderr) == (3, "a\ufffd", "b")
+    assert children.run([sys.executable, "-c", program], os.environ, 60) == (3, "a\ufffdb")
 
 
 def test_a_program_that_outlasts_its_time_is_killed(monkeypatch):

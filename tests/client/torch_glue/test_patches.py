@@ -14,12 +14,12 @@ ROWS = [line.split("|")[2] for line in PAGE.splitlines() if line.startswith("| "
 
 
 def test_the_page_has_a_row_for_each_patch_with_its_names_and_no_others():
-    for patch, row in zip(patches.TABLE, ROWS, strict=True):
+    for names, row in zip(patches.TABLE, ROWS, strict=True):
         words = set(re.findall(r"\w+", row)) | {"torch"}
-        for name in patch.names:
+        for name in names:
             library, *_, attribute = name.removesuffix(".*").split(".")
             assert {library, attribute} <= words, name
-        parts = {part for name in patch.names for part in name.split(".")}
+        parts = {part for name in names for part in name.split(".")}
         assert set(re.findall(r"\w+", " ".join(re.findall("`(.*?)`", row)))) <= parts
 
 

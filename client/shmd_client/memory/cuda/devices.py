@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from shmd_client.process import children
+from shmd_client.process.interrupts import ignoring_os_errors
 from shmd_protos.errors import DeviceUnavailable, InvalidRequest, ShmdError
 from shmd_protos.names import is_gpu_pool
 from shmd_protos.system.cuda_driver import Driver, Gpu, visibility
@@ -128,10 +129,10 @@ def local_name(pool: str) -> str:
 def _ask_a_child(*settings: str | None) -> list[str]:
     """Only the driver knows the numbering, and starting it here would spoil later forks."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    try:
-        return children.run([sys.executable, "-c", _ASK], environment, _ASK_SECONDS).stdout.split()
-    except (OSError, subprocess.TimeoutExpired):
-        return []
+    with ignoring_os_errors(subprocess.TimeoutExpired):
+        _, output = children.run([sys.executable, "-c", _ASK], environment, _ASK_SECONDS)
+        return list(filter(is_gpu_pool, output.split()))
+    return []
 
 
 def pool_of(device: Any) -> str:

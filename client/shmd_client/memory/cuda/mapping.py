@@ -5,6 +5,7 @@ import functools
 import mmap
 import warnings
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 import numpy.typing as npt
@@ -16,7 +17,7 @@ from shmd_client.link.sockets import Descriptor
 from shmd_client.memory.cuda import devices, pending
 from shmd_client.memory.mapping import SegmentMapping, containing, why_unmappable
 from shmd_client.memory.reservations import Reservation
-from shmd_client.torch_glue import cuda as torch_side
+from shmd_client.torch_glue import patches, tensors
 from shmd_protos.errors import DeviceUnavailable, NotFound, OutOfMemory, ShmdError
 from shmd_protos.system.cuda_driver import Gpu, visibility
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -59,7 +60,7 @@ class CudaMapping(SegmentMapping):
                     f"see{visibility()}. To reach it, even through another GPU, make it visible."
                 )
             pending.watch()
-            torch_side.allow_record_stream(containing)
+            _allow_record_stream()
             self.device = home.device
             size, gpus = self.segment.size, [home, *devices.peers_of(home.ordinal)]
             self.address, self._refusals = _map(self._exported.number, size, gpus, self.readonly)
@@ -102,11 +103,10 @@ class CudaMapping(SegmentMapping):
     def storage(self, offset: int, nbytes: int, through: str | None = None) -> torch.UntypedStorage:
         self.check_range(offset, nbytes)
         gpu = self._gpu(through)
-        return torch_side.storage_at(self.address + offset, nbytes, gpu.ordinal, owner=self)
+        return tensors.storage_at(self.address + offset, nbytes, gpu.ordinal, owner=self)
 
     def bytes(self, offset: int, nbytes: int) -> npt.NDArray[np.uint8]:
-        storage = self.storage(offset, nbytes)
-        return torch_side.tensor_over(storage, torch.uint8, (nbytes,), (1,), 0).cpu().numpy()
+        return tensors.host_bytes(self.storage(offset, nbytes), 0, nbytes)
 
     def whole(self) -> npt.NDArray[np.uint8]:
         return self.bytes(0, self.size)
@@ -125,6 +125,21 @@ class CudaMapping(SegmentMapping):
                 f"{why}. Reach it through {' or '.join(gpu.device for gpu in self.gpus)}."
             )
         return gpu
+
+
+@functools.cache
+def _allow_record_stream() -> None:
+    """torch's default allocator ignores memory that is not its own, and the other one asserts.
+
+    There is nothing to record: shmd waits for every stream before it unmaps.
+    """
+
+    def record_stream(theirs: Callable[..., None], tensor: torch.Tensor, s: torch.Stream) -> None:
+        if tensor.layout != torch.strided or not containing(tensor.untyped_storage().data_ptr()):
+            theirs(tensor, s)
+
+    if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+        patches.around("torch.Tensor.record_stream", record_stream)
 
 
 def _map(descriptor: int, size: int, gpus: list[Gpu], readonly: bool) -> tuple[int, dict[Gpu, str]]:

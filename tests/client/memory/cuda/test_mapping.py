@@ -14,7 +14,7 @@ import torch
 
 import shmd
 from shmd_client.spawn.child import Carried, Payload
-from shmd_client.torch_glue import cuda as torch_side
+from shmd_client.torch_glue import tensors
 from shmd_protos.system import cuda_driver
 from tests.harness import stand_in
 from tests.harness.gpu import contexts, in_forked_child
@@ -177,7 +177,7 @@ def test_a_view_may_end_where_its_storage_does_and_no_later(gpus):
     outside = [((17,), (1,), 0), ((16,), (1,), 1), ((2, 2), (15, 1), 0), ((), (), 16)]
 
     def view(me):
-        over = functools.partial(torch_side.tensor_over, me.tensor.untyped_storage(), torch.float32)
+        over = functools.partial(tensors.tensor_over, me.tensor.untyped_storage(), torch.float32)
         for view in (*outside, ((2,), (-1,), 0)):
             with pytest.raises(ValueError, match="not within a storage of 64 bytes"):
                 over(*view)
@@ -263,9 +263,9 @@ def test_a_kernel_that_overruns_a_tensor_faults_and_spares_its_neighbours(gpus):
     def overrun(me):
         held = [me.client.attach(name) for name in "abc"]
         end = min(tensor.data_ptr() + tensor.nbytes for tensor in held)
-        beyond = torch_side.storage_at(end, 4, 0, owner=None)
+        beyond = tensors.storage_at(end, 4, 0, owner=None)
         with pytest.raises(RuntimeError, match="illegal memory access"):
-            torch_side.tensor_over(beyond, torch.uint8, (4,), (1,), 0).fill_(9)
+            tensors.tensor_over(beyond, torch.uint8, (4,), (1,), 0).fill_(9)
             torch.cuda.synchronize()
 
     owner = gpus.rank()

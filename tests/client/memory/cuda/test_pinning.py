@@ -151,7 +151,8 @@ def test_a_load_that_cannot_be_pinned_says_so_and_leaves_nothing(gpus):
 def test_a_terabyte_is_pinned_in_pieces_and_all_of_it_or_none(gpus):
     def pin(me):
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | libc.MAP_NORESERVE
-        address = libc.mmap(1 << 40, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1)
+        me.memory = mmap.mmap(-1, 1 << 40, flags)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(me.memory))
         with devices.context_on_one_of(devices.driver().gpus), contextlib.suppress(MemoryError):
             pinning.register_range(address, 1 << 40)
         last = (ctypes.c_char * 1).from_address(address + (1 << 40) - 1)
