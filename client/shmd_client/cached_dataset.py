@@ -3,12 +3,14 @@
 import operator
 import reprlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch.utils.data
 
 from shmd_client import native
-from shmd_client.cache.cache import DATASET_LENGTH, Cache, Key
+from shmd_client.cache.cache import Cache, Key
+from shmd_client.cache.layout import DATASET_LENGTH
 from shmd_client.client import Client
 from shmd_client.process import libc
 from shmd_protos.advice import removal
@@ -66,19 +68,19 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
         # A batch's copies are freed together. If their pages went back to the kernel each time,
         # faulting them in again would take longer than all the rest of a hit.
         libc.let_heap_keep(30 << 20)
-        if not self._reads_batches:
+        if not (self._reads_batches and (read := self._read_missing(indices))):
             return [self[index] for index in indices]
-        samples = self.cache.get_many(list(indices), self._read)
+        samples = [self.cache.get(index, partial(read.get, n)) for n, index in enumerate(indices)]
         return samples if self.transform is None else [self.transform(s) for s in samples]
 
-    def _read(self, indices: list[Key]) -> list[Any]:
-        indices = [_plain(index) for index in indices]
-        samples = self.dataset.__getitems__(indices)
-        if isinstance(samples, list) and len(samples) == len(indices):
-            return samples
-        # It has collated them, and there is no telling which part of that is which sample.
-        self._reads_batches = False
-        return [self.dataset[index] for index in indices]
+    def _read_missing(self, indices: Sequence[Key]) -> dict[int, Any]:
+        """The samples that the cache lacks, by their places in the batch."""
+        if not (places := [n for n, index in enumerate(indices) if index not in self.cache]):
+            return {}
+        samples = self.dataset.__getitems__([_plain(indices[place]) for place in places])
+        # If it has collated them, there is no telling which part of that is which sample.
+        self._reads_batches = isinstance(samples, list) and len(samples) == len(places)
+        return dict(zip(places, samples, strict=True)) if self._reads_batches else {}
 
 
 def _agree_on_length(cache: Cache, length: int) -> None:

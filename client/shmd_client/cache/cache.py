@@ -7,13 +7,13 @@ import operator
 import pickle
 import reprlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn, SupportsIndex, TypeVar
 
 from shmd_client import native
+from shmd_client.cache import layout
 from shmd_client.cache.growth import Growth
 from shmd_client.memory.mapping import SegmentMapping
-from shmd_client.memory.sizes import round_up
 from shmd_client.pickling import values
 from shmd_client.pickling.handle import Handle
 from shmd_client.process import libc
@@ -27,8 +27,6 @@ Key = SupportsIndex | str | bytes | tuple[SupportsIndex | str | bytes, ...]
 
 # Every process maps the whole capacity, out of 128 TiB of addresses.
 _MAX_CAPACITY = 16 << 40
-# Words of the header: a CachedDataset's length plus one, and the openers that have been warned.
-DATASET_LENGTH, _WARNED, _WARNED_WORDS = 16, 24, 61
 
 
 class CacheFullWarning(UserWarning):
@@ -78,9 +76,9 @@ class Cache(Handle):
         self.capacity: int = mapping.segment.spec.nbytes
         # A core dump would give a page to every hole.
         libc.madvise(mapping.address, mapping.segment.size, libc.MADV_DONTDUMP)
-        callbacks = (pickle.loads, values.loads_with_arrays, _refuse_key)
-        self._table = native.core.CacheTable(mapping, mapping.address, self.capacity, *callbacks)
-        self._table.extend(_first_piece(self.capacity))
+        stripes = layout.stripes_for(self.capacity)
+        callbacks = (pickle.loads, values.loads_with_arrays, layout.encode_key)
+        self._table = native.core.CacheTable(mapping, mapping.address, stripes, *callbacks)
         self._growth = Growth(mapping, self._table)
         # Forked and unpickled copies keep this, so that a loader's workers warn once among them.
         self._opener = mapping.link.presence.key
@@ -91,7 +89,7 @@ class Cache(Handle):
     def spec_for(cls, capacity: object, variant: str) -> pb.Spec:
         """What `Client.cache` asks of the daemon."""
         spec = cls.spec(nbytes := _parse_capacity(capacity))
-        spec.sparse, spec.note = _first_piece(nbytes), variant.encode()
+        spec.sparse, spec.note = layout.first_piece(nbytes), variant.encode()
         return spec
 
     def get(self, key: Key, build: Callable[[], T]) -> T:
@@ -112,22 +110,12 @@ class Cache(Handle):
                     "build is a function of no arguments that makes the value, not "
                     f"{reprlib.repr(build)}"
                 )
-            self._store(key, value := build())
+            value = build()
+            reason = self._growth.store(key, values.encode(value, self._what))
+            if reason and not self._warned and self._is_first_to_warn():
+                problem = f"{self} has no room for a value, which will be built each time"
+                warnings.warn(f"{problem}: {reason}", CacheFullWarning, stacklevel=2)
         return value
-
-    def get_many(self, keys: Sequence[Key], build: Callable[[list[Key]], Sequence[T]]) -> list[T]:
-        """As `get`, for each key. `build` is called once if any are missing, with a list of those.
-
-        It returns their values in that order. Raises ValueError if it gives more or fewer.
-        """
-        table = self._table
-        values = [table.find(key) for key in keys]
-        if missing := [place for place, value in enumerate(values) if value is table]:
-            built = build([keys[place] for place in missing])
-            for place, value in list(zip(missing, built, strict=True)):
-                self._store(keys[place], value)
-                values[place] = value
-        return values
 
     def stats(self) -> CacheStats:
         """The hits, misses, items and bytes so far, of all processes together."""
@@ -154,19 +142,12 @@ class Cache(Handle):
     def __reduce__(self) -> tuple[Any, ...]:
         return (*super().__reduce__(), {"_opener": self._opener})
 
-    def _store(self, key: Key, value: object) -> None:
-        encoded = values.encode(value, self._what)
-        reason = self._growth.store(key, encoded)
-        if reason and not self._warned and self._is_first_to_warn():
-            message = f"{self} has no room for a value, which will be built each time: {reason}"
-            warnings.warn(message, CacheFullWarning, stacklevel=3)
-
     def _is_first_to_warn(self) -> bool:
         # Not `self.mapping`, which raises once the daemon has been replaced.
         self._warned, mapping = True, self._mapping
         if mapping is None:
             return False
-        word = mapping.address + _WARNED + 8 * (self._opener % _WARNED_WORDS)
+        word = mapping.address + layout.WARNED + 8 * (self._opener % layout.WARNED_WORDS)
         seen = native.core.load(word)
         return seen != self._opener and native.core.replace(word, seen, self._opener)
 
@@ -179,10 +160,6 @@ class _Closed:
 
     def __getattr__(self, method: str) -> NoReturn:
         raise InvalidRequest(f"{self._what} is closed. Open it again with client.cache().")
-
-
-def _first_piece(capacity: int) -> int:
-    return round_up(native.core.cache_header_size(capacity), mmap.PAGESIZE)
 
 
 def _parse_capacity(capacity: Any) -> int:
@@ -199,11 +176,4 @@ def _parse_capacity(capacity: Any) -> int:
         'a capacity is a whole number of bytes, or text such as "40GiB", from '
         f"{format_size(mmap.PAGESIZE)} to {format_size(_MAX_CAPACITY)}, not "
         f"{reprlib.repr(capacity)}"
-    )
-
-
-def _refuse_key(key: object) -> NoReturn:
-    raise InvalidRequest(
-        "a cache's key is an int, str or bytes, or a tuple of those, of less than 16 MiB, not "
-        f"{reprlib.repr(key)}"
     )

@@ -5,6 +5,7 @@ import mmap
 from collections.abc import Iterator
 
 from shmd_client import native, process
+from shmd_client.cache import layout
 from shmd_client.memory import backing, waits
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.sizes import HUGE_PAGE, round_up
@@ -14,9 +15,6 @@ from shmd_client.process.clock import Deadline
 from shmd_protos.errors import NotFound, OutOfMemory, ShmdError
 from shmd_protos.system import headroom
 from shmd_protos.units import format_size
-
-# Words of the header: the token of the thread whose turn it is to grow, and its wake-up word.
-_TURN, _WAKEUP = 0, 8
 
 # A piece is 1/64 of what the cache has already, in whole huge pages, and at most this.
 _LARGEST_PIECE = 16 * HUGE_PAGE
@@ -37,23 +35,28 @@ class Growth:
         self._limit = mapping.segment.spec.nbytes // mmap.PAGESIZE * mmap.PAGESIZE
         # Until `_pause` has expired, this process does not ask to grow as far as `_refused`.
         self._pause, self._refused, self._reason = Deadline(0), 0, ""
+        self._note_backed(layout.first_piece(mapping.segment.spec.nbytes))
 
     def store(self, key: object, value: Encoded) -> str:
         """Returns why the value was not stored, or "" if the key now has one."""
-        kind, size, parts, _ = value
-        if not (end := self._table.put(key, kind, size, parts)):
+        kind, parts, _ = value
+        if not (end := self._table.put(key, kind, parts)):
             return ""
         if reason := self._obstacle(end):
             return reason
         with self._turn(_TURN_SECONDS + (end - self._backed) / _BYTES_PER_SECOND):
-            while end := self._table.put(key, kind, size, parts):
+            while end := self._table.put(key, kind, parts):
                 if reason := self._obstacle(end) or self._try_growing(end):
                     return reason
         return ""
 
     @property
     def _backed(self) -> int:
-        return self._table.extend(0)
+        return native.core.load(self._mapping.address + layout.BACKED)
+
+    def _note_backed(self, end: int) -> None:
+        while (seen := self._backed) < end:
+            native.core.replace(self._mapping.address + layout.BACKED, seen, end)
 
     def _obstacle(self, end: int) -> str:
         if end > self._limit:
@@ -70,7 +73,7 @@ class Growth:
         would each take room for it.
         """
         core, deadline = native.core, Deadline(seconds)
-        word, wakeup = self._mapping.address + _TURN, self._mapping.address + _WAKEUP
+        word, wakeup = self._mapping.address + layout.TURN, self._mapping.address + layout.WAKEUP
         token = hash((process.pid, threads.caller())) % (1 << 56) + 1
         if core.load(word) == token:
             # A signal handler or a finalizer has interrupted this thread's turn, and shares it.
@@ -114,7 +117,7 @@ class Growth:
         link.grow(segment.id, stop)
         with contextlib.closing(link.file_of(segment.id)) as file:
             backing.back(link, file.number, self._mapping.address, stop, segment.name, start)
-        self._table.extend(stop)
+        self._note_backed(stop)
 
 
 def _check_spare_memory(size: int) -> None:

@@ -107,10 +107,11 @@ class Socket:
         self.raw.close()
 
 
-class Descriptor(native.core.Descriptor):
+class Descriptor(native.Descriptor):
     """A duplicate, for a descriptor that must stay open for longer than `no_fork` may be held."""
 
     def __init__(self, original: int) -> None:
+        super().__init__(original)
         process.close_in_children(self)
 
 

@@ -32,10 +32,10 @@ def leave_sign(address: Address, user: int, daemon: int) -> object:
     if address.abstract:
         with contextlib.closing(_socket.socket(socket.AF_UNIX)) as bound:
             bound.bind(b"%s%d/%s" % (_prefix(user), daemon, os.urandom(8).hex().encode()))
-            return native.core.Descriptor(bound.fileno())
+            return native.Descriptor(bound.fileno())
     with _opened(address) as folder:
         locks.lock(folder, user << DAEMON_BITS | daemon)
-        return native.core.Descriptor(folder)
+        return native.Descriptor(folder)
 
 
 def exist(address: Address, user: int, daemon: int) -> bool:

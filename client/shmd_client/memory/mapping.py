@@ -83,8 +83,9 @@ class PrivateMemory(Memory):
 class SegmentMapping(Memory):
     """Lets go of the segment when it is collected."""
 
-    # For a Lock's segment: the thread that took it last. Here, since all its handles share this.
-    locked_by = 0
+    # For a Lock's segment: the presence key, the pid and the thread with which this process last
+    # took it. Here, since all its handles share this.
+    locked_by = (0, 0, 0)
 
     def __init__(self, link: Link, segment: pb.Segment, readonly: bool) -> None:
         self.link = link

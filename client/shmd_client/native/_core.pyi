@@ -19,9 +19,7 @@ def add(address: int, amount: int, /) -> int:
     """Signed. Raises OverflowError instead of wrapping."""
 
 def notify(wakeup: int, /) -> None: ...
-def unlock(
-    word: int, wakeup: int, key: int, pid: int, then: Callable[[bool], _T], /, *ignored: object
-) -> _T: ...
+def unlock(word: int, wakeup: int, key: int, pid: int, then: Callable[[bool], _T], /) -> _T: ...
 def wait_while(
     address: int, value: int, wakeup: int, timeout: float, check: _Check, pause: _Pause, /
 ) -> bool:
@@ -40,19 +38,22 @@ def barrier_wait(
 ) -> int:
     """The caller's index, or one of barrier.c's negative WAIT_ outcomes."""
 
+# Bytes, or an address, a size and perhaps what keeps that memory.
+_Parts = list[Any]
 # The caller's presence key and probe, the ring that it takes to be current, and the wait.
 _QueueCall = tuple[int, int, bytes, float, _Check, _Pause]
+# Why a call did nothing, and the ids of the current ring and of the one before it.
+_Status = tuple[int, int, int]
 
-def queue_put(*call: Unpack[tuple[Unpack[_QueueCall], list[Any]]]) -> tuple[int, int, int] | None:
-    """Takes the parts last. Empties that list, or returns a status and the current ring's id."""
+def queue_put(*call: Unpack[tuple[Unpack[_QueueCall], _Parts]]) -> _Status | None:
+    """Empties the list once the item is in the queue."""
 
 def queue_get(
-    *call: Unpack[tuple[Unpack[_QueueCall], Callable[[int], object], Callable[..., object]]],
-) -> tuple[int, int, int] | list[Any]:
-    """Takes an allocator and `message.redeem` last.
+    *call: Unpack[tuple[Unpack[_QueueCall], Callable[[bytes, bytes, bool], _T], set[Any], object]],
+) -> _Status | bytes | _T:
+    """Takes `prepare`, `readers` and `reader` last, which queue.c explains.
 
-    Returns the parts and what `redeem` returned, or a status and the ids of the current ring and
-    of the one before it.
+    Returns the pickle if that is the whole item, and otherwise what `prepare` returned.
     """
 
 def queue_extend(*call: Unpack[tuple[Unpack[_QueueCall], int]]) -> bool:
@@ -69,14 +70,6 @@ class Region:
     def detach(self) -> None:
         """Leave the unmapping to the caller."""
 
-class Descriptor:
-    """A duplicate of a descriptor. Collecting it closes it."""
-
-    def __new__(cls, original: int, /) -> Self: ...
-    @property
-    def number(self) -> int: ...
-    def close(self) -> None: ...
-
 def input_comes_soon(socket: int, /) -> bool:
     """Waits for a fraction of a millisecond, without sleeping."""
 
@@ -91,8 +84,6 @@ def copy_bytes(to: int, source: int, length: int, /) -> None: ...
 def view_bytes(address: int, length: int, /) -> memoryview:
     """Read-only. It does not keep the memory alive."""
 
-def cache_header_size(capacity: int, /) -> int: ...
-
 class CacheTable:
     """A cache's keys and values, in the segment at `address`, which `memory` keeps mapped."""
 
@@ -100,23 +91,18 @@ class CacheTable:
         cls,
         memory: object,
         address: int,
-        capacity: int,
+        stripes: int,
         loads: Callable[[bytes | memoryview], Any],
         loads_with_arrays: Callable[[bytes | memoryview, int], Any],
-        refuse_key: Callable[[object], object],
+        encode_key: Callable[[object], bytes],
         /,
     ) -> Self: ...
     def find(self, key: object, /) -> Any:
         """A copy of the value, or the table itself if there is none. Counts a hit or a miss."""
 
     def has(self, key: object, /) -> bool: ...
-    def put(
-        self, key: object, kind: int, size: int, parts: tuple[bytes | tuple[int, int], ...], /
-    ) -> int:
+    def put(self, key: object, kind: int, parts: _Parts, /) -> int:
         """0 once the key has a value. Otherwise how far the segment must first be backed."""
-
-    def extend(self, backed: int, /) -> int:
-        """Notes that the segment is backed at least so far, and returns how far it is."""
 
     def counts(self) -> tuple[int, int, int, int]:
         """Hits, misses, items, and bytes in use."""

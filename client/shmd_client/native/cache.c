@@ -23,8 +23,6 @@ enum {
     HASH_DIGITS = 16,
     /* In a slot, whose other bits are an offset in the segment. */
     IS_NODE = 1,
-    MAX_STRIPES = 256,
-    MAX_KEY = 16 << 20,
     /* Up to this size, a copy of a pickle is cheaper to make than a view of it. */
     SMALL_PICKLE = 512,
     /* From this size, a copy lets other threads run. */
@@ -33,13 +31,13 @@ enum {
     SPARE_NODES = 4,
 };
 
-/* How a value is stored. cache_values.py has the same numbers. */
+/* How a value is stored. pickling/values.py has the same numbers. */
 enum { BYTES, PICKLE, PICKLE_AND_ARRAYS, KINDS = 4 };
 
 typedef _Atomic uint64_t word;
 
 struct header {
-    /* The words that cache.py and growth.py use. */
+    /* Words that only Python uses. cache/layout.py has their offsets, and that of `backed`. */
     char reserved[4 * SHMD_LINE];
     alignas(SHMD_LINE) word root[FANOUT];
     /* Where the free room starts, and where the memory that has pages ends. */
@@ -70,15 +68,16 @@ typedef struct {
     unsigned stripes;
     /* The constructor's, which own these three and keep the segment mapped during any call. */
     PyObject *arguments;
-    PyObject *loads, *loads_with_arrays, *refuse_key;
+    PyObject *loads, *loads_with_arrays, *encode_key;
 } Table;
 
-/* Keys. An encoded one starts with its whole size, so none is the beginning of another. */
+/* Keys. cache/layout.py says how they are encoded. */
 
 struct key {
-    unsigned char *bytes;
-    size_t size;
-    unsigned char room[256];
+    const unsigned char *bytes;
+    /* NULL, or what has the bytes. */
+    PyObject *owner;
+    unsigned char room[512];
 };
 
 static uint32_t size_of(const unsigned char *key)
@@ -88,100 +87,34 @@ static uint32_t size_of(const unsigned char *key)
     return size;
 }
 
-static void release(struct key *key)
-{
-    if (key->bytes != key->room)
-        PyMem_Free(key->bytes);
-}
-
-/* These return false for a key that is not allowed, with or without an exception. */
-static inline bool append(struct key *key, const void *bytes, size_t size)
-{
-    if (key->size + size > sizeof key->room) {
-        bool first = key->bytes == key->room;
-        if (key->size + size > MAX_KEY)
-            return false;
-        unsigned char *larger = PyMem_Realloc(first ? NULL : key->bytes, key->size + size);
-        if (!larger)
-            return PyErr_NoMemory();
-        key->bytes = first ? memcpy(larger, key->room, key->size) : larger;
-    }
-    memcpy(key->bytes + key->size, bytes, size);
-    key->size += size;
-    return true;
-}
-
-static bool append_sized(struct key *key, const char *tag, const char *bytes, Py_ssize_t size)
-{
-    uint32_t length = (uint32_t)size;
-    return append(key, tag, 1) && append(key, &length, sizeof length) &&
-           append(key, bytes, (size_t)size);
-}
-
-static bool append_text(struct key *key, const char *tag, PyObject *text)
-{
-    Py_ssize_t size;
-    const char *bytes = PyUnicode_AsUTF8AndSize(text, &size);
-    if (bytes)
-        return append_sized(key, tag, bytes, size);
-    /* A file name that is not UTF-8 has lone surrogates. */
-    PyErr_Clear();
-    PyObject *encoded = PyUnicode_AsEncodedString(text, "utf-8", "surrogatepass");
-    bool done = encoded && append_sized(key, tag, PyBytes_AsString(encoded), PyBytes_Size(encoded));
-    Py_XDECREF(encoded);
-    return done;
-}
-
-static inline bool append_int(struct key *key, PyObject *number)
-{
-    int overflow;
-    int64_t value = PyLong_AsLongLongAndOverflow(number, &overflow);
-    if (!overflow)
-        return append(key, "i", 1) && append(key, &value, sizeof value);
-    PyObject *digits = PyNumber_ToBase(number, 16);
-    bool done = digits && append_text(key, "I", digits);
-    Py_XDECREF(digits);
-    return done;
-}
-
-static bool append_part(struct key *key, PyObject *part)
-{
-    if (PyLong_CheckExact(part))
-        return append_int(key, part);
-    if (PyUnicode_Check(part))
-        return append_text(key, "s", part);
-    if (PyBytes_Check(part))
-        return append_sized(key, "b", PyBytes_AsString(part), PyBytes_Size(part));
-    /* Samplers yield NumPy's integers, and a Subset over a tensor yields tensors. */
-    PyObject *number = PyBool_Check(part) ? NULL : PyNumber_Index(part);
-    bool done = number && append_int(key, number);
-    Py_XDECREF(number);
-    return done;
-}
-
-/* Returns false with an exception. Otherwise the caller releases `key`. */
+/* Leaves all but the commonest keys to Python, where encoding one takes longer than a whole hit.
+ * Returns false with an exception. Otherwise the caller releases `owner`. */
 static bool encode(Table *self, PyObject *given, struct key *key)
 {
-    key->bytes = key->room;
-    key->size = sizeof(uint32_t);
-    bool done;
-    if (!PyLong_CheckExact(given) && PyTuple_Check(given)) {
-        done = append(key, "t", 1);
-        for (Py_ssize_t index = 0; done && index < PyTuple_Size(given); index++)
-            done = append_part(key, PyTuple_GetItem(given, index));
-    } else {
-        done = append_part(key, given);
+    uint32_t size = 0;
+    if (PyUnicode_CheckExact(given)) {
+        Py_ssize_t length;
+        const char *text = PyUnicode_AsUTF8AndSize(given, &length);
+        if (text && 9 + (size_t)length <= sizeof key->room) {
+            key->room[4] = 's';
+            memcpy(key->room + 5, &(uint32_t){(uint32_t)length}, 4);
+            memcpy(key->room + 9, text, (size_t)length);
+            size = 9 + (uint32_t)length;
+        }
+    } else if (PyLong_CheckExact(given)) {
+        int overflow;
+        int64_t number = PyLong_AsLongLongAndOverflow(given, &overflow);
+        key->room[4] = 'i';
+        memcpy(key->room + 5, &number, 8);
+        size = overflow ? 0 : 13;
     }
-    if (done) {
-        memcpy(key->bytes, &(uint32_t){(uint32_t)key->size}, sizeof(uint32_t));
+    key->bytes = memcpy(key->room, &size, 4);
+    key->owner = NULL;
+    if (size)
         return true;
-    }
-    release(key);
-    if (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_TypeError)) {
-        PyErr_Clear();
-        shmd_discard(PyObject_CallFunctionObjArgs(self->refuse_key, given, NULL));
-    }
-    return false;
+    PyErr_Clear();
+    key->owner = PyObject_CallFunctionObjArgs(self->encode_key, given, NULL);
+    return key->owner && (key->bytes = (void *)PyBytes_AsString(key->owner));
 }
 
 /* The finalizer of SplitMix64. */
@@ -242,14 +175,14 @@ static inline struct place descend(Table *self, const unsigned char *key)
     }
 }
 
-static bool has_key(const struct entry *entry, const struct key *key)
+static bool has_key(const struct entry *entry, const unsigned char *key)
 {
-    return size_of(entry->key) == key->size && !memcmp(entry->key, key->bytes, key->size);
+    return size_of(entry->key) == size_of(key) && !memcmp(entry->key, key, size_of(key));
 }
 
-static struct entry *look_up(Table *self, const struct key *key)
+static struct entry *look_up(Table *self, const unsigned char *key)
 {
-    uint64_t held = descend(self, key->bytes).held;
+    uint64_t held = descend(self, key).held;
     return held && has_key(entry_at(self, held), key) ? entry_at(self, held) : NULL;
 }
 
@@ -308,9 +241,9 @@ static uint64_t take_node(Table *self, struct spare *spare)
 }
 
 /* Adds nodes until the key's path ends in an empty slot. Only a newer entry can then fill that. */
-static enum outcome clear_path(Table *self, const struct key *key, struct spare *spare)
+static enum outcome clear_path(Table *self, const unsigned char *key, struct spare *spare)
 {
-    for (struct place place; (place = descend(self, key->bytes)).held;) {
+    for (struct place place; (place = descend(self, key)).held;) {
         const struct entry *other = entry_at(self, place.held);
         if (has_key(other, key))
             return PRESENT;
@@ -327,12 +260,12 @@ static enum outcome clear_path(Table *self, const struct key *key, struct spare 
 }
 
 /* Makes a finished entry visible, if the outcome is VACANT. */
-static enum outcome commit(Table *self, const struct key *key, uint64_t offset, struct spare *spare)
+static enum outcome commit(Table *self, uint64_t offset, struct spare *spare)
 {
     uint64_t latest;
     do {
         latest = link_latest(self);
-        enum outcome outcome = clear_path(self, key, spare);
+        enum outcome outcome = clear_path(self, entry_at(self, offset)->key, spare);
         if (outcome != VACANT)
             return outcome;
         entry_at(self, offset)->number = count_with(self, latest) + 1;
@@ -370,30 +303,11 @@ static PyObject *decode(Table *self, struct entry *entry)
     return value;
 }
 
-/* Reads a part, which is bytes or a pair of an address and a size. */
-static bool bounds_of(PyObject *part, char **start, Py_ssize_t *size)
+/* Returns 0 once the key has a value, or how far the memory must be backed if it does not fit. */
+static uint64_t store(Table *self, const unsigned char *key, uint64_t kind,
+                      const struct shmd_parts *parts)
 {
-    if (PyBytes_Check(part))
-        return PyBytes_AsStringAndSize(part, start, size) == 0;
-    Py_ssize_t address;
-    if (!PyArg_ParseTuple(part, "nn", &address, size))
-        return false;
-    *start = (char *)address;
-    return true;
-}
-
-/* Returns 0 once the key has a value; how far the memory must be backed, if it does not fit; or -1
- * with an exception. */
-static int64_t store(Table *self, const struct key *key, uint64_t form, PyObject *parts)
-{
-    char *from;
-    Py_ssize_t length, count = PyTuple_Size(parts);
-    uint64_t size = sizeof(struct entry) + key->size;
-    for (Py_ssize_t index = 0; index < count; index++) {
-        if (!bounds_of(PyTuple_GetItem(parts, index), &from, &length))
-            return -1;
-        size += (uint64_t)length;
-    }
+    uint64_t size = sizeof(struct entry) + size_of(key) + parts->total;
     size += -size % alignof(struct entry);
     struct spare spare = {.size = size >= LONG_COPY ? SPARE_NODES * NODE_SIZE : 0};
     size += spare.size;
@@ -404,20 +318,18 @@ static int64_t store(Table *self, const struct key *key, uint64_t form, PyObject
     /* Nodes are taken first, so that a lack of room for one does not waste a large value. */
     uint64_t end = atomic_load(&self->header->top) + size;
     if (end > atomic_load(&self->header->backed))
-        return (int64_t)end;
+        return end;
     enum outcome outcome = clear_path(self, key, &(struct spare){0});
     uint64_t offset = outcome == VACANT ? take(self, size) : 0;
     if (offset) {
         struct entry *entry = entry_at(self, offset);
-        entry->form = form;
-        char *to = (char *)memcpy(entry->key, key->bytes, key->size) + key->size;
-        for (Py_ssize_t index = 0; index < count; index++, to += length) {
-            bounds_of(PyTuple_GetItem(parts, index), &from, &length);
-            copy(to, from, (size_t)length);
-        }
+        entry->form = parts->each[0].size * KINDS + kind;
+        char *to = (char *)memcpy(entry->key, key, size_of(key)) + size_of(key);
+        for (uint64_t index = 0; index < parts->count; to += parts->each[index++].size)
+            copy(to, parts->each[index].start, parts->each[index].size);
         uint64_t unused = spare.size;
         spare.offset = offset + size - unused;
-        if ((outcome = commit(self, key, offset, &spare)) == VACANT) {
+        if ((outcome = commit(self, offset, &spare)) == VACANT) {
             give_back(self, spare.offset, spare.size);
             return 0;
         }
@@ -425,42 +337,27 @@ static int64_t store(Table *self, const struct key *key, uint64_t form, PyObject
         if (spare.size == unused)
             give_back(self, offset, size);
     }
-    if (outcome == PRESENT)
-        return 0;
-    return (int64_t)(atomic_load(&self->header->top) + size + NODE_SIZE);
+    return outcome == PRESENT ? 0 : atomic_load(&self->header->top) + size + NODE_SIZE;
 }
 
 /* The type. _core.pyi describes its methods. */
-
-static unsigned stripes_for(uint64_t capacity)
-{
-    unsigned stripes = 1;
-    while (stripes < MAX_STRIPES && stripes < capacity >> 16)
-        stripes *= 2;
-    return stripes;
-}
-
-static uint64_t header_size(uint64_t capacity)
-{
-    return sizeof(struct header) + stripes_for(capacity) * sizeof(struct stripe);
-}
 
 static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
     Table *self = (Table *)PyType_GenericAlloc(type, 0);
     PyObject *memory;
-    unsigned long address, capacity;
-    if (!self || !PyArg_ParseTuple(args, "OkkOOO", &memory, &address, &capacity, &self->loads,
-                                   &self->loads_with_arrays, &self->refuse_key)) {
+    unsigned long address;
+    if (!self || !PyArg_ParseTuple(args, "OkIOOO", &memory, &address, &self->stripes, &self->loads,
+                                   &self->loads_with_arrays, &self->encode_key)) {
         Py_XDECREF(self);
         return NULL;
     }
     self->base = (char *)address;
     self->header = (struct header *)address;
-    self->stripes = stripes_for(capacity);
     self->arguments = Py_NewRef(args);
     /* Whoever comes first does this, so a new segment needs nothing but its zeros. */
-    atomic_compare_exchange_strong(&self->header->top, &(uint64_t){0}, header_size(capacity));
+    uint64_t start = sizeof(struct header) + self->stripes * sizeof(struct stripe);
+    atomic_compare_exchange_strong(&self->header->top, &(uint64_t){0}, start);
     return (PyObject *)self;
 }
 
@@ -475,8 +372,8 @@ static PyObject *table_find(Table *self, PyObject *given)
     struct key key;
     if (!encode(self, given, &key))
         return NULL;
-    struct entry *entry = look_up(self, &key);
-    release(&key);
+    struct entry *entry = look_up(self, key.bytes);
+    Py_XDECREF(key.owner);
     struct stripe *mine = self->header->stripes + ((unsigned)sched_getcpu() & (self->stripes - 1));
     atomic_fetch_add_explicit(entry ? &mine->hits : &mine->misses, 1, memory_order_relaxed);
     return entry ? decode(self, entry) : Py_NewRef((PyObject *)self);
@@ -487,33 +384,23 @@ static PyObject *table_has(Table *self, PyObject *given)
     struct key key;
     if (!encode(self, given, &key))
         return NULL;
-    bool found = look_up(self, &key);
-    release(&key);
+    bool found = look_up(self, key.bytes);
+    Py_XDECREF(key.owner);
     return PyBool_FromLong(found);
 }
 
 static PyObject *table_put(Table *self, PyObject *args)
 {
-    PyObject *given, *parts;
-    unsigned long kind, size;
+    PyObject *given, *list;
+    unsigned long kind;
     struct key key;
-    if (!PyArg_ParseTuple(args, "OkkO!", &given, &kind, &size, &PyTuple_Type, &parts) ||
-        !encode(self, given, &key))
+    if (!PyArg_ParseTuple(args, "OkO", &given, &kind, &list) || !encode(self, given, &key))
         return NULL;
-    int64_t result = store(self, &key, size * KINDS + kind, parts);
-    release(&key);
-    return result < 0 ? NULL : PyLong_FromLongLong(result);
-}
-
-static PyObject *table_extend(Table *self, PyObject *given)
-{
-    uint64_t end, backed = atomic_load(&self->header->backed);
-    if (!shmd_integers(&given, 1, &end))
-        return NULL;
-    while (backed < end)
-        if (atomic_compare_exchange_weak(&self->header->backed, &backed, end))
-            backed = end;
-    return PyLong_FromUnsignedLong(backed);
+    struct shmd_parts *parts = shmd_parse_parts(list);
+    PyObject *end = parts ? PyLong_FromUnsignedLong(store(self, key.bytes, kind, parts)) : NULL;
+    PyMem_Free(parts);
+    Py_XDECREF(key.owner);
+    return end;
 }
 
 static PyObject *table_counts(Table *self, PyObject *Py_UNUSED(args))
@@ -527,37 +414,16 @@ static PyObject *table_counts(Table *self, PyObject *Py_UNUSED(args))
     return Py_BuildValue("kkkk", hits, misses, items, atomic_load(&self->header->top));
 }
 
-static PyType_Spec table_spec = {
-    .name = "shmd_client.native._core.CacheTable",
-    .basicsize = sizeof(Table),
-    .flags = Py_TPFLAGS_DEFAULT,
-    .slots = (PyType_Slot[]){
-        {Py_tp_new, table_new},
-        {Py_tp_dealloc, table_dealloc},
-        {Py_tp_methods,
-         (PyMethodDef[]){
-             {"find", (PyCFunction)table_find, METH_O, NULL},
-             {"has", (PyCFunction)table_has, METH_O, NULL},
-             {"put", (PyCFunction)table_put, METH_VARARGS, NULL},
-             {"extend", (PyCFunction)table_extend, METH_O, NULL},
-             {"counts", (PyCFunction)table_counts, METH_NOARGS, NULL},
-             {0},
-         }},
-        {0, NULL},
-    },
+static PyMethodDef methods[] = {
+    {"find", (PyCFunction)table_find, METH_O, NULL},
+    {"has", (PyCFunction)table_has, METH_O, NULL},
+    {"put", (PyCFunction)table_put, METH_VARARGS, NULL},
+    {"counts", (PyCFunction)table_counts, METH_NOARGS, NULL},
+    {0},
 };
 
-static int add_cache_table(PyObject *module)
-{
-    return shmd_add_type(module, &table_spec);
-}
-
-SHMD_PART(add_cache_table)
-
-SHMD_FUNCTION(cache_header_size, 1, 0)
-{
-    return PyLong_FromUnsignedLong(header_size(given[0]));
-}
+SHMD_TYPE(CacheTable, Table, {Py_tp_new, table_new}, {Py_tp_dealloc, table_dealloc},
+          {Py_tp_methods, methods})
 
 /* As memcpy, on addresses. A call through ctypes takes as long as copying 30 KB. */
 SHMD_FUNCTION(copy_bytes, 3, 0)

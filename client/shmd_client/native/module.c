@@ -1,20 +1,7 @@
-/* The module itself. The other files add to it through SHMD_FUNCTION and SHMD_PART. */
+/* The module itself. The other files add to it through SHMD_FUNCTION and SHMD_TYPE. */
 #include "module.h"
 
-static struct shmd_part *parts;
-
-void shmd_register(struct shmd_part *part)
-{
-    part->next = parts;
-    parts = part;
-}
-
-bool shmd_argument_count(Py_ssize_t given, Py_ssize_t expected)
-{
-    if (given != expected)
-        PyErr_Format(PyExc_TypeError, "expected %zd arguments, not %zd", expected, given);
-    return given == expected;
-}
+struct shmd_export *shmd_exports;
 
 bool shmd_integers(PyObject *const *arguments, int count, uint64_t *values)
 {
@@ -26,6 +13,31 @@ bool shmd_integers(PyObject *const *arguments, int count, uint64_t *values)
     return true;
 }
 
+struct shmd_parts *shmd_parse_parts(PyObject *list)
+{
+    Py_ssize_t count = PyList_Size(list);
+    if (count < 0)
+        return NULL;
+    struct shmd_parts *parts = PyMem_Malloc(sizeof *parts + (size_t)count * sizeof *parts->each);
+    if (!parts)
+        return (void *)PyErr_NoMemory();
+    *parts = (struct shmd_parts){.count = (uint64_t)count};
+    for (Py_ssize_t index = 0; index < count; index++) {
+        PyObject *part = PyList_GetItem(list, index), *owner;
+        unsigned long start, size;
+        if (PyBytes_Check(part)) {
+            start = (uintptr_t)PyBytes_AsString(part);
+            size = (size_t)PyBytes_Size(part);
+        } else if (!PyArg_ParseTuple(part, "kk|O", &start, &size, &owner)) {
+            PyMem_Free(parts);
+            return NULL;
+        }
+        parts->each[index] = (struct shmd_part){(char *)start, size};
+        parts->total += size;
+    }
+    return parts;
+}
+
 void shmd_free(void *self)
 {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
@@ -33,19 +45,18 @@ void shmd_free(void *self)
     Py_DECREF(type);
 }
 
-int shmd_add_type(PyObject *module, PyType_Spec *spec)
-{
-    PyObject *type = PyType_FromSpec(spec);
-    int status = type ? PyModule_AddType(module, (PyTypeObject *)type) : -1;
-    Py_XDECREF(type);
-    return status;
-}
-
 static int fill(PyObject *module)
 {
-    for (struct shmd_part *part = parts; part; part = part->next)
-        if (part->add_to(module) < 0)
+    for (struct shmd_export *export = shmd_exports; export; export = export->next) {
+        if (PyModule_AddFunctions(module, export->function) < 0)
             return -1;
+        if (export->type.name) {
+            PyObject *type = PyType_FromSpec(&export->type);
+            if (!type || PyModule_AddType(module, (PyTypeObject *)type) < 0)
+                return -1;
+            Py_DECREF(type);
+        }
+    }
     /* sources.py looks for this text in the compiled file. */
     return PyModule_AddStringConstant(module, "STAMP", SHMD_STAMP);
 }

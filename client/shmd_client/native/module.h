@@ -24,56 +24,59 @@ _Static_assert(ATOMIC_INT_LOCK_FREE == 2 && ATOMIC_LLONG_LOCK_FREE == 2,
 
 _Static_assert(sizeof(long) == 8, "shmd needs a 64-bit system");
 
-struct shmd_part {
-    int (*add_to)(PyObject *module);
-    struct shmd_part *next;
+/* A function or a type, in the list of those that the module gets when it is imported. */
+struct shmd_export {
+    PyMethodDef function[2];
+    PyType_Spec type;
+    struct shmd_export *next;
 };
 
-void shmd_register(struct shmd_part *part);
+extern struct shmd_export *shmd_exports;
 
-/* Has `int add_to(PyObject *module)` called when the module is imported, to add a file's types or
- * constants. It returns 0, or -1 with an exception. */
-#define SHMD_PART(add_to)                                                                          \
-    __attribute__((constructor)) static void register_##add_to(void)                               \
+#define SHMD_EXPORT(name, ...)                                                                     \
+    __attribute__((constructor)) static void export_##name(void)                                   \
     {                                                                                              \
-        static struct shmd_part part = {add_to, NULL};                                             \
-        shmd_register(&part);                                                                      \
+        static struct shmd_export export = {__VA_ARGS__};                                          \
+        export.next = shmd_exports;                                                                \
+        shmd_exports = &export;                                                                    \
     }
 
-/* For a METH_FASTCALL function in a PyMethodDef. */
-#define SHMD_FASTCALL(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
+/* Adds a type, given the struct of an instance and its PyType_Slots. */
+#define SHMD_TYPE(name, instance, ...)                                                             \
+    static PyType_Slot name##_slots[] = {__VA_ARGS__, {0}};                                        \
+    SHMD_EXPORT(name, .type = {"shmd_client.native._core." #name, sizeof(instance), 0,             \
+                               Py_TPFLAGS_DEFAULT, name##_slots})
 
-/* Begins the definition of a function of the module, whose body has `count` `arguments`. */
-#define SHMD_RAW_FUNCTION(name)                                                                    \
-    static PyObject *name(PyObject *, PyObject *const *, Py_ssize_t);                              \
-    static int add_##name(PyObject *module)                                                        \
-    {                                                                                              \
-        static PyMethodDef functions[] = {{#name, SHMD_FASTCALL(name), NULL}, {0}};                \
-        return PyModule_AddFunctions(module, functions);                                           \
-    }                                                                                              \
-    SHMD_PART(add_##name)                                                                          \
-    static PyObject *name(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
-
-/* The same for a function that takes so many unsigned `integers` and then so many `others`. Its
- * body has the first as `given` and the rest as `objects`. */
+/* Begins the definition of a function that takes so many unsigned `integers`, then so many
+ * `others`, and ignores any more. Its body has the first as `given` and the rest as `objects`. */
 #define SHMD_FUNCTION(name, integers, others)                                                      \
     static PyObject *name##_body(uint64_t *, PyObject *const *);                                   \
-    SHMD_RAW_FUNCTION(name)                                                                        \
+    static PyObject *name(PyObject *Py_UNUSED(module), PyObject *const *all, Py_ssize_t count)     \
     {                                                                                              \
         uint64_t given[integers + 1];                                                              \
-        if (!shmd_argument_count(count, integers + others) ||                                      \
-            !shmd_integers(arguments, integers, given))                                            \
-            return NULL;                                                                           \
-        return name##_body(given, arguments + integers);                                           \
+        if (count < integers + others)                                                             \
+            return PyErr_Format(PyExc_TypeError, #name " takes %d arguments", integers + others);  \
+        return shmd_integers(all, integers, given) ? name##_body(given, all + integers) : NULL;    \
     }                                                                                              \
+    SHMD_EXPORT(name, .function = {{#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, 0}})  \
     static PyObject *name##_body(__attribute__((unused)) uint64_t *given,                          \
                                  __attribute__((unused)) PyObject *const *objects)
 
-/* Raises TypeError and returns false unless `given` is `expected`. */
-bool shmd_argument_count(Py_ssize_t given, Py_ssize_t expected);
-
 /* Converts arguments, or raises and returns false. */
 bool shmd_integers(PyObject *const *arguments, int count, uint64_t *values);
+
+/* The pieces of memory that a queue's item or a cache's value is made of. */
+struct shmd_parts {
+    uint64_t count, total;
+    struct shmd_part {
+        char *start;
+        uint64_t size;
+    } each[];
+};
+
+/* From a list of bytes objects, and of tuples that begin with an address and a size. Returns
+ * something for PyMem_Free, or NULL with an exception. */
+struct shmd_parts *shmd_parse_parts(PyObject *list);
 
 /* For a call whose result is of no use. Returns 0, or -1 if it raised. */
 static inline int shmd_discard(PyObject *result)
@@ -81,9 +84,6 @@ static inline int shmd_discard(PyObject *result)
     Py_XDECREF(result);
     return result ? 0 : -1;
 }
-
-/* Creates a type and adds it to the module. Returns 0, or -1 with an exception. */
-int shmd_add_type(PyObject *module, PyType_Spec *spec);
 
 /* The last step of a type's tp_dealloc. */
 void shmd_free(void *self);

@@ -1,11 +1,10 @@
-/* Owners for mappings and descriptors, each of which may be a lease.
+/* Taking and giving up mappings and descriptors, each of which may be a lease.
  *
  * In Python, Ctrl-C can strike between a system call and the line that stores its result, or inside
  * __del__. The lease would then last as long as the process. Here those steps are indivisible. */
 #include "module.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <string.h>
 #include <structmember.h>
 #include <sys/mman.h>
@@ -83,72 +82,12 @@ static PyObject *region_detach(Region *self, PyObject *Py_UNUSED(args))
     Py_RETURN_NONE;
 }
 
-static PyType_Spec region_spec = {
-    .name = "shmd_client.native._core.Region",
-    .basicsize = sizeof(Region),
-    .flags = Py_TPFLAGS_DEFAULT,
-    .slots = (PyType_Slot[]){
-        {Py_tp_new, region_new},
-        {Py_tp_dealloc, region_dealloc},
-        {Py_tp_methods,
-         (PyMethodDef[]){{"detach", (PyCFunction)region_detach, METH_NOARGS, NULL}, {0}}},
-        {Py_tp_members,
-         (PyMemberDef[]){{"address", T_ULONGLONG, offsetof(Region, address), READONLY, NULL}, {0}}},
-        {0, NULL},
-    },
-};
+static PyMethodDef methods[] = {{"detach", (PyCFunction)region_detach, METH_NOARGS, NULL}, {0}};
+static PyMemberDef members[] = {
+    {"address", T_ULONGLONG, offsetof(Region, address), READONLY, NULL}, {0}};
 
-typedef struct {
-    PyObject_HEAD
-    int number;
-} Descriptor;
-
-static PyObject *descriptor_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
-{
-    int original;
-    if (!PyArg_ParseTuple(args, "i", &original))
-        return NULL;
-    Descriptor *self = (Descriptor *)PyType_GenericAlloc(type, 0);
-    if (self && (self->number = fcntl(original, F_DUPFD_CLOEXEC, 0)) < 0) {
-        PyErr_SetFromErrno(PyExc_OSError);
-        Py_CLEAR(self);
-    }
-    return (PyObject *)self;
-}
-
-static void descriptor_drop(Descriptor *self)
-{
-    if (self->number >= 0)
-        close(self->number);
-    self->number = -1;
-}
-
-static PyObject *descriptor_close(Descriptor *self, PyObject *Py_UNUSED(args))
-{
-    descriptor_drop(self);
-    Py_RETURN_NONE;
-}
-
-static void descriptor_dealloc(Descriptor *self)
-{
-    descriptor_drop(self);
-    shmd_free(self);
-}
-
-static PyType_Spec descriptor_spec = {
-    .name = "shmd_client.native._core.Descriptor",
-    .basicsize = sizeof(Descriptor),
-    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    .slots = (PyType_Slot[]){
-        {Py_tp_new, descriptor_new},
-        {Py_tp_dealloc, descriptor_dealloc},
-        {Py_tp_methods,
-         (PyMethodDef[]){{"close", (PyCFunction)descriptor_close, METH_NOARGS, NULL}, {0}}},
-        {Py_tp_members,
-         (PyMemberDef[]){{"number", T_INT, offsetof(Descriptor, number), READONLY, NULL}, {0}}},
-        {0, NULL},
-    },
-};
+SHMD_TYPE(Region, Region, {Py_tp_new, region_new}, {Py_tp_dealloc, region_dealloc},
+          {Py_tp_methods, methods}, {Py_tp_members, members})
 
 /* Appends the message's descriptors to `list`. Any that it cannot append, it closes. */
 static bool hand_over(struct msghdr *message, PyObject *list)
@@ -210,10 +149,3 @@ SHMD_FUNCTION(close_all, 0, 1)
         return NULL;
     Py_RETURN_NONE;
 }
-
-static int add_owners(PyObject *module)
-{
-    return shmd_add_type(module, &region_spec) < 0 ? -1 : shmd_add_type(module, &descriptor_spec);
-}
-
-SHMD_PART(add_owners)

@@ -13,7 +13,7 @@
 /* Even a call that must not block waits this long for another's copy to end. */
 #define TURN_SECONDS 1.0
 
-enum { DONE, TIMED_OUT, OTHER_RING, NO_ROOM, REENTERED, RAISED = -1 };
+enum { DONE, TIMED_OUT, OTHER_RING, NO_ROOM, RAISED = -1 };
 
 struct cursor {
     /* The ring's segment. 0 is the first ring, which is in the queue's own. */
@@ -42,7 +42,8 @@ struct queue {
     uint64_t last_ring_left, last_item_begun;
 };
 
-/* Followed by each part's length and bytes. With no parts, by the id of the next ring instead. */
+/* Followed by the parts' sizes and then their bytes. The first is a pickle, and the rest are its
+ * tensors. With no parts, the id of the next ring follows instead. */
 struct message {
     uint32_t parts, size;
 };
@@ -63,13 +64,7 @@ struct call {
     uint64_t step;
     struct cursor cursor;
     uint64_t ring_left;
-    /* The read that this one's signal handler or finalizer has interrupted, if any. */
-    struct call *outer;
 };
-
-/* A getter runs Python during its turn. A handler there must not wait for that turn. queue.py
- * keeps track of the gets of greenlets, which this list cannot hold. */
-static _Thread_local struct call *reading;
 
 /* The first arguments of a put, a get and an extension: the presence, the ring and the wait. */
 static bool parse(struct call *call, const uint64_t *given, PyObject *const *objects)
@@ -185,33 +180,12 @@ static void jump(struct call *call, uint64_t ring)
     commit(call, 0);
 }
 
-struct span {
-    uint64_t address, size;
-};
-
-static bool ask(PyObject *storage, const char *method, uint64_t *answer)
-{
-    PyObject *result = PyObject_CallMethod(storage, method, NULL);
-    bool answered = result && shmd_integers(&result, 1, answer);
-    Py_XDECREF(result);
-    return answered;
-}
-
-/* A message's first part is a bytes object, and the rest are torch storages. */
-static bool locate(PyObject *part, struct span *span)
-{
-    if (!PyBytes_CheckExact(part))
-        return ask(part, "data_ptr", &span->address) && ask(part, "nbytes", &span->size);
-    *span = (struct span){(uintptr_t)PyBytes_AsString(part), (uint64_t)PyBytes_Size(part)};
-    return true;
-}
-
 /* Moves the parts' bytes and commits. Ends the turn before it waits to have the GIL back. */
-static void finish(struct call *call, const struct span *spans, struct message message)
+static void finish(struct call *call, const struct shmd_parts *parts)
 {
-    PyThreadState *thread = message.size > LONG_COPY ? PyEval_SaveThread() : NULL;
-    for (uint32_t part = 0; part < message.parts; part++)
-        transfer(call, (void *)spans[part].address, spans[part].size);
+    PyThreadState *thread = parts->total > LONG_COPY ? PyEval_SaveThread() : NULL;
+    for (uint64_t index = 0; index < parts->count; index++)
+        transfer(call, parts->each[index].start, parts->each[index].size);
     commit(call, 1);
     if (thread)
         PyEval_RestoreThread(thread);
@@ -223,14 +197,9 @@ static bool fits(const struct call *call, uint64_t size)
     return call->cursor.position - read + size + JUMP_SIZE <= call->capacity;
 }
 
-static int write_message(struct call *call, struct span *spans, PyObject *parts, uint32_t count)
+static int write_message(struct call *call, struct shmd_parts *parts)
 {
-    uint64_t size = sizeof(struct message);
-    for (uint32_t part = 0; part < count; part++) {
-        if (!locate(PyList_GetItem(parts, part), &spans[part]))
-            return RAISED;
-        size += sizeof spans->size + spans[part].size;
-    }
+    uint64_t size = sizeof(struct message) + parts->count * sizeof(uint64_t) + parts->total;
     int status = take_turn(call, &call->queue->put, &call->queue->get);
     if (status != DONE)
         return status;
@@ -240,99 +209,96 @@ static int write_message(struct call *call, struct span *spans, PyObject *parts,
         end_turn(call);
         return NO_ROOM;
     }
-    struct message message = {count, (uint32_t)size};
-    transfer(call, &message, sizeof message);
-    for (uint32_t part = 0; part < count; part++)
-        transfer(call, &spans[part].size, sizeof spans[part].size);
-    finish(call, spans, message);
-    return PyList_SetSlice(parts, 0, count, NULL) < 0 ? RAISED : DONE;
+    transfer(call, &(struct message){parts->count, size}, sizeof(struct message));
+    for (uint64_t index = 0; index < parts->count; index++)
+        transfer(call, &parts->each[index].size, sizeof(uint64_t));
+    finish(call, parts);
+    return DONE;
 }
 
-/* A pickle ends with a full stop. Anything after that lists tickets, which `redeem` must end while
- * the item is still in the queue: afterwards, only this process would know of them. */
-static PyObject *redeem_tickets(struct call peek, PyObject *pickle, struct span span,
-                                PyObject *redeem)
+static PyObject *read_bytes(struct call *call, uint64_t size)
 {
-    uint64_t start = peek.cursor.position, item = peek.step / 2 + 1;
-    char last;
-    peek.cursor.position += span.size - 1;
-    transfer(&peek, &last, 1);
-    if (last == '.')
-        return Py_NewRef(Py_None);
-    peek.cursor.position = start;
-    transfer(&peek, (void *)span.address, span.size);
-    bool resumed = peek.queue->last_item_begun == item;
-    peek.queue->last_item_begun = item;
-    return PyObject_CallFunction(redeem, "OO", pickle, resumed ? Py_True : Py_False);
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size);
+    if (bytes)
+        transfer(call, PyBytes_AsString(bytes), size);
+    return bytes;
 }
 
-/* Returns the parts and what `redeem` returned, or NULL. Either way the turn is over. */
-static PyObject *read_message(struct call *call, struct message message, PyObject *allocate,
-                              PyObject *redeem)
+/* Python runs during the turn, to make room for the item's tensors and to end its tickets while it
+ * is still in the queue: afterwards, only this process would know of them. A signal handler or a
+ * finalizer that runs then must not wait for the turn, so `reader` is in `readers` meanwhile. */
+static PyObject *read_rest(struct call *call, PyObject *pickle, PyObject *sizes,
+                           PyObject *const *arguments)
 {
-    struct span *spans = PyMem_Calloc(message.parts, sizeof *spans);
-    PyObject *parts = spans ? PyList_New(0) : PyErr_NoMemory();
-    for (uint32_t index = 0; parts && index < message.parts; index++) {
-        uint64_t size;
-        transfer(call, &size, sizeof size);
-        PyObject *part = index ? PyObject_CallFunction(allocate, "n", (Py_ssize_t)size)
-                               : PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size);
-        if (!part || !locate(part, &spans[index]) || PyList_Append(parts, part) < 0)
-            Py_CLEAR(parts);
-        Py_XDECREF(part);
-    }
-    if (parts) {
-        PyObject *redeemed = redeem_tickets(*call, PyList_GetItem(parts, 0), spans[0], redeem);
-        if (!redeemed || PyList_Append(parts, redeemed) < 0)
-            Py_CLEAR(parts);
-        Py_XDECREF(redeemed);
-    }
+    PyObject *prepare = arguments[0], *readers = arguments[1], *reader = arguments[2];
+    uint64_t number = call->step / 2 + 1;
+    PyObject *resumed = call->queue->last_item_begun == number ? Py_True : Py_False;
+    call->queue->last_item_begun = number;
+    if (PySet_Add(readers, reader) < 0)
+        return NULL;
+    PyObject *item = PyObject_CallFunctionObjArgs(prepare, pickle, sizes, resumed, NULL);
+    struct shmd_parts *parts = item ? shmd_parse_parts(PyTuple_GetItem(item, 0)) : NULL;
     if (parts)
-        finish(call, spans, message);
+        finish(call, parts);
     else
-        end_turn(call);
-    PyMem_Free(spans);
-    return parts;
+        Py_CLEAR(item);
+    PyMem_Free(parts);
+    PySet_Discard(readers, reader);
+    return item;
+}
+
+/* Commits, unless it returns NULL. */
+static PyObject *read_message(struct call *call, uint32_t parts, PyObject *const *arguments)
+{
+    uint64_t size;
+    transfer(call, &size, sizeof size);
+    PyObject *sizes = read_bytes(call, (parts - 1) * sizeof size);
+    PyObject *pickle = sizes ? read_bytes(call, size) : NULL, *item = NULL;
+    /* A pickle ends with a full stop. Anything after that lists tickets. */
+    if (pickle && parts == 1 && PyBytes_AsString(pickle)[size - 1] == '.') {
+        commit(call, 1);
+        item = Py_NewRef(pickle);
+    } else if (pickle) {
+        item = read_rest(call, pickle, sizes, arguments);
+    }
+    Py_XDECREF(sizes);
+    Py_XDECREF(pickle);
+    return item;
 }
 
 static PyObject *report(const struct call *call, int status)
 {
-    unsigned long ring = call->cursor.ring, left = call->ring_left;
-    return status == RAISED ? NULL : Py_BuildValue("ikk", status, ring, left);
+    if (status == RAISED)
+        return NULL;
+    return Py_BuildValue("ikk", status, call->cursor.ring, call->ring_left);
 }
 
 SHMD_FUNCTION(queue_put, 2, 5)
 {
     struct call call;
-    Py_ssize_t parts;
-    if (!parse(&call, given, objects) || (parts = PyList_Size(objects[4])) < 0)
-        return NULL;
-    struct span *spans = PyMem_Calloc((size_t)parts, sizeof *spans);
-    if (!spans)
-        return PyErr_NoMemory();
-    int status = write_message(&call, spans, objects[4], (uint32_t)parts);
-    PyMem_Free(spans);
-    return status == DONE ? Py_NewRef(Py_None) : report(&call, status);
+    struct shmd_parts *parts = parse(&call, given, objects) ? shmd_parse_parts(objects[4]) : NULL;
+    int status = parts ? write_message(&call, parts) : RAISED;
+    PyMem_Free(parts);
+    if (status != DONE)
+        return report(&call, status);
+    return PyList_SetSlice(objects[4], 0, PY_SSIZE_T_MAX, NULL) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-SHMD_FUNCTION(queue_get, 2, 6)
+SHMD_FUNCTION(queue_get, 2, 7)
 {
     struct call call;
     if (!parse(&call, given, objects))
         return NULL;
-    for (struct call *outer = call.outer = reading; outer; outer = outer->outer)
-        if (outer->queue == call.queue)
-            return report(&call, REENTERED);
     int status = take_turn(&call, &call.queue->get, &call.queue->put);
     if (status != DONE)
         return report(&call, status);
     struct message message;
     transfer(&call, &message, sizeof message);
     if (message.parts) {
-        reading = call.wait.pause ? call.outer : &call;
-        PyObject *parts = read_message(&call, message, objects[4], objects[5]);
-        reading = call.outer;
-        return parts;
+        PyObject *item = read_message(&call, message.parts, objects + 4);
+        if (!item)
+            end_turn(&call);
+        return item;
     }
     uint64_t next;
     transfer(&call, &next, sizeof next);

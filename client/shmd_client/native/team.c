@@ -118,18 +118,11 @@ static PyObject *is_late(PyObject *self, PyObject *argument)
     return PyBool_FromLong(shmd_is_late(team, (int)rank));
 }
 
-static int add_team(PyObject *module)
-{
-    static PyMethodDef methods[] = {
-        {"footprint", footprint, METH_VARARGS | METH_STATIC, NULL},
-        {"run", run, METH_VARARGS, NULL},
-        {"is_late", is_late, METH_O, NULL},
-        {0},
-    };
-    static PyType_Slot slots[] = {
-        {Py_tp_new, create}, {Py_tp_dealloc, destroy}, {Py_tp_methods, methods}, {0}};
-    static PyType_Spec spec = {
-        "shmd_client.native._core.Team", sizeof(Team), 0, Py_TPFLAGS_DEFAULT, slots};
-    return shmd_add_type(module, &spec);
-}
-SHMD_PART(add_team)
+static PyMethodDef methods[] = {
+    {"footprint", footprint, METH_VARARGS | METH_STATIC, NULL},
+    {"run", run, METH_VARARGS, NULL},
+    {"is_late", is_late, METH_O, NULL},
+    {0},
+};
+
+SHMD_TYPE(Team, Team, {Py_tp_new, create}, {Py_tp_dealloc, destroy}, {Py_tp_methods, methods})

@@ -85,11 +85,10 @@ void shmd_unpack(const struct shmd_view *view, size_t at, size_t most, const cha
         memmove(shmd_bytes_at(view, at), flat, nbytes);
 }
 
-SHMD_RAW_FUNCTION(copy_view)
+SHMD_FUNCTION(copy_view, 0, 2)
 {
     struct shmd_view to, from;
-    if (!shmd_argument_count(count, 2) || !shmd_parse_view(arguments[0], &to) ||
-        !shmd_parse_view(arguments[1], &from))
+    if (!shmd_parse_view(objects[0], &to) || !shmd_parse_view(objects[1], &from))
         return NULL;
     if (to.layout && from.layout)
         return PyErr_Format(PyExc_ValueError, "one of the two views must be contiguous");
@@ -107,22 +106,21 @@ SHMD_RAW_FUNCTION(copy_view)
 }
 
 /* There is a row for each node. The target may be one of them. */
-SHMD_RAW_FUNCTION(combine_rows)
+SHMD_FUNCTION(combine_rows, 0, 5)
 {
     struct shmd_view target;
-    uint64_t given[3];
-    if (!shmd_argument_count(count, 5) || !shmd_parse_view(arguments[0], &target) ||
-        !shmd_integers(arguments + 2, 3, given))
+    uint64_t how[3];
+    if (!shmd_parse_view(objects[0], &target) || !shmd_integers(objects + 2, 3, how))
         return NULL;
-    int height = PyList_Check(arguments[1]) ? (int)PyList_Size(arguments[1]) : 0;
-    int element = (int)given[0], op = (int)given[1], divisor = (int)given[2];
+    int height = PyList_Check(objects[1]) ? (int)PyList_Size(objects[1]) : 0;
+    int element = (int)how[0], op = (int)how[1], divisor = (int)how[2];
     if (target.layout || height < 1 || divisor < 1 || op == SHMD_PREMUL_SUM ||
         !shmd_can_combine(element, op))
         return PyErr_Format(PyExc_ValueError, "cannot combine these rows");
     const char *sources[height];
     for (int index = 0; index < height; index++) {
         struct shmd_view row;
-        if (!shmd_parse_view(PyList_GetItem(arguments[1], index), &row))
+        if (!shmd_parse_view(PyList_GetItem(objects[1], index), &row))
             return NULL;
         if (row.layout || row.nbytes != target.nbytes)
             return PyErr_Format(PyExc_ValueError, "rows must be contiguous and equally long");

@@ -44,16 +44,13 @@ SHMD_FUNCTION(notify, 1, 0)
 /* Takes a lock's word, its wake-up word, the owner's key and pid, and a function. Calls that with
  * whether the lock was released, and returns its result. Further arguments are ignored, so that
  * this can be an __exit__. */
-SHMD_RAW_FUNCTION(unlock)
+SHMD_FUNCTION(unlock, 4, 1)
 {
-    uint64_t given[4];
-    if ((count < 5 && !shmd_argument_count(count, 5)) || !shmd_integers(arguments, 4, given))
-        return NULL;
     bool released = given[3] == (uint64_t)getpid() &&
                     atomic_compare_exchange_strong((word *)given[0], &given[2], 0);
     if (released)
         shmd_notify_one((shmd_wakeup *)given[1]);
-    return PyObject_CallFunctionObjArgs(arguments[4], released ? Py_True : Py_False, NULL);
+    return PyObject_CallFunctionObjArgs(objects[0], released ? Py_True : Py_False, NULL);
 }
 
 struct watch {

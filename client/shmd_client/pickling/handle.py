@@ -168,20 +168,21 @@ class Handle:
 
     @staticmethod
     def _is_idle(mapping: SegmentMapping) -> bool:
-        return False
+        """For a kind with a RECENT: whether one with no handle here can be let go."""
+        return True
 
     @staticmethod
     def _is_owned(mapping: SegmentMapping) -> bool:
         """Whether this process counts on keeping all others out, even with no handle open."""
         return False
 
-    @staticmethod
-    def _has_state(mapping: SegmentMapping) -> bool:
+    @classmethod
+    def _has_state(cls, mapping: SegmentMapping) -> bool:
         """Whether a new object in place of a lost daemon's would lose what the program relies on.
 
         If so, only the program can give up the name. Otherwise a plain retry would hide the loss.
         """
-        return True
+        return not cls.RECENT
 
     def _let_go_of_old_ones(self, link: Link, keep: int) -> None:
         recent = _recent[self.KIND]

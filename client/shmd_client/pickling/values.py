@@ -18,9 +18,9 @@ from shmd_client.pickling.spans import Packed
 # As in cache.c.
 _BYTES, _PICKLE, _PICKLE_AND_ARRAYS = range(3)
 
-# The kind; the size without the arrays; the parts, each bytes or an address and a size; and what
-# keeps the memory at those addresses. That may be the value's own, so store it at once.
-Encoded = tuple[int, int, tuple[bytes | tuple[int, int], ...], object]
+# The kind; the parts, which are bytes and then each array's address and size; and what keeps the
+# memory at those addresses. That may be the value's own, so store it at once.
+Encoded = tuple[int, list[bytes | tuple[int, int]], object]
 
 
 class _ValuePacker(Packer):
@@ -35,15 +35,14 @@ def encode_record(item: object, what: str) -> bytes:
 def encode(value: object, what: str) -> Encoded:
     """For a cache. Plain arrays follow the pickle, so that a hit copies each only once."""
     if type(value) is bytes:
-        return _BYTES, len(value), (value,), None
+        return _BYTES, [value], None
     packed = _ValuePacker().pack(value, what)
     plain = (s.device == "cpu" and (s.form or type(s.owner) is np.ndarray) for s in packed.spans)
     if not (packed.spans and all(plain)) or _has_aliases(packed):
-        data = _self_contained(packed)
-        return _PICKLE, len(data), (data,), None
+        return _PICKLE, [_self_contained(packed)], None
     spans.wait_for_writers(packed.spans)
-    structure, arrays = packed.structure(), [(s.start, len(s)) for s in packed.spans if s]
-    return _PICKLE_AND_ARRAYS, len(structure), (structure, *arrays), packed
+    arrays = [(span.start, len(span)) for span in packed.spans if span]
+    return _PICKLE_AND_ARRAYS, [packed.structure(), *arrays], packed
 
 
 def loads_with_arrays(data: bytes | memoryview, address: int) -> Any:

@@ -37,6 +37,7 @@ class Barrier(Primitive):
 
     KIND = "barrier"
     LAYOUT = 1
+    # It has no state of its own: each wait has a handle, and takes its arrival back if it raises.
     RECENT = 64
 
     def __init__(self, mapping: SegmentMapping, timeout: float) -> None:
@@ -109,14 +110,6 @@ class Barrier(Primitive):
     def __reduce__(self) -> tuple[Any, ...]:
         self._roster().promote(self._presence.key, Role.LENT)
         return super().__reduce__()
-
-    @staticmethod
-    def _is_idle(mapping: SegmentMapping) -> bool:
-        return True  # a wait of this process's has a handle, and another's holds the barrier
-
-    @staticmethod
-    def _has_state(mapping: SegmentMapping) -> bool:
-        return False  # each wait raises, and takes its arrival back
 
     def _state(self) -> int:
         mapping = self.mapping

@@ -36,6 +36,6 @@ class Counter(Primitive):
         """What it is now."""
         return self.add(0)
 
-    @staticmethod
-    def _has_state(mapping: SegmentMapping) -> bool:
+    @classmethod
+    def _has_state(cls, mapping: SegmentMapping) -> bool:
         return bool(native.core.load(mapping.address))

@@ -44,8 +44,8 @@ class Event(Primitive):
             raise Timeout(self._waited(seconds, "a process to set it"))
         return False
 
-    @staticmethod
-    def _has_state(mapping: SegmentMapping) -> bool:
+    @classmethod
+    def _has_state(cls, mapping: SegmentMapping) -> bool:
         return bool(native.core.load(mapping.address) & 1)
 
     def _change_from(self, parity: int) -> None:

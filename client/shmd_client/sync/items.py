@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from shmd_client.link.link import Link
 from shmd_client.memory import arguments, segments
 from shmd_client.memory.mapping import SegmentMapping
-from shmd_client.pickling import layout, rebuild, spans
+from shmd_client.pickling import layout, rebuild
 from shmd_client.pickling.by_value import Call
 from shmd_client.pickling.pack import Packer
 from shmd_client.pickling.references import Sender
@@ -64,7 +64,7 @@ class Encoder(Sender):
             parts: list[Any] = [b"".join(packed.chunks)]
             self.reusable = len(parts[0]) < _SMALL_PICKLE
             if packed.spans or not self.reusable:
-                parts += [_Part(span, packed.owners) for span in packed.spans]
+                parts += [(span.start, len(span), (span, packed.owners)) for span in packed.spans]
                 if size_of(parts) > MAX_MESSAGE:
                     parts = [self._through_a_segment(carrier.link)]
             if self.tickets:
@@ -96,19 +96,6 @@ class Encoder(Sender):
         arrangement.write(mapping := segments.allocate(link, spec, recycle=True))
         self.reset()
         return self.pack(Call(rebuild.laid_out, (mapping,))).structure()
-
-
-class _Part(NamedTuple):
-    """A span, with the two methods of a storage by which queue.c finds its bytes."""
-
-    span: spans.Span
-    owners: object
-
-    def data_ptr(self) -> int:
-        return self.span.start
-
-    def nbytes(self) -> int:
-        return len(self.span)
 
 
 class Redeemed(NamedTuple):
@@ -159,4 +146,4 @@ def redeem(link: Link, message: bytes, resumed: bool) -> Redeemed:
 
 def size_of(parts: list[Any]) -> int:
     """In a ring, as queue.c lays it out."""
-    return 8 + 8 * len(parts) + len(parts[0]) + sum(part.nbytes() for part in parts[1:])
+    return 8 + 8 * len(parts) + len(parts[0]) + sum(part[1] for part in parts[1:])

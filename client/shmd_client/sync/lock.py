@@ -1,16 +1,14 @@
 """Mutual exclusion that notices a dead owner."""
 
 import functools
-import itertools
 import math
 import os
 import threading
-import weakref
 from collections.abc import Callable
+from itertools import compress, starmap
 from typing import Any
 
-from shmd_client import native
-from shmd_client.link.presence import Presence
+from shmd_client import native, process
 from shmd_client.memory import waits
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.process.clock import Deadline
@@ -25,17 +23,9 @@ _WAKEUP, _LABEL = 8, 16
 # pays for `is_interrupting`.
 _HANDOVER_SECONDS = 0.05
 
-# The key that this process takes each lock with, and its pid, which tells it from a forked child.
-# The link has another key once the daemon has been replaced.
-_keys: "weakref.WeakKeyDictionary[SegmentMapping, tuple[int, int]]" = weakref.WeakKeyDictionary()
-
 
 class NotOwned(InvalidRequest, RuntimeError):
     """A RuntimeError too, as from `threading`."""
-
-
-class _OwnerDied(Exception):
-    pass
 
 
 class _Exit:
@@ -52,7 +42,7 @@ class _Exit:
         mapping = lock.mapping
         word, then = mapping.address, functools.partial(lock._after_exit, mapping)
         return functools.partial(
-            native.core.unlock, word, word + _WAKEUP, lock._presence.key, os.getpid(), then
+            native.core.unlock, word, word + _WAKEUP, lock._presence.key, process.pid, then
         )
 
 
@@ -134,20 +124,13 @@ class Lock(Primitive):
 
     @staticmethod
     def _is_owned(mapping: SegmentMapping) -> bool:
-        return _keys.get(mapping) == (native.core.load(mapping.address), os.getpid())
-
-    @staticmethod
-    def _has_state(mapping: SegmentMapping) -> bool:
-        return False  # another process that owns it keeps the name itself
-
-    def _identify(self, mapping: SegmentMapping, presence: Presence) -> None:
-        _keys[mapping] = presence.key, os.getpid()
-        super()._identify(mapping, presence)
+        return mapping.locked_by[:2] == (native.core.load(mapping.address), os.getpid())
 
     def _release_lost(self, mapping: SegmentMapping) -> None:
         """Gives up the name along with the lock, and raises NotFound."""
-        word = mapping.address
-        native.core.unlock(word, word + _WAKEUP, *_keys[mapping], bool)
+        # The link has another key by now.
+        word, (key, pid, _) = mapping.address, mapping.locked_by
+        native.core.unlock(word, word + _WAKEUP, key, pid, bool)
         self._revalidate(mapping)
 
     def _after_exit(self, kept_mapped: SegmentMapping, released: bool) -> None:
@@ -159,10 +142,10 @@ class Lock(Primitive):
     def _take(self, mapping: SegmentMapping, owner: int, attempt: list[Any]) -> bool:
         """Takes it from `owner`. `attempt` becomes [owner], with a second item if that worked."""
         attempt[:] = [owner]
-        replaced = map(native.core.replace, (mapping.address,), (owner,), (self._presence.key,))
-        won = itertools.compress((mapping,), replaced)
-        # One call into C takes the lock and notes the thread, so no handler can come in between.
-        attempt.extend(map(setattr, won, ("locked_by",), (threading.get_ident(),)))
+        taker = self._presence.key, process.pid, threading.get_ident()
+        won = starmap(native.core.replace, [(mapping.address, owner, taker[0])])
+        # One call into C takes the lock and notes who did, so no handler can come in between.
+        attempt.extend(starmap(setattr, compress([(mapping, "locked_by", taker)], won)))
         return len(attempt) > 1
 
     def _contend(
@@ -173,42 +156,41 @@ class Lock(Primitive):
 
         def check() -> None:
             self._check()
-            if not self._presence.is_alive(owner):
-                raise _OwnerDied
+            if self._presence.is_alive(owner):
+                return
+            if recover:
+                self._take(mapping, owner, attempt)
+            # It may have released the lock before it ended, or another may have recovered it.
+            elif native.core.load(word) == owner:
+                raise PeerDied(
+                    f"{self._who(mapping, owner)} ended while it held {self}, and what that "
+                    "guards may be half written. Take it over with acquire(recover=True)."
+                )
 
-        def is_released(within: float) -> bool:
-            return waits.wait_while(word, owner, word + _WAKEUP, within, check)
+        def changes_hands(within: float) -> bool:
+            # A wait's last `check` comes after its last look, and may find that the owner has died.
+            in_time = waits.wait_while(word, owner, word + _WAKEUP, within, check)
+            return in_time or native.core.load(word) != owner
 
-        while not self._take(mapping, 0, attempt):
+        while not (attempt[1:] or self._take(mapping, 0, attempt)):
             if not (owner := native.core.load(word)):
                 continue
-            ours = owner == self._presence.key
-            try:
-                if ours and mapping.locked_by == threading.get_ident():
-                    if is_released(min(deadline.left, _HANDOVER_SECONDS)):
-                        continue
-                    if not deadline.expired and is_interrupting():
-                        if not must:
-                            return False
-                        raise InvalidRequest(
-                            f"{self} is held by the code that this signal handler or finalizer has "
-                            "interrupted, so a wait for it would never end. Have the handler set a "
-                            "flag, and take the lock once it has returned."
-                        )
-                if not is_released(deadline.left):
+            if mapping.locked_by == (owner, process.pid, threading.get_ident()):
+                if changes_hands(min(deadline.left, _HANDOVER_SECONDS)):
+                    continue
+                if not deadline.expired and is_interrupting():
                     if not must:
                         return False
-                    hint = " (this process: it is not reentrant)" if ours else ""
-                    raise Timeout(self._waited(seconds, self._who(mapping, owner) + hint))
-            except _OwnerDied:
-                if recover and self._take(mapping, owner, attempt):
-                    break
-                # Otherwise it released the lock before it ended, or another has recovered it.
-                if native.core.load(word) == owner:
-                    raise PeerDied(
-                        f"{self._who(mapping, owner)} ended while it held {self}, and what that "
-                        "guards may be half written. Take it over with acquire(recover=True)."
-                    ) from None
+                    raise InvalidRequest(
+                        f"{self} is held by the code that this signal handler or finalizer has "
+                        "interrupted, so a wait for it would never end. Have the handler set a "
+                        "flag, and take the lock once it has returned."
+                    )
+            if not changes_hands(deadline.left):
+                if not must:
+                    return False
+                hint = " (this process: it is not reentrant)" * (owner == self._presence.key)
+                raise Timeout(self._waited(seconds, self._who(mapping, owner) + hint))
         return True
 
     def _who(self, mapping: SegmentMapping, key: int) -> str:

@@ -3,7 +3,6 @@
 import os
 import sys
 
-from shmd_client.link.presence import Presence
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.pickling.handle import Handle
 from shmd_protos import locks
@@ -19,11 +18,8 @@ class Primitive(Handle):
         presence = mapping.link.presence
         # A call that is under way in another thread must keep the key that it began with.
         if not mapping.forgotten:
-            self._identify(mapping, presence)
+            self._presence, self._label = presence, _label_of(presence.key)
         super()._revalidate(mapping)
-
-    def _identify(self, mapping: SegmentMapping, presence: Presence) -> None:
-        self._presence, self._label = presence, _label_of(presence.key)
 
     def _check(self) -> SegmentMapping:
         """Called between the slices of a wait, to end it if the handle is closed or stale."""

@@ -4,21 +4,20 @@ Items are messages in a ring (queue.c). When a ring is full a putter chains a ne
 queue holds by a ticket until a getter that leaves it ends that ticket.
 """
 
+import array
 import contextlib
 import functools
 import pickle
 import queue
 import struct
-import weakref
 from typing import Any, NamedTuple
 
 from shmd_client import native, torch_glue
-from shmd_client.link.link import call_timeout
+from shmd_client.link.link import Link, call_timeout
 from shmd_client.memory import segments, waits
 from shmd_client.memory.arguments import parse_count
 from shmd_client.memory.mapping import SegmentMapping
-from shmd_client.process import clock, libc
-from shmd_client.process.interrupts import Guard
+from shmd_client.process import clock, greenlets, libc
 from shmd_client.sync import items
 from shmd_client.sync.primitive import Primitive
 from shmd_protos.errors import InvalidRequest, NotFound, Timeout
@@ -29,11 +28,12 @@ _HEADER = 4096
 _FIRST_RING = 64 << 10
 _MAX_RING = 4 * items.MAX_MESSAGE
 
-_TIMED_OUT, _OTHER_RING, _NO_ROOM, _REENTERED = range(1, 5)
+_TIMED_OUT, _OTHER_RING, _NO_ROOM = range(1, 4)
 
 _idle_encoders: list[items.Encoder] = []
-# For each queue, the greenlets that are inside a get. queue.c keeps track only of threads.
-_guards: "weakref.WeakKeyDictionary[SegmentMapping, Guard]" = weakref.WeakKeyDictionary()
+# Those that are halfway through an item: the queue's address, the process's key, and the thread or
+# greenlet. queue.c adds and removes them, so that no signal handler can come in between.
+_readers: set[tuple[int, int, int]] = set()
 
 
 class Empty(queue.Empty, Timeout):
@@ -55,6 +55,14 @@ class _Ring(NamedTuple):
     missing: int = 0
 
 
+class _Item(NamedTuple):
+    # The address, the size and the storage of each tensor, which queue.c fills.
+    parts: list[tuple[int, int, object]]
+    pickled: bytes
+    # Holds the segments that the pickle refers to, if there are any.
+    redeemed: items.Redeemed | None
+
+
 class Queue(Primitive):
     """As `queue.Queue`, for any number of processes and threads. `Client.queue` opens one.
 
@@ -68,13 +76,7 @@ class Queue(Primitive):
         super().__init__(mapping, timeout)
         self.maxsize = int(self.parameter("maxsize"))
         self._item = f"an item for {self}"
-        self._redeem = functools.partial(items.redeem, mapping.link)
-        self._interrupted = (
-            f"this signal handler or finalizer has interrupted a get from {self} halfway through "
-            "an item. Get the next once it has returned."
-        )
-        guard = _guards.setdefault(mapping, Guard(self._interrupted))
-        self._guarded_get = functools.partial(guard.run, native.core.queue_get)
+        self._prepare = functools.partial(_prepare, mapping.link)
         # Where this handle last found each end.
         self._tail = self._head = self._first = self._ring(mapping, None)
 
@@ -153,8 +155,8 @@ class Queue(Primitive):
         super().close()
         self._tail = self._head = self._first
 
-    @staticmethod
-    def _has_state(mapping: SegmentMapping) -> bool:
+    @classmethod
+    def _has_state(cls, mapping: SegmentMapping) -> bool:
         return bool(native.core.queue_length(mapping.address))
 
     def _send(self, home: SegmentMapping, parts: list[Any], seconds: float) -> None:
@@ -182,22 +184,27 @@ class Queue(Primitive):
 
     def _receive(self, home: SegmentMapping, seconds: float) -> Any:
         me, end, left, pause = self._presence, clock.now() + seconds, seconds, waits.pause()
-        get = self._guarded_get if pause else native.core.queue_get
+        reader = home.address, me.key, greenlets.current()
+        if _readers and reader in _readers:
+            raise InvalidRequest(
+                f"this signal handler or finalizer has interrupted a get from {self} halfway "
+                "through an item. Get the next once it has returned."
+            )
         while True:
             ring = self._head
-            result = get(
-                me.key, me.probe, ring.packed, left, self._check, pause, _new_storage, self._redeem
-            )
-            if isinstance(result, list):
-                redeemed = result.pop()  # kept until the item is unpickled
-                if redeemed is None or redeemed.is_whole():
-                    return pickle.loads(result.pop(0), buffers=result)
+            result = native.core.queue_get(
+                me.key, me.probe, ring.packed, left, self._check, pause,
+                self._prepare, _readers, reader,
+            )  # fmt: skip
+            if isinstance(result, bytes):
+                return pickle.loads(result)
+            if isinstance(result, _Item):
+                if result.redeemed is None or result.redeemed.is_whole():
+                    return pickle.loads(result.pickled, buffers=[part[2] for part in result.parts])
                 continue
             status, current, previous = result
             if status == _TIMED_OUT:
                 raise Empty(self._waited(seconds, "an item") if seconds else f"{self} is empty")
-            if status == _REENTERED:
-                raise InvalidRequest(self._interrupted)
             # End the old ring's ticket. Every getter tries, as the first to leave may have died.
             if ring.mapping:
                 _end_ticket(home, ring.mapping)
@@ -242,12 +249,19 @@ class Queue(Primitive):
         return _Ring(ring_id, capacity, packed, later)
 
 
-def _new_storage(nbytes: int) -> object:
-    """For a tensor in an item. In a process that has no torch it raises, and the item stays."""
+def _prepare(link: Link, pickled: bytes, sizes: bytes, resumed: bool) -> _Item:
+    """For an item with tensors or tickets, which stays in the queue if this raises."""
+    parts = [_new_part(size) for size in array.array("Q", sizes)]
+    has_tickets = not pickled.endswith(pickle.STOP)
+    return _Item(parts, pickled, items.redeem(link, pickled, resumed) if has_tickets else None)
+
+
+def _new_part(nbytes: int) -> tuple[int, int, object]:
     torch_glue.require()
     from torch import UntypedStorage
 
-    return UntypedStorage(nbytes)
+    storage = UntypedStorage(nbytes)
+    return storage.data_ptr(), nbytes, storage
 
 
 def _end_ticket(home: SegmentMapping, ring: SegmentMapping) -> None:

@@ -4,11 +4,10 @@ Parties do not announce themselves, so a process's role is judged by what it has
 """
 
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from shmd_client import native
 from shmd_client.memory.mapping import Memory
@@ -47,15 +46,20 @@ def end_of_slots(parties: int) -> int:
 class Roster:
     def __init__(self, mapping: Memory, parties: int, is_alive: Callable[[int], bool]) -> None:
         self._parties, self._is_alive = parties, is_alive
-        self._keys = mapping.whole()[_SLOTS:].view(np.uint64)[: slots_for(parties)]
+        words = mapping.whole()[_SLOTS : end_of_slots(parties)].view(np.uint64)
+        self._keys, self._labels = words.reshape(2, -1)
         self._address = mapping.address + _SLOTS
 
     def entries(self) -> list[Entry]:
-        return list(self._entries_where(self._keys != 0))
+        entries = []
+        for slot in np.flatnonzero(self._keys != 0).tolist():
+            role, key = divmod(native.core.load(self._address + 8 * slot), 1 << _KEY_BITS)
+            if key:
+                entries.append(Entry(slot, key, Role(role), int(self._labels[slot])))
+        return entries
 
     def find(self, key: int) -> Entry | None:
-        candidates = self._entries_where(self._keys & np.uint64((1 << _KEY_BITS) - 1) == key)
-        return next((entry for entry in candidates if entry.key == key), None)
+        return next((entry for entry in self.entries() if entry.key == key), None)
 
     def join(self, key: int, label: int, role: Role) -> bool:
         """Enters the process, or raises its role. False if there is no room."""
@@ -69,7 +73,7 @@ class Roster:
                 if not free:
                     return False
                 native.core.replace(self._address + 8 * free[0], 0, _word(key, role))
-            native.core.store(self._label_address(entry.slot), label)
+            self._labels[entry.slot] = label
             return True
 
     def promote(self, key: int, role: Role) -> Entry | None:
@@ -97,12 +101,6 @@ class Roster:
         needed = [entry for entry in dead if entry.role == Role.WAITED or not enough]
         return max(needed, key=lambda entry: entry.role, default=None)
 
-    def _entries_where(self, chosen: npt.NDArray[np.bool_]) -> Iterator[Entry]:
-        for slot in np.flatnonzero(chosen).tolist():
-            role, key = divmod(native.core.load(self._address + 8 * slot), 1 << _KEY_BITS)
-            if key:
-                yield Entry(slot, key, Role(role), native.core.load(self._label_address(slot)))
-
     def _living_and_dead(self) -> tuple[list[Entry], list[Entry]]:
         living: list[Entry] = []
         dead: list[Entry] = []
@@ -112,9 +110,6 @@ class Roster:
 
     def _replace(self, entry: Entry, word: int) -> None:
         native.core.replace(self._address + 8 * entry.slot, _word(entry.key, entry.role), word)
-
-    def _label_address(self, slot: int) -> int:
-        return self._address + 8 * (len(self._keys) + slot)
 
 
 def _word(key: int, role: Role) -> int:

@@ -237,19 +237,3 @@ def test_it_needs_no_torch(client):
         assert cache.stats().hits == 2 and "torch" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
-
-
-def test_get_many_builds_only_what_is_missing_and_stores_nothing_of_a_wrong_answer(client):
-    cache, asked = client.cache("c", "1MiB"), []
-
-    def build(keys):
-        asked.append(keys)
-        return [key * 2 for key in keys]
-
-    assert cache.get_many([1, "a"], build) == [2, "aa"]
-    assert cache.get_many(["a", 3, 1], build) == ["aa", 6, 2]
-    assert (cache.get_many([3], never), cache.get_many([], never)) == ([6], [])
-    assert asked == [[1, "a"], [3]]
-    with pytest.raises(ValueError, match="shorter"):
-        cache.get_many([4, 5], lambda keys: [10])
-    assert 4 not in cache

@@ -13,8 +13,7 @@ from tests.harness.programs import ROOT
 
 EXTRA = """
 #include "module.h"
-static int add_extra(PyObject *module) { return PyModule_AddIntConstant(module, "EXTRA", %s); }
-SHMD_PART(add_extra)
+SHMD_FUNCTION(extra, 0, 0) { return PyLong_FromLong(%s); }
 """
 
 
@@ -37,7 +36,7 @@ def python(checkout, *arguments, **env):
 
 
 def test_a_checkout_never_runs_a_stale_library(checkout):
-    use = ("-c", "from shmd_client import native; print(native.core.EXTRA)")
+    use = ("-c", "from shmd_client import native; print(native.core.extra())")
     for value in (1, 2):
         (checkout / "extra.c").write_text(EXTRA % value)
         stale = python(checkout, *use)

@@ -177,7 +177,7 @@ def test_a_getter_killed_in_its_turn_leaves_the_item_for_the_next(client, peer):
     def die_while_getting(me):
         queue = me.client.queue("q")
         # Called with the getters' lock held.
-        module._new_storage = lambda size: os.kill(os.getpid(), signal.SIGKILL)
+        module._new_part = lambda size: os.kill(os.getpid(), signal.SIGKILL)
         queue.get()
 
     queue, victim = client.queue("q"), peer()
