@@ -73,11 +73,11 @@ def many_tensors(daemon: Daemon) -> Iterator[Row]:
         writes = [functools.partial(through_file, folder) for folder in folders]
         ours, *theirs = medians(lambda: client.share(tensors), *writes, rounds=5)
         peer = "safetensors on a tmpfs, `save_file` and `load_file`"
-        yield faster(f"`share` {TENSORS:,} small tensors", ours, peer, min(theirs), None)
+        yield faster(f"`share` {TENSORS:,} small tensors", ours, peer, min(theirs), 1.5)
         reads = [functools.partial(safetensors.torch.load_file, f / "tensors") for f in folders]
         ours, *theirs = medians(load, *reads, rounds=5)
         work = f"Get {TENSORS:,} small tensors, already on the node"
-        yield faster(work, ours, "safetensors on a tmpfs, `load_file`", min(theirs), None)
+        yield faster(work, ours, "safetensors on a tmpfs, `load_file`", min(theirs), 2)
     client.remove("tensors")
 
 
