@@ -113,7 +113,7 @@ class Client:
             from shmd_client.memory.cuda import pinning
 
             pinning.check(readonly, spec.pool)
-        request = self._request(name, spec, timeout, create=True, keep=keep)
+        request = self._request(name, spec, timeout, keep)
         mapping = self._obtain(request, readonly, init, SegmentMapping.tensor)
         if pin:
             pinning.pin(mapping)
@@ -132,7 +132,7 @@ class Client:
     ) -> npt.NDArray[Any]:
         """As `acquire`, for a NumPy array. It needs no torch, and shares names with tensors."""
         spec = arguments.array_spec(shape, dtype)
-        request = self._request(name, spec, timeout, create=True, keep=keep)
+        request = self._request(name, spec, timeout, keep)
         return _array_of(self._obtain(request, readonly, init, _array_of))
 
     @releasing_on_failure
@@ -140,7 +140,7 @@ class Client:
         self, name: str, *, readonly: bool = False, timeout: float | None = None
     ) -> npt.NDArray[Any]:
         """As `attach`, for a NumPy array."""
-        request = self._request(name, pb.Spec(kind="tensor"), timeout)
+        request = self._request(name, pb.Spec(kind="tensor"), timeout, create=False)
         with contextlib.suppress(TorchMissing):
             mapping = segments.obtain(self._link, request, readonly=bool(readonly))
             if mapping.device == "cpu":
@@ -167,7 +167,7 @@ class Client:
             from shmd_client.memory.cuda import pinning
 
             pinning.check(readonly, through or "cpu")
-        request = self._request(name, pb.Spec(kind="tensor"), timeout)
+        request = self._request(name, pb.Spec(kind="tensor"), timeout, create=False)
         mapping = segments.obtain(self._link, request, readonly=bool(readonly))
         pool = mapping.segment.spec.pool
         if through and is_gpu_pool(through) != is_gpu_pool(pool):
@@ -220,10 +220,9 @@ class Client:
                 from shmd_client.memory.cuda import pinning
 
                 pinning.check(False, spec.pool)
-            request = self._request(name, spec, timeout, create=True, keep=keep)
+            request = self._request(name, spec, timeout, keep)
             request.variant = building.variant_of(version, spec.pool)
-            readonly, pin = bool(readonly), bool(pin)
-            return cast(T, objects.load(self._link, request, build, readonly, pin, obtain))
+            return cast(T, objects.load(self._link, request, build, bool(readonly), pin, obtain))
 
     def records(
         self,
@@ -241,7 +240,7 @@ class Client:
         """
         with _among(group, name) as obtain:
             spec = pb.Spec(kind=records.KIND, pool="cpu")
-            request = self._request(name, spec, timeout, create=True, keep=keep)
+            request = self._request(name, spec, timeout, keep)
             request.variant = building.variant_of(version, spec.pool)
             return records.records(self._link, request, build, obtain)
 
@@ -260,7 +259,7 @@ class Client:
         """
         variant = building.variant_of(version, "cpu")
         spec = Cache.spec_for(capacity, variant)
-        request = self._request(name, spec, None, create=True, keep=keep)
+        request = self._request(name, spec, None, keep)
         request.variant = variant
         return Cache.open(self._link, request, self._timeout)
 
@@ -341,31 +340,18 @@ class Client:
         return f"shmd.Client({self.address!r}, namespace={self._namespace!r})"
 
     def _obtain(
-        self,
-        request: pb.AcquireRequest,
-        readonly: bool,
-        init: Any,
-        wrap: Callable[[SegmentMapping], Any],
+        self, request: pb.AcquireRequest, readonly: bool, init: Any, wrap: Callable[..., Any]
     ) -> SegmentMapping:
         if init is not None and not callable(init):
             raise InvalidRequest(f"init is a function of the tensor, not {reprlib.repr(init)}")
         fill = None if init is None else lambda mapping: init(wrap(mapping))
         return segments.obtain(self._link, request, readonly=bool(readonly), init=fill)
 
-    def _open(
-        self, kind: type[handle.H], name: str, spec: pb.Spec, keep: float | str | None
-    ) -> handle.H:
-        request = self._request(name, spec, None, create=True, keep=keep)
-        return kind.open(self._link, request, self._timeout)
+    def _open(self, kind: type[handle.H], name: str, spec: pb.Spec, keep: Any) -> handle.H:
+        return kind.open(self._link, self._request(name, spec, None, keep), self._timeout)
 
     def _request(
-        self,
-        name: str,
-        spec: pb.Spec,
-        timeout: float | None,
-        *,
-        create: bool = False,
-        keep: float | str | None = None,
+        self, name: str, spec: pb.Spec, timeout: float | None, keep: Any = None, create: bool = True
     ) -> pb.AcquireRequest:
         given = None if timeout is None else arguments.parse_timeout(timeout)
         return pb.AcquireRequest(
@@ -384,10 +370,10 @@ def _array_of(mapping: SegmentMapping) -> npt.NDArray[Any]:
 
 
 @contextlib.contextmanager
-def _among(group: Any, name: str) -> Iterator[building.Obtain]:
+def _among(group: Any, name: str) -> Iterator[building.Obtain | None]:
     """With a process group, whatever raises in the block raises in all its ranks."""
     if group is None:
-        yield building.on_this_node
+        yield None
         return
     from shmd_client.spread.copies import Spread
 

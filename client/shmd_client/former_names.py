@@ -64,7 +64,7 @@ MODULES: dict[str, dict[str, Any]] = {
     "sharing.record_items": {
         "private_object": rebuild.laid_out,
         "private_storage": rebuild.storage,
-        "private_tensor": lambda data, *form: rebuild.tensor(data, (0, *form)),
+        "private_tensor": lambda data, *form: rebuild.view(rebuild.storage(data), 0, (0, *form)),
     },
     "sharing.records": {"Records": Records},
     "sharing.unpickler": {

@@ -13,7 +13,7 @@ import torch
 
 from shmd_client.link.link import Link
 from shmd_client.loader import packing
-from shmd_client.loader.packing import LoaderPacker, Loky, Placement
+from shmd_client.loader.packing import LoaderPacker, Loky
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping, containing
 from shmd_client.memory.sizes import HUGE_PAGE, round_up
@@ -77,7 +77,7 @@ class Arena:
         mapping, offset = self.take(nbytes)
         return mapping.storage(offset, nbytes)
 
-    def place(self, regions: list[Region], placement: Placement) -> None:
+    def place(self, regions: list[Region]) -> None:
         """Copies in those that collation has not put here already, and ends the batch."""
         sizes = {region: round_up(len(region), CPU_ALIGNMENT) for region in regions}
         try:
@@ -85,16 +85,15 @@ class Arena:
             for region in sorted(regions, key=lambda region: region.start):
                 mapping = containing(region.start)
                 if mapping and mapping.segment.id in self._fresh and region.start >= free_from:
-                    offset, free_from = region.start - mapping.address, region.stop
-                    placement.setdefault(mapping, []).append((offset, region))
+                    region.put(region.start - mapping.address, mapping)
+                    free_from = region.stop
                 else:
                     loose.append(region)
             more = sum(sizes[region] for region in loose)
             for region in loose:
                 more -= sizes[region]
                 mapping, offset = self.take(sizes[region], more)
-                placing.copy_in(mapping, [(offset, region)])
-                placement.setdefault(mapping, []).append((offset, region))
+                placing.copy_in(mapping, [region.put(offset, mapping)])
         finally:
             self.end_batch(sum(sizes.values()))
 
@@ -135,7 +134,6 @@ def pack(key: Any, value: Any, carrier: SegmentMapping, loky: Loky, arena: Arena
     """With no arena, all that is not shared already goes inline."""
     packer = _BatchPacker(carrier, loky)
     inline: list[Any] = []
-    placement: Placement = {None: []}
     end, large = _HEADER.size, []
     try:
         # Smallest first, so that keeping a batch's labels does not keep its images.
@@ -145,11 +143,10 @@ def pack(key: Any, value: Any, carrier: SegmentMapping, loky: Loky, arena: Arena
                 continue
             first = region.spans[0].start
             inline += bytes(first - region.start), spans.memory_at(first, region.stop - first)
-            placement[None].append((end, region))
-            end += len(region)
+            end += len(region.put(end))
         if arena:
-            arena.place(large, placement)
-        pickles = pickle.dumps(key), pickle.dumps(packer.describe(placement))
+            arena.place(large)
+        pickles = pickle.dumps(key), pickle.dumps(packer.describe())
     except Exception:
         packer.shipment.abandon()
         if arena:
@@ -186,10 +183,11 @@ def _without_wide_gaps(packed: spans.Packed) -> list[Region]:
     for span in (span for region in sparse for span in region.spans):
         over = storage_over(span.host_bytes(), 0, len(span))
         copy = spans.of_storage(view(over, 0, *span.form[1:]).contiguous().untyped_storage())
-        span.start, span.stop, span.owner = copy.start, copy.stop, copy.owner
+        span.move_to(copy)
         span.kind = spans.CONTIGUOUS
     return packed.regions() if sparse else regions
 
 
 def _used(span: Span) -> int:
-    return math.prod(span.form[2]) * span.itemsize if span.form else len(span)
+    is_tensor = span.form and not isinstance(span.owner, np.ndarray)
+    return math.prod(span.form[2]) * span.itemsize if is_tensor else span.stop - span.start

@@ -5,7 +5,6 @@ semaphores, which are files in /dev/shm.
 """
 
 import multiprocessing
-from collections.abc import Callable, Iterable
 from multiprocessing.context import BaseContext
 from typing import Any
 
@@ -76,12 +75,7 @@ class LoaderContext(BaseContext, dict[str, str | None]):
         return workers.Event()
 
     def Process(
-        self,
-        group: None = None,
-        target: Callable[..., None] | None = None,
-        name: str | None = None,
-        args: Iterable[Any] = (),
-        **options: Any,
+        self, group: None = None, target: Any = None, name: Any = None, args: Any = (), **rest: Any
     ) -> workers.Worker:
         base = (self.given or multiprocessing.get_context(self["start_method"])).get_context()
-        return workers.add(base, target, list(args), name=name, **options)
+        return workers.add(base, target, list(args), name=name, **rest)

@@ -1,85 +1,43 @@
 """Gives the dataset to workers that are not forked, with one copy of its tensors among them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.context import get_spawning_popen
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-import torch
-
-from shmd_client.loader import packing
-from shmd_client.loader.packing import Description, LoaderPacker, Loky, Placement
-from shmd_client.memory import segments
+from shmd_client.loader.packing import LoaderPacker, Loky, assemble
 from shmd_client.memory.mapping import SegmentMapping
-from shmd_client.pickling import shipment
+from shmd_client.pickling import placing, shipment, spans
 from shmd_client.pickling.by_value import Call
-from shmd_client.pickling.placing import Arrangement
-from shmd_client.pickling.references import REGISTERED, is_in_dev_shm
-from shmd_client.pickling.spans import Region
-from shmd_protos.v1 import shmd_pb2 as pb
-
-T = TypeVar("T")
-
-
-class DatasetTransfer:
-    """torch would move every tensor to /dev/shm. Workers map this copy-on-write, as after fork."""
-
-    def __init__(self, carrier: SegmentMapping, loky: Loky = None) -> None:
-        self._carrier, self._loky = carrier, loky
-        # By the id of the original storage, which its region keeps so that no other takes that id.
-        self._copies: dict[int, tuple[SegmentMapping, int, Region]] = {}
-
-    def wrap(self, value: T) -> "Wrapped[T]":
-        return Wrapped(value, self._carrier, self)
-
-    def reduce(self, value: object) -> tuple[Any, ...]:
-        packer = _DatasetPacker(self._carrier, self._loky)
-        # The carrier goes along, and its own ticket is tied to it like the rest.
-        carrier = Call(shipment.receive, (packer.shipment.lend(self._carrier),))
-        popen = get_spawning_popen()
-        if popen and not self._loky and not type(popen).__module__.startswith("multiprocessing."):
-            return Wrapped, (value, carrier)  # for a context that may have a pickler of its own
-        regions = packer.pack(value).regions()
-        self._copy([region for region in regions if _key(region) not in self._copies])
-        placement: Placement = {None: []}
-        for region in regions:
-            mapping, offset, _ = self._copies[_key(region)]
-            placement.setdefault(mapping, []).append((offset, region))
-        return _unpack, (packer.describe(placement), carrier)
-
-    def _copy(self, regions: list[Region]) -> None:
-        if not regions:
-            return
-        link, arrangement = self._carrier.link, Arrangement(regions)
-        spec = pb.Spec(kind="dataset", pool="cpu", nbytes=arrangement.size)
-        arrangement.write(writable := segments.allocate(link, spec))
-        readonly = segments.redeem(link, writable.segment.id, "", readonly=True)
-        for offset, region in arrangement.placed:
-            self._copies[_key(region)] = readonly, offset, region
 
 
 @dataclass
-class Wrapped(Generic[T]):
-    """A forked worker inherits the value. Only for any other is it pickled, and so copied."""
+class Wrapped:
+    """A forked worker inherits the value. Only for any other is it pickled, and so copied.
 
-    value: T
+    torch would move every tensor to /dev/shm. Here workers map one copy of them copy-on-write, as
+    after fork.
+    """
+
+    value: Any
+    # It goes along, and its own ticket is tied to it like the rest.
     carrier: SegmentMapping
-    transfer: DatasetTransfer | None = None
+    loky: Loky = None
+    # What has been copied for the loader's other workers, by the id of the original storage. The
+    # span keeps that storage, so no other takes its id.
+    copies: dict[int, spans.Span] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        assert self.transfer
-        return self.transfer.reduce(self.value)
-
-
-class _DatasetPacker(LoaderPacker):
-    def storage(self, storage: torch.UntypedStorage) -> Any:
-        """What torch shares already goes as with torch's loader."""
-        theirs = is_in_dev_shm(storage)
-        return REGISTERED[torch.UntypedStorage](storage) if theirs else super().storage(storage)
-
-
-def _key(region: Region) -> int:
-    return id(region.spans[0].owner)
-
-
-def _unpack(description: Description, carrier: SegmentMapping) -> Wrapped[Any]:
-    return Wrapped(packing.assemble(description, bytearray()), carrier)
+        packer, popen = LoaderPacker(self.carrier, self.loky), get_spawning_popen()
+        if popen and not self.loky and not type(popen).__module__.startswith("multiprocessing."):
+            # This context may have a pickler of its own.
+            ticket = packer.shipment.lend(self.carrier)
+            return Wrapped, (self.value, Call(shipment.receive, (ticket,)))
+        packer.keeps_dev_shm = True
+        found = packer.pack(Call(Wrapped, (self.value, self.carrier, self.loky))).spans
+        new = [span for span in found if id(span.owner) not in self.copies]
+        if regions := spans.regions_of(new, packer.family):
+            mapping = placing.to_new_segment(self.carrier.link, "dataset", regions, readonly=True)
+            for span in filter(None, new):
+                span.mapping, self.copies[id(span.owner)] = mapping, span
+        found[:] = (self.copies.get(id(span.owner), span) for span in found)
+        return assemble, (packer.describe(), bytearray())

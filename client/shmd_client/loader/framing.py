@@ -1,6 +1,7 @@
 """Messages on a stream socket. Neither sending nor reading ever waits for the other side."""
 
 import contextlib
+import os
 import socket
 import struct
 import threading
@@ -24,7 +25,7 @@ class FramedSocket:
     """Sending to a peer that has gone does nothing. It is `read` that reports the loss."""
 
     def __init__(self, end: socket.socket) -> None:
-        self._socket = end
+        self._socket, self._pid = end, os.getpid()
         end.setblocking(True)
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
         self.received: deque[bytearray] = deque()
@@ -76,14 +77,14 @@ class FramedSocket:
                 self._filled = 0
         return True
 
-    def hang_up(self) -> None:
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-        # Or the thread could write to whichever file gets the descriptor's number next.
-        if self._writer and self._writer is not threading.current_thread():
-            self._writer.join(1)
-
     def close(self) -> None:
+        # In a forked child, hanging up would cut its parent's connection.
+        if self._pid == os.getpid():
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+            # Or the thread could write to whichever file gets the descriptor's number next.
+            if self._writer and self._writer is not threading.current_thread():
+                self._writer.join(1)
         self._socket.close()
 
     def _write(self) -> None:

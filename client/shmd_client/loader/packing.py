@@ -10,20 +10,19 @@ from typing import Any
 import torch
 
 from shmd_client.memory.mapping import PrivateMemory, SegmentMapping
-from shmd_client.pickling import placing, shipment
+from shmd_client.pickling import shipment
 from shmd_client.pickling.by_value import CodeByValue
 from shmd_client.pickling.pack import Packer
 from shmd_client.pickling.references import REGISTERED, Sender
 from shmd_client.pickling.shipment import Shipment, Ticket
 from shmd_client.pickling.slots import Copies, Views
-from shmd_client.pickling.spans import Region
+from shmd_client.pickling.spans import Row
+from shmd_client.pickling.tensors import involves_a_segment
 
 # loky's `get_loky_pickler`, or None for multiprocessing's way of pickling.
 Loky = Callable[[], Any] | None
-# For each segment, the regions in it with their offsets. None stands for the message itself.
-Placement = dict[SegmentMapping | None, list[tuple[int, Region]]]
-# The pickle, a ticket for each segment, and for each span its segment's number and its row.
-Description = tuple[bytes, list[Ticket | None], list[tuple[int, placing.Row]]]
+# The pickle, and for each span a ticket for its segment, or None for the message, and its row.
+Description = tuple[bytes, list[tuple[Ticket | None, Row]]]
 
 
 def loky_of(context: BaseContext) -> Loky:
@@ -51,33 +50,27 @@ class LoaderPacker(Sender):
         return self._lokys.get(kind) or super().registered(kind)
 
     def tensor(self, tensor: torch.Tensor) -> Any:
-        from shmd_client.pickling.tensors import involves_a_segment
-
         # torch has CUDA's own sharing.
         if tensor.is_cuda and not involves_a_segment(tensor, self.is_shared):
             return REGISTERED[torch.Tensor](tensor)
         return super().tensor(tensor)
 
-    def storage(self, storage: torch.UntypedStorage) -> Any:
-        ordinary = storage.device.type == "cpu" and not self.mapping_at(storage.data_ptr())
-        return Packer.storage(self, storage) if ordinary else super().storage(storage)
+    def ordinary_storage(self, storage: torch.UntypedStorage) -> Any:
+        on_cpu = storage.device.type == "cpu"
+        return Packer.storage(self, storage) if on_cpu else super().ordinary_storage(storage)
 
-    def describe(self, placement: Placement) -> Description:
-        """For what this has packed, once its regions have been put in those places."""
-        tickets = [self.shipment.lend(mapping) if mapping else None for mapping in placement]
-        places = {
-            span: (number, row)
-            for number, placed in enumerate(placement.values())
-            for span, row in placing.rows_of(placed).items()
-        }
-        table = [places.get(span) or (0, placing.empty_row(span)) for span in self.packed.spans]
-        return self.packed.structure(), tickets, table
+    def describe(self) -> Description:
+        """For what this has packed, once its regions have been put in their places."""
+        found = self.packed.spans
+        tickets = {m: self.shipment.lend(m) for m in {span.mapping for span in found} if m}
+        return self.packed.structure(), [(tickets.get(span.mapping), span.row) for span in found]
 
 
 def assemble(description: Description, message: bytearray) -> Any:
-    structure, tickets, table = description
-    if not table:
-        return pickle.loads(structure)
+    structure, table = description
     # What is in the message is copied, so that it is aligned and does not keep the rest.
-    sources = [Views(shipment.receive(t)) if t else Copies(PrivateMemory(message)) for t in tickets]
-    return pickle.loads(structure, buffers=[sources[number].slot(row) for number, row in table])
+    sources = {
+        ticket: Views(shipment.receive(ticket)) if ticket else Copies(PrivateMemory(message))
+        for ticket in dict(table)
+    }
+    return pickle.loads(structure, buffers=[sources[ticket].slot(row) for ticket, row in table])

@@ -19,7 +19,6 @@ from shmd_client.loader import batches
 from shmd_client.loader.batches import Arena
 from shmd_client.loader.dataset_transfer import Wrapped
 from shmd_client.loader.framing import FramedSocket, Unbuffered
-from shmd_client.loader.packing import Loky
 from shmd_client.torch_glue import patches
 from shmd_client.torch_glue import private as torch_private
 from shmd_client.torch_glue.tensors import tensor_over
@@ -30,35 +29,28 @@ _ORPHAN_SECONDS = 2.0
 _STREAM_FROM = 4 << 20
 
 
-def main(
-    end: socket.socket,
-    done: socket.socket,
-    loky: Loky,
-    call: Wrapped[tuple[Callable[..., None], list[Any]]],
-) -> None:
-    """In the arguments of torch's loop, `...` stands for each of its queues and for its event."""
+def main(end: socket.socket, done: socket.socket, call: Wrapped) -> None:
+    """`call` is torch's loop and its arguments, with `...` for each queue and for the event."""
     end.set_inheritable(False)
     process.close_in_children(end)
     threading.Thread(target=_watch, args=(done,), name="shmd-watch", daemon=True).start()
-    carrier, (loop, args) = call.carrier, call.value
-    arena = Arena(carrier.link)
+    loop, args = call.value
+    arena = Arena(call.carrier.link)
     _collate_into(arena)
-    pack = functools.partial(batches.pack, carrier=carrier, loky=loky, arena=arena)
-    ends = _Ends(FramedSocket(end), done, pack)
+    pack = functools.partial(batches.pack, carrier=call.carrier, loky=call.loky, arena=arena)
+    ends = _Ends(end, done, pack)
     loop(*(ends if value is ... else value for value in args))
 
 
 class _Ends(Unbuffered):
     """Both of the worker's queues, and the event that tells it to stop."""
 
-    def __init__(
-        self, framed: FramedSocket, done: socket.socket, pack: Callable[[Any, Any], bytes]
-    ) -> None:
-        self._socket, self._pack = framed, pack
+    def __init__(self, end: socket.socket, done: socket.socket, pack: Callable[..., bytes]) -> None:
+        self._socket, self._pack = FramedSocket(end), pack
         self._done, self._either = select.poll(), select.poll()
         self._done.register(done, select.POLLIN)
         self._either.register(done, select.POLLIN)
-        self._either.register(framed, select.POLLIN)
+        self._either.register(end, select.POLLIN)
 
     def is_set(self) -> bool:
         return bool(self._done.poll(0))

@@ -16,7 +16,7 @@ from typing import Any
 from shmd_client.link.discovery import find_daemon
 from shmd_client.link.link import link_to
 from shmd_client.loader import batches, packing, worker_main
-from shmd_client.loader.dataset_transfer import DatasetTransfer
+from shmd_client.loader.dataset_transfer import Wrapped
 from shmd_client.loader.framing import FramedSocket, Unbuffered
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
@@ -40,9 +40,8 @@ _open: "weakref.WeakSet[Workers]" = weakref.WeakSet()
 class Event:
     """Tells an iterator's workers to stop."""
 
-    def __init__(self) -> None:
-        self.workers: Workers | None = None
-        self._set = False
+    workers: "Workers | None" = None
+    _set = False
 
     def set(self) -> None:
         self._set = True
@@ -56,9 +55,8 @@ class Event:
 class Queue(Unbuffered):
     """The results of all of an iterator's workers, or the tasks of the one numbered `worker`."""
 
-    def __init__(self) -> None:
-        self.workers: Workers | None = None
-        self.worker: int | None = None
+    workers: "Workers | None" = None
+    worker: int | None = None
 
     def put(self, item: Any) -> None:
         if not self.workers:
@@ -105,7 +103,7 @@ class Workers:
         spec = pb.Spec(kind="loader", pool="cpu", nbytes=0)
         self._carrier: SegmentMapping | None = segments.allocate(link_to(*find_daemon(None)), spec)
         self._loky = packing.loky_of(context)
-        self._transfer: DatasetTransfer | None = DatasetTransfer(self._carrier, self._loky)
+        self._dataset_copies: dict[int, Any] = {}
         # Set once the workers have been told to stop: the time by which they should have.
         self.exit_by: Deadline | None = None
         self._processes: list[BaseProcess] = []
@@ -119,7 +117,7 @@ class Workers:
         self._alarm, self._far_alarm = socket.socketpair()
         self._poll.register(self._alarm.fileno())
         ends = self._done, self._far_done, self._alarm, self._far_alarm
-        self._close_sockets = weakref.finalize(self, _close, self._pid, self._sockets, ends)
+        self._close_sockets = weakref.finalize(self, _close, self._sockets, ends)
         self._close_sockets.atexit = False
         _open.add(self)
 
@@ -129,20 +127,18 @@ class Workers:
         return self._pid != os.getpid()
 
     def add(self, args: list[Any], options: dict[str, Any]) -> tuple[int, "Worker"]:
-        assert self._transfer
+        assert self._carrier
         near_end, far_end = socket.socketpair()
         # A duplicate, since a forked worker closes all of this object's sockets.
         ends = far_end, self._far_done.dup()
-        call = self._transfer.wrap((self._loop, args))
-        process = self._context.Process(
-            target=worker_main.main, args=(*ends, self._loky, call), **options
-        )
+        call = Wrapped((self._loop, args), self._carrier, self._loky, self._dataset_copies)
+        process = self._context.Process(target=worker_main.main, args=(*ends, call), **options)
         process.daemon = True
         number = self._numbers[near_end.fileno()] = len(self._processes)
         self._processes.append(process)
         self._sockets.append(FramedSocket(near_end))
         self._poll.register(near_end.fileno())
-        return number, Worker(self, process, ends)
+        return number, Worker(self, process, *ends)
 
     def send(self, worker: int, task: Any) -> None:
         if task is None:
@@ -172,15 +168,14 @@ class Workers:
                 if not self._sockets[worker].read():
                     self._poll.unregister(descriptor)
                     if worker not in self._retired and self.exit_by is None:
-                        # torch looks for dead workers when `get` raises, and must find this one.
-                        self._processes[worker].join(_EXIT_SECONDS)
-                        raise RuntimeError(_describe_exit(self._processes[worker]))
+                        raise _death_of(self._processes[worker])
             if not left and not any(framed.received for framed in self._sockets):
                 raise queue.Empty
 
     def _result(self, worker: int, message: bytearray) -> tuple[Any, Any]:
         key, value = batches.unpack(message)
-        if isinstance(value, ExceptionWrapper) and _is_torchdatas(self._loop):
+        is_torchdatas = str(getattr(self._loop, "__module__", "")).startswith("torchdata.")
+        if isinstance(value, ExceptionWrapper) and is_torchdatas:
             # The batch could not travel. torchdata expects an error in the shape of its results,
             # and has no place for one in a worker's report that it is ready.
             if not isinstance(key, int):
@@ -203,16 +198,14 @@ class Workers:
     def close(self) -> None:
         _open.discard(self)
         self._close_sockets()
-        self._carrier = self._transfer = None
+        self._carrier, self._dataset_copies = None, {}
         self._processes.clear()
 
 
 class Worker:
     """A process, as far as it is its parent's: in a forked child, it seems to have ended."""
 
-    def __init__(
-        self, workers: Workers, process: BaseProcess, ends: tuple[socket.socket, ...]
-    ) -> None:
+    def __init__(self, workers: Workers, process: BaseProcess, *ends: socket.socket) -> None:
         self._workers, self._process, self._ends = workers, process, ends
 
     def start(self) -> None:
@@ -239,24 +232,17 @@ class Worker:
         return getattr(self._process, name)
 
 
-def _is_torchdatas(loop: Callable[..., None]) -> bool:
-    return str(getattr(loop, "__module__", "")).startswith("torchdata.")
-
-
-def _describe_exit(process: BaseProcess) -> str:
+def _death_of(process: BaseProcess) -> RuntimeError:
+    # torch looks for dead workers when `get` raises, and must find this one.
+    process.join(_EXIT_SECONDS)
     code = process.exitcode
     how = f"with exit code {code}" if code is None or code >= 0 else f"on signal {-code}"
-    return f"DataLoader worker (pid {process.pid}) exited unexpectedly {how}"
+    return RuntimeError(f"DataLoader worker (pid {process.pid}) exited unexpectedly {how}")
 
 
-def _close(pid: int, framed: list[FramedSocket], others: tuple[socket.socket, ...]) -> None:
-    for end in framed:
-        # In a forked child, hanging up would cut its parent's connection.
-        if pid == os.getpid():
-            end.hang_up()
+def _close(framed: list[Any], others: tuple[Any, ...]) -> None:
+    for end in (*framed, *others):
         end.close()
-    for other in others:
-        other.close()
 
 
 def _stop_all() -> None:

@@ -1,7 +1,5 @@
 """Runs a `build` in one process of the node, for all that ask."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import json
@@ -9,13 +7,13 @@ import reprlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from shmd_client import torch_glue
 from shmd_client.link import marks
 from shmd_client.link.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
-from shmd_client.memory.receiving import Prepare
 from shmd_client.memory.reservations import reserve
 from shmd_client.objects import staleness
 from shmd_client.objects.progress import Progress
@@ -25,7 +23,7 @@ from shmd_protos.errors import InvalidRequest, OutOfMemory, out_of_memory
 from shmd_protos.names import check_text
 from shmd_protos.v1 import shmd_pb2 as pb
 
-# Gets a name's segment, and calls the function if this process is the one to build it.
+# A process group's way to get a name's segment. It calls the function in the one that builds.
 Obtain = Callable[
     [Link, pb.AcquireRequest, bool, Callable[[], SegmentMapping], Progress], SegmentMapping
 ]
@@ -42,21 +40,9 @@ _BYTES_PER_BLOCK = 80
 def variant_of(version: object, pool: str) -> str:
     if isinstance(version, int) and not isinstance(version, bool):
         version = str(version)
-    text = ""
-    if not (isinstance(version, str) and version == ""):
-        text = check_text(version, "a version", _MAX_VERSION_BYTES)
+    none = isinstance(version, str) and not version
+    text = "" if none else check_text(version, "a version", _MAX_VERSION_BYTES)
     return text if pool == "cpu" else f"{text}@{pool}"
-
-
-def on_this_node(
-    link: Link,
-    request: pb.AcquireRequest,
-    readonly: bool,
-    build: Callable[[], SegmentMapping],
-    progress: Progress,
-) -> SegmentMapping:
-    """The `Obtain` of a call with no process group."""
-    return segments.obtain(link, request, readonly=readonly, build=build)
 
 
 def once(
@@ -65,7 +51,7 @@ def once(
     build: Callable[[], object],
     fill: Callable[[Progress], SegmentMapping],
     readonly: bool,
-    obtain: Obtain,
+    obtain: Obtain | None,
 ) -> SegmentMapping:
     """`fill` runs only in the process that gets the claim, and is what calls `build`."""
     if not callable(build) or is_array_kind(type(build)):
@@ -82,28 +68,20 @@ def once(
             progress.show(lambda: "building")
             return fill(progress)
 
-        mapping = obtain(link, request, readonly, run, progress)
+        if obtain:
+            mapping = obtain(link, request, readonly, run, progress)
+        else:
+            mapping = segments.obtain(link, request, readonly=readonly, build=run)
     staleness.warn_if_stale(mapping.segment, request.spec.note, _USERS_FRAME)
     return mapping
 
 
-def allocate(
-    link: Link,
-    like: pb.Spec,
-    nbytes: int,
-    what: str,
-    *,
-    recycle: bool = False,
-    prepare: Prepare | None = None,
-    parent: int = 0,
-    generation: int = 0,
-) -> SegmentMapping:
+def allocate(link: Link, like: pb.Spec, nbytes: int, what: str, **options: Any) -> SegmentMapping:
+    """As `segments.allocate`, but a lack of room is reported as that of `what`."""
     spec = pb.Spec(nbytes=nbytes)
     spec.MergeFrom(like)
     try:
-        return segments.allocate(
-            link, spec, recycle=recycle, prepare=prepare, parent=parent, generation=generation
-        )
+        return segments.allocate(link, spec, **options)
     except OutOfMemory as error:
         if error.needed is None:
             raise
@@ -126,8 +104,7 @@ def free_garbage_if_there_is_room(link: Link) -> None:
     """A full collection writes to every object, so a forked process copies its parent's heap."""
     flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
     if not flags & _FORKED_WITHOUT_EXEC:
-        free_garbage()
-        return
+        return free_garbage()
     free_garbage(generation=1)
     heap = _BYTES_PER_BLOCK * sys.getallocatedblocks()
     with contextlib.suppress(OutOfMemory), reserve(link, heap, heap, "A collection"):

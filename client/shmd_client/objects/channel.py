@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from shmd_client.link.link import within_timeout
+from shmd_client.link.link import Link, within_timeout
 from shmd_client.memory import segments
 from shmd_client.memory.arguments import parse_count
 from shmd_client.memory.sizes import size_class
@@ -52,25 +52,16 @@ class Channel(Handle):
         Raises InvalidRequest if `obj` cannot be pickled, and OutOfMemory if it does not fit.
         """
         generation = 0 if version is None else parse_count(version, "a version", 1, _MAX_VERSION)
-        parent, what = self.mapping, f'A new version of "{self.name}"'
-        arrangement = layout.arrange(pack(obj, what))
-        like, nbytes = pb.Spec(kind="version", pool="cpu"), size_class(arrangement.size, 64)
-        # Recycled pages are dirty, but no array reaches beyond what is written here.
-        with self._explained():
+        what, like = f'A new version of "{self.name}"', pb.Spec(kind="version", pool="cpu")
+        with self._parent() as (link, parent):
+            arrangement = layout.arrange(pack(obj, what))
+            nbytes = size_class(arrangement.size, 64)
+            # Recycled pages are dirty, but no array reaches beyond what is written here.
             mapping = building.allocate(
-                parent.link,
-                like,
-                nbytes,
-                what,
-                recycle=True,
-                parent=parent.segment.id,
-                generation=generation,
+                link, like, nbytes, what, recycle=True, parent=parent, generation=generation
             )
-        arrangement.write(mapping)
-        with self._explained():
-            return parent.link.publish_generation(
-                mapping.segment.id, parent.segment.id, generation, self.history
-            )
+            arrangement.write(mapping)
+            return link.publish_generation(mapping.segment.id, parent, generation, self.history)
 
     def latest(self, after: int = 0, timeout: float | None = None) -> tuple[int, Any]:
         """The newest version's number and its object, once there is one above `after`.
@@ -96,20 +87,18 @@ class Channel(Handle):
     @within_timeout
     def versions(self) -> list[int]:
         """Those that `get` can return, oldest first."""
-        parent = self.mapping
-        entries = list(parent.link.entries(self.name))
-        with self._explained():
-            if not any(e.segment.id == parent.segment.id and not e.removed for e in entries):
+        with self._parent() as (link, parent):
+            entries = list(link.entries(self.name))
+            if not any(e.segment.id == parent and not e.removed for e in entries):
                 raise NotFound(f'"{self.name}" was removed after this process opened it.')
-        return sorted(e.segment.generation for e in entries if e.parent == parent.segment.id)
+        return sorted(e.segment.generation for e in entries if e.parent == parent)
 
     @within_timeout
     def rewind(self, version: int) -> None:
         """Drop the versions above this one, so that their numbers can be published again."""
-        parent = self.mapping
         above = parse_count(version, "a version", 0, _MAX_VERSION)
-        with self._explained():
-            parent.link.remove(self.name, only_segment=parent.segment.id, above=above)
+        with self._parent() as (link, parent):
+            link.remove(self.name, only_segment=parent, above=above)
 
     def __enter__(self) -> "Channel":
         return self
@@ -122,18 +111,19 @@ class Channel(Handle):
 
     @releasing_on_failure
     def _read(self, request: pb.AcquireRequest) -> tuple[int, Any]:
-        parent = self.mapping
-        request.name, request.parent = self.name, parent.segment.id
-        with self._explained():
-            mapping = segments.obtain(parent.link, request, readonly=True)
+        with self._parent() as (link, parent):
+            request.name, request.parent = self.name, parent
+            mapping = segments.obtain(link, request, readonly=True)
         version = mapping.segment.generation
         return version, layout.read(mapping, f'Version {version} of "{self.name}"')[0]
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        """A daemon that has been replaced would say that the channel was removed."""
+    def _parent(self) -> Iterator[tuple[Link, int]]:
+        """The link, and the channel's own segment, which this holds meanwhile."""
+        mapping = self.mapping
         try:
-            yield
+            yield mapping.link, mapping.segment.id
         except NotFound:
+            # A daemon that has been replaced would say that the channel was removed.
             self._revalidate(self.mapping)
             raise

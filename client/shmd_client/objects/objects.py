@@ -1,33 +1,32 @@
 """`share` and `load`."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import gc
 import sys
 import types
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from shmd_client.link.link import Link
-from shmd_client.memory import arguments, segments
-from shmd_client.memory.mapping import PrivateMemory, SegmentMapping
+from shmd_client.memory import segments
+from shmd_client.memory.mapping import Memory, PrivateMemory, SegmentMapping
 from shmd_client.objects import building, private
 from shmd_client.objects.progress import Progress
 from shmd_client.pickling import handle, layout, placing
 from shmd_client.pickling.by_value import is_importable
 from shmd_client.pickling.pack import SLOT, Packer, is_array_kind, pack
 from shmd_client.pickling.slots import Views
-from shmd_client.pickling.spans import Region, Span
+from shmd_client.pickling.spans import Span, regions_of
 from shmd_client.process.tracebacks import clear_frames, releasing_on_failure
 from shmd_protos.v1 import shmd_pb2 as pb
 
 KIND = "object"
 
 _WORTH_COLLECTING = 16 << 20
+# Of a span that stands for an object. Its slot is that object itself.
+_NO_DEVICE = ""
 
 
 class _WithinProcess(Packer):
@@ -37,7 +36,7 @@ class _WithinProcess(Packer):
         # A hook goes on appending to the caller's list. Only one that holds weights is copied.
         hook = isinstance(obj, types.FunctionType) and not is_importable(obj)
         if issubclass(type(obj), handle.Handle) or (hook and not _holds_arrays(obj)):
-            self.packed.spans.append(Span("", 0, 0, 1, obj))  # whose slot will be the object itself
+            self.packed.spans.append(Span(_NO_DEVICE, 0, 0, 1, obj))
             return copy.copy, (SLOT,)
         return super().other(obj)
 
@@ -52,27 +51,17 @@ def share(link: Link, obj: object, readonly: bool) -> Any:
     """One segment for each device that the arrays are on. The pickle stays in this process."""
     what = "The object"
     packed = pack(obj, what, _WithinProcess)
-    by_device: dict[str, list[Region]] = {}
-    for region in packed.regions():
-        by_device.setdefault(region.spans[0].device, []).append(region)
     slots: dict[Span, object] = {}
     protected = False
-    for device, regions in by_device.items():
-        arrangement = placing.Arrangement(regions, on_cpu=device == "cpu")
-        spec = pb.Spec(kind=KIND, pool=arguments.pool_of(device), nbytes=arrangement.size)
-        arrangement.write(mapping := segments.allocate(link, spec))
-        if readonly:
-            mapping = segments.redeem(link, mapping.segment.id, "", readonly=True)
-        views, protected = Views(mapping), protected or mapping.protected
-        slots |= {s: views.slot(row) for s, row in placing.rows_of(arrangement.placed).items()}
-    in_order = [slots[span] if span else _slot_of_empty(span) for span in packed.spans]
+    for device in {span.device for span in packed.spans} - {_NO_DEVICE}:
+        there = [span for span in packed.spans if span.device == device]
+        memory: Memory = PrivateMemory(bytearray(), device)
+        if regions := regions_of(there):
+            memory = placing.to_new_segment(link, KIND, regions, readonly)
+        views, protected = Views(memory), protected or memory.protected
+        slots |= {span: views.slot(span.row) for span in there}
+    in_order = [slots.get(span, span.owner) for span in packed.spans]
     return layout.unpack(packed.structure(), in_order, what, protected)
-
-
-def _slot_of_empty(span: Span) -> object:
-    if not span.device:
-        return span.owner
-    return Views(PrivateMemory(bytearray(), span.device)).slot(placing.empty_row(span))
 
 
 @releasing_on_failure
@@ -82,7 +71,7 @@ def load(
     build: Callable[[], object],
     readonly: bool,
     pin: bool,
-    obtain: building.Obtain,
+    obtain: building.Obtain | None,
 ) -> Any:
     what = f'"{request.name}"'
     built: list[tuple[object, int]] = []
@@ -114,11 +103,10 @@ def load(
 
     mapping = building.once(link, request, build, fill, readonly, obtain)
     obj, shared = built.pop() if built else read(mapping)
-    if warning := private.if_mostly_private(what, mapping.segment.spec.nbytes, shared):
-        warnings.warn(warning, stacklevel=4)
+    private.warn_if_mostly_private(what, mapping.segment.spec.nbytes, shared)
     if not shared:
         try:
-            weakref.finalize(obj, _drop, mapping)
+            weakref.finalize(obj, lambda held: None, mapping)
         except TypeError:
             # With neither an array nor a weak reference to hold its segment, the process does.
             handle.hold(link, request.name, request.variant, mapping)
@@ -147,7 +135,3 @@ def _store(
     if mapping.size >= _WORTH_COLLECTING or sources - {"cpu"}:
         building.free_garbage_if_there_is_room(link)
     return mapping
-
-
-def _drop(mapping: SegmentMapping) -> None:
-    """The finalizer's reference was all that was wanted."""

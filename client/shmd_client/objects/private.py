@@ -2,6 +2,7 @@
 
 import gc
 import types
+import warnings
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,15 @@ _STRUCTURE = 1 << 20
 _SKIPPED = (type, types.ModuleType, types.CodeType, Handle)
 
 
-def if_mostly_private(what: str, stored: int, shared: int) -> PrivateMemoryWarning | None:
-    if stored - shared <= max(shared, _STRUCTURE):
-        return None
-    return PrivateMemoryWarning(
-        f"most of {what} is private to each process that loads it: {format_size(stored - shared)} "
-        f"of {format_size(stored)}. Only arrays are shared, and only those that their owner does "
-        "not copy as it is unpickled. Store the arrays, or use records for Python objects."
-    )
+def warn_if_mostly_private(what: str, stored: int, shared: int) -> None:
+    if (own := stored - shared) > max(shared, _STRUCTURE):
+        warnings.warn(
+            f"most of {what} is private to each process that loads it: {format_size(own)} of "
+            f"{format_size(stored)}. Only arrays are shared, and only those that their owner does "
+            "not copy as it is unpickled. Store the arrays, or use records for Python objects.",
+            PrivateMemoryWarning,
+            stacklevel=5,
+        )
 
 
 def private_bytes(obj: object) -> int:
@@ -36,7 +38,7 @@ def private_bytes(obj: object) -> int:
     objects that cannot be pickled, and looks inside closures and TorchScript.
     """
     packed = pack(obj, "The object", _Surveyor)
-    structure = sum(memoryview(chunk).nbytes for chunk in packed.chunks)
+    structure = sum(map(len, packed.chunks))
     total = 0
     for region in packed.regions():
         mapping = containing(start := region.spans[0].start)

@@ -7,10 +7,10 @@ import collections
 import contextlib
 import io
 import operator
-import pickle
 import reprlib
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
+from pickle import loads
 from typing import Any, SupportsIndex, overload
 
 import numpy as np
@@ -22,7 +22,7 @@ from shmd_client.memory.reservations import reserve
 from shmd_client.memory.sizes import HUGE_PAGE, round_up
 from shmd_client.objects import building
 from shmd_client.objects.progress import Progress
-from shmd_client.pickling import layout, placing, values
+from shmd_client.pickling import layout, placing, spans, values
 from shmd_client.process.tracebacks import releasing_on_failure
 from shmd_protos.errors import InvalidRequest, OutOfMemory
 from shmd_protos.units import format_size
@@ -36,8 +36,6 @@ _HEADER = struct.Struct("<8sIIQQ")
 # malloc gives a block of this size back to the kernel as soon as it is freed.
 # Blocks double in size from the first to the second.
 _UNCHECKED, _BLOCK = 1 << 20, 32 << 20
-
-_loads = pickle.loads
 
 
 class Records(Sequence[Any]):
@@ -73,11 +71,11 @@ class Records(Sequence[Any]):
             data = self._data[self._starts[index] :]
         except (IndexError, TypeError, NotImplementedError):
             return self._unusual(index)
-        return _loads(data)
+        return loads(data)
 
     def __iter__(self) -> Iterator[Any]:
         data = self._data
-        return (_loads(data[start:]) for start in self._starts)
+        return (loads(data[start:]) for start in self._starts)
 
     def __reduce__(self) -> Any:
         return Records, (self.name, self._block)
@@ -90,22 +88,17 @@ class Records(Sequence[Any]):
 
     def _unusual(self, index: object) -> list[Any]:
         if isinstance(index, slice):
-            return [_loads(self._data[start:]) for start in self._starts[index]]
-        if isinstance(index, (int, np.integer)):
-            raise IndexError(f'"{self.name}" has {len(self):,} records, and none at {index}')
+            return [loads(self._data[start:]) for start in self._starts[index]]
         try:
             position = operator.index(index)  # type: ignore[arg-type]
         except TypeError:
             raise TypeError(f"an index is an int or a slice, not {reprlib.repr(index)}") from None
-        return self._unusual(position)
+        raise IndexError(f'"{self.name}" has {len(self):,} records, and none at {position}')
 
 
 @releasing_on_failure
 def records(
-    link: Link,
-    request: pb.AcquireRequest,
-    build: Callable[[], Iterable[Any]],
-    obtain: building.Obtain,
+    link: Link, request: pb.AcquireRequest, build: Callable[[], Any], obtain: building.Obtain | None
 ) -> Records:
     def fill(progress: Progress) -> SegmentMapping:
         spool = _Spool(link, f'"{request.name}"')
@@ -170,13 +163,13 @@ class _Spool:
             # Backing it all first would take as much memory again as the spool.
             offset = backed = 0
             for piece in pieces():
-                region = placing.region_of(piece)
+                region = spans.region_of(piece, offset)
                 stop = offset + len(region)
                 if stop > backed:
                     end = min(round_up(stop, HUGE_PAGE), mapping.segment.size)
                     backing.back(self._link, descriptor, mapping.address, end, "", backed)
                     backed = end
-                placing.copy_in(mapping, [(offset, region)], report)
+                placing.copy_in(mapping, [region], report)
                 offset = stop
 
         return building.allocate(self._link, like, total, self._what, prepare=move)

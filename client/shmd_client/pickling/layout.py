@@ -12,10 +12,10 @@ from typing import Any
 
 from shmd_client import torch_glue
 from shmd_client.memory.mapping import Memory
-from shmd_client.pickling import placing, spans
-from shmd_client.pickling.placing import Arrangement, Row
+from shmd_client.pickling import spans
+from shmd_client.pickling.placing import Arrangement
 from shmd_client.pickling.slots import Views
-from shmd_client.pickling.spans import Packed
+from shmd_client.pickling.spans import Packed, Row
 from shmd_client.process.collector import without_collection
 from shmd_protos.errors import InvalidRequest, Mismatch, OutOfMemory, ShmdError
 
@@ -28,18 +28,16 @@ _ROWS = {1: struct.Struct("<4Q"), 2: struct.Struct("<5Q")}
 
 
 def arrange(packed: Packed, on_cpu: bool = True) -> Arrangement:
-    chunks = list(map(placing.region_of, packed.chunks))
-    length, table = sum(map(len, chunks)), _ROWS[FORMAT]
+    length, table = sum(map(len, packed.chunks)), _ROWS[FORMAT]
     start = _HEADER.size + table.size * len(packed.spans) + length
     arrangement = Arrangement(packed.regions(), start, on_cpu, packed.owners)
-    rows = placing.rows_of(arrangement.placed)
     buffers = [span.kind for span in packed.spans].count(spans.BUFFER)
     head = [_HEADER.pack(_MAGIC, FORMAT, buffers, len(packed.spans), length)]
-    head += [table.pack(*rows.get(span) or placing.empty_row(span)) for span in packed.spans]
+    head += [table.pack(*span.row) for span in packed.spans]
     offset = 0
-    for region in (placing.region_of(b"".join(head)), *chunks):
-        arrangement.placed.append((offset, region))
-        offset += len(region)
+    for chunk in (b"".join(head), *packed.chunks):
+        arrangement.regions.append(spans.region_of(chunk, offset))
+        offset += len(chunk)
     return arrangement
 
 
@@ -47,9 +45,7 @@ def read(memory: Memory, what: str = "") -> tuple[Any, int]:
     """The object, and how many of the memory's bytes it refers to. See `unpack` for `what`."""
     version, rows, structure = outline(memory, what or "An item")
     views = Views(memory)
-    slots = list(map(views.slot, rows))
-    obj = unpack(structure, slots, what, memory.protected, version)
-    slots.clear()
+    obj = unpack(structure, list(map(views.slot, rows)), what, memory.protected, version)
     return obj, views.release()
 
 

@@ -13,6 +13,7 @@ import operator
 import pickle
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,7 @@ from shmd_client.pickling import rebuild, spans, unpicklable
 from shmd_client.pickling.by_value import Call, CodeByValue
 from shmd_client.pickling.handle import Handle
 from shmd_client.pickling.slots import Form
-from shmd_client.pickling.snapshots import Snapshots
+from shmd_client.pickling.snapshots import Snapshots, has_hooks
 from shmd_client.pickling.spans import Packed, Span
 from shmd_client.process.collector import without_collection
 from shmd_protos.errors import ShmdError
@@ -36,9 +37,6 @@ if TYPE_CHECKING:
 SLOT = pickle.PickleBuffer(bytearray())
 
 _OWN_PICKLING = ("__reduce__", "__reduce_ex__", "__setstate__")
-_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__")
-# The pickling code of these changes no array.
-_TRUSTED_PACKAGES = sys.stdlib_module_names | {"numpy", "torch", "shmd", "shmd_client"}
 # How many of the last objects an error looks at, to say where it happened.
 _TRAIL = 8
 
@@ -53,8 +51,9 @@ class Packer(pickle.Pickler):
     keeps_attributes = True
     # Whether a view with gaps is first copied without them. A column spans nearly its whole matrix.
     drops_gaps = False
-    # Whether the buffers that others give to pickle, as Arrow does, are spans too.
-    places_buffers = True
+    # Whether readers use the bytes where a writer has put them. If so, the buffers that others give
+    # to pickle, as Arrow does, are spans too.
+    used_in_place = True
     # How much is worth copying in case the object's own pickling code changes it.
     snapshot_bytes: float = 8 << 20
     family = staticmethod(spans.by_device)
@@ -63,11 +62,10 @@ class Packer(pickle.Pickler):
         self.packed = Packed(self.family)
         # Neither callback may refer to this object, or a cycle would keep all that it holds.
         file = types.SimpleNamespace(write=self.packed.chunks.append)
-        is_in_band = functools.partial(_is_in_band, self.packed, self.places_buffers)
+        is_in_band = functools.partial(_is_in_band, self.packed, self.used_in_place)
         super().__init__(file, 5, buffer_callback=is_in_band)
         self.code = CodeByValue()
         self._snapshots: Snapshots | None = None
-        self._has_hooks: dict[type, bool] = {}
 
     def pack(self, obj: object, what: str = "") -> Packed:
         """With `what`, an error says which part of that is at fault. Call `reset` before reuse."""
@@ -83,7 +81,7 @@ class Packer(pickle.Pickler):
             self._snapshots = again
             return self.pack(obj, what)
         if len(packed.chunks) > 1:
-            packed.chunks[:] = map(_flat, packed.chunks)
+            packed.chunks[:] = (pickle.PickleBuffer(chunk).raw() for chunk in packed.chunks)
         if packed.spans:
             packed.owners.append(obj)
         return packed
@@ -94,8 +92,7 @@ class Packer(pickle.Pickler):
         packed.chunks.clear()
         if packed.owners or packed.spans:
             # New lists, since a writer may still be holding the old ones.
-            packed.spans, packed.owners = [], []
-            self._snapshots, self._has_hooks = None, {}
+            packed.spans, packed.owners, self._snapshots = [], [], None
             self.code.forget()
 
     def start_over(self) -> None:
@@ -105,12 +102,13 @@ class Packer(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         """pickle calls this for all but numbers, strings and plain containers."""
         packed, kind = self.packed, type(obj)
+        if obj is rebuild.tensor or obj is rebuild.array:
+            return NotImplemented  # at once, since a small message is little else
         packed.owners.append(obj)
-        if packed.spans or packed.chunks:
-            if kind not in self._has_hooks:
-                self._has_hooks[kind] = _has_hooks(kind)
-            if self._has_hooks[kind]:
-                self._before_hook()
+        at_risk = packed.spans or packed.chunks
+        if at_risk and has_hooks(weakref.ref(kind), self.registered(kind) is not None):
+            self._snapshots = self._snapshots or Snapshots(self.snapshot_bytes)
+            self._snapshots.take(packed)
         return self.reduce(obj)
 
     def reduce(self, obj: Any) -> Any:
@@ -127,7 +125,7 @@ class Packer(pickle.Pickler):
             return self.array(obj) if kind is np.ndarray else self.array_subclass(obj)
         import shmd_client.pickling.tensors as tensors
 
-        return tensors.take_apart(obj, self.keeps_attributes, self.tensor, self.storage)
+        return tensors.take_apart(obj, self)
 
     def registered(self, kind: type) -> Callable[[Any], Any] | None:
         return copyreg.dispatch_table.get(kind)
@@ -136,12 +134,12 @@ class Packer(pickle.Pickler):
         span = spans.of_array(array)
         if self.drops_gaps and len(span) > array.nbytes:
             span = spans.of_array(array := array.copy("K"))
-        self.packed.spans.append(span)
         # By its letter where that says it all, which is much quicker to unpickle.
         dtype = array.dtype.char if array.dtype.isbuiltin == 1 else array.dtype
         first = 0 if array.flags.forc else spans.address_of(array) - span.start
-        form = len(span), dtype, array.shape, array.strides, first, array.flags.writeable
-        return rebuild.array, (SLOT, form)
+        span.form = len(span), dtype, array.shape, array.strides, first, array.flags.writeable
+        self.packed.spans.append(span)
+        return rebuild.array, (SLOT, span.form)
 
     def array_subclass(self, array: npt.NDArray[Any]) -> Any:
         kind = type(array)
@@ -178,11 +176,6 @@ class Packer(pickle.Pickler):
             opaque, palette = [Call(*obj.__reduce__())], bytes(obj.getpalette("RGBA"))
             return operator.getitem, (opaque, 0), palette, None, None, put
         return self.code.reduce(obj)
-
-    def _before_hook(self) -> None:
-        self._snapshots = self._snapshots or Snapshots(self.snapshot_bytes)
-        self._snapshots.take(self.packed.spans)
-        self._snapshots.freeze(self.packed.chunks)
 
 
 def pack(obj: object, what: str, kind: type[Packer] = Packer) -> Packed:
@@ -230,25 +223,13 @@ def _form(dtype: torch.dtype, shape: torch.Size, strides: Any, flags: tuple[bool
     return (*form, *flags) if any(flags) else form
 
 
-def _is_in_band(packed: Packed, places_buffers: bool, buffer: pickle.PickleBuffer) -> bool:
+def _is_in_band(packed: Packed, used_in_place: bool, buffer: pickle.PickleBuffer) -> bool:
     if buffer is SLOT:
         return False
-    if places_buffers:
+    if used_in_place:
         packed.spans.append(span := spans.of_buffer(buffer.raw()))
         span.kind = spans.BUFFER
-    return not places_buffers
-
-
-def _flat(chunk: Any) -> Any:
-    return chunk.raw() if type(chunk) is pickle.PickleBuffer else chunk
-
-
-def _has_hooks(kind: type) -> bool:
-    """Whether pickling one runs code that is not trusted to leave arrays alone."""
-    package = {base: str(base.__module__).partition(".")[0] for base in kind.__mro__}
-    foreign = [base for base, name in package.items() if name not in _TRUSTED_PACKAGES]
-    registered = kind in foreign and kind in copyreg.dispatch_table
-    return registered or any(name in vars(base) for base in foreign for name in _HOOKS)
+    return not used_in_place
 
 
 def _has_palette_with_alpha(obj: Any) -> bool:

@@ -1,81 +1,67 @@
 """Gives regions their offsets in a block of memory, and copies them there."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from shmd_client.memory import copying
+from shmd_client.link.link import Link
+from shmd_client.memory import arguments, copying, segments
 from shmd_client.memory.cpu import PIECE
-from shmd_client.memory.mapping import Memory, PrivateMemory
+from shmd_client.memory.mapping import Memory, PrivateMemory, SegmentMapping
 from shmd_client.memory.sizes import round_up
 from shmd_client.pickling import spans
 from shmd_client.pickling.spans import Region, Span
+from shmd_protos.v1 import shmd_pb2 as pb
 
 # As torch aligns on the CPU and on a GPU, where some kernels are chosen by alignment.
 CPU_ALIGNMENT, _GPU_ALIGNMENT = 64, 512
 # A copy with a GPU may pass through a temporary buffer, so it goes in pieces.
 _GPU_PIECE = 4 << 20
 
-# Where a span was put: the offset and size of its region, its own, and its kind.
-Row = tuple[int, int, int, int, int]
-# Each region with its offset.
-Placed = Sequence[tuple[int, Region]]
-
 
 class Arrangement:
     """An offset for each region, from `start` on. It holds `owners`, which keep the bytes valid."""
 
     def __init__(
-        self, regions: Iterable[Region], start: int = 0, on_cpu: bool = True, owners: object = None
+        self, regions: list[Region], start: int = 0, on_cpu: bool = True, owners: object = None
     ) -> None:
-        self._owners = owners
-        self.placed: list[tuple[int, Region]] = []
-        self.size = start
+        self.regions, self.size, self._owners = regions, start, owners
         for region in regions:
             offset = round_up(self.size, CPU_ALIGNMENT if on_cpu else _GPU_ALIGNMENT)
             length = region.stop - region.start
             if length <= PIECE < offset % PIECE + length:
                 offset = round_up(offset, PIECE)  # or it could not be copied from once it is pinned
-            self.placed.append((offset, region))
+            region.put(offset)
             self.size = offset + length
 
     def write(self, memory: Memory, report: copying.Report = int) -> None:
         memory.check_range(0, self.size)
-        copy_in(memory, self.placed, report)
+        copy_in(memory, self.regions, report)
 
     def move_to_host(self) -> None:
         """Copies the arrays to this process's own memory, and lets go of the originals."""
         staged = np.zeros(self.size, np.uint8)
         self.write(PrivateMemory(staged))
-        self.placed, self._owners = [(0, region_of(staged))], None
+        self.regions, self._owners = [spans.region_of(staged)], None
 
 
-def region_of(buffer: object) -> Region:
-    span = spans.of_buffer(buffer)
-    return Region([span], span.start, span.stop)
+def to_new_segment(link: Link, kind: str, regions: list[Region], readonly: bool) -> SegmentMapping:
+    """The regions must all be on one device, and the segment is on it too."""
+    device = regions[0].spans[0].device
+    arrangement = Arrangement(regions, on_cpu=device == "cpu")
+    spec = pb.Spec(kind=kind, pool=arguments.pool_of(device), nbytes=arrangement.size)
+    arrangement.write(mapping := segments.allocate(link, spec))
+    return segments.redeem(link, mapping.segment.id, "", readonly=True) if readonly else mapping
 
 
-def rows_of(placed: Placed) -> dict[Span, Row]:
-    rows = {}
-    for offset, region in placed:
-        size, shift = region.stop - region.start, offset - region.start
-        for span in region.spans:
-            rows[span] = offset, size, span.start + shift, span.stop - span.start, span.kind
-    return rows
-
-
-def empty_row(span: Span) -> Row:
-    return 0, 0, 0, 0, span.kind
-
-
-def copy_in(target: Memory, placed: Placed, report: copying.Report = int) -> None:
+def copy_in(target: Memory, regions: list[Region], report: copying.Report = int) -> None:
     """All GPU work, the caller's too, is over when this returns."""
-    spans.wait_for_writers(span for _, region in placed for span in region.spans)
+    spans.wait_for_writers(span for region in regions for span in region.spans)
     moves = []
-    for offset, region in placed:
-        first = region.spans[0]
+    for region in regions:
+        first, shift = region.spans[0], region.offset - region.start
         if target.device == first.device == "cpu":
-            to = target.address + offset + first.start - region.start
+            to = target.address + first.start + shift
             moves.append((to, first.start, region.stop - first.start))
             continue
         from shmd_client.memory.cuda import copying as gpu
@@ -87,7 +73,7 @@ def copy_in(target: Memory, placed: Placed, report: copying.Report = int) -> Non
                 source = bytes_of(whole, 0, length)
             else:
                 source = bytes_of(span.owner, address - span.owner.data_ptr(), length)
-            gpu.copy(target, offset + address - region.start, source)
+            gpu.copy(target, address + shift, source)
             report(length)
     copying.copy(moves, report)
     target.finish()

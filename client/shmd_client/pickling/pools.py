@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import pickle
 import sys
+import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,7 @@ import numpy as np
 from shmd_client.memory import marking
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.pickling import rebuild, shipment
+from shmd_client.pickling.by_value import CodeByValue
 from shmd_client.pickling.pack import is_array_kind
 from shmd_client.pickling.references import Sender
 from shmd_client.torch_glue import patches
@@ -25,7 +27,8 @@ class _Guest(Sender):
     """Takes some steps for a pool's pickler, which goes on in its own way where this leaves off."""
 
     def __init__(self, host: Any) -> None:
-        super().__init__(shipment.Shipment())
+        # Not the base's constructor: that makes a pickler, which is slow and would not be used.
+        self.code = CodeByValue()
         self._table = getattr(host, "dispatch_table", {})
         # The other libraries' own way is to copy a tensor whole, and programs count on its parts.
         self._copies = self.keeps_attributes = type(host).__module__ != "multiprocessing.reduction"
@@ -72,13 +75,18 @@ def _may_have_buffers(kind: type) -> bool:
     return module.startswith("pandas.") and hasattr(kind, "__arrow_array__")
 
 
+@functools.lru_cache(1024)
+def _may_be_shared(reference: Callable[[], Any]) -> bool:
+    """The class comes as a weak reference, or this cache would keep a local one alive."""
+    kind = reference()
+    return is_array_kind(kind) or _may_have_buffers(kind) or issubclass(kind, SegmentMapping)
+
+
 def _with_guest(theirs: Any) -> Callable[[Any, Any], Any]:
     def reducer_override(host: Any, obj: Any) -> Any:
         # This runs for most objects that the program ever sends, so the usual one leaves at once.
-        kind = type(obj)
         guest, reduced = host.shmd_guest, NotImplemented
-        ours = is_array_kind(kind) or _may_have_buffers(kind) or SegmentMapping in kind.__mro__
-        if ours or (guest and guest.has_met_a_model):
+        if _may_be_shared(weakref.ref(type(obj))) or (guest and guest.has_met_a_model):
             guest = host.shmd_guest = guest or _Guest(host)
             reduced = guest.reduce(obj)
         return theirs(host, obj) if theirs and reduced is NotImplemented else reduced

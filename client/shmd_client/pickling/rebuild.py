@@ -18,20 +18,22 @@ import numpy as np
 import numpy.typing as npt
 
 from shmd_client.memory.mapping import PrivateMemory, SegmentMapping
-from shmd_client.pickling import layout, shipment
-from shmd_client.pickling.slots import Form
+from shmd_client.pickling import layout, shipment, spans
+from shmd_client.pickling.slots import Form, InOrder
 from shmd_protos.errors import Mismatch
 
 if TYPE_CHECKING:
     import torch
 
-# Arrays. A `slot` is a source and a place, as slots.py has them, or bytes to keep.
+# Arrays. A `slot` is a source and a place, as slots.py has them, or private bytes.
 
 
 def tensor(slot: Any, form: Form) -> torch.Tensor:
     if type(slot) is tuple:
         return slot[0].tensor(slot[1], form)  # type: ignore[no-any-return]
-    return view(storage(slot), 0, form)
+    if type(slot) is bytearray:
+        return InOrder.tensor([spans.address_of_bytes(slot)], form)
+    return view(slot, 0, form)  # a queue has read them into a storage
 
 
 def array(slot: Any, form: Form) -> npt.NDArray[Any]:
@@ -47,7 +49,7 @@ def storage(slot: Any, device: str = "cpu") -> torch.UntypedStorage:
         return slot[0].storage(slot[1])  # type: ignore[no-any-return]
     from shmd_client.torch_glue.tensors import storage_with
 
-    return storage_with(slot, device) if isinstance(slot, bytearray | np.ndarray) else slot
+    return storage_with(slot, device)
 
 
 def view(over: torch.UntypedStorage, offset: int, form: Form) -> torch.Tensor:

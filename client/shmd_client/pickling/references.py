@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import inspect
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +16,7 @@ from shmd_client.pickling import rebuild, spans
 from shmd_client.pickling.handle import Handle
 from shmd_client.pickling.pack import Packer, as_view, form_of, has_own_pickling
 from shmd_client.pickling.shipment import Shipment
+from shmd_client.pickling.unpicklable import attributes_of
 
 if TYPE_CHECKING:
     import torch
@@ -29,7 +28,9 @@ REGISTERED: dict[type, Callable[[Any], Any]] = vars(ForkingPickler)["_extra_redu
 class Sender(Packer):
     """All that is in no segment goes inside the pickle, unless a subclass makes spans of it."""
 
-    places_buffers = False
+    used_in_place = False
+    # Whether a storage that torch shares, as after `share_memory_()`, goes in torch's way.
+    keeps_dev_shm = False
 
     def __init__(self, shipment: Shipment) -> None:
         super().__init__()
@@ -68,20 +69,25 @@ class Sender(Packer):
         if not self.has_shared_bytes(array):
             return NotImplemented
         # Its own pickling would copy it, and is there to keep its attributes.
-        return *as_view(array), list(_attributes_of(array)), None, None, rebuild.set_attributes
+        return *as_view(array), list(attributes_of(array)), None, None, rebuild.set_attributes
 
     def tensor(self, tensor: torch.Tensor) -> Any:
         # Pickle remembers the storage, so tensors that share one still do.
         return rebuild.view, (tensor.untyped_storage(), tensor.storage_offset(), form_of(tensor))
 
     def storage(self, storage: torch.UntypedStorage) -> Any:
-        from shmd_client.torch_glue.tensors import host_bytes
-
         address, nbytes = storage.data_ptr(), storage.nbytes()
         if nbytes and (mapping := self.mapping_at(address)):
             place = (address - mapping.address, nbytes, mapping.reached_through(storage))
             return rebuild.mapped_storage, (mapping, *place)
-        return rebuild.storage, (host_bytes(storage, 0, nbytes), str(storage.device))
+        if self.keeps_dev_shm and nbytes and storage.device.type == "cpu" and storage.is_shared():
+            return REGISTERED[type(storage)](storage)
+        return self.ordinary_storage(storage)
+
+    def ordinary_storage(self, storage: torch.UntypedStorage) -> Any:
+        from shmd_client.torch_glue.tensors import host_bytes
+
+        return rebuild.storage, (host_bytes(storage, 0, storage.nbytes()), str(storage.device))
 
     def other(self, obj: Any) -> Any:
         kind: Any = type(obj)
@@ -116,17 +122,3 @@ class Sender(Packer):
     def _array_if_shared(self, value: object) -> object:
         array = np.frombuffer(value.raw(), np.uint8) if type(value) is pickle.PickleBuffer else None
         return array if array is not None and self.mapping_at(array.ctypes.data) else value
-
-
-def is_in_dev_shm(storage: torch.UntypedStorage) -> bool:
-    """Whether it is torch that shares it, as after `share_memory_()`."""
-    return (
-        storage.device.type == "cpu" and not containing(storage.data_ptr()) and storage.is_shared()
-    )
-
-
-def _attributes_of(obj: object) -> Iterator[tuple[str, object]]:
-    yield from getattr(obj, "__dict__", {}).items()
-    for name, slot in inspect.getmembers(type(obj), inspect.ismemberdescriptor):
-        with contextlib.suppress(AttributeError):
-            yield name, slot.__get__(obj)

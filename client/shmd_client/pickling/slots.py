@@ -17,7 +17,7 @@ import numpy.typing as npt
 from shmd_client import native
 from shmd_client.memory.mapping import Memory
 from shmd_client.pickling import spans
-from shmd_client.pickling.placing import Row
+from shmd_client.pickling.spans import Row
 
 if TYPE_CHECKING:
     import torch
@@ -45,17 +45,17 @@ class Views:
         return self._bytes(row[2], row[3]) if row[4] == spans.BUFFER else (self, row)
 
     def tensor(self, row: Row, form: Form) -> torch.Tensor:
-        import shmd_client.torch_glue.tensors as tensors
-
         start, size, own, _, kind = row
-        if 0 in form[2]:
-            return tensors.view(self.storage(row), 0, *form[1:])
         if kind == spans.CONTIGUOUS:
             form = (*form[:3], (), *form[4:])
-        elif size == form[0] and self._whole and (start, size) not in self._storages:
-            tensor = tensors.view_of_buffer(self._whole, start, *form)
+        elif 0 < size == form[0] and self._whole and (start, size) not in self._storages:
+            tensor = self._over_region(start, form)
             self._storages[start, size] = tensor.untyped_storage()
             return tensor
+        import shmd_client.torch_glue.tensors as tensors
+
+        if 0 in form[2]:
+            return tensors.view(self.storage(row), 0, *form[1:])
         offset, odd = divmod(own - start, tensors.dtype_of(form[1]).itemsize)
         return tensors.view(self._storage(start + odd, size - odd), offset, *form[1:])
 
@@ -85,6 +85,12 @@ class Views:
         self._storages, self._arrays = {}, {}
         return sum(size for size, reference in given if reference() is not None)
 
+    def _over_region(self, offset: int, form: Form) -> torch.Tensor:
+        """The usual tensor, which fills its region. This is quicker than a view of a storage."""
+        import shmd_client.torch_glue.tensors as tensors
+
+        return tensors.view_of_buffer(self._whole, offset, *form)
+
     def _storage(self, offset: int, nbytes: int) -> torch.UntypedStorage:
         if (offset, nbytes) not in self._storages:
             self._storages[offset, nbytes] = self.memory.storage(offset, nbytes)
@@ -101,9 +107,8 @@ class Views:
 class Copies(Views):
     """As `Views`, but each region is a copy that its own library allocated, and so can resize."""
 
-    def __init__(self, memory: Memory) -> None:
-        super().__init__(memory)
-        self._whole = None
+    def _over_region(self, offset: int, form: Form) -> torch.Tensor:
+        return InOrder.tensor([self.memory.address + offset], form)
 
     def _storage(self, offset: int, nbytes: int) -> torch.UntypedStorage:
         import shmd_client.torch_glue.tensors as tensors

@@ -8,7 +8,9 @@ Copying large arrays would double the memory. One that is not copied is suspect 
 if a later span overlaps it. The object is then walked again, with copies of just those.
 """
 
+import functools
 import pickle
+import sys
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +18,24 @@ from typing import Any
 import numpy as np
 
 from shmd_client.pickling import spans
-from shmd_client.pickling.spans import Span
+from shmd_client.pickling.spans import Packed, Span
+
+_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__")
+# The pickling code of these changes no array.
+_TRUSTED_PACKAGES = sys.stdlib_module_names | {"numpy", "torch", "shmd", "shmd_client"}
+
+
+@functools.lru_cache(1024)
+def has_hooks(reference: Callable[[], Any], registered: bool) -> bool:
+    """Whether pickling one of a class, which may have a `registered` reducer, runs such code.
+
+    The class comes as a weak reference, or this cache would keep a local one and all it captures.
+    """
+    kind = reference()
+    package = {base: str(base.__module__).partition(".")[0] for base in kind.__mro__}
+    foreign = [base for base, name in package.items() if name not in _TRUSTED_PACKAGES]
+    own = any(name in vars(base) for base in foreign for name in _HOOKS)
+    return own or (registered and kind in foreign)
 
 
 class Snapshots:
@@ -29,17 +48,16 @@ class Snapshots:
         self._followed_at: dict[Span, int] = {}
         self._frozen = 0
 
-    def take(self, found: Sequence[Span]) -> None:
-        """Call it with all the spans so far, before each hook."""
+    def take(self, packed: Packed) -> None:
+        """Call it before each hook."""
+        found, chunks = packed.spans, packed.chunks
         for span in found[len(self._followed_at) :]:
             self._followed_at[span] = len(found)
             cheap = span.device == "cpu" and len(span) <= self._budget
             if span and (cheap or (self._must_copy and self._must_copy(span))):
                 self._budget -= len(span) if cheap else 0
                 self._copies[span] = _copy_of(span)
-
-    def freeze(self, chunks: list[Any]) -> None:
-        """Likewise for the pieces of the pickle. pickle passes a large buffer on without a copy."""
+        # pickle passes a large buffer on as a piece of its output, without a copy.
         for index in range(self._frozen, len(chunks)):
             if type(chunks[index]) is not bytes:
                 chunks[index] = bytes(pickle.PickleBuffer(chunks[index]).raw())
@@ -49,30 +67,30 @@ class Snapshots:
         """Points changed spans at their copies. Returns those for another walk, if needed."""
         for span, copy in self._copies.items():
             if _has_moved(span) or not np.array_equal(span.host_bytes(), copy.host_bytes()):
-                span.start, span.stop, span.owner = copy.start, copy.stop, copy.owner
+                span.move_to(copy)
         unsaved = {span for span in self._followed_at if span and span not in self._copies}
         if any(map(_has_moved, unsaved)):
             return Snapshots(0, lambda span: True)
         if self._must_copy or not unsaved:
             return None
-        final = {
-            _place_of(span): _checksum(span)
+        suspects = {
+            _extent_of(span): span
             for region in spans.regions_of(found)
             if len({self._followed_at.get(span) for span in region.spans}) > 1
             for span in unsaved.intersection(region.spans)
         }
+        final = {extent: _checksum(span) for extent, span in suspects.items()}
 
         def will_change(span: Span) -> bool:
-            return _place_of(span) in final and _checksum(span) != final[_place_of(span)]
+            return _extent_of(span) in final and _checksum(span) != final[_extent_of(span)]
 
         return Snapshots(self._budget + sum(map(len, self._copies)), will_change) if final else None
 
 
 def _has_moved(span: Span) -> bool:
-    """Whether its storage has been resized, which frees the old bytes."""
-    if isinstance(span.owner, np.ndarray):
-        return False
-    return not 0 <= span.start - span.owner.data_ptr() <= span.owner.nbytes() - len(span)
+    """Whether its owner has been resized, which frees the old bytes."""
+    now = (spans.of_array if isinstance(span.owner, np.ndarray) else spans.of_storage)(span.owner)
+    return span.start < now.start or span.stop > now.stop
 
 
 def _copy_of(span: Span) -> Span:
@@ -90,5 +108,5 @@ def _checksum(span: Span) -> int:
     return zlib.crc32(span.host_bytes())
 
 
-def _place_of(span: Span) -> tuple[str, int, int]:
+def _extent_of(span: Span) -> tuple[str, int, int]:
     return span.device, span.start, span.stop

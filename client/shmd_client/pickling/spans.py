@@ -15,7 +15,10 @@ from shmd_client import torch_glue
 # a contiguous tensor, because the writer has left out the gaps.
 VIEW, BUFFER, CONTIGUOUS = range(3)
 
-_ADDRESS_SPACE = ctypes.c_char * (1 << 48)
+# Where a span was put: the offset and size of its region, its own, and its kind.
+Row = tuple[int, int, int, int, int]
+
+_NO_BYTES, _ADDRESS_SPACE = ctypes.c_char * 0, ctypes.c_char * (1 << 48)
 
 
 @dataclass(eq=False, slots=True)
@@ -29,11 +32,21 @@ class Span:
     # The array or storage. It may only borrow the bytes, from something in `Packed.owners`.
     owner: Any
     kind: int = VIEW
-    # A tensor's dtype, shape and strides, as `rebuild.tensor` takes them.
+    # As slots.py describes it. A storage or a buffer has none.
     form: tuple[Any, ...] = ()
+    # These are set by `Region.put`. The mapping is only for a writer that has several.
+    place: tuple[int, int, int, int] = 0, 0, 0, 0
+    mapping: Any = None
 
     def __len__(self) -> int:
         return self.stop - self.start
+
+    @property
+    def row(self) -> Row:
+        return *self.place, self.kind
+
+    def move_to(self, copy: "Span") -> None:
+        self.start, self.stop, self.owner = copy.start, copy.stop, copy.owner
 
     def host_bytes(self) -> memoryview:
         """The memory itself, which this does not keep alive, or a copy if it is a GPU's."""
@@ -60,9 +73,18 @@ class Region:
     spans: list[Span]
     start: int
     stop: int
+    offset: int = 0
 
     def __len__(self) -> int:
         return self.stop - self.start
+
+    def put(self, offset: int, mapping: object = None) -> "Region":
+        """Notes where its bytes go, without copying them."""
+        self.offset, size, shift = offset, self.stop - self.start, offset - self.start
+        for span in self.spans:
+            span.place = offset, size, span.start + shift, span.stop - span.start
+            span.mapping = mapping
+        return self
 
 
 class Packed:
@@ -104,9 +126,18 @@ def of_buffer(buffer: Any) -> Span:
     return of_array(np.frombuffer(buffer, np.uint8))
 
 
+def region_of(buffer: object, offset: int = 0) -> Region:
+    span = of_buffer(buffer)
+    return Region([span], span.start, span.stop, offset)
+
+
 def address_of(array: npt.NDArray[Any]) -> int:
     address: int = array.__array_interface__["data"][0]
     return address
+
+
+def address_of_bytes(data: bytearray) -> int:
+    return ctypes.addressof(_NO_BYTES.from_buffer(data))
 
 
 def memory_at(address: int, nbytes: int) -> memoryview:

@@ -18,24 +18,23 @@ _MODELS = (torch.nn.Module, torch.export.ExportedProgram)
 KINDS = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage, *_MODELS)
 
 Change = Callable[[Any, tuple[Any, ...]], tuple[Any, tuple[Any, ...]]]
-Step = Callable[[Any], Any]
 
 
-def take_apart(obj: Any, keeps_attributes: bool, dense: Step, storage: Step) -> Any:
-    """One step of pickling, for one of the `KINDS`. `dense` and `storage` take the last step."""
-    kind = type(obj)
+def take_apart(obj: Any, packer: Any) -> Any:
+    """One step of a `Packer`, for one of the `KINDS`."""
+    kind, keeps_attributes = type(obj), packer.keeps_attributes
     if kind is torch.Tensor and not (keeps_attributes and vars(obj)) and _is_dense(obj):
         torch_private.warn_if_has_hooks(obj)
-        return dense(obj)
+        return packer.tensor(obj)
     if kind is torch.nn.Parameter and not keeps_attributes:
         return kind, (obj.data, obj.requires_grad)
     if isinstance(obj, torch.Tensor):
         return rewrite(obj.__reduce_ex__(5), functools.partial(_improve, obj))
     if isinstance(obj, _MODELS):
-        return _take_module_apart(obj)
+        return _take_module_apart(obj, packer.used_in_place)
     if isinstance(obj, torch.TypedStorage):
         return rebuild.typed_storage, (torch_private.untyped(obj), obj.dtype)
-    return NotImplemented if obj.device.type == "meta" else storage(obj)
+    return NotImplemented if obj.device.type == "meta" else packer.storage(obj)
 
 
 def _improve(tensor: torch.Tensor, make: Any, args: tuple[Any, ...]) -> Any:
@@ -74,7 +73,7 @@ def _pickles_only_through_a_file(model: object) -> bool:
     return exported or isinstance(model, (torch.jit.ScriptModule, torch.export.ExportedProgram))
 
 
-def _take_module_apart(module: Any) -> Any:
+def _take_module_apart(module: Any, used_in_place: bool) -> Any:
     if _pickles_only_through_a_file(module):
         raise InvalidRequest(
             "a TorchScript module or an exported program cannot be shared, because torch can store "
@@ -88,12 +87,12 @@ def _take_module_apart(module: Any) -> Any:
         kind: Any = parametrize.type_before_parametrizations(module)
         state = getattr(kind, "__getstate__", vars)(module)
         return rebuild.parametrized, (kind, list(module.parametrizations)), state
-    if isinstance(module, torch.nn.RNNBase) and any(w.is_cuda for w in module.parameters()):
+    recurrent = used_in_place and isinstance(module, torch.nn.RNNBase)
+    if recurrent and any(weight.is_cuda for weight in module.parameters()):
         # cuDNN wants the weights as it laid them out, side by side in one storage. A span of that
         # storage, which nothing else is made from, joins theirs.
         storages = [weight.untyped_storage() for weight in module.parameters()]
-        reduced: Any = module.__reduce_ex__(5)
-        make, arguments, *rest = reduced
+        make, arguments, *rest = module.__reduce_ex__(5)
         return operator.getitem, ([Call(functools.partial(make), arguments), storages], 0), *rest
     return NotImplemented
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import inspect
 import reprlib
 import types
 from collections.abc import Iterator, Mapping, Reversible
@@ -59,11 +60,15 @@ def _children(obj: object) -> Iterator[tuple[str, object]]:
         tensors = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
         for name, child in (*module.named_children(), *tensors):
             yield f"[{name}]" if name.isdigit() else f".{name}", child
-    yield from ((f".{name}", value) for name, value in getattr(obj, "__dict__", {}).items())
-    for kind in type(obj).__mro__:
-        for name, slot in vars(kind).items():
-            if isinstance(slot, types.MemberDescriptorType):
-                yield f".{name}", getattr(obj, name, None)
+    yield from ((f".{name}", value) for name, value in attributes_of(obj))
+
+
+def attributes_of(obj: object) -> Iterator[tuple[str, object]]:
+    """Those in its dict, and those of its slots that are set."""
+    yield from getattr(obj, "__dict__", {}).items()
+    for name, slot in inspect.getmembers(type(obj), inspect.ismemberdescriptor):
+        with contextlib.suppress(AttributeError):
+            yield name, slot.__get__(obj)
 
 
 def _path(routes: _Routes, root: object, obj: object) -> str:

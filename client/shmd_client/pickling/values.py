@@ -24,7 +24,7 @@ Encoded = tuple[int, list[bytes | tuple[int, int]], object]
 
 
 class _ValuePacker(Packer):
-    drops_gaps, places_buffers = True, False
+    drops_gaps, used_in_place = True, False
 
 
 def encode_record(item: object, what: str) -> bytes:
@@ -37,8 +37,8 @@ def encode(value: object, what: str) -> Encoded:
     if type(value) is bytes:
         return _BYTES, [value], None
     packed = _ValuePacker().pack(value, what)
-    plain = (s.device == "cpu" and (s.form or type(s.owner) is np.ndarray) for s in packed.spans)
-    if not (packed.spans and all(plain)) or _has_aliases(packed):
+    plain = packed.spans and all(span.form and span.device == "cpu" for span in packed.spans)
+    if not plain or _has_aliases(packed):
         return _PICKLE, [_self_contained(packed)], None
     spans.wait_for_writers(packed.spans)
     arrays = [(span.start, len(span)) for span in packed.spans if span]

@@ -28,7 +28,7 @@ from shmd_client.link.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.pickling.by_value import CodeByValue
-from shmd_client.pickling.references import REGISTERED, Sender, is_in_dev_shm
+from shmd_client.pickling.references import Sender
 from shmd_client.pickling.shipment import Shipment
 from shmd_client.process.interrupts import in_main_thread
 from shmd_client.torch_glue import patches
@@ -82,15 +82,13 @@ class Carried(Shipment):
 class Payload(Sender):
     """Pickles code by value, and shared memory by reference."""
 
+    keeps_dev_shm = True
+
     def __init__(self, shipment: Shipment) -> None:
         super().__init__(shipment)
         self.code = CodeByValue(everything=True)
         # The text of code that has no file, for the receiver's tracebacks.
         self.sources: dict[str, list[str]] = {}
-
-    def storage(self, storage: torch.UntypedStorage) -> Any:
-        theirs = is_in_dev_shm(storage)
-        return REGISTERED[torch.UntypedStorage](storage) if theirs else super().storage(storage)
 
     def other(self, obj: Any) -> Any:
         if isinstance(obj, types.CodeType) and not os.path.exists(obj.co_filename):

@@ -18,7 +18,6 @@ from multiprocessing.popen_spawn_posix import _DupFd
 from typing import Any, Generic, TypeVar
 
 from shmd_client.link.discovery import find_namespace
-from shmd_client.pickling.shipment import Shipment
 from shmd_client.process import children
 from shmd_client.process.clock import Deadline
 from shmd_client.spawn.child import Carried, Payload, Raised, Setup
@@ -63,14 +62,13 @@ def spawn(
     """
     _check(fn, args, nprocs, backend)
     call = (fn, tuple(args))
-    environment = _environment(nprocs, backend)
     ranks: list[_Rank[T]] = []
     shipment = Carried()
     store = memfd.create("shmd-spawn-store")
     try:
         for number in range(nprocs):
             ranks.append(_Rank(number))
-            ranks[-1].start(call, nprocs, backend, store, environment, shipment)
+            ranks[-1].start(call, nprocs, backend, store, shipment)
         _listen(ranks)
         if not any(rank.failed for rank in ranks):
             return [rank.finish() for rank in ranks]
@@ -107,13 +105,7 @@ class _Rank(Generic[T]):
         self.results: list[T] = []
 
     def start(
-        self,
-        call: object,
-        nprocs: int,
-        backend: str | None,
-        store: int,
-        environment: dict[str, str],
-        shipment: Shipment,
+        self, call: object, nprocs: int, backend: str | None, store: int, shipment: Carried
     ) -> None:
         with self._far_end, open(memfd.create("shmd-spawn-job"), "w+b") as job:
             socket, authkey = self._far_end.fileno(), multiprocessing.current_process().authkey
@@ -131,7 +123,7 @@ class _Rank(Generic[T]):
             try:
                 self.process = children.start(
                     [sys.executable, *flags, "-c", _BOOT, path, str(job.fileno())],
-                    env={**environment, "RANK": str(self.number), "LOCAL_RANK": str(self.number)},
+                    env=_environment(self.number, nprocs, backend),
                     pass_fds=inheritance.descriptors,
                 )
             finally:
@@ -182,12 +174,13 @@ def _check(fn: object, args: object, nprocs: object, backend: object) -> None:
         raise InvalidRequest(f'backend is a name, such as "shmd", or None, not {backend!r}')
 
 
-def _environment(nprocs: int, backend: str | None) -> dict[str, str]:
+def _environment(rank: int, nprocs: int, backend: str | None) -> dict[str, str]:
     defaults = {"OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // nprocs, 1))}
     if backend is not None:
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(nprocs))
-    return {**defaults, **os.environ, **sizes, "SHMD_NAMESPACE": find_namespace(None)}
+    place = {"RANK": str(rank), "WORLD_SIZE": str(nprocs)}
+    place |= {f"LOCAL_{name}": value for name, value in place.items()}
+    return {**defaults, **os.environ, **place, "SHMD_NAMESPACE": find_namespace(None)}
 
 
 def _pack_call(payload: Payload, call: object, inheritance: Any) -> list[bytes]:

@@ -8,7 +8,7 @@ import torch
 
 from shmd_client.loader import batches
 from shmd_client.loader.batches import Arena
-from shmd_client.loader.dataset_transfer import DatasetTransfer
+from shmd_client.loader.dataset_transfer import Wrapped
 from shmd_client.memory import segments
 from shmd_client.spawn.child import Carried, Payload
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -29,8 +29,8 @@ def as_batch(client, value):
 
 
 def as_dataset(client, value):
-    transfer = DatasetTransfer(carrier(client))
-    return pickle.loads(pickle.dumps(transfer.wrap(value))).value
+    wrapped = Wrapped(value, carrier(client))  # which keeps the tickets
+    return pickle.loads(pickle.dumps(wrapped)).value
 
 
 def as_argument(client, value):

@@ -166,6 +166,6 @@ def test_a_terabyte_is_pinned_in_pieces_and_all_of_it_or_none(gpus):
 def test_no_array_of_an_object_spans_two_pinned_pieces():
     size = 100 << 30
     members = [spans.Span("cpu", n * size, (n + 1) * size, 1, None) for n in range(12)]
-    offsets = [offset for offset, _ in placing.Arrangement(spans.regions_of(members), 64).placed]
+    offsets = [part.offset for part in placing.Arrangement(spans.regions_of(members), 64).regions]
     assert offsets[:5] == [64 + n * size for n in range(5)]
     assert all(at // pinning.PIECE == (at + size - 1) // pinning.PIECE for at in offsets)
