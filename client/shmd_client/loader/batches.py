@@ -78,26 +78,22 @@ class Arena:
         return mapping.storage(offset, nbytes)
 
     def place(self, regions: list[Region]) -> None:
-        """Copies in those that collation has not put here already, and ends the batch."""
-        sizes = {region: round_up(len(region), CPU_ALIGNMENT) for region in regions}
-        try:
-            loose, free_from = [], 0
-            for region in sorted(regions, key=lambda region: region.start):
-                mapping = containing(region.start)
-                if mapping and mapping.segment.id in self._fresh and region.start >= free_from:
-                    region.put(region.start - mapping.address, mapping)
-                    free_from = region.stop
-                else:
-                    loose.append(region)
-            more = sum(sizes[region] for region in loose)
-            for region in loose:
-                more -= sizes[region]
-                mapping, offset = self.take(sizes[region], more)
-                placing.copy_in(mapping, [region.put(offset, mapping)])
-        finally:
-            self.end_batch(sum(sizes.values()))
+        """Copies in those that collation has not put here already."""
+        loose, free_from = [], 0
+        for region in sorted(regions, key=lambda region: region.start):
+            mapping = containing(region.start)
+            if mapping and mapping.segment.id in self._fresh and region.start >= free_from:
+                region.put(region.start - mapping.address, mapping)
+                free_from = region.stop
+            else:
+                loose.append(region)
+        more = sum(map(_room_for, loose))
+        for region in loose:
+            more -= _room_for(region)
+            mapping, offset = self.take(_room_for(region), more)
+            placing.copy_in(mapping, [region.put(offset, mapping)])
 
-    def end_batch(self, nbytes: int = 0) -> None:
+    def end_batch(self, nbytes: int) -> None:
         with self._lock:
             self._open, self._expected = None, nbytes
             self._fresh.clear()
@@ -144,14 +140,15 @@ def pack(key: Any, value: Any, carrier: SegmentMapping, loky: Loky, arena: Arena
             first = region.spans[0].start
             inline += bytes(first - region.start), spans.memory_at(first, region.stop - first)
             end += len(region.put(end))
-        if arena:
+        if arena and large:
             arena.place(large)
         pickles = pickle.dumps(key), pickle.dumps(packer.describe())
     except Exception:
         packer.shipment.abandon()
-        if arena:
-            arena.end_batch()
         raise
+    finally:
+        if arena:
+            arena.end_batch(sum(map(_room_for, large)))
     return b"".join([_HEADER.pack(end), *inline, *pickles])
 
 
@@ -186,6 +183,10 @@ def _without_wide_gaps(packed: spans.Packed) -> list[Region]:
         span.move_to(copy)
         span.kind = spans.CONTIGUOUS
     return packed.regions() if sparse else regions
+
+
+def _room_for(region: Region) -> int:
+    return round_up(len(region), CPU_ALIGNMENT)
 
 
 def _used(span: Span) -> int:

@@ -5,7 +5,6 @@ any pickler are used: `reducer_override` and `dispatch_table`.
 """
 
 import copyreg
-import functools
 import importlib
 import io
 import marshal
@@ -37,14 +36,11 @@ class CodeByValue:
 
     def __init__(self, everything: bool = False) -> None:
         self._everything = everything
-
-    @functools.cached_property
-    def _cloudpickle(self) -> Any:
-        return cloudpickle.Pickler(io.BytesIO())
+        self._cloudpickle: Any = None
 
     def forget(self) -> None:
         """Before the next pickle, or its functions would share globals with this one's."""
-        vars(self).pop("_cloudpickle", None)
+        self._cloudpickle = None
 
     def reduce(self, obj: Any) -> Any:
         kind = type(obj)
@@ -61,6 +57,7 @@ class CodeByValue:
         return NotImplemented
 
     def _by_value(self, obj: Any) -> Any:
+        self._cloudpickle = self._cloudpickle or cloudpickle.Pickler(io.BytesIO())
         reduced = self._cloudpickle.reducer_override(obj)
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced

@@ -43,7 +43,7 @@ class Snapshots:
 
     def __init__(self, budget: float, must_copy: Callable[[Span], bool] | None = None) -> None:
         self._budget, self._must_copy = budget, must_copy
-        self._copies: dict[Span, Span] = {}
+        self._copies: dict[Span, bytearray] = {}
         # For each span that a hook has followed, how many spans there were when the hook ran.
         self._followed_at: dict[Span, int] = {}
         self._frozen = 0
@@ -51,12 +51,14 @@ class Snapshots:
     def take(self, packed: Packed) -> None:
         """Call it before each hook."""
         found, chunks = packed.spans, packed.chunks
-        for span in found[len(self._followed_at) :]:
+        if new := found[len(self._followed_at) :]:
+            spans.wait_for_writers(span for span in new if self._must_copy or span.device == "cpu")
+        for span in new:
             self._followed_at[span] = len(found)
             cheap = span.device == "cpu" and len(span) <= self._budget
             if span and (cheap or (self._must_copy and self._must_copy(span))):
                 self._budget -= len(span) if cheap else 0
-                self._copies[span] = _copy_of(span)
+                self._copies[span] = bytearray(span.host_bytes())
         # pickle passes a large buffer on as a piece of its output, without a copy.
         for index in range(self._frozen, len(chunks)):
             if type(chunks[index]) is not bytes:
@@ -65,9 +67,10 @@ class Snapshots:
 
     def restore(self, found: Sequence[Span]) -> "Snapshots | None":
         """Points changed spans at their copies. Returns those for another walk, if needed."""
+        spans.wait_for_writers(self._copies)
         for span, copy in self._copies.items():
-            if _has_moved(span) or not np.array_equal(span.host_bytes(), copy.host_bytes()):
-                span.move_to(copy)
+            if _has_moved(span) or copy != span.host_bytes():
+                span.move_to(_span_of(copy, span.device))
         unsaved = {span for span in self._followed_at if span and span not in self._copies}
         if any(map(_has_moved, unsaved)):
             return Snapshots(0, lambda span: True)
@@ -93,14 +96,12 @@ def _has_moved(span: Span) -> bool:
     return span.start < now.start or span.stop > now.stop
 
 
-def _copy_of(span: Span) -> Span:
-    spans.wait_for_writers([span])
-    if span.device == "cpu":
-        return spans.of_buffer(bytearray(span.host_bytes()))
-    from shmd_client.torch_glue.tensors import bytes_of
+def _span_of(copy: bytearray, device: str) -> Span:
+    if device == "cpu":
+        return spans.of_buffer(copy)
+    from shmd_client.torch_glue.tensors import storage_with
 
-    original = bytes_of(span.owner, span.start - span.owner.data_ptr(), len(span))
-    return spans.of_storage(original.clone().untyped_storage())
+    return spans.of_storage(storage_with(copy, device))
 
 
 def _checksum(span: Span) -> int:

@@ -8,6 +8,7 @@ import torch
 
 from shmd_client.memory.mapping import containing
 from shmd_client.spawn.child import Carried, Payload
+from shmd_client.sync.items import Encoder
 from tests.harness.gpu import contexts
 from tests.harness.importable import ParameterSubclass, Subclass
 
@@ -68,3 +69,30 @@ def test_a_sparse_or_nested_tensor_arrives_shared(gpus, way):
     doubled = [[2] * 3, [2] * 3, [2] * 5, [2] * 5]
     assert receiver.run(double) == doubled
     assert sender.run(lambda me: [tensor.values().tolist() for tensor in me.sent]) == doubled
+
+
+class Refills:
+    def __init__(self, buffer, value):
+        self._buffer, self._value = buffer, value
+
+    def __reduce__(self):
+        return list, ([self._buffer.fill_(self._value)[:]],)
+
+
+def test_a_buffer_that_hooks_fill_again_and_again(gpus):
+    def share(me):
+        buffer = torch.zeros(4, device="cuda")
+        shared = me.client.share([Refills(buffer, value) for value in (1, 2, 3)])
+        return [(part.is_cuda, part.unique().tolist()) for (part,) in shared]
+
+    assert gpus.rank().run(share) == [(True, [1]), (True, [2]), (True, [3])]
+
+
+def test_a_message_has_no_second_copy_of_a_recurrent_layers_weights(gpus):
+    def size(me):
+        layer = torch.nn.LSTM(100, 100).cuda()
+        weights = sum(weight.nbytes for weight in layer.parameters())
+        parts = Encoder().encode(layer, me.client.queue("q").mapping, "It")
+        return len(parts[0]) / weights
+
+    assert gpus.rank().run(size) < 0.1

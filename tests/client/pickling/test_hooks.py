@@ -8,6 +8,8 @@ import torch
 
 from shmd_client.pickling.pack import Packer
 from tests.client.pickling.test_borrowed_bytes import CALLS
+from tests.client.pickling.test_policies import as_batch, as_dataset
+from tests.harness.borrowers import Scratch, values_in
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -61,3 +63,40 @@ def test_a_reused_buffer_that_is_too_large_to_copy_on_a_guess(client, monkeypatc
         return [Refills(buffer, value) for value in (1, 2, 3)]
 
     assert [set(part) for part in call(client, build)] == [{1}, {2}, {3}]
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_storage_that_a_later_hook_overwrites(client, call):
+    def build():
+        return [(tensor := torch.ones(4, dtype=torch.uint8)).untyped_storage(), Overwrites(tensor)]
+
+    assert call(client, build)[0].tolist() == [1] * 4
+
+
+class Regrows:
+    """Frees the bytes of an array that pickle has passed already."""
+
+    def __init__(self, array):
+        self._array = array
+
+    def __reduce__(self):
+        self._array.resize(1, refcheck=False)
+        return int, ()
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_an_array_that_a_later_hook_resizes(client, monkeypatch, call):
+    # So large that freeing it unmaps it, and a late read would crash.
+    monkeypatch.setattr(Packer, "snapshot_bytes", 40 << 20)
+    size = 5 << 20 if call.__name__ == "by_cache" else 33 << 20
+    got, _ = call(client, lambda: [array := np.ones(size, np.uint8), Regrows(array)])
+    assert got.sum() == size
+
+
+@pytest.mark.parametrize("send", [as_batch, as_dataset])
+def test_a_message_that_is_pickled_again_keeps_its_references(client, monkeypatch, send):
+    monkeypatch.setattr(Packer, "snapshot_bytes", 100)
+    shared = client.acquire("x", 1)
+    parts = [Scratch(value, "tensor") for value in (1, 2, 3)]
+    got, *parts = send(client, [shared, *parts])
+    assert (got.data_ptr(), values_in(parts)) == (shared.data_ptr(), [[1], [2], [3]])
