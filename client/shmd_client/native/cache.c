@@ -28,7 +28,9 @@ enum {
     /* From this size, a copy lets other threads run. */
     LONG_COPY = 1 << 20,
     NODE_SIZE = FANOUT * sizeof(uint64_t),
-    SPARE_NODES = 4,
+    /* Entries leave this much of the backed memory to nodes. During a large value's copy, others
+     * may fill its slot and use up the rest, and the value would be lost for want of a node. */
+    FOR_NODES = 4 * NODE_SIZE,
 };
 
 /* How a value is stored. pickling/values.py has the same numbers. */
@@ -186,12 +188,12 @@ static struct entry *look_up(Table *self, const unsigned char *key)
     return held && has_key(entry_at(self, held), key) ? entry_at(self, held) : NULL;
 }
 
-/* Returns the offset of that much room, or 0 if the backed memory does not have it. */
-static uint64_t take(Table *self, uint64_t size)
+/* Returns the offset of that much room, or 0 if the backed memory does not have it and `spare`. */
+static uint64_t take(Table *self, uint64_t size, uint64_t spare)
 {
     uint64_t top = atomic_load(&self->header->top);
     do {
-        if (top + size > atomic_load(&self->header->backed))
+        if (top + size + spare > atomic_load(&self->header->backed))
             return 0;
     } while (!atomic_compare_exchange_weak(&self->header->top, &top, top + size));
     return top;
@@ -225,29 +227,14 @@ static uint64_t count_with(Table *self, uint64_t latest)
 
 enum outcome { VACANT, PRESENT, NO_ROOM };
 
-/* Room for nodes, taken along with a large value. During its copy, others may fill its slot and
- * use up the backed memory, and the whole value would be lost for want of a node. */
-struct spare {
-    uint64_t offset, size;
-};
-
-static uint64_t take_node(Table *self, struct spare *spare)
-{
-    if (!spare->size)
-        return take(self, NODE_SIZE);
-    spare->size -= NODE_SIZE;
-    spare->offset += NODE_SIZE;
-    return spare->offset - NODE_SIZE;
-}
-
 /* Adds nodes until the key's path ends in an empty slot. Only a newer entry can then fill that. */
-static enum outcome clear_path(Table *self, const unsigned char *key, struct spare *spare)
+static enum outcome clear_path(Table *self, const unsigned char *key)
 {
     for (struct place place; (place = descend(self, key)).held;) {
         const struct entry *other = entry_at(self, place.held);
         if (has_key(other, key))
             return PRESENT;
-        uint64_t offset = take_node(self, spare);
+        uint64_t offset = take(self, NODE_SIZE, 0);
         if (!offset)
             return NO_ROOM;
         /* Room that was given back is not zeros. */
@@ -260,12 +247,12 @@ static enum outcome clear_path(Table *self, const unsigned char *key, struct spa
 }
 
 /* Makes a finished entry visible, if the outcome is VACANT. */
-static enum outcome commit(Table *self, uint64_t offset, struct spare *spare)
+static enum outcome commit(Table *self, uint64_t offset)
 {
     uint64_t latest;
     do {
         latest = link_latest(self);
-        enum outcome outcome = clear_path(self, entry_at(self, offset)->key, spare);
+        enum outcome outcome = clear_path(self, entry_at(self, offset)->key);
         if (outcome != VACANT)
             return outcome;
         entry_at(self, offset)->number = count_with(self, latest) + 1;
@@ -309,35 +296,27 @@ static uint64_t store(Table *self, const unsigned char *key, uint64_t kind,
 {
     uint64_t size = sizeof(struct entry) + size_of(key) + parts->total;
     size += -size % alignof(struct entry);
-    struct spare spare = {.size = size >= LONG_COPY ? SPARE_NODES * NODE_SIZE : 0};
-    size += spare.size;
 
     link_latest(self);
     if (look_up(self, key))
         return 0;
     /* Nodes are taken first, so that a lack of room for one does not waste a large value. */
-    uint64_t end = atomic_load(&self->header->top) + size;
+    uint64_t end = atomic_load(&self->header->top) + size + FOR_NODES;
     if (end > atomic_load(&self->header->backed))
         return end;
-    enum outcome outcome = clear_path(self, key, &(struct spare){0});
-    uint64_t offset = outcome == VACANT ? take(self, size) : 0;
+    enum outcome outcome = clear_path(self, key);
+    uint64_t offset = outcome == VACANT ? take(self, size, FOR_NODES) : 0;
     if (offset) {
         struct entry *entry = entry_at(self, offset);
         entry->form = parts->each[0].size * KINDS + kind;
         char *to = (char *)memcpy(entry->key, key, size_of(key)) + size_of(key);
         for (uint64_t index = 0; index < parts->count; to += parts->each[index++].size)
             copy(to, parts->each[index].start, parts->each[index].size);
-        uint64_t unused = spare.size;
-        spare.offset = offset + size - unused;
-        if ((outcome = commit(self, offset, &spare)) == VACANT) {
-            give_back(self, spare.offset, spare.size);
+        if ((outcome = commit(self, offset)) == VACANT)
             return 0;
-        }
-        /* Not if a node of the index now lies in it. */
-        if (spare.size == unused)
-            give_back(self, offset, size);
+        give_back(self, offset, size);
     }
-    return outcome == PRESENT ? 0 : atomic_load(&self->header->top) + size + NODE_SIZE;
+    return outcome == PRESENT ? 0 : atomic_load(&self->header->top) + size + FOR_NODES;
 }
 
 /* The type. _core.pyi describes its methods. */

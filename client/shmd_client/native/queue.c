@@ -60,7 +60,7 @@ struct call {
     /* The caller's presence. */
     uint64_t key, probe;
     struct shmd_wait wait;
-    struct side *side;
+    struct side *side, *other;
     uint64_t step;
     struct cursor cursor;
     uint64_t ring_left;
@@ -76,24 +76,19 @@ static bool parse(struct call *call, const uint64_t *given, PyObject *const *obj
     return packed && shmd_parse_wait(objects + 1, &call->wait);
 }
 
-static uint64_t length(struct queue *queue)
+static uint64_t items_through(struct side *side)
 {
-    /* The getters' count first, so that the difference is never negative. */
-    uint64_t got = atomic_load_explicit(&queue->get.step, memory_order_acquire) / 2;
-    return atomic_load_explicit(&queue->put.step, memory_order_acquire) / 2 - got;
+    return atomic_load_explicit(&side->step, memory_order_acquire) / 2;
 }
 
 static bool can_proceed(void *context)
 {
     struct call *call = context;
+    /* This side's count first, so that a queue that has not been full or empty never seems so. */
+    uint64_t ours = items_through(call->side);
     if (call->side == &call->queue->get)
-        return length(call->queue) > 0;
-    if (!call->maxsize)
-        return true;
-    /* The putters' count first, so that a queue that has not been full never seems so. */
-    uint64_t put = atomic_load_explicit(&call->queue->put.step, memory_order_acquire) / 2;
-    uint64_t got = atomic_load_explicit(&call->queue->get.step, memory_order_acquire) / 2;
-    return got >= put || put - got < call->maxsize;
+        return ours < items_through(call->other);
+    return !call->maxsize || ours < items_through(call->other) + call->maxsize;
 }
 
 static bool is_free(void *context)
@@ -121,6 +116,7 @@ static void end_turn(struct call *call)
 static int take_turn(struct call *call, struct side *side, struct side *other)
 {
     call->side = side;
+    call->other = other;
     for (;;) {
         uint64_t nobody = 0;
         bool possible = can_proceed(call);
@@ -326,10 +322,10 @@ SHMD_FUNCTION(queue_extend, 2, 5)
 SHMD_FUNCTION(queue_length, 1, 0)
 {
     struct queue *queue = (struct queue *)given[0];
-    uint64_t before, items;
+    uint64_t got, put;
     do {
-        before = atomic_load(&queue->get.step);
-        items = length(queue);
-    } while (atomic_load(&queue->get.step) != before);
-    return PyLong_FromUnsignedLong(items);
+        got = items_through(&queue->get);
+        put = items_through(&queue->put);
+    } while (items_through(&queue->get) != got);
+    return PyLong_FromUnsignedLong(put - got);
 }

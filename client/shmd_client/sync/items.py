@@ -51,14 +51,14 @@ class Encoder(Sender):
 
     def __init__(self) -> None:
         super().__init__(Shipment())
-        # Of the message being sent. Its sender empties this once they are the queue's.
-        self.tickets = self.shipment.tickets
-        # A large pickle leaves a large memo, which every later one would have to clear.
+        # A large pickle leaves a large memo, which every later one would have to clear. And the
+        # tickets of a message that has been sent are the queue's, so no later one may abandon them.
         self.reusable = True
 
     def encode(self, item: object, carrier: SegmentMapping, what: str) -> list[Any]:
         """The message's parts. If it is then not sent, call `abandon`."""
-        self.shipment.carrier = carrier
+        shipment = self.shipment
+        shipment.carrier = carrier
         try:
             packed = self.pack(item, what)
             parts: list[Any] = [b"".join(packed.chunks)]
@@ -67,13 +67,14 @@ class Encoder(Sender):
                 parts += [(span.start, len(span), (span, packed.owners)) for span in packed.spans]
                 if size_of(parts) > MAX_MESSAGE:
                     parts = [self._through_a_segment(carrier.link)]
-            if self.tickets:
-                ours = [t for t in self.tickets if segments.daemon_of(t.id) == carrier.daemon_id]
+            if tickets := shipment.tickets:
+                self.reusable = False
+                ours = [t for t in tickets if segments.daemon_of(t.id) == carrier.daemon_id]
                 listed = pickle.dumps([ticket[1:] for ticket in ours])
                 parts[0] += listed + _END.pack(len(listed), _TICKETS_FORMAT)
             return parts
         finally:
-            self.shipment.carrier = None
+            shipment.carrier = None
             self.reset()
 
     def abandon(self) -> None:

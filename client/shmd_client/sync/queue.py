@@ -102,7 +102,19 @@ class Queue(Primitive):
         parts, limit = None, call_timeout.set(seconds or self.timeout)
         try:
             parts = encoder.encode(item, mapping, self._item)
-            self._send(mapping, parts, seconds)
+            # Here and in `_receive`, making a Deadline would add a tenth to a small item's time.
+            me, ring, end, left = self._presence, self._tail, clock.now() + seconds, seconds
+            while refusal := native.core.queue_put(
+                me.key, me.probe, ring.packed, left, self._check, waits.pause(), parts
+            ):
+                status, current, _ = refusal
+                if status == _TIMED_OUT:
+                    raise self._full(seconds)
+                if status == _NO_ROOM:
+                    ring = self._tail = self._extend(mapping, ring, items.size_of(parts))
+                else:
+                    ring = self._tail = self._find_ring(mapping, current, ring)
+                left = end - clock.now()
         except BaseException:
             # An empty list means that the item is in the queue, and Ctrl-C came just afterwards.
             if parts != []:
@@ -111,7 +123,6 @@ class Queue(Primitive):
         finally:
             call_timeout.reset(limit)
         if encoder.reusable:
-            encoder.tickets.clear()
             _idle_encoders.append(encoder)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
@@ -159,28 +170,12 @@ class Queue(Primitive):
     def _has_state(cls, mapping: SegmentMapping) -> bool:
         return bool(native.core.queue_length(mapping.address))
 
-    def _send(self, home: SegmentMapping, parts: list[Any], seconds: float) -> None:
-        # Here and in `_receive`, making a Deadline would add a tenth to a small item's time.
-        me, end, left, pause = self._presence, clock.now() + seconds, seconds, waits.pause()
-        while True:
-            ring = self._tail
-            result = native.core.queue_put(
-                me.key, me.probe, ring.packed, left, self._check, pause, parts
-            )
-            if result is None:
-                return
-            status, current, _ = result
-            if status == _TIMED_OUT:
-                problem = self._waited(seconds, "room") if seconds else f"{self} is full"
-                raise Full(
-                    f"{problem}. It has its maxsize of {self.maxsize:,} items: get some, or give "
-                    "put a longer timeout= if another process is getting them."
-                )
-            if status == _NO_ROOM:
-                self._extend(home, ring, items.size_of(parts))
-            else:
-                self._tail = self._find_ring(home, current, ring)
-            left = end - clock.now()
+    def _full(self, seconds: float) -> Full:
+        problem = self._waited(seconds, "room") if seconds else f"{self} is full"
+        return Full(
+            f"{problem}. It has its maxsize of {self.maxsize:,} items: get some, or give put a "
+            "longer timeout= if another process is getting them."
+        )
 
     def _receive(self, home: SegmentMapping, seconds: float) -> Any:
         me, end, left, pause = self._presence, clock.now() + seconds, seconds, waits.pause()
@@ -206,18 +201,16 @@ class Queue(Primitive):
             if status == _TIMED_OUT:
                 raise Empty(self._waited(seconds, "an item") if seconds else f"{self} is empty")
             # End the old ring's ticket. Every getter tries, as the first to leave may have died.
-            if ring.mapping:
-                _end_ticket(home, ring.mapping)
-            if previous not in (0, ring.id):
-                with contextlib.suppress(NotFound):
-                    _end_ticket(home, segments.redeem(home.link, previous, "", readonly=False))
+            for old in {ring.id, previous} - {0}:
+                _end_ticket(home, old)
             self._head = self._find_ring(home, current, ring)
             # So that each item reuses the pages of the last. With only one item's size, torch's
             # aligned blocks would still go back to the kernel.
             libc.let_heap_keep(self._head.capacity)
             left = end - clock.now()
 
-    def _extend(self, home: SegmentMapping, full: _Ring, needed: int) -> None:
+    def _extend(self, home: SegmentMapping, full: _Ring, needed: int) -> _Ring:
+        """Returns the ring to try next."""
         wanted = min(4 * max(full.capacity, needed), max(_MAX_RING, 2 * needed))
         capacity = 1 << (wanted - 1).bit_length()
         spec = pb.Spec(kind="queue ring", pool="cpu", nbytes=_HEADER + capacity)
@@ -227,9 +220,9 @@ class Queue(Primitive):
         if native.core.queue_extend(
             me.key, me.probe, full.packed, 0.0, self._check, waits.pause(), fresh.segment.id
         ):
-            self._tail = self._ring(home, fresh)
-        else:  # another putter was first
-            _end_ticket(home, fresh)
+            return self._ring(home, fresh)
+        _end_ticket(home, fresh.segment.id)  # another putter was first
+        return full
 
     def _find_ring(self, home: SegmentMapping, ring_id: int, known: _Ring) -> _Ring:
         try:
@@ -264,6 +257,8 @@ def _new_part(nbytes: int) -> tuple[int, int, object]:
     return storage.data_ptr(), nbytes, storage
 
 
-def _end_ticket(home: SegmentMapping, ring: SegmentMapping) -> None:
-    ticket = ring.whole()[:_HEADER].tobytes().rstrip(b"\0").decode()
-    segments.redeem(home.link, ring.segment.id, ticket, readonly=False)
+def _end_ticket(home: SegmentMapping, ring_id: int) -> None:
+    with contextlib.suppress(NotFound):
+        ring = segments.redeem(home.link, ring_id, "", readonly=False)
+        ticket = ring.whole()[:_HEADER].tobytes().rstrip(b"\0").decode()
+        segments.redeem(home.link, ring_id, ticket, readonly=False)

@@ -49,7 +49,7 @@ def test_keys_that_look_alike_are_distinct(cache):
     keys = [1, "1", b"1", (1,), ("1",), (b"1",), (1, 1), (), "", b"", ("",), ("", ""), 0, -1]
     keys += [2**63 - 1, 2**63, -(2**63), -(2**63) - 1, 2**64 + 1, 10**5000, hex(2**63)]
     keys += [("ab", "c"), ("a", "bc"), "a\0", "a", "\udcff", "\ud83d\ude00", "\U0001f600"]
-    keys += ["x" * size for size in range(240, 260)] + ["x" * MIB, ("x" * 200, b"x" * 200, 5)]
+    keys += ["x" * size for size in range(495, 515)] + ["x" * MIB, ("x" * 200, b"x" * 200, 5)]
     for number, key in enumerate(keys):
         assert cache.get(key, lambda n=number: n) == number
     assert [cache.get(key, never) for key in keys] == list(range(len(keys)))
@@ -63,6 +63,15 @@ def test_other_integers_strings_and_tuples_equal_the_plain_ones(cache):
     assert cache.get(np.uint64(2**63), never) == 2**63
     assert cache.get(np.bytes_(b"a"), never) == b"a"
     assert cache.get(collections.namedtuple("Key", "x y")(5, "a"), never) == (5, "a")
+
+
+def test_c_and_python_encode_a_key_alike(cache):
+    # Only a plain int or a short, plain str is encoded in C.
+    texts = ["", "a", "\U0001f600", *("é" * size for size in range(248, 256))]
+    pairs = [(text, np.str_(text)) for text in texts]
+    pairs += [(number, np.int64(number)) for number in (0, -1, 2**63 - 1, -(2**63))]
+    for plain, other in pairs:
+        assert cache.get(plain, lambda v=plain: v) == cache.get(other, never)
 
 
 def test_keys_with_one_hash_are_told_apart(cache):
