@@ -16,11 +16,11 @@ if "SHMD_LAUNCH" in os.environ:
     from shmd.daemon.server.runtime import Runtime
     work = Runtime._work
 
-    def interrupt(self, done):
+    def interrupt(self):
         if self.registry.condemned and os.path.exists({flag!r}):
             os.unlink({flag!r})
             os.kill(os.getpid(), {number})
-        work(self, done)
+        work(self)
 
     Runtime._work = interrupt
 """

@@ -270,3 +270,14 @@ class TestWithTheStandIn:
         with pytest.raises(shmd.DeviceUnavailable, match="the daemon finds no NVIDIA driver"):
             gpus.rank().hold("x", 1, device="cuda:0")
         assert "cuda/bindings" not in Path(f"/proc/{daemon.server_pid}/maps").read_text()
+
+
+def test_a_protected_name_ends_at_max_keep_though_the_server_was_replaced(gpus):
+    daemon = gpus.start_daemon(config='[pools.gpu]\nmax_keep = "10s"')
+    rank = gpus.rank().hold("x", 1, device="cuda:0")
+    rank.run(lambda me: me.client._link.protect(me.client.list()[0].id))
+    rank.kill()
+    wait_for(lambda: daemon.client().list()[0].state == "kept")
+    daemon.replace_server()
+    assert names(daemon) == ["x"]
+    wait_for(lambda: not names(daemon), timeout=30)

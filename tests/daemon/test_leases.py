@@ -10,7 +10,6 @@ from pathlib import Path
 import grpc
 import pytest
 
-from shmd.daemon.backends.cpu import sealed_memfd
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.server import leases
 from shmd.daemon.server.watcher import Watcher
@@ -23,7 +22,7 @@ from tests.harness.wire import Caller
 
 @pytest.fixture
 def file():
-    descriptor = sealed_memfd("test", 4096)
+    descriptor = leases.sealed_memfd("test", 4096)
     yield descriptor
     os.close(descriptor)
 

@@ -10,7 +10,8 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shmd.daemon.backends import cuda_worker
@@ -77,15 +78,17 @@ class _Worker:
         self._process.wait()
 
 
-@dataclass
+@dataclass(eq=False)
 class CudaBackend:
-    """One GPU. Its methods wait for the driver, so they do not belong on the event loop."""
+    """One GPU. Its methods wait for the driver, so they belong on its `thread`."""
 
     name: str
     device: str
     total: int
     granularity: int
     rdma: bool
+    # Its own, so that a GPU that hangs holds up no other.
+    thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "gpu"))
     _worker: _Worker | None = None
 
     def export(self, size: int) -> int:

@@ -1,56 +1,45 @@
 """The server's end of the channel to the keeper."""
 
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from google.protobuf.message import DecodeError
 
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.persistence import handover
 from shmd.daemon.registry.saving import FORMAT, encode, key_of
-from shmd.daemon.registry.state import Durable, User
+from shmd.daemon.registry.state import Durable
 from shmd_protos.v1 import records_pb2 as saved
-
-Stored = tuple[saved.Record, Sequence[int]]
 
 
 class Journal:
     def __init__(self, channel: socket.socket) -> None:
-        self.channel = channel
-        self._written: set[bytes] = set()
-
-    def read(self) -> list[Stored]:
-        """Everything that the keeper holds. It keeps its copies, whatever happens here."""
-        holdings = handover.Holdings()
-        while (batch := holdings.receive(self.channel)) and batch.more:
+        """Takes in all that the keeper holds. It keeps its copies, whatever happens here."""
+        self._channel = channel
+        # What the keeper has, or would have if it still ran.
+        self.holdings = handover.Holdings()
+        while (batch := self.holdings.receive(channel)) and batch.more:
             pass
         if batch is None:
             raise CannotStart("the keeper ended before it had handed everything over")
-        self._written = set(holdings.entries)
-        return [(_decode(key, data), attached) for key, data, attached in holdings.changes()]
 
-    def resend_descriptors(self, thing: Durable) -> None:
-        """With its next entry, which makes the keeper replace those that it has."""
-        self._written.discard(key_of(thing))
+    def read(self) -> list[tuple[saved.Record, Sequence[int]]]:
+        return [(_decode(key, data), files) for key, data, files in self.holdings.changes()]
 
-    def write(
-        self,
-        changed: Mapping[Durable, bool] | Mapping[User, bool],
-        descriptors_of: Callable[[Durable | User], Sequence[int]],
-    ) -> None:
+    def write(self, changed: Mapping[Durable, bool]) -> None:
         changes: list[handover.Change] = []
+        entries = self.holdings.entries
         for thing, exists in changed.items():
             key = key_of(thing)
-            known = key in self._written
+            earlier = entries.pop(key, None)
             if exists:
-                self._written.add(key)
-                changes.append((key, encode(thing), () if known else descriptors_of(thing)))
-            elif known:
-                self._written.remove(key)
+                entry, files = entries[key] = encode(thing), getattr(thing, "files", ())
+                changes.append((key, entry, () if earlier and earlier[1] == files else files))
+            elif earlier:
                 changes.append((key, b"", ()))
         try:
             if changes:
-                handover.send(self.channel, changes)
+                handover.send(self._channel, changes)
         except ConnectionError:
             pass  # with the keeper gone the server is about to stop, and has the whole state itself
         except OSError as error:

@@ -44,38 +44,35 @@ class Clients(Lifetimes):
         del self.clients[client.key], self.tokens[client.token]
         self.effects.changed.update(dict.fromkeys((client, *client.receipts.values()), False))
         for pool in self.pools.values():
-            for entry in [entry for entry in pool.cache if entry.client is client]:
-                self.discard(entry)
+            self.discard(entry for entry in pool.cache if entry.cache_for is client)
         loose = []
         for claim in [claim for claim in client.user.claims.values() if claim.client is client]:
             loose += self.drop_claim(claim)
-        loose += [self._orphan(ticket, now) for ticket in list(client.tickets)]
+        loose += [self._orphan(ticket, now) for ticket in list(client.carried)]
         self.settle(loose, now, "released", client.key)
 
     def wind_down(self, client: Client, now: float) -> bool:
         """Takes a dead client's tickets, within the budget. True once it has none left."""
-        while client.tickets and self.within_budget:
-            loose = [self._orphan(t, now) for t in list(itertools.islice(client.tickets, 16))]
+        while client.carried and self.within_budget:
+            loose = [self._orphan(t, now) for t in list(itertools.islice(client.carried, 16))]
             self.settle(loose, now, "released", client.key)
-        return not client.tickets
+        return not client.carried
 
     def _orphan(self, ticket: Ticket, now: float) -> Segment:
         """Returns its segment, to be settled."""
-        if ticket.lent:
-            self.time_ticket(ticket, now + ORPHAN_TICKET_SECONDS)
-        else:
-            self.drop_ticket(ticket)
+        if not ticket.lent:
+            return self.drop_ticket(ticket)
+        self.time_ticket(ticket, now + ORPHAN_TICKET_SECONDS)
         return ticket.segment
 
     def time_ticket(self, ticket: Ticket, expires: float) -> None:
         self.drop_ticket(ticket)
-        ticket.client, ticket.parent, ticket.expires = None, None, expires
+        ticket.bound = expires
         self.add_ticket(ticket)
 
     def end_ticket(self, client: Client, ticket_id: str, now: float) -> None:
         if ticket := client.user.tickets.get(ticket_id):
-            self.drop_ticket(ticket)
-            self.settle([ticket.segment], now, "released", client.key)
+            self.settle([self.drop_ticket(ticket)], now, "released", client.key)
 
     def add_lease(self, segment: Segment, key: int) -> None:
         segment.leases.add(key)

@@ -8,17 +8,7 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from shmd.daemon.registry.eviction import fair_share
-from shmd.daemon.registry.state import (
-    Cached,
-    Claim,
-    Effects,
-    Freed,
-    Pool,
-    Reason,
-    Segment,
-    Ticket,
-    User,
-)
+from shmd.daemon.registry.state import Claim, Client, Effects, Pool, Reason, Segment, Ticket, User
 
 CACHE_SECONDS = 5.0
 MAX_CACHED = 1024
@@ -28,7 +18,7 @@ _STEP = 16
 # How many condemned segments one journal entry speaks for. Their ids take 8 KiB of its packet.
 _CONDEMNED_PER_ENTRY = 1024
 
-Timed = Segment | Ticket | Cached
+Timed = Segment | Ticket
 
 
 class Timers:
@@ -73,7 +63,7 @@ class Lifetimes:
         # Once a transaction has changed this many things, what remains to be freed is left for
         # `reap` in a later one, so that thousands of segments ending together stall nobody.
         self.budget = math.inf
-        self.condemned: list[Freed] = []
+        self.condemned: list[Segment] = []
         self._condemned_at = 0.0
         # The journal knows of this many of them, counted from the first.
         self._journaled = 0
@@ -88,31 +78,31 @@ class Lifetimes:
         self.effects.changed[segment] = True
 
     def add_ticket(self, ticket: Ticket) -> None:
-        ticket.segment.user.tickets[ticket.id] = ticket
-        ticket.segment.tickets.add(ticket)
-        bounds, bound = ticket.segment.bounds, ticket.bound
-        bounds[bound] = bounds.get(bound, 0) + 1
-        if ticket.client:
-            ticket.client.tickets.add(ticket)
-            self.stop_keep_timer(ticket.segment)
-        if ticket.parent:
-            ticket.parent.carried.add(ticket)
-        if ticket.expires is not None:
-            self.timers.set(ticket, ticket.expires)
+        segment, bound = ticket.segment, ticket.bound
+        segment.user.tickets[ticket.id] = ticket
+        segment.tickets.add(ticket)
+        segment.bounds[bound] = segment.bounds.get(bound, 0) + 1
+        if isinstance(bound, float):
+            self.timers.set(ticket, bound)
+        else:
+            bound.carried.add(ticket)
+        if isinstance(bound, Client):
+            self.stop_keep_timer(segment)
         self.effects.changed[ticket] = True
 
-    def drop_ticket(self, ticket: Ticket) -> None:
-        del ticket.segment.user.tickets[ticket.id]
-        ticket.segment.tickets.remove(ticket)
-        bounds, bound = ticket.segment.bounds, ticket.bound
-        if others := bounds.pop(bound) - 1:
-            bounds[bound] = others
-        if ticket.client:
-            ticket.client.tickets.remove(ticket)
-        if ticket.parent:
-            ticket.parent.carried.remove(ticket)
-        self.timers.cancel(ticket)
+    def drop_ticket(self, ticket: Ticket) -> Segment:
+        """Returns its segment, to be settled."""
+        segment, bound = ticket.segment, ticket.bound
+        del segment.user.tickets[ticket.id]
+        segment.tickets.remove(ticket)
+        if others := segment.bounds.pop(bound) - 1:
+            segment.bounds[bound] = others
+        if isinstance(bound, float):
+            self.timers.cancel(ticket)
+        else:
+            bound.carried.remove(ticket)
         self.effects.changed[ticket] = False
+        return segment
 
     def bind(self, user: User, entry: Segment | Claim) -> None:
         user.names.setdefault(entry.name, {})[entry.variant] = entry
@@ -178,21 +168,19 @@ class Lifetimes:
     def reap(self, now: float) -> None:
         """Free condemned segments, the latest first, for as long as the budget lasts."""
         while self.condemned and self.within_budget:
-            ending = self.condemned[-1]
-            segment, reason = ending.segment, ending.reason
+            segment = self.condemned[-1]
+            reason = segment.condemned or "released"
             self._drop_name(segment, now, reason)
             orphans = list(itertools.islice(segment.generations.values(), _STEP))
             for generation in orphans:
                 self._drop_name(generation, now, reason)
             for tickets in (segment.carried, segment.tickets):
-                for ticket in list(itertools.islice(tickets, _STEP)):
-                    self.drop_ticket(ticket)
-                    orphans.append(ticket.segment)
+                orphans += map(self.drop_ticket, list(itertools.islice(tickets, _STEP)))
             if not (segment.generations or segment.carried or segment.tickets):
                 self._free(self.condemned.pop(), now)
                 self._journaled = min(self._journaled, len(self.condemned))
             if orphans:
-                self._condemn_unkept(orphans, now, reason, ending.last_holder)
+                self._condemn_unkept(orphans, now, reason, segment.last_holder)
         if len(self.condemned) > self._journaled:
             self._journal_backlog()
 
@@ -202,7 +190,7 @@ class Lifetimes:
         Writing each one's entry would stall every caller. So the first of each run lists the rest,
         and as it is freed after them, its entry lasts for as long as it is needed.
         """
-        unknown = (ending.segment for ending in self.condemned[self._journaled :])
+        unknown = self.condemned[self._journaled :]
         for _, alike in itertools.groupby(unknown, key=attrgetter("condemned")):
             while run := list(itertools.islice(alike, _CONDEMNED_PER_ENTRY)):
                 run[0].condemned_with = tuple(segment.id for segment in run[1:])
@@ -212,14 +200,8 @@ class Lifetimes:
     def _condemn_unkept(
         self, segments: Iterable[Segment], now: float, reason: Reason, holder: int | None
     ) -> None:
-        # Every timer starts before any is read: one of these may be the parent of another.
-        for segment in self._start_timers(segments, now):
-            if not (segment.condemned or any(s.is_kept(now) for s in _with_ancestors(segment))):
-                self.condemn([segment], now, reason, holder)
-
-    def _start_timers(self, segments: Iterable[Segment], now: float) -> list[Segment]:
-        """Returns those that nobody holds."""
         idle = [s for s in segments if not (s.condemned or s.held)]
+        # Every timer starts before any is read: one of these may be the parent of another.
         for segment in reversed(idle):
             if segment.idle_since is None:
                 segment.idle_since = now
@@ -227,7 +209,9 @@ class Lifetimes:
             segment.pool.idle[segment] = None
             if now < segment.idle_since + segment.lifetime < math.inf:
                 self.timers.set(segment, segment.idle_since + segment.lifetime)
-        return idle
+        for segment in idle:
+            if not (segment.condemned or any(s.is_kept(now) for s in _with_ancestors(segment))):
+                self.condemn([segment], now, reason, holder)
 
     def condemn(
         self, segments: Iterable[Segment], now: float, reason: Reason, holder: int | None = None
@@ -235,78 +219,69 @@ class Lifetimes:
         """`reap` must follow. Kept cheap, since one request may have thousands of victims."""
         self._condemned_at = now
         for segment in segments:
-            segment.condemned = reason
+            segment.condemned, segment.last_holder = reason, holder
             del segment.pool.idle[segment]
             segment.pool.charge(segment.user.uid, -segment.size)
-            self.condemned.append(Freed(segment, reason, holder))
+            self.condemned.append(segment)
             if segment.parent and not segment.parent.condemned:
                 self._drop_name(segment, now, reason)
 
-    def _free(self, ending: Freed, now: float) -> None:
-        segment, pool, client = ending.segment, ending.segment.pool, ending.segment.cache_for
-        self.timers.cancel(segment)
-        del self.segments[segment.id], segment.user.segments[segment.id]
+    def _free(self, segment: Segment, now: float) -> None:
+        pool, user = segment.pool, segment.user
+        del self.segments[segment.id], user.segments[segment.id]
         self.effects.changed[segment] = False
+        self.effects.freed.append(segment)
+        wanted = segment.cache_for in user.clients and segment.condemned != "evicted"
         # Its room may have been given away since it was condemned.
-        fits = pool.over_capacity(segment.size) + pool.cached <= 0 if client else False
-        if client and fits and client in segment.user.clients and ending.reason != "evicted":
-            entry = Cached(segment.id, segment.size, client, pool)
-            pool.cache[entry] = None
-            self.timers.set(entry, now + CACHE_SECONDS)
+        if wanted and pool.over_capacity(segment.size + pool.cached) <= 0:
+            pool.cache[segment] = None
+            self.timers.set(segment, now + CACHE_SECONDS)
             if len(pool.cache) > MAX_CACHED:
-                self.discard(next(iter(pool.cache)))
+                self.discard([next(iter(pool.cache))])
         else:
-            self.effects.discarded.append(segment.id)
-        ending.reason = segment.unnamed or ending.reason
-        self.effects.freed.append(ending)
+            self.discard([segment])
 
-    def uncache(self, entry: Cached) -> None:
-        del entry.pool.cache[entry]
-        self.timers.cancel(entry)
-
-    def discard(self, entry: Cached) -> None:
-        self.uncache(entry)
-        self.effects.discarded.append(entry.segment_id)
+    def discard(self, freed: Iterable[Segment]) -> None:
+        """Has their files closed, whether or not they were cached."""
+        for segment in list(freed):
+            segment.pool.cache.pop(segment, None)
+            self.timers.cancel(segment)
+            self.effects.discarded.append(segment)
 
     def expire(self, now: float) -> None:
         while self.within_budget and (due := self.timers.pop_due(now)):
-            if isinstance(due, Cached):
-                self.discard(due)
-            elif isinstance(due, Ticket):
-                self.drop_ticket(due)
-                self.settle([due.segment], now, "expired")
+            if isinstance(due, Ticket):
+                self.settle([self.drop_ticket(due)], now, "expired")
+            elif due in due.pool.cache:
+                self.discard([due])
             else:
                 self.settle([due], now, "expired")
 
     def trim(self, pool: Pool, user: User) -> None:
         """Drop the user's cached pages, and what others have cached beyond their share."""
-        for entry in self._beyond_share(pool, user):
-            self.discard(entry)
+        self.discard(_beyond_share(pool, user))
 
     def shrink_cache(self, pool: Pool, user: User) -> None:
         """Cached pages are not on the books, but they must fit the capacity and the quota too."""
-        if pool.quota is not None:
-            own = [entry for entry in pool.cache if entry.client.user is user]
-            if pool.over_quota(user.uid, sum(entry.size for entry in own)) > 0:
-                for entry in own:
-                    self.discard(entry)
+        own = [entry for entry in pool.cache if entry.user is user]
+        if pool.over_quota(user.uid, sum(entry.size for entry in own)) > 0:
+            self.discard(own)
         if (excess := pool.over_capacity(pool.cached)) > 0:
-            for entry in dict.fromkeys([*self._beyond_share(pool, user), *pool.cache]):
+            for entry in dict.fromkeys([*_beyond_share(pool, user), *pool.cache]):
                 if excess > 0:
                     excess -= entry.size
-                    self.discard(entry)
+                    self.discard([entry])
 
-    def _beyond_share(self, pool: Pool, user: User) -> list[Cached]:
-        usage = Counter(pool.used_by)
-        for entry in pool.cache:
-            usage[entry.client.user.uid] += entry.size
-        share, found = fair_share(pool.capacity, usage, user.uid), []
-        for entry in pool.cache:
-            owner = entry.client.user
-            if owner is user or usage[owner.uid] > share:
-                usage[owner.uid] -= entry.size
-                found.append(entry)
-        return found
+
+def _beyond_share(pool: Pool, user: User) -> Iterator[Segment]:
+    usage = Counter(pool.used_by)
+    for entry in pool.cache:
+        usage[entry.user.uid] += entry.size
+    share = fair_share(pool.capacity, usage, user.uid)
+    for entry in pool.cache:
+        if entry.user is user or usage[entry.user.uid] > share:
+            usage[entry.user.uid] -= entry.size
+            yield entry
 
 
 def _with_ancestors(segment: Segment) -> Iterator[Segment]:

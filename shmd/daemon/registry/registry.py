@@ -17,6 +17,7 @@ from shmd.daemon.registry.state import (
     Segment,
     Ticket,
     User,
+    Wanted,
 )
 from shmd_protos import errors
 from shmd_protos.locks import pid_of
@@ -26,9 +27,9 @@ from shmd_protos.v1 import shmd_pb2 as pb
 
 _MAX_GENERATION = 2**63 - 1
 
-# Gives a new segment its memory, that of the former segment with the given id if there is one.
-# If it raises, the segment never existed.
-Provide = Callable[[Segment, int | None], None]
+# Gives a new segment its files, those of a cached one if there is one. If it raises, the segment
+# never existed.
+Provide = Callable[[Segment, Segment | None], None]
 
 
 class Registry(Clients):
@@ -92,18 +93,19 @@ class Registry(Clients):
             return Grant(found, "attached")
         if found or not request.create:
             return None
-        user, spec = client.user, _copy(request.spec)
-        self._check_keep(spec.pool, request.keep)
+        user = client.user
+        self._check_keep(request.spec.pool, request.keep)
         if request.zeros:
-            segment = self._create(client, request, spec, now)
+            segment = self._create(client, request, now)
             segment.name, segment.variant = request.name, request.variant
             segment.keep = request.keep
             self.bind(user, segment)
             return Grant(segment, "created")
         check_limit(self.limits, "waiters", len(user.claims), "names being filled")
+        spec = _copy(request.spec)
         claim = Claim(request.request_id, client, request.name, request.variant, spec, request.keep)
         if spec.HasField("nbytes"):
-            claim.segment = self._create(client, request, spec, now)
+            claim.segment = self._create(client, request, now)
         self.add_claim(claim)
         return Grant(claim.segment, "created", claimed=True)
 
@@ -113,17 +115,21 @@ class Registry(Clients):
             return repeated
         if request.parent:
             _replaced_by(self.segment_of(client, request.parent), request.generation)
-        return Grant(self._create(client, request, _copy(request.spec), now), "allocated")
+        return Grant(self._create(client, request, now), "allocated")
 
-    def shortages(
-        self, user: User, pool: Pool, size: int, short: int = 0
-    ) -> list[eviction.Shortage]:
-        """The limits that a new segment would pass."""
-        pools = self.pools.values()
+    def shortages(self, client: Client, request: Wanted, short: int = 0) -> list[eviction.Shortage]:
+        """The limits that the request's new segment would pass, if it would make one."""
+        user, spec, pools = client.user, request.spec, self.pools.values()
+        if not (pool := self.pools.get(spec.pool)) or request.request_id in user.tickets:
+            return []
+        if isinstance(request, pb.AcquireRequest):
+            exists = request.variant in self.variants(user, request.name)
+            if exists or not (request.create and spec.HasField("nbytes")):
+                return []
         return [
             *eviction.of_tickets(pools, self.limits, user),
             *eviction.of_segments(pools, self.limits, user),
-            *eviction.of_memory(pool, user, size, short),
+            *eviction.of_memory(pool, user, pool.round_up(spec.sparse or spec.nbytes), short),
         ]
 
     def protect(self, client: Client, segment_id: int, unevictable: bool, now: float) -> None:
@@ -149,10 +155,6 @@ class Registry(Clients):
         pool.charge_bytes(user.uid, more)
         self.effects.changed[segment] = True
         self.shrink_cache(pool, user)
-
-    def has_cached(self, client: Client, spec: pb.Spec) -> bool:
-        pool = self.pools.get(spec.pool)
-        return bool(pool and pool.cached_for(client, pool.round_up(spec.nbytes)))
 
     def publish(self, client: Client, request: pb.PublishRequest, now: float) -> int:
         """Returns the generation."""
@@ -207,8 +209,8 @@ class Registry(Clients):
         if ticket_id in client.user.tickets:
             return
         segment = self.segment_of(client, segment_id)
-        parent = self.segment_of(client, parent_id) if parent_id else None
-        self._issue(Ticket(ticket_id, segment, None if parent else client, parent, lent=True), now)
+        bound = self.segment_of(client, parent_id) if parent_id else client
+        self._issue(Ticket(ticket_id, segment, bound, lent=True), now)
 
     def segment_of(self, client: Client, segment_id: int) -> Segment:
         """Another user's segment gets the same answer as one that does not exist."""
@@ -243,22 +245,15 @@ class Registry(Clients):
             self.evict(plan.victims, now)
         self.add_ticket(ticket)
 
-    def _create(
-        self,
-        client: Client,
-        request: pb.AcquireRequest | pb.AllocateRequest,
-        spec: pb.Spec,
-        now: float,
-    ) -> Segment:
+    def _create(self, client: Client, request: Wanted, now: float) -> Segment:
         """Whatever can refuse comes before the first change."""
-        named = isinstance(request, pb.AcquireRequest)
         name, recycle = getattr(request, "name", ""), getattr(request, "recycle", False)
-        user, pool = client.user, self._pool(spec.pool)
+        user, spec, pool = client.user, _copy(request.spec), self._pool(request.spec.pool)
         if spec.sparse and recycle:
             raise errors.InvalidRequest("a sparse segment cannot be recycled")
         size = pool.round_up(spec.sparse or spec.nbytes)
-        parent = None if named else user.segments.get(request.parent)
-        plan = eviction.plan(user, self.shortages(user, pool, size), now, spared=[parent])
+        parent = None if name else user.segments.get(request.parent)
+        plan = eviction.plan(user, self.shortages(client, request), now, spared=[parent])
         if plan.unmet in ("quota", "capacity"):
             raise explain.out_of_memory(pool, user, name, size, now, self.limits)
         if plan.unmet:
@@ -269,9 +264,9 @@ class Registry(Clients):
         segment = Segment(self._new_id(), user, pool, spec, size, client.key, client.label)
         segment.recycled, segment.cgroups = bool(cached), client.cgroups
         segment.cache_for = client if recycle and pool.device == "cpu" else None
-        self._provide(segment, cached.segment_id if cached else None)
+        self._provide(segment, cached)
         if cached:
-            self.uncache(cached)
+            self.discard([cached])
         if plan.victims:
             self.evict(plan.victims, now)
         self.add_segment(segment)
@@ -396,7 +391,5 @@ def _agree(existing: pb.Spec, asked: pb.Spec) -> bool:
 
 def _copy(spec: pb.Spec) -> pb.Spec:
     """A field of a message keeps the whole message alive, and unknown fields can be any size."""
-    copy = pb.Spec()
-    copy.CopyFrom(spec)
-    copy.DiscardUnknownFields()
-    return pb.Spec.FromString(copy.SerializeToString())
+    spec.DiscardUnknownFields()
+    return pb.Spec.FromString(spec.SerializeToString())

@@ -1,5 +1,6 @@
 """The registry as journal entries, which the keeper holds, and back."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import cast
 
@@ -8,7 +9,6 @@ from shmd.daemon.registry.state import (
     Claim,
     Client,
     Durable,
-    Pool,
     Reason,
     Receipt,
     Segment,
@@ -21,7 +21,7 @@ from shmd_protos.v1 import records_pb2 as saved
 FORMAT = 1
 
 
-def key_of(thing: Durable | User) -> bytes:
+def key_of(thing: Durable) -> bytes:
     match thing:
         case User():
             return f"user {thing.uid}".encode()
@@ -37,7 +37,7 @@ def key_of(thing: Durable | User) -> bytes:
             return f"receipt {thing.client.key} {thing.id}".encode()
 
 
-def encode(thing: Durable | User) -> bytes:
+def encode(thing: Durable) -> bytes:
     entry = saved.Record(format=FORMAT)
     match thing:
         case User():
@@ -70,10 +70,13 @@ def encode(thing: Durable | User) -> bytes:
         case Ticket():
             ticket = entry.ticket
             ticket.id, ticket.segment, ticket.lent = thing.id, thing.segment.id, thing.lent
-            ticket.client = thing.client.key if thing.client else 0
-            ticket.parent = _id(thing.parent)
-            if thing.expires is not None:
-                ticket.expires = thing.expires
+            match thing.bound:
+                case Client():
+                    ticket.client = thing.bound.key
+                case Segment():
+                    ticket.parent = thing.bound.id
+                case _:
+                    ticket.expires = thing.bound
         case Receipt():
             receipt = entry.receipt
             receipt.id, receipt.client, receipt.result = thing.id, thing.client.key, thing.result
@@ -86,19 +89,23 @@ def restore(
     leases_on: Callable[[Segment], set[int]],
     now: float,
 ) -> None:
-    """Fill an empty registry. What was condemned, or has lost its last holder since, is freed."""
-    by_kind: dict[str | None, list[saved.Record]] = {}
+    """Fill a registry that has only the pools, which must be all that the entries name.
+
+    `leases_on` is called for every segment. What was condemned, or has lost its last holder since,
+    is freed.
+    """
+    by_kind = defaultdict(list)
     for entry in stored:
-        by_kind.setdefault(entry.WhichOneof("body"), []).append(entry)
+        by_kind[entry.WhichOneof("body")].append(entry)
     clients, segments = registry.clients, registry.segments
-    for entry in by_kind.get("client", ()):
+    for entry in by_kind["client"]:
         client, user = entry.client, registry.user(entry.uid)
         restored = Client(client.key, client.token, user, client.said_goodbye)
         registry.add_client(restored, client.description)
     # A parent has generation 0, so it comes before its generations, and they come oldest first.
-    for entry in sorted(by_kind.get("segment", ()), key=lambda r: r.segment.segment.generation):
+    for entry in sorted(by_kind["segment"], key=lambda r: r.segment.segment.generation):
         _restore_segment(registry, entry)
-    for claim in (entry.claim for entry in by_kind.get("claim", ())):
+    for claim in (entry.claim for entry in by_kind["claim"]):
         owner, filled = clients[claim.client], segments.get(claim.segment)
         registry.add_claim(
             Claim(claim.id, owner, claim.name, claim.variant, claim.spec, claim.keep, filled)
@@ -106,30 +113,26 @@ def restore(
     idle = [segment for segment in segments.values() if segment.idle_since is not None]
     for segment in sorted(idle, key=lambda segment: segment.idle_since or 0.0):
         segment.pool.idle[segment] = None
-    for ticket in (entry.ticket for entry in by_kind.get("ticket", ())):
-        expires = ticket.expires if ticket.HasField("expires") else None
-        sender, parent = clients.get(ticket.client), segments.get(ticket.parent)
-        registry.add_ticket(
-            Ticket(ticket.id, segments[ticket.segment], sender, parent, expires, ticket.lent)
-        )
-    for receipt in (entry.receipt for entry in by_kind.get("receipt", ())):
+    for ticket in (entry.ticket for entry in by_kind["ticket"]):
+        bound = clients.get(ticket.client) or segments.get(ticket.parent) or ticket.expires
+        registry.add_ticket(Ticket(ticket.id, segments[ticket.segment], bound, ticket.lent))
+    for receipt in (entry.receipt for entry in by_kind["receipt"]):
         registry.add_receipt(Receipt(receipt.id, clients[receipt.client], receipt.result))
     registry.effects.changed.clear()
-    for record in (entry.segment for entry in by_kind.get("segment", ())):
+    holders = {segment: leases_on(segment) for segment in segments.values()}
+    for record in (entry.segment for entry in by_kind["segment"]):
         if record.condemned:
             listed = map(segments.get, (record.segment.id, *record.condemned_with))
             ending = [segment for segment in listed if segment and not segment.condemned]
             registry.condemn(ending, now, cast(Reason, record.condemned))
-    for segment in segments.values():
-        for key in () if segment.condemned else leases_on(segment):
+    for segment, keys in holders.items():
+        for key in () if segment.condemned else keys:
             registry.add_lease(segment, key)
     registry.settle(list(segments.values()), now, "released")
 
 
 def _restore_segment(registry: Registry, entry: saved.Record) -> None:
     stored, message = entry.segment, entry.segment.segment
-    if message.spec.pool not in registry.pools:
-        registry.pools[message.spec.pool] = Pool(message.spec.pool)
     segment = Segment(
         message.id,
         registry.user(entry.uid),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,6 +14,7 @@ from shmd_protos.v1 import shmd_pb2 as pb
 
 Reason = Literal["released", "crash", "expired", "evicted", "removed"]
 Result = Literal["created", "attached", "allocated"]
+Wanted = pb.AcquireRequest | pb.AllocateRequest
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Limits:
 @dataclass(eq=False, slots=True)
 class User:
     uid: int
+    # The server's descriptor of its presence page, once it has one.
+    files: Sequence[int] = ()
     clients: set[Client] = field(default_factory=set)
     segments: dict[int, Segment] = field(default_factory=dict)
     # Name, then variant: the published segment, or the claim of the process that is filling it.
@@ -58,7 +61,8 @@ class Client:
     token: str
     user: User
     said_goodbye: bool = False
-    tickets: set[Ticket] = field(default_factory=set)
+    # The tickets that are bound to it.
+    carried: set[Ticket] = field(default_factory=set)
     receipts: dict[str, Receipt] = field(default_factory=dict)
     # The cgroups that pay for the pages it backs, as far as it has told us.
     cgroups: tuple[int, ...] = ()
@@ -83,6 +87,8 @@ class Segment:
     # A client's key, and its name for people.
     creator: int
     creator_label: str
+    # The server's descriptors: the file that carries the leases, and then any GPU memory.
+    files: Sequence[int] = ()
     name: str = ""
     variant: str = ""
     # Why its name no longer points at it, once that is so.
@@ -94,7 +100,7 @@ class Segment:
     leases: set[int] = field(default_factory=set)
     tickets: set[Ticket] = field(default_factory=set)
     # How many of those have each `bound`. A queue of one tensor's rows has a ticket for every row.
-    bounds: dict[Client | Segment | float | None, int] = field(default_factory=dict)
+    bounds: dict[Client | Segment | float, int] = field(default_factory=dict)
     parent: Segment | None = None
     generation: int = 0
     # What ends with this segment: its generations, oldest first, and tickets for other segments.
@@ -109,11 +115,18 @@ class Segment:
     condemned: Reason | None = None
     # The ids of others that end for that reason and are freed before it, for its journal entry.
     condemned_with: tuple[int, ...] = ()
+    # The key of the client whose letting go ended it, if that is what happened.
+    last_holder: int | None = None
 
     @property
     def held(self) -> bool:
         """Whether a live process has it, is filling it, or has a ticket out for it."""
         return bool(self.leases or self.claim) or any(isinstance(b, Client) for b in self.bounds)
+
+    @property
+    def awaits_memory(self) -> bool:
+        """Whether it is a GPU's, still exists, and has only its lease page so far."""
+        return self.pool.name != "cpu" and len(self.files) == 1
 
     @property
     def length(self) -> int:
@@ -180,19 +193,18 @@ class Claim:
 
 @dataclass(eq=False, slots=True)
 class Ticket:
-    """A reference in transit. Exactly one of `client`, `parent` and `expires` bounds its life."""
+    """A reference in transit."""
 
     id: str
     segment: Segment
-    client: Client | None = None
-    parent: Segment | None = None
-    expires: float | None = None
+    # It lasts as long as a client, as long as the segment that carries it, or until a time.
+    bound: Client | Segment | float
     # Meant for another process, so it outlives its client for a while.
     lent: bool = False
 
     @property
-    def bound(self) -> Client | Segment | float | None:
-        return self.client or self.parent or self.expires
+    def parent(self) -> Segment | None:
+        return self.bound if isinstance(self.bound, Segment) else None
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -212,15 +224,7 @@ class Grant:
     claimed: bool = False
 
 
-@dataclass(slots=True)
-class Freed:
-    segment: Segment
-    reason: Reason
-    # The key of the client whose letting go freed it, if that is what happened.
-    last_holder: int | None
-
-
-Durable = Client | Segment | Claim | Ticket | Receipt
+Durable = User | Client | Segment | Claim | Ticket | Receipt
 
 
 @dataclass
@@ -229,23 +233,13 @@ class Effects:
 
     # New segments. One that is allocated first and given its name later comes here both times.
     created: list[Segment] = field(default_factory=list)
-    freed: list[Freed] = field(default_factory=list)
-    # The ids of former segments whose memory must go: not every freed one, as some are cached.
-    discarded: list[int] = field(default_factory=list)
+    freed: list[Segment] = field(default_factory=list)
+    # Former segments whose files must be closed: not every freed one, as some are cached.
+    discarded: list[Segment] = field(default_factory=list)
     # Names whose waiters should ask again.
     woken: dict[tuple[User, str], None] = field(default_factory=dict)
     # What changed, and whether it still exists.
     changed: dict[Durable, bool] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, eq=False)
-class Cached:
-    """The pages of a freed segment, set aside for the client that created it."""
-
-    segment_id: int
-    size: int
-    client: Client
-    pool: Pool
 
 
 @dataclass(eq=False)
@@ -264,9 +258,9 @@ class Pool:
     # What its segments cost the daemon.
     descriptors: int = 0
     descriptors_by: Counter[int] = field(default_factory=Counter)
-    # Both oldest first.
+    # Both oldest first. The cache has freed segments, each set aside for the client that made it.
     idle: dict[Segment, None] = field(default_factory=dict)
-    cache: dict[Cached, None] = field(default_factory=dict)
+    cache: dict[Segment, None] = field(default_factory=dict)
 
     @property
     def cached(self) -> int:
@@ -276,9 +270,9 @@ class Pool:
     def descriptors_each(self) -> int:
         return 1 if self.name == "cpu" else 2
 
-    def cached_for(self, client: Client, size: int) -> Cached | None:
+    def cached_for(self, client: Client, size: int) -> Segment | None:
         # The newest pages are the likeliest to be in the processor's cache still.
-        fitting = (e for e in reversed(self.cache) if e.client is client and e.size == size)
+        fitting = (s for s in reversed(self.cache) if s.cache_for is client and s.size == size)
         return next(fitting, None)
 
     def round_up(self, nbytes: int) -> int:

@@ -9,19 +9,16 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from shmd.daemon.backends import cuda
-from shmd.daemon.config import Settings
 from shmd.daemon.registry import eviction, explain
-from shmd.daemon.registry.state import Pool, Segment, User
+from shmd.daemon.registry.state import Client, Pool, Segment, Wanted
 from shmd.daemon.server.runtime import Runtime
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
 from shmd_protos.names import is_gpu_pool
 from shmd_protos.system.cuda_driver import NO_DEVICE, NOT_READY
 from shmd_protos.units import format_size
-from shmd_protos.v1 import shmd_pb2 as pb
 
 log = logging.getLogger(__name__)
 
@@ -38,68 +35,48 @@ _LINGER_SECONDS = 5.0
 
 
 class Gpus:
-    def __init__(self, runtime: Runtime, settings: Settings, restarts: int) -> None:
+    def __init__(self, runtime: Runtime, restarts: int) -> None:
         self.problems = cuda.Problems({"": _STARTING})
-        self._runtime, self._settings = runtime, settings
+        self._runtime, self._registry = runtime, runtime.registry
         self._backends: dict[str, cuda.CudaBackend] = {}
-        # A thread for each GPU, so that one that hangs holds up no other.
-        self._threads: dict[str, ThreadPoolExecutor] = {}
         self._monitor = ThreadPoolExecutor(1, "nvml")
         self._measuring: asyncio.Future[dict[str, cuda.Usage]] | None = None
         self._backing: dict[Segment, asyncio.Task[None]] = {}
-        self._closing: dict[str, asyncio.TimerHandle] = {}
+        self._open: set[cuda.CudaBackend] = set()
         self._retry: asyncio.TimerHandle | None = None
         self._retry_pause = 1.0
         self._expected_by = time.monotonic() + (_FIGURES_SECONDS if restarts else _DRIVER_SECONDS)
         self._loop = asyncio.get_running_loop()
         self._discovery = self._loop.create_task(self._discover())
-        # Restored pools serve their segments before their GPUs are found, within the same rules.
-        for name, pool in runtime.registry.pools.items():
-            pool.max_keep = settings.pool(name).max_keep
 
-    async def require(self, pool: str, wait: float = 0.0) -> None:
-        """Returns once segments can be made in `pool`, if that is a GPU's."""
-        if not is_gpu_pool(pool) or pool in self._backends:
-            return
-        # The caller's CUDA works, or it could not name a GPU. Perhaps ours finds that GPU now.
-        search = self._discover_again()
-        await asyncio.wait([search], timeout=_DRIVER_SECONDS + min(max(0, wait), 600))
-        if pool not in self._backends:
-            lines = self.problems.by_pool
-            reasons = [line for name, line in lines.items() if name == pool or not self._backends]
-            reason = "; ".join(reasons) or f"the daemon sees only {', '.join(self._backends)}"
-            hint = _slurm_hint() if not reasons or self.problems.status == NO_DEVICE else ""
-            raise DeviceUnavailable(f"no pool for {pool}: {reason}{hint}")
+    async def prepare(self, client: Client, request: Wanted) -> None:
+        """Returns once the request may be booked, which evicts what a full pool must lose.
 
-    async def refuse_if_hopeless(
-        self, user: User, name: str, spec: pb.Spec, is_new: Callable[[], bool]
-    ) -> None:
-        """Booking evicts what a full pool must lose. That is in vain if the GPU stays too full."""
-        if spec.pool not in self._backends or not spec.HasField("nbytes"):
+        Refuses if that would be in vain, because the GPU would stay too full.
+        """
+        if not is_gpu_pool(name := request.spec.pool):
             return
-        pool, began = self._runtime.registry.pools[spec.pool], time.monotonic()
-        size = pool.round_up(spec.nbytes)
+        await self._require(name, getattr(request, "wait", 0.0))
+        pool, began = self._registry.pools[name], time.monotonic()
+        size, total = pool.round_up(request.spec.nbytes), self._backends[name].total
 
         def plan(short: int) -> eviction.Plan:
-            shortages = self._runtime.registry.shortages(user, pool, size, short)
-            return eviction.plan(user, shortages, time.monotonic())
+            shortages = self._registry.shortages(client, request, short)
+            return eviction.plan(client.user, shortages, time.monotonic())
 
-        def would_evict() -> bool:
-            return is_new() and bool(plan(0).victims)
-
-        while would_evict():
-            free = (await self.usage(_FREEING_SECONDS)).get(pool.name, cuda.Usage()).free
+        while plan(0).victims:
+            free = await self._free_bytes(name)
             with self._runtime.transaction() as now:
                 if free is None or not plan(size - free).unmet:
                     return
-                if not self._may_be_freeing(pool.name, began) and would_evict():
-                    total = self._backends[pool.name].total
-                    raise explain.gpu_full(pool, user, name, size, free, total, now)
+                if not self._may_be_freeing(name, began) and plan(0).victims:
+                    subject = getattr(request, "name", "")
+                    raise explain.gpu_full(pool, client.user, subject, size, free, total, now)
             await asyncio.sleep(0.02)
 
     async def back(self, segment: Segment) -> None:
         """Returns once the segment has its memory. A retried call joins the first."""
-        await self.require(segment.spec.pool)
+        await self._require(segment.spec.pool)
         if segment not in self._backing:
             task = self._backing[segment] = self._loop.create_task(self._back(segment))
             # The exception is for callers, and they may all have left.
@@ -119,16 +96,37 @@ class Gpus:
         await asyncio.wait([measuring], timeout=patience)
         return measuring.result() if measuring.done() else {}
 
+    async def _free_bytes(self, pool: str) -> int | None:
+        return (await self.usage(_FREEING_SECONDS)).get(pool, cuda.Usage()).free
+
+    async def _require(self, pool: str, wait: float = 0.0) -> None:
+        """Returns once segments can be made in `pool`."""
+        if pool in self._backends:
+            return
+        # The caller's CUDA works, or it could not name a GPU. Perhaps ours finds that GPU now.
+        search = self._discover_again()
+        await asyncio.wait([search], timeout=_DRIVER_SECONDS + min(max(0, wait), 600))
+        if pool not in self._backends:
+            lines = self.problems.by_pool
+            reasons = [line for name, line in lines.items() if name == pool or not self._backends]
+            reason = "; ".join(reasons) or f"the daemon sees only {', '.join(self._backends)}"
+            hint = _slurm_hint() if not reasons or self.problems.status == NO_DEVICE else ""
+            raise DeviceUnavailable(f"no pool for {pool}: {reason}{hint}")
+
     async def _discover(self) -> None:
         backends, problems = await self._loop.run_in_executor(self._monitor, cuda.discover)
-        found, pools = {backend.name for backend in backends}, self._runtime.registry.pools
+        found, pools = {backend.name for backend in backends}, self._registry.pools
         for name in self._backends.keys() - found:
             if found and not pools[name].used:  # it has gone, as at a change of MIG mode
                 del self._backends[name]
                 pools[name].device, pools[name].capacity = Pool.device, Pool.capacity
         for backend in backends:
-            self._add(backend)
-        for name in filter(is_gpu_pool, self._settings.pools):
+            name, device = backend.name, backend.device
+            pool = self._runtime.add_pool(name, device, backend.total, backend.granularity)
+            if name not in self._backends:
+                log.info("pool %s (%s): %s", name, device, format_size(pool.capacity))
+            self._backends.setdefault(name, backend).device = device
+        for name in filter(is_gpu_pool, self._runtime.settings.pools):
             if backends and name not in found:
                 problem = f"the configuration names {name}, which the daemon cannot see"
                 problems.by_pool.setdefault(name, problem)
@@ -150,61 +148,32 @@ class Gpus:
             self._discovery = self._loop.create_task(self._discover())
         return self._discovery
 
-    def _add(self, found: cuda.CudaBackend) -> None:
-        backend = self._backends.setdefault(found.name, found)
-        backend.device = found.device
-        name, settings = found.name, self._settings.pool(found.name)
-        pool = self._runtime.add_pool(name, found.device, found.total, found.granularity, settings)
-        if backend is found:
-            self._threads.setdefault(pool.name, ThreadPoolExecutor(1, pool.device))
-            log.info("pool %s (%s): %s", pool.name, pool.device, format_size(pool.capacity))
-
-    def _close_when_unused(self, backend: cuda.CudaBackend) -> None:
-        """An open GPU cannot be reset. One that has segments is kept open by those anyway."""
-
-        def look() -> None:
-            is_recent = time.monotonic() < self._runtime.last_freed[backend.name] + _LINGER_SECONDS
-            if is_recent or self._runtime.registry.pools[backend.name].used:
-                self._closing[backend.name] = self._loop.call_later(1, look)
-            else:
-                self._threads[backend.name].submit(backend.close)
-
-        if earlier := self._closing.get(backend.name):
-            earlier.cancel()
-        self._closing[backend.name] = self._loop.call_later(_LINGER_SECONDS, look)
-
     async def _back(self, segment: Segment) -> None:
-        name = segment.spec.pool
-        pool = self._runtime.registry.pools[name]
+        pool, user, size = segment.pool, segment.user, segment.size
         if await self._export(segment):
             return
         # Others use the GPU too, so it can be full while its pool is not.
-        usage = (await self.usage(_FREEING_SECONDS)).get(name, cuda.Usage())
+        free = await self._free_bytes(pool.name)
         # What seems to be missing, then all of it: the driver cannot hand out every free byte.
-        for short in sorted({segment.size - (usage.free or 0), segment.size}):
+        for short in sorted({size - (free or 0), size}):
             with self._runtime.transaction() as now:
-                if not self._runtime.awaits_memory(segment):
+                if not segment.awaits_memory:
                     return
-                plan = eviction.plan(
-                    segment.user, eviction.of_memory(pool, segment.user, 0, short), now
-                )
+                plan = eviction.plan(user, eviction.of_memory(pool, user, 0, short), now)
                 if plan.unmet:
                     break
-                self._runtime.registry.evict(plan.victims, now)
+                self._registry.evict(plan.victims, now)
             if await self._export(segment):
                 return
-        total, now = self._backends[name].total, time.monotonic()
-        raise explain.gpu_full(
-            pool, segment.user, segment.name, segment.size, usage.free, total, now, segment
-        )
+        total, now = self._backends[pool.name].total, time.monotonic()
+        raise explain.gpu_full(pool, user, segment.name, size, free, total, now, segment)
 
     async def _export(self, segment: Segment) -> bool:
         """False if the GPU is full, and stays so once what was freed has had time to return."""
-        name, runtime = segment.spec.pool, self._runtime
-        began, pause = time.monotonic(), 0.002
-        while runtime.awaits_memory(segment):
+        name, began, pause = segment.spec.pool, time.monotonic(), 0.002
+        while segment.awaits_memory:
             with contextlib.suppress(OutOfMemory):
-                runtime.add_descriptor(segment, await self._allocate(name, segment.size))
+                self._runtime.add_descriptor(segment, await self._allocate(name, segment.size))
                 return True
             if not self._may_be_freeing(name, began):
                 return False
@@ -216,12 +185,23 @@ class Gpus:
         """Some virtual GPUs report the features and then fail here, which Status then tells."""
         backend, problems = self._backends[pool], self.problems.by_pool
         problems.pop(pool, None)
-        self._close_when_unused(backend)
+        if backend not in self._open:
+            self._open.add(backend)
+            self._loop.call_later(_LINGER_SECONDS, self._close_when_unused, backend)
         try:
-            return await self._loop.run_in_executor(self._threads[pool], backend.export, size)
+            return await self._loop.run_in_executor(backend.thread, backend.export, size)
         except DeviceUnavailable as error:
             problems[pool] = cuda.cannot_use(pool, backend.device, error)
             raise DeviceUnavailable(problems[pool]) from error
+
+    def _close_when_unused(self, backend: cuda.CudaBackend) -> None:
+        """An open GPU cannot be reset. One that has segments is kept open by those anyway."""
+        is_recent = time.monotonic() < self._runtime.last_freed[backend.name] + _LINGER_SECONDS
+        if is_recent or self._registry.pools[backend.name].used:
+            self._loop.call_later(1, self._close_when_unused, backend)
+        else:
+            self._open.remove(backend)
+            backend.thread.submit(backend.close)
 
     def _may_be_freeing(self, pool: str, began: float) -> bool:
         """Whether a wait that `began` then should go on, for memory that is yet to return."""

@@ -1,17 +1,33 @@
-"""Makes leases, and checks that this kernel counts them."""
+"""Makes segments' files and leases on them, and checks that this kernel counts those."""
 
 import contextlib
 import ctypes
+import fcntl
 import mmap
 import os
 import select
 
-from shmd.daemon.backends.cpu import sealed_memfd
 from shmd.daemon.errors import CannotStart
 from shmd_protos import locks
+from shmd_protos.system import memfd
 
 libc = ctypes.CDLL(None, use_errno=True)
 _IN_CLOSE = 0x18
+_SEALS = memfd.SEAL_GROW | memfd.SEAL_SHRINK | memfd.SEAL_SEAL
+
+
+def sealed_memfd(label: str, size: int) -> int:
+    """A file that no holder can truncate under the others, which would give them bus errors."""
+    descriptor = memfd.create(label)
+    try:
+        # The default, 0777, would let another user's reader reopen it for writing.
+        os.fchmod(descriptor, 0o600)
+        os.ftruncate(descriptor, size)
+        fcntl.fcntl(descriptor, memfd.F_ADD_SEALS, _SEALS)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
 
 
 def watch_closes(inotify: int, descriptor: int) -> int:

@@ -13,9 +13,10 @@ from typing import TypeVar
 
 from shmd.daemon.registry.eviction import WouldEvict
 from shmd.daemon.registry.listing import list_page
-from shmd.daemon.registry.state import Client, Grant, Segment
+from shmd.daemon.registry.state import Client, Grant, Segment, Wanted
 from shmd.daemon.server.gpus import Gpus
 from shmd.daemon.server.runtime import Runtime
+from shmd.daemon.server.telemetry.events import RESULTS
 from shmd_protos.errors import InvalidRequest, ShmdError, UnknownToken
 from shmd_protos.framing import close_all
 from shmd_protos.labels import MAX_DESCRIPTION_BYTES
@@ -29,7 +30,6 @@ log = logging.getLogger(__name__)
 _MAX_CGROUPS = 32
 
 T = TypeVar("T")
-Wanted = pb.AcquireRequest | pb.AllocateRequest
 
 
 @dataclass(slots=True)
@@ -52,12 +52,11 @@ class Answer:
     afterwards: Callable[[], object] | None = None
 
 
-# Not an empty message, which would read as the end of the connection.
-_DONE = Answer(wire.DescriptorReply(message="ok"))
-
-
 class Operations:
-    """Each public method is the call of that name in shmd.proto or descriptors.proto."""
+    """Each public method is the call of that name in shmd.proto or descriptors.proto.
+
+    One that returns None gets a reply with nothing in it.
+    """
 
     def __init__(self, runtime: Runtime, gpus: Gpus, secret: bytes) -> None:
         self._runtime = runtime
@@ -84,10 +83,9 @@ class Operations:
         reply = wire.DescriptorReply(welcome=welcome)
         return Answer(reply, descriptors, functools.partial(close_all, descriptors))
 
-    def goodbye(self, caller: Caller, request: wire.Goodbye) -> Answer:
-        with self._runtime.transaction():
-            self._registry.say_goodbye(self._runtime.client_for(caller.token))
-        return _DONE
+    def goodbye(self, caller: Caller, request: wire.Goodbye) -> None:
+        with self._runtime.call(caller.token) as (client, _):
+            self._registry.say_goodbye(client)
 
     async def acquire(self, caller: Caller, request: Wanted) -> pb.Grant:
         try:
@@ -109,23 +107,22 @@ class Operations:
         except WouldEvict as question:
             return Answer(wire.DescriptorReply(eviction=question.eviction))
 
-    def open(self, caller: Caller, request: wire.Open) -> Answer:
-        with self._runtime.transaction(request.acquire.name, caller.token):
-            client = self._runtime.client_for(caller.token)
+    def open(self, caller: Caller, request: wire.Open) -> Answer | None:
+        with self._runtime.call(caller.token, request.acquire.name) as (client, _):
             try:
                 found = self._registry.find(client, request.acquire)
             except ShmdError:
-                return _DONE  # Acquire will say the same, and count it
+                return None  # Acquire will say the same, and count it
             if not isinstance(found, Segment):
-                return _DONE
+                return None
             self._runtime.events.acquires["attached"] += 1
             return self._with_lease(client, Grant(found, "attached"), "", request.readonly)
 
-    def reuse(self, caller: Caller, request: wire.Reuse) -> Answer:
-        with self._runtime.transaction() as now:
-            client = self._runtime.client_for(caller.token)
-            if not self._registry.has_cached(client, request.spec):
-                return _DONE
+    def reuse(self, caller: Caller, request: wire.Reuse) -> Answer | None:
+        with self._runtime.call(caller.token) as (client, now):
+            pool = self._registry.pools.get(request.spec.pool)
+            if not (pool and pool.cached_for(client, pool.round_up(request.spec.nbytes))):
+                return None
             ticket = secrets.token_hex(12)
             allocate = pb.AllocateRequest(request_id=ticket, spec=request.spec, recycle=True)
             grant = self._registry.allocate(client, allocate, now)
@@ -152,23 +149,18 @@ class Operations:
         self._runtime.commit()
         return answer
 
-    def lend(self, caller: Caller, request: wire.Lend) -> Answer:
-        client = self._runtime.client_for(caller.token)
-        self._registry.lend(
-            client, request.segment, request.ticket, request.parent, time.monotonic()
-        )
+    def lend(self, caller: Caller, request: wire.Lend) -> None:
+        client, now = self._runtime.client_for(caller.token), time.monotonic()
+        self._registry.lend(client, request.segment, request.ticket, request.parent, now)
         self._runtime.commit()
-        return _DONE
 
     def publish(self, caller: Caller, request: pb.PublishRequest) -> pb.PublishReply:
-        with self._runtime.transaction() as now:
-            client = self._runtime.client_for(caller.token)
+        with self._runtime.call(caller.token) as (client, now):
             return pb.PublishReply(generation=self._registry.publish(client, request, now))
 
     async def remove(self, caller: Caller, request: pb.RemoveRequest) -> pb.RemoveReply:
         while True:
-            with self._runtime.transaction(request.name, caller.token) as now:
-                client = self._runtime.client_for(caller.token)
+            with self._runtime.call(caller.token, request.name) as (client, now):
                 if (removed := self._registry.remove(client, request, now)) is not None:
                     break
             await asyncio.sleep(0)
@@ -176,37 +168,32 @@ class Operations:
             log.info('"%s" removed by %s (uid %d)', request.name, client.label, client.user.uid)
         return pb.RemoveReply(removed=removed)
 
-    def trim(self, caller: Caller, request: wire.Trim) -> Answer:
-        with self._runtime.transaction():
-            user = self._runtime.client_for(caller.token).user
-            self._registry.trim(self._registry.pools["cpu"], user)
-        return _DONE
+    def trim(self, caller: Caller, request: wire.Trim) -> None:
+        with self._runtime.call(caller.token) as (client, _):
+            self._registry.trim(self._registry.pools["cpu"], client.user)
 
-    def grow(self, caller: Caller, request: wire.Grow) -> Answer:
-        with self._runtime.transaction() as now:
-            client = self._runtime.client_for(caller.token)
+    def grow(self, caller: Caller, request: wire.Grow) -> None:
+        with self._runtime.call(caller.token) as (client, now):
             self._registry.grow(client, request.segment, request.charged, now)
-        return _DONE
 
-    def protect(self, caller: Caller, request: wire.Protect) -> Answer:
-        with self._runtime.transaction() as now:
-            client = self._runtime.client_for(caller.token)
+    def protect(self, caller: Caller, request: wire.Protect) -> None:
+        with self._runtime.call(caller.token) as (client, now):
             self._registry.protect(client, request.segment, request.unevictable, now)
-        return _DONE
 
     async def list(self, caller: Caller, request: pb.ListRequest) -> pb.ListReply:
-        await self._see_own_releases(caller)
-        with self._runtime.transaction() as now:
-            user = self._runtime.client_for(caller.token).user
-            reply = list_page([user] if user.uid else self._registry.users.values(), request, now)
+        await self._runtime.see_releases_of(self._runtime.client_for(caller.token))
+        with self._runtime.call(caller.token) as (client, now):
+            users = [client.user] if client.user.uid else self._registry.users.values()
+            reply = list_page(users, request, now)
             for entry in reply.entries:
-                if entry.segment.id:
-                    entry.inode = self._runtime.inode_of(entry.segment.id)
+                if segment := self._registry.segments.get(entry.segment.id):
+                    entry.inode = os.fstat(segment.files[0]).st_ino
         return reply
 
     async def status(self, caller: Caller, request: pb.StatusRequest) -> pb.StatusReply:
         usage = await self._gpus.usage()
-        await self._see_own_releases(caller)
+        if client := self._registry.tokens.get(caller.token):
+            await self._runtime.see_releases_of(client)
         with self._runtime.transaction():
             reply = pb.StatusReply(
                 version=__version__,
@@ -225,86 +212,58 @@ class Operations:
                     shown.MergeFrom(pb.Pool(device_used=gpu.used, contexts=contexts))
         return reply
 
-    async def _see_own_releases(self, caller: Caller) -> None:
-        if client := self._registry.tokens.get(caller.token):
-            await self._runtime.see_releases_of(client)
-
-    def _lacks_room(self, client: Client, request: Wanted) -> bool:
-        """Whether the request would evict or be refused, as the books stand."""
-        if isinstance(request, pb.AcquireRequest) and (
-            not request.create
-            or request.variant in self._registry.variants(client.user, request.name)
-        ):
-            return False
-        pool = self._registry.pools.get(request.spec.pool)
-        nbytes = request.spec.sparse or request.spec.nbytes
-        return bool(pool and self._registry.shortages(client.user, pool, pool.round_up(nbytes)))
-
     async def _grant(
         self, caller: Caller, request: Wanted, finish: Callable[[Client, Grant, str], T]
     ) -> T:
         """Acquire or Allocate. `finish` makes the reply, within a transaction."""
-        runtime, result = self._runtime, "cancelled"
+        runtime, registry, result = self._runtime, self._registry, "cancelled"
         grant: Grant | None
         try:
-            if request.spec.pool != "cpu":
-                await self._check_gpu(caller, request)
-            name = request.name if isinstance(request, pb.AcquireRequest) else ""
-            runtime.catch_up(name, caller.token)
-            client = runtime.client_for(caller.token)
-            if (runtime.may_miss_releases or runtime.behind) and self._lacks_room(client, request):
-                await runtime.see_releases_of(client)
-                await runtime.work_while(
-                    lambda: runtime.behind and self._lacks_room(client, request)
-                )
-                runtime.catch_up(name, caller.token)
+            client = await self._get_ready(caller, request)
             with runtime.changing() as now:
-                client, ending = runtime.client_for(caller.token), len(self._registry.condemned)
+                ending = len(registry.condemned)
                 if isinstance(request, pb.AllocateRequest):
-                    grant = self._registry.allocate(client, request, now)
-                elif not (grant := self._registry.acquire(client, request, now)):
+                    grant = registry.allocate(client, request, now)
+                elif not (grant := registry.acquire(client, request, now)):
                     waiting = runtime.waiters.add(client, request, now)
-                evicting = len(self._registry.condemned) > ending
-                if grant and not (
-                    evicting or (grant.segment and runtime.awaits_memory(grant.segment))
-                ):
+                evicting = len(registry.condemned) > ending
+                if grant and not (evicting or (grant.segment and grant.segment.awaits_memory)):
                     result = grant.result
                     return finish(client, grant, request.request_id)
             grant = grant or await waiting
             if evicting:
                 # The caller is about to back its pages, and may need those of its victims.
-                await runtime.work_while(lambda: self._registry.condemned)
-            if grant.segment and runtime.awaits_memory(grant.segment):
+                await runtime.work_while(lambda: registry.condemned)
+            if grant.segment and grant.segment.awaits_memory:
                 try:
                     await self._gpus.back(grant.segment)
                 except ShmdError:
                     # So that the name is free again.
                     await self.remove(caller, pb.RemoveRequest(abandon=request.request_id))
                     raise
-            with runtime.transaction():
+            with runtime.call(caller.token) as (client, _):
                 result = grant.result
-                return finish(runtime.client_for(caller.token), grant, request.request_id)
+                return finish(client, grant, request.request_id)
         except ShmdError as error:
             # After WouldEvict the request comes again, and counts then.
-            result = "" if isinstance(error, WouldEvict) else runtime.events.result_of(error)
+            result = "" if isinstance(error, WouldEvict) else RESULTS.get(type(error), "refused")
             raise
         finally:
             if result:
                 runtime.events.acquires[result] += 1
 
-    async def _check_gpu(self, caller: Caller, request: Wanted) -> None:
-        name, variant, wait = "", "", 0.0
-        if isinstance(request, pb.AcquireRequest):
-            if not request.create:
-                return
-            name, variant, wait = request.name, request.variant, request.wait
-        await self._gpus.require(request.spec.pool, wait)
-        user = self._runtime.client_for(caller.token).user
-
-        def is_new() -> bool:
-            return not (request.request_id in user.tickets or variant in user.names.get(name, ()))
-
-        await self._gpus.refuse_if_hopeless(user, name, request.spec, is_new)
+    async def _get_ready(self, caller: Caller, request: Wanted) -> Client:
+        """Waits for whatever may change the answer: a GPU, or releases that would make room."""
+        runtime, name = self._runtime, getattr(request, "name", "")
+        if request.spec.pool != "cpu" and getattr(request, "create", True):
+            await self._gpus.prepare(runtime.client_for(caller.token), request)
+        client = runtime.catch_up(caller.token, name)
+        lacks_room = functools.partial(self._registry.shortages, client, request)
+        if (runtime.may_miss_releases or runtime.behind) and lacks_room():
+            await runtime.see_releases_of(client)
+            await runtime.work_while(lambda: runtime.behind and lacks_room())
+            client = runtime.catch_up(caller.token, name)
+        return client
 
     def _with_lease(
         self, client: Client, grant: Grant, ticket_id: str, readonly: bool = False
@@ -335,8 +294,7 @@ class Operations:
                 registry.end_ticket(client, ticket_id, time.monotonic())
                 runtime.commit()
 
-        reply = wire.DescriptorReply()
-        reply.claimed = grant.claimed
+        reply = wire.DescriptorReply(claimed=grant.claimed)
         segment.describe(reply.segment)
         return Answer(reply, descriptors, afterwards)
 

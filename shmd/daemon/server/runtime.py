@@ -13,16 +13,14 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager
 
-from shmd.daemon.backends.cpu import sealed_memfd
-from shmd.daemon.config import PoolSettings
+from shmd.daemon.config import Settings
 from shmd.daemon.persistence.handover import close_segments, close_soon
 from shmd.daemon.persistence.journal import Journal
 from shmd.daemon.registry import saving
 from shmd.daemon.registry.checks import check_limit
 from shmd.daemon.registry.registry import Registry
-from shmd.daemon.registry.state import Client, Durable, Effects, Limits, Pool, Segment, Ticket, User
+from shmd.daemon.registry.state import Client, Effects, Limits, Pool, Segment, Ticket, User
 from shmd.daemon.server import leases
 from shmd.daemon.server.telemetry.events import Events
 from shmd.daemon.server.waiters import Waiters
@@ -38,7 +36,7 @@ _BACKLOG_SECONDS = 5.0
 
 
 class Runtime:
-    def __init__(self, limits: Limits, journal: Journal) -> None:
+    def __init__(self, settings: Settings, limits: Limits, journal: Journal) -> None:
         self.registry = Registry([], limits, lambda: secrets.randbits(63) + 1, self._provide)
         self.waiters = Waiters(self.registry)
         self.events = Events()
@@ -46,13 +44,10 @@ class Runtime:
         self.on_change: Callable[[], None] = lambda: None
         # When each pool last freed memory, which a device may take a moment to get back.
         self.last_freed: dict[str, float] = defaultdict(lambda: -math.inf)
-        self._journal = journal
-        # Each segment's descriptors, by its id. Cached pages stay under their former segment's.
-        self._memory: dict[int, Sequence[int]] = {}
-        self._presence: dict[User, int] = {}
+        self.settings, self._journal = settings, journal
         self._watcher = Watcher[Segment | User](self._look, self._work_soon)
-        # Done once the next slice of the backlog is.
-        self._slice: asyncio.Future[None] | None = None
+        # The next slice of the backlog, while there is one.
+        self._slice: asyncio.Handle | None = None
         # Absent names whose waiters may need room that the backlog has yet to free.
         self._put_off: dict[tuple[User, str], None] = {}
         self._loop = asyncio.get_running_loop()
@@ -60,49 +55,49 @@ class Runtime:
 
     def restore(self) -> None:
         """Take over from the previous server, with the holders as the kernel now has them."""
-        stored = self._journal.read()
+        registry, stored, files = self.registry, self._journal.read(), {}
         for entry, descriptors in stored:
             if entry.HasField("presence"):
-                user = self.registry.user(entry.uid)
-                self._presence[user] = descriptors[0]
-                self._watcher.add(user, descriptors[0], urgent=True)
+                self._watch(registry.user(entry.uid), descriptors)
             elif entry.HasField("segment"):
-                self._memory[entry.segment.segment.id] = descriptors
+                files[entry.segment.segment.id] = descriptors
+                self._pool(entry.segment.segment.spec.pool)
 
-        def watch(segment: Segment) -> set[int]:
-            self._watcher.add(segment, self._file_of(segment))
-            return locks.locked_keys(self._file_of(segment))
+        def leases_on(segment: Segment) -> set[int]:
+            self._watch(segment, files[segment.id])
+            return locks.locked_keys(segment.files[0])
 
-        saving.restore(self.registry, (entry for entry, _ in stored), watch, time.monotonic())
-        for segment in list(self.registry.segments.values()):
-            mark = os.lseek(self._file_of(segment), 0, os.SEEK_CUR) if segment.tickets else 0
-            for ticket in [t for t in segment.tickets if t.client and _mark_of(t) == mark]:
-                self.registry.time_ticket(ticket, time.monotonic() + _RETRY_SECONDS)
-        self._look(list(self._presence))
-        self.registry.budget = _CHANGES_AT_ONCE
+        saving.restore(registry, (entry for entry, _ in stored), leases_on, time.monotonic())
+        for segment in list(registry.segments.values()):
+            mark = os.lseek(segment.files[0], 0, os.SEEK_CUR) if segment.tickets else 0
+            for ticket in list(segment.tickets):
+                if isinstance(ticket.bound, Client) and _mark_of(ticket) == mark:
+                    registry.time_ticket(ticket, time.monotonic() + _RETRY_SECONDS)
+        self._look([user for user in registry.users.values() if user.files])
+        registry.budget = _CHANGES_AT_ONCE
 
-    def everything(self) -> Iterator[tuple[bytes, bytes, Sequence[int]]]:
-        """What the keeper would hold now."""
-        registry = self.registry
-        things: list[Durable | User] = [*self._presence, *registry.segments.values()]
-        for user in registry.users.values():
-            things += [*user.clients, *user.claims.values(), *user.tickets.values()]
-        for client in registry.clients.values():
-            things += client.receipts.values()
-        return ((saving.key_of(t), saving.encode(t), self._descriptors_of(t)) for t in things)
-
-    def transaction(self, name: str = "", token: str = "") -> AbstractContextManager[float]:
-        self.catch_up(name, token)
+    def transaction(self) -> contextlib.AbstractContextManager[float]:
+        self._watcher.catch_up()
         return self.changing()
 
-    def catch_up(self, name: str, token: str) -> None:
-        """See the latest releases. Those of the caller's `name` go ahead of any backlog."""
+    @contextlib.contextmanager
+    def call(self, token: str, name: str = "") -> Iterator[tuple[Client, float]]:
+        """A transaction for the client that has `token`. Yields that client, and the time."""
+        client = self.catch_up(token, name)
+        with self.changing() as now:
+            yield client, now
+
+    def catch_up(self, token: str, name: str) -> Client:
+        """Sees the latest releases, those of `name` ahead of any backlog. Returns the caller."""
         self._watcher.catch_up()
+        client = self.client_for(token)
         if name and self.may_miss_releases:
-            entries = self.client_for(token).user.names.get(name, {}).values()
-            segments = (entry for entry in entries if isinstance(entry, Segment))
-            if unsure := list(filter(self._watcher.is_unsure, segments)):
+            entries = client.user.names.get(name, {}).values()
+            if unsure := [
+                e for e in entries if isinstance(e, Segment) and self._watcher.is_unsure(e)
+            ]:
                 self._look(unsure)
+        return client
 
     @property
     def may_miss_releases(self) -> bool:
@@ -127,7 +122,7 @@ class Runtime:
         """Whether segments may have ended that are still on the books."""
         # What ends with a victim of eviction has left the books along with it.
         return bool(self._watcher.backlog) or any(
-            ending.reason != "evicted" for ending in reversed(self.registry.condemned)
+            segment.condemned != "evicted" for segment in reversed(self.registry.condemned)
         )
 
     async def work_while(self, matters: Callable[[], object]) -> None:
@@ -135,7 +130,7 @@ class Runtime:
         self._watcher.catch_up()
         deadline = time.monotonic() + _BACKLOG_SECONDS
         while self._slice and matters() and time.monotonic() < deadline:
-            await asyncio.shield(self._slice)
+            await asyncio.sleep(0)  # each turn of the loop does one slice
 
     async def see_releases_of(self, client: Client) -> None:
         """Look at what `client` may have let go of, ahead of the rest of the backlog."""
@@ -160,29 +155,23 @@ class Runtime:
         user = self.registry.user(uid)
         check_limit(self.registry.limits, "clients", len(user.clients), "client processes")
         client = Client(locks.new_key(pid), secrets.token_hex(16), user)
-        descriptors: list[int] = []
-        try:
-            if user not in self._presence:
-                self._presence[user] = sealed_memfd("shmd-presence", mmap.PAGESIZE)
-                self._watcher.add(user, self._presence[user], urgent=True)
-                self._journal.write({user: True}, self._descriptors_of)
-            descriptors.append(leases.new_lease(self._presence[user], client.key, readonly=True))
-            descriptors.append(leases.reopen(self._presence[user], readonly=True))
-        except OSError as error:
-            close_soon(descriptors)
-            raise _out_of_descriptors(error) from error
+        with _making_descriptors(), contextlib.ExitStack() as on_failure:
+            if not user.files:
+                self._watch(user, (leases.sealed_memfd("shmd-presence", mmap.PAGESIZE),))
+                self._journal.write({user: True})
+            presence = leases.new_lease(user.files[0], client.key, readonly=True)
+            on_failure.callback(os.close, presence)
+            descriptors = [presence, leases.reopen(user.files[0], readonly=True)]
+            on_failure.pop_all()
         self.registry.add_client(client, description)
         return client, descriptors
 
     def lease(self, client: Client, segment: Segment, readonly: bool) -> list[int]:
         """Descriptors to send. The first is the lease, which the caller closes."""
-        file, *others = self._memory[segment.id]
-        try:
-            lease = leases.new_lease(file, client.key, readonly)
-        except OSError as error:
-            raise _out_of_descriptors(error) from error
+        with _making_descriptors():
+            lease = leases.new_lease(segment.files[0], client.key, readonly)
         self.registry.add_lease(segment, client.key)
-        return [lease, *others]
+        return [lease, *segment.files[1:]]
 
     def mark_redeeming(self, ticket: Ticket) -> None:
         """Tell the next server, should we die now, that this ticket may have been redeemed.
@@ -191,63 +180,52 @@ class Runtime:
         it: if the reply was sent, nobody will come for it. So it gives the caller time to retry.
         """
         # The keeper's descriptor shares this offset, which costs far less than a journal entry.
-        os.lseek(self._file_of(ticket.segment), _mark_of(ticket), os.SEEK_SET)
+        os.lseek(ticket.segment.files[0], _mark_of(ticket), os.SEEK_SET)
 
-    def add_pool(
-        self, name: str, device: str, total: int, granularity: int, settings: PoolSettings
-    ) -> Pool:
+    def add_pool(self, name: str, device: str, total: int, granularity: int) -> Pool:
         """A GPU is found late, so restored segments may be on its pool's books already."""
-        pools = self.registry.pools
-        pool = pools[name] = pools.pop(name, Pool(name))
+        pool, settings = self._pool(name), self.settings.pool(name)
+        self.registry.pools[name] = self.registry.pools.pop(name)  # listed in the order found
         pool.device, pool.granularity = device, granularity
         pool.capacity = settings.capacity.of(total)
         pool.quota = settings.quota.of(pool.capacity) if settings.quota else None
-        pool.max_keep = settings.max_keep
         return pool
-
-    def awaits_memory(self, segment: Segment) -> bool:
-        """Whether it is a GPU's, still exists, and has only its lease page so far."""
-        return segment.spec.pool != "cpu" and len(self._memory.get(segment.id, ())) == 1
 
     def add_descriptor(self, segment: Segment, descriptor: int) -> None:
         """Takes ownership, even if the segment has ended meanwhile."""
-        with self.transaction():
-            if not self.awaits_memory(segment):
-                self.last_freed[segment.spec.pool] = time.monotonic()
+        with self.transaction() as now:
+            if segment.awaits_memory:
+                segment.files = (*segment.files, descriptor)
+                self.registry.effects.changed[segment] = True
+            else:
+                self.last_freed[segment.spec.pool] = now
                 close_soon([descriptor])
-                return
-            self._memory[segment.id] = self._file_of(segment), descriptor
-            self._journal.resend_descriptors(segment)
-            self.registry.effects.changed[segment] = True
 
-    def inode_of(self, segment_id: int) -> int:
-        return os.fstat(self._memory[segment_id][0]).st_ino
+    def _pool(self, name: str) -> Pool:
+        """Restored segments are served before their GPU is found, and within the same rules."""
+        if name not in self.registry.pools:
+            self.registry.pools[name] = Pool(name, max_keep=self.settings.pool(name).max_keep)
+        return self.registry.pools[name]
 
-    def _provide(self, segment: Segment, recycled_from: int | None) -> None:
-        if recycled_from:
-            self._memory[segment.id] = self._memory.pop(recycled_from)
+    def _provide(self, segment: Segment, cached: Segment | None) -> None:
+        if cached:
+            files, cached.files = cached.files, ()
         else:
             # A GPU's file is one page that carries the leases. `add_descriptor` brings its memory.
             length = segment.length if segment.spec.pool == "cpu" else mmap.PAGESIZE
-            try:
-                self._memory[segment.id] = (sealed_memfd("shmd", length),)
-            except OSError as error:
-                raise _out_of_descriptors(error) from error
-        self._watcher.add(segment, self._file_of(segment))
+            with _making_descriptors():
+                files = (leases.sealed_memfd("shmd", length),)
+        self._watch(segment, files)
 
-    def _file_of(self, segment: Segment) -> int:
-        return self._memory[segment.id][0]
-
-    def _descriptors_of(self, thing: Durable | User) -> Sequence[int]:
-        if isinstance(thing, User):
-            return [self._presence[thing]]
-        return self._memory[thing.id] if isinstance(thing, Segment) else ()
+    def _watch(self, subject: Segment | User, files: Sequence[int]) -> None:
+        subject.files = files
+        self._watcher.add(subject, files[0], urgent=isinstance(subject, User))
 
     def _look(self, subjects: Collection[Segment | User]) -> None:
         now = time.monotonic()
         for subject in subjects:
             if isinstance(subject, User):
-                page = self._presence[subject]
+                page = subject.files[0]
                 for client in [c for c in subject.clients if not locks.is_locked(page, c.key)]:
                     if not (self.registry.within_budget and self.registry.wind_down(client, now)):
                         self._watcher.postpone([subject])
@@ -256,7 +234,7 @@ class Runtime:
                     self.registry.end_client(client, now)
                     self.waiters.dismiss(client)
             elif subject.leases:
-                file = self._file_of(subject)
+                file = subject.files[0]
                 for key in [key for key in subject.leases if not locks.is_locked(file, key)]:
                     self.registry.drop_lease(subject, key, now)
         self.commit()
@@ -274,7 +252,7 @@ class Runtime:
         if effects.changed or effects.discarded:
             self.registry.effects = Effects()
             self._carry_out(effects)
-        if self.registry.condemned or self._put_off:
+        if self.registry.condemned or self._put_off or self._watcher.backlog:
             self._work_soon()
         deadline = self.registry.timers.earliest()
         if deadline < (self._alarm.when() if self._alarm else math.inf):
@@ -283,32 +261,26 @@ class Runtime:
             self._alarm = self._loop.call_at(deadline, self._expire)
 
     def _work_soon(self) -> None:
-        if not self._slice:
-            self._slice = self._loop.create_future()
-            self._loop.call_soon(self._work, self._slice)
+        self._slice = self._slice or self._loop.call_soon(self._work)
 
-    def _work(self, done: asyncio.Future[None]) -> None:
+    def _work(self) -> None:
         self._slice = None
-        done.set_result(None)
         self._watcher.work()
         self.registry.reap(time.monotonic())
         put_off, self._put_off = self._put_off, {}
         self.registry.effects.woken.update(put_off)
         self.commit()
-        if self._watcher.backlog:
-            self._work_soon()
 
     def _carry_out(self, effects: Effects) -> None:
-        self._journal.write(effects.changed, self._descriptors_of)
-        for segment in effects.created:
-            self.events.created(segment)
-        for freed in effects.freed:
-            self._watcher.remove(freed.segment)
-            self.events.freed(freed)
-            if not self.awaits_memory(freed.segment):
-                self.last_freed[freed.segment.spec.pool] = time.monotonic()
-        if effects.discarded:
-            close_segments([self._memory.pop(segment_id) for segment_id in effects.discarded])
+        self._journal.write(effects.changed)
+        self.events.note(effects)
+        for segment in effects.freed:
+            self._watcher.remove(segment)
+            if not segment.awaits_memory:
+                self.last_freed[segment.spec.pool] = time.monotonic()
+        close_segments(segment.files for segment in effects.discarded)
+        for segment in effects.discarded:
+            segment.files = ()
         self.on_change()
 
     def _expire(self) -> None:
@@ -321,5 +293,10 @@ def _mark_of(ticket: Ticket) -> int:
     return zlib.crc32(ticket.id.encode()) + 1
 
 
-def _out_of_descriptors(error: OSError) -> ShmdError:
-    return limit_reached("descriptors", None, f"the daemon cannot make another descriptor: {error}")
+@contextlib.contextmanager
+def _making_descriptors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"the daemon cannot make another descriptor: {error}"
+        raise limit_reached("descriptors", None, message) from error

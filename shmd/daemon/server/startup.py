@@ -1,6 +1,7 @@
 """The server process. It keeps nothing that the keeper lacks, so any way of ending is safe."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 import mmap
@@ -59,31 +60,32 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     loop.set_exception_handler(_crash)
     leases.check_kernel()
     channel = socket.socket(fileno=launch.channel)
-    runtime = Runtime(_limits(settings, launch.source), Journal(channel))
-    memory = min(level.limit for level in headroom.measure())
-    cpu = runtime.add_pool("cpu", "cpu", memory, mmap.PAGESIZE, settings.pool("cpu"))
+    limits = _limits(settings, launch.source)
     # A full collection stops every call, and would spend most of its time on imported modules.
     gc.freeze()
+    runtime = Runtime(settings, limits, journal := Journal(channel))
+    memory = min(level.limit for level in headroom.measure())
+    cpu = runtime.add_pool("cpu", "cpu", memory, mmap.PAGESIZE)
     runtime.restore()
-    gpus = Gpus(runtime, settings, launch.restarts)
+    gpus = Gpus(runtime, launch.restarts)
     metrics = Metrics(runtime, gpus, launch)
     exposed = _expose(metrics, settings, strict=not launch.restarts and not runtime.registry.users)
     address = Address(launch.address)
     operations = Operations(runtime, gpus, election.secret_of(address))
     owner = os.geteuid() if address.abstract else None
     listener = socket.socket(fileno=launch.listener)
-    descriptors = DescriptorSocket(listener, operations, metrics, runtime.registry.limits, owner)
+    descriptors = DescriptorSocket(listener, operations, metrics, limits, owner)
     server = await grpc_service.start(operations, descriptors.connections, metrics, address)
     # Only now, because a client takes an answer to Hello to mean that gRPC is up too.
     descriptors.listen()
 
-    def stop() -> None:
-        if _is_closed(channel):
+    def stop(keeper_has_gone: bool) -> None:
+        if keeper_has_gone:
             log.error("the keeper has gone; stopping")
-        _exit(0 if systemd.save_entries(runtime.everything()) else 1)
+        _exit(0 if systemd.save_entries(journal.holdings.changes()) else 1)
 
-    loop.add_signal_handler(signal.SIGTERM, stop)
-    loop.add_reader(channel, stop)
+    loop.add_signal_handler(signal.SIGTERM, stop, False)
+    loop.add_reader(channel, stop, True)  # the keeper sends nothing more
     if launch.source.idle_exit is not None:
         runtime.on_change = _idle_timer(runtime, launch.source.idle_exit)
         runtime.on_change()
@@ -142,17 +144,10 @@ def _idle_timer(runtime: Runtime, seconds: float) -> Callable[[], None]:
 
 
 def _heartbeat(channel: socket.socket) -> None:
-    if not _is_closed(channel):
+    with contextlib.suppress(ConnectionError):
         handover.send_alive(channel)
     if watchdog := systemd.watchdog_seconds():
         asyncio.get_running_loop().call_later(watchdog / 8, _heartbeat, channel)
-
-
-def _is_closed(channel: socket.socket) -> bool:
-    try:
-        return not channel.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)
 
 
 def _crash(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

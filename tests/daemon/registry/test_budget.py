@@ -110,7 +110,7 @@ def test_no_victim_of_two_overlapping_evictions_is_revived_after_any_transaction
     def survivors():
         assert write(journal, registry) < 4 * BUDGET
         saving.restore(successor := Books().registry, journal.values(), lambda _: set(), 0.0)
-        assert {freed.reason for freed in successor.effects.freed} <= {"evicted"}
+        assert {freed.unnamed for freed in successor.effects.freed} <= {"evicted"}
         return set(successor.segments)
 
     registry.evict(victims[:200], 0.0)
@@ -160,4 +160,4 @@ def test_cached_pages_go_after_a_few_seconds():
     registry.expire(4.9)
     assert (registry.pools["cpu"].cached, registry.effects.discarded) == (1, [])
     registry.expire(5.0)
-    assert (registry.pools["cpu"].cached, registry.effects.discarded) == (0, [segment.id])
+    assert (registry.pools["cpu"].cached, registry.effects.discarded) == (0, [segment])

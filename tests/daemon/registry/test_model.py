@@ -375,7 +375,7 @@ class Histories(RuleBasedStateMachine):
     @rule(data=st.data())
     def trim(self, data):
         pool, user = self.registry.pools["cpu"], self.client(data).user
-        theirs = [entry for entry in pool.cache if entry.client.user is not user]
+        theirs = [entry for entry in pool.cache if entry.user is not user]
         usage = pool.used_by[3 - user.uid] + sum(entry.size for entry in theirs)
         self.registry.trim(pool, user)
         assert set(pool.cache) <= set(theirs)
@@ -413,7 +413,7 @@ class Histories(RuleBasedStateMachine):
         assert {(u.uid, name) for u in users for name in u.names} == set(model.names) | claimed
         assert pool.used == model.used(model.blocks) <= CAPACITY - pool.cached
         assert all(pool.used_by[uid] == model.used(model.blocks, uid) for uid in (1, 2))
-        assert all(entry.client.key in model.clients for entry in pool.cache)
+        assert all(entry.cache_for.key in model.clients for entry in pool.cache)
 
 
 def refusal(call):

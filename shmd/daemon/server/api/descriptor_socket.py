@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 _CALLS = [field.name for field in wire.DescriptorRequest.DESCRIPTOR.fields]
 _ZERO = bytes(4)
+# Not an empty message, which would read as the end of the connection.
+_DONE = Answer(wire.DescriptorReply(message="ok"))
 
 
 @dataclass(eq=False, slots=True)
@@ -110,7 +112,7 @@ class DescriptorSocket:
             answer = operation(connection.caller, getattr(request, call))
             if call == "publish":
                 answer = Answer(wire.DescriptorReply(published=answer))
-            connection.send(answer)
+            connection.send(answer or _DONE)
             observe(time.perf_counter() - began)
         except ShmdError as error:
             connection.refuse(error)

@@ -2,11 +2,10 @@
 
 import asyncio
 import logging
-import time
-from collections import Counter, deque
+from collections import Counter
 
 from shmd.daemon.registry import explain
-from shmd.daemon.registry.state import Client, Freed, Reason, Segment
+from shmd.daemon.registry.state import Client, Effects, Reason, Segment
 from shmd_protos import errors
 from shmd_protos.units import format_size
 
@@ -15,9 +14,8 @@ log = logging.getLogger(__name__)
 # A dying process's leases and its presence end in no fixed order, but within this long.
 _VERDICT_SECONDS = 0.1
 _MAX_REMEMBERED_CRASHES = 4096
-_VERDICTS_AT_ONCE = 64
 
-_RESULTS = {
+RESULTS = {
     errors.Mismatch: "mismatch",
     errors.NotFound: "not_found",
     errors.Timeout: "timeout",
@@ -28,20 +26,23 @@ _RESULTS = {
 class Events:
     def __init__(self) -> None:
         # Zeros, so that a rate over the first event of a kind is not missed.
-        outcomes = ("created", "attached", "allocated", "refused", "cancelled", *_RESULTS.values())
+        outcomes = ("created", "attached", "allocated", "refused", "cancelled", *RESULTS.values())
         self.acquires = Counter(dict.fromkeys(outcomes, 0))
-        self.freed_bytes: Counter[tuple[str, Reason]] = Counter()
+        self.freed_bytes: Counter[tuple[str, Reason | None]] = Counter()
         self.crashes = 0
         self._crashed: dict[int, None] = {}
-        # Each with the time of its verdict.
-        self._undecided: deque[tuple[float, Freed]] = deque()
 
-    @staticmethod
-    def result_of(error: errors.ShmdError) -> str:
-        return _RESULTS.get(type(error), "refused")
-
-    def created(self, segment: Segment) -> None:
-        _log(segment, f"created by {segment.creator_label}")
+    def note(self, effects: Effects) -> None:
+        for segment in effects.created:
+            _log(segment, f"created by {segment.creator_label}")
+        undecided = []
+        for segment in effects.freed:
+            if segment.last_holder is None or segment.last_holder in self._crashed:
+                self._count_freed(segment)
+            else:
+                undecided.append(segment)
+        if undecided:
+            asyncio.get_running_loop().call_later(_VERDICT_SECONDS, self._count_freed, *undecided)
 
     def client_ended(self, client: Client) -> None:
         if client.said_goodbye:
@@ -53,30 +54,13 @@ class Events:
         if len(self._crashed) > _MAX_REMEMBERED_CRASHES:
             del self._crashed[next(iter(self._crashed))]
 
-    def freed(self, freed: Freed) -> None:
-        if freed.last_holder is None or freed.last_holder in self._crashed:
-            self._count_freed(freed)
-            return
-        if not self._undecided:
-            asyncio.get_running_loop().call_later(_VERDICT_SECONDS, self._decide)
-        self._undecided.append((time.monotonic() + _VERDICT_SECONDS, freed))
-
-    def _decide(self) -> None:
-        now, pause = time.monotonic(), 0.0
-        for _ in range(_VERDICTS_AT_ONCE):
-            if not self._undecided or self._undecided[0][0] > now:
-                pause = _VERDICT_SECONDS / 2
-                break
-            self._count_freed(self._undecided.popleft()[1])
-        if self._undecided:
-            asyncio.get_running_loop().call_later(pause, self._decide)
-
-    def _count_freed(self, freed: Freed) -> None:
-        segment, holder = freed.segment, freed.last_holder
-        reason = "crash" if holder in self._crashed else freed.reason
-        self.freed_bytes[segment.pool.name, reason] += segment.size
-        who = "" if holder is None else f", last held by {segment.user.label(holder)}"
-        _log(segment, f"freed ({reason}){who}")
+    def _count_freed(self, *segments: Segment) -> None:
+        for segment in segments:
+            holder = segment.last_holder
+            reason = "crash" if holder in self._crashed else segment.unnamed
+            self.freed_bytes[segment.pool.name, reason] += segment.size
+            who = "" if holder is None else f", last held by {segment.user.label(holder)}"
+            _log(segment, f"freed ({reason}){who}")
 
 
 def log_refusal(error: errors.ShmdError) -> None:
