@@ -229,7 +229,11 @@ def _process(pid: int, same_pids: bool) -> str:
 
 def _machine() -> Iterator[Finding]:
     """What a client started from this shell would meet."""
-    yield _software()
+    try:
+        torch = f"torch {importlib.metadata.version('torch')}"
+    except importlib.metadata.PackageNotFoundError:
+        torch = "no torch: NumPy arrays work, and tensors need it"
+    yield Finding("version", f"Python {platform.python_version()}, {torch}")
     yield _kernel()
     yield from _identity()
     yield _huge_pages()
@@ -242,14 +246,6 @@ def _machine() -> Iterator[Finding]:
             "memory (--memory in Docker, --mem in Slurm).",
             good=level.free >= max(_LITTLE_MEMORY, level.limit // 20),
         )
-
-
-def _software() -> Finding:
-    python = f"Python {platform.python_version()}"
-    try:
-        return Finding("version", f"{python}, torch {importlib.metadata.version('torch')}")
-    except importlib.metadata.PackageNotFoundError:
-        return Finding("version", f"{python}, no torch: NumPy arrays work, and tensors need it")
 
 
 def _kernel() -> Finding:

@@ -21,6 +21,7 @@ CONFIG_FILE = Path("/etc/shmd/shmd.toml")
 _UNIT_FILE = Path("/etc/systemd/system/shmd.service")
 _USERS_FILE = Path("/etc/sysusers.d/shmd.conf")
 _COMMAND_LINK = Path("/usr/local/bin/shmd")
+_COMMAND = Path(sysconfig.get_path("scripts"), "shmd")
 _SHIPPED_PYTHON = "/opt/shmd/bin/python"
 # PrivateTmp= gives the service empty ones.
 _HIDDEN_FOLDERS = ("/tmp", "/var/tmp")
@@ -54,7 +55,11 @@ def install() -> None:
     # systemd judges by the file's time whether its copy is stale.
     if not _UNIT_FILE.exists() or _UNIT_FILE.read_bytes() != unit.encode():
         _write(_UNIT_FILE, unit)
-    _link_command()
+    if _COMMAND.exists() and not os.path.lexists(_COMMAND_LINK):
+        # A convenience, which an image with a read-only /usr can do without.
+        with contextlib.suppress(OSError):
+            _COMMAND_LINK.symlink_to(_COMMAND)
+            print(f"wrote {_COMMAND_LINK}")
     # With --root, systemctl makes the links itself and does not reload systemd.
     _run("systemctl", "--root=/", "enable", "shmd")
     if not _systemd_runs():
@@ -79,7 +84,7 @@ def uninstall(force: bool) -> None:
         _run("systemctl", "stop", "shmd")
     _remove(_UNIT_FILE)
     _remove(_USERS_FILE)
-    if _COMMAND_LINK.is_symlink() and _COMMAND_LINK.readlink() == _command():
+    if _COMMAND_LINK.is_symlink() and _COMMAND_LINK.readlink() == _COMMAND:
         _remove(_COMMAND_LINK)
     if CONFIG_FILE.exists() and CONFIG_FILE.read_bytes() == _shipped("shmd.toml").encode():
         _remove(CONFIG_FILE)
@@ -185,18 +190,6 @@ def _word(path: str) -> str:
         raise CannotStart(f"systemd cannot run {path!r}, for a character in it. {_BETTER_PLACE}")
     word = path.replace("%", "%%")
     return f'"{word}"' if " " in word else word
-
-
-def _command() -> Path:
-    return Path(sysconfig.get_path("scripts"), "shmd")
-
-
-def _link_command() -> None:
-    if _command().exists() and not os.path.lexists(_COMMAND_LINK):
-        # A convenience, which an image with a read-only /usr can do without.
-        with contextlib.suppress(OSError):
-            _COMMAND_LINK.symlink_to(_command())
-            print(f"wrote {_COMMAND_LINK}")
 
 
 def _systemd_runs() -> bool:

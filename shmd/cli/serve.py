@@ -6,7 +6,7 @@ import os
 import resource
 from pathlib import Path
 
-from shmd.daemon.config import Source, parse_duration, resolve
+from shmd.daemon.config import Source, parse_duration
 from shmd.daemon.election import AddressTaken
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.keeper import supervisor
@@ -35,8 +35,7 @@ def serve(
     path = None if config is None else os.path.abspath(config)
     source = Source(path, socket_dir=socket_dir, metrics=metrics, capacity=capacity)
     if check:
-        source = source.reread()
-        supervisor.check_config(source, resolve(source).address)
+        supervisor.check_config(source.reread())
         print("The settings are valid.")
         return
     # The server checks too, but by then no client that started this daemon is listening.
@@ -48,10 +47,8 @@ def serve(
         idle_exit = parse_duration(os.environ.get("SHMD_IDLE_EXIT") or 60)
     except ValueError as error:
         raise CannotStart(f"SHMD_IDLE_EXIT: {error}") from error
-    try:
+    with contextlib.suppress(AddressTaken):  # another client was quicker
         supervisor.serve(dataclasses.replace(source, metrics="off", idle_exit=idle_exit), _detach)
-    except AddressTaken:
-        return  # another client was quicker
 
 
 def _detach() -> None:

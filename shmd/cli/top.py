@@ -11,7 +11,7 @@ import textwrap
 import time
 import tty
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from shmd.cli import checkpoints, output, views
 from shmd.daemon.config import parse_duration
@@ -61,7 +61,8 @@ def _view(link: Link, width: int, height: int) -> list[str]:
     room = height - len(pools) - 6  # the heading, two more tables' headings and the blank lines
     users = _users(reply, entries, max(room // 3, 1))
     largest = heapq.nlargest(max(room - len(users) + 1, 1), entries, key=_charged)
-    segments = _segments(link, reply, largest, checkpoints.unwritten_among(entries), width)
+    infos = sorted(listing.describe(link, largest), key=lambda info: -info.nbytes)
+    segments = _segments(reply, infos, checkpoints.unwritten_among(entries), width)
     lines = []
     for table in ([heading], pools, users, segments):
         first, *rest = (output.head(line, width) for line in table)
@@ -101,11 +102,7 @@ def _users(reply: pb.StatusReply, entries: Sequence[pb.Entry], limit: int) -> li
 
 
 def _segments(
-    link: Link,
-    reply: pb.StatusReply,
-    largest: Sequence[pb.Entry],
-    unwritten: Container[int],
-    width: int,
+    reply: pb.StatusReply, infos: list[listing.SegmentInfo], unwritten: set[int], width: int
 ) -> list[str]:
     devices = views.devices_of(reply)
     rows = [
@@ -116,7 +113,7 @@ def _segments(
             views.size_of(info),
             views.why_alive(info, unwritten),
         ]
-        for info in sorted(listing.describe(link, largest), key=lambda info: -info.nbytes)
+        for info in infos
     ]
     headings = ("NAME", "USER", "DEVICE", "SIZE", "ALIVE BECAUSE")
     rest = output.aligned(headings[1:], (row[1:] for row in rows), {"SIZE"})

@@ -11,7 +11,6 @@ import stat
 import sys
 import threading
 import time
-from collections import deque
 
 MAX_FILE_BYTES = 16 << 20
 
@@ -39,13 +38,12 @@ class _Stream(io.TextIOBase):
     """
 
     def __init__(self) -> None:
+        # How many lines this process has lost.
         self.dropped = 0
         self._reported = 0
-        self._queue: deque[bytes] = deque()
-        self._queued_bytes = 0
+        self._queue = bytearray()
         self._changed = threading.Condition()
         self._writer: threading.Thread | None = None
-        self.configure(bounded=False)
 
     def configure(self, bounded: bool) -> None:
         found = os.fstat(_STDERR)
@@ -71,11 +69,10 @@ class _Stream(io.TextIOBase):
                 self._rotate()
                 self._report_drops()
                 self._send(data)
-            elif self._queued_bytes + len(data) > _MAX_QUEUED_BYTES:
+            elif len(self._queue) + len(data) > _MAX_QUEUED_BYTES:
                 self.dropped += data.count(b"\n")
             else:
-                self._queue.append(data)
-                self._queued_bytes += len(data)
+                self._queue += data
                 self._changed.notify_all()
                 # A fork leaves it behind.
                 if not (self._writer and self._writer.is_alive()):
@@ -84,20 +81,20 @@ class _Stream(io.TextIOBase):
         return len(text)
 
     def wait_until_written(self) -> None:
+        """Before an exit. It does not wait long."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._queued_bytes, _FLUSH_SECONDS)
+            self._changed.wait_for(lambda: not self._queue, _FLUSH_SECONDS)
 
     def _drain(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._queue)
-                data = self._queue.popleft()
                 # A write of up to PIPE_BUF is never mixed with the other process's.
-                while self._queue and len(data) + len(self._queue[0]) <= select.PIPE_BUF:
-                    data += self._queue.popleft()
+                size = self._queue.rfind(b"\n", 0, select.PIPE_BUF) + 1 or select.PIPE_BUF
+                data = bytes(self._queue[:size])
             self._send(data)
             with self._changed:
-                self._queued_bytes -= len(data)
+                del self._queue[: len(data)]
                 self._changed.notify_all()
             if not self._queue:
                 self._report_drops()
@@ -145,33 +142,21 @@ def _write_all(data: bytes) -> bytes:
     return data
 
 
-_stream: _Stream | None = None
+stream = _Stream()
 
 
 def set_up(level: str, bounded: bool = False) -> None:
     """With `bounded`, a file is moved to its name plus ".old" when it reaches MAX_FILE_BYTES."""
-    global _stream
-    if _stream is None:
-        _stream = sys.stderr = _Stream()
-        atexit.register(flush)
+    stream.configure(bounded)
+    if sys.stderr is not stream:
+        sys.stderr = stream
+        atexit.register(stream.wait_until_written)
         # With `stty tostop`, a write from the background would stop the whole process.
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-    _stream.configure(bounded)
-    handler = logging.StreamHandler(_stream)
-    handler.setFormatter(_stream.formatter)
+    handler = logging.StreamHandler(stream)
+    handler.setFormatter(stream.formatter)
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("shmd").setLevel(level.upper())
     # No line shows any of these, and finding the caller's source line is a third of its cost.
     logging._srcfile = None
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
-
-
-def flush() -> None:
-    """Before an exit. It does not wait long."""
-    if _stream:
-        _stream.wait_until_written()
-
-
-def dropped() -> int:
-    """How many lines this process has lost."""
-    return _stream.dropped if _stream else 0

@@ -7,7 +7,6 @@ import pytest
 from shmd.daemon.config import Source
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.keeper.supervisor import check_config
-from shmd_protos.address import Address
 from tests.harness.waiting import is_running, wait_for
 
 # The server tells the keeper that it serves, or does not, and dies.
@@ -100,7 +99,7 @@ def test_a_check_that_hangs_is_refused(monkeypatch, tmp_path):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr("shmd.daemon.keeper.supervisor._LOAD_SECONDS", 0.1)
     with pytest.raises(CannotStart, match="did not finish in"):
-        check_config(Source(socket_dir=str(tmp_path)), Address(str(tmp_path)))
+        check_config(Source(socket_dir=str(tmp_path)))
 
 
 def test_a_stop_does_not_wait_for_a_server_to_take_the_records(start_daemon, tmp_path):

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shmd.daemon.backends.cuda_worker import Allocator
+from shmd.daemon.backends import cuda_worker
 from shmd_client.memory.cuda import devices
 from shmd_protos.names import is_gpu_pool
 from shmd_protos.system.cuda_driver import Driver
@@ -153,8 +153,7 @@ def open_gpus(pid):
 
 def occupy(nbytes):
     """Take memory on cuda:0 outside shmd, as torch's own tensors do, until the process ends."""
-    driver = devices.driver()
-    return Allocator(driver, driver.gpus[0]).export(nbytes, rdma=False)
+    return cuda_worker.export(devices.driver(), nbytes, rdma=False)
 
 
 def in_forked_child(function):

@@ -12,10 +12,10 @@ import sys
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from shmd.daemon.backends import cuda_worker
-from shmd_protos.errors import DeviceUnavailable, OutOfMemory
+from shmd_protos.errors import DeviceUnavailable
 from shmd_protos.framing import receive_packet
 from shmd_protos.system import cuda_driver
 
@@ -27,13 +27,6 @@ _WORKER = (
     f"import {cuda_worker.__name__} as worker; worker.main()"
 )
 _DISCOVER_SECONDS = 120.0
-
-
-class Problems(NamedTuple):
-    # Why each GPU has no pool. The key is empty for what concerns them all.
-    by_pool: dict[str, str]
-    # The name of the driver's error, if CUDA did not start.
-    status: str = ""
 
 
 class _Worker:
@@ -118,25 +111,20 @@ class CudaBackend:
         return self._worker.ask(call="export", size=size, rdma=rdma)[1][0]
 
 
-def cannot_use(pool: str, device: str, error: object) -> str:
-    return f"the daemon cannot use {pool} ({device}): {error}"
+def cannot_use(name: str, device: str, error: object) -> str:
+    return f"the daemon cannot use {name} ({device}): {error}"
 
 
-def discover() -> tuple[list[CudaBackend], Problems]:
-    """A backend for each GPU that has the features, and why each of the others has none."""
-    try:
-        cuda_driver.load_library("the daemon")  # a node with no driver is spared the process
-        with contextlib.closing(_Worker({}, _DISCOVER_SECONDS)) as worker:
-            gpus = worker.ask(call="describe")[0]["gpus"]
-    except (DeviceUnavailable, OutOfMemory) as error:
-        return [], Problems({"": str(error)}, getattr(error, "status", ""))
-    backends, problems = [], Problems({})
-    for gpu in gpus:
-        if "error" in gpu:
-            problems.by_pool[gpu["name"]] = cannot_use(gpu["name"], gpu["device"], gpu["error"])
-        else:
-            backends.append(CudaBackend(**gpu))
-    return backends, problems
+def discover() -> tuple[list[CudaBackend], dict[str, str]]:
+    """A backend for each GPU that has the features, and by pool, why each other one has none.
+
+    Raises the driver's error if CUDA does not start.
+    """
+    cuda_driver.load_library("the daemon")  # a node with no driver is spared the process
+    with contextlib.closing(_Worker({}, _DISCOVER_SECONDS)) as worker:
+        gpus = worker.ask(call="describe")[0]["gpus"]
+    problems = {gpu["name"]: cannot_use(**gpu) for gpu in gpus if "error" in gpu}
+    return [CudaBackend(**gpu) for gpu in gpus if "error" not in gpu], problems
 
 
 @dataclass

@@ -24,48 +24,46 @@ _FEATURES = {
 }
 
 
-class Allocator:
-    """Makes virtual-memory allocations on one GPU, and exports them as descriptors."""
+def export(driver: Driver, size: int, rdma: bool) -> int:
+    """A descriptor that is the only reference to `size` new bytes of the first GPU."""
+    handle = driver.call("cuMemCreate", size, _properties(driver, driver.gpus[0], rdma), 0)
+    try:
+        return int(driver.call("cuMemExportToShareableHandle", handle, driver.descriptor_type, 0))
+    finally:
+        # At once: a handle would end with this process, and the descriptor outlives it.
+        driver.call("cuMemRelease", handle)
 
-    def __init__(self, driver: Driver, gpu: Gpu) -> None:
-        self._driver, self._gpu = driver, gpu
 
-    def describe(self) -> dict[str, Any]:
-        """Raises if the GPU lacks a feature that shmd needs."""
+def _describe(driver: Driver, gpu: Gpu) -> dict[str, Any]:
+    """The fields of its backend, or an error if it lacks a feature that shmd needs."""
+    names = {"name": gpu.pool, "device": gpu.device}
+    try:
         for feature, words in _FEATURES.items():
-            if not self._driver.has_feature(self._gpu, feature):
+            if not driver.has_feature(gpu, feature):
                 raise DeviceUnavailable(f"it does not support {words}")
-        granularity, rdma = self._granularity(rdma=False), False
+        granularity, rdma = _granularity(driver, gpu, rdma=False), False
         # Network cards can register only memory that was made for it.
         with contextlib.suppress(DeviceUnavailable):
-            if self._driver.has_feature(self._gpu, "GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED"):
-                granularity, rdma = max(granularity, self._granularity(rdma=True)), True
-        total = self._driver.call("cuDeviceTotalMem", self._gpu.handle)
-        return {"granularity": granularity, "rdma": rdma, "total": total}
+            if driver.has_feature(gpu, "GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED"):
+                granularity, rdma = max(granularity, _granularity(driver, gpu, rdma=True)), True
+        total = driver.call("cuDeviceTotalMem", gpu.handle)
+    except (DeviceUnavailable, OutOfMemory) as error:
+        return names | {"error": str(error)}
+    return names | {"granularity": granularity, "rdma": rdma, "total": total}
 
-    def export(self, size: int, rdma: bool) -> int:
-        """A descriptor that is the only reference to `size` new bytes."""
-        driver = self._driver
-        handle = driver.call("cuMemCreate", size, self._properties(rdma), 0)
-        try:
-            kind = driver.descriptor_type
-            return int(driver.call("cuMemExportToShareableHandle", handle, kind, 0))
-        finally:
-            # At once: a handle would end with this process, and the descriptor outlives it.
-            driver.call("cuMemRelease", handle)
 
-    def _granularity(self, rdma: bool) -> int:
-        least = self._driver.api.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        size = self._driver.call("cuMemGetAllocationGranularity", self._properties(rdma), least)
-        return int(size)
+def _granularity(driver: Driver, gpu: Gpu, rdma: bool) -> int:
+    least = driver.api.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+    return int(driver.call("cuMemGetAllocationGranularity", _properties(driver, gpu, rdma), least))
 
-    def _properties(self, rdma: bool) -> Any:
-        properties = self._driver.api.CUmemAllocationProp()
-        properties.type = self._driver.api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        properties.requestedHandleTypes = self._driver.descriptor_type
-        properties.allocFlags.gpuDirectRDMACapable = int(rdma)
-        self._driver.locate(properties.location, self._gpu)
-        return properties
+
+def _properties(driver: Driver, gpu: Gpu, rdma: bool) -> Any:
+    properties = driver.api.CUmemAllocationProp()
+    properties.type = driver.api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.requestedHandleTypes = driver.descriptor_type
+    properties.allocFlags.gpuDirectRDMACapable = int(rdma)
+    driver.locate(properties.location, gpu)
+    return properties
 
 
 def main() -> None:
@@ -79,18 +77,9 @@ def main() -> None:
                 if request["call"] == "describe":
                     reply["gpus"] = [_describe(driver, gpu) for gpu in driver.gpus]
                 else:
-                    allocator = Allocator(driver, driver.gpus[0])
-                    descriptors.append(allocator.export(request["size"], request["rdma"]))
+                    descriptors.append(export(driver, request["size"], request["rdma"]))
             except (DeviceUnavailable, OutOfMemory) as error:
                 reply.update(error=str(error), status=getattr(error, "status", ""))
             socket.send_fds(server, [json.dumps(reply).encode()], descriptors)
             for descriptor in descriptors:
                 os.close(descriptor)
-
-
-def _describe(driver: Driver, gpu: Gpu) -> dict[str, Any]:
-    names = {"name": gpu.pool, "device": gpu.device}
-    try:
-        return names | Allocator(driver, gpu).describe()
-    except (DeviceUnavailable, OutOfMemory) as error:
-        return names | {"error": str(error)}

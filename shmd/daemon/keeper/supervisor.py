@@ -8,24 +8,16 @@ import os
 import select
 import signal
 import socket
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Sequence
+from subprocess import DEVNULL, Popen, TimeoutExpired
 
 from shmd.daemon import config, logs
 from shmd.daemon.election import elected
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.persistence import handover, systemd
-from shmd.daemon.persistence.launch import (
-    EXIT_CANNOT_START,
-    EXIT_IDLE,
-    SERVER_COMMAND,
-    Launch,
-    describe_exit,
-    raise_file_limit,
-)
-from shmd_protos.address import Address
+from shmd.daemon.persistence.launch import EXIT_CANNOT_START, EXIT_IDLE, Launch, raise_file_limit
 from shmd_protos.system import memfd
 
 log = logging.getLogger(__name__)
@@ -60,18 +52,25 @@ def serve(source: config.Source, on_elected: Callable[[], None] = lambda: None) 
     holdings = systemd.load_entries()
     with elected(settings.address) as listening:
         on_elected()
-        _set_up_log(source)  # standard error may be another file now
-        systemd.save_settings(source.text)
-        keeper = _Keeper(source, settings.address, listening, holdings, refusal)
+        _adopt(source)  # standard error may be another file now
+        launch = Launch(source, str(settings.address), listening[0])
+        keeper = _Keeper(launch, listening, holdings, refusal)
         try:
             keeper.run()
         finally:
             keeper.end_check()
 
 
-def _set_up_log(source: config.Source) -> None:
+def _adopt(source: config.Source) -> None:
     """Nobody looks after the log of a daemon that a client started, so that one is bounded."""
-    logs.set_up(config.resolve(source).log_level, bounded=source.idle_exit is not None)
+    # After a reload, the file may name things that only the code now installed knows.
+    with contextlib.suppress(CannotStart):
+        logs.set_up(config.resolve(source).log_level, bounded=source.idle_exit is not None)
+    systemd.save_settings(source.text)
+
+
+def _describe_exit(status: int) -> str:
+    return signal.strsignal(-status) or "signal" if status < 0 else f"exit status {status}"
 
 
 def _first_source(source: config.Source) -> tuple[config.Source, str]:
@@ -93,22 +92,11 @@ class _ConfigCheck:
     It runs beside its caller. A keeper that waited for it would stall the real server.
     """
 
-    def __init__(self, source: config.Source, address: Address) -> None:
+    def __init__(self, source: config.Source, address: str) -> None:
         self.source = source
         self._deadline = time.monotonic() + _LOAD_SECONDS
-        with contextlib.ExitStack() as on_failure:
-            try:
-                self._output = memfd.create("shmd-config-check")
-                on_failure.callback(os.close, self._output)
-                self._process = subprocess.Popen(
-                    SERVER_COMMAND,
-                    env=Launch(source, str(address)).environment(),
-                    stdout=subprocess.DEVNULL,
-                    stderr=self._output,
-                )
-            except OSError as error:
-                raise CannotStart(f"cannot start a server: {error}") from error
-            on_failure.pop_all()
+        self._output = open(memfd.create("shmd-config-check"), "rb")  # noqa: SIM115
+        self._process = Launch(source, address).start(stdout=DEVNULL, stderr=self._output)
 
     def has_passed(self) -> bool:
         """False while it runs. Raises CannotStart once it has failed."""
@@ -116,50 +104,40 @@ class _ConfigCheck:
         if status is None and time.monotonic() > self._deadline:
             raise CannotStart(f"the check did not finish in {_LOAD_SECONDS:.0f} s")
         if status:
-            output = os.pread(self._output, os.fstat(self._output).st_size, 0)
-            reason = output.decode(errors="replace").strip().rpartition("\n")[2]
-            raise CannotStart(
-                reason.removeprefix("shmd: ") or f"the check ended ({describe_exit(status)})"
-            )
+            self._output.seek(0)
+            reason = self._output.read().decode(errors="replace").strip().rpartition("\n")[2]
+            reason = reason.removeprefix("shmd: ")
+            raise CannotStart(reason or f"the check ended ({_describe_exit(status)})")
         return status == 0
 
     def close(self) -> None:
-        os.close(self._output)
+        self._output.close()
         self._process.kill()
         # One that is stuck in a dead file system cannot even be killed.
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        with contextlib.suppress(TimeoutExpired):
             self._process.wait(1)
 
 
-def check_config(source: config.Source, address: Address) -> None:
+def check_config(source: config.Source) -> None:
     """Raises CannotStart unless the code now installed accepts the settings."""
-    with contextlib.closing(_ConfigCheck(source, address)) as running:
+    with contextlib.closing(_ConfigCheck(source, str(config.resolve(source).address))) as running:
         while not running.has_passed():
             time.sleep(_POLL_SECONDS)
 
 
 class _Keeper:
     def __init__(
-        self,
-        source: config.Source,
-        address: Address,
-        listening: Sequence[int],
-        holdings: handover.Holdings,
-        refusal: str,
+        self, launch: Launch, listening: Sequence[int], holdings: handover.Holdings, refusal: str
     ) -> None:
-        self._source = source
-        self._address = address
-        self._listening = listening
-        self._holdings = holdings
+        self._launch, self._listening, self._holdings = launch, listening, holdings
         # Why the file is not the one in use, for `systemctl status`.
         self._refusal = refusal
         # Whether systemd lacks a current copy of the holdings.
         self._unsaved = False
         self._watchdog = systemd.watchdog_seconds() or math.inf
         self._next_ping = 0.0
-        self._restarts = 0
-        # How many servers got as far as serving.
-        self._served = 0
+        # Whether the latest server got as far as serving.
+        self._serving = False
         self._stopping = self._reload_wanted = False
         self._check: _ConfigCheck | None = None
         self._wakeups, self._wakeup_writer = socket.socketpair()
@@ -170,32 +148,32 @@ class _Keeper:
 
     def run(self) -> None:
         crashes = failed_starts = 0
-        last_served = time.monotonic()
+        last_served, has_served = time.monotonic(), False
         while not self._stopping:
-            began, served = time.monotonic(), self._served
+            began, self._serving = time.monotonic(), False
             status = self._run_server()
             # A server that exits with 0 has left its own copy with systemd.
-            self._unsaved = bool(status) and self._unsaved
-            if self._unsaved:
-                self._unsaved = not systemd.save_entries(self._holdings.changes())
+            if self._unsaved and (not status or systemd.save_entries(self._holdings.changes())):
+                self._unsaved = False
             if self._stopping or status == EXIT_IDLE:
                 break
-            if status and not self._served and not self._holdings.entries:
-                raise CannotStart(f"the server did not start ({describe_exit(status)})")
-            self._restarts += 1
-            stable = not status or time.monotonic() - began > _STABLE_SECONDS
-            crashes = 0 if stable else crashes + 1
-            failed_starts = failed_starts + 1 if status and self._served == served else 0
+            has_served |= self._serving
+            if status and not has_served and not self._holdings.entries:
+                raise CannotStart(f"the server did not start ({_describe_exit(status)})")
+            self._launch.restarts += 1
+            now = time.monotonic()
+            crashes = crashes + 1 if status and now - began <= _STABLE_SECONDS else 0
+            failed_starts = failed_starts + 1 if status and not self._serving else 0
             if not failed_starts:
-                last_served = time.monotonic()
+                last_served = now
             elif failed_starts > _LOOP_AFTER:
-                self._give_up_if_unattended(time.monotonic() - last_served)
+                self._give_up_if_unattended(now - last_served)
             if status == EXIT_CANNOT_START or failed_starts > _LOOP_AFTER:
                 self._report_loop(status, min(0.05 * 2 ** min(failed_starts, 10), _MAX_PAUSE))
             elif crashes > _LOOP_AFTER:
                 self._report_loop(status, 0)  # no pause, as each answers clients until it dies
             elif status:
-                log.warning("the server ended (%s); starting another", describe_exit(status))
+                log.warning("the server ended (%s); starting another", _describe_exit(status))
         systemd.notify("STOPPING=1")
         log.info("stopped; holders keep their memory")
 
@@ -205,7 +183,7 @@ class _Keeper:
             self._check = None
 
     def _give_up_if_unattended(self, failing_for: float) -> None:
-        idle_exit = self._source.idle_exit
+        idle_exit = self._launch.source.idle_exit
         if idle_exit is not None and failing_for > min(idle_exit, _GIVE_UP_SECONDS):
             raise CannotStart(
                 f"no server has started for {failing_for:.0f} s, so this daemon makes way for the "
@@ -214,7 +192,7 @@ class _Keeper:
 
     def _report_loop(self, status: int, pause: float) -> None:
         report = (
-            f"the server keeps failing ({describe_exit(status)}); all "
+            f"the server keeps failing ({_describe_exit(status)}); all "
             f"{len(self._holdings.entries)} entries are kept, next try in {pause:.1f} s"
         )
         log.error("%s", report)
@@ -235,22 +213,12 @@ class _Keeper:
         with channel:
             with far_end:
                 far_end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
-                listener, address = self._listening[0], str(self._address)
-                launch = Launch(
-                    self._source,
-                    address,
-                    listener,
-                    far_end.fileno(),
-                    self._restarts,
-                    logs.dropped(),
-                )
-                inherited = [*self._listening, far_end.fileno()]
+                self._launch.channel = far_end.fileno()
+                self._launch.dropped_lines = logs.stream.dropped
                 try:
-                    server = subprocess.Popen(
-                        SERVER_COMMAND, env=launch.environment(), pass_fds=inherited
-                    )
-                except OSError as error:
-                    log.error("cannot start a server: %s", error)
+                    server = self._launch.start(pass_fds=[*self._listening, far_end.fileno()])
+                except CannotStart as error:
+                    log.error("%s", error)
                     return EXIT_CANNOT_START
             channel.setblocking(False)
             # On a thread, since a server reads nothing until it has loaded. It sends nothing until
@@ -261,7 +229,7 @@ class _Keeper:
             sender.join()
         return server.wait()
 
-    def _hand_over(self, server: "subprocess.Popen[bytes]", channel: socket.socket) -> None:
+    def _hand_over(self, server: Popen[bytes], channel: socket.socket) -> None:
         try:
             with channel.dup() as sending:
                 # With a timeout, each send waits until the buffer is three quarters empty. A
@@ -274,10 +242,10 @@ class _Keeper:
             log.error("cannot hand the entries to the server: %s", error)
             server.kill()
 
-    def _follow(self, server: "subprocess.Popen[bytes]", channel: socket.socket) -> None:
+    def _follow(self, server: Popen[bytes], channel: socket.socket) -> None:
         """Take in the server's entries until it has gone and the last of them is read."""
         kill_at = time.monotonic() + max(self._watchdog, _START_SECONDS)
-        serving = told_to_stop = False
+        told_to_stop = False
         while True:
             self._wait(channel, kill_at - time.monotonic())
             with contextlib.suppress(BlockingIOError):
@@ -286,23 +254,22 @@ class _Keeper:
                     self._ping()
                     if batch.alive and not told_to_stop:
                         kill_at = time.monotonic() + self._watchdog
-                        if not serving:
-                            serving = True
-                            self._served += 1
+                        if not self._serving:
+                            self._serving = True
                             self._report_ready()
                 return
             if time.monotonic() >= kill_at:
                 log.error("the server (pid %d) does not respond; killing it", server.pid)
                 server.kill()
                 kill_at = math.inf
-            if not told_to_stop and (self._stopping or (serving and self._reload())):
+            if not told_to_stop and (self._stopping or (self._serving and self._reload())):
                 server.terminate()
                 told_to_stop, kill_at = True, time.monotonic() + _STOP_SECONDS
             time.sleep(_GATHER_SECONDS)
 
     def _report_ready(self) -> None:
         remark = self._refusal and f"; {self._refusal}"
-        systemd.notify("READY=1", f"STATUS=serving {self._address}{remark}")
+        systemd.notify("READY=1", f"STATUS=serving {self._launch.address}{remark}")
 
     def _ping(self) -> None:
         """systemd watches the keeper, and the keeper the server."""
@@ -316,22 +283,19 @@ class _Keeper:
             if self._reload_wanted and not self._check:
                 self._reload_wanted = False
                 systemd.notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
-                self._check = _ConfigCheck(self._source.reread(), self._address)
+                self._check = _ConfigCheck(self._launch.source.reread(), self._launch.address)
             if not (self._check and self._check.has_passed()):
                 return False
-        except CannotStart as error:
+        except (CannotStart, OSError) as error:
             self.end_check()
             self._refusal = f"reload refused, nothing changed: {error}"
             log.error("%s", self._refusal)
             self._report_ready()
             return False
         log.info("reloading")
-        self._source, self._refusal = self._check.source, ""
+        self._launch.source, self._refusal = self._check.source, ""
         self.end_check()
-        systemd.save_settings(self._source.text)
-        # The file may name things that only the code now installed knows.
-        with contextlib.suppress(CannotStart):
-            _set_up_log(self._source)
+        _adopt(self._launch.source)
         return True
 
     def _wait(self, channel: socket.socket | None, seconds: float) -> None:

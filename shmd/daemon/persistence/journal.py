@@ -31,11 +31,11 @@ class Journal:
         entries = self.holdings.entries
         for thing, exists in changed.items():
             key = key_of(thing)
-            earlier = entries.pop(key, None)
             if exists:
+                earlier = entries.get(key)
                 entry, files = entries[key] = encode(thing), getattr(thing, "files", ())
                 changes.append((key, entry, () if earlier and earlier[1] == files else files))
-            elif earlier:
+            elif entries.pop(key, None):
                 changes.append((key, b"", ()))
         try:
             if changes:

@@ -1,19 +1,22 @@
 """What the keeper tells a server as it starts it. An upgraded server must still read it."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import resource
-import signal
+import subprocess
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 from shmd.daemon.config import Source
+from shmd.daemon.errors import CannotStart
 
 # Exit statuses of a server that the keeper does not treat as crashes.
 EXIT_IDLE, EXIT_CANNOT_START = 64, 78
 # Not -m, which would put the working directory on the import path.
-SERVER_COMMAND = (
+_SERVER_COMMAND = (
     sys.executable,
     "-c",
     "import sys; sys.path[:] = filter(None, sys.path); import shmd.daemon.server as s; s.main()",
@@ -22,7 +25,7 @@ SERVER_COMMAND = (
 _VARIABLE = "SHMD_LAUNCH"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Launch:
     source: Source
     # Where the keeper listens, which a reload cannot change.
@@ -33,6 +36,12 @@ class Launch:
     restarts: int = 0
     # Of the keeper's own log.
     dropped_lines: int = 0
+
+    def start(self, **options: Any) -> subprocess.Popen[bytes]:
+        try:
+            return subprocess.Popen(_SERVER_COMMAND, env=self.environment(), **options)
+        except OSError as error:
+            raise CannotStart(f"cannot start a server: {error}") from error
 
     def environment(self) -> dict[str, str]:
         # UTF-8 whatever the locale. Escapes could take a file past the kernel's limit for a value.
@@ -45,18 +54,11 @@ class Launch:
         return cls(**{**fields, "source": Source(**fields["source"])})
 
 
-def describe_exit(status: int) -> str:
-    return signal.strsignal(-status) or "signal" if status < 0 else f"exit status {status}"
-
-
 def raise_file_limit() -> int:
     """Every segment costs a descriptor. Returns the new limit."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     # Only a privileged process may raise the hard limit, but a shell's `ulimit -n` lowers it.
-    for limit in (max(hard, 1 << 19), hard):
-        try:
+    with contextlib.suppress(ValueError, OSError):
+        for limit in (hard, max(hard, 1 << 19)):
             resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
-            break
-        except (ValueError, OSError):
-            continue
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -1,6 +1,7 @@
 """What each request does to the state."""
 
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 
 from shmd.daemon.registry import eviction, explain
@@ -187,11 +188,14 @@ class Registry(Clients):
             entries = [e for e in entries if e is user.segments.get(request.only_segment)]
         if not entries and not request.missing_ok:
             raise errors.NotFound(explain.missing(user, request.name, now))
-        parents = [entry for entry in entries if isinstance(entry, Segment)]
-        if any(self._shorten_history(parent, request, now) for parent in parents):
-            return None
-        if request.HasField("above"):
-            entries = [later for p in parents for later in _generations_above(p, request.above)]
+        going = (
+            g for e in entries if isinstance(e, Segment) for g in _generations_to_go(e, request)
+        )
+        some = list(itertools.islice(going, int(min(self.budget + 1, sys.maxsize))))
+        if unfinished := len(some) > self.budget:
+            some.pop()
+        if unfinished or request.HasField("above"):
+            entries = [*some]
         loose = []
         for entry in entries:
             if isinstance(entry, Claim):
@@ -199,6 +203,8 @@ class Registry(Clients):
             else:
                 loose += [entry, *self.unname(entry, now, "removed")]
         self.settle(loose, now, "removed")
+        if unfinished:
+            return None
         self.add_receipt(Receipt(request.request_id, client, len(entries)))
         return bool(entries)
 
@@ -313,23 +319,6 @@ class Registry(Clients):
             self.unname(old, now, "released")
         self.settle(replaced + outdated, now, "released")
 
-    def _shorten_history(self, parent: Segment, request: pb.RemoveRequest, now: float) -> bool:
-        """If more generations are to go than the budget allows, drops some and returns True."""
-        if len(parent.generations) <= self.budget:
-            return False
-        # In this order, what is left meanwhile is a history that the channel could have had.
-        if request.HasField("above"):
-            going = _generations_above(parent, request.above)
-        else:
-            going = iter(parent.generations.values())
-        some = list(itertools.islice(going, int(self.budget)))
-        if next(going, None) is None:
-            return False
-        for generation in some:
-            self.unname(generation, now, "removed")
-        self.settle(some, now, "removed")
-        return True
-
     def _pool(self, name: str) -> Pool:
         if name not in self.pools:
             raise errors.DeviceUnavailable(
@@ -351,6 +340,13 @@ class Registry(Clients):
 def _generations_above(parent: Segment, number: int) -> Iterator[Segment]:
     newest_first = reversed(parent.generations.values())
     return itertools.takewhile(lambda later: later.generation > number, newest_first)
+
+
+def _generations_to_go(parent: Segment, request: pb.RemoveRequest) -> Iterable[Segment]:
+    """In this order, what is left meanwhile is a history that the channel could have had."""
+    if request.HasField("above"):
+        return _generations_above(parent, request.above)
+    return parent.generations.values()
 
 
 def _replaced_by(parent: Segment, number: int) -> list[Segment]:

@@ -22,7 +22,6 @@ from shmd_protos.units import format_size
 
 log = logging.getLogger(__name__)
 
-_STARTING = "the daemon is still waiting for the NVIDIA driver to start"
 # Under the 8 s after which a client takes silence for a dead daemon.
 _DRIVER_SECONDS = 6.0
 # Status is how others tell that a restarted server is back, so it waits for little.
@@ -36,7 +35,10 @@ _LINGER_SECONDS = 5.0
 
 class Gpus:
     def __init__(self, runtime: Runtime, restarts: int) -> None:
-        self.problems = cuda.Problems({"": _STARTING})
+        # Why each GPU has no pool. The key is empty for what concerns them all.
+        self.problems = {"": "the daemon is still waiting for the NVIDIA driver to start"}
+        # The name of the driver's error, if CUDA did not start.
+        self.cuda_status = ""
         self._runtime, self._registry = runtime, runtime.registry
         self._backends: dict[str, cuda.CudaBackend] = {}
         self._monitor = ThreadPoolExecutor(1, "nvml")
@@ -107,14 +109,20 @@ class Gpus:
         search = self._discover_again()
         await asyncio.wait([search], timeout=_DRIVER_SECONDS + min(max(0, wait), 600))
         if pool not in self._backends:
-            lines = self.problems.by_pool
-            reasons = [line for name, line in lines.items() if name == pool or not self._backends]
+            reasons = [
+                why for name, why in self.problems.items() if name == pool or not self._backends
+            ]
             reason = "; ".join(reasons) or f"the daemon sees only {', '.join(self._backends)}"
-            hint = _slurm_hint() if not reasons or self.problems.status == NO_DEVICE else ""
+            hint = _slurm_hint() if not reasons or self.cuda_status == NO_DEVICE else ""
             raise DeviceUnavailable(f"no pool for {pool}: {reason}{hint}")
 
     async def _discover(self) -> None:
-        backends, problems = await self._loop.run_in_executor(self._monitor, cuda.discover)
+        try:
+            backends, problems = await self._loop.run_in_executor(self._monitor, cuda.discover)
+            self.cuda_status = ""
+        except (DeviceUnavailable, OutOfMemory) as error:
+            backends, problems = [], {"": str(error)}
+            self.cuda_status = getattr(error, "status", "")
         found, pools = {backend.name for backend in backends}, self._registry.pools
         for name in self._backends.keys() - found:
             if found and not pools[name].used:  # it has gone, as at a change of MIG mode
@@ -129,15 +137,15 @@ class Gpus:
         for name in filter(is_gpu_pool, self._runtime.settings.pools):
             if backends and name not in found:
                 problem = f"the configuration names {name}, which the daemon cannot see"
-                problems.by_pool.setdefault(name, problem)
-        for problem in problems.by_pool.values():
-            if problem not in self.problems.by_pool.values():
+                problems.setdefault(name, problem)
+        for problem in problems.values():
+            if problem not in self.problems.values():
                 log.log(logging.WARNING if backends else logging.INFO, "%s", problem)
         self.problems = problems
         if backends:
             self._monitor.submit(cuda.measure, ())  # loads NVML before anyone is waiting for it
         # Only for a fault that is known to pass, so that a node with no GPU does no work.
-        if problems.status == NOT_READY:
+        if self.cuda_status == NOT_READY:
             self._retry = self._loop.call_later(self._retry_pause, self._discover_again)
             self._retry_pause = min(2 * self._retry_pause, _MAX_RETRY_SECONDS)
 
@@ -183,7 +191,7 @@ class Gpus:
 
     async def _allocate(self, pool: str, size: int) -> int:
         """Some virtual GPUs report the features and then fail here, which Status then tells."""
-        backend, problems = self._backends[pool], self.problems.by_pool
+        backend, problems = self._backends[pool], self.problems
         problems.pop(pool, None)
         if backend not in self._open:
             self._open.add(backend)

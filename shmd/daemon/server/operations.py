@@ -201,8 +201,8 @@ class Operations:
                 clients=len(self._registry.clients),
                 waiters=len(self._runtime.waiters),
                 segments=len(self._registry.segments) - len(self._registry.condemned),
-                gpu_problems=self._gpus.problems.by_pool.values(),
-                cuda_status=self._gpus.problems.status,
+                gpu_problems=self._gpus.problems.values(),
+                cuda_status=self._gpus.cuda_status,
             )
             for pool in self._registry.pools.values():
                 shown = reply.pools.add(name=pool.name, device=pool.device)

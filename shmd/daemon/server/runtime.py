@@ -12,7 +12,7 @@ import secrets
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from shmd.daemon.config import Settings
 from shmd.daemon.persistence.handover import close_segments, close_soon
@@ -45,7 +45,7 @@ class Runtime:
         # When each pool last freed memory, which a device may take a moment to get back.
         self.last_freed: dict[str, float] = defaultdict(lambda: -math.inf)
         self.settings, self._journal = settings, journal
-        self._watcher = Watcher[Segment | User](self._look, self._work_soon)
+        self._watcher = Watcher[Segment | User](self._look)
         # The next slice of the backlog, while there is one.
         self._slice: asyncio.Handle | None = None
         # Absent names whose waiters may need room that the backlog has yet to free.
@@ -221,14 +221,14 @@ class Runtime:
         subject.files = files
         self._watcher.add(subject, files[0], urgent=isinstance(subject, User))
 
-    def _look(self, subjects: Collection[Segment | User]) -> None:
+    def _look(self, subjects: Iterable[Segment | User]) -> None:
         now = time.monotonic()
         for subject in subjects:
             if isinstance(subject, User):
                 page = subject.files[0]
                 for client in [c for c in subject.clients if not locks.is_locked(page, c.key)]:
                     if not (self.registry.within_budget and self.registry.wind_down(client, now)):
-                        self._watcher.postpone([subject])
+                        self._watcher.backlog[subject] = None
                         break
                     self.events.client_ended(client)
                     self.registry.end_client(client, now)
@@ -253,22 +253,19 @@ class Runtime:
             self.registry.effects = Effects()
             self._carry_out(effects)
         if self.registry.condemned or self._put_off or self._watcher.backlog:
-            self._work_soon()
+            self._slice = self._slice or self._loop.call_soon(self._work)
         deadline = self.registry.timers.earliest()
         if deadline < (self._alarm.when() if self._alarm else math.inf):
             if self._alarm:
                 self._alarm.cancel()
             self._alarm = self._loop.call_at(deadline, self._expire)
 
-    def _work_soon(self) -> None:
-        self._slice = self._slice or self._loop.call_soon(self._work)
-
     def _work(self) -> None:
         self._slice = None
         self._watcher.work()
         self.registry.reap(time.monotonic())
-        put_off, self._put_off = self._put_off, {}
-        self.registry.effects.woken.update(put_off)
+        self.registry.effects.woken.update(self._put_off)
+        self._put_off.clear()
         self.commit()
 
     def _carry_out(self, effects: Effects) -> None:

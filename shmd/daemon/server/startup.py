@@ -160,5 +160,5 @@ def _crash(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
 def _exit(status: int) -> NoReturn:
     # No graceful stop: it would answer the calls in flight, which should carry on with the next
     # server instead.
-    logs.flush()
+    logs.stream.wait_until_written()
     os._exit(status)

@@ -1,9 +1,8 @@
 """Acquire calls that cannot be granted yet."""
 
 import asyncio
-import math
 import time
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 
 from shmd.daemon.registry import explain
@@ -29,19 +28,20 @@ class Waiters:
         self._registry = registry
         # First come, first served: that decides who takes over from a dead creator.
         self._by_name: dict[tuple[User, str], dict[_Waiter, None]] = {}
-        self._counts: Counter[User] = Counter()
+        self._by_user: dict[User, set[_Waiter]] = defaultdict(set)
 
     def __len__(self) -> int:
-        return self._counts.total()
+        return sum(map(len, self._by_user.values()))
 
     def add(self, client: Client, request: pb.AcquireRequest, now: float) -> asyncio.Future[Grant]:
         """Cancelling the future ends the wait."""
-        check_limit(self._registry.limits, "waiters", self._counts[client.user], "waiting calls")
+        own = self._by_user[client.user]
+        check_limit(self._registry.limits, "waiters", len(own), "waiting calls")
         waiter = _Waiter(client, request, now, asyncio.get_running_loop().create_future())
         self._by_name.setdefault((client.user, request.name), {})[waiter] = None
-        self._counts[client.user] += 1
+        own.add(waiter)
         waiter.outcome.add_done_callback(lambda _: self._forget(waiter))
-        self._set_alarm(waiter)
+        self._check_patience(waiter)
         return waiter.outcome
 
     def wait_for(self, user: User, name: str) -> bool:
@@ -63,44 +63,36 @@ class Waiters:
                 unserved.append(waiter)
         # Only now, as a later waiter may have taken over the filling that an earlier one waits for.
         for waiter in unserved:
-            self._set_alarm(waiter)
+            self._check_patience(waiter)
 
     def dismiss(self, client: Client) -> None:
-        if self._counts[client.user]:
-            for waiters in self._by_name.values():
-                for waiter in waiters:
-                    if waiter.client is client and not waiter.outcome.done():
-                        waiter.outcome.set_exception(UnknownToken("the calling process has ended"))
+        for waiter in self._by_user[client.user]:
+            if waiter.client is client and not waiter.outcome.done():
+                waiter.outcome.set_exception(UnknownToken("the calling process has ended"))
 
-    def _set_alarm(self, waiter: _Waiter) -> None:
-        """The patience that applies depends on whether somebody is filling the name."""
-        request = waiter.request
-        entry = waiter.client.user.names.get(request.name, {}).get(request.variant)
-        patience = request.wait_filling if isinstance(entry, Claim) else request.wait
-        if waiter.alarm:
-            waiter.alarm.cancel()
-        if request.generation or waiter.since + patience <= time.monotonic():
-            self._give_up(waiter, 0 if request.generation else patience)
-        elif patience < math.inf:
-            loop = asyncio.get_running_loop()
-            waiter.alarm = loop.call_at(waiter.since + patience, self._give_up, waiter, patience)
-
-    def _give_up(self, waiter: _Waiter, patience: float) -> None:
+    def _check_patience(self, waiter: _Waiter) -> None:
+        """Ends the wait, or sets its alarm, by whether somebody is filling the name."""
         if waiter.outcome.done():
             return
-        now = time.monotonic()
-        why = explain.absence(waiter.client.user, waiter.request, now)
-        if patience or waiter.request.create:
-            waited = format_duration(now - waiter.since)
+        user, request, now = waiter.client.user, waiter.request, time.monotonic()
+        filling = isinstance(user.names.get(request.name, {}).get(request.variant), Claim)
+        patience = 0 if request.generation else request.wait_filling if filling else request.wait
+        if waiter.alarm:
+            waiter.alarm.cancel()
+        if (deadline := waiter.since + patience) > now:
+            loop = asyncio.get_running_loop()
+            waiter.alarm = loop.call_at(deadline, self._check_patience, waiter)
+        elif patience or request.create:
+            waited, why = format_duration(now - waiter.since), explain.absence(user, request, now)
             waiter.outcome.set_exception(Timeout(f"Gave up after {waited}: {why}"))
         else:
-            waiter.outcome.set_exception(NotFound(why))
+            waiter.outcome.set_exception(NotFound(explain.absence(user, request, now)))
 
     def _forget(self, waiter: _Waiter) -> None:
         key = waiter.client.user, waiter.request.name
         del self._by_name[key][waiter]
         if not self._by_name[key]:
             del self._by_name[key]
-        self._counts[waiter.client.user] -= 1
+        self._by_user[waiter.client.user].remove(waiter)
         if waiter.alarm:
             waiter.alarm.cancel()

@@ -6,7 +6,7 @@ import logging
 import os
 import select
 import struct
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 from shmd.daemon.errors import CannotStart
@@ -28,18 +28,15 @@ SLICE = 32
 class Watcher(Generic[Subject]):
     """Calls `look` with the files on which a lease may have ended.
 
-    When there are too many for one look they join `backlog`, and it calls `on_backlog`.
+    When there are too many for one look they join `backlog`. A `look` that finds one must have
+    `work` called soon.
     """
 
-    def __init__(
-        self,
-        look: Callable[[Collection[Subject]], None],
-        on_backlog: Callable[[], None] = lambda: None,
-    ) -> None:
+    def __init__(self, look: Callable[[list[Subject]], None]) -> None:
         self.backlog: dict[Subject, None] = {}
         # The files that are due for a further look, each with the batch of its latest close.
         self.suspects: dict[Subject, set[Subject]] = {}
-        self._look, self._on_backlog = look, on_backlog
+        self._look = look
         # Those that never wait behind others.
         self._urgent: set[Subject] = set()
         self._loop = asyncio.get_running_loop()
@@ -97,11 +94,10 @@ class Watcher(Generic[Subject]):
                 self._loop.call_later(_PAUSES[0], self._look_again, self._recent, _PAUSES[1:])
             self._recent.update(closed)
             self.suspects.update(dict.fromkeys(closed, self._recent))
-        if self._recent:
-            if len(self._recent) <= SLICE:
-                self._look(list(self._recent))
-            else:
-                self._examine({*closed, *(self._urgent & self._recent)})
+        if len(self._recent) > SLICE:
+            self._examine({*closed, *(self._urgent & self._recent)})
+        elif self._recent:
+            self._examine(self._recent)
 
     def is_unsure(self, subject: Subject) -> bool:
         """Whether it may have lost a lease that `catch_up` has not seen."""
@@ -112,16 +108,11 @@ class Watcher(Generic[Subject]):
         """Look at one slice of the backlog, the latest first."""
         self._look([self.backlog.popitem()[0] for _ in range(min(SLICE, len(self.backlog)))])
 
-    def postpone(self, subjects: Iterable[Subject]) -> None:
-        self.backlog.update(dict.fromkeys(subjects))
-        self._on_backlog()
-
     def _examine(self, subjects: set[Subject]) -> None:
         if len(subjects) > SLICE:
-            self.postpone(subjects - self._urgent)
+            self.backlog.update(dict.fromkeys(subjects - self._urgent))
             subjects = subjects & self._urgent
-        if subjects:
-            self._look(list(subjects))
+        self._look(list(subjects))
 
     def _listen(self) -> None:
         self._loop.add_reader(self._inotify, self._on_event)

@@ -68,7 +68,8 @@ class DescriptorSocket:
         self.connections: dict[str, Connection] = {}
         self._listener, self._limits, self._owner = listener, limits, owner
         self._counts: Counter[int] = Counter()
-        self._calls = {c: (getattr(operations, c), metrics.timer(c.capitalize())) for c in _CALLS}
+        self._operations = operations
+        self._timers = {call: metrics.durations.labels(call.capitalize()) for call in _CALLS}
         self._loop = asyncio.get_running_loop()
         listener.setblocking(False)
 
@@ -108,12 +109,11 @@ class DescriptorSocket:
             request = parse_request(wire.DescriptorRequest, data)
             if not (call := request.WhichOneof("call")):
                 raise InvalidRequest("the message names no call that this daemon knows")
-            operation, observe = self._calls[call]
-            answer = operation(connection.caller, getattr(request, call))
+            answer = getattr(self._operations, call)(connection.caller, getattr(request, call))
             if call == "publish":
                 answer = Answer(wire.DescriptorReply(published=answer))
             connection.send(answer or _DONE)
-            observe(time.perf_counter() - began)
+            self._timers[call].observe(time.perf_counter() - began)
         except ShmdError as error:
             connection.refuse(error)
         except OSError:

@@ -6,14 +6,14 @@ import inspect
 import logging
 import os
 import socket
-import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sized
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -53,43 +53,33 @@ async def start(
     metrics: Metrics,
     address: Address,
 ) -> grpc.aio.Server:
-    timers = {m.name: metrics.timer(m.name) for m in _SERVICE.methods if not m.client_streaming}
+    unary = [method for method in _SERVICE.methods if not method.client_streaming]
+    timers = {method.name: metrics.durations.labels(method.name) for method in unary}
 
-    async def call(method: MethodDescriptor, body: bytes, token: str) -> bytes:
-        began = time.perf_counter()
-        try:
+    async def call(method: MethodDescriptor, body: bytes, token: str) -> Message:
+        with timers[method.name].time():
             request = parse_request(getattr(pb, method.input_type.name), body)
             reply = getattr(operations, method.name.lower())(Caller(token), request)
-            return bytes((await reply if inspect.iscoroutine(reply) else reply).SerializeToString())
-        finally:
-            timers[method.name](time.perf_counter() - began)
+            return cast(Message, await reply if inspect.iscoroutine(reply) else reply)
 
     async def submit(body: bytes) -> None:
-        began, submission = time.perf_counter(), parse_request(pb.Submission, body)
+        submission = parse_request(pb.Submission, body)
         if not (connection := connections.get(submission.reply_to)):
             raise UnknownToken("reply_to must come from Hello, on a connection that is open")
-        try:
-            connection.send(await operations.submit(connection.caller, submission))
-        except ShmdError as error:
-            connection.refuse(error)
-        finally:
-            name = "Allocate" if submission.HasField("allocate") else "Acquire"
-            timers[name](time.perf_counter() - began)
-
-    async def stream(method: MethodDescriptor, bodies: AsyncIterator[bytes], token: str) -> bytes:
-        await _serve_each(bodies, submit)
-        return b""
+        with timers["Allocate" if submission.HasField("allocate") else "Acquire"].time():
+            try:
+                connection.send(await operations.submit(connection.caller, submission))
+            except ShmdError as error:
+                connection.refuse(error)
 
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-        method.name: grpc.stream_unary_rpc_method_handler(partial(_handle, stream, method))
-        if method.client_streaming
-        else grpc.unary_unary_rpc_method_handler(partial(_handle, call, method))
-        for method in _SERVICE.methods
+        method.name: grpc.unary_unary_rpc_method_handler(partial(_handle, partial(call, method)))
+        for method in unary
     }
-    server = grpc.aio.server(options=_OPTIONS)
-    server.add_generic_rpc_handlers(
-        [grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)]
-    )
+    stream = partial(_handle, lambda bodies, _: _serve_each(bodies, submit))
+    handlers["Submit"] = grpc.stream_unary_rpc_method_handler(stream)
+    service = grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)
+    server = grpc.aio.server(handlers=[service], options=_OPTIONS)
     checks = health.aio.HealthServicer()
     await checks.set(_SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -112,7 +102,7 @@ async def start(
 
 async def _serve_each(
     bodies: AsyncIterator[bytes], serve: Callable[[bytes], Awaitable[None]]
-) -> None:
+) -> pb.SubmitReply:
     """Serves a stream's messages in turn, and leaves nothing behind when its connection closes.
 
     grpcio never frees the buffers of a read that is cancelled, or of a reply that it cannot send.
@@ -141,17 +131,17 @@ async def _serve_each(
     # A closed connection first looks like the stream's regular end. Its cancellation comes a
     # moment later, and must find us here and not replying.
     await asyncio.sleep(_CANCEL_SECONDS)
+    return pb.SubmitReply()
 
 
 async def _handle(
-    serve: Callable[[MethodDescriptor, Any, str], Awaitable[bytes]],
-    method: MethodDescriptor,
+    serve: Callable[[Any, str], Awaitable[Message]],
     received: object,
     context: "grpc.aio.ServicerContext[bytes, bytes]",
 ) -> bytes:
     token = dict(context.invocation_metadata() or ()).get(TOKEN_HEADER, "")
     try:
-        return await serve(method, received, str(token))
+        return (await serve(received, str(token))).SerializeToString()
     except ShmdError as error:
         log_refusal(error)
         context.set_code(_CODES[error.code])
@@ -161,7 +151,7 @@ async def _handle(
         context.set_trailing_metadata((("shmd-error-bin", fields.SerializeToString()),))
         return b""
     except Exception as bug:
-        report = {"message": f"{method.name} failed", "exception": bug, "handle": method}
+        report = {"message": "a gRPC call failed", "exception": bug, "handle": serve}
         asyncio.get_running_loop().call_exception_handler(report)
         raise
     finally:

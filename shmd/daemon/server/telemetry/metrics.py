@@ -9,9 +9,8 @@ import socketserver
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, get_args
-from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
+from collections.abc import Iterable, Mapping
+from typing import Any, cast, get_args
 
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -35,15 +34,13 @@ _MAX_CONNECTIONS = 32
 
 class Metrics(Collector):
     def __init__(self, runtime: Runtime, gpus: Gpus, launch: Launch) -> None:
-        self._gpus = gpus
-        self._runtime = runtime
-        self._restarts, self._keepers_drops = launch.restarts, launch.dropped_lines
+        self._runtime, self._gpus, self._launch = runtime, gpus, launch
         self._loop = asyncio.get_running_loop()
         prometheus_client.disable_created_metrics()
         self._collectors = prometheus_client.CollectorRegistry()
         self._collectors.register(self)
         prometheus_client.ProcessCollector(registry=self._collectors)
-        self._durations = prometheus_client.Histogram(
+        self.durations = prometheus_client.Histogram(
             "shmd_rpc_duration_seconds",
             "Time to answer a call. Acquire's includes waiting for the name.",
             ["method"],
@@ -53,14 +50,9 @@ class Metrics(Collector):
 
     def listen(self, host: str, port: int) -> int:
         """Serve over HTTP. Returns the port, which the kernel chooses if 0 is given."""
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        server = _Server(family, address)
-        server.set_app(prometheus_client.make_wsgi_app(self._collectors))
+        server = _Server(host, port, self._collectors)
         threading.Thread(target=server.serve_forever, args=(3600,), daemon=True).start()
-        return server.server_port
-
-    def timer(self, method: str) -> Callable[[float], None]:
-        return self._durations.labels(method).observe
+        return int(server.server_address[1])
 
     def collect(self) -> Iterable[Metric]:
         """Runs on an HTTP thread, where looking up user names may take its time."""
@@ -92,7 +84,8 @@ class Metrics(Collector):
                 if not segment.parent:
                     longest[pool] = max(longest[pool], now - segment.idle_since)
         freed = {(p, r): runtime.events.freed_bytes[p, r] for p in pools for r in get_args(Reason)}
-        dropped = self._keepers_drops + logs.dropped()
+        restarts = self._launch.restarts
+        dropped = self._launch.dropped_lines + logs.stream.dropped
 
         def of_pools(figure: str) -> dict[str, float]:
             return {name: getattr(pool, figure) for name, pool in pools.items()}
@@ -115,7 +108,7 @@ class Metrics(Collector):
             counter("acquires", "Requests for a segment.", "result", runtime.events.acquires),
             counter("freed_bytes", "Memory freed, by cause.", "pool reason", freed),
             counter("client_crashes", "Ends without goodbye.", "", {(): runtime.events.crashes}),
-            counter("server_restarts", "Servers replaced by the keeper.", "", {(): self._restarts}),
+            counter("server_restarts", "Servers replaced by the keeper.", "", {(): restarts}),
             counter("log_lines_dropped", "Lines that the log did not take.", "", {(): dropped}),
         ]
         by_user = {(p.name, uid): n for p in pools.values() for uid, n in p.used_by.items()}
@@ -139,31 +132,20 @@ gauge = functools.partial(_family, GaugeMetricFamily)
 counter = functools.partial(_family, CounterMetricFamily)
 
 
-class _Handler(WSGIRequestHandler):
-    def log_message(self, format: str, *args: Any) -> None:
-        pass
-
-
-class _Server(socketserver.ThreadingMixIn, WSGIServer):
+class _Server(socketserver.ThreadingTCPServer):
     """Anyone may connect, so what callers can tie up is bounded.
 
     One connection too many ends the oldest, so that idle ones cannot keep a scraper out.
     """
 
-    daemon_threads = True
+    daemon_threads = allow_reuse_address = True
     request_queue_size = _MAX_CONNECTIONS
 
-    def __init__(self, family: socket.AddressFamily, address: Any) -> None:
-        self.address_family = family
+    def __init__(self, host: str, port: int, source: prometheus_client.CollectorRegistry) -> None:
+        self.address_family, *_, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[0]
         self._open: list[socket.socket] = []
         self._lock = threading.Lock()
-        super().__init__(address, _Handler)
-
-    def server_bind(self) -> None:
-        # The inherited one looks up this host's name, and a slow DNS would hold up a restart.
-        socketserver.TCPServer.server_bind(self)
-        self.server_name, self.server_port = self.socket.getsockname()[:2]
-        self.setup_environ()
+        super().__init__(cast(Any, address), prometheus_client.MetricsHandler.factory(source))
 
     def process_request(self, request: Any, client_address: Any) -> None:
         with self._lock, contextlib.suppress(OSError):
