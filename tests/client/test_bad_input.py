@@ -2,13 +2,14 @@ import builtins
 import math
 import pickle
 import signal
-import time
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 import shmd
+from shmd_client.process.greenlets import Poll
 from tests.harness.clock import driven
 
 
@@ -122,11 +123,15 @@ def test_an_address_where_nothing_listens(tmp_path, leaf):
 
 def test_a_stopped_daemon_is_reported_within_ten_seconds_and_used_again_afterwards(daemon, rank):
     def attempt(me, call):
-        began = time.monotonic()
-        try:
-            call(me.client)
-        except shmd.DaemonUnavailable as error:
-            return time.monotonic() - began, str(error)
+        def poll_at_once(poller, milliseconds, poll=Poll.poll):
+            return poll(poller, 0) or clock.jump(milliseconds / 1000)
+
+        with driven() as clock, mock.patch.object(Poll, "poll", poll_at_once):
+            began = clock.now()
+            try:
+                call(me.client)
+            except shmd.DaemonUnavailable as error:
+                return clock.now() - began, str(error)
 
     calls = [lambda c: c.acquire("y", 1), lambda c: c.attach("z"), lambda c: c.list()]
     ranks = [rank().hold("x", 1) for _ in calls] + [rank()]
