@@ -9,9 +9,7 @@ import reprlib
 from collections.abc import Mapping, Set
 from typing import Any
 
-import numpy as np
-
-from shmd_client import torch_glue
+from shmd_client.memory.cpu import numpy_dtype
 from shmd_protos.errors import InvalidRequest, Mismatch
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -47,14 +45,6 @@ def array_spec(shape: object, dtype: Any) -> pb.Spec:
     )
 
 
-def numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
-    with contextlib.suppress(TypeError, ValueError, SyntaxError):
-        element: np.dtype[Any] = np.dtype(dtype)
-        if dtype is not None and element.itemsize and not element.hasobject:
-            return element
-    return None
-
-
 def parse_shape(shape: Any) -> tuple[int, ...]:
     try:
         sequence = hasattr(shape, "__len__") and getattr(shape, "ndim", 1) > 0
@@ -81,7 +71,6 @@ def pool_of(device: object) -> str:
 
 
 def tensor_spec(shape: object, dtype: object, device: object) -> pb.Spec:
-    torch_glue.require()
     from shmd_client.torch_glue.tensors import dtype_name, find_dtype
 
     if (element := find_dtype(dtype)) is None:

@@ -1,5 +1,6 @@
 """Maps a CPU segment."""
 
+import contextlib
 import mmap
 import os
 import weakref
@@ -9,16 +10,13 @@ from typing import Any, BinaryIO
 import numpy as np
 import numpy.typing as npt
 
-from shmd_client import native
 from shmd_client.link.link import Link
-from shmd_client.memory.arguments import numpy_dtype
 from shmd_client.memory.backing import in_stages
-from shmd_client.memory.mapping import SegmentMapping, why_unmappable
+from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.reservations import Reservation
 from shmd_client.process import libc
 from shmd_protos.advice import SEE_DOCTOR
-from shmd_protos.errors import Mismatch, OutOfMemory, PermissionDenied, ShmdError, with_remedy
-from shmd_protos.units import format_size
+from shmd_protos.errors import Mismatch, PermissionDenied, ShmdError, with_remedy
 from shmd_protos.v1 import shmd_pb2 as pb
 
 # One page past the file's end. A failed resize_ leaves a tensor with its larger shape, and a write
@@ -39,14 +37,7 @@ class CpuMapping(SegmentMapping):
         self._length = segment.size + _GUARD
         # torch has no read-only tensors, so a reader's writes must go somewhere: to private pages.
         flags = mmap.MAP_PRIVATE | libc.MAP_NORESERVE if readonly else mmap.MAP_SHARED
-        try:
-            self._region = native.core.Region(descriptor, self._length, flags)
-        except PermissionError as error:
-            problem = "this process may not map the daemon's memory"
-            raise with_remedy(PermissionDenied, problem, SEE_DOCTOR) from error
-        except OSError as error:
-            reason = why_unmappable(self._length, error)
-            raise OutOfMemory(f"cannot map {format_size(segment.size)}: {reason}") from error
+        self._region = self._map_file(descriptor, self._length, flags)
         self.address = self._region.address
 
     def unmap_with(self, unmap: Callable[[int, int], None]) -> None:
@@ -93,6 +84,14 @@ class CpuMapping(SegmentMapping):
     def prepare(self, descriptor: int, room: Reservation) -> None:
         size = self.segment.charged or self.segment.size
         in_stages(room, descriptor, self.address, size)(size)
+
+
+def numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
+    with contextlib.suppress(TypeError, ValueError, SyntaxError):
+        element: np.dtype[Any] = np.dtype(dtype)
+        if dtype is not None and element.itemsize and not element.hasobject:
+            return element
+    return None
 
 
 def _open_pagemap() -> BinaryIO:

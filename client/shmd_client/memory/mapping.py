@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import numpy.typing as npt
 
-from shmd_client import torch_glue
+from shmd_client import native
 from shmd_client.link.link import Link
 from shmd_client.memory.reservations import Reservation
 from shmd_client.process import address_space, no_fork
-from shmd_protos.advice import how_to_let_go
-from shmd_protos.errors import InvalidRequest, Mismatch
+from shmd_protos.advice import SEE_DOCTOR, how_to_let_go
+from shmd_protos.errors import InvalidRequest, Mismatch, OutOfMemory, PermissionDenied, with_remedy
+from shmd_protos.units import format_size
 from shmd_protos.v1 import shmd_pb2 as pb
 
 if TYPE_CHECKING:
@@ -56,7 +57,6 @@ class Memory(abc.ABC):
     def storage(self, offset: int, nbytes: int, through: str | None = None) -> torch.UntypedStorage:
         """A GPU's is reached `through` the GPU with that pool name, if this process sees it."""
         self.check_range(offset, nbytes)
-        torch_glue.require()
         from shmd_client.torch_glue.tensors import storage_over
 
         return storage_over(self.whole(), offset, nbytes)
@@ -101,13 +101,24 @@ class SegmentMapping(Memory):
         # Starts its tickets, so that a receiver can tell which of our mappings each came from.
         self.label = "" if self.reusable else os.urandom(8).hex()
 
+    def _map_file(self, descriptor: int, length: int, flags: int) -> native.core.Region:
+        try:
+            return native.core.Region(descriptor, length, flags)
+        except TimeoutError:
+            raise  # from the caller's alarm
+        except PermissionError as error:
+            problem = "this process may not map the daemon's memory"
+            raise with_remedy(PermissionDenied, problem, SEE_DOCTOR) from error
+        except OSError as error:
+            reason = why_unmappable(length, error)
+            raise OutOfMemory(f"cannot map {format_size(self.size)}: {reason}") from error
+
     @abc.abstractmethod
     def prepare(self, descriptor: int, room: Reservation) -> None:
         """Make new memory usable and all zeros. Only the creator calls this."""
 
     def tensor(self, through: str | None = None) -> torch.Tensor:
         """The whole segment, as its spec describes it."""
-        torch_glue.require()
         from shmd_client.torch_glue.tensors import find_dtype, tensor_over
 
         spec = self.segment.spec

@@ -133,11 +133,6 @@ def redeem(
     return mapping
 
 
-def link_for(ticket: str, senders: Link) -> Link:
-    """This process's way to the daemon that has the ticket, whatever path its sender used."""
-    return senders.to_daemon(daemon_id) if (daemon_id := daemon_of(ticket)) else senders
-
-
 def daemon_of(ticket: str) -> int:
     """The id of the daemon that gave the ticket, or 0 if the ticket does not say."""
     return int(ticket.partition("@")[2] or "0", 16)
@@ -168,7 +163,9 @@ def obtain(
     `allocate`. If either raises, the name is free again.
     """
     key = (os.getpid(), threads.caller(), request.name, request.variant)
-    interrupted = [] if request.parent else [c for c in _creating.copy() if c.is_for(link, key)]
+    interrupted = []
+    if _creating and not request.parent:
+        interrupted = [call for call in _creating.copy() if call.is_for(link, key)]
     for earlier in interrupted:
         if earlier.publish and not (earlier.published or earlier.gave_way):
             earlier.publish()

@@ -112,10 +112,11 @@ def hold(ticket: Ticket) -> SegmentMapping:
 
 
 def _map(ticket: Ticket, to_end: str) -> SegmentMapping:
-    link = segments.link_for(ticket.id, link_by(ticket.route))
+    link = link_by(ticket.route)
+    if daemon_id := segments.daemon_of(ticket.id):
+        link = link.to_daemon(daemon_id)
     origin = ticket.segment_id, ticket.id.rpartition(".")[0]
     known = _received.get(origin) if ticket.readonly else None
-    daemon_id = segments.daemon_of(ticket.id)
     mapping = segments.redeem(
         link, ticket.segment_id, to_end, ticket.readonly, known, daemon_id=daemon_id
     )

@@ -132,14 +132,17 @@ def is_interrupting() -> bool:
     return 1 in map(len, map(gc.get_referrers, pairs))
 
 
-@contextlib.contextmanager
-def ignoring_os_errors(*others: type[Exception]) -> Iterator[None]:
+class ignoring_os_errors:
     """As `contextlib.suppress(OSError, *others)`, but it lets a TimeoutError through."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, TimeoutError) or not isinstance(error, (OSError, *others)):
-            raise
+
+    def __init__(self, *others: type[Exception]) -> None:
+        self._kinds: tuple[type[Exception], ...] = (OSError, *others)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, self._kinds) and not isinstance(error, TimeoutError)
 
 
 def in_main_thread(action: Callable[[], object]) -> None:

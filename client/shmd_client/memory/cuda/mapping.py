@@ -15,10 +15,10 @@ from shmd_client import native
 from shmd_client.link.link import Link
 from shmd_client.link.sockets import Descriptor
 from shmd_client.memory.cuda import devices, pending
-from shmd_client.memory.mapping import SegmentMapping, containing, why_unmappable
+from shmd_client.memory.mapping import SegmentMapping, containing
 from shmd_client.memory.reservations import Reservation
 from shmd_client.torch_glue import patches, tensors
-from shmd_protos.errors import DeviceUnavailable, NotFound, OutOfMemory, ShmdError
+from shmd_protos.errors import DeviceUnavailable, NotFound, ShmdError
 from shmd_protos.system.cuda_driver import Gpu, visibility
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -39,11 +39,7 @@ class CudaMapping(SegmentMapping):
         self._title = f'"{segment.name}"' if segment.name else f"an unnamed {segment.spec.kind}"
         if len(descriptors) < 2:
             raise NotFound(f"{self._title} has no GPU memory yet")
-        try:
-            self._lease = native.core.Region(descriptors[0], mmap.PAGESIZE, mmap.MAP_PRIVATE)
-        except OSError as error:
-            cause = why_unmappable(mmap.PAGESIZE, error)
-            raise OutOfMemory(f"cannot map {self._title}: {cause}") from error
+        self._lease = self._map_file(descriptors[0], mmap.PAGESIZE, mmap.MAP_PRIVATE)
         self._exported = Descriptor(descriptors[-1])
         # The GPU that has the memory, then the others that can reach it.
         self.gpus: list[Gpu] = []
