@@ -1,1 +1,1 @@
-"""How the memory of each kind of device is made."""
+"""How GPU memory is made and measured."""

@@ -14,9 +14,9 @@ from typing import TypeVar
 from shmd.daemon.registry.eviction import WouldEvict
 from shmd.daemon.registry.listing import list_page
 from shmd.daemon.registry.state import Client, Grant, Segment, Wanted
+from shmd.daemon.server.events import RESULTS
 from shmd.daemon.server.gpus import Gpus
 from shmd.daemon.server.runtime import Runtime
-from shmd.daemon.server.telemetry.events import RESULTS
 from shmd_protos.errors import InvalidRequest, ShmdError, UnknownToken
 from shmd_protos.framing import close_all
 from shmd_protos.labels import MAX_DESCRIPTION_BYTES

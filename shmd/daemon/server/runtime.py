@@ -22,7 +22,7 @@ from shmd.daemon.registry.checks import check_limit
 from shmd.daemon.registry.registry import Registry
 from shmd.daemon.registry.state import Client, Effects, Limits, Pool, Segment, Ticket, User
 from shmd.daemon.server import leases
-from shmd.daemon.server.telemetry.events import Events
+from shmd.daemon.server.events import Events
 from shmd.daemon.server.waiters import Waiters
 from shmd.daemon.server.watcher import SLICE, Watcher
 from shmd_protos import locks

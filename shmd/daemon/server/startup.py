@@ -22,9 +22,9 @@ from shmd.daemon.server import leases
 from shmd.daemon.server.api import grpc_service
 from shmd.daemon.server.api.descriptor_socket import DescriptorSocket
 from shmd.daemon.server.gpus import Gpus
+from shmd.daemon.server.metrics import Metrics
 from shmd.daemon.server.operations import Operations
 from shmd.daemon.server.runtime import Runtime
-from shmd.daemon.server.telemetry.metrics import Metrics
 from shmd_protos.address import Address
 from shmd_protos.system import headroom
 from shmd_protos.units import format_size
@@ -74,8 +74,8 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     operations = Operations(runtime, gpus, election.secret_of(address))
     owner = os.geteuid() if address.abstract else None
     listener = socket.socket(fileno=launch.listener)
-    descriptors = DescriptorSocket(listener, operations, metrics, limits, owner)
-    server = await grpc_service.start(operations, descriptors.connections, metrics, address)
+    descriptors = DescriptorSocket(listener, operations, limits, owner)
+    server = await grpc_service.start(operations, descriptors.connections, address)
     # Only now, because a client takes an answer to Hello to mean that gRPC is up too.
     descriptors.listen()
 

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 from shmd.daemon.registry.checks import check_limit
 from shmd.daemon.registry.state import Limits
+from shmd.daemon.server.events import log_refusal
+from shmd.daemon.server.metrics import DURATIONS
 from shmd.daemon.server.operations import Answer, Caller, Operations
-from shmd.daemon.server.telemetry.events import log_refusal
-from shmd.daemon.server.telemetry.metrics import Metrics
 from shmd_protos.address import peer_of
 from shmd_protos.errors import InvalidRequest, PermissionDenied, ShmdError
 from shmd_protos.framing import MAX_REQUEST_BYTES, fields_of, parse_request, send_packet
@@ -23,7 +23,8 @@ from shmd_protos.v1 import descriptors_pb2 as wire
 
 log = logging.getLogger(__name__)
 
-_CALLS = [field.name for field in wire.DescriptorRequest.DESCRIPTOR.fields]
+_CALLS = wire.DescriptorRequest.DESCRIPTOR.fields_by_name
+_TIMERS = {call: DURATIONS.labels(call.capitalize()) for call in _CALLS}
 _ZERO = bytes(4)
 # Not an empty message, which would read as the end of the connection.
 _DONE = Answer(wire.DescriptorReply(message="ok"))
@@ -56,12 +57,7 @@ class Connection:
 
 class DescriptorSocket:
     def __init__(
-        self,
-        listener: socket.socket,
-        operations: Operations,
-        metrics: Metrics,
-        limits: Limits,
-        owner: int | None,
+        self, listener: socket.socket, operations: Operations, limits: Limits, owner: int | None
     ) -> None:
         """With an `owner`, only that uid and root may connect."""
         # By the `reply_to` that Hello gave out.
@@ -69,7 +65,6 @@ class DescriptorSocket:
         self._listener, self._limits, self._owner = listener, limits, owner
         self._counts: Counter[int] = Counter()
         self._operations = operations
-        self._timers = {call: metrics.durations.labels(call.capitalize()) for call in _CALLS}
         self._loop = asyncio.get_running_loop()
         listener.setblocking(False)
 
@@ -113,7 +108,7 @@ class DescriptorSocket:
             if call == "publish":
                 answer = Answer(wire.DescriptorReply(published=answer))
             connection.send(answer or _DONE)
-            self._timers[call].observe(time.perf_counter() - began)
+            _TIMERS[call].observe(time.perf_counter() - began)
         except ShmdError as error:
             connection.refuse(error)
         except OSError:

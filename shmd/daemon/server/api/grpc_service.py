@@ -21,9 +21,9 @@ from shmd.daemon.election import creating_with
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.registry.registry import Registry
 from shmd.daemon.server.api.descriptor_socket import Connection
+from shmd.daemon.server.events import log_refusal
+from shmd.daemon.server.metrics import DURATIONS
 from shmd.daemon.server.operations import Caller, Operations
-from shmd.daemon.server.telemetry.events import log_refusal
-from shmd.daemon.server.telemetry.metrics import Metrics
 from shmd_protos.address import GRPC_SOCKET, Address, peer_of
 from shmd_protos.errors import ShmdError, UnknownToken
 from shmd_protos.framing import MAX_REQUEST_BYTES, TOKEN_HEADER, fields_of, parse_request
@@ -48,13 +48,10 @@ _DESCRIPTORS = "/proc/self/fd"
 
 
 async def start(
-    operations: Operations,
-    connections: Mapping[str, Connection],
-    metrics: Metrics,
-    address: Address,
+    operations: Operations, connections: Mapping[str, Connection], address: Address
 ) -> grpc.aio.Server:
     unary = [method for method in _SERVICE.methods if not method.client_streaming]
-    timers = {method.name: metrics.durations.labels(method.name) for method in unary}
+    timers = {method.name: DURATIONS.labels(method.name) for method in unary}
 
     async def call(method: MethodDescriptor, body: bytes, token: str) -> Message:
         with timers[method.name].time():

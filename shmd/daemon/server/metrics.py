@@ -6,6 +6,7 @@ import functools
 import logging
 import socket
 import socketserver
+import sys
 import threading
 import time
 from collections import Counter
@@ -31,26 +32,27 @@ _STATES = ("filling", "held", "kept")
 # Each costs a thread and a descriptor, which the server needs for its clients.
 _MAX_CONNECTIONS = 32
 
+DURATIONS = prometheus_client.Histogram(
+    "shmd_rpc_duration_seconds",
+    "Time to answer a call. Acquire's includes waiting for the name.",
+    ["method"],
+    buckets=_BUCKETS,
+    registry=None,
+)
+
 
 class Metrics(Collector):
     def __init__(self, runtime: Runtime, gpus: Gpus, launch: Launch) -> None:
         self._runtime, self._gpus, self._launch = runtime, gpus, launch
         self._loop = asyncio.get_running_loop()
-        prometheus_client.disable_created_metrics()
-        self._collectors = prometheus_client.CollectorRegistry()
-        self._collectors.register(self)
-        prometheus_client.ProcessCollector(registry=self._collectors)
-        self.durations = prometheus_client.Histogram(
-            "shmd_rpc_duration_seconds",
-            "Time to answer a call. Acquire's includes waiting for the name.",
-            ["method"],
-            buckets=_BUCKETS,
-            registry=self._collectors,
-        )
 
     def listen(self, host: str, port: int) -> int:
         """Serve over HTTP. Returns the port, which the kernel chooses if 0 is given."""
-        server = _Server(host, port, self._collectors)
+        prometheus_client.disable_created_metrics()
+        collectors = prometheus_client.CollectorRegistry()
+        for collector in (self, prometheus_client.PROCESS_COLLECTOR, DURATIONS):
+            collectors.register(collector)
+        server = _Server(host, port, collectors)
         threading.Thread(target=server.serve_forever, args=(3600,), daemon=True).start()
         return int(server.server_address[1])
 
@@ -160,4 +162,4 @@ class _Server(socketserver.ThreadingTCPServer):
             request.close()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        log.debug("a scrape from %s broke off", client_address[0])
+        log.debug("a scrape from %s failed: %r", client_address[0], sys.exc_info()[1])

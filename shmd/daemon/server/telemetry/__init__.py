@@ -1,1 +1,0 @@
-"""What the server tells its operator: metrics, and a log of events."""
