@@ -266,7 +266,8 @@ static enum outcome commit(Table *self, uint64_t offset)
 static void copy(void *to, const void *from, size_t size)
 {
     PyThreadState *thread = size >= LONG_COPY ? PyEval_SaveThread() : NULL;
-    memcpy(to, from, size);
+    if (size) /* an empty tensor's address is NULL */
+        memcpy(to, from, size);
     if (thread)
         PyEval_RestoreThread(thread);
 }

@@ -45,6 +45,9 @@ class Encoder(Sender):
     Ordinary tensors are copied. torch's own way would tie them to this process and to /dev/shm.
     """
 
+    # Python is slow to search a pickler's dict. Slots save a twelfth of a small put's time.
+    __slots__ = ("_snapshots", "packed", "reusable", "shipment")
+
     keeps_attributes, drops_gaps, snapshot_bytes = False, True, math.inf
     # Each tensor arrives in a storage of its own.
     family = staticmethod(id)
