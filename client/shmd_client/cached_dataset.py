@@ -68,6 +68,7 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
         # A batch's copies are freed together. If their pages went back to the kernel each time,
         # faulting them in again would take longer than all the rest of a hit.
         libc.let_heap_keep(30 << 20)
+        indices = list(indices)
         if not (self._reads_batches and (read := self._read_missing(indices))):
             return [self[index] for index in indices]
         samples = [self.cache.get(index, partial(read.get, n)) for n, index in enumerate(indices)]

@@ -77,6 +77,7 @@ def test_a_dataset_that_reads_batches_is_asked_once_for_what_is_missing(client, 
         assert labels_of(DataLoader(dataset, batch_sampler=[batch])) == sorted(batch)
     assert images.asked == [[1, 2], [3, 5, 3]]
     assert (dataset.cache.stats().hits, dataset.cache.stats().misses) == (5, 4)
+    assert labels_of(DataLoader(dataset, batch_sampler=[iter([1, 4])])) == [1, 4]
 
 
 def test_a_batch_that_the_dataset_has_collated_is_not_stored_as_samples(cached):
