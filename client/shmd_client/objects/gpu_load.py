@@ -1,8 +1,8 @@
 """What `load` does differently for a GPU."""
 
 import contextlib
+import functools
 import pickle
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,13 +11,14 @@ from shmd_client.link.link import Link
 from shmd_client.memory.cuda import devices
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.reservations import reserve
-from shmd_client.objects.building import free_garbage
+from shmd_client.objects import building
 from shmd_client.pickling.by_value import Call
 from shmd_client.pickling.pack import Packer
 from shmd_client.pickling.placing import Arrangement
 from shmd_client.pickling.tensors import rewrite
 from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import OutOfMemory
+from shmd_protos.v1 import shmd_pb2 as pb
 
 
 class ToGpu(Packer):
@@ -50,20 +51,11 @@ def _only_works_on_cpu(obj: object) -> bool:
     return isinstance(obj, (torch.Generator, torch.ScriptObject))
 
 
-def allocate(
-    original: Arrangement,
-    sources: set[str],
-    pool: str,
-    allocate: Callable[[], SegmentMapping],
-    link: Link,
-    what: str,
-) -> SegmentMapping:
-    """A GPU that has no room for the shared copy beside the original gets rid of that first.
-
-    `sources` are the devices that the original is on.
-    """
-    free_garbage()  # which may be on that GPU, wherever the result is
-    if (gpu := devices.local_name(pool)) not in sources:
+def allocate(link: Link, like: pb.Spec, original: Arrangement, what: str) -> SegmentMapping:
+    """A GPU that has no room for the shared copy beside the original gets rid of that first."""
+    allocate = functools.partial(building.allocate, link, like, original.size, what)
+    building.free_garbage()  # which may be on that GPU, wherever the result is
+    if (gpu := devices.local_name(like.pool)) not in original.sources:
         return allocate()
     # Asking the daemon regardless could evict segments for the sake of a moment.
     if torch.cuda.mem_get_info(gpu)[0] >= original.size:
@@ -73,7 +65,7 @@ def allocate(
     before = torch.cuda.memory_allocated(gpu)
     with reserve(link, original.size, original.size, purpose):
         original.move_to_host()
-    free_garbage()
+    building.free_garbage()
     try:
         return allocate()
     except OutOfMemory as error:

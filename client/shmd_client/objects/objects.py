@@ -1,7 +1,6 @@
 """`share` and `load`."""
 
 import copy
-import functools
 import gc
 import sys
 import types
@@ -116,22 +115,17 @@ def load(
 def _store(
     link: Link, claimed: pb.Spec, build: Callable[[], object], what: str, progress: Progress
 ) -> SegmentMapping:
-    kind, on_cpu = Packer, claimed.pool == "cpu"
-    if not on_cpu:
+    if claimed.pool == "cpu":
+        arrangement = layout.arrange(pack(build(), what))
+        mapping = building.allocate(link, claimed, arrangement.size, what)
+    else:
         from shmd_client.objects import gpu_load
 
-        kind = gpu_load.ToGpu
-    packed = pack(build(), what, kind)
-    sources = {span.device for span in packed.spans}
-    arrangement = layout.arrange(packed, on_cpu)
-    del packed
-    allocate = functools.partial(building.allocate, link, claimed, arrangement.size, what)
-    if on_cpu:
-        mapping = allocate()
-    else:
-        mapping = gpu_load.allocate(arrangement, sources, claimed.pool, allocate, link, what)
+        arrangement = layout.arrange(pack(build(), what, gpu_load.ToGpu), on_cpu=False)
+        mapping = gpu_load.allocate(link, claimed, arrangement, what)
     arrangement.write(mapping, progress.copying(arrangement.size))
+    worth_collecting = mapping.size >= _WORTH_COLLECTING or arrangement.sources - {"cpu"}
     del arrangement
-    if mapping.size >= _WORTH_COLLECTING or sources - {"cpu"}:
+    if worth_collecting:
         building.free_garbage_if_there_is_room(link)
     return mapping

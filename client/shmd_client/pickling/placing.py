@@ -26,6 +26,8 @@ class Arrangement:
         self, regions: list[Region], start: int = 0, on_cpu: bool = True, owners: object = None
     ) -> None:
         self.regions, self.size, self._owners = regions, start, owners
+        # The devices that the arrays came from.
+        self.sources = {region.spans[0].device for region in regions}
         for region in regions:
             offset = round_up(self.size, CPU_ALIGNMENT if on_cpu else _GPU_ALIGNMENT)
             length = region.stop - region.start

@@ -94,31 +94,32 @@ def _with_guest(theirs: Any) -> Callable[[Any, Any], Any]:
     return reducer_override
 
 
+def _abandoning_on_failure(send: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **keywords: shipment.current().run(send, *args, **keywords)
+
+
 def _patch_pickler(name: str, module: Any, pickler: type | None = None) -> None:
     pickler = pickler or getattr(module, name)
     if "shmd_guest" not in vars(pickler):
         name = f"{module.__name__}.{name}"
         patches.wrap(f"{name}.shmd_guest", lambda _: None, owner=pickler)
         patches.wrap(f"{name}.reducer_override", _with_guest, owner=pickler)
-        patches.wrap(f"{name}.dump", shipment.abandoning_on_failure, owner=pickler)
+        patches.wrap(f"{name}.dump", _abandoning_on_failure, owner=pickler)
 
 
 def _patch_connection(module: ModuleType) -> None:
     """Its `send` fails after it has pickled, if the other end has closed."""
-    patches.wrap(f"{module.__name__}.Connection.send", shipment.abandoning_on_failure)
+    patches.wrap(f"{module.__name__}.Connection.send", _abandoning_on_failure)
 
 
 def _patch_loky(module: Any) -> None:
     """It makes a new class of pickler whenever a program chooses another."""
 
-    def patching_first(theirs: Any) -> Any:
-        def dump(*args: Any, **keywords: Any) -> Any:
-            _patch_pickler("CustomizablePickler", module, module.get_loky_pickler())
-            return theirs(*args, **keywords)
+    def dump(theirs: Any, /, *args: Any, **keywords: Any) -> Any:
+        _patch_pickler("CustomizablePickler", module, module.get_loky_pickler())
+        return theirs(*args, **keywords)
 
-        return dump
-
-    patches.wrap(f"{module.__name__}.dump", patching_first)
+    patches.around(f"{module.__name__}.dump", dump)
 
 
 _patch_forking_pickler = functools.partial(_patch_pickler, "ForkingPickler")

@@ -1,7 +1,6 @@
 """The tickets by which a pickle refers to segments, from the sender's end to the receiver's."""
 
 import contextvars
-import functools
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple, ParamSpec, TypeVar
@@ -87,14 +86,6 @@ _held_early = weakref.WeakValueDictionary[str, SegmentMapping]()
 def current() -> Shipment:
     """For code that a pickler calls, and that cannot be handed a shipment."""
     return _current.get(None) or Shipment()
-
-
-def abandoning_on_failure(send: Callable[P, T]) -> Callable[P, T]:
-    @functools.wraps(send)
-    def wrapper(*args: P.args, **keywords: P.kwargs) -> T:
-        return current().run(send, *args, **keywords)
-
-    return wrapper
 
 
 def receive(ticket: Ticket) -> SegmentMapping:

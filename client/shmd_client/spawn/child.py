@@ -155,16 +155,13 @@ def _choose_gpu_at_first_use(rank: int) -> None:
     torch_private.when_cuda_starts(choose)
     if torch.version.cuda:
         # These reach CUDA without starting it as all else does, and so would take GPU 0.
-        patches.wrap("torch.cuda.Stream.__new__", _starting_cuda)
-        patches.wrap("torch.Tensor.pin_memory", _starting_cuda)
+        patches.around("torch.cuda.Stream.__new__", _starting_cuda)
+        patches.around("torch.Tensor.pin_memory", _starting_cuda)
 
 
-def _starting_cuda(function: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(*args: Any, **keywords: Any) -> Any:
-        torch.cuda.init()
-        return function(*args, **keywords)
-
-    return wrapper
+def _starting_cuda(theirs: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    torch.cuda.init()
+    return theirs(*args, **keywords)
 
 
 def _join_group(setup: Setup) -> None:
