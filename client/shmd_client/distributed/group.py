@@ -46,7 +46,7 @@ def _routed(method: Callable[..., Any]) -> Any:
             if torch_private.is_profiling():
                 with torch.profiler.record_function(f"shmd:{name}"):
                     return method(self, *args, **keywords)
-            return method(self, *args, **keywords)
+            return method(self, *args, **keywords) if keywords else method(self, *args)
         except Foreign:
             given = [args, list(keywords.values())]
             if (plain := awaited(given)) is not given:
@@ -67,10 +67,6 @@ def _only(items: Any, options: Any = None) -> Any:
     if len(items) != 1:
         raise Foreign
     return items[0]
-
-
-def _op(options: Any) -> Any:
-    return dist.ReduceOp.SUM if options is None else options.reduceOp
 
 
 class Group(dist.ProcessGroup):
@@ -110,18 +106,18 @@ class Group(dist.ProcessGroup):
 
     @_routed
     def allreduce(self, tensors: Tensors, opts: Any = None) -> dist.Work:
-        step = plans.reduce(_only(tensors, opts), _op(opts))
+        step = plans.reduce(_only(tensors, opts), opts)
         return self._run("all_reduce", [step], tensors, opts)
 
     @_routed
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
-        steps = [plans.reduce(tensor, _op(opts), count=len(tensors)) for tensor in tensors]
+        steps = [plans.reduce(tensor, opts, len(tensors)) for tensor in tensors]
         return self._run("all_reduce", steps, tensors, opts)
 
     @_routed
     def reduce(self, tensors: Tensors, opts: Any = None) -> dist.Work:
         tensor, root = _only(tensors, opts), self._root(opts)
-        step = plans.reduce(tensor, _op(opts), root, wanted=root == self._index)
+        step = plans.reduce(tensor, opts, root=root, wanted=root == self._index)
         return self._run("reduce", [step], tensors, opts)
 
     @_routed
@@ -183,12 +179,12 @@ class Group(dist.ProcessGroup):
         self, outputs: Tensors, inputs: list[Tensors], opts: Any = None
     ) -> dist.Work:
         output = _only(outputs, opts)
-        step = plans.reduce_scatter(_only(inputs), output, _op(opts), self._size)
+        step = plans.reduce_scatter(_only(inputs), output, opts, self._size)
         return self._run("reduce_scatter", [step], outputs, opts)
 
     @_routed
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
-        step = plans.reduce_scatter(input, output, _op(opts), self._size)
+        step = plans.reduce_scatter(input, output, opts, self._size)
         return self._run("reduce_scatter", [step], [output], opts)
 
     @_routed
@@ -196,7 +192,7 @@ class Group(dist.ProcessGroup):
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> dist.Work:
         pairs = zip(inputs, outputs, strict=True)
-        steps = [plans.reduce_scatter(*pair, _op(opts), self._size, len(inputs)) for pair in pairs]
+        steps = [plans.reduce_scatter(*pair, opts, self._size, len(inputs)) for pair in pairs]
         return self._run("reduce_scatter", steps, outputs, opts)
 
     @_routed

@@ -80,7 +80,7 @@ def fields_of(tensor: Tensor, written: bool = False, dtype: torch.dtype | None =
     plain = type(tensor) is Tensor or type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
     if not (plain and tensor.is_cpu and tensor.layout is strided) or tensor.is_quantized:
         raise Foreign
-    if dtype and tensor.dtype is not dtype:
+    if dtype is not None and tensor.dtype is not dtype:
         raise InvalidRequest(f"one call cannot mix {dtype} and {tensor.dtype}")
     if tensor.is_conj() or tensor.is_neg():
         raise InvalidRequest(

@@ -108,21 +108,19 @@ class CacheTable:
         """Hits, misses, items, and bytes in use."""
 
 _View = tuple[int, int, int, bytes | None, object]
-# distributed/collectives/plans.py describes it.
-_Step = tuple[int, int, tuple[int, int, float], Sequence[_View], Sequence[_View]]
+_Views = Sequence[_View] | _View
+# An address, a rank, a size and a capacity.
+_Team = tuple[int, int, int, int]
+# distributed/calls.py describes it.
+_Call = tuple[int, int, int, int, float]
 
 def copy_view(target: _View, source: _View, /) -> None: ...
 def combine_rows(
     target: _View, rows: Sequence[_View], element: int, op: int, divisor: int, /
 ) -> None: ...
-
-class Team:
-    def __init__(
-        self, memory: object, address: int, rank: int, size: int, capacity: int, /
-    ) -> None: ...
-    @staticmethod
-    def footprint(size: int, capacity: int, /) -> int: ...
-    def run(self, step: _Step, watch: Callable[[float], None], /) -> list[Sequence[int]] | None:
-        """If the ranks disagree: each one's signature, and the bytes that it gives and expects."""
-
-    def is_late(self, rank: int, /) -> bool: ...
+def team_footprint(size: int, capacity: int, /) -> int: ...
+def team_awaits(rank: int, team: _Team, /) -> bool: ...
+def team_run(
+    team: _Team, call: _Call, inputs: _Views, outputs: _Views, watch: Callable[[float], None], /
+) -> list[Sequence[int]] | None:
+    """If the ranks disagree: each one's signature, and the bytes that it gives and expects."""

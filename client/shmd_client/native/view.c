@@ -81,7 +81,7 @@ void shmd_unpack(const struct shmd_view *view, size_t at, size_t most, const cha
     size_t nbytes = shmd_clip(view->nbytes, at, most);
     if (view->layout)
         copy_strided(view, at, nbytes, (char *)flat, false);
-    else if (nbytes)
+    else if (nbytes && shmd_bytes_at(view, at) != flat) /* it is equal in an all-gather in place */
         memmove(shmd_bytes_at(view, at), flat, nbytes);
 }
 

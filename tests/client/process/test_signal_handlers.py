@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 import shmd
-from shmd_client.distributed import runner
+from shmd_client.distributed.membership import Membership
 from shmd_client.link import link, listing
 from shmd_client.memory import mapping
 from shmd_client.process import interrupts, threads
@@ -448,7 +448,7 @@ def test_a_handler_is_refused_a_collective_in_the_middle_of_a_callbacks(daemon):
         future.wait()
 
     def without_thread(me):
-        runner.Runner.wake = lambda _: None  # so that the callback runs where handlers do
+        Membership.wake = lambda _: None  # so that the callback runs where handlers do
 
     with World([daemon] * 2) as world:
         world[0].run(without_thread)

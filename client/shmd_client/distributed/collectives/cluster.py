@@ -16,11 +16,10 @@ import torch
 
 from shmd_client import native
 from shmd_client.distributed import calls
-from shmd_client.distributed.calls import Reduction
+from shmd_client.distributed.calls import EXCHANGE, REDUCE, REDUCE_SCATTER, SPREAD, Call
 from shmd_client.distributed.collectives import plans
 from shmd_client.distributed.collectives.leaders import PAUSE, Leaders
 from shmd_client.distributed.collectives.node import Node
-from shmd_client.distributed.collectives.plans import EXCHANGE, REDUCE, REDUCE_SCATTER, SPREAD
 from shmd_client.distributed.collectives.staging import Staging, Window, tensor_of
 from shmd_client.distributed.peers import Member
 from shmd_client.distributed.views import EMPTY, View, numbers, view_of
@@ -75,21 +74,20 @@ class Cluster(Node):
             self._leaders.close(self.liveness.absence() or "")
 
     def _take(self, step: plans.Step) -> list[list[int]] | None:
-        pattern, signature, reduction, *given = step
-        inputs, outputs = ([*map(View._make, v), *[EMPTY] * (self._size - len(v))] for v in given)
+        call, inputs, outputs = step[0], self._by_rank(step[1]), self._by_rank(step[2])
         try:
-            summaries = self._summaries(pattern, signature, _sizes(inputs), _sizes(outputs))
+            summaries = self._summaries(call, _sizes(inputs), _sizes(outputs))
             signatures, _, _, balances, lengths = zip(*summaries, strict=True)
             if len(set(signatures)) > 1 or sum(balances) % 2**63:
                 return [row[:3] for row in summaries]
-            window, pieces = self._method(pattern, signature, sum(map(bool, lengths)))
+            window, pieces = self._method(call, sum(map(bool, lengths)))
             most = max(_WINDOW_BYTES // max(pieces, 1) // 128 * 128, 128)
             self._staging.overlap(
                 window(
                     [view.part(at, most) for view in inputs],
                     [view.part(at, most) for view in outputs],
                     [max(0, min(most, length - at)) for length in lengths],
-                    reduction,
+                    call,
                 )
                 for at in range(0, max(lengths), most)
             )
@@ -97,32 +95,34 @@ class Cluster(Node):
         finally:
             self._between_calls = True
 
-    def _summaries(
-        self, pattern: int, signature: int, gives: list[int], expects: list[int]
-    ) -> list[list[int]]:
-        """Gathers what native/collective.h has in a summary, from every rank of the group."""
-        totals = [sum(gives), sum(gives if pattern == REDUCE else expects)]
-        if pattern == REDUCE:
+    def _by_rank(self, given: Any) -> Views:
+        if isinstance(given, list):
+            return [*map(View._make, given), *[EMPTY] * (self._size - len(given))]
+        whole = View(*given)
+        return whole.split([whole.nbytes // self._size] * self._size)
+
+    def _summaries(self, call: Call, gives: list[int], expects: list[int]) -> list[list[int]]:
+        """Gathers what native/collective.c has in a summary, from every rank of the group."""
+        totals = [sum(gives), sum(gives if call.pattern == REDUCE else expects)]
+        if call.pattern == REDUCE:
             gives = expects = gives[:1] * self._size
-        elif pattern == REDUCE_SCATTER:
+        elif call.pattern == REDUCE_SCATTER:
             totals[1] = sum(expects := expects[:1] * self._size)
         pairs = zip(self._weights, gives, expects, strict=True)
         balance = sum(out * given - back * expected for (out, back), given, expected in pairs)
-        mine = view_of(numbers([signature, *totals, balance % 2**63, max(gives)]))
+        mine = view_of(numbers([call.signature, *totals, balance % 2**63, max(gives)]))
         table, sizes = numbers([[0] * 5] * self._size), [mine.nbytes] * self._size
         self._staging.overlap([self._all_gather([mine], view_of(table).split(sizes), sizes)])
         return table.tolist()
 
-    def _method(
-        self, pattern: int, signature: int, senders: int
-    ) -> tuple[Callable[[Views, Views, list[int], Reduction], Window], int]:
+    def _method(self, call: Call, senders: int) -> tuple[Callable[..., Window], int]:
         """What moves one window, and how many views' pieces have to fit in it."""
-        if pattern == REDUCE:
+        if call.pattern == REDUCE:
             return self._all_reduce, 1
-        if pattern == REDUCE_SCATTER:
+        if call.pattern == REDUCE_SCATTER:
             return self._reduce_scatter, self._size
         # A gather is for one rank, so it is not worth spreading to every node.
-        if pattern == SPREAD and calls.operation_of(signature) != "gather":
+        if call.pattern == SPREAD and calls.operation_of(call.signature) != "gather":
             return self._all_gather, senders
         return self._route, max(len(ranks) * (self._size - len(ranks)) for ranks in self._nodes)
 
@@ -168,7 +168,7 @@ class Cluster(Node):
                 self._in_node(EXCHANGE, row.split(expects[:, rank].tolist()), [targets[rank]])
         yield from ()  # it has too many buffers to overlap other windows
 
-    def _all_reduce(self, sources: Views, targets: Views, _: object, how: Reduction) -> Window:
+    def _all_reduce(self, sources: Views, targets: Views, _: object, how: Call) -> Window:
         leaders, nbytes = self._leaders, sources[0].nbytes
         # A rank that is not the root of a `reduce` takes the result too, and drops it.
         result = target = targets[0] if targets[0].nbytes else self._staging.take(nbytes)
@@ -197,7 +197,7 @@ class Cluster(Node):
             self._wait(transfer)
         self._from_leader(result, target)
 
-    def _reduce_scatter(self, sources: Views, targets: Views, _: object, how: Reduction) -> Window:
+    def _reduce_scatter(self, sources: Views, targets: Views, _: object, how: Call) -> Window:
         """A node receives only the parts of its own ranks."""
         leaders, sizes, shares = self._leaders, self._by_node(_sizes(sources)), []
         own = self._reduce_in_node(how, [sources[rank] for rank in self._order])
@@ -212,7 +212,7 @@ class Cluster(Node):
             shares = result.split(sources[rank].nbytes for rank in self._near)
         self._in_node(EXCHANGE, shares, targets[:1])
 
-    def _reduce_in_node(self, how: Reduction, sources: Views) -> View:
+    def _reduce_in_node(self, how: Call, sources: Views) -> View:
         """Gives the leader its node's result for the sources, laid end to end. Others get none."""
         dtype = calls.ELEMENTS[how.element]
         wide, given = _widened(dtype), sources[0]
@@ -224,10 +224,10 @@ class Cluster(Node):
         op = calls.SUM if how.op in (calls.AVG, calls.PREMUL_SUM) else how.op
         # Between two ranks the leader does all the arithmetic. Sharing it would cost more copies.
         pattern = REDUCE if len(self._near) > 2 else REDUCE_SCATTER
-        self._in_node(pattern, [given], [own], Reduction(calls.ELEMENTS.index(wide), op))
+        self._in_node(pattern, [given], [own], calls.ELEMENTS.index(wide), op)
         return own
 
-    def _combine(self, how: Reduction, rows: Views, target: View) -> None:
+    def _combine(self, how: Call, rows: Views, target: View) -> None:
         """Writes the final result, from each node's. It may overwrite one of the rows."""
         dtype = calls.ELEMENTS[how.element]
         wide, op = _widened(dtype), calls.SUM if how.op == calls.PREMUL_SUM else how.op
@@ -270,11 +270,9 @@ class Cluster(Node):
         """Copies the leader's `source` into the `target` of each rank of the node."""
         self._in_node(SPREAD, [source] * len(self._near) if self._leaders else [], [target])
 
-    def _in_node(
-        self, pattern: int, inputs: Views, outputs: Views, how: Reduction = plans.COPY
-    ) -> None:
+    def _in_node(self, pattern: int, inputs: Views, outputs: Views, *reduction: int) -> None:
         self._check()
-        summaries = super()._take((pattern, calls.BARRIER, how, inputs, outputs))
+        summaries = super()._take((Call(pattern, 0, *reduction), inputs, outputs))
         assert not summaries, "the ranks had agreed on this call"
 
     def _wait(self, transfer: Work | None) -> None:

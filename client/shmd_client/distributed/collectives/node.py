@@ -24,14 +24,15 @@ class Node:
         near = [member for member in members if member.node == self._me.node]
         place, size = near.index(self._me), len(near)
         # A buffer's bytes. Small ones stay in a core's cache, and large ones need fewer rounds.
-        capacity = max(min(size * (64 << 10), 1 << 20), size * 4096)
+        capacity = max(min(size * (64 << 10), 768 << 10), size * 4096)
         queues_at = Liveness.footprint(size)
         team_at = queues_at + Queues.footprint(size)
-        nbytes = team_at + native.core.Team.footprint(size, capacity)
+        nbytes = team_at + native.core.team_footprint(size, capacity)
         memory = shared_segment(link, near[0].nonce, nbytes, timeout)
         self.liveness = Liveness(near, place, memory.address, link.presence)
         self.queues = Queues(self.liveness, place, memory.address + queues_at, memory)
-        self._team = native.core.Team(memory, memory.address + team_at, place, size, capacity)
+        # What native/collective.c needs. `queues` keeps the memory mapped.
+        self._team = memory.address + team_at, place, size, capacity
         # The longest wait without progress, unless a call's options give another.
         self.timeout = timeout
         # Once the group is being destroyed, no wait goes on past this.
@@ -71,13 +72,14 @@ class Node:
 
     def _take(self, step: Step) -> Sequence[Sequence[int]] | None:
         """If the ranks disagree, it changes no tensor and returns a summary of each one's call."""
-        return self._team.run(step, self._watch)
+        call, inputs, outputs = step
+        return native.core.team_run(self._team, call, inputs, outputs, self._watch)
 
     def _watch(self, waited: float) -> None:
         """The native code calls this between the slices of a wait."""
-        reason = self.liveness.patrol()
+        reason, near = self.liveness.patrol(), self.liveness.members
         # Checked after the deaths, since a rank may do its part and then exit.
-        if late := [m for i, m in enumerate(self.liveness.members) if self._team.is_late(i)]:
+        if late := [m for i, m in enumerate(near) if native.core.team_awaits(i, self._team)]:
             self._check()
             if reason:
                 raise self._died(reason)

@@ -33,7 +33,7 @@ class Message(Work):
         super().__init__(operation, [tensor], timeout)
         self.view = view_of(tensor, operation == "recv")
         # What the two sides must agree on.
-        self.description = (self.view.nbytes, calls.signature("send", tensor.dtype))
+        self.description = (self.view.nbytes, calls.DTYPE_CODES[tensor.dtype])
         self.peer, self.tag, self._members, self._me = peer, tag, members, members[index]
 
     @property

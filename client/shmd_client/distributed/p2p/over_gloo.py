@@ -4,12 +4,14 @@ gloo aborts a process whose receive is too small, and fills half of one that is 
 header of fixed size goes under the caller's tag. It describes the tensor and names two spare tags:
 one for the bytes, and one for an answer that describes the receiver's tensor.
 
-Each message has a thread, since its peer may be blocked on it while its caller is blocked on that
-peer. `_send` and `_receive` run in the caller up to their first `yield`, and then in that thread.
+Each pending message has a thread, since its peer may be blocked on it while its caller is blocked
+on that peer. `_send` and `_receive` run in the caller up to their first `yield`, and then in that
+thread. It stays for later messages, because starting one takes as long as a small message does.
 """
 
 import functools
 import itertools
+import queue
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -36,6 +38,8 @@ class OverGloo:
 
     def __init__(self) -> None:
         self._pending: set[Message] = set()
+        self._jobs = queue.SimpleQueue[tuple[Message, _Stages] | None]()
+        self._threads: list[threading.Thread] = []
 
     def post(self, backend: Any, message: Message, tensor: Tensor) -> None:
         if not 0 <= (tag := message.tag) < _TAGS:
@@ -48,16 +52,28 @@ class OverGloo:
             next(stages)
         except RuntimeError as error:
             raise _lost(message, error) from error
-        thread = threading.Thread(None, self._finish, "shmd-p2p", (message, stages), daemon=True)
-        message.deliver = functools.partial(_deliver, backend, thread)
+        message.deliver = functools.partial(_deliver, backend)
         self._pending.add(message)
-        thread.start()
+        self._jobs.put((message, stages))
+        while len(self._threads) < len(self._pending):
+            thread = threading.Thread(target=self._serve, name="shmd-p2p", daemon=True)
+            thread.start()
+            self._threads.append(thread)
 
     def close(self, patience: float) -> None:
         """Ends every thread. One that gloo woke during the interpreter's exit would abort it."""
         deadline = Deadline(patience)
         for message in list(self._pending):
             message.deliver(message, deadline.left)
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in set(self._threads) - {threading.current_thread()}:
+            thread.join(1)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            self._finish(*job)
+            del job  # or an idle thread would keep the tensor
 
     def _finish(self, message: Message, stages: _Stages) -> None:
         try:
@@ -107,14 +123,12 @@ def _receive(backend: Any, message: Message, dense: Tensor) -> _Stages:
     yield mismatch
 
 
-def _deliver(backend: Any, thread: threading.Thread, message: Message, timeout: float) -> None:
+def _deliver(backend: Any, message: Message, timeout: float) -> None:
     if not message.sleep(timeout):
         message.finish(message.timed_out(timeout))
         # gloo cannot withdraw one message, so this ends them all.
         others = set(range(backend.size())) - {backend.rank()}
         gloo.abort(backend, others if message.peer is None else [message.peer])
-    if thread.is_alive() and thread is not threading.current_thread():
-        thread.join(1)
 
 
 def _lost(message: Message, error: Exception) -> PeerDied:

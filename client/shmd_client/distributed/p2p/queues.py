@@ -12,10 +12,10 @@ from collections import deque
 from collections.abc import Callable
 
 from shmd_client import native
+from shmd_client.distributed.driver import Driver
 from shmd_client.distributed.p2p.matching import Matching, Offer
 from shmd_client.distributed.p2p.message import Message
 from shmd_client.distributed.peers import Liveness
-from shmd_client.distributed.runner import Driver
 from shmd_client.distributed.views import View
 from shmd_client.process.clock import Deadline
 from shmd_client.process.interrupts import if_free

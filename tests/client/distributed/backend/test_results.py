@@ -4,6 +4,7 @@ import datetime
 import hashlib
 import threading
 import uuid
+import weakref
 
 import pytest
 import torch
@@ -239,11 +240,24 @@ def test_between_nodes_a_send_and_its_receive_must_agree(world):
     def give_up(me):
         with pytest.raises(shmd.Timeout, match=r"recv .* waiting for rank 0 \(pid"):
             dist.irecv(torch.zeros(2), 0).wait(BRIEF)
-        return [thread.name for thread in threading.enumerate()]
+        wait_for(lambda: not dist.group.WORLD._membership._over_gloo._pending)
 
     group = world("ab")
     assert group.run(run) == [[8, 8], [7, 7]]
-    assert "shmd-p2p" not in group[1].run(give_up)
+    group[1].run(give_up)
+
+
+def test_between_nodes_messages_share_threads_which_keep_no_tensor(world):
+    def run(me):
+        for _ in range(5):
+            (dist.recv if me.rank else dist.send)(tensor := torch.ones(1), 1 - me.rank)
+            wait_for(lambda: not dist.group.WORLD._membership._over_gloo._pending)
+        last = weakref.ref(tensor)
+        del tensor
+        wait_for(lambda: last() is None)
+        return [thread.name for thread in threading.enumerate()].count("shmd-p2p")
+
+    assert world("ab").run(run) == [1, 1]
 
 
 @pytest.mark.parametrize("layout", ["aabb", "abca"])
