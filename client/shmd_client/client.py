@@ -376,9 +376,10 @@ def _among(group: Any, name: str) -> Iterator[building.Obtain | None]:
         yield None
         return
     from shmd_client.spread.copies import Spread
+    from shmd_client.spread.reports import Reports
 
-    with Spread(group, name) as spread:
-        yield spread.obtain
+    with Reports(group) as reports:
+        yield lambda *request: Spread(reports, *request).obtain(name)
 
 
 def _localised(info: Info) -> Info:

@@ -14,8 +14,6 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch.distributed as dist
-
 from shmd_client.distributed import peers
 from shmd_client.link.link import Link
 from shmd_client.memory import segments
@@ -37,49 +35,6 @@ FORMAT = 1
 _RETRY_SECONDS = 0.1
 
 
-class Spread(Reports):
-    """One call of `load` or `records` with a group. `name` is as the caller wrote it."""
-
-    def __init__(self, group: dist.ProcessGroup, name: str) -> None:
-        super().__init__(group)
-        self._name = name
-
-    def obtain(
-        self,
-        link: Link,
-        request: pb.AcquireRequest,
-        readonly: bool,
-        build: Callable[[], SegmentMapping],
-        progress: Progress,
-    ) -> SegmentMapping:
-        """As `segments.obtain`, where `build` runs in one rank at most."""
-        self.subject, self.doing = f'Loading "{request.name}"', progress.doing
-        progress.show(lambda: self.heard)
-        if self._introduce(request, readonly):
-            request.spec.note = staleness.as_writable(request.spec.note)
-        mapping = _Placement(self, link, request, readonly, build, progress).run()
-        self.doing = lambda: "unpickling"
-        self.begin("last")
-        return mapping
-
-    def _introduce(self, request: pb.AcquireRequest, readonly: bool) -> bool:
-        """Returns whether any rank is to get a copy that it can write to."""
-        spec = request.spec
-        version = request.variant.removesuffix(f"@{spec.pool}")
-        where = "the CPU" if spec.pool == "cpu" else "a GPU"
-        # Not the full name, since nodes may have different namespaces.
-        call = f'{spec.kind} "{self._name}" of version "{version}" on {where} (format {FORMAT})'
-        calls = self.gather([self.titles[self.index], call, readonly])
-        self.titles = [title for title, *_ in calls]
-        for title, other, _ in calls:
-            if other != calls[0][1]:
-                raise Mismatch(
-                    f"{self.titles[0]} asks for {calls[0][1]}, and {title} for {other}. All ranks "
-                    "of a group make the same call."
-                )
-        return not all(readonly for *_, readonly in calls)
-
-
 class _State(NamedTuple):
     site: str
     # Which build its copy came from, or "" if it has none.
@@ -94,8 +49,8 @@ class _GiveUpClaim(Exception):
     """Raised through `segments.obtain`, which then frees the name."""
 
 
-class _Placement:
-    """This rank's turns, until every site has a copy."""
+class Spread:
+    """This rank's turns in one call of `load` or `records`, until every site has a copy."""
 
     def __init__(
         self,
@@ -116,12 +71,37 @@ class _Placement:
         self._digests: dict[str, str] = {}
         self._has_claimed = self._all_have_it = self._has_spread = False
 
-    def run(self) -> SegmentMapping:
+    def obtain(self, name: str) -> SegmentMapping:
+        """As `segments.obtain`, where one rank at most builds. `name` is as the caller wrote it."""
+        reports, request = self._reports, self._request
+        reports.subject, reports.doing = f'Loading "{request.name}"', self._progress.doing
+        self._progress.show(lambda: reports.heard)
+        if self._introduce(name):
+            request.spec.note = staleness.as_writable(request.spec.note)
         while not self._all_have_it:
             self._mapping = self._mapping or self._try()
             self._turn(claimed=False)
+        reports.doing = lambda: "unpickling"
+        reports.begin("last")
         assert self._mapping
         return self._mapping
+
+    def _introduce(self, name: str) -> bool:
+        """Returns whether any rank is to get a copy that it can write to."""
+        reports, spec = self._reports, self._request.spec
+        version = self._request.variant.removesuffix(f"@{spec.pool}")
+        where = "the CPU" if spec.pool == "cpu" else "a GPU"
+        # Not the full name, since nodes may have different namespaces.
+        call = f'{spec.kind} "{name}" of version "{version}" on {where} (format {FORMAT})'
+        calls = reports.gather([reports.titles[reports.index], call, self._readonly])
+        reports.titles = [title for title, *_ in calls]
+        for title, other, _ in calls:
+            if other != calls[0][1]:
+                raise Mismatch(
+                    f"{reports.titles[0]} asks for {calls[0][1]}, and {title} for {other}. All "
+                    "ranks of a group make the same call."
+                )
+        return not all(readonly for *_, readonly in calls)
 
     def _try(self) -> SegmentMapping | None:
         """With a claim, the turns go on inside this call until the name is filled."""

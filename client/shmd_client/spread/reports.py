@@ -15,7 +15,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -46,8 +46,6 @@ _MAX_TEXT = 2000
 Step = Literal["brief", "long", "last"]
 # Has one of the keys "result", "doing" and "failure".
 Report = dict[str, Any]
-
-R = TypeVar("R", bound="Reports")
 
 _latest: "weakref.WeakKeyDictionary[dist.ProcessGroup, weakref.ref[Reports]]"
 _latest = weakref.WeakKeyDictionary()
@@ -84,7 +82,7 @@ class Reports:
         self._own_failure: Report | None = None
         self._verdict: Report | None = None
 
-    def __enter__(self: R) -> R:
+    def __enter__(self) -> "Reports":
         before = _latest.get(self.group, lambda: None)()
         if before and not before._left:
             raise InvalidRequest(
