@@ -13,7 +13,6 @@ import numpy.typing as npt
 
 from shmd_client.memory.mapping import SegmentMapping, containing
 from shmd_client.pickling import rebuild, spans
-from shmd_client.pickling.handle import Handle
 from shmd_client.pickling.pack import Packer, as_view, form_of, has_own_pickling
 from shmd_client.pickling.shipment import Shipment
 from shmd_client.pickling.unpicklable import attributes_of
@@ -35,6 +34,10 @@ class Sender(Packer):
     def __init__(self, shipment: Shipment) -> None:
         super().__init__()
         self.shipment = shipment
+
+    def pack(self, obj: object, what: str = "") -> spans.Packed:
+        """A handle finds the shipment by itself, even inside a pickle that a hook makes."""
+        return self.shipment.run(Packer.pack, self, obj, what)
 
     def start_over(self) -> None:
         self.shipment.abandon()
@@ -94,8 +97,6 @@ class Sender(Packer):
         if issubclass(kind, SegmentMapping):
             # Pickle remembers objects, so all tensors over one mapping share one ticket.
             return rebuild.mapping, tuple(self.shipment.lend(obj))
-        if issubclass(kind, Handle):
-            return self.shipment.run(obj.__reduce__)
         if (reduced := self.code.reduce(obj)) is not NotImplemented:
             return reduced
         theirs = self.registered(kind)

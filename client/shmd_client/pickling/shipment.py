@@ -67,17 +67,17 @@ class Shipment:
 
         That is not done at a Ctrl-C, which may have come just after the message left.
         """
-        before, token = len(self.tickets), _current.set(self)
+        before, token = len(self.tickets), in_progress.set(self)
         try:
             return work(*args, **keywords)
         except Exception:
             self.abandon(before)
             raise
         finally:
-            _current.reset(token)
+            in_progress.reset(token)
 
 
-_current = contextvars.ContextVar[Shipment]("shipment")
+in_progress = contextvars.ContextVar[Shipment]("shipment")
 # By the sender's mapping, so that all that comes from one shares one here, and no other load does.
 _received = weakref.WeakValueDictionary[tuple[int, str], SegmentMapping]()
 _held_early = weakref.WeakValueDictionary[str, SegmentMapping]()
@@ -85,7 +85,7 @@ _held_early = weakref.WeakValueDictionary[str, SegmentMapping]()
 
 def current() -> Shipment:
     """For code that a pickler calls, and that cannot be handed a shipment."""
-    return _current.get(None) or Shipment()
+    return in_progress.get(None) or Shipment()
 
 
 def receive(ticket: Ticket) -> SegmentMapping:

@@ -21,7 +21,7 @@ from shmd_client.pickling.by_value import Call
 from shmd_client.pickling.pack import Packer
 from shmd_client.pickling.placing import Arrangement
 from shmd_client.pickling.references import Sender
-from shmd_client.pickling.shipment import Shipment, Ticket, hold, route_of
+from shmd_client.pickling.shipment import Shipment, Ticket, hold, in_progress, route_of
 from shmd_client.pickling.spans import region_of
 from shmd_client.process import greenlets
 from shmd_protos.errors import DaemonUnavailable, Mismatch, NotFound, ShmdError
@@ -63,9 +63,10 @@ class Encoder(Sender):
     def encode(self, item: object, carrier: SegmentMapping, what: str) -> list[Any]:
         """The message's parts. If it is then not sent, call `abandon`."""
         shipment = self.shipment
-        shipment.carrier = carrier
+        # As `Sender.pack` does, whose calls would add a sixth to a small put's time.
+        shipment.carrier, token = carrier, in_progress.set(shipment)
         try:
-            packed = self.pack(item, what)
+            packed = Packer.pack(self, item, what)
             parts: list[Any] = [b"".join(packed.chunks)]
             self.reusable = len(parts[0]) < _SMALL_PICKLE
             if packed.spans or not self.reusable:
@@ -79,6 +80,7 @@ class Encoder(Sender):
                 parts[0] += listed + _END.pack(len(listed), _TICKETS_FORMAT)
             return parts
         finally:
+            in_progress.reset(token)
             shipment.carrier = None
             self.reset()
 

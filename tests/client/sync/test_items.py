@@ -1,3 +1,4 @@
+import pickle
 import platform
 import queue as stdlib
 import resource
@@ -182,3 +183,22 @@ def test_a_getter_does_not_fault_in_each_items_memory_afresh(peer):
     for _ in range(4):
         faults, pages_in_an_item = peer().run(faults_in_the_last_rounds)
         assert faults < 10 * pages_in_an_item
+
+
+class Enclosing:
+    """Pickles what it holds by itself, as a wrapper around cloudpickle does."""
+
+    def __init__(self, inner):
+        self._inner = inner
+
+    def __reduce__(self):
+        return pickle.loads, (pickle.dumps(self._inner),)
+
+
+def test_a_handle_in_a_pickle_of_the_items_own_is_carried_like_any_other(client):
+    queue, counter = client.queue("q", 1), client.counter("n")
+    queue.put(Enclosing(counter))
+    with pytest.raises(stdlib.Full):
+        queue.put_nowait(Enclosing(counter))
+    assert client.list("n")[0].tickets == 1
+    assert queue.get().add() == counter.value == 1
