@@ -42,7 +42,10 @@ class Views:
         self._arrays: dict[tuple[int, int], npt.NDArray[np.uint8]] = {}
 
     def slot(self, row: Row) -> object:
-        return self._bytes(row[2], row[3]) if row[4] == spans.BUFFER else (self, row)
+        if row[4] != spans.BUFFER:
+            return self, row
+        # Only a buffer may be empty. NumPy checks no bounds for an array over an empty one.
+        return self._bytes(row[2], row[3]) if row[3] else np.empty(0, np.uint8)
 
     def tensor(self, row: Row, form: Form) -> torch.Tensor:
         start, size, own, _, kind = row
@@ -97,8 +100,6 @@ class Views:
         return self._storages[offset, nbytes]
 
     def _bytes(self, offset: int, nbytes: int) -> npt.NDArray[np.uint8]:
-        if not nbytes:
-            return np.empty(0, np.uint8)
         if (offset, nbytes) not in self._arrays:
             self._arrays[offset, nbytes] = self.memory.bytes(offset, nbytes)
         return self._arrays[offset, nbytes]

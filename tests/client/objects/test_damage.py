@@ -58,6 +58,7 @@ def records(module_daemon):
 
 @settings(max_examples=300)
 @given(changes=damage((HEADER + 5 * ROW) // 8), shared=st.booleans())
+@example(changes=[(15, 0)], shared=False)  # the size of the NumPy array's region
 def test_an_object(stored, segment, changes, shared):
     block = damaged((segment if shared else torch.empty_like(stored)).copy_(stored), changes)
     memory = mapping_of(block) if shared else PrivateMemory(block)
