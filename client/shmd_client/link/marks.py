@@ -44,6 +44,9 @@ _AS_BUILT = "as built "
 # this object, whose references count them without a finalizer that could swallow a Ctrl-C.
 _MAX_PAGES, _PAGE_COUNTER = 4096, object()
 
+# A sandbox may have none.
+_IF_THERE_ARE_LOCKS = ignoring_os_errors()
+
 
 class _Daemon:
     """The marks that this process makes for one daemon, and those that it has found of others."""
@@ -53,7 +56,7 @@ class _Daemon:
         self.id, self.address, self.device = presence.daemon_id, link.address, presence.device
         self._number = self.id % (1 << survivors.DAEMON_BITS)
         self._keyed = hashlib.blake2b(key=presence.secret or _identity(link.address), digest_size=8)
-        self._user = self._hash("", _USER_BITS)
+        self._user = int.from_bytes(self._keyed.digest(), "little") % (1 << _USER_BITS)
         self._sign: object = None
         # By the hash of the name. A lost daemon can gain no new marks, so this only ever shrinks.
         # It is None while there are survivors whose marks cannot be read.
@@ -64,8 +67,8 @@ class _Daemon:
 
     def mark(self, name: str, file: int) -> object:
         """Returns the sign that sends others to look for marks, which the mapping must keep."""
-        start = locks.END_OF_KEYS | self._number << _NAME_BITS | self._hash(name, _NAME_BITS)
-        signature = self._signature(name, os.fstat(file).st_ino)
+        hashed, signature = self._hashes(name, os.fstat(file).st_ino)
+        start = locks.END_OF_KEYS | self._number << _NAME_BITS | hashed
         locks.lock(file, start, 1 + (process.pid << _SIGNATURE_BITS | signature))
         if self._sign is None:
             # With no descriptor to spare it still gets its tensor, and tries again with the next.
@@ -84,17 +87,17 @@ class _Daemon:
             return None
         return {
             mark
-            for mark in lost.get(self._hash(name, _NAME_BITS), ())
-            if (mark.length - 1) % (1 << _SIGNATURE_BITS) == self._signature(name, mark.inode)
+            for mark in lost.get(self._hashes(name, 0)[0], ())
+            if (mark.length - 1) % (1 << _SIGNATURE_BITS) == self._hashes(name, mark.inode)[1]
         }
 
-    def _hash(self, text: str, bits: int) -> int:
+    def _hashes(self, name: str, inode: int) -> tuple[int, int]:
+        """The hash of the name, and the signature of the name and the inode."""
         digest = self._keyed.copy()
-        digest.update(text.encode())
-        return int.from_bytes(digest.digest(), "little") % (1 << bits)
-
-    def _signature(self, name: str, inode: int) -> int:
-        return self._hash(f"{name}\0{inode}", _SIGNATURE_BITS)
+        digest.update(name.encode())
+        hashed = int.from_bytes(digest.digest(), "little") % (1 << _NAME_BITS)
+        digest.update(b"\0%d" % inode)
+        return hashed, int.from_bytes(digest.digest(), "little") % (1 << _SIGNATURE_BITS)
 
     def _look(self) -> dict[int, list[lock_table.Lock]] | None:
         certain = False
@@ -139,7 +142,7 @@ def take(link: Link, name: str, spec: pb.Spec, readonly: bool, lease: int | None
             finally:
                 native.core.close_all(pages)
     if lease is not None:
-        with ignoring_os_errors():  # a sandbox may have no locks
+        with _IF_THERE_ARE_LOCKS:
             return daemon.mark(name, lease)
     return None
 

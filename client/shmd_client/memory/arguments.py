@@ -10,6 +10,7 @@ from collections.abc import Mapping, Set
 from typing import Any
 
 from shmd_client.memory.cpu import numpy_dtype
+from shmd_client.memory.mapping import tensor_glue
 from shmd_protos.errors import InvalidRequest, Mismatch
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -71,14 +72,13 @@ def pool_of(device: object) -> str:
 
 
 def tensor_spec(shape: object, dtype: object, device: object) -> pb.Spec:
-    from shmd_client.torch_glue.tensors import dtype_name, find_dtype
-
-    if (element := find_dtype(dtype)) is None:
+    tensors = tensor_glue()
+    if (element := tensors.find_dtype(dtype)) is None:
         raise InvalidRequest(
             "a dtype is a torch dtype with whole bytes and no quantisation, a NumPy dtype that "
             f'torch has, or a name such as "bfloat16", not {reprlib.repr(dtype)}'
         )
-    spec = spec_of(shape, dtype_name(element), element.itemsize)
+    spec = spec_of(shape, tensors.dtype_name(element), element.itemsize)
     spec.pool = pool_of(device)
     return spec
 

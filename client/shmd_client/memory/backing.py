@@ -58,9 +58,12 @@ def in_stages(
                 room.set_aside(size - backed, size)
                 checked_to += _RECHECK_EVERY
             end = min(round_up(stop, HUGE_PAGE), checked_to, size)
-            # The time goes into the kernel zeroing pages, which scales with cores.
-            work = functools.partial(back_chunk, end)
-            threads.for_each(work, range(backed, end, _CHUNK), worth=(end - backed) // _CHUNK)
+            if end - backed <= _CHUNK:
+                back_chunk(end, backed)
+            else:
+                # The time goes into the kernel zeroing pages, which scales with cores.
+                work, offsets = functools.partial(back_chunk, end), range(backed, end, _CHUNK)
+                threads.for_each(work, offsets, worth=(end - backed) // _CHUNK)
             backed = end
 
     return back_to

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import abc
 import bisect
+import functools
 import math
 import os
 import warnings
 import weakref
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
 
-from shmd_client import native
+from shmd_client import native, torch_glue
 from shmd_client.link.link import Link
 from shmd_client.memory.reservations import Reservation
 from shmd_client.process import address_space, no_fork
@@ -33,6 +34,15 @@ class PrivateMemoryWarning(UserWarning):
     shmd gives this warning when `share_memory()` is called on a read-only tensor, whose writes stay
     private, and when much of an object cannot be put in shared memory. See `shmd.private_bytes`.
     """
+
+
+@functools.cache
+def tensor_glue() -> Any:
+    """`torch_glue.tensors`. An import statement in each call would add 5% to an attach."""
+    torch_glue.require()
+    from shmd_client.torch_glue import tensors
+
+    return tensors
 
 
 class Memory(abc.ABC):
@@ -57,9 +67,8 @@ class Memory(abc.ABC):
     def storage(self, offset: int, nbytes: int, through: str | None = None) -> torch.UntypedStorage:
         """A GPU's is reached `through` the GPU with that pool name, if this process sees it."""
         self.check_range(offset, nbytes)
-        from shmd_client.torch_glue.tensors import storage_over
-
-        return storage_over(self.whole(), offset, nbytes)
+        storage: torch.UntypedStorage = tensor_glue().storage_over(self.whole(), offset, nbytes)
+        return storage
 
     def finish(self) -> None:  # noqa: B027
         """Wait for writes that this process has launched but not yet made. A CPU has none."""
@@ -119,10 +128,8 @@ class SegmentMapping(Memory):
 
     def tensor(self, through: str | None = None) -> torch.Tensor:
         """The whole segment, as its spec describes it."""
-        from shmd_client.torch_glue.tensors import find_dtype, tensor_over
-
-        spec = self.segment.spec
-        dtype, shape = find_dtype(spec.dtype), tuple(spec.shape)
+        spec, tensors = self.segment.spec, tensor_glue()
+        dtype, shape = tensors.find_dtype(spec.dtype), tuple(spec.shape)
         if dtype is None:
             raise Mismatch(
                 f'"{self.segment.name}" has dtype {spec.dtype}, which torch lacks. If NumPy has '
@@ -130,7 +137,8 @@ class SegmentMapping(Memory):
             )
         # An empty storage could not keep the mapping alive, so an empty tensor gets one element.
         nbytes = max(math.prod(shape), 1) * dtype.itemsize
-        return tensor_over(self.storage(0, nbytes, through), dtype, shape)
+        tensor: torch.Tensor = tensors.tensor_over(self.storage(0, nbytes, through), dtype, shape)
+        return tensor
 
     def open(self) -> None:
         """The part of mapping that may be slow, and so must not hold up a fork. A CPU has none."""

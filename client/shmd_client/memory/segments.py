@@ -162,10 +162,9 @@ def obtain(
     With `spec.nbytes` set, `init` gets the new memory. Without, `build` returns a segment from
     `allocate`. If either raises, the name is free again.
     """
-    key = (os.getpid(), threads.caller(), request.name, request.variant)
     interrupted = []
     if _creating and not request.parent:
-        interrupted = [call for call in _creating.copy() if call.is_for(link, key)]
+        interrupted = [call for call in _creating.copy() if call.is_for(link, request)]
     for earlier in interrupted:
         if earlier.publish and not (earlier.published or earlier.gave_way):
             earlier.publish()
@@ -178,7 +177,7 @@ def obtain(
             return received.opened()
     for earlier in interrupted:
         earlier.give_way_to(request)
-    call = functools.partial(_Call, key, link, request, readonly, init, build)
+    call = functools.partial(_Call, _key_of(request), link, request, readonly, init, build)
     # It gives way only once, or a handler that runs often and removes the name could starve it.
     first = call(new_id(), can_give_way=True)
     mapping = first.run() or call(new_id(), can_give_way=False).run()
@@ -186,6 +185,11 @@ def obtain(
     for earlier in interrupted:
         earlier.successor = mapping
     return mapping
+
+
+def _key_of(request: AcquireRequest) -> tuple[int, int, str, str]:
+    """Who is asking, and for what."""
+    return os.getpid(), threads.caller(), request.name, request.variant
 
 
 def _receive(
@@ -209,7 +213,6 @@ class _Call:
     this call, which cannot go on until they return. So they take its place, or publish for it.
     """
 
-    # The process, the thread, the name and the variant.
     key: tuple[int, int, str, str]
     link: Link
     request: AcquireRequest
@@ -226,9 +229,9 @@ class _Call:
     publish: Callable[[], None] | None = None
     published: bool = False
 
-    def is_for(self, link: Link, key: tuple[int, int, str, str]) -> bool:
+    def is_for(self, link: Link, request: AcquireRequest) -> bool:
         # Two paths may lead to one daemon.
-        same_name = self.key == key
+        same_name = self.key == _key_of(request)
         return same_name and (self.link is link or self.link.daemon_id == link.presence.daemon_id)
 
     def give_way_to(self, request: AcquireRequest) -> None:

@@ -12,14 +12,9 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+import torch
 
-from shmd_client import torch_glue
-
-torch_glue.require()
-
-import torch  # noqa: E402
-
-from shmd_client.torch_glue import private as torch_private  # noqa: E402
+from shmd_client.torch_glue import private as torch_private
 
 _CPU = torch.device("cpu")
 # Quantised types need a scale, and the narrow integers have no layout in memory.
