@@ -24,7 +24,7 @@ class Node:
         near = [member for member in members if member.node == self._me.node]
         place, size = near.index(self._me), len(near)
         # A buffer's bytes. Small ones stay in a core's cache, and large ones need fewer rounds.
-        capacity = max(min(size * (64 << 10), 768 << 10), size * 4096)
+        capacity = max(min((size - 1) * (128 << 10), 768 << 10), 128 << 10, size * 4096)
         queues_at = Liveness.footprint(size)
         team_at = queues_at + Queues.footprint(size)
         nbytes = team_at + native.core.team_footprint(size, capacity)
