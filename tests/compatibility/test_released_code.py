@@ -82,7 +82,7 @@ def hold_objects(me):
 def assert_plain_things_reach(daemon, one, other):
     """`one` writes, sends and creates, and `other` must see it."""
     mark = float(next(MARKS))
-    items = [{"mark": mark}, bytes(5 << 20)]
+    items = [{"mark": mark}, bytes(3 << 20)]
 
     def write(me):
         me.tensor[0] = mark
@@ -127,6 +127,7 @@ def assert_objects_reach(old, new):
         me.channel.publish(weights(mark))
         me.queue.put(weights(mark))
         me.queue.put(me.shared)
+        me.queue.put(bytes(5 << 20))
         me.built = me.client.load(f"object {mark}", samples.giving(weights(mark)))
         me.listed = me.client.records(f"records {mark}", samples.giving([weights(mark)]))
         return bytes(ForkingPickler.dumps(me.tensor))
@@ -137,6 +138,7 @@ def assert_objects_reach(old, new):
         assert value_of(me.records[0]) == 3
         assert value_of(me.queue.get_nowait()) == mark
         shared = me.queue.get_nowait()
+        assert me.queue.get_nowait() == bytes(5 << 20)
         shared["tensor"][:] = shared["array"][:] = mark
         assert value_of(me.client.load(f"object {mark}", samples.giving(None))) == mark
         assert value_of(me.client.records(f"records {mark}", samples.giving([]))[0]) == mark
@@ -230,3 +232,16 @@ def test_a_running_daemon_is_upgraded_by_sighup(
     # The keeper is still the old one, and must keep what today's server sends it.
     daemon.replace_server("kill")
     assert_all_ends_well(daemon, version, old, new)
+
+
+@pytest.mark.parametrize("version", ["0.3.0"], indirect=True)
+def test_an_item_that_an_older_getter_cannot_read_stays_in_the_queue(daemon, old_rank):
+    def refused(me):
+        with pytest.raises(shmd.Mismatch, match="format 2"):
+            me.client.queue("q").get_nowait()
+
+    old, queue = old_rank(daemon), daemon.client().queue("q")
+    for item in (torch.ones(1), daemon.client().share(torch.ones(1)), bytes(5 << 20), lambda: 1):
+        queue.put(item)
+        old.run(refused)
+        assert type(queue.get_nowait()) is type(item)

@@ -1,8 +1,10 @@
 """What a loader's two kinds of message share: a batch or task, and the dataset."""
 
+import functools
 import io
 import pickle
 import sys
+import types
 from collections.abc import Callable
 from multiprocessing.context import BaseContext
 from typing import Any
@@ -42,9 +44,14 @@ class LoaderPacker(Sender):
 
     def __init__(self, carrier: SegmentMapping, loky: Loky) -> None:
         super().__init__(Shipment(carrier))
-        self._lokys = loky()(io.BytesIO()).dispatch_table if loky else {}
-        if loky:  # whose workers do not run the main module
-            self.code = CodeByValue(everything=True)
+        self._lokys: dict[type, Any] = {}
+        if loky:
+            pickler = loky()
+            # A pickler that the program chose, such as dill, has a table of what else it takes.
+            chosen = getattr(pickler, "dispatch", {}).keys() - {type, types.FunctionType}
+            self._lokys = dict.fromkeys(chosen, functools.partial(_whole, pickler))
+            self._lokys |= pickler(io.BytesIO()).dispatch_table
+            self.code = CodeByValue(everything=True)  # its workers do not run the main module
 
     def registered(self, kind: type) -> Callable[[Any], Any] | None:
         return self._lokys.get(kind) or super().registered(kind)
@@ -64,6 +71,11 @@ class LoaderPacker(Sender):
         found = self.packed.spans
         tickets = {m: self.shipment.lend(m) for m in {span.mapping for span in found} if m}
         return self.packed.structure(), [(tickets.get(span.mapping), span.row) for span in found]
+
+
+def _whole(pickler: Any, obj: object) -> tuple[Any, ...]:
+    pickler(file := io.BytesIO()).dump(obj)
+    return pickle.loads, (file.getvalue(),)
 
 
 def assemble(description: Description, message: bytearray) -> Any:

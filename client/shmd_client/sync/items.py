@@ -19,10 +19,8 @@ from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.pickling import layout, rebuild
 from shmd_client.pickling.by_value import Call
 from shmd_client.pickling.pack import Packer
-from shmd_client.pickling.placing import Arrangement
 from shmd_client.pickling.references import Sender
 from shmd_client.pickling.shipment import Shipment, Ticket, hold, in_progress, route_of
-from shmd_client.pickling.spans import region_of
 from shmd_client.process import greenlets
 from shmd_protos.errors import DaemonUnavailable, Mismatch, NotFound, ShmdError
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -37,8 +35,10 @@ MAX_MESSAGE = 4 << 20
 _ANSWER_SECONDS = 0.25
 _AS_USUAL = contextlib.nullcontext()
 _SMALL_PICKLE = 4096
-# Ends a message that has tickets: the length of their list, and the version of its format.
-_END, _TICKETS_FORMAT = struct.Struct("<IB"), 1
+# Ends a message whose pickle names `rebuild`: the length of its list of tickets, and its format. A
+# getter that does not know the format leaves the item in the queue. Format 1 had other names.
+_END, _FORMAT = struct.Struct("<IB"), 2
+_REBUILD = rebuild.__name__.encode()
 
 
 class Encoder(Sender):
@@ -72,12 +72,12 @@ class Encoder(Sender):
             if packed.spans or not self.reusable:
                 parts += [(span.start, len(span), (span, packed.owners)) for span in packed.spans]
                 if size_of(parts) > MAX_MESSAGE:
-                    parts = [self._through_a_segment(carrier.link, parts[0])]
-            if tickets := shipment.tickets:
-                self.reusable = False
+                    parts = [self._through_a_segment(carrier.link)]
+            if packed.owners and (shipment.tickets or _REBUILD in parts[0]):
+                self.reusable &= not (tickets := shipment.tickets)
                 ours = [t for t in tickets if segments.daemon_of(t.id) == carrier.daemon_id]
                 listed = pickle.dumps([ticket[1:] for ticket in ours])
-                parts[0] += listed + _END.pack(len(listed), _TICKETS_FORMAT)
+                parts[0] += listed + _END.pack(len(listed), _FORMAT)
             return parts
         finally:
             in_progress.reset(token)
@@ -98,32 +98,12 @@ class Encoder(Sender):
         copy = segments.allocate(self.shipment.carrier.link, spec).tensor().copy_(tensor.detach())
         return super().tensor(copy.requires_grad_(tensor.requires_grad))
 
-    def _through_a_segment(self, link: Link, structure: bytes) -> bytes:
-        plain = not self.packed.spans
-        arrangement = Arrangement([region_of(structure)]) if plain else layout.arrange(self.packed)
+    def _through_a_segment(self, link: Link) -> bytes:
+        arrangement = layout.arrange(self.packed)
         spec = pb.Spec(kind="message", pool="cpu", nbytes=arrangement.size)
         arrangement.write(mapping := segments.allocate(link, spec, recycle=True))
-        if plain:
-            return _for_any_release(self.shipment.lend(mapping), len(structure))
         self.reset()
         return self.pack(Call(rebuild.laid_out, (mapping,))).structure()
-
-
-def _for_any_release(ticket: Ticket, length: int) -> bytes:
-    """A pickle that loads the one in that segment, by the names in former_names.py.
-
-    A getter on an earlier release can read a small item with no arrays, so it must not lose a
-    large one.
-    """
-
-    def call(module: str, name: str, first: bytes, *rest: object) -> bytes:
-        function = pickle.GLOBAL + f"shmd_client.{module}\n{name}\n".encode()
-        others = b"".join(pickle.dumps(value, 0).removesuffix(pickle.STOP) for value in rest)
-        return function + pickle.MARK + first + others + pickle.TUPLE + pickle.REDUCE
-
-    link = call("connection.link", "_unpickle", b"", *ticket.route)
-    mapping = call("pickling.reducers", "_rebuild_mapping", link, *ticket[1:])
-    return call("sync.message", "_unspill", mapping, [(0, length)]) + pickle.STOP
 
 
 class Redeemed(NamedTuple):
@@ -142,10 +122,10 @@ class Redeemed(NamedTuple):
 def redeem(link: Link, message: bytes, resumed: bool) -> Redeemed:
     """End a message's tickets, and hold their segments. If this raises, the item stays."""
     length, version = _END.unpack_from(message, -_END.size)
-    if version != _TICKETS_FORMAT:
+    if version > _FORMAT:
         raise Mismatch(
-            f"the queue's next item lists its tickets in format {version}, and this process knows "
-            f"format {_TICKETS_FORMAT}. Get it with the release of shmd that put it."
+            f"the queue's next item has format {version}, and this process knows formats up to "
+            f"{_FORMAT}. Get it with the release of shmd that put it."
         )
     listed = pickle.loads(message[-_END.size - length : -_END.size])
     carried = [Ticket(route_of(link), *fields) for fields in listed]

@@ -208,6 +208,21 @@ def test_lokys_way_of_starting_and_pickling_is_kept_and_tensors_are_still_shared
     daemon.wait_until_empty()
 
 
+WITH_DILL = """
+import threading, loky, shmd
+loky.set_loky_pickler("dill")
+context = loky.backend.get_context("loky")
+options = {"batch_size": None, "num_workers": 1, "multiprocessing_context": context}
+print(*(lock.locked() for lock in shmd.DataLoader([threading.Lock()], **options)))
+"""
+
+
+@pytest.mark.integration
+def test_a_pickler_that_was_chosen_for_loky_takes_what_only_it_can(daemon, tmp_path):
+    (script := tmp_path / "program.py").write_text(WITH_DILL)
+    assert run([sys.executable, script], {**daemon.env, "LOKY_PICKLER": "dill"}) == "False\n"
+
+
 WITH_ITS_OWN_PICKLER = """
 import io, multiprocessing.context, threading
 from multiprocessing import popen_spawn_posix, reduction

@@ -236,11 +236,11 @@ def test_an_item_is_whole_or_gone_when_its_getter_is_killed_halfway(client, peer
 def test_an_item_of_a_later_format_is_refused_and_stays(client, monkeypatch):
     queue = client.queue("q")
     with monkeypatch.context() as later:
-        later.setattr(module.items, "_TICKETS_FORMAT", 2)
+        later.setattr(module.items, "_FORMAT", 3)
         queue.put(client.acquire("t", 1).fill_(7))
-    with pytest.raises(shmd.Mismatch, match="format 2"):
+    with pytest.raises(shmd.Mismatch, match="format 3"):
         queue.get()
-    monkeypatch.setattr(module.items, "_TICKETS_FORMAT", 2)
+    monkeypatch.setattr(module.items, "_FORMAT", 3)
     assert queue.get_nowait().item() == 7
 
 
