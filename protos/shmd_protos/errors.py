@@ -43,19 +43,19 @@ class NotFound(ShmdError, LookupError):
 
 
 class Mismatch(ShmdError, ValueError):
-    """The name exists with another shape, dtype, device or kind."""
+    """A name has another shape, dtype, device, kind, capacity or format, or ranks disagree."""
 
     code = 6  # ALREADY_EXISTS
 
 
 class PermissionDenied(ShmdError, PermissionError):
-    """Not the caller's to touch."""
+    """The socket's permissions, a security policy or another user's ownership forbids the call."""
 
     code = 7  # PERMISSION_DENIED
 
 
 class OutOfMemory(ShmdError, MemoryError):
-    """The pool, quota, cgroup or GPU is full.
+    """The pool, quota, cgroup, machine or GPU is full.
 
     `needed` and `free` are in bytes, or None if not known. `shortage` is the part of the message
     that says what is too full, and what to do about it.
@@ -80,7 +80,7 @@ class PeerDied(ShmdError, RuntimeError):
 
 
 class DaemonUnavailable(ShmdError, ConnectionError):
-    """No daemon answers."""
+    """No daemon answers, the daemon is too old, or the name is still held from a lost daemon."""
 
     code = 14  # UNAVAILABLE
 

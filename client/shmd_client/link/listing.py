@@ -24,7 +24,7 @@ class SegmentInfo:
         timer runs.
     keep: The seconds for which it outlives its last holder.
     id, uid: The daemon's number for it, and its owner.
-    version: The number of a channel's version, or what tells a loaded object's copies apart.
+    version: The number of a channel's version, or a load's `version`, with any GPU after "@".
     tickets: How many references to it are on their way to other processes.
     parent: The id of the segment that keeps this one, as a channel keeps its versions, or 0.
     removed: Its name is free again, and it lives on only until its holders let go.
@@ -59,8 +59,9 @@ class SegmentInfo:
 class PoolInfo:
     """The memory that the daemon has on one device, as `Client.pools` gives it.
 
-    `name` is "cpu" or a GPU's UUID, and `device` is "cpu" or "cuda:N". Of `capacity` bytes,
-    segments take `used`, and `cached` are freed pages that are kept for reuse.
+    `name` is "cpu" or a GPU's UUID, and `device` is "cpu" or "cuda:N", or the UUID of a GPU that
+    this process cannot see. Of `capacity` bytes, segments take `used`, and `cached` are freed
+    pages that are kept for reuse.
     """
 
     name: str

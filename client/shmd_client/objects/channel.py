@@ -86,7 +86,7 @@ class Channel(Handle):
 
     @within_timeout
     def versions(self) -> list[int]:
-        """Those that `get` can return, oldest first."""
+        """The version numbers that `get` can return, oldest first."""
         with self._parent() as (link, parent):
             entries = list(link.entries(self.name))
             if not any(e.segment.id == parent and not e.removed for e in entries):

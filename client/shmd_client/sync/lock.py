@@ -110,7 +110,7 @@ class Lock(Primitive):
             raise NotOwned(f"{self} is held by {whom}, so this process cannot release it")
 
     def locked(self) -> bool:
-        """Whether any process holds the lock, if only one that has died."""
+        """Whether the lock is held. It is also True if its owner has died."""
         mapping = self.mapping
         return bool(native.core.load(mapping.address))
 
