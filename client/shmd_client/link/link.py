@@ -23,8 +23,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 _links: dict[Address, "Link"] = {}
-# Called with a link whose daemon has turned out to be a new one that knows nothing of the old.
-on_new_daemon: list[Callable[["Link"], None]] = []
 
 
 def within_timeout(method: F) -> F:
@@ -69,52 +67,22 @@ class Link(Session):
     def acquire(
         self,
         wanted: pb.AcquireRequest,
-        request_id: str,
         use: Use[T],
-        *,
         readonly: bool = False,
-        zeros: bool = False,
-        ask_first: bool = False,
         cgroups: Sequence[int] = (),
-        wait_filling: float | None = None,
         remind: Callable[[], object] | None = None,
     ) -> T:
-        """Gets a name, waits for it or claims it. `remind` is called every few seconds of a wait.
-
-        `wait_filling` takes the place of the one in `wanted`, which is left as it is.
-        """
+        """Gets a name, waits for it or claims it. A wait calls `remind` every few seconds."""
         submission = pb.Submission()
-        call = submission.acquire
-        call.CopyFrom(wanted)
-        call.request_id, call.zeros, call.ask_first = request_id, zeros, ask_first
-        if wait_filling is not None:
-            call.wait_filling = wait_filling
+        submission.acquire.CopyFrom(wanted)
         submission.readonly = readonly
         if cgroups:
             submission.cgroups.extend(cgroups)
         return self._submit(submission, use, remind)
 
-    def allocate(
-        self,
-        spec: pb.Spec,
-        request_id: str,
-        use: Use[T],
-        *,
-        recycle: bool = False,
-        parent: int = 0,
-        generation: int = 0,
-        ask_first: bool = False,
-        cgroups: Sequence[int] = (),
-    ) -> T:
+    def allocate(self, wanted: pb.AllocateRequest, use: Use[T], cgroups: Sequence[int] = ()) -> T:
         """Makes a segment with no name."""
-        submission = pb.Submission()
-        call = submission.allocate
-        call.spec.CopyFrom(spec)
-        call.request_id, call.recycle, call.ask_first = request_id, recycle, ask_first
-        call.parent, call.generation = parent, generation
-        if cgroups:
-            submission.cgroups.extend(cgroups)
-        return self._submit(submission, use)
+        return self._submit(pb.Submission(allocate=wanted, cgroups=cgroups), use)
 
     def reuse(self, spec: pb.Spec, use: Use[T]) -> T:
         """Makes a segment of this process's cached pages, or answers with no descriptors."""
@@ -165,10 +133,9 @@ class Link(Session):
 
     def publish_generation(self, segment: int, parent: int, generation: int, history: int) -> int:
         """Makes the segment a generation of `parent`, the next if 0. Returns its number."""
-        request = wire.DescriptorRequest()
-        call = request.publish
-        call.request_id, call.segment, call.parent = new_id(), segment, parent
+        call = pb.PublishRequest(request_id=new_id(), segment=segment, parent=parent)
         call.generation, call.history = generation, history
+        request = wire.DescriptorRequest(publish=call)
         return self._exchange(request, lambda reply, _: reply.published.generation)
 
     def grow(self, segment: int, charged: int) -> None:
@@ -224,15 +191,13 @@ class Link(Session):
         The sender's path may lead nowhere here, or to another daemon. Returns this link if no
         better is found, and a call on it then says what is wrong.
         """
-        if self.daemon_id == daemon_id:
-            return self
-        others = [link for link in _links.copy().values() if link is not self]
-        for link in others:
+        known = [self, *_links.copy().values()]
+        for link in known:
             if link.daemon_id == daemon_id:
                 return link
         with contextlib.suppress(errors.InvalidRequest):  # a bad SHMD_ADDRESS
-            others.insert(0, link_to(find_daemon(None)[0]))
-        candidates = dict.fromkeys([self, *others])
+            known.insert(1, link_to(find_daemon(None)[0]))
+        candidates = dict.fromkeys(known)
         silent = None
         for link in candidates if len(candidates) > 1 else ():
             try:
@@ -244,10 +209,6 @@ class Link(Session):
         if silent:
             raise silent._silent()
         return self
-
-    def _on_new_daemon(self) -> None:
-        for callback in on_new_daemon:
-            callback(self)
 
 
 def say_goodbye() -> None:

@@ -9,9 +9,8 @@ import reprlib
 from collections.abc import Mapping, Set
 from typing import Any
 
-import numpy as np
-
-from shmd_client import torch_glue
+from shmd_client.memory.cpu import numpy_dtype
+from shmd_client.memory.mapping import tensor_glue
 from shmd_protos.errors import InvalidRequest, Mismatch
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -47,14 +46,6 @@ def array_spec(shape: object, dtype: Any) -> pb.Spec:
     )
 
 
-def numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
-    with contextlib.suppress(TypeError, ValueError, SyntaxError):
-        element: np.dtype[Any] = np.dtype(dtype)
-        if dtype is not None and element.itemsize and not element.hasobject:
-            return element
-    return None
-
-
 def parse_shape(shape: Any) -> tuple[int, ...]:
     try:
         sequence = hasattr(shape, "__len__") and getattr(shape, "ndim", 1) > 0
@@ -75,22 +66,19 @@ def pool_of(device: object) -> str:
     """Naming a GPU initialises CUDA."""
     if isinstance(device, str) and device == "cpu":
         return "cpu"
-    torch_glue.require()
     from shmd_client.memory.cuda import devices
 
     return devices.pool_of(device)
 
 
 def tensor_spec(shape: object, dtype: object, device: object) -> pb.Spec:
-    torch_glue.require()
-    from shmd_client.torch_glue.tensors import dtype_name, find_dtype
-
-    if (element := find_dtype(dtype)) is None:
+    tensors = tensor_glue()
+    if (element := tensors.find_dtype(dtype)) is None:
         raise InvalidRequest(
             "a dtype is a torch dtype with whole bytes and no quantisation, a NumPy dtype that "
             f'torch has, or a name such as "bfloat16", not {reprlib.repr(dtype)}'
         )
-    spec = spec_of(shape, dtype_name(element), element.itemsize)
+    spec = spec_of(shape, tensors.dtype_name(element), element.itemsize)
     spec.pool = pool_of(device)
     return spec
 

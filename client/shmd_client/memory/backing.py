@@ -46,6 +46,8 @@ def in_stages(
     def back_chunk(end: int, offset: int) -> None:
         try:
             _back_chunk(descriptor, address, offset, min(_CHUNK, end - offset))
+        except TimeoutError:
+            raise  # from the caller's alarm
         except OSError as error:
             raise OutOfMemory(f"the kernel cannot supply {format_size(size)}: {error}") from None
 
@@ -56,9 +58,12 @@ def in_stages(
                 room.set_aside(size - backed, size)
                 checked_to += _RECHECK_EVERY
             end = min(round_up(stop, HUGE_PAGE), checked_to, size)
-            # The time goes into the kernel zeroing pages, which scales with cores.
-            work = functools.partial(back_chunk, end)
-            threads.for_each(work, range(backed, end, _CHUNK), worth=(end - backed) // _CHUNK)
+            if end - backed <= _CHUNK:
+                back_chunk(end, backed)
+            else:
+                # The time goes into the kernel zeroing pages, which scales with cores.
+                work, offsets = functools.partial(back_chunk, end), range(backed, end, _CHUNK)
+                threads.for_each(work, offsets, worth=(end - backed) // _CHUNK)
             backed = end
 
     return back_to

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import abc
 import bisect
+import functools
 import math
 import os
 import warnings
 import weakref
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
 
-from shmd_client import torch_glue
-from shmd_client.link import link as links
+from shmd_client import native, torch_glue
 from shmd_client.link.link import Link
 from shmd_client.memory.reservations import Reservation
 from shmd_client.process import address_space, no_fork
-from shmd_protos.advice import how_to_let_go
-from shmd_protos.errors import InvalidRequest, Mismatch
+from shmd_protos.advice import SEE_DOCTOR, how_to_let_go
+from shmd_protos.errors import InvalidRequest, Mismatch, OutOfMemory, PermissionDenied, with_remedy
+from shmd_protos.units import format_size
 from shmd_protos.v1 import shmd_pb2 as pb
 
 if TYPE_CHECKING:
@@ -33,6 +34,15 @@ class PrivateMemoryWarning(UserWarning):
     shmd gives this warning when `share_memory()` is called on a read-only tensor, whose writes stay
     private, and when much of an object cannot be put in shared memory. See `shmd.private_bytes`.
     """
+
+
+@functools.cache
+def tensor_glue() -> Any:
+    """`torch_glue.tensors`. An import statement in each call would add 5% to an attach."""
+    torch_glue.require()
+    from shmd_client.torch_glue import tensors
+
+    return tensors
 
 
 class Memory(abc.ABC):
@@ -57,10 +67,8 @@ class Memory(abc.ABC):
     def storage(self, offset: int, nbytes: int, through: str | None = None) -> torch.UntypedStorage:
         """A GPU's is reached `through` the GPU with that pool name, if this process sees it."""
         self.check_range(offset, nbytes)
-        torch_glue.require()
-        from shmd_client.torch_glue.tensors import storage_over
-
-        return storage_over(self.whole(), offset, nbytes)
+        storage: torch.UntypedStorage = tensor_glue().storage_over(self.whole(), offset, nbytes)
+        return storage
 
     def finish(self) -> None:  # noqa: B027
         """Wait for writes that this process has launched but not yet made. A CPU has none."""
@@ -84,8 +92,9 @@ class PrivateMemory(Memory):
 class SegmentMapping(Memory):
     """Lets go of the segment when it is collected."""
 
-    # For a Lock's segment: the thread that took it last. Here, since all its handles share this.
-    locked_by = 0
+    # For a Lock's segment: the presence key, the pid and the thread with which this process last
+    # took it. Here, since all its handles share this.
+    locked_by = (0, 0, 0)
 
     def __init__(self, link: Link, segment: pb.Segment, readonly: bool) -> None:
         self.link = link
@@ -101,17 +110,26 @@ class SegmentMapping(Memory):
         # Starts its tickets, so that a receiver can tell which of our mappings each came from.
         self.label = "" if self.reusable else os.urandom(8).hex()
 
+    def _map_file(self, descriptor: int, length: int, flags: int) -> native.core.Region:
+        try:
+            return native.core.Region(descriptor, length, flags)
+        except TimeoutError:
+            raise  # from the caller's alarm
+        except PermissionError as error:
+            problem = "this process may not map the daemon's memory"
+            raise with_remedy(PermissionDenied, problem, SEE_DOCTOR) from error
+        except OSError as error:
+            reason = why_unmappable(length, error)
+            raise OutOfMemory(f"cannot map {format_size(self.size)}: {reason}") from error
+
     @abc.abstractmethod
     def prepare(self, descriptor: int, room: Reservation) -> None:
         """Make new memory usable and all zeros. Only the creator calls this."""
 
     def tensor(self, through: str | None = None) -> torch.Tensor:
         """The whole segment, as its spec describes it."""
-        torch_glue.require()
-        from shmd_client.torch_glue.tensors import find_dtype, tensor_over
-
-        spec = self.segment.spec
-        dtype, shape = find_dtype(spec.dtype), tuple(spec.shape)
+        spec, tensors = self.segment.spec, tensor_glue()
+        dtype, shape = tensors.find_dtype(spec.dtype), tuple(spec.shape)
         if dtype is None:
             raise Mismatch(
                 f'"{self.segment.name}" has dtype {spec.dtype}, which torch lacks. If NumPy has '
@@ -119,7 +137,8 @@ class SegmentMapping(Memory):
             )
         # An empty storage could not keep the mapping alive, so an empty tensor gets one element.
         nbytes = max(math.prod(shape), 1) * dtype.itemsize
-        return tensor_over(self.storage(0, nbytes, through), dtype, shape)
+        tensor: torch.Tensor = tensors.tensor_over(self.storage(0, nbytes, through), dtype, shape)
+        return tensor
 
     def open(self) -> None:
         """The part of mapping that may be slow, and so must not hold up a fork. A CPU has none."""
@@ -142,9 +161,8 @@ class SegmentMapping(Memory):
 # could run in the middle of another change, and would swallow a Ctrl-C that struck inside it.
 _by_id: dict[tuple[int, bool], weakref.ref[SegmentMapping]] = {}
 _sweep_at = 0
-# Sorted by address.
-_starts: list[int] = []
-_refs: list[weakref.ref[SegmentMapping]] = []
+# Sorted. Searches are by `(address,)`, which goes before the entry that starts there.
+_by_address: list[tuple[int, weakref.ref[SegmentMapping]]] = []
 # `no_fork` keeps other threads out of those tables, but not a signal handler or a finalizer. One
 # that finds them in use leaves its mapping here, for the next `register` to enter.
 _arrivals: list[weakref.ref[SegmentMapping]] = []
@@ -167,20 +185,19 @@ def register(mapping: SegmentMapping) -> None:
 
 
 def _enter(ref: weakref.ref[SegmentMapping]) -> None:
-    global _sweep_at, _starts, _refs
+    global _sweep_at, _by_address
     if not (mapping := ref()):
         return
     if mapping.reusable:
         _by_id[mapping.segment.id, mapping.readonly] = ref
-    first = bisect.bisect_left(_starts, mapping.address)
-    place = slice(first, bisect.bisect_left(_starts, mapping.address + mapping.segment.size, first))
-    _starts[place], _refs[place] = [mapping.address], [ref]
-    if len(_refs) + len(_by_id) > _sweep_at:
+    first = bisect.bisect(_by_address, (mapping.address,))
+    end = bisect.bisect(_by_address, (mapping.address + mapping.size,), first)
+    _by_address[first:end] = [(mapping.address, ref)]
+    if len(_by_address) + len(_by_id) > _sweep_at:
         for key in [key for key, ref in _by_id.items() if not ref()]:
             del _by_id[key]
-        live = [(start, ref) for start, ref in zip(_starts, _refs, strict=True) if ref()]
-        _starts, _refs = [start for start, _ in live], [ref for _, ref in live]
-        _sweep_at = 4 * len(live) + 256
+        _by_address = [(start, ref) for start, ref in _by_address if ref()]
+        _sweep_at = 4 * len(_by_address) + 256
 
 
 def mapped(segment_id: int, readonly: bool) -> SegmentMapping | None:
@@ -200,8 +217,8 @@ def containing(address: int) -> SegmentMapping | None:
             for ref in _arrivals:
                 if (mapping := ref()) and 0 <= address - mapping.address < mapping.segment.size:
                     return mapping
-            index = bisect.bisect_right(_starts, address) - 1
-            mapping = _refs[index]() if index >= 0 else None
+            index = bisect.bisect(_by_address, (address + 1,)) - 1
+            mapping = _by_address[index][1]() if index >= 0 else None
         finally:
             _in_use = was_in_use
     return mapping if mapping and address < mapping.address + mapping.segment.size else None
@@ -209,24 +226,22 @@ def containing(address: int) -> SegmentMapping | None:
 
 def why_unmappable(size: int, error: OSError) -> str:
     """For an mmap that failed. It samples, as this process may be unable to map a long list."""
-    shortage = address_space.shortage(size, error)
-    sample = [m.segment for ref in _refs[:: len(_refs) // 500 + 1] if (m := ref())]
-    if not (shortage.too_many and sample):
-        return str(shortage)
-    kind = Counter(segment.spec.kind for segment in sample).most_common(1)[0][0]
-    name = next(segment.name for segment in sample if segment.spec.kind == kind)
-    example = name and f', such as "{name}"'
-    return (
-        f'{shortage.cause}. Of the segments that it maps, the greatest number are of kind "{kind}"'
-        f"{example}: {how_to_let_go(kind)}. Or raise the limit with "
-        "`sysctl -w vm.max_map_count=N`."
-    )
+    sample = [m.segment for _, ref in _by_address[:: len(_by_address) // 500 + 1] if (m := ref())]
+    let_go = ""
+    for kind, _ in Counter(segment.spec.kind for segment in sample).most_common(1):
+        name = next(segment.name for segment in sample if segment.spec.kind == kind)
+        example = name and f', such as "{name}"'
+        let_go = (
+            f'Of the segments that it maps, the greatest number are of kind "{kind}"{example}: '
+            f"{how_to_let_go(kind)}"
+        )
+    return address_space.shortage(size, error, let_go)
 
 
 def _warn_of_forgotten(link: Link) -> None:
     with no_fork:
-        held = [m.segment for ref in _refs if (m := ref()) and m.link is link and m.forgotten]
-    if names := sorted({segment.name or f"an unnamed {segment.spec.kind}" for segment in held}):
+        held = [m for _, ref in _by_address if (m := ref()) and m.link is link and m.forgotten]
+    if names := sorted({m.segment.name or f"an unnamed {m.segment.spec.kind}" for m in held}):
         more = f" and {len(names) - 20} more" if len(names) > 20 else ""
         warnings.warn(
             f"the shmd daemon at {link.address} was replaced and has forgotten its names. This "
@@ -237,4 +252,4 @@ def _warn_of_forgotten(link: Link) -> None:
         )
 
 
-links.on_new_daemon.append(_warn_of_forgotten)
+Link.on_new_daemon.append(_warn_of_forgotten)

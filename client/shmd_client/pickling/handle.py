@@ -6,10 +6,9 @@ from collections import defaultdict
 from typing import Any, ClassVar, TypeVar
 
 from shmd_client import process
-from shmd_client.link import link as links
 from shmd_client.link import marks
 from shmd_client.link.link import Link
-from shmd_client.memory import arguments, naming
+from shmd_client.memory import arguments, segments
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.pickling import rebuild, shipment
 from shmd_client.process import clock
@@ -100,7 +99,7 @@ class Handle:
     def open(cls: type[H], link: Link, request: pb.AcquireRequest, timeout: float) -> H:
         """For `Client`: get or create the name. `timeout` is for waits that are given none."""
         try:
-            mapping = naming.obtain(link, request)
+            mapping = segments.obtain(link, request)
         except DaemonUnavailable as error:
             # The name may be refused because this very process holds it from a lost daemon.
             old = held(link, request.name, request.variant) if marks.is_refusal(error) else None
@@ -169,20 +168,21 @@ class Handle:
 
     @staticmethod
     def _is_idle(mapping: SegmentMapping) -> bool:
-        return False
+        """For a kind with a RECENT: whether one with no handle here can be let go."""
+        return True
 
     @staticmethod
     def _is_owned(mapping: SegmentMapping) -> bool:
         """Whether this process counts on keeping all others out, even with no handle open."""
         return False
 
-    @staticmethod
-    def _has_state(mapping: SegmentMapping) -> bool:
+    @classmethod
+    def _has_state(cls, mapping: SegmentMapping) -> bool:
         """Whether a new object in place of a lost daemon's would lose what the program relies on.
 
         If so, only the program can give up the name. Otherwise a plain retry would hide the loss.
         """
-        return True
+        return not cls.RECENT
 
     def _let_go_of_old_ones(self, link: Link, keep: int) -> None:
         recent = _recent[self.KIND]
@@ -232,5 +232,5 @@ def _distrust_all() -> None:
             handle._trusted_until = 0.0
 
 
-links.on_new_daemon.append(lambda link: _distrust_all())
+Link.on_new_daemon.append(lambda link: _distrust_all())
 process.register(process.AfterFork.DISTRUST_HANDLES, _distrust_all)

@@ -1,13 +1,12 @@
 """The tickets by which a pickle refers to segments, from the sender's end to the receiver's."""
 
 import contextvars
-import functools
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple, ParamSpec, TypeVar
 
 from shmd_client.link.link import Link, link_to
-from shmd_client.memory import tickets
+from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_protos.address import Address
 from shmd_protos.errors import NotFound
@@ -49,7 +48,7 @@ class Shipment:
             )
         parent = carrier.segment.id if carrier and carrier.daemon_id == mapping.daemon_id else 0
         mapping.finish()
-        made = tickets.lend(mapping, parent)
+        made = segments.lend(mapping, parent)
         ticket = Ticket(route_of(mapping.link), mapping.segment.id, made, mapping.readonly)
         self.tickets.append(ticket)
         return ticket
@@ -68,17 +67,17 @@ class Shipment:
 
         That is not done at a Ctrl-C, which may have come just after the message left.
         """
-        before, token = len(self.tickets), _current.set(self)
+        before, token = len(self.tickets), in_progress.set(self)
         try:
             return work(*args, **keywords)
         except Exception:
             self.abandon(before)
             raise
         finally:
-            _current.reset(token)
+            in_progress.reset(token)
 
 
-_current = contextvars.ContextVar[Shipment]("shipment")
+in_progress = contextvars.ContextVar[Shipment]("shipment")
 # By the sender's mapping, so that all that comes from one shares one here, and no other load does.
 _received = weakref.WeakValueDictionary[tuple[int, str], SegmentMapping]()
 _held_early = weakref.WeakValueDictionary[str, SegmentMapping]()
@@ -86,15 +85,7 @@ _held_early = weakref.WeakValueDictionary[str, SegmentMapping]()
 
 def current() -> Shipment:
     """For code that a pickler calls, and that cannot be handed a shipment."""
-    return _current.get(None) or Shipment()
-
-
-def abandoning_on_failure(send: Callable[P, T]) -> Callable[P, T]:
-    @functools.wraps(send)
-    def wrapper(*args: P.args, **keywords: P.kwargs) -> T:
-        return current().run(send, *args, **keywords)
-
-    return wrapper
+    return in_progress.get(None) or Shipment()
 
 
 def receive(ticket: Ticket) -> SegmentMapping:
@@ -112,11 +103,12 @@ def hold(ticket: Ticket) -> SegmentMapping:
 
 
 def _map(ticket: Ticket, to_end: str) -> SegmentMapping:
-    link = tickets.link_for(ticket.id, link_by(ticket.route))
+    link = link_by(ticket.route)
+    if daemon_id := segments.daemon_of(ticket.id):
+        link = link.to_daemon(daemon_id)
     origin = ticket.segment_id, ticket.id.rpartition(".")[0]
     known = _received.get(origin) if ticket.readonly else None
-    daemon_id = tickets.daemon_of(ticket.id)
-    mapping = tickets.redeem(
+    mapping = segments.redeem(
         link, ticket.segment_id, to_end, ticket.readonly, known, daemon_id=daemon_id
     )
     if not mapping.reusable and not mapping.segment.generation:

@@ -119,22 +119,30 @@ def is_interrupting() -> bool:
     finalize = weakref.finalize.__call__.__code__
     if any(frame.f_code.co_name == "__del__" or frame.f_code is finalize for frame in frames):
         return True
+    if threading.current_thread() is not threading.main_thread():
+        return False
     # Python keeps the tuple (signal, interrupted frame) until the handler returns, whatever kind
     # of callable that is, and whatever it does with its arguments or with `signal.signal`.
-    return threading.current_thread() is threading.main_thread() and any(
-        type(holder) is tuple and len(holder) == 2 and isinstance(holder[0], int)
+    pairs = [
+        holder
         for holder in gc.get_referrers(*frames)
-    )
+        if type(holder) is tuple and len(holder) == 2 and isinstance(holder[0], int)
+    ]
+    # Only this list refers to Python's own. Any other is one that an earlier handler has stored.
+    return 1 in map(len, map(gc.get_referrers, pairs))
 
 
-@contextlib.contextmanager
-def ignoring_os_errors(*others: type[Exception]) -> Iterator[None]:
+class ignoring_os_errors:
     """As `contextlib.suppress(OSError, *others)`, but it lets a TimeoutError through."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, TimeoutError) or not isinstance(error, (OSError, *others)):
-            raise
+
+    def __init__(self, *others: type[Exception]) -> None:
+        self._kinds: tuple[type[Exception], ...] = (OSError, *others)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, self._kinds) and not isinstance(error, TimeoutError)
 
 
 def in_main_thread(action: Callable[[], object]) -> None:

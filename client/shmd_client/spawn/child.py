@@ -28,7 +28,7 @@ from shmd_client.link.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.pickling.by_value import CodeByValue
-from shmd_client.pickling.references import REGISTERED, Sender, is_in_dev_shm
+from shmd_client.pickling.references import Sender
 from shmd_client.pickling.shipment import Shipment
 from shmd_client.process.interrupts import in_main_thread
 from shmd_client.torch_glue import patches
@@ -82,15 +82,13 @@ class Carried(Shipment):
 class Payload(Sender):
     """Pickles code by value, and shared memory by reference."""
 
+    keeps_dev_shm = True
+
     def __init__(self, shipment: Shipment) -> None:
         super().__init__(shipment)
         self.code = CodeByValue(everything=True)
         # The text of code that has no file, for the receiver's tracebacks.
         self.sources: dict[str, list[str]] = {}
-
-    def storage(self, storage: torch.UntypedStorage) -> Any:
-        theirs = is_in_dev_shm(storage)
-        return REGISTERED[torch.UntypedStorage](storage) if theirs else super().storage(storage)
 
     def other(self, obj: Any) -> Any:
         if isinstance(obj, types.CodeType) and not os.path.exists(obj.co_filename):
@@ -157,16 +155,13 @@ def _choose_gpu_at_first_use(rank: int) -> None:
     torch_private.when_cuda_starts(choose)
     if torch.version.cuda:
         # These reach CUDA without starting it as all else does, and so would take GPU 0.
-        patches.wrap("torch.cuda.Stream.__new__", _starting_cuda)
-        patches.wrap("torch.Tensor.pin_memory", _starting_cuda)
+        patches.around("torch.cuda.Stream.__new__", _starting_cuda)
+        patches.around("torch.Tensor.pin_memory", _starting_cuda)
 
 
-def _starting_cuda(function: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(*args: Any, **keywords: Any) -> Any:
-        torch.cuda.init()
-        return function(*args, **keywords)
-
-    return wrapper
+def _starting_cuda(theirs: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    torch.cuda.init()
+    return theirs(*args, **keywords)
 
 
 def _join_group(setup: Setup) -> None:

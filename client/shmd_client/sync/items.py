@@ -14,13 +14,13 @@ import struct
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shmd_client.link.link import Link
-from shmd_client.memory import arguments, segments, tickets
+from shmd_client.memory import arguments, segments
 from shmd_client.memory.mapping import SegmentMapping
-from shmd_client.pickling import layout, rebuild, spans
+from shmd_client.pickling import layout, rebuild
 from shmd_client.pickling.by_value import Call
 from shmd_client.pickling.pack import Packer
 from shmd_client.pickling.references import Sender
-from shmd_client.pickling.shipment import Shipment, Ticket, hold, route_of
+from shmd_client.pickling.shipment import Shipment, Ticket, hold, in_progress, route_of
 from shmd_client.process import greenlets
 from shmd_protos.errors import DaemonUnavailable, Mismatch, NotFound, ShmdError
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -35,8 +35,10 @@ MAX_MESSAGE = 4 << 20
 _ANSWER_SECONDS = 0.25
 _AS_USUAL = contextlib.nullcontext()
 _SMALL_PICKLE = 4096
-# Ends a message that has tickets: the length of their list, and the version of its format.
-_END, _TICKETS_FORMAT = struct.Struct("<IB"), 1
+# Ends a message whose pickle names `rebuild`: the length of its list of tickets, and its format. A
+# getter that does not know the format leaves the item in the queue. Format 1 had other names.
+_END, _FORMAT = struct.Struct("<IB"), 2
+_REBUILD = rebuild.__name__.encode()
 
 
 class Encoder(Sender):
@@ -45,35 +47,41 @@ class Encoder(Sender):
     Ordinary tensors are copied. torch's own way would tie them to this process and to /dev/shm.
     """
 
+    # Python is slow to search a pickler's dict. Slots save a twelfth of a small put's time.
+    __slots__ = ("_snapshots", "packed", "reusable", "shipment")
+
     keeps_attributes, drops_gaps, snapshot_bytes = False, True, math.inf
     # Each tensor arrives in a storage of its own.
     family = staticmethod(id)
 
     def __init__(self) -> None:
         super().__init__(Shipment())
-        # Of the message being sent. Its sender empties this once they are the queue's.
-        self.tickets = self.shipment.tickets
-        # A large pickle leaves a large memo, which every later one would have to clear.
+        # A large pickle leaves a large memo, which every later one would have to clear. And the
+        # tickets of a message that has been sent are the queue's, so no later one may abandon them.
         self.reusable = True
 
     def encode(self, item: object, carrier: SegmentMapping, what: str) -> list[Any]:
         """The message's parts. If it is then not sent, call `abandon`."""
-        self.shipment.carrier = carrier
+        shipment = self.shipment
+        # As `Sender.pack` does, whose calls would add a sixth to a small put's time.
+        shipment.carrier, token = carrier, in_progress.set(shipment)
         try:
-            packed = self.pack(item, what)
+            packed = Packer.pack(self, item, what)
             parts: list[Any] = [b"".join(packed.chunks)]
             self.reusable = len(parts[0]) < _SMALL_PICKLE
             if packed.spans or not self.reusable:
-                parts += [_Part(span, packed.owners) for span in packed.spans]
+                parts += [(span.start, len(span), (span, packed.owners)) for span in packed.spans]
                 if size_of(parts) > MAX_MESSAGE:
                     parts = [self._through_a_segment(carrier.link)]
-            if self.tickets:
-                ours = [t for t in self.tickets if tickets.daemon_of(t.id) == carrier.daemon_id]
+            if packed.owners and (shipment.tickets or _REBUILD in parts[0]):
+                self.reusable &= not (tickets := shipment.tickets)
+                ours = [t for t in tickets if segments.daemon_of(t.id) == carrier.daemon_id]
                 listed = pickle.dumps([ticket[1:] for ticket in ours])
-                parts[0] += listed + _END.pack(len(listed), _TICKETS_FORMAT)
+                parts[0] += listed + _END.pack(len(listed), _FORMAT)
             return parts
         finally:
-            self.shipment.carrier = None
+            in_progress.reset(token)
+            shipment.carrier = None
             self.reset()
 
     def abandon(self) -> None:
@@ -98,19 +106,6 @@ class Encoder(Sender):
         return self.pack(Call(rebuild.laid_out, (mapping,))).structure()
 
 
-class _Part(NamedTuple):
-    """A span, with the two methods of a storage by which queue.c finds its bytes."""
-
-    span: spans.Span
-    owners: object
-
-    def data_ptr(self) -> int:
-        return self.span.start
-
-    def nbytes(self) -> int:
-        return len(self.span)
-
-
 class Redeemed(NamedTuple):
     mappings: list[SegmentMapping]
     # Why the item cannot be had, if that is for its getter to hear.
@@ -127,10 +122,10 @@ class Redeemed(NamedTuple):
 def redeem(link: Link, message: bytes, resumed: bool) -> Redeemed:
     """End a message's tickets, and hold their segments. If this raises, the item stays."""
     length, version = _END.unpack_from(message, -_END.size)
-    if version != _TICKETS_FORMAT:
+    if version > _FORMAT:
         raise Mismatch(
-            f"the queue's next item lists its tickets in format {version}, and this process knows "
-            f"format {_TICKETS_FORMAT}. Get it with the release of shmd that put it."
+            f"the queue's next item has format {version}, and this process knows formats up to "
+            f"{_FORMAT}. Get it with the release of shmd that put it."
         )
     listed = pickle.loads(message[-_END.size - length : -_END.size])
     carried = [Ticket(route_of(link), *fields) for fields in listed]
@@ -149,7 +144,7 @@ def redeem(link: Link, message: bytes, resumed: bool) -> Redeemed:
     with greenlets.without_switching(_ANSWER_SECONDS) if greenlets.present() else _AS_USUAL:
         for index, (ticket, mapping) in enumerate(zip(carried, mappings, strict=True)):
             try:
-                tickets.redeem(link, ticket.segment_id, ticket.id, ticket.readonly, mapping)
+                segments.redeem(link, ticket.segment_id, ticket.id, ticket.readonly, mapping)
             except ShmdError:  # the item is ours all the same
                 for rest in carried[index:]:
                     link.abandon(rest.id, at_once=False)
@@ -159,4 +154,4 @@ def redeem(link: Link, message: bytes, resumed: bool) -> Redeemed:
 
 def size_of(parts: list[Any]) -> int:
     """In a ring, as queue.c lays it out."""
-    return 8 + 8 * len(parts) + len(parts[0]) + sum(part.nbytes() for part in parts[1:])
+    return 8 + 8 * len(parts) + len(parts[0]) + sum(part[1] for part in parts[1:])

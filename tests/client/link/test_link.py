@@ -67,7 +67,7 @@ def test_a_claim_that_could_not_be_published_is_given_up_with_no_further_call(da
         creator.run(create, daemon.process.pid, daemon.server_pid)
     daemon.process.send_signal(signal.SIGCONT)
     assert daemon.client().acquire("x", 1, init=lambda t: t.fill_(2), timeout=20).item() == 2
-    wait_for(lambda: creator.run(lambda me: "shmd-abandon" not in str(threading.enumerate())))
+    wait_for(lambda: creator.run(lambda me: not me.client._link._reporting.locked()))
 
 
 def test_a_wait_that_every_server_breaks_off_still_ends(client, monkeypatch):
@@ -79,9 +79,9 @@ def test_a_wait_that_every_server_breaks_off_still_ends(client, monkeypatch):
     attempts = []
     client.pools()
     monkeypatch.setattr(GrpcConnection, "submit", break_off)
-    request = pb.AcquireRequest(name="/x", wait=0.1, wait_filling=math.inf)
+    request = pb.AcquireRequest(name="/x", request_id="id", wait=0.1, wait_filling=math.inf)
     with driven() as clock, pytest.raises(shmd.DaemonUnavailable):
-        client._link.acquire(request, "id", ignore_reply)
+        client._link.acquire(request, ignore_reply)
 
 
 def test_a_daemon_before_0_3_0_is_refused_at_hello(tmp_path):

@@ -5,6 +5,7 @@ import functools
 import mmap
 import warnings
 import weakref
+from collections.abc import Callable
 
 import numpy as np
 import numpy.typing as npt
@@ -14,10 +15,10 @@ from shmd_client import native
 from shmd_client.link.link import Link
 from shmd_client.link.sockets import Descriptor
 from shmd_client.memory.cuda import devices, pending
-from shmd_client.memory.mapping import SegmentMapping, containing, why_unmappable
+from shmd_client.memory.mapping import SegmentMapping, containing
 from shmd_client.memory.reservations import Reservation
-from shmd_client.torch_glue import cuda as torch_side
-from shmd_protos.errors import DeviceUnavailable, NotFound, OutOfMemory, ShmdError
+from shmd_client.torch_glue import patches, tensors
+from shmd_protos.errors import DeviceUnavailable, NotFound, ShmdError
 from shmd_protos.system.cuda_driver import Gpu, visibility
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -38,11 +39,7 @@ class CudaMapping(SegmentMapping):
         self._title = f'"{segment.name}"' if segment.name else f"an unnamed {segment.spec.kind}"
         if len(descriptors) < 2:
             raise NotFound(f"{self._title} has no GPU memory yet")
-        try:
-            self._lease = native.core.Region(descriptors[0], mmap.PAGESIZE, mmap.MAP_PRIVATE)
-        except OSError as error:
-            cause = why_unmappable(mmap.PAGESIZE, error)
-            raise OutOfMemory(f"cannot map {self._title}: {cause}") from error
+        self._lease = self._map_file(descriptors[0], mmap.PAGESIZE, mmap.MAP_PRIVATE)
         self._exported = Descriptor(descriptors[-1])
         # The GPU that has the memory, then the others that can reach it.
         self.gpus: list[Gpu] = []
@@ -59,7 +56,7 @@ class CudaMapping(SegmentMapping):
                     f"see{visibility()}. To reach it, even through another GPU, make it visible."
                 )
             pending.watch()
-            torch_side.allow_record_stream(containing)
+            _allow_record_stream()
             self.device = home.device
             size, gpus = self.segment.size, [home, *devices.peers_of(home.ordinal)]
             self.address, self._refusals = _map(self._exported.number, size, gpus, self.readonly)
@@ -102,11 +99,10 @@ class CudaMapping(SegmentMapping):
     def storage(self, offset: int, nbytes: int, through: str | None = None) -> torch.UntypedStorage:
         self.check_range(offset, nbytes)
         gpu = self._gpu(through)
-        return torch_side.storage_at(self.address + offset, nbytes, gpu.ordinal, owner=self)
+        return tensors.storage_at(self.address + offset, nbytes, gpu.ordinal, owner=self)
 
     def bytes(self, offset: int, nbytes: int) -> npt.NDArray[np.uint8]:
-        storage = self.storage(offset, nbytes)
-        return torch_side.tensor_over(storage, torch.uint8, (nbytes,), (1,), 0).cpu().numpy()
+        return tensors.host_bytes(self.storage(offset, nbytes), 0, nbytes)
 
     def whole(self) -> npt.NDArray[np.uint8]:
         return self.bytes(0, self.size)
@@ -125,6 +121,21 @@ class CudaMapping(SegmentMapping):
                 f"{why}. Reach it through {' or '.join(gpu.device for gpu in self.gpus)}."
             )
         return gpu
+
+
+@functools.cache
+def _allow_record_stream() -> None:
+    """torch's default allocator ignores memory that is not its own, and the other one asserts.
+
+    There is nothing to record: shmd waits for every stream before it unmaps.
+    """
+
+    def record_stream(theirs: Callable[..., None], tensor: torch.Tensor, s: torch.Stream) -> None:
+        if tensor.layout != torch.strided or not containing(tensor.untyped_storage().data_ptr()):
+            theirs(tensor, s)
+
+    if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+        patches.around("torch.Tensor.record_stream", record_stream)
 
 
 def _map(descriptor: int, size: int, gpus: list[Gpu], readonly: bool) -> tuple[int, dict[Gpu, str]]:

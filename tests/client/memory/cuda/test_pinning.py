@@ -151,7 +151,8 @@ def test_a_load_that_cannot_be_pinned_says_so_and_leaves_nothing(gpus):
 def test_a_terabyte_is_pinned_in_pieces_and_all_of_it_or_none(gpus):
     def pin(me):
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | libc.MAP_NORESERVE
-        address = libc.mmap(1 << 40, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1)
+        me.memory = mmap.mmap(-1, 1 << 40, flags)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(me.memory))
         with devices.context_on_one_of(devices.driver().gpus), contextlib.suppress(MemoryError):
             pinning.register_range(address, 1 << 40)
         last = (ctypes.c_char * 1).from_address(address + (1 << 40) - 1)
@@ -165,6 +166,6 @@ def test_a_terabyte_is_pinned_in_pieces_and_all_of_it_or_none(gpus):
 def test_no_array_of_an_object_spans_two_pinned_pieces():
     size = 100 << 30
     members = [spans.Span("cpu", n * size, (n + 1) * size, 1, None) for n in range(12)]
-    offsets = [offset for offset, _ in placing.Arrangement(spans.regions_of(members), 64).placed]
+    offsets = [part.offset for part in placing.Arrangement(spans.regions_of(members), 64).regions]
     assert offsets[:5] == [64 + n * size for n in range(5)]
     assert all(at // pinning.PIECE == (at + size - 1) // pinning.PIECE for at in offsets)
