@@ -13,7 +13,7 @@ from shmd_client.checkpoints import disk, mounts
 from shmd_client.checkpoints.disk import Folder, Save
 from shmd_client.checkpoints.parts import Part
 from shmd_client.checkpoints.store import Store
-from shmd_protos.errors import ShmdError
+from shmd_protos.errors import DaemonUnavailable, ShmdError
 
 log = logging.getLogger("shmd")
 
@@ -22,6 +22,7 @@ class _Ending:
     def __init__(self, store: Store, last: list[Part], follows: bool) -> None:
         self.pid, self.store, self._new_store = os.getpid(), weakref.ref(store), store.another
         self.last, self._follows = [p for p in last if p.after and not p.persist], follows
+        self.link = store.link
         # Their writes are tried again, in case they have failed.
         self.pending = store.queue.pending
         # So that the last step outlasts the object, however short its `keep`.
@@ -46,6 +47,8 @@ class _Ending:
         last = [part for part in self.last if self._is_due(folder, part)]
         if not (due or last):
             return
+        if os.path.isabs(address := self.link.address.location) and not os.path.exists(address):
+            raise DaemonUnavailable(f"the daemon at {address} has gone")  # and so has its memory
         store, labels = self._new_store(), {part.label for part in (*due, *last)}
         found = [part for part in store.find("", everywhere=True) if part.label in labels]
         for save in {Save.of(part) for part in found if not part.persist}:
@@ -71,7 +74,10 @@ def note(folder: str, store: Store, last: list[Part], follows: bool = True) -> N
     """`last` is this rank's parts of the run's newest step. `follows` is as in an `Order`."""
     if folder not in _endings:
         # A process that goes from run to run must not hold a step of each.
-        _carry_out([path for path, ending in _endings.items() if not ending.store()], wait=False)
+        dropped = [
+            f for f, old in list(_endings.items()) if old.link is store.link and not old.store()
+        ]
+        _carry_out(dropped, wait=False)
     _endings[folder] = _Ending(store, last, follows)
 
 

@@ -71,7 +71,8 @@ class Part(NamedTuple):
         return f"{self.save}.{self.segment:x}"
 
     def note(self) -> bytes:
-        fields = dict(zip(self._fields[:-2], self, strict=False))
+        fields = self._asdict()
+        del fields["label"], fields["protected"]
         return json.dumps(fields, ensure_ascii=False).encode(errors="surrogateescape")
 
     def table(self, image: memoryview) -> Iterator[tuple[int, ...]]:

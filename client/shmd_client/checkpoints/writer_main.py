@@ -9,7 +9,6 @@ succeed. It imports neither torch nor NumPy.
 import contextlib
 import errno
 import fcntl
-import heapq
 import json
 import os
 import signal
@@ -159,24 +158,26 @@ def _write(part: Part, image: int, path: str, flags: int) -> None:
 
 def _pieces(part: Part, memory: memoryview) -> Iterator[bytes | memoryview]:
     """The file's bytes, with each storage's checksum filled in, and then the table of checksums."""
-    gaps = [row[1:] for row in part.table(memory)] + [(part.nbytes, 0, part.nbytes, part.nbytes)]
-    rows, done, to_fill = bytearray(), 0, list[tuple[int, bytes]]()
+    gaps = sorted(row[1:] for row in part.table(memory))
+    rows, done = bytearray(), 0
     with ThreadPoolExecutor(1) as thread:
-        checksums = thread.map(lambda gap: zlib.crc32(memory[gap[0] : gap[0] + gap[1]]), gaps)
-        for offset, length, *places in gaps:
+        checksums = [thread.submit(zlib.crc32, memory[at : at + size]) for at, size, *_ in gaps]
+        # Last first. In an image that 0.3.0 made, one of a gap's two places is before it.
+        places = sorted([(at, n) for n, gap in enumerate(gaps) for at in gap[2:]], reverse=True)
+        for number, (offset, length, *_) in enumerate([*gaps, (part.nbytes, 0)]):
             frame: list[bytes | memoryview] = []
-            while to_fill and to_fill[0][0] < offset:
-                place, filling = heapq.heappop(to_fill)
-                frame += memory[done:place], filling
-                done = place + len(filling)
+            while places and places[-1][0] < offset:
+                place, of = places.pop()
+                frame += memory[done:place], checksums[of].result().to_bytes(4, "little")
+                done = place + 4
             frame.append(memory[done:offset])
             yield from (*frame, memory[offset : (done := offset + length)])
-            checksum, of_frame = next(checksums), 0
+            of_frame = 0
             for piece in frame:
                 of_frame = zlib.crc32(piece, of_frame)
-            rows += stamps.ROW.pack(offset, of_frame) + stamps.ROW.pack(done, checksum)
-            for place in places:
-                heapq.heappush(to_fill, (place, checksum.to_bytes(4, "little")))
+            rows += stamps.ROW.pack(offset, of_frame)
+            if length:
+                rows += stamps.ROW.pack(done, checksums[number].result())
     if part.run and part.file != disk.METADATA:
         yield stamps.table_of(bytes(rows), part.save)
 
