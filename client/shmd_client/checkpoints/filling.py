@@ -116,6 +116,8 @@ class Filler:
         if isinstance(live, (set, bytearray)):
             _refilled(live, value)
             return True
+        if isinstance(live, np.random.Generator):  # several may have one bit generator
+            return self.fill(live.bit_generator, value.bit_generator) is live.bit_generator
         return isinstance(live, GENERATORS) and _reseed(live, value)
 
 
@@ -246,8 +248,6 @@ def _copy(live: torch.Tensor, value: torch.Tensor) -> bool:
 
 
 def _reseed(live: Any, value: Any) -> bool:
-    if isinstance(live, np.random.Generator):
-        live, value = live.bit_generator, value.bit_generator
     try:
         if isinstance(live, torch.Generator):
             live.set_state(value.get_state())

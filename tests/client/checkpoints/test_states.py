@@ -136,6 +136,12 @@ def test_an_alias_of_the_model_stays_one_only_if_it_was_saved_as_one(through):
             assert (live["best"]["weight"].data_ptr() != live["model"].weight.data_ptr()) == apart
 
 
+def test_generators_over_one_bit_generator_that_were_saved_apart(through):
+    saved, bits = {n: np.random.default_rng(n) for n in (1, 2)}, np.random.PCG64()
+    live = through(saved, {n: np.random.Generator(bits) for n in (1, 2)})
+    assert described(live) == described(saved)
+
+
 def test_a_bare_parameter_stays_the_optimizers(through):
     def make():
         weight = torch.nn.Parameter(torch.rand(2))
