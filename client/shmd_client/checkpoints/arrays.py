@@ -1,13 +1,13 @@
 """Finds the tensors and NumPy arrays in a value, which of them overlap, and their checksums."""
 
 import collections
-import hashlib
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from torch.distributed.tensor import DTensor
 
 from shmd_client.torch_glue.tensors import host_bytes
@@ -17,9 +17,9 @@ ARRAYS = torch.Tensor, np.ndarray
 SEQUENCES = list, tuple, collections.deque
 # The widest element. A region starts at a multiple of it.
 _ALIGNMENT = 16
-# For `checksum`: three primes, and a block's length, which is below the product of any two. All
-# count words. The CPU's block stays in its cache, and a GPU's is worth the start of a kernel.
-_ON_CPU, _ON_GPU = ((1019, 1021, 1031), 1 << 19), ((2029, 2039, 2053), 4_000_000)
+# For `_folded`: three primes, and a block's length, which is below the product of any two and is
+# worth the start of a kernel. All count words.
+_WIDTHS, _BLOCK = (2029, 2039, 2053), 4_000_000
 _TOO_SHORT_TO_FOLD = 64 << 10
 
 
@@ -140,31 +140,28 @@ def overlaps_among(arrays: list[Any]) -> dict[int, Overlap]:
 
 
 def checksum(data: torch.Tensor | bytes) -> bytes:
-    """Of bytes, or of a dense tensor's values. A GPU's tensor is summed on its GPU.
-
-    Every hash in the standard library takes several times as long as a copy. So a block of words is
-    folded into rows of three lengths, and only the sums of the columns are hashed. Two words share
-    at most one column, so a change hides only if it cancels out exactly in all three foldings.
-    """
+    """Of bytes, or of a dense tensor's values."""
     if isinstance(data, bytes):
-        return hashlib.sha256(data).digest()
+        return xxhash.xxh3_128_digest(data)
     flat: Any = data.detach().resolve_conj().resolve_neg().contiguous()
     flat = flat.as_strided([flat.numel()], [1]).view(torch.uint8)
-    folded = 0 if len(flat) < _TOO_SHORT_TO_FOLD else len(flat) // 8 * 8
-    if flat.is_cpu:  # not by torch, whose threads hang in a forked child
-        flat = host_bytes(flat.untyped_storage(), flat.storage_offset(), len(flat))
-        words, (widths, length) = flat[:folded].view(np.int64), _ON_CPU
-    else:
-        flat = flat.clone() if flat.storage_offset() % 8 else flat
-        words, (widths, length) = flat[:folded].view(torch.int64), _ON_GPU
-    parts = []
-    for start in range(0, len(words), length):
-        block = words[start : start + length]
-        for width in widths:
+    if not flat.is_cpu and len(flat) >= _TOO_SHORT_TO_FOLD:
+        flat = _folded(flat)
+    content = host_bytes(flat.untyped_storage(), flat.storage_offset(), len(flat))
+    return xxhash.xxh3_128_digest(content.data)
+
+
+def _folded(flat: torch.Tensor) -> torch.Tensor:
+    """Shrinks a GPU's bytes there, so that they need not all cross to the host to be hashed.
+
+    Each block of words is folded into rows of three lengths, and the columns are summed. Two words
+    share at most one column, so a change hides only if it cancels out exactly in all three.
+    """
+    flat, end = flat.clone() if flat.storage_offset() % 8 else flat, len(flat) // 8 * 8
+    sums = []
+    for block in flat[:end].view(torch.int64).split(_BLOCK):
+        for width in _WIDTHS:
             rows, rest = divmod(len(block), width)
-            parts.append(block[: rows * width].reshape(rows, width).sum(0))
-            parts[-1][:rest] += block[rows * width :]
-    if isinstance(flat, np.ndarray):
-        return checksum(b"".join([*parts, flat[folded:].tobytes()]))
-    joined = torch.cat([*(part.view(torch.uint8) for part in parts), flat[folded:]])
-    return checksum(joined.cpu().numpy().tobytes())
+            sums.append(block[: rows * width].reshape(rows, width).sum(0))
+            sums[-1][:rest] += block[rows * width :]
+    return torch.cat([*(part.view(torch.uint8) for part in sums), flat[end:]])

@@ -104,12 +104,11 @@ class Filler:
         if isinstance(live, torch.Tensor) and isinstance(value, torch.Tensor):
             return can_hold(live, value) and self.claim(live, value) and _copy(live, value)
         if isinstance(live, np.ndarray) and isinstance(value, np.ndarray):
-            plain = {type(live), type(value)} <= {np.ndarray, np.memmap} or type(live) is type(
-                value
-            )
+            kinds = {type(live), type(value)}
+            plain = kinds <= {np.ndarray, np.memmap} or len(kinds) == 1
             fits = plain and (live.shape, live.dtype) == (value.shape, value.dtype)
             if fits := fits and live.flags.writeable and self.claim(live, value):
-                live[...] = value
+                _assign(live, value)
             return fits
         if type(live) is not type(value):
             return False
@@ -245,6 +244,16 @@ def _copy(live: torch.Tensor, value: torch.Tensor) -> bool:
             {k: v for k, v in vars(value).items() if not (wraps and torch.is_tensor(v))}
         )
     return True
+
+
+def _assign(live: Any, value: Any) -> None:
+    if masked := isinstance(live, np.ma.MaskedArray):
+        live.soften_mask()  # a hard mask would keep what it hides
+    live[...] = value
+    if masked:
+        live.fill_value = value.fill_value
+        if value.hardmask:
+            live.harden_mask()
 
 
 def _reseed(live: Any, value: Any) -> bool:

@@ -50,6 +50,13 @@ def through(checkpoints):
     return save_and_load
 
 
+def test_a_masked_array_gets_its_mask_and_fill_value(through):
+    saved = np.ma.array([1.0, 2], mask=[0, 1], hard_mask=True, fill_value=7)
+    live = np.ma.array([0.0, 0], mask=[1, 0], hard_mask=True)
+    assert through({"x": saved}, {"x": live})["x"] is live
+    assert (live.tolist(), live.fill_value) == ([1, None], 7)
+
+
 def begin(me, folder):
     warnings.simplefilter("ignore")
     me.checkpoints = shmd.Checkpoints(folder)
@@ -289,8 +296,13 @@ def test_a_later_format_of_the_state_is_refused(checkpoints, monkeypatch):
         checkpoints.load({"n": 0})
 
 
-def test_a_checksum_sees_the_slightest_change():
-    from shmd_client.checkpoints.arrays import checksum
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_a_checksum_sees_the_slightest_change(as_on_a_gpu):
+    from shmd_client.checkpoints import arrays
+
+    def checksum(tensor):
+        flat = tensor.reshape(-1).contiguous().view(torch.uint8)
+        return arrays.checksum(arrays._folded(flat) if as_on_a_gpu else tensor)
 
     base = torch.rand(MIB + 3, dtype=torch.float64)
     variants = [base, -base, base.flip(0), base.roll(1019 * 1021), base[1:]]
