@@ -16,6 +16,7 @@ import torch.distributed.checkpoint as dcp
 
 import shmd
 from shmd_client.checkpoints import mounts
+from shmd_client.checkpoints.disk import Folder
 from tests.client.checkpoints.test_one_process import begin, filled, forget, loaded, on_disk, save
 from tests.harness import training
 from tests.harness.group import World
@@ -221,7 +222,8 @@ def test_one_job_saves_at_a_time_and_its_claim_ends_with_it(daemon, rank, folder
         assert loaded(second) == 1
         first.signal(signal.SIGKILL)
         wait_for(lambda: not is_running(first.pid))
-        second.save(2, filled(2), persist=False)
+        second.save(2, filled(2))
+        second.wait()
     finally:
         training.kill(worker)
 
@@ -414,6 +416,30 @@ def test_a_bucket_that_cannot_rename(daemon, tmp_path, folder, files):
     assert loaded(shmd.Checkpoints(folder, client=daemon.client())) == 2
     dcp.load(state := filled(0), checkpoint_id=folder / "step-3")
     assert state["x"].unique().tolist() == [3]
+
+
+@pytest.mark.parametrize("dies_at", ["move", "write"])
+def test_a_commit_in_place_that_is_cut_short_is_finished(client, folder, monkeypatch, dies_at):
+    def die(*_):
+        raise KeyboardInterrupt
+
+    checkpoints, run = saved(client, folder, [1]), Folder(str(folder))
+    (folder / "step-1").rename(old := folder.with_name("old"))
+    checkpoints.save(1, filled(2))
+    checkpoints.wait()
+    forget(client)
+    run.stage(new := run.save_of(1))
+    (folder / "step-1").rename(run.staging(new) + ".new")
+    shutil.copytree(run.staging(new) + ".new", run.staging(new), dirs_exist_ok=True)
+    old.rename(folder / "step-1")
+    real = mounts.rename
+    monkeypatch.setattr(mounts, "rename", lambda a, b, **_: os.path.isfile(a) and real(a, b))
+    with monkeypatch.context() as dying, pytest.raises(KeyboardInterrupt):
+        dying.setattr(mounts, dies_at, die)
+        run.commit(new)
+    assert not (folder / "step-1/.metadata").exists()
+    assert (checkpoints.load(state := filled(0)), state["n"]) == (1, 2)
+    assert (checkpoints.steps(on_disk=True), os.listdir(folder / "shmd-run")) == ([1], ["id"])
 
 
 @pytest.mark.integration
