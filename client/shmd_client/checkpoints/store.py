@@ -86,7 +86,7 @@ class Store:
         if part.persist:
             self._guard(part)
             if delay and (file := self._file_of(mapping)):
-                delay.callback(file.close)
+                delay.enter_context(contextlib.closing(file))
                 with contextlib.suppress(BlockingIOError):  # the writer begins by taking this lock
                     fcntl.flock(file.number, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self.queue.add(part, promised=True)
