@@ -63,7 +63,11 @@ class _Ending:
         save, after = Save.of(part), Save.named(part.after)
         if folder.id_of(save.step) >= save.id or any(d.covers(save) for d in folder.deletions()):
             return False
-        return not (self._follows and after) or folder.accounts_for(after)
+        if self._follows and after and not folder.accounts_for(after):
+            text = "step %d of %s stays only in memory, since step %d was deleted from the folder"
+            log.warning(text, save.step, part.folder, after.step)
+            return False
+        return True
 
 
 # By folder.

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -171,8 +172,11 @@ class Run:
                     self.folder.start_run()
                 with self._reach(patient=persist or not self._claimed) as (folder, home):
                     survey = self._lead(folder, home, inventories)
-                    order = self._order(survey, step, persist, len(inventories))
-                    if persist:
+                    # Or the old step of this number would be back once the new one left memory.
+                    staged = any(save.step == step for save in survey.staged)
+                    to_disk = persist or staged or os.path.exists(folder.step(step))
+                    order = self._order(survey, step, to_disk, len(inventories))
+                    if to_disk:
                         folder.stage(Save.of(order.part))
                         self._persisted_in = home.run
                     return order

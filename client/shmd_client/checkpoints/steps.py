@@ -88,9 +88,10 @@ class Checkpoints:
     def save(self, step: int, state: dict[str, Any], *, persist: bool = True) -> None:
         """Copy `state` to shared memory. With `persist`, another process then writes it to disk.
 
-        `step` is an integer from 0 up, and saving a number again replaces that step. `state` is a
-        dict of tensors, DTensors, objects with `state_dict` and `load_state_dict`, and values that
-        can be pickled. Each rank gets its own back, and what ranks agree on is stored once.
+        `step` is an integer from 0 up, and saving a number again replaces that step, on disk too
+        if it is there. `state` is a dict of tensors, DTensors, objects with `state_dict` and
+        `load_state_dict`, and values that can be pickled. Each rank gets its own back, and what
+        ranks agree on is stored once.
 
         Raises:
             InvalidRequest: The ranks differ in step, `persist` or folder, an argument is bad, or a
@@ -177,9 +178,19 @@ class Checkpoints:
 
         Raises:
             NotFound: There is no such whole step.
-            CheckpointError: The folder cannot be written.
+            CheckpointError: The folder cannot be written, or the step's copy there is damaged.
         """
-        self._change(Run.persist, step)
+
+        def persist(run: Run, survey: Survey, step: int) -> None:
+            save = survey.find(step).save
+            if save in survey.committed and not source.is_sound(run, save):
+                raise CheckpointError(
+                    f"step {step} of {self.folder} is damaged on disk. If it is still in memory, "
+                    "load it and save it again."
+                )
+            run.persist(survey, step)
+
+        self._change(persist, step)
 
     def delete(self, step: int) -> None:
         """Delete a step from memory and from disk. A write of it that is pending is given up.
@@ -199,7 +210,13 @@ class Checkpoints:
             NotFound: There is no such whole step. Nothing was deleted.
             CheckpointError: Another job is saving to the folder, or it cannot be written.
         """
+
+        def settle_doubt(run: Run, survey: Survey, step: int) -> None:
+            if survey.doubt():  # a step before it was deleted, and the user has now chosen
+                run.persist(survey, step)
+
         self._change(Run.rewind, step)
+        self._change(settle_doubt, step)
 
     def writer(self, step: int, *, persist: bool = True) -> dcp.StorageWriter:
         """For `dcp.save(state, storage_writer=...)`, which then saves that step as `save` does.
@@ -248,29 +265,34 @@ class Checkpoints:
             saving.check_state(state)
             return None if step is None else parse_step(step)
 
-        def choose(survey: Survey) -> Placement | None:
+        def choose(survey: Survey) -> tuple[Placement | None, Save | None]:
             self._run.read_again()
             if step is not None:
-                return survey.find(parse_step(step))
+                return survey.find(parse_step(step)), None
             if doubt := survey.doubt():
                 raise CheckpointError(doubt)
             if (steps := [one.save.step for one in survey.steps]) and steps[-1] < max(steps):
                 text = "loaded step %d of %s, since it was saved after step %d"
                 log.warning(text, steps[-1], self.folder, max(steps))
-            return survey.steps[-1] if steps else None
+            return survey.steps[-1] if steps else None, self._last_in_memory(survey)[1]
 
-        placement, found = self._run.meet(ranks, request, choose)
+        (placement, newest), found = self._run.meet(ranks, request, choose)
         if not placement:
             return None
         StepReader(source.OpenStep(self._run, placement, found, ranks)).load(state)
         self._trains |= step is None
+        # A job that was killed after its last save has nothing left to do when it restarts.
+        if newest and newest.id not in self._run.saves:
+            self._end_with(newest, found)
         return int(placement.save.step)
 
     def _change(self, change: Callable[[Run, Survey, int], None], step: int) -> None:
         with self._call() as ranks:
-            run, request = self._run, functools.partial(parse_step, step)
-            (_, newest), found = run.meet(
-                ranks, request, self._last_in_memory, lambda survey: change(run, survey, request())
+            (_, newest), found = self._run.meet(
+                ranks,
+                lambda: (change.__name__, parse_step(step)),
+                self._last_in_memory,
+                lambda survey: change(self._run, survey, parse_step(step)),
             )
             if ending.is_noted(self.folder):
                 self._end_with(newest, found)

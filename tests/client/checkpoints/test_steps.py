@@ -300,13 +300,13 @@ def test_so_does_a_job_that_resumed_and_itself_persisted_none(daemon, rank, fold
     def resume(me):
         me.checkpoints, me.count = shmd.Checkpoints(folder), 1000
         loaded(me.checkpoints)
-        in_memory(me, 3) if saves else wait(me)
+        in_memory(me, *[3] * saves)
 
     first, evaluator, second = rank(), rank(), rank()
     first.run(begin, folder)
     first.run(in_memory, 2)
     first.kill()
-    evaluator.run(lambda me: loaded(shmd.Checkpoints(folder)))
+    evaluator.run(lambda me: shmd.Checkpoints(folder).load(filled(0, 1000), step=2))
     evaluator.exit()
     assert on_disk(folder) == [1]
     second.run(resume)
@@ -494,3 +494,41 @@ def test_async_save_can_use_the_writer_from_a_process(daemon, tmp_path, folder):
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
     assert "[0, 1] 3 {'x': tensor([3.])}" in done.stdout, done.stderr
     assert on_disk(folder) == [0, 1, 3]
+
+
+def test_a_step_that_is_saved_again_to_memory_replaces_the_one_on_disk(client, folder):
+    checkpoints = saved(client, folder, [1])
+    checkpoints.save(1, filled(7), persist=False)
+    for step in (2, 3, 4):
+        checkpoints.save(step, filled(step), persist=False)
+    checkpoints.wait()
+    assert (checkpoints.load(state := filled(0), step=1), state["n"]) == (1, 7)
+
+
+def test_rewind_settles_the_doubt_about_an_earlier_step(client, folder):
+    checkpoints = saved(client, folder, [1], [2, 3], history=3)
+    shutil.rmtree(f"{folder}/step-1")
+    checkpoints.rewind(2)
+    assert (checkpoints.load(state := filled(0)), state["n"]) == (2, 2)
+
+
+def test_persist_does_not_take_a_damaged_step_for_written(client, folder):
+    checkpoints = saved(client, folder, [1])
+    os.remove(f"{folder}/step-1/__0_0.distcp")
+    with pytest.raises(shmd.CheckpointError, match="load it and save it again"):
+        checkpoints.persist(1)
+    checkpoints.load(state := filled(0), step=1)
+    checkpoints.save(1, state)
+    checkpoints.wait()
+    assert checkpoints.steps(on_disk=True) == [1]
+
+
+def test_ranks_that_make_different_calls_change_nothing(daemon, folder):
+    def job(me):
+        checkpoints = saved(me.client, folder, [1, 2, 3], keep=0)
+        with pytest.raises(shmd.InvalidRequest, match=r"rewind.*delete"):
+            (checkpoints.delete if me.rank else checkpoints.rewind)(2)
+        return checkpoints.steps()
+
+    with World([daemon] * 2, "gloo") as world:
+        assert world.run(job) == [[1, 2, 3]] * 2
