@@ -198,10 +198,10 @@ def measure_large(me: Any, folder: str, size: int) -> tuple[dict[str, list[float
             shard.add_(1)
         contest.save_ours(step := 10 + turn)
         pool = max(pool, me.client.pools()[0].used)
-        contest.delete(f"{contest.ours}/step-{step}")
         for _ in range(2):
             contest.timed(COPY, lambda: copy_all(warm, shards))
             check_load("load", lambda: contest.checkpoints.load(state))
+        contest.delete(f"{contest.ours}/step-{step}")
         contest.timed("dcp.save", lambda: dcp.save(state, checkpoint_id=contest.theirs))
         contest.delete(contest.theirs)
         for place, peer in enumerate(contest.options):

@@ -27,7 +27,7 @@ from shmd_client.torch_glue.tensors import storage_over, view
 from shmd_protos.v1 import shmd_pb2 as pb
 
 # Up to here, copying through the socket costs less than the calls that a segment takes.
-SMALL = 1_000_000
+SMALL = 1_500_000
 
 _KIND = "batch"
 _LARGE_ARRAY = 16 << 10

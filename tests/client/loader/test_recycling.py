@@ -12,8 +12,8 @@ from tests.harness.mappings import mapping_of
 from tests.harness.waiting import wait_for
 
 MIB = 1 << 20
-# Each row is a batch of 1 MiB, filled with its number.
-ROWS = torch.arange(40.0)[:, None].expand(-1, MIB // 4)
+# Each row is a batch of 2 MiB, filled with its number.
+ROWS = torch.arange(40.0)[:, None].expand(-1, MIB // 2)
 
 
 def number_in(batch):
@@ -105,7 +105,7 @@ def test_a_batch_that_the_collate_fn_holds_on_to_never_changes(client, some_daem
 
 @pytest.mark.parametrize("prefetch", [1, 2, 5])
 def test_batches_of_any_size_and_errors_may_follow_each_other(daemon, prefetch):
-    lengths = [MIB // 4] * 9 + [1] + [MIB // 4] * 7 + [-1] + [MIB // 4, MIB, 2 * MIB] * 4
+    lengths = [MIB // 2] * 9 + [1] + [MIB // 2] * 7 + [-1] + [MIB // 2, MIB, 2 * MIB] * 4
 
     def collate(index):
         return torch.full((lengths[index % len(lengths)],), float(index))
