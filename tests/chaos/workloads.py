@@ -128,7 +128,7 @@ class Images(torch.utils.data.Dataset):
         return 64
 
     def __getitem__(self, index):
-        return index, torch.full((40_000,), index)
+        return index, torch.full((50_000,), index)
 
 
 def batches(client, chooser, folder):

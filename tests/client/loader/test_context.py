@@ -20,7 +20,7 @@ from tests.harness.waiting import wait_for
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 # Two rows make a batch that is large enough for a segment.
-ROWS = torch.arange(8.0)[:, None].expand(-1, 1 << 17)
+ROWS = torch.arange(8.0)[:, None].expand(-1, 1 << 18)
 EPOCH = [([0, 1], 0), ([2, 3], 0), ([4, 5], 0), ([6, 7], 0)]
 
 

@@ -22,7 +22,7 @@ import shmd, torch
 from torch.utils.data import DataLoader
 
 assert not os.path.exists("/dev/shm")
-WIDTH = 1 << 17
+WIDTH = 1 << 18
 # Two rows make a batch that is large enough for a segment.
 ROWS = torch.arange(8.0)[:, None].expand(-1, WIDTH)
 

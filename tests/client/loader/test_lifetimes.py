@@ -27,7 +27,10 @@ MIB = 1 << 20
 
 
 class Numbered(data.Dataset):
-    """Samples of 1 MiB, each filled with its index. From `stuck` on, they never come."""
+    """Samples of 1.5 MiB, which is enough for a segment, each filled with its index.
+
+    From `stuck` on, they never come.
+    """
 
     def __init__(self, length=40, stuck=None):
         self.length, self.stuck = length, stuck
@@ -38,7 +41,7 @@ class Numbered(data.Dataset):
     def __getitem__(self, index):
         if self.stuck is not None and index >= self.stuck:
             time.sleep(1000)
-        return torch.full((MIB // 4,), float(index)), os.getpid()
+        return torch.full((3 * MIB // 8,), float(index)), os.getpid()
 
 
 def wait_for_batches(daemon, count):
@@ -220,7 +223,7 @@ def test_a_full_pool_raises_and_the_epoch_goes_on_when_there_is_room(start_daemo
     kept.clear()
     with contextlib.suppress(shmd.OutOfMemory):
         next(batches)  # asked for before there was room
-    assert [batch for batch, _ in itertools.islice(batches, 3)][-1].shape == (2, MIB // 4)
+    assert [batch for batch, _ in itertools.islice(batches, 3)][-1].shape == (2, 3 * MIB // 8)
 
 
 PROGRAM = """
