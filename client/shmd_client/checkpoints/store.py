@@ -111,7 +111,7 @@ class Store:
         """Free these, written or not."""
         self.queue.cancel(unwanted)
         for part in unwanted:
-            if part.protected:
+            if part.protected and (part.label not in self.own or self._needs_guards):
                 self.link.remove(part.guard, missing_ok=True)
             self.link.remove(part.label, missing_ok=True)
             image = self._images.pop(part.label, None)
