@@ -5,11 +5,10 @@ import ctypes
 import fcntl
 import os
 import re
-import signal
 import subprocess
 from pathlib import Path
 
-from tests.harness.daemon import Daemon
+from tests.harness.daemon import Daemon, paused
 from tests.harness.waiting import is_running, wait_for
 
 _CLONE_NEWPID = 0x20000000
@@ -64,16 +63,8 @@ class NodeDaemon(Daemon):
             self._server = wait_for(self._serving_pid, "a server")
         return self._server
 
-    @contextlib.contextmanager
     def paused(self, server, keeper):
-        pids = [self.server_pid] * server + [self.process.pid] * keeper
-        for pid in pids:
-            os.kill(pid, signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            for pid in pids:
-                os.kill(pid, signal.SIGCONT)
+        return paused(*[self.server_pid] * server, *[self.process.pid] * keeper)
 
     def _serving_pid(self):
         """In this process's namespace, where the server knows only its pid in its own."""

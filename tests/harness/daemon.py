@@ -41,6 +41,17 @@ def sum_samples(scrape, name, labels):
     return sum(values) if values else None
 
 
+@contextlib.contextmanager
+def paused(*pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
+
+
 class Daemon:
     """`shmd serve` in a folder of its own. `prefix` is a command to run it under."""
 

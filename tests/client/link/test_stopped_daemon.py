@@ -19,18 +19,8 @@ from shmd_client.link import session
 from shmd_client.memory import segments
 from shmd_protos.address import DESCRIPTOR_SOCKET
 from tests.harness.clock import driven
+from tests.harness.daemon import paused
 from tests.harness.waiting import is_running, wait_for
-
-
-@contextlib.contextmanager
-def paused(*pids):
-    for pid in pids:
-        os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        for pid in pids:
-            os.kill(pid, signal.SIGCONT)
 
 
 def be_patient(me):
