@@ -1,7 +1,10 @@
 """What a test needs from the machine. Without it the test skips, except in CI, where it fails."""
 
+import importlib.util
 import os
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +17,15 @@ def need(condition, what):
 def need_program(name):
     need(shutil.which(name), name)
     return shutil.which(name)
+
+
+def need_library(*names, environment=".venv"):
+    """Libraries that only one environment installs. CI skips them in the others."""
+    for name in names:
+        found = importlib.util.find_spec(name)
+        if not found and Path(sys.prefix).name != environment:
+            pytest.skip(f"needs {name}, which is in {environment}")
+        need(found, name)
 
 
 def torchscript():
