@@ -7,7 +7,7 @@ import operator
 import pickle
 import reprlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, SupportsIndex, TypeVar
 
 from shmd_client import native
@@ -81,7 +81,7 @@ class Cache(Handle):
         self._table = native.core.CacheTable(mapping, mapping.address, stripes, *callbacks)
         self._growth = Growth(mapping, self._table)
         # Forked and unpickled copies keep this, so that a loader's workers warn once among them.
-        self._opener = mapping.link.presence.key
+        self.opener = mapping.link.presence.key
         self._warned = False
         self._what = f"A value for {self}"
 
@@ -117,6 +117,15 @@ class Cache(Handle):
                 warnings.warn(f"{problem}: {reason}", CacheFullWarning, stacklevel=2)
         return value
 
+    def get_stored(self, keys: Sequence[Key], default: Any = None) -> list[Any]:
+        """A private copy of each key's value, or `default` where it has none.
+
+        It counts only the hits, so that `get` can follow for the rest.
+        """
+        table = self._table
+        found = (table.find(key) if table.has(key) else table for key in keys)
+        return [default if value is table else value for value in found]
+
     def stats(self) -> CacheStats:
         """The hits, misses, items and bytes so far, of all processes together."""
         return CacheStats(*self._table.counts(), self.capacity)
@@ -140,16 +149,16 @@ class Cache(Handle):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (*super().__reduce__(), {"_opener": self._opener})
+        return (*super().__reduce__(), {"opener": self.opener})
 
     def _is_first_to_warn(self) -> bool:
         # Not `self.mapping`, which raises once the daemon has been replaced.
         self._warned, mapping = True, self._mapping
         if mapping is None:
             return False
-        word = mapping.address + layout.WARNED + 8 * (self._opener % layout.WARNED_WORDS)
+        word = mapping.address + layout.WARNED + 8 * (self.opener % layout.WARNED_WORDS)
         seen = native.core.load(word)
-        return seen != self._opener and native.core.replace(word, seen, self._opener)
+        return seen != self.opener and native.core.replace(word, seen, self.opener)
 
 
 class _Closed:

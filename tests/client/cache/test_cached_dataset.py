@@ -1,4 +1,6 @@
+import copy
 import os
+import pickle
 import platform
 import sys
 import warnings
@@ -10,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 import shmd
 from tests.client.cache.datasets import Batched, Images, augment
+from tests.harness.clock import driven
 from tests.harness.needs import need
 from tests.harness.programs import run
 
@@ -88,6 +91,65 @@ def test_a_batch_that_the_dataset_has_collated_is_not_stored_as_samples(cached):
     dataset = cached(Collating(torch.arange(4), torch.arange(4) + 10))
     for _ in range(2):
         assert dataset.__getitems__([0, 3]) == [(0, 10), (3, 13)]
+
+
+def test_a_loader_calls_each_override_as_often_as_it_would_with_no_cache(client):
+    class Plain:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return index
+
+        def __getitems__(self, indices):
+            return list(indices)
+
+    class Shifted(Plain):
+        def __getitem__(self, index):
+            return super().__getitem__(index) + 10
+
+    class Augmented(shmd.CachedDataset):
+        def __getitem__(self, index):
+            return super().__getitem__(index) + 100
+
+    class AugmentedBatches(Augmented):
+        def __getitems__(self, indices):
+            return [sample + 100 for sample in super().__getitems__(indices)]
+
+    def read(dataset):
+        return dataset[0], next(iter(DataLoader(dataset, 2))).tolist(), dataset[1]
+
+    for _ in range(2):
+        shifted = shmd.CachedDataset(Shifted(), "shifted", "1MiB", client=client)
+        assert read(shifted) == read(Shifted()) == (10, [0, 1], 11)
+        for kind in (Augmented, AugmentedBatches):
+            assert read(kind(Plain(), "plain", "1MiB", client=client)) == (100, [100, 101], 101)
+
+
+def test_it_has_the_datasets_attributes(client, cached):
+    dataset = cached(Images(client))
+    assert dataset.length == copy.copy(dataset).length == 24
+    assert not hasattr(dataset, "classes")
+
+
+def test_a_copy_opens_the_cache_at_first_use_on_whichever_daemon_there_is(
+    client, start_daemon, monkeypatch
+):
+    other = start_daemon()
+    dataset = shmd.CachedDataset(["a", "b"], "/letters", "1MiB", client=shmd.Client(other.address))
+    assert dataset[0] == copy.deepcopy(dataset)[0] == "a"
+    assert dataset.cache.stats().hits == 1
+    stored = pickle.dumps(dataset)
+    other.stop()
+    monkeypatch.setenv("SHMD_ADDRESS", client.address)
+    moved, stranded = pickle.loads(stored), pickle.loads(stored)
+    assert client.list("/letters") == []
+    with driven(speed=5):
+        assert list(moved) == moved.__getitems__([0, 1]) == ["a", "b"]
+        assert client.cache("/letters", "1MiB").stats().hits == 2
+        monkeypatch.setenv("SHMD_ADDRESS", str(other.address))
+        with pytest.warns(shmd.CacheFullWarning, match="cannot be opened.*no daemon answers"):
+            assert list(stranded) == stranded.__getitems__([0, 1]) == ["a", "b"]
 
 
 def test_a_batchs_copies_reuse_the_pages_of_the_last(client):
