@@ -40,6 +40,14 @@ def is_gpu_pool(name: str) -> bool:
     return name.startswith(("GPU-", "MIG-"))
 
 
+def uid_of(user: str) -> int | None:
+    """Of a name, or of a uid in digits, which needs no account. None if no such name is found."""
+    try:
+        return int(user) if user.isdecimal() and int(user) < 2**32 else pwd.getpwnam(user).pw_uid
+    except (KeyError, ValueError):
+        return None
+
+
 @functools.lru_cache(maxsize=4096)
 def user_name(uid: int) -> str:
     try:

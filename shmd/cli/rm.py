@@ -1,13 +1,12 @@
 """shmd rm"""
 
 import os
-import pwd
 import sys
 
 from shmd_client.link.discovery import find_namespace
 from shmd_client.link.link import Link
 from shmd_protos.errors import InvalidRequest, NotFound, PermissionDenied
-from shmd_protos.names import full_name, user_name
+from shmd_protos.names import full_name, uid_of, user_name
 
 
 def rm(link: Link, names: list[str], prefix: bool, user: str | None) -> None:
@@ -41,10 +40,8 @@ def _targets(link: Link, name: str, prefix: bool, uid: int | None) -> list[tuple
 def _uid(user: str | None) -> int | None:
     if user is None:
         return None
-    try:
-        uid = int(user) if user.isdecimal() and int(user) < 2**32 else pwd.getpwnam(user).pw_uid
-    except KeyError:
-        raise InvalidRequest(f"there is no user {user!r}") from None
+    if (uid := uid_of(user)) is None:
+        raise InvalidRequest(f"there is no user {user!r}")
     if os.geteuid() not in (0, uid):
         raise PermissionDenied("only root may remove another user's names")
     return uid

@@ -117,6 +117,13 @@ class Settings:
     log_level: str
     pools: Mapping[str, Mapping[str, Any]]
     limits: Mapping[str, int]
+    # By name or uid, as `parse_user` gives it.
+    users: Mapping[str, Mapping[str, Size]]
+
+    @property
+    def named_users(self) -> list[str]:
+        """Every user whom a setting names. The server looks up their uids."""
+        return [*self.users]
 
     def pool(self, name: str) -> PoolSettings:
         """A GPU's own table overrides `gpu`, which is for all of them."""
@@ -138,7 +145,8 @@ def resolve(source: Source) -> Settings:
     usual = os.environ.get("SHMD_ADDRESS") or SYSTEM_FOLDER
     address = given.get("socket_dir") or _read("SHMD_ADDRESS", usual, Address.parse)
     metrics, log_level = given.get("metrics", DEFAULT_METRICS), given.get("log_level", "info")
-    return Settings(address, metrics, log_level, pools, given.get("limits", {}))
+    limits, users = given.get("limits", {}), given.get("users", {})
+    return Settings(address, metrics, log_level, pools, limits, users)
 
 
 def _read_table(file: str, table: str, values: object, keys: Mapping[str, Any]) -> dict[str, Any]:
@@ -147,8 +155,12 @@ def _read_table(file: str, table: str, values: object, keys: Mapping[str, Any]) 
     found, prefix = {}, table and f"{table}."
     for key, value in values.items():
         rule = _POOL_KEYS if keys is _POOLS and _GPU_UUID.fullmatch(key) else keys.get(key)
+        if keys is _USERS:
+            key, rule = _read(file + table, key, parse_user), _USER_KEYS
         if rule is None:
             hint = _nearest_key(key, prefix, keys)
+            if keys is _USER_KEYS and isinstance(value, dict):
+                hint = f'[users."{prefix.removeprefix("users.")}{key}"]'
             uuid = " A GPU can also be named by its UUID." if keys is _POOLS else ""
             raise CannotStart(f"{file}unknown key {prefix + key!r}. Did you mean {hint}?{uuid}")
         if isinstance(rule, dict):
@@ -186,6 +198,8 @@ def _typing_hint(line: str) -> str:
 def _nearest_key(key: str, prefix: str, keys: Mapping[str, Any]) -> str:
     if key in _POOL_KEYS:
         return f"{key!r} under [pools.cpu]"
+    if key in _USER_KEYS:
+        return f"{key!r} under [users.NAME]"
     if key in _LIMIT_KEYS:
         return f"{key!r} under [limits]"
     if key in _TOP_KEYS:
@@ -224,6 +238,13 @@ def _count(value: object) -> int:
     return int(str(value))
 
 
+def parse_user(value: object) -> str:
+    """A name, or a uid in digits. It is not looked up, since the keeper must never wait."""
+    if type(value) in (str, int) and (user := str(value)).isprintable() and user.strip():
+        return user
+    raise ValueError(f"{value!r} is neither a user's name nor a uid")
+
+
 def parse_size(value: object) -> Size:
     found = _SHARE.fullmatch(normalized(value))
     if found and (percent := Fraction(found[1])) <= 100:
@@ -259,6 +280,8 @@ def parse_host_port(value: object) -> tuple[str, int] | None:
 # Each key of the file, with the function that reads its value or with the keys of its table.
 _POOL_KEYS = {"capacity": parse_size, "quota": parse_size, "max_keep": parse_duration}
 _POOLS = {"cpu": _POOL_KEYS, "gpu": _POOL_KEYS}
+_USER_KEYS = {"quota": parse_size, "gpu_quota": parse_size}
+_USERS: dict[str, Any] = {}  # any name or uid
 _LIMIT_KEYS = dict.fromkeys(("segments", "clients", "connections", "waiters", "tickets"), _count)
 _TOP_KEYS = {
     "version": _version,
@@ -267,4 +290,5 @@ _TOP_KEYS = {
     "log_level": _log_level,
     "pools": _POOLS,
     "limits": _LIMIT_KEYS,
+    "users": _USERS,
 }

@@ -82,6 +82,9 @@ def test_the_sample_states_the_defaults_and_its_examples_are_valid(read):
     assert sample.pool(GPU) == config.PoolSettings(parse_size("90%"))
     examples = read(re.sub(r"^# (\w+ = |\[)", r"\1", SAMPLE, flags=re.MULTILINE))
     assert len(examples.limits) == 5
+    assert examples.users == {
+        "alice": {"quota": parse_size("200g"), "gpu_quota": parse_size("25%")}
+    }
     assert Limits(**examples.limits) == Limits()
     # One GPU's table overrides the one for all, key by key.
     assert examples.pool(GPU) == config.PoolSettings(parse_size("16GiB"), parse_size("50%"))
@@ -118,6 +121,13 @@ def test_flags_override_the_file_and_the_file_the_environment(read, monkeypatch)
         ("pools = 3", "pools must be a table"),
         ("[pools.gpu]\nquota = 'half'", "pools.gpu.quota: 'half' is not a size such as"),
         ("[pools.cpu]\nmax_keep = '1y'", "pools.cpu.max_keep: '1y' is not a duration"),
+        ("[user.alice]", "Did you mean 'users'?"),
+        ("[users]\nalice = '1g'", "users.alice must be a table, written [users.alice]"),
+        ("[users.7]\nquota = 200", "users.7.quota: 200 is not a size such as"),
+        ("[users.alice]\ngpu-quota = '1g'", "Did you mean 'users.alice.gpu_quota'?"),
+        ("[users.alice.b]\nquota = '1g'", 'Did you mean [users."alice.b"]?'),
+        ('[users."a\\u0000"]', "users: 'a\\x00' is neither a user's name nor a uid"),
+        ("[pools.gpu]\ngpu_quota = '1g'", "'gpu_quota' under [users.NAME]"),
         ("[limits]\nwaiters = 0", "limits.waiters: 0 is not a whole number"),
         ("log_level = 'warn'", "log_level: 'warn' is not one of"),
         ("log_level = 'warn'", "Did you mean 'warning'?"),

@@ -63,8 +63,8 @@ def mismatch(entry: Segment | Claim, asked: pb.Spec) -> Mismatch:
 def out_of_memory(
     pool: Pool, user: User, name: str, size: int, now: float, limits: Limits
 ) -> OutOfMemory:
-    if pool.quota is not None and pool.over_quota(user.uid, size) > 0:
-        where, limit, used = f'your quota in pool "{pool.name}"', pool.quota, pool.used_by[user.uid]
+    if (quota := pool.quota_of(user.uid)) is not None and pool.over_quota(user.uid, size) > 0:
+        where, limit, used = f'your quota in pool "{pool.name}"', quota, pool.used_by[user.uid]
         setting = "quota"
     else:
         where, limit, used = f'pool "{pool.name}"', pool.capacity, pool.used
@@ -80,8 +80,11 @@ def out_of_memory(
         message += f"{largest}Or raise"
     else:
         message += "None of it is yours. Raise"
-    table = "cpu" if pool.name == "cpu" else "gpu"
-    message += f" the pool's {setting}, under [pools.{table}]. {limits.how_to_change}"
+    table, own_key = ("cpu", "quota") if pool.name == "cpu" else ("gpu", "gpu_quota")
+    if setting == "quota" and user.uid in pool.quotas:
+        message += f" your {own_key}, in your table under [users]. {limits.how_to_change}"
+    else:
+        message += f" the pool's {setting}, under [pools.{table}]. {limits.how_to_change}"
     return errors.out_of_memory(name and f'"{name}"', size, free, message.rstrip())
 
 

@@ -251,7 +251,9 @@ class Pool:
     device: str = "unavailable"
     capacity: int = 0
     granularity: int = 1
+    # For each user, except those who have their own in `quotas`.
     quota: int | None = None
+    quotas: dict[int, int] = field(default_factory=dict)
     max_keep: float = math.inf
     used: int = 0
     used_by: Counter[int] = field(default_factory=Counter)
@@ -293,5 +295,9 @@ class Pool:
     def over_capacity(self, size: int) -> int:
         return self.used + size - self.capacity
 
+    def quota_of(self, uid: int) -> int | None:
+        return self.quotas.get(uid, self.quota)
+
     def over_quota(self, uid: int, size: int) -> int:
-        return 0 if self.quota is None else self.used_by[uid] + size - self.quota
+        quota = self.quota_of(uid)
+        return 0 if quota is None else self.used_by[uid] + size - quota

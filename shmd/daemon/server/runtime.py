@@ -45,6 +45,8 @@ class Runtime:
         # When each pool last freed memory, which a device may take a moment to get back.
         self.last_freed: dict[str, float] = defaultdict(lambda: -math.inf)
         self.settings, self._journal = settings, journal
+        # Of the users whom the settings name, as far as the name service has told.
+        self.uids: dict[str, int] = {}
         self._watcher = Watcher[Segment | User](self._look)
         # The next slice of the backlog, while there is one.
         self._slice: asyncio.Handle | None = None
@@ -189,7 +191,19 @@ class Runtime:
         pool.device, pool.granularity = device, granularity
         pool.capacity = settings.capacity.of(total)
         pool.quota = settings.quota.of(pool.capacity) if settings.quota else None
+        for user in self.uids:
+            self._set_own_quota(pool, user)
         return pool
+
+    def add_uid(self, user: str, uid: int) -> None:
+        self.uids[user] = uid
+        for pool in self.registry.pools.values():
+            self._set_own_quota(pool, user)
+
+    def _set_own_quota(self, pool: Pool, user: str) -> None:
+        own = self.settings.users.get(user, {})
+        if quota := own.get("quota" if pool.name == "cpu" else "gpu_quota"):
+            pool.quotas[self.uids[user]] = quota.of(pool.capacity)
 
     def add_descriptor(self, segment: Segment, descriptor: int) -> None:
         """Takes ownership, even if the segment has ended meanwhile."""

@@ -18,7 +18,7 @@ from shmd.daemon.persistence import handover, systemd
 from shmd.daemon.persistence.journal import Journal
 from shmd.daemon.persistence.launch import EXIT_CANNOT_START, EXIT_IDLE, Launch, raise_file_limit
 from shmd.daemon.registry.state import Limits
-from shmd.daemon.server import leases
+from shmd.daemon.server import accounts, leases
 from shmd.daemon.server.api import grpc_service
 from shmd.daemon.server.api.descriptor_socket import DescriptorSocket
 from shmd.daemon.server.gpus import Gpus
@@ -47,7 +47,9 @@ def main() -> None:
         settings = config.resolve(launch.source)
         if str(settings.address) != launch.address:
             raise CannotStart(f"moving the sockets to {settings.address} takes a restart")
-        if launch.channel is not None:
+        if launch.channel is None:
+            accounts.check(settings, launch.source.path)
+        else:
             logs.set_up(settings.log_level, bounded)
             asyncio.run(_serve(launch, settings))
     except CannotStart as error:
@@ -66,6 +68,7 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     runtime = Runtime(settings, limits, journal := Journal(channel))
     memory = min(level.limit for level in headroom.measure())
     cpu = runtime.add_pool("cpu", "cpu", memory, mmap.PAGESIZE)
+    looking_up = await accounts.look_up(runtime)
     runtime.restore()
     gpus = Gpus(runtime, launch.restarts)
     metrics = Metrics(runtime, gpus, launch)
@@ -100,7 +103,7 @@ async def _serve(launch: Launch, settings: config.Settings) -> None:
     # Only now that the keeper has heard from us, and so knows to save a copy should we die.
     systemd.release_entries()
     watching = grpc_service.limit_connections(runtime.registry, descriptors.connections)
-    await asyncio.gather(server.wait_for_termination(), watching)
+    await asyncio.gather(server.wait_for_termination(), watching, looking_up)
 
 
 def _limits(settings: config.Settings, source: config.Source) -> Limits:
