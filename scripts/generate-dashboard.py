@@ -109,6 +109,15 @@ ROWS = {
             stacked=True,
         ),
         graph(
+            "Use against quota",
+            "For the ten users who are nearest to their quota.",
+            "percentunit",
+            (
+                f"{{{{user}}}} {PER_POOL}",
+                f"topk(10, shmd_user_used_bytes{{{POOL}}} / (shmd_user_quota_bytes{{{POOL}}} > 0))",
+            ),
+        ),
+        graph(
             "Fullest pools",
             "Use of capacity, for the ten fullest.",
             "percentunit",

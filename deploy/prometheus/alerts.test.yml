@@ -52,6 +52,30 @@ tests:
                 Run `shmd top` as root to see who uses it. Have them free memory, or set a quota or
                 a larger capacity in /etc/shmd/shmd.toml and run `systemctl reload shmd`.
 
+  - name: near a quota, but not at 85%, for a moment, with no quota or with a quota of nothing
+    interval: 1m
+    input_series:
+      - {series: 'shmd_user_used_bytes{instance="a", pool="cpu", user="1001"}', values: 95x20}
+      - {series: 'shmd_user_quota_bytes{instance="a", pool="cpu", user="1001"}', values: 100x20}
+      - {series: 'shmd_user_used_bytes{instance="a", pool="cpu", user="1002"}', values: 850x20}
+      - {series: 'shmd_user_quota_bytes{instance="a", pool="cpu", user="1002"}', values: 1000x20}
+      - {series: 'shmd_user_used_bytes{instance="a", pool="cpu", user="1003"}', values: 0x5 99x15}
+      - {series: 'shmd_user_quota_bytes{instance="a", pool="cpu", user="1003"}', values: 100x20}
+      - {series: 'shmd_user_used_bytes{instance="b", pool="cpu", user="1001"}', values: 95x20}
+      - {series: 'shmd_user_used_bytes{instance="b", pool="cpu", user="1002"}', values: 5x20}
+      - {series: 'shmd_user_quota_bytes{instance="b", pool="cpu", user="1002"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: ShmdUserNearQuota, eval_time: 9m, exp_alerts: []}
+      - alertname: ShmdUserNearQuota
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, pool: cpu, user: "1001"}
+            exp_annotations:
+              summary: User 1001 uses 95% of their quota in pool cpu on a.
+              action: >-
+                `shmd ls` shows the user what to free. Or give them a larger quota under [users] in
+                /etc/shmd/shmd.toml and run `systemctl reload shmd`.
+
   - name: one refusal, which passes; a missing name is none
     interval: 1m
     input_series:

@@ -26,6 +26,19 @@ groups:
             Run `shmd top` as root to see who uses it. Have them free memory, or set a quota or a
             larger capacity in /etc/shmd/shmd.toml and run `systemctl reload shmd`.
 
+      - alert: ShmdUserNearQuota
+        expr: shmd_user_used_bytes / (shmd_user_quota_bytes > 0) > 0.9
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            User {{ $labels.user }} uses {{ $value | humanizePercentage }} of their quota in pool
+            {{ $labels.pool }} on {{ $labels.instance }}.
+          action: >-
+            `shmd ls` shows the user what to free. Or give them a larger quota under [users] in
+            /etc/shmd/shmd.toml and run `systemctl reload shmd`.
+
       - alert: ShmdRefusingRequests
         expr: increase(shmd_acquires_total{result=~"out_of_memory|refused"}[10m]) > 0
         for: 1m

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from shmd.cli import output
+from shmd.cli import output, views
 from shmd.cli.install import CONFIG_FILE, check_config_file
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.server import leases
@@ -130,6 +130,15 @@ def _daemon(given: str | None) -> Iterator[Finding]:
             "`shmd rm NAME` frees a kept one. Or raise the pool's capacity.",
             good=pool.used <= _NEARLY_FULL * pool.capacity,
         )
+        for user in pool.users:
+            if user.HasField("quota"):
+                name, _, used, quota, _ = views.user_row(pool, user)
+                yield Finding(
+                    "quota",
+                    f"{name} uses {used} of {quota} on {pool.device}",
+                    "`shmd ls` shows what to free. Or raise the quota, under [users].",
+                    good=user.used <= _NEARLY_FULL * user.quota,
+                )
     same_pids = listing.has_our_pids(link)
     if same_pids:
         yield from _descriptors(status)

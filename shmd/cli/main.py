@@ -51,7 +51,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     switch(rm, "--prefix", "Remove every name that starts with NAME.")
     rm.add_argument("--user", metavar="NAME|UID", help="For root: only this user's names.")
 
-    status = command("status", "Show the daemon and its pools.", "Fails if no daemon answers.")
+    status = command("status", "Show the daemon, pools and quotas.", "Fails if no daemon answers.")
 
     top = command("top", "Watch pools, users and the largest segments.", "Press q to quit.")
     between = "Between updates: 500ms, 5s. Default: 2s."

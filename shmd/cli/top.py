@@ -12,6 +12,7 @@ import time
 import tty
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 from shmd.cli import checkpoints, output, views
 from shmd.daemon.config import parse_duration
@@ -62,9 +63,12 @@ def _view(link: Link, width: int, height: int) -> list[str]:
     users = _users(reply, entries, max(room // 3, 1))
     largest = heapq.nlargest(max(room - len(users) + 1, 1), entries, key=_charged)
     infos = sorted(listing.describe(link, largest), key=lambda info: -info.nbytes)
+    holders = views.holder_lines(infos, width)[: room // 4 + 1] if room >= 8 else []
+    if holders:
+        infos = infos[: room - len(users) - len(holders)]
     segments = _segments(reply, infos, checkpoints.unwritten_among(entries), width)
     lines = []
-    for table in ([heading], pools, users, segments):
+    for table in filter(None, ([heading], pools, users, segments, holders)):
         first, *rest = (output.head(line, width) for line in table)
         lines += ["", output.styled(first, output.BOLD), *rest]
     return lines[1:]
@@ -75,30 +79,23 @@ def _charged(entry: pb.Entry) -> int:
 
 
 def _users(reply: pb.StatusReply, entries: Sequence[pb.Entry], limit: int) -> list[str]:
-    used, kept, segments = (Counter[tuple[str, str]]() for _ in range(3))
-    unlisted = Counter({pool.name: pool.used for pool in reply.pools})
+    kept, segments = Counter[tuple[int, str]](), Counter[tuple[int, str]]()
     for entry in entries:
-        pool, size = entry.segment.spec.pool, _charged(entry)
-        key = user_name(entry.uid), pool
-        used[key] += size
-        kept[key] += size * (entry.state == "kept")
+        kept[key := (entry.uid, entry.segment.spec.pool)] += _charged(entry) * (
+            entry.state == "kept"
+        )
         segments[key] += 1
-        unlisted[pool] -= size
-    if os.geteuid():
-        used.update({("(others)", pool): size for pool, size in unlisted.items() if size > 0})
-    devices = views.devices_of(reply)
-    rows = (
-        [
-            user,
-            devices.get(pool, pool),
-            format_size(size),
-            format_size(kept[user, pool]) if segments[user, pool] else "-",
-            str(segments[user, pool] or "-"),
-        ]
-        for (user, pool), size in used.most_common(limit)
-    )
-    figures = ("USED", "NO HOLDER", "SEGMENTS")
-    return output.aligned(("USER", "DEVICE", *figures), rows, figures)
+    rows = []
+    for pool in reply.pools:
+        for user in pool.users:
+            if user.used or user.HasField("quota"):
+                more = format_size(kept[key := (user.uid, pool.name)]), str(segments[key])
+                rows.append((user.used, [*views.user_row(pool, user), *more]))
+        if others := pool.used - sum(user.used for user in pool.users):
+            rows.append((others, ["(others)", pool.device, format_size(others), *"----"]))
+    largest = (row for _, row in heapq.nlargest(limit, rows, key=itemgetter(0)))
+    counts = ("NO HOLDER", "SEGMENTS")
+    return output.aligned((*views.USER_HEADINGS, *counts), largest, (*views.USER_FIGURES, *counts))
 
 
 def _segments(

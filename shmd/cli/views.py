@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from shmd.cli import checkpoints, output
 from shmd_client.link import listing
@@ -16,6 +16,8 @@ from shmd_protos.v1 import shmd_pb2 as pb
 
 POOL_FIGURES = ("USED", "CACHED", "CAPACITY", "USE")
 POOL_HEADINGS = ("POOL", "DEVICE", *POOL_FIGURES)
+USER_FIGURES = ("USED", "QUOTA", "USE")
+USER_HEADINGS = ("USER", "DEVICE", *USER_FIGURES)
 _SHOWN_PIDS = 3
 
 
@@ -26,11 +28,21 @@ def status(link: Link, as_json: bool) -> None:
     if as_json:
         daemon = {"address": str(link.address), "pid": reply.pid, "version": reply.version}
         pools = list(map(dataclasses.asdict, listing.pools(reply)))
-        output.print_json({**daemon, **counts, "pools": pools})
+        users = [
+            {"pool": pool.name, "uid": user.uid, "used": user.used}
+            | {"quota": user.quota if user.HasField("quota") else None}
+            for pool in reply.pools
+            for user in pool.users
+        ]
+        output.print_json({**daemon, **counts, "pools": pools, "users": users})
         return
     print(f"shmd {reply.version} at {link.address}, pid {reply.pid}")
     print(", ".join(f"{what}: {count}" for what, count in counts.items()), end="\n\n")
     output.print_table(POOL_HEADINGS, pool_rows(reply), POOL_FIGURES)
+    bounded = [(p, user) for p in reply.pools for user in p.users if user.HasField("quota")]
+    if bounded:
+        print()
+        output.print_table(USER_HEADINGS, (user_row(*pair) for pair in bounded), USER_FIGURES)
 
 
 def pool_rows(reply: pb.StatusReply) -> list[list[str]]:
@@ -40,10 +52,32 @@ def pool_rows(reply: pb.StatusReply) -> list[list[str]]:
             pool.name.rsplit("-", 4)[0],
             pool.device,
             *map(format_size, (pool.used, pool.cached, pool.capacity)),
-            f"{pool.used / pool.capacity:.0%}" if pool.capacity else "-",
+            _percent(pool.used, pool.capacity),
         ]
         for pool in reply.pools
     ]
+
+
+def user_row(pool: pb.Pool, user: pb.PoolUser) -> list[str]:
+    quota = format_size(user.quota) if user.HasField("quota") else "-"
+    use = _percent(user.used, user.quota)
+    return [user_name(user.uid), pool.device, format_size(user.used), quota, use]
+
+
+def _percent(used: int, limit: int) -> str:
+    return f"{used / limit:.0%}" if limit else "-"
+
+
+def holder_lines(infos: Iterable[SegmentInfo], width: int) -> list[str]:
+    """A table with one line for each holder whose command is known. Empty if there is none."""
+    commands = {
+        str(pid): command
+        for info in infos
+        for pid, command in zip(info.holders, info.holder_commands, strict=True)
+        if command
+    }
+    lines = output.aligned(("PID", "COMMAND"), commands.items(), ()) if commands else []
+    return [output.head(line, width) for line in lines]
 
 
 def devices_of(reply: pb.StatusReply) -> dict[str, str]:
@@ -62,6 +96,7 @@ def ls(link: Link, prefix: str, as_json: bool) -> None:
     if not found:
         print(f"No segments start with {prefix}." if prefix else "No segments.")
     in_steps = checkpoints.segments_of(steps, entries)
+    holders = holder_lines(found, output.screen_width())
     if found := [info for info in found if info.id not in in_steps]:
         devices = devices_of(link.status())
         unwritten = checkpoints.unwritten_among(entries)
@@ -81,6 +116,8 @@ def ls(link: Link, prefix: str, as_json: bool) -> None:
     if steps:
         print(end="\n" * bool(found))
         checkpoints.print_table(steps)
+    if holders:
+        print("", output.styled(holders[0], output.BOLD), *holders[1:], sep="\n")
 
 
 def title(info: SegmentInfo) -> str:

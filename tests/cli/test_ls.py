@@ -1,7 +1,10 @@
 import json
+import os
 import re
 import subprocess
+import sys
 
+import shmd
 from shmd.cli.output import width_of
 from tests.harness.daemon import SHMD
 from tests.harness.needs import need_root
@@ -11,7 +14,9 @@ ODD_NAMES = ["[red]x[/red]", "[/]", ":smile:", "%s %(x)d {0}", "<3>high", "\u91c
 
 
 def rows(text):
-    return {row[0]: row[1:] for row in (re.split(" {2,}", line) for line in text.splitlines())}
+    """Of the first table."""
+    lines = text.split("\n\n")[0].splitlines()
+    return {row[0]: row[1:] for row in (re.split(" {2,}", line) for line in lines)}
 
 
 def test_ls_says_why_each_segment_is_alive(daemon, rank, command):
@@ -49,6 +54,39 @@ def test_root_sees_users_and_a_user_only_their_own(rank, command):
     rank(uid=4002).hold("b", 1)
     assert [row[0] for row in rows(command("ls").out).values()] == ["USER", "4001", "4002"]
     assert list(rows(command("ls", uid=4001).out)) == ["NAME", "/default/a"]
+
+
+def test_holders_show_their_command_as_plain_text(daemon, rank, command, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import shmd; x = shmd.Client().acquire_array('x', 1); print(flush=True); input()"
+    )
+    odd = [b"--title=\x1b[2J\n\xff", "\u91cd\u202e".encode(), b"y" * 100_000]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    words = [sys.executable, "train.py", *odd]
+    with subprocess.Popen(words, cwd=tmp_path, env=daemon.env, **pipes) as holder:
+        holder.stdout.readline()
+        start = f"{os.path.basename(sys.executable)} train.py --title="
+        shown = re.escape(f"{holder.pid}  {start}\\x1b[2J\\n\\xff \u91cd\\u202e ") + r"y+\.\.\."
+        for view in ("ls", "top"):
+            assert re.fullmatch(shown, command(view).out.splitlines()[-1])
+        [[whole]] = [info["holder_commands"] for info in json.loads(command("ls", "--json").out)]
+        assert whole.startswith(f"{start}\x1b[2J\n\\xff ") and len(whole) == 200
+        assert "train.py" not in daemon.scrape() + daemon.log()
+        holder.communicate(b"\n")
+
+
+def test_only_root_is_shown_another_users_command(rank, command):
+    """A pid in a listing may have passed to another user's process, as this one does."""
+    need_root()
+    holder = rank(uid=4001).hold("a", 1)
+    assert f"\n{holder.pid}  python" in command("ls", uid=4001).out
+    changer = rank()
+    changer.run(lambda me: os.seteuid(4002))
+    changer.run(lambda me: setattr(me, "b", shmd.Client().acquire_array("b", 1)))
+    changer.run(lambda me: os.seteuid(0))
+    own = command("ls", uid=4002).out
+    assert f"held by pid {changer.pid}" in own and "python" not in own
+    assert f"\n{changer.pid}  python" in command("ls").out
 
 
 def test_a_name_stays_plain_text_in_every_table_and_log(daemon, rank, terminal):

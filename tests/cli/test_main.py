@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import signal
 import socket
@@ -101,6 +102,7 @@ def test_status_shows_the_daemon_and_its_pools(start_daemon, rank, command):
         "pools": [
             {"name": "cpu", "device": "cpu", "capacity": 4 << 20, "used": 1 << 20, "cached": 0}
         ],
+        "users": [{"pool": "cpu", "uid": os.geteuid(), "used": 1 << 20, "quota": None}],
     }
     assert command("status", on=daemon).out.splitlines()[3:] == [
         "POOL  DEVICE     USED  CACHED  CAPACITY  USE",

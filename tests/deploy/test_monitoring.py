@@ -30,7 +30,7 @@ UNSTEADY = ("shmd_rpc_duration_seconds", "shmd_longest_kept_seconds")
 @pytest.fixture
 def busy(gpus):
     """A daemon that has seen a little of everything."""
-    daemon = gpus.start_daemon("--capacity", "8MiB")
+    daemon = gpus.start_daemon(config='[pools.cpu]\ncapacity = "8MiB"\nquota = "75%"')
     for _ in range(3):
         gpus.rank().hold("secret-shared", 1 << 20, "uint8")
     gpus.rank().hold("secret-kept", 2 << 20, "uint8", keep="forever").exit()
@@ -157,6 +157,9 @@ def test_every_panel_and_alert_finds_data_in_a_real_prometheus(busy, rank, tmp_p
                 assert wait_for_values(query) and wait_for_values(query, node=target)
                 assert not values(query, node="elsewhere"), (title, query)
         assert wait_for_values(panels["Memory saved"][0]["expr"], pool="cpu") == [2 << 20]
+        assert wait_for_values(panels["Use against quota"][0]["expr"])[0] == pytest.approx(
+            0.5, 0.01
+        )
 
         for variable in DASHBOARD["templating"]["list"][1:]:
             selector, label = re.fullmatch(

@@ -1,13 +1,18 @@
 """What a daemon has: its segments and pools."""
 
+import functools
 import os
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from shmd_client.link import lock_table
 from shmd_client.link.link import Link
+from shmd_client.process.interrupts import ignoring_os_errors
 from shmd_protos.labels import creator_of
 from shmd_protos.v1 import shmd_pb2 as pb
+
+_COMMAND_LENGTH = 200
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,8 @@ class SegmentInfo:
     removed: Its name is free again, and it lives on only until its holders let go.
     unevictable: It is never freed to make room for another.
     capacity: For a cache, the most that it may grow to.
+    holder_commands: Each holder's command line, cut to 200 characters. It is empty for a process
+        that this one cannot see, and for another user's unless root asks.
     """
 
     name: str
@@ -53,6 +60,7 @@ class SegmentInfo:
     holder_labels: list[str] = field(default_factory=list)
     unevictable: bool = False
     capacity: int | None = None
+    holder_commands: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -88,16 +96,29 @@ def describe(link: Link, found: Collection[pb.Entry]) -> list[SegmentInfo]:
     held = {entry.inode for entry in found if entry.holders}
     visible = held and has_our_pids(link)
     mappers, unreadable = lock_table.mappers(link.presence.device, held) if visible else ({}, set())
+    command_of = functools.cache(lambda pid: _command_of(pid) if visible else "")
     listed = []
     for entry in found:
         holders = mappers.get(entry.inode, set()) | unreadable.intersection(entry.holders)
         # Our /proc lacks the holders that the daemon cannot see either.
         complete = holders and not entry.holder_labels
-        listed.append(_info(entry, sorted(holders if complete else entry.holders)))
+        pids = sorted(holders if complete else entry.holders)
+        listed.append(_info(entry, pids, list(map(command_of, pids))))
     return sorted(listed, key=lambda info: (not info.name, info.name, info.uid, info.id))
 
 
-def _info(entry: pb.Entry, holders: list[int]) -> SegmentInfo:
+def _command_of(pid: int) -> str:
+    """As `ps` has it, but without the program's folder."""
+    with ignoring_os_errors():
+        if os.geteuid() in (0, os.stat(f"/proc/{pid}").st_uid):
+            with open(f"/proc/{pid}/cmdline", "rb") as file:
+                words = re.sub(rb"^/[^ \0]*/", b"", file.read(8192)).rstrip(b"\0")
+            text = words.replace(b"\0", b" ").decode(errors="backslashreplace")
+            return text if len(text) <= _COMMAND_LENGTH else text[: _COMMAND_LENGTH - 3] + "..."
+    return ""
+
+
+def _info(entry: pb.Entry, holders: list[int], commands: list[str]) -> SegmentInfo:
     segment, spec = entry.segment, entry.segment.spec
     return SegmentInfo(
         name=segment.name,
@@ -121,4 +142,5 @@ def _info(entry: pb.Entry, holders: list[int]) -> SegmentInfo:
         creator_label=creator_of(segment),
         holder_labels=list(entry.holder_labels) or [f"pid {pid}" for pid in holders],
         unevictable=entry.unevictable,
+        holder_commands=commands,
     )

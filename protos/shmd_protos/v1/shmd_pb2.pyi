@@ -257,7 +257,7 @@ class StatusReply(_message.Message):
     def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., pools: _Optional[_Iterable[_Union[Pool, _Mapping]]] = ..., clients: _Optional[int] = ..., waiters: _Optional[int] = ..., segments: _Optional[int] = ..., gpu_problems: _Optional[_Iterable[str]] = ..., cuda_status: _Optional[str] = ...) -> None: ...
 
 class Pool(_message.Message):
-    __slots__ = ("name", "device", "capacity", "used", "cached", "device_used", "contexts")
+    __slots__ = ("name", "device", "capacity", "used", "cached", "device_used", "contexts", "users")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -265,6 +265,7 @@ class Pool(_message.Message):
     CACHED_FIELD_NUMBER: _ClassVar[int]
     DEVICE_USED_FIELD_NUMBER: _ClassVar[int]
     CONTEXTS_FIELD_NUMBER: _ClassVar[int]
+    USERS_FIELD_NUMBER: _ClassVar[int]
     name: str
     device: str
     capacity: int
@@ -272,7 +273,18 @@ class Pool(_message.Message):
     cached: int
     device_used: int
     contexts: _containers.RepeatedCompositeFieldContainer[GpuContext]
-    def __init__(self, name: _Optional[str] = ..., device: _Optional[str] = ..., capacity: _Optional[int] = ..., used: _Optional[int] = ..., cached: _Optional[int] = ..., device_used: _Optional[int] = ..., contexts: _Optional[_Iterable[_Union[GpuContext, _Mapping]]] = ...) -> None: ...
+    users: _containers.RepeatedCompositeFieldContainer[PoolUser]
+    def __init__(self, name: _Optional[str] = ..., device: _Optional[str] = ..., capacity: _Optional[int] = ..., used: _Optional[int] = ..., cached: _Optional[int] = ..., device_used: _Optional[int] = ..., contexts: _Optional[_Iterable[_Union[GpuContext, _Mapping]]] = ..., users: _Optional[_Iterable[_Union[PoolUser, _Mapping]]] = ...) -> None: ...
+
+class PoolUser(_message.Message):
+    __slots__ = ("uid", "used", "quota")
+    UID_FIELD_NUMBER: _ClassVar[int]
+    USED_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_FIELD_NUMBER: _ClassVar[int]
+    uid: int
+    used: int
+    quota: int
+    def __init__(self, uid: _Optional[int] = ..., used: _Optional[int] = ..., quota: _Optional[int] = ...) -> None: ...
 
 class GpuContext(_message.Message):
     __slots__ = ("pid", "memory")

@@ -1,4 +1,4 @@
-"""The registry as List shows it."""
+"""The registry as List, Status and the metrics show it."""
 
 import bisect
 import hashlib
@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Collection, Iterator
 from operator import itemgetter
 
-from shmd.daemon.registry.state import Claim, Segment, User
+from shmd.daemon.registry.state import Claim, Pool, Segment, User
 from shmd_protos.errors import InvalidRequest
 from shmd_protos.locks import pid_of
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -38,6 +38,13 @@ def list_page(users: Collection[User], request: pb.ListRequest, now: float) -> p
         ],
         next_page_token=f"{page[-1][0]:x}" if next(matches, None) else "",
     )
+
+
+def users_of(pool: Pool, uids: Collection[int], everyone: bool) -> list[pb.PoolUser]:
+    """`everyone` adds those who have used the pool, or have their own quota in it."""
+    if everyone:
+        uids = {*uids, *pool.used_by, *pool.quotas}
+    return [pb.PoolUser(uid=u, used=pool.used_by[u], quota=pool.quota_of(u)) for u in sorted(uids)]
 
 
 def _matches(user: User, prefix: str, after: int) -> Iterator[tuple[int, Segment | Claim]]:

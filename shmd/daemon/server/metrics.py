@@ -19,10 +19,12 @@ from prometheus_client.registry import Collector
 
 from shmd.daemon import logs
 from shmd.daemon.persistence.launch import Launch
+from shmd.daemon.registry.listing import users_of
 from shmd.daemon.registry.state import Reason
 from shmd.daemon.server.gpus import Gpus
 from shmd.daemon.server.runtime import Runtime
 from shmd_protos.names import CACHE_KIND, user_name
+from shmd_protos.v1 import shmd_pb2 as pb
 from shmd_protos.version import __version__
 
 log = logging.getLogger(__name__)
@@ -58,13 +60,19 @@ class Metrics(Collector):
 
     def collect(self) -> Iterable[Metric]:
         """Runs on an HTTP thread, where looking up user names may take its time."""
-        families, by_user = asyncio.run_coroutine_threadsafe(self._read(), self._loop).result(10)
-        named: Counter[tuple[str, str]] = Counter()
-        for (pool, uid), used in by_user.items():
-            named[pool, user_name(uid)] += used
-        return [*families, gauge("user_used_bytes", "Memory used by a user.", "pool user", named)]
+        families, users = asyncio.run_coroutine_threadsafe(self._read(), self._loop).result(10)
+        used, quotas = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+        for pool, user in users:
+            used[key := (pool, user_name(user.uid))] += user.used
+            if user.HasField("quota"):
+                quotas[key] += user.quota
+        return [
+            *families,
+            gauge("user_used_bytes", "Memory used by a user.", "pool user", used),
+            gauge("user_quota_bytes", "The most a user may use.", "pool user", quotas),
+        ]
 
-    async def _read(self) -> tuple[list[Metric], dict[tuple[str, int], int]]:
+    async def _read(self) -> tuple[list[Metric], list[tuple[str, pb.PoolUser]]]:
         usage = (await self._gpus.usage()).items()
         gpu_used = {pool: gpu.used for pool, gpu in usage if gpu.used is not None}
         contexts = {pool: len(gpu.contexts) for pool, gpu in usage if gpu.contexts is not None}
@@ -113,8 +121,8 @@ class Metrics(Collector):
             counter("server_restarts", "Servers replaced by the keeper.", "", {(): restarts}),
             counter("log_lines_dropped", "Lines that the log did not take.", "", {(): dropped}),
         ]
-        by_user = {(p.name, uid): n for p in pools.values() for uid, n in p.used_by.items()}
-        return families, by_user
+        users = [(p.name, user) for p in pools.values() for user in users_of(p, (), everyone=True)]
+        return families, users
 
 
 def _family(

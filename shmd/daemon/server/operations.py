@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from shmd.daemon.registry.eviction import WouldEvict
-from shmd.daemon.registry.listing import list_page
+from shmd.daemon.registry.listing import list_page, users_of
 from shmd.daemon.registry.state import Client, Grant, Segment, Wanted
 from shmd.daemon.server.events import RESULTS
 from shmd.daemon.server.gpus import Gpus
@@ -207,6 +207,9 @@ class Operations:
             for pool in self._registry.pools.values():
                 shown = reply.pools.add(name=pool.name, device=pool.device)
                 shown.capacity, shown.used, shown.cached = pool.capacity, pool.used, pool.cached
+                if client:
+                    uid = client.user.uid
+                    shown.users.extend(users_of(pool, [uid], everyone=uid == 0))
                 if gpu := usage.get(pool.name):
                     contexts = [pb.GpuContext(pid=p, memory=size) for p, size in gpu.contexts or ()]
                     shown.MergeFrom(pb.Pool(device_used=gpu.used, contexts=contexts))
