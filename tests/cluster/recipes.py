@@ -6,6 +6,8 @@ import yaml
 
 from tests.harness.programs import ROOT
 
+MANIFESTS = ROOT / "deploy/kubernetes"
+
 
 def shell_recipe(containing):
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/containers.md").read_text(), re.DOTALL)
@@ -13,5 +15,11 @@ def shell_recipe(containing):
     return block
 
 
+def manifest(name):
+    """Its objects, by kind."""
+    things = yaml.safe_load_all((MANIFESTS / f"{name}.yaml").read_text())
+    return {thing["kind"]: thing for thing in things}
+
+
 def sidecar_pod():
-    return yaml.safe_load((ROOT / "deploy/kubernetes/sidecar.yaml").read_text())
+    return manifest("sidecar")["Pod"]

@@ -13,13 +13,21 @@ from tests.harness.needs import need_program, need_root
 from tests.harness.programs import ROOT
 from tests.harness.waiting import wait_for
 
-_IMAGE = {"/usr", "/bin", "/lib", "/lib64", "/etc", sys.base_prefix, sys.prefix, str(ROOT)}
+# Not all of /etc, where a mount could then not add a folder.
+_BASE = {"/usr", "/bin", "/lib", "/lib64", "/etc/passwd", "/etc/ld.so.cache", sys.base_prefix}
+
+
+def python(program):
+    return ["python", "-c", f"import os, sys, shmd\nclient = shmd.Client(timeout=60)\n{program}"]
 
 
 class Container:
-    """`mounts` has (source, destination, read-only). `pod` lends its network and IPC namespaces."""
+    """`mounts` has (source, destination, read-only). `pod` lends its network and IPC namespaces.
 
-    def __init__(self, folder, command, *, user, mounts=(), memory=None, pod=None):
+    With `path` for its PATH, it has neither the checkout nor its environment.
+    """
+
+    def __init__(self, folder, command, *, user, mounts=(), memory=None, pod=None, path=None):
         need_root()
         self._name = f"shmd-test-{uuid.uuid4().hex}"
         self._runc = [need_program("runc"), "--root", str(folder / "runc")]
@@ -27,14 +35,16 @@ class Container:
         (bundle / "rootfs").mkdir(parents=True)
         subprocess.run([*self._runc, "spec"], cwd=bundle, check=True, timeout=20)
         spec = json.loads((bundle / "config.json").read_text())
+        folders = _BASE if path else {*_BASE, sys.prefix, str(ROOT)}
+        path = path or f"{Path(sys.executable).parent}:/usr/bin:/bin"
         spec["process"] |= {
             "args": command,
             "terminal": False,
             "user": dict(zip(("uid", "gid"), user, strict=True)),
-            "env": [f"PATH={Path(sys.executable).parent}:/usr/bin:/bin", "PYTHONUNBUFFERED=1"],
+            "env": [f"PATH={path}", "PYTHONUNBUFFERED=1"],
             "capabilities": {},
         }
-        image = [(path, path, True) for path in sorted(_IMAGE) if os.path.exists(path)]
+        image = [(each, each, True) for each in sorted(folders) if os.path.exists(each)]
         spec["mounts"] = [mount for mount in spec["mounts"] if mount["destination"] != "/dev/shm"]
         spec["mounts"] += [
             {"source": str(source), "destination": to, "options": ["bind", "ro" if ro else "rw"]}

@@ -6,7 +6,7 @@ import pytest
 
 from shmd.daemon.config import parse_size
 from tests.cluster.recipes import shell_recipe, sidecar_pod
-from tests.cluster.runc import containers
+from tests.cluster.runc import containers, python
 from tests.harness.waiting import wait_for
 
 USER = 54321
@@ -16,10 +16,6 @@ USER = 54321
 def start(tmp_path):
     with containers(tmp_path) as starter:
         yield starter
-
-
-def python(program):
-    return ["python", "-c", f"import os, sys, shmd\nclient = shmd.Client(timeout=60)\n{program}"]
 
 
 def docker_options(node_folder):
