@@ -224,6 +224,39 @@ class Client:
             request.variant = building.variant_of(version, spec.pool)
             return cast(T, objects.load(self._link, request, build, bool(readonly), pin, obtain))
 
+    def weights(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        dtype: Any = None,
+        device: str | int | torch.device = "cpu",
+        keep: float | str | None = None,
+        pin: bool = False,
+        timeout: float | None = None,
+    ) -> dict[str, torch.Tensor]:
+        """The tensors of safetensors files. All callers get one copy, which one of them reads.
+
+        `source` is a file, an index of shards, or a folder with either, as a Hub snapshot is.
+        `dtype` applies to floating-point tensors. The files, dtype and device identify the copy,
+        and files that have changed get a new one. No process sees another's writes. `keep`, `pin`
+        and `timeout` are as in `acquire`.
+
+        Raises NotFound, PermissionDenied or InvalidRequest, with its path, for a file that is
+        missing, unreadable or damaged. Raises OutOfMemory if there is no room, and Timeout.
+        """
+        torch_glue.require()
+        from shmd_client.objects.weights import copies
+        from shmd_client.objects.weights.source import Source
+
+        spec = pb.Spec(kind="weights", pool=arguments.pool_of(device))
+        if pin:
+            from shmd_client.memory.cuda import pinning
+
+            pinning.check(False, spec.pool)
+        files = Source(source)
+        request = self._request(copies.name_of(files), spec, timeout, keep)
+        return copies.weights(self._link, request, files, dtype, bool(pin))
+
     def records(
         self,
         name: str,

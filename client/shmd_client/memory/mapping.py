@@ -106,7 +106,7 @@ class SegmentMapping(Memory):
         self.size = segment.size
         # Whether a later request may be given this mapping, private writes and all. Not an
         # object's: a server merges an adapter into what it loads, and an optimizer steps in place.
-        self.reusable = not (readonly and segment.spec.kind in ("object", "version"))
+        self.reusable = not (readonly and segment.spec.kind in ("object", "version", "weights"))
         # Starts its tickets, so that a receiver can tell which of our mappings each came from.
         self.label = "" if self.reusable else os.urandom(8).hex()
 

@@ -14,7 +14,7 @@ from shmd_client.pickling.spans import Region, Span
 from shmd_protos.v1 import shmd_pb2 as pb
 
 # As torch aligns on the CPU and on a GPU, where some kernels are chosen by alignment.
-CPU_ALIGNMENT, _GPU_ALIGNMENT = 64, 512
+CPU_ALIGNMENT, GPU_ALIGNMENT = 64, 512
 # A copy with a GPU may pass through a temporary buffer, so it goes in pieces.
 _GPU_PIECE = 4 << 20
 
@@ -29,7 +29,7 @@ class Arrangement:
         # The devices that the arrays came from.
         self.sources = {region.spans[0].device for region in regions}
         for region in regions:
-            offset = round_up(self.size, CPU_ALIGNMENT if on_cpu else _GPU_ALIGNMENT)
+            offset = round_up(self.size, CPU_ALIGNMENT if on_cpu else GPU_ALIGNMENT)
             length = region.stop - region.start
             if length <= PIECE < offset % PIECE + length:
                 offset = round_up(offset, PIECE)  # or it could not be copied from once it is pinned

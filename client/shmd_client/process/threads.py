@@ -74,7 +74,9 @@ def for_each(work: Callable[[T], object], jobs: Iterable[T], worth: int) -> None
     for thread in filter(threading.Thread.is_alive, threads):
         thread.join(_JOIN_SECONDS)
     if failures:
-        del failures[1:]  # a traceback would keep them, and through them the caller's memory
+        # A traceback would keep these, and through them the caller's memory.
+        del failures[1:]
+        work = id
         raise failures.pop()
 
 

@@ -47,6 +47,7 @@ _FEATURES = {
         "save_module": "torch.nn.Module._save_to_state_dict",
         "load_module": "torch.nn.Module._load_from_state_dict",
     },
+    "converting weights": {"copy_each": "torch._foreach_copy_"},
     "shmd.spawn": {"when_cuda_starts": "torch.cuda._lazy_call"},
     "giving the backend a tensor subclass": {
         "PendingTensor": "torch.distributed._functional_collectives.AsyncCollectiveTensor",

@@ -1,0 +1,1 @@
+"""`Client.weights`: safetensors files, read straight into one segment."""

@@ -1,0 +1,9 @@
+"""What identifies a public copy: the files that it was made from, as the kernel describes them."""
+
+import os
+
+
+def stamp_of(file: os.stat_result) -> bytes:
+    """A file's owner can set none of these but the size and mtime, and that changes the ctime."""
+    fields = file.st_dev, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns
+    return b"%d %d %d %d %d\n" % fields
