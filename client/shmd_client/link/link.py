@@ -143,6 +143,11 @@ class Link(Session):
         call = wire.Grow(segment=segment, charged=charged)
         self._exchange(wire.DescriptorRequest(grow=call), ignore_reply)
 
+    def keep(self, segment: int, seconds: float) -> None:
+        """Raises a named segment's `keep` to so many seconds, or with 0 ends it."""
+        call = wire.Keep(segment=segment, seconds=seconds)
+        self._exchange(wire.DescriptorRequest(keep=call), ignore_reply)
+
     def protect(self, segment: int, unevictable: bool = True) -> None:
         """Keeps a segment, and those that keep it, from being evicted, or allows that again."""
         call = wire.Protect(segment=segment, unevictable=unevictable)

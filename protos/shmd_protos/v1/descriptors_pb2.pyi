@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Opti
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class DescriptorRequest(_message.Message):
-    __slots__ = ("hello", "redeem", "lend", "goodbye", "open", "reuse", "trim", "publish", "protect", "grow")
+    __slots__ = ("hello", "redeem", "lend", "goodbye", "open", "reuse", "trim", "publish", "protect", "grow", "keep")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REDEEM_FIELD_NUMBER: _ClassVar[int]
     LEND_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,7 @@ class DescriptorRequest(_message.Message):
     PUBLISH_FIELD_NUMBER: _ClassVar[int]
     PROTECT_FIELD_NUMBER: _ClassVar[int]
     GROW_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     redeem: Redeem
     lend: Lend
@@ -27,7 +28,8 @@ class DescriptorRequest(_message.Message):
     publish: _shmd_pb2.PublishRequest
     protect: Protect
     grow: Grow
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., redeem: _Optional[_Union[Redeem, _Mapping]] = ..., lend: _Optional[_Union[Lend, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., reuse: _Optional[_Union[Reuse, _Mapping]] = ..., trim: _Optional[_Union[Trim, _Mapping]] = ..., publish: _Optional[_Union[_shmd_pb2.PublishRequest, _Mapping]] = ..., protect: _Optional[_Union[Protect, _Mapping]] = ..., grow: _Optional[_Union[Grow, _Mapping]] = ...) -> None: ...
+    keep: Keep
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., redeem: _Optional[_Union[Redeem, _Mapping]] = ..., lend: _Optional[_Union[Lend, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., reuse: _Optional[_Union[Reuse, _Mapping]] = ..., trim: _Optional[_Union[Trim, _Mapping]] = ..., publish: _Optional[_Union[_shmd_pb2.PublishRequest, _Mapping]] = ..., protect: _Optional[_Union[Protect, _Mapping]] = ..., grow: _Optional[_Union[Grow, _Mapping]] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("token", "description")
@@ -98,6 +100,14 @@ class Grow(_message.Message):
     segment: int
     charged: int
     def __init__(self, segment: _Optional[int] = ..., charged: _Optional[int] = ...) -> None: ...
+
+class Keep(_message.Message):
+    __slots__ = ("segment", "seconds")
+    SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    segment: int
+    seconds: float
+    def __init__(self, segment: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class DescriptorReply(_message.Message):
     __slots__ = ("code", "message", "welcome", "segment", "claimed", "published", "error", "eviction")

@@ -43,7 +43,7 @@ class ClientRecord(_message.Message):
     def __init__(self, key: _Optional[int] = ..., token: _Optional[str] = ..., said_goodbye: bool = ..., description: _Optional[str] = ...) -> None: ...
 
 class SegmentRecord(_message.Message):
-    __slots__ = ("segment", "variant", "keep", "idle_since", "parent", "unnamed", "creator", "unevictable", "cgroups", "condemned", "condemned_with")
+    __slots__ = ("segment", "variant", "keep", "idle_since", "parent", "unnamed", "creator", "unevictable", "cgroups", "condemned", "condemned_with", "copy")
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
     VARIANT_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +55,7 @@ class SegmentRecord(_message.Message):
     CGROUPS_FIELD_NUMBER: _ClassVar[int]
     CONDEMNED_FIELD_NUMBER: _ClassVar[int]
     CONDEMNED_WITH_FIELD_NUMBER: _ClassVar[int]
+    COPY_FIELD_NUMBER: _ClassVar[int]
     segment: _shmd_pb2.Segment
     variant: str
     keep: float
@@ -66,10 +67,11 @@ class SegmentRecord(_message.Message):
     cgroups: _containers.RepeatedScalarFieldContainer[int]
     condemned: str
     condemned_with: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, segment: _Optional[_Union[_shmd_pb2.Segment, _Mapping]] = ..., variant: _Optional[str] = ..., keep: _Optional[float] = ..., idle_since: _Optional[float] = ..., parent: _Optional[int] = ..., unnamed: _Optional[str] = ..., creator: _Optional[int] = ..., unevictable: bool = ..., cgroups: _Optional[_Iterable[int]] = ..., condemned: _Optional[str] = ..., condemned_with: _Optional[_Iterable[int]] = ...) -> None: ...
+    copy: int
+    def __init__(self, segment: _Optional[_Union[_shmd_pb2.Segment, _Mapping]] = ..., variant: _Optional[str] = ..., keep: _Optional[float] = ..., idle_since: _Optional[float] = ..., parent: _Optional[int] = ..., unnamed: _Optional[str] = ..., creator: _Optional[int] = ..., unevictable: bool = ..., cgroups: _Optional[_Iterable[int]] = ..., condemned: _Optional[str] = ..., condemned_with: _Optional[_Iterable[int]] = ..., copy: _Optional[int] = ...) -> None: ...
 
 class ClaimRecord(_message.Message):
-    __slots__ = ("id", "client", "name", "variant", "spec", "keep", "segment")
+    __slots__ = ("id", "client", "name", "variant", "spec", "keep", "segment", "copy")
     ID_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -77,6 +79,7 @@ class ClaimRecord(_message.Message):
     SPEC_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    COPY_FIELD_NUMBER: _ClassVar[int]
     id: str
     client: int
     name: str
@@ -84,7 +87,8 @@ class ClaimRecord(_message.Message):
     spec: _shmd_pb2.Spec
     keep: float
     segment: int
-    def __init__(self, id: _Optional[str] = ..., client: _Optional[int] = ..., name: _Optional[str] = ..., variant: _Optional[str] = ..., spec: _Optional[_Union[_shmd_pb2.Spec, _Mapping]] = ..., keep: _Optional[float] = ..., segment: _Optional[int] = ...) -> None: ...
+    copy: int
+    def __init__(self, id: _Optional[str] = ..., client: _Optional[int] = ..., name: _Optional[str] = ..., variant: _Optional[str] = ..., spec: _Optional[_Union[_shmd_pb2.Spec, _Mapping]] = ..., keep: _Optional[float] = ..., segment: _Optional[int] = ..., copy: _Optional[int] = ...) -> None: ...
 
 class TicketRecord(_message.Message):
     __slots__ = ("id", "segment", "client", "lent", "parent", "expires")

@@ -26,7 +26,7 @@ class Spec(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., pool: _Optional[str] = ..., nbytes: _Optional[int] = ..., parameters: _Optional[str] = ..., note: _Optional[bytes] = ..., sparse: _Optional[int] = ...) -> None: ...
 
 class Segment(_message.Message):
-    __slots__ = ("id", "spec", "size", "name", "generation", "creator_pid", "creator_label", "charged")
+    __slots__ = ("id", "spec", "size", "name", "generation", "creator_pid", "creator_label", "charged", "variant")
     ID_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +35,7 @@ class Segment(_message.Message):
     CREATOR_PID_FIELD_NUMBER: _ClassVar[int]
     CREATOR_LABEL_FIELD_NUMBER: _ClassVar[int]
     CHARGED_FIELD_NUMBER: _ClassVar[int]
+    VARIANT_FIELD_NUMBER: _ClassVar[int]
     id: int
     spec: Spec
     size: int
@@ -43,10 +44,11 @@ class Segment(_message.Message):
     creator_pid: int
     creator_label: str
     charged: int
-    def __init__(self, id: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., size: _Optional[int] = ..., name: _Optional[str] = ..., generation: _Optional[int] = ..., creator_pid: _Optional[int] = ..., creator_label: _Optional[str] = ..., charged: _Optional[int] = ...) -> None: ...
+    variant: str
+    def __init__(self, id: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., size: _Optional[int] = ..., name: _Optional[str] = ..., generation: _Optional[int] = ..., creator_pid: _Optional[int] = ..., creator_label: _Optional[str] = ..., charged: _Optional[int] = ..., variant: _Optional[str] = ...) -> None: ...
 
 class AcquireRequest(_message.Message):
-    __slots__ = ("request_id", "name", "variant", "spec", "create", "keep", "wait", "wait_filling", "after", "generation", "parent", "zeros", "ask_first")
+    __slots__ = ("request_id", "name", "variant", "spec", "create", "keep", "wait", "wait_filling", "after", "generation", "parent", "zeros", "ask_first", "choosing", "refused", "any_variant")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     VARIANT_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +62,9 @@ class AcquireRequest(_message.Message):
     PARENT_FIELD_NUMBER: _ClassVar[int]
     ZEROS_FIELD_NUMBER: _ClassVar[int]
     ASK_FIRST_FIELD_NUMBER: _ClassVar[int]
+    CHOOSING_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_FIELD_NUMBER: _ClassVar[int]
+    ANY_VARIANT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     name: str
     variant: str
@@ -73,7 +78,10 @@ class AcquireRequest(_message.Message):
     parent: int
     zeros: bool
     ask_first: bool
-    def __init__(self, request_id: _Optional[str] = ..., name: _Optional[str] = ..., variant: _Optional[str] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., create: bool = ..., keep: _Optional[float] = ..., wait: _Optional[float] = ..., wait_filling: _Optional[float] = ..., after: _Optional[int] = ..., generation: _Optional[int] = ..., parent: _Optional[int] = ..., zeros: bool = ..., ask_first: bool = ...) -> None: ...
+    choosing: bool
+    refused: _containers.RepeatedScalarFieldContainer[int]
+    any_variant: bool
+    def __init__(self, request_id: _Optional[str] = ..., name: _Optional[str] = ..., variant: _Optional[str] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., create: bool = ..., keep: _Optional[float] = ..., wait: _Optional[float] = ..., wait_filling: _Optional[float] = ..., after: _Optional[int] = ..., generation: _Optional[int] = ..., parent: _Optional[int] = ..., zeros: bool = ..., ask_first: bool = ..., choosing: bool = ..., refused: _Optional[_Iterable[int]] = ..., any_variant: bool = ...) -> None: ...
 
 class Eviction(_message.Message):
     __slots__ = ("size", "freed", "freed_in")

@@ -86,7 +86,7 @@ class Clients(Lifetimes):
         claim.client.user.claims[claim.id] = claim
         self.bind(claim.client.user, claim)
         if claim.segment:
-            claim.segment.claim = claim
+            claim.segment.claim, claim.segment.copy = claim, claim.copy
             claim.segment.name, claim.segment.variant = claim.name, claim.variant
 
     def drop_claim(self, claim: Claim, reason: Reason = "released") -> list[Segment]:

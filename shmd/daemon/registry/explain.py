@@ -230,9 +230,11 @@ def _way_out(segment: Segment, carries: bool) -> str:
 def absence(user: User, request: pb.AcquireRequest, now: float) -> str:
     """Why the request cannot be granted yet, with whatever may explain it."""
     name = request.name
-    entry = user.names.get(name, {}).get(request.variant)
+    entry = user.entry_for(request)
     if isinstance(entry, Claim):
         return f'"{name}" is still being filled by {entry.client.label}.'
+    if entry is None and name in user.names:
+        return f'"{name}" exists, but only in another version or on another device.'
     if entry is None:
         return missing(user, name, now)
     wanted = request.generation or f"above {request.after}"

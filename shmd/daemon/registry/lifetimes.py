@@ -105,18 +105,18 @@ class Lifetimes:
         return segment
 
     def bind(self, user: User, entry: Segment | Claim) -> None:
-        user.names.setdefault(entry.name, {})[entry.variant] = entry
+        user.names.setdefault(entry.name, {})[entry.variant, entry.copy] = entry
         self.effects.woken[user, entry.name] = None
         self.effects.changed[entry] = True
 
     def unbind(self, user: User, entry: Segment | Claim) -> None:
         variants = user.names[entry.name]
-        del variants[entry.variant]
+        del variants[entry.variant, entry.copy]
         if not variants:
             del user.names[entry.name]
         self.effects.woken[user, entry.name] = None
 
-    def variants(self, user: User, name: str) -> dict[str, Segment | Claim]:
+    def variants(self, user: User, name: str) -> dict[tuple[str, int], Segment | Claim]:
         """What a name points at. A condemned segment loses its name here, if it still has it."""
         if self.condemned:
             for entry in list(user.names.get(name, {}).values()):

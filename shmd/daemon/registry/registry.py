@@ -50,8 +50,19 @@ class Registry(Clients):
     def find(self, client: Client, request: pb.AcquireRequest) -> Segment | Claim | None:
         """What the request would get, or the claim in its way. Extends the segment's `keep`."""
         found = self._locate(client, request)
-        self._extend_keep(found, request.keep)
+        self._extend_keep(found, 0 if request.choosing else request.keep)
         return found
+
+    def keep(self, client: Client, segment_id: int, seconds: float, now: float) -> None:
+        segment = self.segment_of(client, segment_id)
+        if segment.unnamed or segment.parent or not segment.name:
+            return
+        self._check_keep(segment.spec.pool, seconds)
+        self._extend_keep(segment, seconds)
+        if not seconds:
+            segment.keep = 0.0
+            self.effects.changed[segment] = True
+            self.settle([segment], now, "expired")
 
     def _extend_keep(self, found: Segment | Claim | None, keep: float) -> None:
         if isinstance(found, Segment) and keep > (named := found.parent or found).keep:
@@ -63,7 +74,7 @@ class Registry(Clients):
     def _locate(self, client: Client, request: pb.AcquireRequest) -> Segment | Claim | None:
         check_acquire(request)
         variants = self.variants(client.user, request.name)
-        entry = variants.get(request.variant)
+        entry = client.user.entry_for(request) if variants else None
         other = entry or next(iter(variants.values()), None)
         if other and request.spec.kind not in ("", other.spec.kind):
             raise explain.mismatch(other, request.spec)
@@ -90,21 +101,23 @@ class Registry(Clients):
         found = self._locate(client, request)
         if isinstance(found, Segment):
             self._issue(Ticket(request.request_id, found, client), now)
-            self._extend_keep(found, request.keep)
+            self._extend_keep(found, 0 if request.choosing else request.keep)
             return Grant(found, "attached")
         if found or not request.create:
             return None
         user = client.user
         self._check_keep(request.spec.pool, request.keep)
+        copy = max((copy + 1 for _, copy in user.names.get(request.name, ())), default=0)
         if request.zeros:
             segment = self._create(client, request, now)
             segment.name, segment.variant = request.name, request.variant
-            segment.keep = request.keep
+            segment.keep, segment.copy = request.keep, copy
             self.bind(user, segment)
             return Grant(segment, "created")
         check_limit(self.limits, "waiters", len(user.claims), "names being filled")
         spec = _copy(request.spec)
         claim = Claim(request.request_id, client, request.name, request.variant, spec, request.keep)
+        claim.copy = copy
         if spec.HasField("nbytes"):
             claim.segment = self._create(client, request, now)
         self.add_claim(claim)
@@ -124,7 +137,7 @@ class Registry(Clients):
         if not (pool := self.pools.get(spec.pool)) or request.request_id in user.tickets:
             return []
         if isinstance(request, pb.AcquireRequest):
-            exists = request.variant in self.variants(user, request.name)
+            exists = self.variants(user, request.name) and user.entry_for(request)
             if exists or not (request.create and spec.HasField("nbytes")):
                 return []
         return [
@@ -295,7 +308,7 @@ class Registry(Clients):
             raise explain.mismatch(claim, segment.spec)
         self.drop_claim(claim)
         segment.name, segment.variant, segment.keep = claim.name, claim.variant, claim.keep
-        segment.unnamed = None
+        segment.copy, segment.unnamed = claim.copy, None
         self.bind(client.user, segment)
         if not claim.segment:
             self.effects.created.append(segment)

@@ -52,7 +52,7 @@ def encode(thing: Durable) -> bytes:
             entry.uid = thing.user.uid
             segment = entry.segment
             thing.describe(segment.segment)
-            segment.variant, segment.keep = thing.variant, thing.keep
+            segment.variant, segment.copy, segment.keep = thing.variant, thing.copy, thing.keep
             segment.parent, segment.unnamed = _id(thing.parent), thing.unnamed or ""
             segment.creator, segment.unevictable = thing.creator, thing.unevictable
             if thing.cgroups:
@@ -66,6 +66,7 @@ def encode(thing: Durable) -> bytes:
             claim = entry.claim
             claim.id, claim.client, claim.keep = thing.id, thing.client.key, thing.keep
             claim.name, claim.variant, claim.segment = thing.name, thing.variant, _id(thing.segment)
+            claim.copy = thing.copy
             claim.spec.CopyFrom(thing.spec)
         case Ticket():
             ticket = entry.ticket
@@ -107,9 +108,8 @@ def restore(
         _restore_segment(registry, entry)
     for claim in (entry.claim for entry in by_kind["claim"]):
         owner, filled = clients[claim.client], segments.get(claim.segment)
-        registry.add_claim(
-            Claim(claim.id, owner, claim.name, claim.variant, claim.spec, claim.keep, filled)
-        )
+        wanted = claim.name, claim.variant, claim.spec, claim.keep
+        registry.add_claim(Claim(claim.id, owner, *wanted, filled, claim.copy))
     idle = [segment for segment in segments.values() if segment.idle_since is not None]
     for segment in sorted(idle, key=lambda segment: segment.idle_since or 0.0):
         segment.pool.idle[segment] = None
@@ -143,6 +143,7 @@ def _restore_segment(registry: Registry, entry: saved.Record) -> None:
         creator_of(message),
         name=message.name,
         variant=stored.variant,
+        copy=stored.copy,
         unnamed=cast(Reason, stored.unnamed) or None,
         keep=stored.keep,
         idle_since=stored.idle_since if stored.HasField("idle_since") else None,

@@ -38,8 +38,8 @@ class User:
     files: Sequence[int] = ()
     clients: set[Client] = field(default_factory=set)
     segments: dict[int, Segment] = field(default_factory=dict)
-    # Name, then variant: the published segment, or the claim of the process that is filling it.
-    names: dict[str, dict[str, Segment | Claim]] = field(default_factory=dict)
+    # By name, then variant and copy: the published segment, or the claim of whoever is filling it.
+    names: dict[str, dict[tuple[str, int], Segment | Claim]] = field(default_factory=dict)
     claims: dict[str, Claim] = field(default_factory=dict)
     tickets: dict[str, Ticket] = field(default_factory=dict)
     # When and why recent names ended, for the error that a latecomer gets.
@@ -51,6 +51,20 @@ class User:
 
     def label(self, key: int) -> str:
         return label_of(key, self.descriptions.get(key, ""))
+
+    def entry_for(self, request: pb.AcquireRequest) -> Segment | Claim | None:
+        """The copy that the request is for, or else the claim that may lead to one."""
+        entries = [
+            entry
+            for (variant, _), entry in self.names.get(request.name, {}).items()
+            if request.variant == variant or (request.any_variant and not request.create)
+            if not request.any_variant or request.spec.pool == entry.spec.pool
+            if isinstance(entry, Claim) or entry.id not in request.refused
+        ]
+        if len(entries) < 2:
+            return entries[0] if entries else None
+        order = -1 if request.choosing else 1
+        return min(entries, key=lambda entry: (isinstance(entry, Claim), order * entry.copy))
 
 
 @dataclass(eq=False, slots=True)
@@ -91,6 +105,8 @@ class Segment:
     files: Sequence[int] = ()
     name: str = ""
     variant: str = ""
+    # Orders the copies of one name: a newer one has a higher number.
+    copy: int = 0
     # Why its name no longer points at it, once that is so.
     unnamed: Reason | None = None
     keep: float = 0.0
@@ -169,6 +185,8 @@ class Segment:
         message.generation, message.creator_pid = self.generation, (pid := pid_of(self.creator))
         if self.spec.sparse:
             message.size, message.charged = self.length, self.size
+        if self.variant:
+            message.variant = self.variant
         if not pid:
             message.creator_label = self.creator_label
         message.spec.CopyFrom(self.spec)
@@ -185,6 +203,7 @@ class Claim:
     spec: pb.Spec
     keep: float
     segment: Segment | None = None
+    copy: int = 0
 
     @property
     def creator_label(self) -> str:

@@ -176,6 +176,10 @@ class Operations:
         with self._runtime.call(caller.token) as (client, now):
             self._registry.grow(client, request.segment, request.charged, now)
 
+    def keep(self, caller: Caller, request: wire.Keep) -> None:
+        with self._runtime.call(caller.token) as (client, now):
+            self._registry.keep(client, request.segment, request.seconds, now)
+
     def protect(self, caller: Caller, request: wire.Protect) -> None:
         with self._runtime.call(caller.token) as (client, now):
             self._registry.protect(client, request.segment, request.unevictable, now)

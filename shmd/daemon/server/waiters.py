@@ -75,7 +75,7 @@ class Waiters:
         if waiter.outcome.done():
             return
         user, request, now = waiter.client.user, waiter.request, time.monotonic()
-        filling = isinstance(user.names.get(request.name, {}).get(request.variant), Claim)
+        filling = isinstance(user.entry_for(request), Claim)
         patience = 0 if request.generation else request.wait_filling if filling else request.wait
         if waiter.alarm:
             waiter.alarm.cancel()
