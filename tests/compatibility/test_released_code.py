@@ -138,6 +138,7 @@ def assert_objects_reach(old, new):
     def read(me, sent):
         assert pickle.loads(sent).tolist() == [mark, 1]
         assert value_of(me.object) == value_of(me.channel.latest(timeout=0)[1]) == mark
+        assert value_of(me.channel.current()[1]) == mark
         assert value_of(me.records[0]) == 3
         assert value_of(me.queue.get_nowait()) == mark
         shared = me.queue.get_nowait()
@@ -256,6 +257,9 @@ def test_a_running_daemon_is_upgraded_by_sighup(
     assert old.result() == 5
     new = new or join()
     assert new.run(lambda me: pickle.loads(sent).item()) == 1
+    # The old daemon wrote no news into the channel, and the old publisher writes none.
+    assert_objects_reach(old, new)
+    assert new.run(lambda me: me.channel.current() is me.channel.current())
     # The keeper is still the old one, and must keep what today's server sends it.
     daemon.replace_server("kill")
     assert_all_ends_well(daemon, version, old, new)

@@ -160,7 +160,8 @@ def obtain(
     """Get a name's segment. If this process turns out to be its creator, fill and publish it.
 
     With `spec.nbytes` set, `init` gets the new memory. Without, `build` returns a segment from
-    `allocate`. If either raises, the name is free again.
+    `allocate`. If either raises, the name is free again. If the request has an id, another thread
+    can end the wait by abandoning that.
     """
     interrupted = []
     if _creating and not request.parent:
@@ -179,7 +180,7 @@ def obtain(
         earlier.give_way_to(request)
     call = functools.partial(_Call, _key_of(request), link, request, readonly, init, build)
     # It gives way only once, or a handler that runs often and removes the name could starve it.
-    first = call(new_id(), can_give_way=True)
+    first = call(request.request_id or new_id(), can_give_way=True)
     mapping = first.run() or call(new_id(), can_give_way=False).run()
     assert mapping
     for earlier in interrupted:

@@ -15,7 +15,7 @@ from shmd_client.link.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.reservations import reserve
-from shmd_client.objects import staleness
+from shmd_client.objects import room, staleness
 from shmd_client.objects.progress import Progress
 from shmd_client.pickling.pack import is_array_kind
 from shmd_client.process import libc
@@ -62,7 +62,7 @@ def once(
     fields = json.loads(staleness.note_for(build)) | {"version": marks.version_of(request)}
     note = json.dumps(fields).encode()
     request.spec.note = note if readonly else staleness.as_writable(note)
-    with Progress(request.name) as progress:
+    with Progress(request.name) as progress, room.for_request(request):
 
         def run() -> SegmentMapping:
             progress.show(lambda: "building")
@@ -77,16 +77,22 @@ def once(
 
 
 def allocate(link: Link, like: pb.Spec, nbytes: int, what: str, **options: Any) -> SegmentMapping:
-    """As `segments.allocate`, but a lack of room is reported as that of `what`."""
+    """As `segments.allocate`, but it may wait for room, and reports a lack as that of `what`."""
     spec = pb.Spec(nbytes=nbytes)
     spec.MergeFrom(like)
-    try:
-        return segments.allocate(link, spec, **options)
-    except OutOfMemory as error:
-        if error.needed is None:
-            raise
-        # It has no name yet, so neither the daemon nor the check of the cgroup could give one.
-        raise out_of_memory(what, error.needed, error.free, error.shortage) from None
+    if prepare := options.get("prepare"):
+        options["prepare"] = room.ending_the_wait(prepare)
+
+    def attempt() -> SegmentMapping:
+        try:
+            return segments.allocate(link, spec, **options)
+        except OutOfMemory as error:
+            if error.needed is None:
+                raise
+            # It has no name yet, so neither the daemon nor the check of the cgroup could give one.
+            raise out_of_memory(what, error.needed, error.free, error.shortage) from None
+
+    return room.wait_for(link, spec, attempt, lambda: free_garbage_if_there_is_room(link))
 
 
 def free_garbage(generation: int = 2) -> None:

@@ -1,24 +1,37 @@
 """Versions of an object, published under one name."""
 
 import contextlib
+import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from shmd_client.link.link import Link, within_timeout
+from shmd_client import native, process
+from shmd_client.link.link import Link, new_id, within_timeout
 from shmd_client.memory import segments
 from shmd_client.memory.arguments import parse_count
+from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.sizes import size_class
-from shmd_client.objects import building
+from shmd_client.objects import building, room
+from shmd_client.objects.kept import Kept, Version
 from shmd_client.pickling import layout
 from shmd_client.pickling.handle import Handle
 from shmd_client.pickling.pack import pack
 from shmd_client.process.tracebacks import releasing_on_failure
-from shmd_protos.errors import NotFound, Timeout
+from shmd_protos import news
+from shmd_protos.errors import InvalidRequest, NotFound, Timeout
 from shmd_protos.v1 import shmd_pb2 as pb
 
 _MAX_VERSION = 2**63 - 1
 MAX_HISTORY = 100_000
 _INSTANT = 1e-6
+# How long a publish with no timeout waits for room. `current` lets go of a version well within it.
+_GRACE_SECONDS = 1.0
+
+# A version's id and number. After a rollback, the number alone may stand for other weights.
+_Seen = tuple[int, int]
+# For each channel, what this process read last: all that a new handle or thread has to go by.
+_last_read: "weakref.WeakKeyDictionary[SegmentMapping, _Seen]" = weakref.WeakKeyDictionary()
 
 
 class NothingNewer(Timeout, NotFound):
@@ -33,56 +46,88 @@ class Channel(Handle):
     """
 
     # A small named segment. Each version is a segment that the daemon keeps under it.
-    KIND = "channel"
+    KIND = news.CHANNEL_KIND
     # Each version states its own format.
     LAYOUT = 1
 
     # The publisher's own choice, so that readers need not know it.
     history = 1
 
+    def __init__(self, mapping: SegmentMapping, timeout: float) -> None:
+        super().__init__(mapping, timeout)
+        self._kept = Kept()
+        # Its `seen` is what this thread read last. Each thread is told of a rollback once.
+        self._thread = threading.local()
+        # The ids of the requests that may be waiting, each with the pid that made it.
+        self._waits: dict[str, int] = {}
+
     @releasing_on_failure
     @within_timeout
-    def publish(self, obj: object, version: int | None = None) -> int:
+    def publish(
+        self, obj: object, version: int | None = None, *, timeout: float | None = None
+    ) -> int:
         """Copy `obj` to CPU memory as the newest version, and return its number.
 
-        It never waits for readers. `version` is by default the newest plus one, and must be above
-        the newest. A restarted process may also reuse a number from the oldest kept one up, if
-        the processes that published from there up have all ended. That replaces their versions.
+        `version` is by default the newest plus one, and must be above the newest. A restarted
+        process may also reuse a number from the oldest kept one up, if the processes that
+        published from there up have all ended. That replaces their versions.
+
+        It waits for readers only if it needs the room of dropped versions that they still hold,
+        and then for `timeout` seconds, by default 1.
 
         Raises InvalidRequest if `obj` cannot be pickled, and OutOfMemory if it does not fit.
         """
         generation = 0 if version is None else parse_count(version, "a version", 1, _MAX_VERSION)
         what, like = f'A new version of "{self.name}"', pb.Spec(kind="version", pool="cpu")
+        seconds = _GRACE_SECONDS if timeout is None else self._seconds(timeout)
         with self._parent() as (link, parent):
             arrangement = layout.arrange(pack(obj, what))
             nbytes = size_class(arrangement.size, 64)
             # Recycled pages are dirty, but no array reaches beyond what is written here.
-            mapping = building.allocate(
-                link, like, nbytes, what, recycle=True, parent=parent, generation=generation
-            )
+            with room.replacing(self.name, seconds):
+                mapping = building.allocate(
+                    link, like, nbytes, what, recycle=True, parent=parent, generation=generation
+                )
             arrangement.write(mapping)
             return link.publish_generation(mapping.segment.id, parent, generation, self.history)
+
+    def current(self, timeout: float | None = None) -> tuple[int, Any]:
+        """The number and object of the version that was published last, or was rolled back to.
+
+        Until that changes it returns the same objects, and makes no call to the daemon. It waits
+        only while there is no version, as `latest` does. The handle lets go of a version within a
+        moment of the next one, even if it is not called again.
+        """
+        mapping, kept = self.mapping, self._kept.version
+        if timeout is not None:
+            self._seconds(timeout)
+        if not kept or kept.segment_id != native.core.load(mapping.address):
+            del kept
+            self._kept.drop_if_outdated()
+            kept = self._kept.offer(mapping, self._next(0, timeout))
+            if not self._mapping:  # another thread has closed it meanwhile
+                self._kept.drop()
+        segment_id, result = kept
+        self._thread.seen = segment_id, result[0]
+        return result
 
     def latest(self, after: int = 0, timeout: float | None = None) -> tuple[int, Any]:
         """The newest version's number and its object, once there is one above `after`.
 
+        If version `after` is rolled back, it returns the newest whatever its number. For that,
+        `after` must be what this caller read last, or the newest at the time of the call.
+
         Raises Timeout after `timeout` seconds, by default the client's. With a timeout of 0 that
-        error is also a NotFound. Writes to the object go to pages that only this caller sees.
+        error is also a NotFound, and takes no call to the daemon. Writes to the object go to pages
+        that only this caller sees.
         """
-        seconds = self._seconds(timeout)
-        after = parse_count(after, "after", 0, _MAX_VERSION)
-        try:
-            return self._read(pb.AcquireRequest(after=after, wait=max(seconds, _INSTANT)))
-        except Timeout as error:
-            if seconds:
-                raise
-            raise NothingNewer(str(error)) from None
+        return self._next(parse_count(after, "after", 0, _MAX_VERSION), timeout).result
 
     @within_timeout
     def get(self, version: int) -> Any:
         """The object of one of `versions()`. It never waits, and raises NotFound for any other."""
         generation = parse_count(version, "a version", 1, _MAX_VERSION)
-        return self._read(pb.AcquireRequest(generation=generation))[1]
+        return self._read(pb.AcquireRequest(generation=generation)).result[1]
 
     @within_timeout
     def versions(self) -> list[int]:
@@ -100,6 +145,18 @@ class Channel(Handle):
         with self._parent() as (link, parent):
             link.remove(self.name, only_segment=parent, above=above)
 
+    def close(self) -> None:
+        """Let go. The channel lives on while another handle, process or `keep` holds it.
+
+        Later calls on this handle raise InvalidRequest, and so do its waits in other threads.
+        """
+        mapping = self._mapping
+        super().close()
+        self._kept.drop()
+        for request_id, pid in self._waits.copy().items():
+            if mapping and pid == process.pid:
+                mapping.link.abandon(request_id)
+
     def __enter__(self) -> "Channel":
         return self
 
@@ -107,15 +164,49 @@ class Channel(Handle):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (*super().__reduce__(), {"history": self.history})
+        return (*super().__reduce__(), {"history": self.history, **vars(self._thread)})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.history, self._thread.seen = state["history"], state.get("seen", (0, 0))
+
+    def _next(self, after: int, timeout: float | None) -> Version:
+        mapping, seconds = self.mapping, self._seconds(timeout)
+        newest_id, number = newest = news.decode(native.core.view_bytes(mapping.address, news.SIZE))
+        seen = self._id_of(after, mapping, newest) if after else 0
+        if not seconds and newest_id and number <= (after if seen in (0, newest_id) else 0):
+            raise NothingNewer(f'"{self.name}" has no version above {after}.')
+        request = pb.AcquireRequest(request_id=new_id(), after=after, seen=seen)
+        request.wait = max(seconds, _INSTANT)
+        try:
+            self._waits[request.request_id] = process.pid
+            version = self._read(request)
+        except Timeout as error:
+            if seconds:
+                raise
+            raise NothingNewer(str(error)) from None
+        finally:
+            self._waits.pop(request.request_id, None)
+        self._thread.seen = _last_read[mapping] = version.segment_id, version.result[0]
+        return version
+
+    def _id_of(self, number: int, mapping: SegmentMapping, newest: _Seen) -> int:
+        """The id of the version that the caller means by a number, or 0 if that is not known."""
+        seen: _Seen = getattr(self._thread, "seen", (0, 0))
+        if seen[1] != number:
+            others = _last_read.get(mapping, newest), newest
+            if not (found := [other for other in others if other[1] == number]):
+                return 0
+            seen = self._thread.seen = found[0]
+        return seen[0]
 
     @releasing_on_failure
-    def _read(self, request: pb.AcquireRequest) -> tuple[int, Any]:
+    def _read(self, request: pb.AcquireRequest) -> Version:
         with self._parent() as (link, parent):
             request.name, request.parent = self.name, parent
             mapping = segments.obtain(link, request, readonly=True)
-        version = mapping.segment.generation
-        return version, layout.read(mapping, f'Version {version} of "{self.name}"')[0]
+        number = mapping.segment.generation
+        obj = layout.read(mapping, f'Version {number} of "{self.name}"')[0]
+        return Version(mapping.segment.id, (number, obj))
 
     @contextlib.contextmanager
     def _parent(self) -> Iterator[tuple[Link, int]]:
@@ -123,7 +214,7 @@ class Channel(Handle):
         mapping = self.mapping
         try:
             yield mapping.link, mapping.segment.id
-        except NotFound:
-            # A daemon that has been replaced would say that the channel was removed.
+        except (InvalidRequest, NotFound):
+            # The daemon's words would mislead if the handle was closed, or the daemon replaced.
             self._revalidate(self.mapping)
             raise

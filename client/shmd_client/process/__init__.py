@@ -30,6 +30,8 @@ class AfterFork(enum.Enum):
     DISTRUST_HANDLES = enum.auto()
     # Its copies would keep batches in transit alive, and hide the parent's death from the workers.
     DROP_LOADERS = enum.auto()
+    # It lacks the thread that lets go of a channel's version once there is a newer one.
+    DROP_KEPT_VERSIONS = enum.auto()
 
 
 class AtExit(enum.Enum):
@@ -44,6 +46,8 @@ class AtExit(enum.Enum):
 
     # At 0 multiprocessing terminates its children, which would count as the workers' crash.
     STOP_LOADERS = 10
+    # torch aborts if the interpreter ends while another thread is freeing a tensor.
+    DROP_KEPT_VERSIONS = -800
     # An exit cuts kernels short, and others may go on to read what they write. This comes after
     # multiprocessing's queues have flushed, at -5, since that may send tensors.
     FINISH_GPU_WORK = -900

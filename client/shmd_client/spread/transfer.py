@@ -18,7 +18,7 @@ from shmd_client.distributed.views import blank
 from shmd_client.link.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
-from shmd_client.objects import staleness
+from shmd_client.objects import room, staleness
 from shmd_client.objects.progress import Progress
 from shmd_client.spread import routes
 from shmd_client.spread.reports import TAG, Reports
@@ -54,7 +54,7 @@ def transfer(
         offer = [source.segment.spec.nbytes, json.dumps(note)]
     pools, offers = zip(*reports.gather([wanted.pool, offer]), strict=True)
     nbytes, note = offers[chain[0]]
-    with contextlib.ExitStack() as room:
+    with contextlib.ExitStack() as stack:
         # All receivers make room before any byte moves.
         reports.begin()
         if reports.index in chain[1:]:
@@ -62,7 +62,9 @@ def transfer(
             spec = pb.Spec(kind=wanted.kind, pool=wanted.pool, nbytes=nbytes, note=note.encode())
             if staleness.is_writable(wanted.note):
                 spec.note = staleness.as_writable(spec.note)
-            mapping, back_to = room.enter_context(segments.allocate_in_stages(link, spec))
+            mapping, back_to = room.wait_for(
+                link, spec, lambda: stack.enter_context(segments.allocate_in_stages(link, spec))
+            )
         relay = Relay(reports, chain, [pools[i] for i in chain], mapping) if mapping else None
         reports.gather(None)
         # The bytes move.

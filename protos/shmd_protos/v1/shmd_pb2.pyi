@@ -48,7 +48,7 @@ class Segment(_message.Message):
     def __init__(self, id: _Optional[int] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., size: _Optional[int] = ..., name: _Optional[str] = ..., generation: _Optional[int] = ..., creator_pid: _Optional[int] = ..., creator_label: _Optional[str] = ..., charged: _Optional[int] = ..., variant: _Optional[str] = ...) -> None: ...
 
 class AcquireRequest(_message.Message):
-    __slots__ = ("request_id", "name", "variant", "spec", "create", "keep", "wait", "wait_filling", "after", "generation", "parent", "zeros", "ask_first", "choosing", "refused", "any_variant")
+    __slots__ = ("request_id", "name", "variant", "spec", "create", "keep", "wait", "wait_filling", "after", "generation", "parent", "zeros", "ask_first", "choosing", "refused", "any_variant", "seen")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     VARIANT_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +65,7 @@ class AcquireRequest(_message.Message):
     CHOOSING_FIELD_NUMBER: _ClassVar[int]
     REFUSED_FIELD_NUMBER: _ClassVar[int]
     ANY_VARIANT_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     name: str
     variant: str
@@ -81,7 +82,8 @@ class AcquireRequest(_message.Message):
     choosing: bool
     refused: _containers.RepeatedScalarFieldContainer[int]
     any_variant: bool
-    def __init__(self, request_id: _Optional[str] = ..., name: _Optional[str] = ..., variant: _Optional[str] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., create: bool = ..., keep: _Optional[float] = ..., wait: _Optional[float] = ..., wait_filling: _Optional[float] = ..., after: _Optional[int] = ..., generation: _Optional[int] = ..., parent: _Optional[int] = ..., zeros: bool = ..., ask_first: bool = ..., choosing: bool = ..., refused: _Optional[_Iterable[int]] = ..., any_variant: bool = ...) -> None: ...
+    seen: int
+    def __init__(self, request_id: _Optional[str] = ..., name: _Optional[str] = ..., variant: _Optional[str] = ..., spec: _Optional[_Union[Spec, _Mapping]] = ..., create: bool = ..., keep: _Optional[float] = ..., wait: _Optional[float] = ..., wait_filling: _Optional[float] = ..., after: _Optional[int] = ..., generation: _Optional[int] = ..., parent: _Optional[int] = ..., zeros: bool = ..., ask_first: bool = ..., choosing: bool = ..., refused: _Optional[_Iterable[int]] = ..., any_variant: bool = ..., seen: _Optional[int] = ...) -> None: ...
 
 class Eviction(_message.Message):
     __slots__ = ("size", "freed", "freed_in")

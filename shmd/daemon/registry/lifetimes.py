@@ -116,6 +116,9 @@ class Lifetimes:
             del user.names[entry.name]
         self.effects.woken[user, entry.name] = None
 
+    def note_revision(self, parent: Segment) -> None:
+        self.effects.woken[parent.user, parent.name] = self.effects.revised[parent] = None
+
     def variants(self, user: User, name: str) -> dict[tuple[str, int], Segment | Claim]:
         """What a name points at. A condemned segment loses its name here, if it still has it."""
         if self.condemned:
@@ -135,6 +138,7 @@ class Lifetimes:
     def _drop_name(self, segment: Segment, now: float, reason: Reason) -> None:
         if segment.parent:
             del segment.parent.generations[segment.generation]
+            self.note_revision(segment.parent)
             segment.parent = None
         elif segment.name and not segment.unnamed:
             self.unbind(segment.user, segment)

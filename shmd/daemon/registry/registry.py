@@ -90,8 +90,10 @@ class Registry(Clients):
             case "generation":
                 return entry.generations.get(request.generation)
             case "after":
-                newest = next(reversed(entry.generations), 0)
-                return entry.generations[newest] if newest > request.after else None
+                newest = entry.newest
+                rolled_back = request.seen not in (0, newest.id)
+                is_news = newest.generation > (0 if rolled_back else request.after)
+                return newest if is_news else None
         return entry
 
     def acquire(self, client: Client, request: pb.AcquireRequest, now: float) -> Grant | None:
@@ -326,7 +328,7 @@ class Registry(Clients):
         segment.name, segment.parent, segment.generation = parent.name, parent, generation
         parent.generations[generation] = segment
         self.effects.changed[segment] = True
-        self.effects.woken[parent.user, parent.name] = None
+        self.note_revision(parent)
         outdated = list(parent.generations.values())[: -max(request.history, 1)]
         for old in outdated:
             self.unname(old, now, "released")

@@ -150,6 +150,11 @@ class Segment:
         return self.pool.round_up(self.spec.nbytes) if self.spec.sparse else self.size
 
     @property
+    def newest(self) -> Segment:
+        """Its last generation, or itself if it has none."""
+        return next(reversed(self.generations.values()), self)
+
+    @property
     def state(self) -> str:
         return "filling" if self.claim else "held" if self.leases else "kept"
 
@@ -257,6 +262,8 @@ class Effects:
     discarded: list[Segment] = field(default_factory=list)
     # Names whose waiters should ask again.
     woken: dict[tuple[User, str], None] = field(default_factory=dict)
+    # Segments that have gained or lost a generation.
+    revised: dict[Segment, None] = field(default_factory=dict)
     # What changed, and whether it still exists.
     changed: dict[Durable, bool] = field(default_factory=dict)
 

@@ -164,6 +164,8 @@ class Operations:
                 if (removed := self._registry.remove(client, request, now)) is not None:
                     break
             await asyncio.sleep(0)
+        if request.abandon:
+            self._runtime.waiters.give_up(client, request.abandon)
         if removed and request.name and not request.HasField("above"):
             log.info('"%s" removed by %s (uid %d)', request.name, client.label, client.user.uid)
         return pb.RemoveReply(removed=removed)

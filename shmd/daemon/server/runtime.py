@@ -25,7 +25,7 @@ from shmd.daemon.server import leases
 from shmd.daemon.server.events import Events
 from shmd.daemon.server.waiters import Waiters
 from shmd.daemon.server.watcher import SLICE, Watcher
-from shmd_protos import locks
+from shmd_protos import locks, news
 from shmd_protos.errors import ShmdError, UnknownToken, limit_reached
 
 _RETRY_SECONDS = 30.0
@@ -75,6 +75,8 @@ class Runtime:
             for ticket in list(segment.tickets):
                 if isinstance(ticket.bound, Client) and _mark_of(ticket) == mark:
                     registry.time_ticket(ticket, time.monotonic() + _RETRY_SECONDS)
+        # The last server may have died between its journal and these.
+        _write_news(registry.segments.values())
         self._look([user for user in registry.users.values() if user.files])
         registry.budget = _CHANGES_AT_ONCE
 
@@ -284,6 +286,7 @@ class Runtime:
 
     def _carry_out(self, effects: Effects) -> None:
         self._journal.write(effects.changed)
+        _write_news([*effects.changed, *effects.revised])
         self.events.note(effects)
         for segment in effects.freed:
             self._watcher.remove(segment)
@@ -298,6 +301,15 @@ class Runtime:
         self._alarm = None
         with self.transaction() as now:
             self.registry.expire(now)
+
+
+def _write_news(things: Iterable[object]) -> None:
+    """Tells the readers of the channels among these, before any publisher has its reply."""
+    for channel in things:
+        if isinstance(channel, Segment) and channel.spec.kind == news.CHANNEL_KIND:
+            newest = (0, 0) if channel.unnamed else (channel.newest.id, channel.newest.generation)
+            for file in channel.files[:1]:  # one that has ended may have none
+                os.pwrite(file, news.encode(*newest), 0)
 
 
 def _mark_of(ticket: Ticket) -> int:

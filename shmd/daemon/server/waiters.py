@@ -9,7 +9,7 @@ from shmd.daemon.registry import explain
 from shmd.daemon.registry.checks import check_limit
 from shmd.daemon.registry.registry import Registry
 from shmd.daemon.registry.state import Claim, Client, Grant, User
-from shmd_protos.errors import NotFound, ShmdError, Timeout, UnknownToken
+from shmd_protos.errors import InvalidRequest, NotFound, ShmdError, Timeout, UnknownToken
 from shmd_protos.units import format_duration
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -69,6 +69,11 @@ class Waiters:
         for waiter in self._by_user[client.user]:
             if waiter.client is client and not waiter.outcome.done():
                 waiter.outcome.set_exception(UnknownToken("the calling process has ended"))
+
+    def give_up(self, client: Client, request_id: str) -> None:
+        for waiter in self._by_user[client.user]:
+            if waiter.request.request_id == request_id and not waiter.outcome.done():
+                waiter.outcome.set_exception(InvalidRequest(f"request {request_id} was given up"))
 
     def _check_patience(self, waiter: _Waiter) -> None:
         """Ends the wait, or sets its alarm, by whether somebody is filling the name."""

@@ -1,8 +1,10 @@
 import itertools
+import os
 import pickle
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -10,6 +12,8 @@ import pytest
 import torch
 
 import shmd
+from shmd_client.link.link import Link
+from tests.harness.daemon import paused
 from tests.harness.waiting import wait_for
 
 MIB = 1 << 20
@@ -51,6 +55,141 @@ def test_latest_waits_for_a_newer_version(daemon, rank):
     daemon.wait_for_waiters(1)
     channel.publish("new")
     assert reader.result() == (2, "new")
+
+
+def has_news(channel, after):
+    try:
+        return channel.latest(after, timeout=0)
+    except shmd.Timeout:
+        return None
+
+
+def test_with_no_news_a_reader_makes_no_call(daemon, rank, monkeypatch):
+    def publish(me, value):
+        return me.client.channel("c").publish(state(value))
+
+    def refuse(*arguments, **options):
+        raise AssertionError("a call")
+
+    channel, publisher = daemon.client().channel("c"), rank()
+    with monkeypatch.context() as patch:
+        patch.setattr(Link, "_retry", refuse)
+        assert not has_news(channel, 0)
+        with pytest.raises(shmd.NotFound):
+            channel.current(timeout=0)
+    for value in (1, 2):
+        publisher.run(publish, value)
+        assert has_news(channel, value - 1)[0] == value
+        version, first = channel.current()
+        assert (version, value_of(first)) == (value, value)
+        with paused(daemon.server_pid), monkeypatch.context() as patch:
+            patch.setattr(Link, "_retry", refuse)
+            assert channel.current()[1] is channel.current(timeout=0)[1] is first
+            assert not has_news(channel, value) and not has_news(channel, 99)
+
+
+def test_a_new_server_tells_the_news_that_the_last_one_did_not(daemon):
+    channel = daemon.client().channel("c")
+    channel.publish("old")
+    assert channel.current() == (1, "old")
+    page = channel.mapping.whole()
+    before = page.copy()
+    channel.publish("new")
+    page[:] = before  # as if the server had died just after it wrote its journal
+    daemon.replace_server()
+    assert channel.current() == has_news(channel, 1) == (2, "new")
+
+
+def test_every_kind_of_reader_notices_a_rollback_once(daemon, rank):
+    def publish(me, by, *steps):
+        channel = me.client.channel("c", history=9)
+        return [channel.publish(by, step) for step in steps]
+
+    client, learner = daemon.client(), rank()
+    channel = client.channel("c")
+    learner.run(publish, "dead", 4, 5, 6)
+    with ThreadPoolExecutor(1) as thread:
+        assert channel.latest() == thread.submit(channel.current).result() == (6, "dead")
+        sent = bytes(ForkingPickler.dumps(channel))
+        learner.kill()
+        (learner := rank()).run(publish, "restarted", 5, 6)
+        new = 6, "restarted"
+        assert has_news(client.channel("c"), 6) == has_news(channel, 6) == channel.current() == new
+        assert thread.submit(has_news, channel, 6).result() == new
+        assert rank().run(lambda me: has_news(pickle.loads(sent), 6)) == new
+        assert not has_news(channel, 6) and not thread.submit(has_news, channel, 6).result()
+    # This one has read nothing, and knows the number from elsewhere.
+    waiter = rank().start(lambda me: me.client.channel("c").latest(after=6))
+    daemon.wait_for_waiters(1)
+    channel.rewind(4)
+    assert waiter.result() == channel.latest(after=6) == channel.current() == (4, "dead")
+    # Once it has been told, a higher number is again one to wait for.
+    assert not has_news(channel, 4) and not has_news(channel, 6)
+    channel.rewind(0)
+    assert not has_news(channel, 4)
+    with pytest.raises(shmd.Timeout, match="none yet"):
+        channel.current(timeout=0.01)
+    learner.run(publish, "afresh", 1)
+    assert channel.latest(after=4) == channel.current() == (1, "afresh")
+
+
+def test_close_ends_the_waits_of_that_handle_alone(daemon):
+    client = daemon.client()
+    channel, other = client.channel("c"), client.channel("c")
+    with ThreadPoolExecutor() as threads:
+        waits = [threads.submit(wait, timeout=60) for wait in (channel.current, channel.latest)]
+        spared = threads.submit(other.current, timeout=60)
+        daemon.wait_for_waiters(3)
+        channel.close()
+        for wait in waits:
+            with pytest.raises(shmd.InvalidRequest, match="is closed"):
+                wait.result(20)
+        other.publish("new")
+        assert spared.result() == (1, "new")
+    with pytest.raises(shmd.InvalidRequest, match="is closed"):
+        channel.current()
+
+
+def test_threads_get_the_same_objects(client):
+    channel = client.channel("c")
+    with ThreadPoolExecutor(4) as threads:
+        for value in range(1, 20):
+            channel.publish(state(value))
+            got = [read.result() for read in [threads.submit(channel.current) for _ in range(4)]]
+            assert {(version, id(obj)) for version, obj in got} == {(value, id(got[0][1]))}
+
+
+def test_idle_readers_and_their_children_do_not_keep_the_next_version_out(start_daemon, rank):
+    def read_and_fork(me):
+        me.channel, (child_waits, _) = me.client.channel("c"), os.pipe()
+        assert me.channel.current()[0] == 1
+        if not os.fork():
+            os.close(_)
+            try:
+                os.read(child_waits, 1)  # until its parent ends
+            finally:
+                os._exit(0)
+
+    daemon = start_daemon("--capacity", "10MiB")  # room for two versions
+    channel, reader = daemon.client().channel("c"), rank(daemon)
+    channel.publish(np.full(4 * MIB, 1, np.uint8))
+    reader.run(read_and_fork)
+    for value in range(2, 7):
+        channel.publish(np.full(4 * MIB, value, np.uint8), timeout=20)
+        if value % 2:
+            assert reader.run(lambda me: me.channel.current()[1][-1]) == value
+
+    # Only what the program itself holds is in the way.
+    held = channel.current()[1]
+    channel.publish(held)
+    with pytest.raises(shmd.OutOfMemory, match=f"Waited 1.* version 6 .*held by pid {os.getpid()}"):
+        channel.publish(held)
+    del held
+    channel.current()
+    channel.close()
+    reader.run(lambda me: me.channel.close())
+    reader.exit()
+    wait_for(lambda: daemon.used() == 0)
 
 
 def test_a_version_never_changes(client):
@@ -107,7 +246,14 @@ def test_bad_arguments(client):
         with pytest.raises(shmd.InvalidRequest, match="history"):
             client.channel("c", history=history)
     channel = client.channel("c")
-    for call in (channel.get, channel.latest, channel.rewind, lambda t: channel.latest(0, t)):
+    for call in (
+        channel.get,
+        channel.latest,
+        channel.rewind,
+        channel.current,
+        lambda t: channel.latest(0, t),
+        lambda t: channel.publish(1, timeout=t),
+    ):
         for bad in (-1, "1"):
             with pytest.raises(shmd.InvalidRequest):
                 call(bad)
@@ -136,13 +282,14 @@ def test_a_restarted_publisher_may_repeat_steps_but_not_wipe_the_history(daemon,
 def test_remove_ends_every_version_and_every_wait(daemon, rank):
     client = daemon.client()
     channel = client.channel("c", keep="forever")
-    held = channel.get(channel.publish(state(1)))
+    channel.publish(state(1))
+    held = channel.current()[1]
     reader = rank().start(lambda me: me.client.channel("c").latest(after=1))
     daemon.wait_for_waiters(1)
     client.remove("c")
     with client.channel("c") as new:
         calls = (channel.versions, channel.latest, lambda: channel.publish(1), reader.result)
-        for call in calls:
+        for call in (*calls, channel.current, lambda: channel.latest(after=1, timeout=0)):
             with pytest.raises(shmd.NotFound, match="was removed"):
                 call()
         assert (new.versions(), value_of(held)) == ([], 1)
@@ -161,11 +308,11 @@ def test_a_channel_survives_the_server_but_not_a_new_daemon(daemon, rank):
     daemon.wait_for_waiters(1)
     daemon.replace_server()
     assert (channel.publish(state(30)), reader.result(), channel.versions()) == (3, 3, [2, 3])
-    held = channel.get(3)
+    held = channel.current()[1]
     daemon.kill_everything()
     daemon.start()
     with pytest.warns(RuntimeWarning, match="forgotten"):
-        for call in (channel.versions, channel.latest, lambda: channel.publish(1)):
+        for call in (channel.versions, channel.latest, channel.current, lambda: channel.publish(1)):
             with pytest.raises(shmd.NotFound, match="replaced"):
                 call()
     assert value_of(held) == 30

@@ -107,7 +107,21 @@ def channel():
     reader = waiting(weights.latest)
     cut_short(weights.latest)
     weights.publish("new")
-    assert reader.get() == (1, "new")
+    assert reader.get() == (1, "new") == weights.current()
+    weights.rewind(0)
+    reader = waiting(weights.current)
+    weights.publish("again")
+    assert reader.get() == (1, "again")
+
+    def wait_until_closed():
+        try:
+            weights.latest(after=1)
+        except shmd.InvalidRequest as error:
+            return str(error)
+
+    reader = waiting(wait_until_closed)
+    weights.close()
+    assert "is closed" in reader.get()
 
 
 def lock():

@@ -1,0 +1,127 @@
+"""A new version waits for the room that an older one is about to give up."""
+
+import gc
+import os
+
+import numpy as np
+import pytest
+
+import shmd
+from shmd_client.memory import backing
+from shmd_protos.errors import out_of_memory
+from tests.harness.daemon import Daemon
+from tests.harness.waiting import wait_for
+
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def small_daemon():
+    with Daemon("--capacity", "12MiB") as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def daemon(small_daemon):
+    yield small_daemon
+    gc.collect()
+    for name in {info.name for info in small_daemon.client().list()} - {""}:
+        small_daemon.client().remove(name, missing_ok=True)
+    small_daemon.wait_until_empty()
+
+
+def get(client, version, way="load", mib=8, log=os.devnull, name="m", **options):
+    def build():
+        with open(log, "a") as file:
+            file.write("built\n")
+        return [np.full(mib * MIB, version, np.uint8)]
+
+    return getattr(client, way)(name, build, version=version, **options)
+
+
+def hold(me, *arguments, **options):
+    me.held = get(me.client, *arguments, **options)
+
+
+def refusals(daemon):
+    return daemon.metric("shmd_acquires_total", result="out_of_memory")
+
+
+@pytest.mark.parametrize(
+    ("way", "keep", "removed"),
+    [("load", None, False), ("load", "forever", True), ("records", 600, False)],
+)
+def test_it_builds_once_and_evicts_only_when_the_old_copy_has_gone(
+    daemon, rank, tmp_path, way, keep, removed
+):
+    client, old, before = daemon.client(), rank(), refusals(daemon)
+    old.run(lambda me: hold(me, 1, way, keep=keep))
+    if removed:
+        client.remove("m")
+    # The new copy needs this one's room too.
+    client.acquire_array("bystander", 3 * MIB, "uint8", keep=600)
+    log = tmp_path / "log"
+    workers = [
+        rank().start(lambda me: hold(me, 2, way, mib=10, log=log, timeout=60)) for _ in range(2)
+    ]
+    daemon.wait_for_waiters(1)
+    wait_for(lambda: refusals(daemon) >= before + 2)
+    assert client.list("bystander")
+    old.kill()
+    for worker in workers:
+        worker.result()
+        assert worker.run(lambda me: np.unique(me.held[0][::999]).tolist()) == [2]
+        worker.exit()
+    assert log.read_text() == "built\n"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ({}, {}),
+        ({}, {"timeout": 0}),
+        ({"keep": "forever"}, {"timeout": 600}),
+        ({"name": "m2"}, {"timeout": 600}),
+        ({}, {"timeout": 600, "mib": 11}),
+    ],
+)
+def test_it_fails_at_once_with_no_timeout_or_if_no_such_room_can_come(daemon, old, new):
+    client = daemon.client()
+    held = get(client, 1, **old), client.acquire_array("bystander", 2 * MIB, "uint8")
+    with pytest.raises(shmd.OutOfMemory, match=r'^"/default/m" needs'):
+        get(client, 2, **new)
+    del held
+
+
+def test_it_says_what_it_waited_for(daemon):
+    held = get(daemon.client(), 1)
+    words = (
+        rf'Waited .* for version 1 of "/default/m" \(8.0 MiB, held by pid {os.getpid()}\).* needs'
+    )
+    with pytest.raises(shmd.OutOfMemory, match=words) as caught:
+        get(daemon.client(), 2, timeout=0.3)
+    assert caught.value.needed > 8 * MIB > caught.value.free
+    del held
+
+
+def test_it_does_not_wait_for_its_own_garbage(daemon):
+    gc.disable()
+    try:
+        cycle = [get(daemon.client(), 1)]
+        cycle.append(cycle)
+        del cycle
+        assert get(daemon.client(), 2, timeout=20)[0][0] == 2
+    finally:
+        gc.enable()
+
+
+def test_records_that_are_half_moved_are_not_moved_again(daemon, monkeypatch):
+    def fail_once(*arguments):
+        monkeypatch.undo()
+        raise out_of_memory("", 2 * MIB, MIB, "the cgroup is full")
+
+    held = get(daemon.client(), 1, "records", mib=2)
+    monkeypatch.setattr(backing, "back", fail_once)
+    with pytest.raises(shmd.OutOfMemory, match="the cgroup is full"):
+        get(daemon.client(), 2, "records", mib=2, timeout=20)
+    del held
