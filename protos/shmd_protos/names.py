@@ -9,6 +9,7 @@ from shmd_protos.errors import InvalidRequest
 MAX_NAME_BYTES = 1024
 MAX_NAMESPACE_BYTES = 255
 MAX_FULL_NAME_BYTES = MAX_NAME_BYTES + MAX_NAMESPACE_BYTES + 2
+WEIGHTS_PREFIX = "/shmd.weights"
 # The daemon treats all kinds of segment alike. It knows these only to report and to explain them.
 CACHE_KIND = "cache"
 IMAGE_KIND, LABEL_KIND, GUARD_KIND = "checkpoint", "checkpoint label", "checkpoint guard"

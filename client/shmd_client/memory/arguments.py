@@ -84,6 +84,8 @@ def tensor_spec(shape: object, dtype: object, device: object) -> pb.Spec:
 
 
 def parse_count(value: Any, what: str, least: int, most: int) -> int:
+    if type(value) is int and least <= value <= most:  # the rest would be much of a poll's time
+        return value
     with contextlib.suppress(TypeError):
         if not isinstance(value, bool) and least <= (count := operator.index(value)) <= most:
             return count
@@ -103,7 +105,7 @@ def parse_timeout(timeout: object) -> float:
 
 
 def _seconds(value: object, allowed: str) -> float:
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and not value < 0:
+    if isinstance(value, (int, float, numbers.Real)) and type(value) is not bool and not value < 0:
         seconds = float(value) if value < _MAX_BYTES else math.inf
         if value == value:  # not NaN
             return seconds

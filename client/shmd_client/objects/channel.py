@@ -6,17 +6,18 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from shmd_client import native, process
+from shmd_client import process
 from shmd_client.link.link import Link, new_id, within_timeout
 from shmd_client.memory import segments
 from shmd_client.memory.arguments import parse_count
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.sizes import size_class
 from shmd_client.objects import building, room
-from shmd_client.objects.kept import Kept, Version
+from shmd_client.objects.kept import Identity, Kept, Version
 from shmd_client.pickling import layout
 from shmd_client.pickling.handle import Handle
 from shmd_client.pickling.pack import pack
+from shmd_client.process import clock
 from shmd_client.process.tracebacks import releasing_on_failure
 from shmd_protos import news
 from shmd_protos.errors import InvalidRequest, NotFound, Timeout
@@ -27,11 +28,10 @@ MAX_HISTORY = 100_000
 _INSTANT = 1e-6
 # How long a publish with no timeout waits for room. `current` lets go of a version well within it.
 _GRACE_SECONDS = 1.0
+_NO_NEWS = memoryview(bytes(news.SIZE)).cast("Q")
 
-# A version's id and number. After a rollback, the number alone may stand for other weights.
-_Seen = tuple[int, int]
 # For each channel, what this process read last: all that a new handle or thread has to go by.
-_last_read: "weakref.WeakKeyDictionary[SegmentMapping, _Seen]" = weakref.WeakKeyDictionary()
+_last_read: "weakref.WeakKeyDictionary[SegmentMapping, Identity]" = weakref.WeakKeyDictionary()
 
 
 class NothingNewer(Timeout, NotFound):
@@ -55,6 +55,7 @@ class Channel(Handle):
 
     def __init__(self, mapping: SegmentMapping, timeout: float) -> None:
         super().__init__(mapping, timeout)
+        self._news = mapping.bytes(0, news.SIZE).data.cast("Q")
         self._kept = Kept()
         # Its `seen` is what this thread read last. Each thread is told of a rollback once.
         self._thread = threading.local()
@@ -98,18 +99,19 @@ class Channel(Handle):
         only while there is no version, as `latest` does. The handle lets go of a version within a
         moment of the next one, even if it is not called again.
         """
-        mapping, kept = self.mapping, self._kept.version
         if timeout is not None:
             self._seconds(timeout)
-        if not kept or kept.segment_id != native.core.load(mapping.address):
+        if clock.now() > self._trusted_until:  # as `mapping` does, without the cost of its call
+            self._revalidate(self.mapping)
+        kept = self._kept.version
+        if kept is None or kept.news[0] != kept.identity[0]:
             del kept
             self._kept.drop_if_outdated()
-            kept = self._kept.offer(mapping, self._next(0, timeout))
+            kept = self._kept.offer(self._next(0, timeout))
             if not self._mapping:  # another thread has closed it meanwhile
                 self._kept.drop()
-        segment_id, result = kept
-        self._thread.seen = segment_id, result[0]
-        return result
+        self._thread.seen = kept.identity
+        return kept.result
 
     def latest(self, after: int = 0, timeout: float | None = None) -> tuple[int, Any]:
         """The newest version's number and its object, once there is one above `after`.
@@ -152,6 +154,7 @@ class Channel(Handle):
         """
         mapping = self._mapping
         super().close()
+        self._news = _NO_NEWS
         self._kept.drop()
         for request_id, pid in self._waits.copy().items():
             if mapping and pid == process.pid:
@@ -171,7 +174,7 @@ class Channel(Handle):
 
     def _next(self, after: int, timeout: float | None) -> Version:
         mapping, seconds = self.mapping, self._seconds(timeout)
-        newest_id, number = newest = news.decode(native.core.view_bytes(mapping.address, news.SIZE))
+        newest_id, number = newest = news.decode(self._news)
         seen = self._id_of(after, mapping, newest) if after else 0
         if not seconds and newest_id and number <= (after if seen in (0, newest_id) else 0):
             raise NothingNewer(f'"{self.name}" has no version above {after}.')
@@ -186,12 +189,12 @@ class Channel(Handle):
             raise NothingNewer(str(error)) from None
         finally:
             self._waits.pop(request.request_id, None)
-        self._thread.seen = _last_read[mapping] = version.segment_id, version.result[0]
+        self._thread.seen = _last_read[mapping] = version.identity
         return version
 
-    def _id_of(self, number: int, mapping: SegmentMapping, newest: _Seen) -> int:
+    def _id_of(self, number: int, mapping: SegmentMapping, newest: Identity) -> int:
         """The id of the version that the caller means by a number, or 0 if that is not known."""
-        seen: _Seen = getattr(self._thread, "seen", (0, 0))
+        seen: Identity = getattr(self._thread, "seen", (0, 0))
         if seen[1] != number:
             others = _last_read.get(mapping, newest), newest
             if not (found := [other for other in others if other[1] == number]):
@@ -206,7 +209,7 @@ class Channel(Handle):
             mapping = segments.obtain(link, request, readonly=True)
         number = mapping.segment.generation
         obj = layout.read(mapping, f'Version {number} of "{self.name}"')[0]
-        return Version(mapping.segment.id, (number, obj))
+        return Version((mapping.segment.id, number), (number, obj), self._news)
 
     @contextlib.contextmanager
     def _parent(self) -> Iterator[tuple[Link, int]]:

@@ -6,34 +6,38 @@ while anything is kept, one thread of the process looks for news and lets go of 
 
 import contextlib
 import weakref
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-from shmd_client import native, process
-from shmd_client.memory.mapping import SegmentMapping
+from shmd_client import process
 from shmd_client.process import greenlets
 
 _LOOK_SECONDS = 0.1
 
+# A version's id and number. After a rollback, the number alone may stand for other weights.
+Identity = tuple[int, int]
 
-class Version(NamedTuple):
-    segment_id: int
+
+@dataclass(frozen=True, slots=True)
+class Version:
+    identity: Identity
     # Its number and its object.
     result: tuple[int, Any]
+    # Its channel's words, of which the first is the newest version's id. They keep that mapped.
+    news: memoryview
 
 
 class Kept:
-    """One handle's. `channel` is the mapping in which the daemon writes the newest version's id."""
+    """One handle's."""
 
-    def __init__(self) -> None:
-        self.version: Version | None = None
-        self._channel: SegmentMapping | None = None
+    version: Version | None = None
 
-    def offer(self, channel: SegmentMapping, version: Version) -> Version:
+    def offer(self, version: Version) -> Version:
         """Returns what is kept now, which is another thread's if that is the newest."""
         global _watching
         with process.no_fork:
             self.drop_if_outdated()
-            self._channel, self.version = channel, (kept := self.version or version)
+            self.version = kept = self.version or version
             _all.add(self)
             if not _watching:
                 with contextlib.suppress(RuntimeError):  # at exit, or at the limit on threads
@@ -42,13 +46,13 @@ class Kept:
 
     def drop_if_outdated(self) -> None:
         with process.no_fork:
-            channel, version = self._channel, self.version
-            if channel and version and native.core.load(channel.address) != version.segment_id:
+            if (version := self.version) and version.news[0] != version.identity[0]:
                 self.drop()
+            del version  # so that it is freed before a fork or an exit can go on
 
     def drop(self) -> None:
         with process.no_fork:
-            self._channel = self.version = None
+            self.version = None
             _all.discard(self)
 
 

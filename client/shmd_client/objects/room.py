@@ -12,7 +12,7 @@ from shmd_client.memory.receiving import Prepare
 from shmd_client.process import clock, greenlets
 from shmd_client.process.clock import Deadline
 from shmd_protos.errors import OutOfMemory, with_fields
-from shmd_protos.names import CACHE_KIND
+from shmd_protos.names import CACHE_KIND, WEIGHTS_PREFIX
 from shmd_protos.units import format_duration, format_size
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -70,7 +70,7 @@ def wait_for(
         while older and not (deadline.expired or retry.expired):
             pause = min(max(waiting.spent / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE)
             greenlets.sleep(min(clock.real(pause), deadline.left))
-            if _older(link.entries(name), name, like).keys() != older.keys():
+            if _older(link.entries(_family(name)), name, like).keys() != older.keys():
                 break
         # Listed before the attempt, or a copy that went just after a refusal would not count.
         entries = [entry for entry in link.entries() if entry.segment.spec.pool == like.pool]
@@ -91,11 +91,16 @@ def _older(entries: Iterable[pb.Entry], name: str, like: pb.Spec) -> dict[int, p
     return {
         entry.segment.id: entry
         for entry in entries
-        if entry.segment.name == name
+        if _family(entry.segment.name) == _family(name)
         and (entry.segment.spec.kind, entry.segment.spec.pool) == (like.kind, like.pool)
         and (entry.state == "held" or entry.tickets)
         and (entry.removed or not _stays(entry))
     }
+
+
+def _family(name: str) -> str:
+    """Weights are named by their files, so the version before these may have any such name."""
+    return WEIGHTS_PREFIX if name.startswith(WEIGHTS_PREFIX) else name
 
 
 def _stays(entry: pb.Entry) -> bool:

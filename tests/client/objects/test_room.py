@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import shmd
 from shmd_client.memory import backing
@@ -73,6 +74,23 @@ def test_it_builds_once_and_evicts_only_when_the_old_copy_has_gone(
         assert worker.run(lambda me: np.unique(me.held[0][::999]).tolist()) == [2]
         worker.exit()
     assert log.read_text() == "built\n"
+
+
+def test_weights_wait_for_those_of_other_files(daemon, rank, tmp_path):
+    def read(me, version):
+        me.weights = me.client.weights(tmp_path / f"{version}.safetensors", timeout=60)
+        return me.weights["w"].unique().tolist()
+
+    for version in (1, 2):
+        tensors = {"w": np.full(8 * MIB, version, np.uint8)}
+        safetensors.numpy.save_file(tensors, tmp_path / f"{version}.safetensors")
+    old, before = rank(), refusals(daemon)
+    old.run(read, 1)
+    new = rank().start(read, 2)
+    wait_for(lambda: refusals(daemon) >= before + 2)
+    old.exit()
+    assert new.result() == [2]
+    new.exit()
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from shmd_client.objects.weights.source import DTYPES, PAIRED, Source, is_floati
 from shmd_client.process.tracebacks import releasing_on_failure
 from shmd_client.torch_glue.tensors import dtype_name, find_dtype
 from shmd_protos.errors import InvalidRequest
-from shmd_protos.names import MAX_NAME_BYTES
+from shmd_protos.names import MAX_NAME_BYTES, WEIGHTS_PREFIX
 from shmd_protos.public import stamp_of
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -32,7 +32,7 @@ def name_of(source: Source) -> str:
     if others or len(text) > MAX_NAME_BYTES:
         digest = hashlib.blake2b(b"\0".join(paths), digest_size=6).hexdigest()
         text = f"{text[:MAX_NAME_BYTES]}+{digest}"
-    return f"/shmd.weights{text}"
+    return WEIGHTS_PREFIX + text
 
 
 @releasing_on_failure
