@@ -47,6 +47,10 @@ clients = 1002
 connections = 1003
 waiters = 1004
 tickets = 1005
+
+[users.54321]
+quota = "1MiB"
+gpu_quota = "10%"
 """
 KEPT = {"keep": "forever"}
 

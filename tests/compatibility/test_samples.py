@@ -74,6 +74,8 @@ def test_the_config_file_means_what_it_did(release):
     assert settings.log_level == "debug"
     assert settings.pool("cpu") == config.PoolSettings(Size(64 << 20), Size(share=1), math.inf)
     assert settings.pool("GPU-other") == config.PoolSettings(Size(share=0.9), Size(8 * 10**9), 5400)
+    if "[users." in STORED[release]["config"]:
+        assert settings.users == {"54321": {"quota": Size(1 << 20), "gpu_quota": Size(share=0.1)}}
     assert settings.pool(samples.GPU).capacity == Size(16 << 30)
     limits = ("segments", "clients", "connections", "waiters", "tickets")
     assert [settings.limits[key] for key in limits] == [1001, 1002, 1003, 1004, 1005]
@@ -94,5 +96,5 @@ def test_the_samples_have_every_kind_of_record_segment_and_setting():
     assert kinds == {field.name for field in records.Record.DESCRIPTOR.oneofs[0].fields}
     assert {name for sample in STORED.values() for name in sample["names"]} == set(samples.SAMPLES)
     texts = "".join(sample["config"] for sample in STORED.values())
-    for key in (*config._TOP_KEYS, *config._POOL_KEYS, *config._LIMIT_KEYS):
+    for key in (*config._TOP_KEYS, *config._POOL_KEYS, *config._LIMIT_KEYS, *config._USER_KEYS):
         assert f"{key} =" in texts or f"[{key}" in texts
