@@ -114,6 +114,7 @@ def test_the_readmes_commands_work_in_a_fresh_checkout(tmp_path, no_daemon):
         "gpu",
         "sharing",
         "spawn",
+        "weights",
     ],
 )
 def test_a_features_page_leads_with_a_program_and_its_output(feature):

@@ -241,6 +241,9 @@ class Client:
         and files that have changed get a new one. No process sees another's writes. `keep`, `pin`
         and `timeout` are as in `acquire`.
 
+        If `shmd preload --public` has loaded the same files and this process can read them, it
+        gets that copy, unless it asks to `pin`. Only its publisher decides how long that is kept.
+
         Raises NotFound, PermissionDenied or InvalidRequest, with its path, for a file that is
         missing, unreadable or damaged. Raises OutOfMemory if there is no room, and Timeout.
         """
@@ -248,7 +251,7 @@ class Client:
         from shmd_client.objects.weights import copies
         from shmd_client.objects.weights.source import Source
 
-        spec = pb.Spec(kind="weights", pool=arguments.pool_of(device))
+        spec = pb.Spec(pool=arguments.pool_of(device))
         if pin:
             from shmd_client.memory.cuda import pinning
 

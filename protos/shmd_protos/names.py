@@ -11,7 +11,7 @@ MAX_NAMESPACE_BYTES = 255
 MAX_FULL_NAME_BYTES = MAX_NAME_BYTES + MAX_NAMESPACE_BYTES + 2
 WEIGHTS_PREFIX = "/shmd.weights"
 # The daemon treats all kinds of segment alike. It knows these only to report and to explain them.
-CACHE_KIND = "cache"
+CACHE_KIND, WEIGHTS_KIND = "cache", "weights"
 IMAGE_KIND, LABEL_KIND, GUARD_KIND = "checkpoint", "checkpoint label", "checkpoint guard"
 
 

@@ -19,6 +19,7 @@ from shmd_protos.errors import DaemonUnavailable, InvalidRequest, PermissionDeni
 
 CONFIG_FILE = Path("/etc/shmd/shmd.toml")
 _UNIT_FILE = Path("/etc/systemd/system/shmd.service")
+_UNIT_FILES = (_UNIT_FILE, _UNIT_FILE.with_name("shmd-preload.service"))
 _USERS_FILE = Path("/etc/sysusers.d/shmd.conf")
 _COMMAND_LINK = Path("/usr/local/bin/shmd")
 _COMMAND = Path(sysconfig.get_path("scripts"), "shmd")
@@ -44,7 +45,8 @@ _STALE = (
 
 def install() -> None:
     _require_root("install")
-    unit = _shipped("shmd.service").replace(_SHIPPED_PYTHON, _word(sys.executable))
+    python = _word(sys.executable)
+    units = {file: _shipped(file.name).replace(_SHIPPED_PYTHON, python) for file in _UNIT_FILES}
     _check_interpreter()
     if CONFIG_FILE.exists():
         check_config_file()
@@ -53,15 +55,16 @@ def install() -> None:
     _write(_USERS_FILE, _shipped("shmd.sysusers"))
     _run("systemd-sysusers", str(_USERS_FILE))
     # systemd judges by the file's time whether its copy is stale.
-    if not _UNIT_FILE.exists() or _UNIT_FILE.read_bytes() != unit.encode():
-        _write(_UNIT_FILE, unit)
+    for file, unit in units.items():
+        if not file.exists() or file.read_bytes() != unit.encode():
+            _write(file, unit)
     if _COMMAND.exists() and not os.path.lexists(_COMMAND_LINK):
         # A convenience, which an image with a read-only /usr can do without.
         with contextlib.suppress(OSError):
             _COMMAND_LINK.symlink_to(_COMMAND)
             print(f"wrote {_COMMAND_LINK}")
     # With --root, systemctl makes the links itself and does not reload systemd.
-    _run("systemctl", "--root=/", "enable", "shmd")
+    _run("systemctl", "--root=/", "enable", *(file.name for file in units))
     if not _systemd_runs():
         print("systemd is not running here, so shmd will start at the next boot.")
         return
@@ -79,11 +82,11 @@ def uninstall(force: bool) -> None:
         raise InvalidRequest(f"shmd is not installed here: there is no {_UNIT_FILE}")
     if not force:
         _check_unused()
-    _run("systemctl", "--root=/", "disable", "shmd")
+    _run("systemctl", "--root=/", "disable", *(file.name for file in _UNIT_FILES if file.exists()))
     if _systemd_runs():
         _run("systemctl", "stop", "shmd")
-    _remove(_UNIT_FILE)
-    _remove(_USERS_FILE)
+    for file in (*_UNIT_FILES, _USERS_FILE):
+        _remove(file)
     if _COMMAND_LINK.is_symlink() and _COMMAND_LINK.readlink() == _COMMAND:
         _remove(_COMMAND_LINK)
     if CONFIG_FILE.exists() and CONFIG_FILE.read_bytes() == _shipped("shmd.toml").encode():

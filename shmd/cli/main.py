@@ -51,6 +51,22 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     switch(rm, "--prefix", "Remove every name that starts with NAME.")
     rm.add_argument("--user", metavar="NAME|UID", help="For root: only this user's names.")
 
+    preload = command(
+        "preload",
+        "Load safetensors files for client.weights.",
+        "On a terminal it shows its progress. `shmd rm` frees the copy.",
+    )
+    model = "A file, or a folder with one or with an index of shards."
+    preload.add_argument("source", nargs="?", metavar="SOURCE", help=model)
+    for flag, value, default, help in (
+        ("--dtype", "DTYPE", None, "For floating-point tensors. Default: as stored."),
+        ("--device", "DEVICE", "cpu", "Such as cuda:0. Default: cpu."),
+        ("--keep", "TIME", "forever", "Past its last holder: 90s, 12h. Default: forever."),
+        ("--list", "FILE", None, "In place of SOURCE: each line has a SOURCE and its flags."),
+    ):
+        preload.add_argument(flag, metavar=value, default=default, help=help)
+    switch(preload, "--public", "One copy for all users who can read the files.")
+
     status = command("status", "Show the daemon, pools and quotas.", "Fails if no daemon answers.")
 
     top = command("top", "Watch pools, users and the largest segments.", "Press q to quit.")
@@ -79,7 +95,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     for parser in (ls, status, doctor):
         switch(parser, "--json", "Print JSON instead of a table.")
     where = "The daemon's socket folder. Default: $SHMD_ADDRESS, /run/shmd, or your own daemon."
-    for parser in (ls, rm, status, top, doctor):
+    for parser in (ls, rm, preload, status, top, doctor):
         parser.add_argument("--address", metavar="DIR", help=where)
     return root, commands.choices
 
@@ -120,6 +136,10 @@ def _run(command: str, given: argparse.Namespace) -> None:
         from shmd.cli.serve import serve
 
         return serve(**vars(given))
+    if command == "preload":
+        from shmd.cli.preload import preload
+
+        return preload(make_parsers()[1][command], given)
     if command == "doctor":
         from shmd.cli.doctor import doctor
 

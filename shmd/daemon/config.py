@@ -11,7 +11,7 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -119,11 +119,12 @@ class Settings:
     limits: Mapping[str, int]
     # By name or uid, as `parse_user` gives it.
     users: Mapping[str, Mapping[str, Size]]
+    publishers: Sequence[str]
 
     @property
     def named_users(self) -> list[str]:
         """Every user whom a setting names. The server looks up their uids."""
-        return [*self.users]
+        return [*self.users, *self.publishers]
 
     def pool(self, name: str) -> PoolSettings:
         """A GPU's own table overrides `gpu`, which is for all of them."""
@@ -146,7 +147,7 @@ def resolve(source: Source) -> Settings:
     address = given.get("socket_dir") or _read("SHMD_ADDRESS", usual, Address.parse)
     metrics, log_level = given.get("metrics", DEFAULT_METRICS), given.get("log_level", "info")
     limits, users = given.get("limits", {}), given.get("users", {})
-    return Settings(address, metrics, log_level, pools, limits, users)
+    return Settings(address, metrics, log_level, pools, limits, users, given.get("publishers", ()))
 
 
 def _read_table(file: str, table: str, values: object, keys: Mapping[str, Any]) -> dict[str, Any]:
@@ -245,6 +246,12 @@ def parse_user(value: object) -> str:
     raise ValueError(f"{value!r} is neither a user's name nor a uid")
 
 
+def _users(value: object) -> list[str]:
+    if not isinstance(value, list):
+        raise ValueError(f'{value!r} is not a list of users, such as ["alice", 1001]')
+    return list(map(parse_user, value))
+
+
 def parse_size(value: object) -> Size:
     found = _SHARE.fullmatch(normalized(value))
     if found and (percent := Fraction(found[1])) <= 100:
@@ -288,6 +295,7 @@ _TOP_KEYS = {
     "socket_dir": Address.parse,
     "metrics": parse_host_port,
     "log_level": _log_level,
+    "publishers": _users,
     "pools": _POOLS,
     "limits": _LIMIT_KEYS,
     "users": _USERS,

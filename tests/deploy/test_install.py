@@ -1,12 +1,15 @@
 """`shmd install` from the wheel alone, on a throwaway node whose init is a real systemd."""
 
 import json
+import os
 import re
 import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from tests.deploy.systemd import REPOSITORY, SHIPPED, booted, run, scratch_folder
 from tests.harness.waiting import wait_for
@@ -15,7 +18,7 @@ pytestmark = pytest.mark.integration
 
 NAMESPACES = ("--pid", "--fork", "--net", "--ipc", "--uts")
 SHMD = "/opt/shmd/bin/shmd"
-FILES = "/etc/systemd/system/shmd.service /etc/sysusers.d/shmd.conf /usr/local/bin/shmd /run/shmd"
+FILES = "/etc/systemd/system/shmd*.service /etc/sysusers.d/shmd.conf /usr/local/bin/shmd /run/shmd"
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +107,31 @@ def test_install_upgrade_and_uninstall(node, rank):
     node(f"{SHMD} install; systemctl stop shmd; shmd uninstall")
     assert present(node, f"{FILES} /etc/shmd") == []
     assert "not installed" in node(f"{SHMD} uninstall", check=False).stderr
+
+
+def test_the_list_is_preloaded_whenever_the_daemon_starts(node, rank):
+    def finished(state):
+        show = "systemctl show --value --property=ActiveState,Job shmd-preload"
+        wait_for(lambda: node(show).stdout.split() == [state], timeout=120)
+        return [info["kind"] for info in json.loads(node("shmd ls --json").stdout)]
+
+    def hold(me):
+        me.weights = me.client.weights(path, dtype="bfloat16")
+        return me.weights["w"].tolist(), me.client.list()
+
+    save_file({"w": torch.ones(2)}, path := Path(node.address).parent / "my model.safetensors")
+    os.chown(path, 1234, 1234)
+    path.chmod(0o600)
+    node(f"{SHMD} install")
+    assert finished("inactive") == []
+    line = f"/absent\n'/run/{path.name}' --dtype bfloat16 --public"
+    node(f'echo "{line}" > /etc/shmd/preload.list; systemctl stop shmd')
+    node("systemctl start multi-user.target")
+    assert finished("failed") == ["weights"]
+    assert rank(node, uid=1234).run(hold) == ([1, 1], [])
+    node("shmd uninstall --force")
+    assert present(node, f"{FILES} /etc/systemd/system/*/shmd*") == []
+    node("rm /etc/shmd/preload.list")
 
 
 def test_the_units_privileged_step_may_make_the_drivers_device_nodes(node):

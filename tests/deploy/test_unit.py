@@ -66,7 +66,7 @@ def mend(unit):
     (unit.patches / "sitecustomize.py").unlink()
 
 
-def test_systemd_analyze_accepts_the_unit(tmp_path):
+def test_systemd_analyze_accepts_the_units(tmp_path):
     analyze = need_program("systemd-analyze")
     text = (SHIPPED / "shmd.service").read_text().replace("/opt/shmd/bin/python", sys.executable)
     verify = (analyze, "verify", "--recursive-errors=no", tmp_path / "shmd.service")
@@ -74,6 +74,10 @@ def test_systemd_analyze_accepts_the_unit(tmp_path):
     assert run(*verify, check=False).returncode
     verify[-1].write_text(text)
     assert run(*verify).stderr == ""
+    text = (SHIPPED / "shmd-preload.service").read_text()
+    preload = tmp_path / "shmd-preload.service"
+    preload.write_text(text.replace("/opt/shmd/bin/python", sys.executable))
+    assert run(*verify, preload).stderr == ""
 
 
 def test_the_units_exposure_is_under_4():

@@ -2,7 +2,7 @@
 
 import socket
 
-from shmd_protos.framing import close_all, receive_packet
+from shmd_protos.framing import close_all, receive_packet, send_packet
 from shmd_protos.v1 import descriptors_pb2 as wire
 
 
@@ -19,16 +19,16 @@ class Caller:
             self.token, self.reply_to = welcome.token, welcome.reply_to
             self.metadata = [("shmd-token", self.token)]
 
-    def send(self, **call):
-        self.socket.send(wire.DescriptorRequest(**call).SerializeToString())
+    def send(self, *files, **call):
+        send_packet(self.socket, wire.DescriptorRequest(**call).SerializeToString(), files)
 
     def receive(self):
         data, descriptors = receive_packet(self.socket)
         self.descriptors += descriptors
         return wire.DescriptorReply.FromString(data) if data else None
 
-    def call(self, **call):
-        self.send(**call)
+    def call(self, *files, **call):
+        self.send(*files, **call)
         return self.receive()
 
     def __enter__(self):

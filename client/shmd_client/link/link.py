@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from shmd_client import process
 from shmd_client.link.discovery import find_daemon
-from shmd_client.link.session import Session
+from shmd_client.link.session import Opener, Session
 from shmd_client.link.session import call_timeout as call_timeout
 from shmd_client.link.sockets import Descriptor, Silence, Use, ignore_reply
 from shmd_protos import errors
@@ -63,6 +63,11 @@ class Link(Session):
         call.acquire.CopyFrom(wanted)
         call.readonly = readonly
         return self._exchange(request, use, timeout=wanted.wait)
+
+    def open_public(self, spec: pb.Spec, files: Sequence[Opener], use: Use[T]) -> T | None:
+        """Gets a public copy, by showing that this process can open its files."""
+        call = wire.OpenPublic(files=spec.public, parameters=spec.parameters)
+        return self._exchange_with_files(wire.DescriptorRequest(open_public=call), files, use)
 
     def acquire(
         self,

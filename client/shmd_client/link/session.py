@@ -12,8 +12,8 @@ import errno
 import functools
 import math
 import os
-from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, BinaryIO, ClassVar, TypeVar
 
 from google.protobuf.message import Message
 
@@ -33,6 +33,7 @@ from shmd_protos.v1 import shmd_pb2 as pb
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 S = TypeVar("S", bound=Socket)
+Opener = Callable[[], BinaryIO]
 
 # How many seconds the daemon may take to answer. Each `patience` below is such a length of time.
 PATIENCE = 8.0
@@ -90,7 +91,7 @@ class Session:
         # Until it expires, or the next hello, silence is that of a server which has yet to start.
         self._restart = Deadline(0)
 
-    # The three ways to send a request.
+    # The ways to send a request.
 
     def _exchange(
         self, request: wire.DescriptorRequest, use: Use[T], timeout: float = 0, patience: float = 0
@@ -105,6 +106,27 @@ class Session:
                 _put_back(self._idle_descriptor, connection)
 
         return self._retry(attempt, patience or PATIENCE, timeout)
+
+    def _exchange_with_files(
+        self, request: wire.DescriptorRequest, files: Sequence[Opener], use: Use[T]
+    ) -> T | None:
+        """Sends the request again with each file that the daemon asks for. None if too few."""
+
+        def unless_asked(reply: wire.DescriptorReply, descriptors: list[int]) -> list[T]:
+            return [] if reply.wants_file else [use(reply, descriptors)]
+
+        def attempt(patience: float) -> T | None:
+            connection, unsent = self._descriptor_connection(patience), list(files)
+            try:
+                got = connection.exchange(request, unless_asked, patience)
+                while unsent and not got:
+                    with unsent.pop(0)() as file:
+                        got = connection.exchange(request, unless_asked, patience, [file.fileno()])
+                return got.pop() if got else None
+            finally:
+                _put_back(self._idle_descriptor, connection)
+
+        return self._retry(attempt, PATIENCE)
 
     def _call(self, method: str, request: Message, reply: type[M]) -> M:
         """A gRPC call that the daemon answers at once."""

@@ -5,7 +5,7 @@ import errno
 import math
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from shmd_client import native, process
@@ -121,11 +121,17 @@ class DescriptorConnection(Socket):
         # What the daemon said to this connection's Hello.
         self.welcome = wire.Welcome()
 
-    def exchange(self, request: wire.DescriptorRequest, use: Use[T], patience: float) -> T:
+    def exchange(
+        self,
+        request: wire.DescriptorRequest,
+        use: Use[T],
+        patience: float,
+        files: Sequence[int] = (),
+    ) -> T:
         self.busy = True
         # A daemon that turns a connection away says why before it closes, so read in any case.
         with _EVEN_IF_CLOSED:
-            send_packet(self.raw, request.SerializeToString())
+            send_packet(self.raw, request.SerializeToString(), files)
         self.wait_for_input(patience, stay_awake=True)
         return self.receive(use)
 

@@ -40,6 +40,10 @@ class CpuMapping(SegmentMapping):
         self._region = self._map_file(descriptor, self._length, flags)
         self.address = self._region.address
 
+    def hold_lease(self, descriptor: int) -> None:
+        """For a public copy, whose lease is on another file than its memory."""
+        self._lease = self._map_file(descriptor, mmap.PAGESIZE, mmap.MAP_PRIVATE)
+
     def unmap_with(self, unmap: Callable[[int, int], None]) -> None:
         """Have `unmap(address, length)` take the place of munmap, as pinned memory needs."""
         weakref.finalize(self, unmap, self.address, self._length).atexit = False

@@ -78,7 +78,9 @@ def receive(
         spec, name = segment.spec, segment.name
         mark = marks.take(link, name, spec, readonly, file) if name else None
         if spec.pool == "cpu":
-            mapping = CpuMapping(link, segment, readonly, file)
+            mapping = CpuMapping(link, segment, readonly, descriptors[-1])
+            if len(descriptors) > 1:
+                mapping.hold_lease(file)
             register(mapping)
         else:
             from shmd_client.memory.cuda.mapping import CudaMapping

@@ -4,7 +4,7 @@ import ctypes
 import os
 
 F_ADD_SEALS, F_GET_SEALS = 1033, 1034
-SEAL_SEAL, SEAL_SHRINK, SEAL_GROW = 1, 2, 4
+SEAL_SEAL, SEAL_SHRINK, SEAL_GROW, SEAL_WRITE = 1, 2, 4, 8
 _CLOEXEC, _ALLOW_SEALING = 1, 2
 
 _libc = ctypes.CDLL(None, use_errno=True)

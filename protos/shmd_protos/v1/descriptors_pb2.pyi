@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Opti
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class DescriptorRequest(_message.Message):
-    __slots__ = ("hello", "redeem", "lend", "goodbye", "open", "reuse", "trim", "publish", "protect", "grow", "keep")
+    __slots__ = ("hello", "redeem", "lend", "goodbye", "open", "reuse", "trim", "publish", "protect", "grow", "keep", "open_public")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REDEEM_FIELD_NUMBER: _ClassVar[int]
     LEND_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,7 @@ class DescriptorRequest(_message.Message):
     PROTECT_FIELD_NUMBER: _ClassVar[int]
     GROW_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
+    OPEN_PUBLIC_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     redeem: Redeem
     lend: Lend
@@ -29,7 +30,8 @@ class DescriptorRequest(_message.Message):
     protect: Protect
     grow: Grow
     keep: Keep
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., redeem: _Optional[_Union[Redeem, _Mapping]] = ..., lend: _Optional[_Union[Lend, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., reuse: _Optional[_Union[Reuse, _Mapping]] = ..., trim: _Optional[_Union[Trim, _Mapping]] = ..., publish: _Optional[_Union[_shmd_pb2.PublishRequest, _Mapping]] = ..., protect: _Optional[_Union[Protect, _Mapping]] = ..., grow: _Optional[_Union[Grow, _Mapping]] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ...) -> None: ...
+    open_public: OpenPublic
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., redeem: _Optional[_Union[Redeem, _Mapping]] = ..., lend: _Optional[_Union[Lend, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., reuse: _Optional[_Union[Reuse, _Mapping]] = ..., trim: _Optional[_Union[Trim, _Mapping]] = ..., publish: _Optional[_Union[_shmd_pb2.PublishRequest, _Mapping]] = ..., protect: _Optional[_Union[Protect, _Mapping]] = ..., grow: _Optional[_Union[Grow, _Mapping]] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., open_public: _Optional[_Union[OpenPublic, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("token", "description")
@@ -109,8 +111,16 @@ class Keep(_message.Message):
     seconds: float
     def __init__(self, segment: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
 
+class OpenPublic(_message.Message):
+    __slots__ = ("files", "parameters")
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    files: bytes
+    parameters: str
+    def __init__(self, files: _Optional[bytes] = ..., parameters: _Optional[str] = ...) -> None: ...
+
 class DescriptorReply(_message.Message):
-    __slots__ = ("code", "message", "welcome", "segment", "claimed", "published", "error", "eviction")
+    __slots__ = ("code", "message", "welcome", "segment", "claimed", "published", "error", "eviction", "wants_file")
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -119,6 +129,7 @@ class DescriptorReply(_message.Message):
     PUBLISHED_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     EVICTION_FIELD_NUMBER: _ClassVar[int]
+    WANTS_FILE_FIELD_NUMBER: _ClassVar[int]
     code: int
     message: str
     welcome: Welcome
@@ -127,7 +138,8 @@ class DescriptorReply(_message.Message):
     published: _shmd_pb2.PublishReply
     error: _shmd_pb2.ErrorFields
     eviction: _shmd_pb2.Eviction
-    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., segment: _Optional[_Union[_shmd_pb2.Segment, _Mapping]] = ..., claimed: bool = ..., published: _Optional[_Union[_shmd_pb2.PublishReply, _Mapping]] = ..., error: _Optional[_Union[_shmd_pb2.ErrorFields, _Mapping]] = ..., eviction: _Optional[_Union[_shmd_pb2.Eviction, _Mapping]] = ...) -> None: ...
+    wants_file: bool
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., segment: _Optional[_Union[_shmd_pb2.Segment, _Mapping]] = ..., claimed: bool = ..., published: _Optional[_Union[_shmd_pb2.PublishReply, _Mapping]] = ..., error: _Optional[_Union[_shmd_pb2.ErrorFields, _Mapping]] = ..., eviction: _Optional[_Union[_shmd_pb2.Eviction, _Mapping]] = ..., wants_file: bool = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("token", "presence", "pid", "reply_to", "secret")

@@ -43,7 +43,7 @@ class ClientRecord(_message.Message):
     def __init__(self, key: _Optional[int] = ..., token: _Optional[str] = ..., said_goodbye: bool = ..., description: _Optional[str] = ...) -> None: ...
 
 class SegmentRecord(_message.Message):
-    __slots__ = ("segment", "variant", "keep", "idle_since", "parent", "unnamed", "creator", "unevictable", "cgroups", "condemned", "condemned_with", "copy")
+    __slots__ = ("segment", "variant", "keep", "idle_since", "parent", "unnamed", "creator", "unevictable", "cgroups", "condemned", "condemned_with", "copy", "stands_for")
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
     VARIANT_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +56,7 @@ class SegmentRecord(_message.Message):
     CONDEMNED_FIELD_NUMBER: _ClassVar[int]
     CONDEMNED_WITH_FIELD_NUMBER: _ClassVar[int]
     COPY_FIELD_NUMBER: _ClassVar[int]
+    STANDS_FOR_FIELD_NUMBER: _ClassVar[int]
     segment: _shmd_pb2.Segment
     variant: str
     keep: float
@@ -68,7 +69,8 @@ class SegmentRecord(_message.Message):
     condemned: str
     condemned_with: _containers.RepeatedScalarFieldContainer[int]
     copy: int
-    def __init__(self, segment: _Optional[_Union[_shmd_pb2.Segment, _Mapping]] = ..., variant: _Optional[str] = ..., keep: _Optional[float] = ..., idle_since: _Optional[float] = ..., parent: _Optional[int] = ..., unnamed: _Optional[str] = ..., creator: _Optional[int] = ..., unevictable: bool = ..., cgroups: _Optional[_Iterable[int]] = ..., condemned: _Optional[str] = ..., condemned_with: _Optional[_Iterable[int]] = ..., copy: _Optional[int] = ...) -> None: ...
+    stands_for: int
+    def __init__(self, segment: _Optional[_Union[_shmd_pb2.Segment, _Mapping]] = ..., variant: _Optional[str] = ..., keep: _Optional[float] = ..., idle_since: _Optional[float] = ..., parent: _Optional[int] = ..., unnamed: _Optional[str] = ..., creator: _Optional[int] = ..., unevictable: bool = ..., cgroups: _Optional[_Iterable[int]] = ..., condemned: _Optional[str] = ..., condemned_with: _Optional[_Iterable[int]] = ..., copy: _Optional[int] = ..., stands_for: _Optional[int] = ...) -> None: ...
 
 class ClaimRecord(_message.Message):
     __slots__ = ("id", "client", "name", "variant", "spec", "keep", "segment", "copy")

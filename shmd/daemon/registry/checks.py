@@ -6,6 +6,7 @@ from shmd_protos.names import MAX_NAME_BYTES, check_full_name, check_text
 from shmd_protos.v1 import shmd_pb2 as pb
 
 _MAX_DIMENSIONS = 64
+_DIGEST_BYTES = 32
 _MAX_NOTE_BYTES = 4096
 # No pool bounds a sparse segment's length. No process could map more than this.
 _MAX_SPARSE_BYTES = 128 << 40
@@ -51,6 +52,10 @@ def check_spec(spec: pb.Spec) -> None:
     if spec.sparse and not (spec.pool == "cpu" and spec.sparse <= spec.nbytes <= _MAX_SPARSE_BYTES):
         raise InvalidRequest(
             "a sparse segment is in the cpu pool, and has from `sparse` bytes to 128 TiB"
+        )
+    if spec.public and (spec.pool != "cpu" or spec.sparse or len(spec.public) != _DIGEST_BYTES):
+        raise InvalidRequest(
+            "a public segment is in the cpu pool, is not sparse, and has a SHA-256"
         )
     if len(spec.note) > _MAX_NOTE_BYTES:
         raise InvalidRequest(f"a note has at most {_MAX_NOTE_BYTES} bytes, not {len(spec.note)}")

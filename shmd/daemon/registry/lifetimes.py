@@ -58,6 +58,8 @@ class Lifetimes:
     def __init__(self, pools: Iterable[Pool]) -> None:
         self.pools = {pool.name: pool for pool in pools}
         self.segments: dict[int, Segment] = {}
+        # Those that have `spec.public` and are no proxies, oldest first.
+        self.public: dict[Segment, None] = {}
         self.timers = Timers()
         self.effects = Effects()
         # Once a transaction has changed this many things, what remains to be freed is left for
@@ -76,6 +78,11 @@ class Lifetimes:
         self.segments[segment.id] = segment.user.segments[segment.id] = segment
         segment.pool.charge(segment.user.uid, segment.size)
         self.effects.changed[segment] = True
+        if copy := segment.stands_for:
+            copy.proxies += (segment,)
+            self.stop_keep_timer(copy)
+        elif segment.spec.public:
+            self.public[segment] = None
 
     def add_ticket(self, ticket: Ticket) -> None:
         segment, bound = ticket.segment, ticket.bound
@@ -183,6 +190,9 @@ class Lifetimes:
             if not (segment.generations or segment.carried or segment.tickets):
                 self._free(self.condemned.pop(), now)
                 self._journaled = min(self._journaled, len(self.condemned))
+                if copy := segment.stands_for:
+                    copy.proxies = tuple(other for other in copy.proxies if other is not segment)
+                    orphans.append(copy)
             if orphans:
                 self._condemn_unkept(orphans, now, reason, segment.last_holder)
         if len(self.condemned) > self._journaled:
@@ -233,6 +243,7 @@ class Lifetimes:
     def _free(self, segment: Segment, now: float) -> None:
         pool, user = segment.pool, segment.user
         del self.segments[segment.id], user.segments[segment.id]
+        self.public.pop(segment, None)
         self.effects.changed[segment] = False
         self.effects.freed.append(segment)
         wanted = segment.cache_for in user.clients and segment.condemned != "evicted"

@@ -58,7 +58,8 @@ def _matches(user: User, prefix: str, after: int) -> Iterator[tuple[int, Segment
         yield from ((place, placed[place]) for place in sorted(placed) if place > after)
     for position in range(bisect.bisect_right(user.listed, after), len(user.listed)):
         segment = user.segments.get(user.listed[position])
-        if segment and not segment.condemned and segment.name.startswith(prefix):
+        listed = segment and not (segment.condemned or segment.stands_for)
+        if segment and listed and segment.name.startswith(prefix):
             yield segment.id, segment
 
 
@@ -102,6 +103,6 @@ def _segment_entry(segment: Segment, now: float) -> pb.Entry:
         removed=bool(segment.unnamed),
         unevictable=segment.unevictable,
     )
-    _add_holders(entry, segment.user, segment.leases)
+    _add_holders(entry, segment.user, segment.holders)
     segment.describe(entry.segment)
     return entry

@@ -233,6 +233,19 @@ class Registry(Clients):
         bound = self.segment_of(client, parent_id) if parent_id else client
         self._issue(Ticket(ticket_id, segment, bound, lent=True), now)
 
+    def read_public(self, client: Client, copy: Segment, ticket_id: str) -> Grant:
+        """Gives the proxy of the client's user. The caller has checked that it may have one."""
+        user = client.user
+        if not (
+            proxy := next((p for p in copy.proxies if p.user is user and not p.condemned), None)
+        ):
+            proxy = Segment(self._new_id(), user, copy.pool, copy.spec, 0, client.key, client.label)
+            proxy.stands_for = copy
+            self._provide(proxy, None)
+            self.add_segment(proxy)
+        self.add_ticket(Ticket(ticket_id, proxy, client))
+        return Grant(proxy, "attached")
+
     def segment_of(self, client: Client, segment_id: int) -> Segment:
         """Another user's segment gets the same answer as one that does not exist."""
         if (segment := client.user.segments.get(segment_id)) and not segment.condemned:

@@ -55,6 +55,8 @@ def encode(thing: Durable) -> bytes:
             segment.variant, segment.copy, segment.keep = thing.variant, thing.copy, thing.keep
             segment.parent, segment.unnamed = _id(thing.parent), thing.unnamed or ""
             segment.creator, segment.unevictable = thing.creator, thing.unevictable
+            if thing.stands_for:
+                segment.stands_for = thing.stands_for.id
             if thing.cgroups:
                 segment.cgroups.extend(thing.cgroups)
             if thing.idle_since is not None:
@@ -104,7 +106,8 @@ def restore(
         restored = Client(client.key, client.token, user, client.said_goodbye)
         registry.add_client(restored, client.description)
     # A parent has generation 0, so it comes before its generations, and they come oldest first.
-    for entry in sorted(by_kind["segment"], key=lambda r: r.segment.segment.generation):
+    in_order = sorted(by_kind["segment"], key=lambda r: r.segment.segment.generation)
+    for entry in sorted(in_order, key=lambda r: bool(r.segment.stands_for)):
         _restore_segment(registry, entry)
     for claim in (entry.claim for entry in by_kind["claim"]):
         owner, filled = clients[claim.client], segments.get(claim.segment)
@@ -138,7 +141,7 @@ def _restore_segment(registry: Registry, entry: saved.Record) -> None:
         registry.user(entry.uid),
         registry.pools[message.spec.pool],
         message.spec,
-        message.charged or message.size,
+        0 if stored.stands_for else message.charged or message.size,
         stored.creator or message.creator_pid,
         creator_of(message),
         name=message.name,
@@ -151,6 +154,7 @@ def _restore_segment(registry: Registry, entry: saved.Record) -> None:
         generation=message.generation,
         cgroups=tuple(stored.cgroups),
         unevictable=stored.unevictable,
+        stands_for=registry.segments.get(stored.stands_for),
     )
     registry.add_segment(segment)
     if segment.parent:

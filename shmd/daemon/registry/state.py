@@ -101,7 +101,7 @@ class Segment:
     # A client's key, and its name for people.
     creator: int
     creator_label: str
-    # The server's descriptors: the file that carries the leases, and then any GPU memory.
+    # The server's descriptors: the file that carries the leases, and then any GPU or public memory.
     files: Sequence[int] = ()
     name: str = ""
     variant: str = ""
@@ -127,6 +127,10 @@ class Segment:
     recycled: bool = False
     cgroups: tuple[int, ...] = ()
     unevictable: bool = False
+    # A public copy has a proxy for each user who reads it. That is the reader's own segment, of no
+    # size and with no name, so its leases and tickets are out of all other users' reach.
+    proxies: tuple[Segment, ...] = ()
+    stands_for: Segment | None = None
     # Why it ends, once it is off its pool's books and out of reach. It may not be freed yet.
     condemned: Reason | None = None
     # The ids of others that end for that reason and are freed before it, for its journal entry.
@@ -137,7 +141,13 @@ class Segment:
     @property
     def held(self) -> bool:
         """Whether a live process has it, is filling it, or has a ticket out for it."""
-        return bool(self.leases or self.claim) or any(isinstance(b, Client) for b in self.bounds)
+        in_use = self.leases or self.claim or self.proxies
+        return bool(in_use) or any(isinstance(b, Client) for b in self.bounds)
+
+    @property
+    def holders(self) -> set[int]:
+        """The keys of its leases, and of its proxies'."""
+        return self.leases.union(*(p.leases for p in self.proxies)) if self.proxies else self.leases
 
     @property
     def awaits_memory(self) -> bool:
@@ -156,7 +166,7 @@ class Segment:
 
     @property
     def state(self) -> str:
-        return "filling" if self.claim else "held" if self.leases else "kept"
+        return "filling" if self.claim else "held" if self.holders else "kept"
 
     @property
     def lifetime(self) -> float:
@@ -190,6 +200,8 @@ class Segment:
         message.generation, message.creator_pid = self.generation, (pid := pid_of(self.creator))
         if self.spec.sparse:
             message.size, message.charged = self.length, self.size
+        elif self.stands_for:
+            message.size = self.stands_for.size
         if self.variant:
             message.variant = self.variant
         if not pid:
@@ -312,9 +324,9 @@ class Pool:
         self.used_by[uid] += size
 
     def charge(self, uid: int, size: int) -> None:
-        """For a whole segment that begins, or with a negative size, ends."""
+        """For a whole segment that begins, or with a negative size, ends. A proxy costs nothing."""
         self.charge_bytes(uid, size)
-        descriptors = self.descriptors_each if size > 0 else -self.descriptors_each
+        descriptors = self.descriptors_each * ((size > 0) - (size < 0))
         self.descriptors += descriptors
         self.descriptors_by[uid] += descriptors
 

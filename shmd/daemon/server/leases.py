@@ -13,17 +13,21 @@ from shmd_protos.system import memfd
 
 libc = ctypes.CDLL(None, use_errno=True)
 _IN_CLOSE = 0x18
-_SEALS = memfd.SEAL_GROW | memfd.SEAL_SHRINK | memfd.SEAL_SEAL
+_FIXED_SIZE = memfd.SEAL_GROW | memfd.SEAL_SHRINK
 
 
-def sealed_memfd(label: str, size: int) -> int:
-    """A file that no holder can truncate under the others, which would give them bus errors."""
+def sealed_memfd(label: str, size: int, *, by_path: bool = False, public: bool = False) -> int:
+    """A file that no holder can truncate under the others, which would give them bus errors.
+
+    With `by_path`, a holder can open it again as /proc/self/fd/N, for reading. If it is to be
+    `public`, its creator can still add the seal against writes.
+    """
     descriptor = memfd.create(label)
     try:
         # The default, 0777, would let another user's reader reopen it for writing.
-        os.fchmod(descriptor, 0o600)
+        os.fchmod(descriptor, 0o644 if by_path else 0o600)
         os.ftruncate(descriptor, size)
-        fcntl.fcntl(descriptor, memfd.F_ADD_SEALS, _SEALS)
+        fcntl.fcntl(descriptor, memfd.F_ADD_SEALS, _FIXED_SIZE | (0 if public else memfd.SEAL_SEAL))
     except OSError:
         os.close(descriptor)
         raise

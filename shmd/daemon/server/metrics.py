@@ -82,7 +82,9 @@ class Metrics(Collector):
         saved, kept, longest, caches = (dict.fromkeys(pools, 0.0) for _ in range(4))
         leases = 0
         for segment in registry.segments.values():
-            pool, holders = segment.spec.pool, len(segment.leases)
+            if segment.stands_for:
+                continue
+            pool, holders = segment.spec.pool, len(segment.holders)
             states[pool, segment.state] += 1
             leases += holders
             if segment.spec.kind == CACHE_KIND:

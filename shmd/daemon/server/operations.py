@@ -14,6 +14,7 @@ from typing import TypeVar
 from shmd.daemon.registry.eviction import WouldEvict
 from shmd.daemon.registry.listing import list_page, users_of
 from shmd.daemon.registry.state import Client, Grant, Segment, Wanted
+from shmd.daemon.server import public
 from shmd.daemon.server.events import RESULTS
 from shmd.daemon.server.gpus import Gpus
 from shmd.daemon.server.runtime import Runtime
@@ -40,6 +41,8 @@ class Caller:
     uid: int = -1
     reply_to: str = ""
     label: str = "a caller that has not said hello"
+    # While it is being asked for a public copy's files: the digest of those that it has sent.
+    proven: bytes | None = None
 
 
 @dataclass(slots=True)
@@ -117,6 +120,18 @@ class Operations:
                 return None
             self._runtime.events.acquires["attached"] += 1
             return self._with_lease(client, Grant(found, "attached"), "", request.readonly)
+
+    def open_public(self, caller: Caller, request: wire.OpenPublic) -> Answer | None:
+        proven, caller.proven = caller.proven, None
+        with self._runtime.call(caller.token) as (client, _):
+            if not (copy := public.find(self._runtime, request)):
+                return None
+            if proven != copy.spec.public:
+                caller.proven = proven or b""
+                return Answer(wire.DescriptorReply(wants_file=True))
+            grant = self._registry.read_public(client, copy, ticket := secrets.token_hex(12))
+            self._runtime.events.acquires[grant.result] += 1
+            return self._with_lease(client, grant, ticket, readonly=True)
 
     def reuse(self, caller: Caller, request: wire.Reuse) -> Answer | None:
         with self._runtime.call(caller.token) as (client, now):
@@ -264,6 +279,8 @@ class Operations:
     async def _get_ready(self, caller: Caller, request: Wanted) -> Client:
         """Waits for whatever may change the answer: a GPU, or releases that would make room."""
         runtime, name = self._runtime, getattr(request, "name", "")
+        if request.spec.public:
+            public.check_publisher(runtime, runtime.client_for(caller.token).user.uid)
         if request.spec.pool != "cpu" and getattr(request, "create", True):
             await self._gpus.prepare(runtime.client_for(caller.token), request)
         client = runtime.catch_up(caller.token, name)

@@ -27,6 +27,7 @@ from shmd.daemon.server.waiters import Waiters
 from shmd.daemon.server.watcher import SLICE, Watcher
 from shmd_protos import locks, news
 from shmd_protos.errors import ShmdError, UnknownToken, limit_reached
+from shmd_protos.names import WEIGHTS_KIND
 
 _RETRY_SECONDS = 30.0
 # About 3 ms of work. A call takes several turns of the loop, and may meet this much in each.
@@ -67,6 +68,10 @@ class Runtime:
 
         def leases_on(segment: Segment) -> set[int]:
             self._watch(segment, files[segment.id])
+            if segment.spec.public and not segment.stands_for:
+                # Any reader can put locks on this file, so only its publisher's keys count.
+                keys = (client.key for client in segment.user.clients)
+                return {key for key in keys if locks.is_locked(segment.files[0], key)}
             return locks.locked_keys(segment.files[0])
 
         saving.restore(registry, (entry for entry, _ in stored), leases_on, time.monotonic())
@@ -226,11 +231,17 @@ class Runtime:
     def _provide(self, segment: Segment, cached: Segment | None) -> None:
         if cached:
             files, cached.files = cached.files, ()
+        elif copy := segment.stands_for:
+            with _making_descriptors(), contextlib.ExitStack() as on_failure:
+                on_failure.callback(os.close, page := leases.sealed_memfd("shmd", mmap.PAGESIZE))
+                files = (page, leases.reopen(copy.files[0], readonly=True))
+                on_failure.pop_all()
         else:
             # A GPU's file is one page that carries the leases. `add_descriptor` brings its memory.
             length = segment.length if segment.spec.pool == "cpu" else mmap.PAGESIZE
+            by_path, public = segment.spec.kind == WEIGHTS_KIND, bool(segment.spec.public)
             with _making_descriptors():
-                files = (leases.sealed_memfd("shmd", length),)
+                files = (leases.sealed_memfd("shmd", length, by_path=by_path, public=public),)
         self._watch(segment, files)
 
     def _watch(self, subject: Segment | User, files: Sequence[int]) -> None:

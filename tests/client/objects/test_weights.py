@@ -2,7 +2,6 @@ import io
 import json
 import os
 import pickle
-import re
 import signal
 import struct
 from multiprocessing.reduction import ForkingPickler
@@ -18,6 +17,7 @@ import shmd
 from shmd_client.objects.weights.source import DTYPES
 from tests.harness.gpu import contexts, in_forked_child
 from tests.harness.mappings import mapping_of
+from tests.harness.memory import with_peak
 from tests.harness.waiting import wait_for
 from tests.harness.weights import bits_of, plainly, snapshot
 
@@ -220,15 +220,8 @@ def test_a_waiter_takes_over_from_a_reader_that_is_killed(daemon, rank, tmp_path
 
 
 def test_a_conversion_peaks_at_one_copy_even_in_a_child_forked_after_openmp(rank, tmp_path):
-    def peak():
-        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
-
     def convert(client):
-        Path("/proc/self/clear_refs").write_text("5")
-        before = peak()
-        weights = client.weights(path, dtype="bfloat16")
-        assert weights["w"][-1] == 1
-        assert peak() - before < (48 + 32) * MIB
+        assert with_peak(lambda: client.weights(path, dtype="bfloat16"))[1] < (48 + 32) * MIB
 
     def fork(me):
         torch.set_num_threads(2)

@@ -1,6 +1,10 @@
 """Gets the node's one copy of some weights, and makes it if there is none."""
 
+import contextlib
+import fcntl
+import functools
 import hashlib
+import mmap
 import os
 import reprlib
 import urllib.parse
@@ -11,15 +15,18 @@ import torch
 from shmd_client.link.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
+from shmd_client.memory.receiving import receive
 from shmd_client.objects import building
 from shmd_client.objects.progress import Progress
 from shmd_client.objects.weights.image import Image, tensors_in
 from shmd_client.objects.weights.source import DTYPES, PAIRED, Source, is_floating
+from shmd_client.process import libc
 from shmd_client.process.tracebacks import releasing_on_failure
 from shmd_client.torch_glue.tensors import dtype_name, find_dtype
 from shmd_protos.errors import InvalidRequest
-from shmd_protos.names import MAX_NAME_BYTES, WEIGHTS_PREFIX
-from shmd_protos.public import stamp_of
+from shmd_protos.names import MAX_NAME_BYTES, WEIGHTS_KIND, WEIGHTS_PREFIX
+from shmd_protos.public import digest_of, stamp_of
+from shmd_protos.system import memfd
 from shmd_protos.v1 import shmd_pb2 as pb
 
 _TARGETS = {dtype: code for code, dtype in DTYPES.items() if is_floating(code) and code != PAIRED}
@@ -39,29 +46,61 @@ def name_of(source: Source) -> str:
 def weights(
     link: Link, request: pb.AcquireRequest, source: Source, dtype: Any, pin: bool
 ) -> dict[str, torch.Tensor]:
-    code = _code_for(source, dtype)
-    stamps = hashlib.blake2b(b"".join(stamp_of(s.status) for s in source.shards), digest_size=8)
-    request.variant = building.variant_of(f"{code} {stamps.hexdigest()}", request.spec.pool)
-    built = []
+    mapping = obtain(link, request, source, dtype, own=pin)
+    if pin:
+        from shmd_client.memory.cuda import pinning
 
-    def read(mapping: SegmentMapping) -> dict[str, torch.Tensor]:
-        if pin:
-            from shmd_client.memory.cuda import pinning
+        mapping = pinning.protected_view(mapping)
+    return tensors_in(mapping)
 
-            mapping = pinning.protected_view(mapping)
-        return tensors_in(mapping)
+
+def obtain(
+    link: Link,
+    request: pb.AcquireRequest,
+    source: Source,
+    dtype: Any,
+    *,
+    own: bool = False,
+    publish: bool = False,
+) -> SegmentMapping:
+    """A public copy if there is one, unless the caller needs its `own`, or is to `publish` one."""
+    spec, code = request.spec, _code_for(source, dtype)
+    spec.kind, spec.parameters = WEIGHTS_KIND, code and f"dtype={code}"
+    digest = digest_of(stamp_of(shard.status) for shard in source.shards)
+    if publish:
+        spec.public = digest
+        _remove_outdated(link, request)
+    elif spec.pool == "cpu" and not own:
+        wanted = pb.Spec(public=digest, parameters=spec.parameters)
+        use = functools.partial(receive, link, True)
+        received = link.open_public(wanted, [shard.open for shard in source.shards], use)
+        if received and received.mapping:
+            return received.mapping
+    version = " ".join(filter(None, (code, "public" * publish, digest.hex()[:16])))
+    request.variant = building.variant_of(version, spec.pool)
 
     def fill(progress: Progress) -> SegmentMapping:
-        image = Image(source, code, on_cpu=request.spec.pool == "cpu")
-        mapping = building.allocate(link, request.spec, image.size, str(source.path))
+        image = Image(source, code, on_cpu=spec.pool == "cpu")
+        mapping = building.allocate(link, spec, image.size, str(source.path))
+        if publish:  # a child that another thread forked meanwhile would stand in the seal's way
+            libc.madvise(mapping.address, mapping.size, mmap.MADV_DONTFORK)
         image.write(mapping, progress.copying(image.size))
-        own = segments.redeem(link, mapping.segment.id, "", readonly=True)
-        # Before it is published, so that what this process cannot use does not take the name.
-        built.append(read(own))
-        return own
+        readable = segments.redeem(link, mapping.segment.id, "", readonly=True)
+        del mapping  # the kernel seals no file that has a writable mapping
+        if publish:
+            with contextlib.closing(link.file_of(readable.segment.id)) as file:
+                fcntl.fcntl(file.number, memfd.F_ADD_SEALS, memfd.SEAL_WRITE | memfd.SEAL_SEAL)
+        return readable
 
-    mapping = building.once(link, request, os.getpid, fill, True, None)
-    return built.pop() if built else read(mapping)
+    return building.once(link, request, os.getpid, fill, True, None)
+
+
+def _remove_outdated(link: Link, request: pb.AcquireRequest) -> None:
+    """This user's public copies that no reader can get any more. Their room may be needed."""
+    for entry in list(link.entries(request.name)):
+        copy = entry.segment
+        if copy.id and copy.spec.public not in (b"", request.spec.public):
+            link.remove(request.name, missing_ok=True, only_segment=copy.id)
 
 
 def _code_for(source: Source, dtype: Any) -> str:

@@ -86,7 +86,7 @@ class Image:
             self._entries[name]["data_offsets"] = end, end + sizes[name]
             end += round_up(sizes[name], 1 if on_cpu else GPU_ALIGNMENT)
         described = {_METADATA: metadata, **self._entries} if metadata else self._entries
-        text = json.dumps(described, separators=(",", ":")).encode()
+        text = json.dumps(described, separators=(",", ":"), ensure_ascii=False).encode()
         self.size = round_up(_LENGTH.size + len(text) + end, mmap.PAGESIZE)
         length = self.size - end - _LENGTH.size
         self._header = _LENGTH.pack(length) + text.ljust(length)
@@ -95,7 +95,7 @@ class Image:
         copy_in(mapping, [region_of(self._header)], report)
         for shard, runs in self._runs().items():
             jobs = [job for run in runs for job in run.split(_JOB)]
-            with shard.opened() as file:
+            with shard.reading() as file:
                 work = functools.partial(_read_job, file, mapping, report)
                 threads.for_each(work, jobs, worth=round_up(shard.status.st_size, _JOB) // _JOB)
         mapping.finish()

@@ -9,7 +9,7 @@ import reprlib
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import safetensors
 import torch
@@ -67,10 +67,14 @@ class Shard:
         if not stat.S_ISREG(self.status.st_mode):
             raise InvalidRequest(f"{path} is not a regular file")
 
+    def open(self) -> BinaryIO:
+        with _naming(self.path):
+            return open(self.real_path, "rb", buffering=0)
+
     @contextlib.contextmanager
-    def opened(self) -> Iterator[int]:
+    def reading(self) -> Iterator[int]:
         """Gives a descriptor, and afterwards raises if what was read may be another file's."""
-        with _naming(self.path), open(self.real_path, "rb", buffering=0) as file:
+        with self.open() as file, _naming(self.path):
             try:
                 yield file.fileno()
             except (safetensors.SafetensorError, EOFError) as error:
@@ -82,7 +86,7 @@ class Shard:
 
     @contextlib.contextmanager
     def _header(self) -> Iterator[Any]:
-        with self.opened() as file, safetensors.safe_open(f"/proc/self/fd/{file}", "np") as header:
+        with self.reading() as file, safetensors.safe_open(f"/proc/self/fd/{file}", "np") as header:
             yield header
 
     def has_floats_other_than(self, code: str) -> bool:
@@ -99,7 +103,9 @@ class Shard:
             for name in reversed(header.offset_keys()):
                 part = header.get_slice(name)
                 code, shape = part.get_dtype(), part.get_shape()
-                if code not in DTYPES or (code == PAIRED and shape[-1] % 2):
+                # Even an empty tensor's strides must fit in 64 bits.
+                too_large = math.prod(filter(None, shape)) >= 2**60
+                if code not in DTYPES or (code == PAIRED and shape[-1] % 2) or too_large:
                     raise InvalidRequest(
                         f"{name!r} in {self.path} is {code} of shape {shape}, which torch "
                         f"{torch.__version__} cannot hold"

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import fcntl
+import functools
 import logging
 import secrets
 import socket
 import termios
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from shmd.daemon.registry.checks import check_limit
@@ -16,15 +18,17 @@ from shmd.daemon.registry.state import Limits
 from shmd.daemon.server.events import log_refusal
 from shmd.daemon.server.metrics import DURATIONS
 from shmd.daemon.server.operations import Answer, Caller, Operations
+from shmd.daemon.server.public import Proofs
 from shmd_protos.address import peer_of
 from shmd_protos.errors import InvalidRequest, PermissionDenied, ShmdError
 from shmd_protos.framing import MAX_REQUEST_BYTES, fields_of, parse_request, send_packet
+from shmd_protos.public import with_file
 from shmd_protos.v1 import descriptors_pb2 as wire
 
 log = logging.getLogger(__name__)
 
 _CALLS = wire.DescriptorRequest.DESCRIPTOR.fields_by_name
-_TIMERS = {call: DURATIONS.labels(call.capitalize()) for call in _CALLS}
+_TIMERS = {call: DURATIONS.labels(call.title().replace("_", "")) for call in _CALLS}
 _ZERO = bytes(4)
 # Not an empty message, which would read as the end of the connection.
 _DONE = Answer(wire.DescriptorReply(message="ok"))
@@ -34,6 +38,8 @@ _DONE = Answer(wire.DescriptorReply(message="ok"))
 class Connection:
     socket: socket.socket
     caller: Caller
+    # The event loop itself keeps only a weak reference to a task.
+    receiving: asyncio.Task[tuple[bytes, bytes]] | None = None
 
     def send(self, answer: Answer) -> None:
         try:
@@ -64,7 +70,7 @@ class DescriptorSocket:
         self.connections: dict[str, Connection] = {}
         self._listener, self._limits, self._owner = listener, limits, owner
         self._counts: Counter[int] = Counter()
-        self._operations = operations
+        self._operations, self._proofs = operations, Proofs()
         self._loop = asyncio.get_running_loop()
         listener.setblocking(False)
 
@@ -95,10 +101,26 @@ class DescriptorSocket:
             self._close(connection)
 
     def _read(self, connection: Connection) -> None:
+        if connection.caller.proven is None:
+            # With no room for ancillary data, the kernel closes any descriptors sent to us.
+            return self._answer(connection, connection.socket.recv)
+        self._loop.remove_reader(connection.socket)
+        proof = self._proofs.receive(connection.socket, connection.caller.uid)
+        connection.receiving = self._loop.create_task(proof)
+        connection.receiving.add_done_callback(functools.partial(self._take_proof, connection))
+
+    def _take_proof(self, connection: Connection, proof: asyncio.Task[tuple[bytes, bytes]]) -> None:
+        if proof.exception():
+            return self._close(connection)
+        (data, stamp), caller = proof.result(), connection.caller
+        caller.proven = with_file(caller.proven or b"", stamp) if stamp else None
+        self._loop.add_reader(connection.socket, self._read, connection)
+        self._answer(connection, lambda _: data)
+
+    def _answer(self, connection: Connection, receive: Callable[[int], bytes]) -> None:
         began = time.perf_counter()
         try:
-            # With no room for ancillary data, the kernel closes any descriptors sent to us.
-            data = connection.socket.recv(MAX_REQUEST_BYTES + 1)
+            data = receive(MAX_REQUEST_BYTES + 1)
             if not data:
                 raise ConnectionResetError
             request = parse_request(wire.DescriptorRequest, data)
