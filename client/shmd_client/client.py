@@ -331,14 +331,20 @@ class Client:
         return self._open(Queue, name, Queue.spec_for(maxsize), keep)
 
     @within_timeout
-    def remove(self, name: str, *, missing_ok: bool = False) -> None:
-        """Free the name at once, in all its versions, and its memory when its holders let go.
+    def remove(
+        self, name: str, *, version: str | int | None = None, missing_ok: bool = False
+    ) -> None:
+        """Free the name at once, and its memory when its holders let go.
 
-        Raises NotFound if there is no such name, unless `missing_ok`.
+        With a `version`, only that version's copies go, on every device. Removing a channel's
+        newest version rolls its readers back to the one before.
+
+        Raises NotFound if there is no such name or version, unless `missing_ok`.
         """
         name = full_name(name, self._namespace)
-        self._link.remove(name, missing_ok=bool(missing_ok))
-        handle.let_go(self._link, name)
+        text = None if version is None else building.variant_of(version, "cpu")
+        self._link.remove(name, missing_ok=bool(missing_ok), version=text)
+        handle.let_go(self._link, name, text)
 
     @within_timeout
     def list(self, prefix: str = "") -> builtins.list[listing.SegmentInfo]:

@@ -37,6 +37,11 @@ def full_name(name: str, namespace: str) -> str:
     return f"/{namespace}/{check_text(name, 'a name', MAX_NAME_BYTES)}"
 
 
+def is_version(variant: str, pool: str, version: str) -> bool:
+    """Whether a copy is of this version. On a GPU, its variant ends with its pool."""
+    return variant in (version, f"{version}@{pool}")
+
+
 def is_gpu_pool(name: str) -> bool:
     return name.startswith(("GPU-", "MIG-"))
 

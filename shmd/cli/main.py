@@ -49,6 +49,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     rm = command("rm", "Free names at once, and their memory when its holders let go.")
     rm.add_argument("names", nargs="+", metavar="NAME", help=relative)
     switch(rm, "--prefix", "Remove every name that starts with NAME.")
+    rm.add_argument("--version", help="Only this version of each name, on every device.")
     rm.add_argument("--user", metavar="NAME|UID", help="For root: only this user's names.")
 
     preload = command(
@@ -158,7 +159,7 @@ def _run(command: str, given: argparse.Namespace) -> None:
     # This link never starts a daemon, since looking should not change what is there.
     link = link_to(find_daemon(given.address)[0])
     if command == "rm":
-        return rm.rm(link, given.names, given.prefix, given.user)
+        return rm.rm(link, given.names, given.prefix, given.user, given.version)
     if command == "top":
         from shmd.cli.top import top
 

@@ -6,16 +6,23 @@ import sys
 from shmd_client.link.discovery import find_namespace
 from shmd_client.link.link import Link
 from shmd_protos.errors import InvalidRequest, NotFound, PermissionDenied
-from shmd_protos.names import full_name, uid_of, user_name
+from shmd_protos.names import MAX_NAME_BYTES, check_text, full_name, uid_of, user_name
 
 
-def rm(link: Link, names: list[str], prefix: bool, user: str | None) -> None:
+def rm(link: Link, names: list[str], prefix: bool, user: str | None, version: str | None) -> None:
     uid, failed = _uid(user), False
+    if version:
+        check_text(version, "a version", MAX_NAME_BYTES)
+    which = "" if version is None else f"version {version!r} of "
     for name in names:
         try:
-            for owner, target in _targets(link, full_name(name, find_namespace(None)), prefix, uid):
-                if link.remove(target, missing_ok=prefix, uid=owner):
-                    print(f"removed {target}")
+            full, found = full_name(name, find_namespace(None)), False
+            for owner, target in _targets(link, full, prefix, uid):
+                if link.remove(target, missing_ok=prefix, uid=owner, version=version):
+                    print(f"removed {which}{target}")
+                    found = True
+            if which and not found:
+                raise NotFound(f'no name that starts with "{full}" has version {version!r}')
         except (InvalidRequest, NotFound, PermissionDenied) as error:
             print(f"shmd: {error}", file=sys.stderr)
             failed = True

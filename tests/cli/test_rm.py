@@ -43,6 +43,23 @@ def test_rm_prefix_removes_only_what_starts_so(rank, command):
     assert (done.status, done.err) == (1, 'shmd: no name starts with "/job/"\n')
 
 
+def test_rm_version_leaves_the_others(rank, command):
+    def load(me):
+        for name, version in (("/m/a", 1), ("/m/a", 2), ("/m/a", ""), ("/m/b", 2), ("/m/c", 3)):
+            me.client.load(name, set, version=version, keep="forever")
+
+    rank().run(load)
+    assert command("rm", "/m/a", "--version", "1").out == "removed version '1' of /m/a\n"
+    done = command("rm", "/m/a", "--version", "1")
+    assert (done.status, done.err) == (1, "shmd: \"/m/a\" has no version '1'; it has '2'.\n")
+    assert command("rm", "--prefix", "/m/", "--version", "2").out.count("removed") == 2
+    assert command("rm", "--prefix", "/m/", "--version", "2").status == 1
+    assert command("rm", "/m/c", "--version", "").status == 1  # as from an unset shell variable
+    assert "printable" in command("rm", "/m/c", "--version", "\udcff").err
+    left = rank().run(lambda me: [(i.name, i.version) for i in me.client.list() if not i.removed])
+    assert left == [("/m/a", ""), ("/m/c", "3")]
+
+
 def test_root_must_say_whose_name_it_means_and_a_user_may_not(rank, command):
     need_root()
     keep(rank, "x", uid=4001)

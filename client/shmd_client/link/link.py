@@ -170,8 +170,9 @@ class Link(Session):
         only_segment: int = 0,
         above: int | None = None,
         uid: int | None = None,
+        version: str | None = None,
     ) -> bool:
-        """Drops a name, or only its generations `above` a number. Returns whether it was there."""
+        """Drops a name, one `version`, or its generations `above` a number. False if none was."""
         request = pb.RemoveRequest(
             request_id=new_id(),
             name=name,
@@ -180,6 +181,8 @@ class Link(Session):
             above=above,
             uid=uid,
         )
+        if version is not None:
+            request.one.name, request.one.version = name, version
         return self._call("Remove", request, pb.RemoveReply).removed
 
     def status(self) -> pb.StatusReply:

@@ -13,6 +13,7 @@ from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.pickling import rebuild, shipment
 from shmd_client.process import clock
 from shmd_protos.errors import DaemonUnavailable, InvalidRequest, Mismatch, NotFound
+from shmd_protos.names import is_version
 from shmd_protos.v1 import shmd_pb2 as pb
 
 H = TypeVar("H", bound="Handle")
@@ -41,10 +42,11 @@ def held(link: Link, name: str, variant: str = "") -> SegmentMapping | None:
     return _held.get(name, {}).get((link, variant))
 
 
-def let_go(link: Link, name: str) -> None:
+def let_go(link: Link, name: str, version: str | None = None) -> None:
     """For `remove`: from now on only handles and arrays keep the name's segments here."""
-    for (through, _), mapping in _held.get(name, {}).copy().items():
-        if through is link:
+    for (through, variant), mapping in _held.get(name, {}).copy().items():
+        pool = mapping.segment.spec.pool
+        if through is link and (version is None or is_version(variant, pool, version)):
             _release(name, mapping)
             if mapping.forgotten:
                 mapping.mark = None

@@ -175,10 +175,11 @@ class PublishReply(_message.Message):
     def __init__(self, generation: _Optional[int] = ...) -> None: ...
 
 class RemoveRequest(_message.Message):
-    __slots__ = ("request_id", "name", "abandon", "missing_ok", "only_segment", "uid", "above")
+    __slots__ = ("request_id", "name", "abandon", "one", "missing_ok", "only_segment", "uid", "above")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ABANDON_FIELD_NUMBER: _ClassVar[int]
+    ONE_FIELD_NUMBER: _ClassVar[int]
     MISSING_OK_FIELD_NUMBER: _ClassVar[int]
     ONLY_SEGMENT_FIELD_NUMBER: _ClassVar[int]
     UID_FIELD_NUMBER: _ClassVar[int]
@@ -186,11 +187,20 @@ class RemoveRequest(_message.Message):
     request_id: str
     name: str
     abandon: str
+    one: NamedVersion
     missing_ok: bool
     only_segment: int
     uid: int
     above: int
-    def __init__(self, request_id: _Optional[str] = ..., name: _Optional[str] = ..., abandon: _Optional[str] = ..., missing_ok: bool = ..., only_segment: _Optional[int] = ..., uid: _Optional[int] = ..., above: _Optional[int] = ...) -> None: ...
+    def __init__(self, request_id: _Optional[str] = ..., name: _Optional[str] = ..., abandon: _Optional[str] = ..., one: _Optional[_Union[NamedVersion, _Mapping]] = ..., missing_ok: bool = ..., only_segment: _Optional[int] = ..., uid: _Optional[int] = ..., above: _Optional[int] = ...) -> None: ...
+
+class NamedVersion(_message.Message):
+    __slots__ = ("name", "version")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    version: str
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
 
 class RemoveReply(_message.Message):
     __slots__ = ("removed",)

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import math
+import reprlib
 import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -240,6 +241,11 @@ def absence(user: User, request: pb.AcquireRequest, now: float) -> str:
     wanted = request.generation or f"above {request.after}"
     present = list(entry.generations)
     return f'"{name}" has no version {wanted}; it has {present[-20:] or "none yet"}.'
+
+
+def no_version(name: str, version: str, present: list[str]) -> str:
+    listed = ", ".join(map(reprlib.repr, [*dict.fromkeys(filter(None, present))][-20:]))
+    return f'"{name}" has no version {reprlib.repr(version)}; it has {listed or "none"}.'
 
 
 def missing(user: User, name: str, now: float) -> str:

@@ -22,7 +22,8 @@ from shmd.daemon.registry.state import (
 )
 from shmd_protos import errors
 from shmd_protos.locks import pid_of
-from shmd_protos.names import check_full_name
+from shmd_protos.names import check_full_name, is_version
+from shmd_protos.news import CHANNEL_KIND
 from shmd_protos.units import format_duration
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -190,7 +191,7 @@ class Registry(Clients):
         if request.WhichOneof("target") == "abandon":
             return self.abandon(client, request.abandon, now)
         check_id(request.request_id)
-        check_full_name(request.name)
+        check_full_name(name := request.name or request.one.name)
         if receipt := client.receipts.get(request.request_id):
             return bool(receipt.result)
         user = client.user
@@ -198,11 +199,16 @@ class Registry(Clients):
             if user.uid != 0:
                 raise errors.PermissionDenied("only root may remove another user's names")
             user = self.users.get(request.uid) or User(request.uid)
-        entries = list(self.variants(user, request.name).values())
+        entries = list(self.variants(user, name).values())
         if request.only_segment:
             entries = [e for e in entries if e is user.segments.get(request.only_segment)]
         if not entries and not request.missing_ok:
-            raise errors.NotFound(explain.missing(user, request.name, now))
+            raise errors.NotFound(explain.missing(user, name, now))
+        if request.HasField("one"):
+            copies, version = _versions_in(entries), request.one.version
+            entries = [e for text, e in copies if is_version(text, e.spec.pool, version)]
+            if not entries and not request.missing_ok:
+                raise errors.NotFound(explain.no_version(name, version, [t for t, _ in copies]))
         going = (
             g for e in entries if isinstance(e, Segment) for g in _generations_to_go(e, request)
         )
@@ -363,6 +369,14 @@ class Registry(Clients):
                 f'pool "{pool.name}" allows a keep of at most {format_duration(pool.max_keep)}, '
                 f"not {format_duration(keep)}. Pass keep={pool.max_keep:.15g} or less.",
             )
+
+
+def _versions_in(entries: list[Segment | Claim]) -> list[tuple[str, Segment | Claim]]:
+    """A name's copies with their variants, or a channel's generations with their numbers."""
+    match entries:
+        case [Segment() as channel] if channel.spec.kind == CHANNEL_KIND:
+            return [(str(number), segment) for number, segment in channel.generations.items()]
+    return [(entry.variant, entry) for entry in entries]
 
 
 def _generations_above(parent: Segment, number: int) -> Iterator[Segment]:

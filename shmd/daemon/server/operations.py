@@ -174,15 +174,17 @@ class Operations:
             return pb.PublishReply(generation=self._registry.publish(client, request, now))
 
     async def remove(self, caller: Caller, request: pb.RemoveRequest) -> pb.RemoveReply:
+        name = request.name or request.one.name
         while True:
-            with self._runtime.call(caller.token, request.name) as (client, now):
+            with self._runtime.call(caller.token, name) as (client, now):
                 if (removed := self._registry.remove(client, request, now)) is not None:
                     break
             await asyncio.sleep(0)
         if request.abandon:
             self._runtime.waiters.give_up(client, request.abandon)
-        if removed and request.name and not request.HasField("above"):
-            log.info('"%s" removed by %s (uid %d)', request.name, client.label, client.user.uid)
+        if removed and name and not request.HasField("above"):
+            what = f'"{name}"' if request.name else f'version {request.one.version!r} of "{name}"'
+            log.info("%s removed by %s (uid %d)", what, client.label, client.user.uid)
         return pb.RemoveReply(removed=removed)
 
     def trim(self, caller: Caller, request: wire.Trim) -> None:
