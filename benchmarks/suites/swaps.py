@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import multiprocessing
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,13 +12,14 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from benchmarks.measure import Row, faster, in_turns
+import shmd
+from benchmarks.measure import Row, faster, in_turns, within
 from benchmarks.peers import tmpfs_folders
 from benchmarks.tensors import read_each_page
 from tests.harness.daemon import Daemon
 from tests.harness.rank import Rank
 
-WORKERS, LAYERS, WIDTH, ROUNDS = 4, 64, 1024, 9
+WORKERS, LAYERS, WIDTH, ROUNDS, CALLS = 4, 64, 1024, 9, 5000
 WORK = f"Swap {LAYERS * WIDTH**2 * 4 >> 20} MiB of weights in {WORKERS} running workers"
 FILES = "safetensors on a tmpfs, renamed into place and mapped"
 IN_PLACE = "`copy_` into shared tensors, which a worker can see half done"
@@ -34,6 +37,30 @@ def map_weights(path: Path) -> dict[str, torch.Tensor]:
 
 
 def rows() -> Iterator[Row]:
+    yield from swapping()
+    yield from polling()
+
+
+def polling() -> Iterator[Row]:
+    """Statements and not functions, whose call would take longer than the flag's read."""
+    poll = "try: channel.latest(after=1, timeout=0)\nexcept Timeout: pass"
+    with Daemon() as daemon, daemon.client().channel("weights") as channel:
+        channel.publish({"weight": torch.ones(WIDTH)})
+        names = {"channel": channel, "Timeout": shmd.Timeout}
+        names |= {"raw": multiprocessing.RawValue("q"), "flag": multiprocessing.Event()}
+
+        def seconds_of(statement: str) -> float:
+            return timeit.timeit(statement, globals=names, number=CALLS) / CALLS
+
+        statements = "channel.current()", poll, "raw.value", "flag.is_set()"
+        current, latest, raw, event = in_turns(
+            *(functools.partial(seconds_of, statement) for statement in statements), rounds=31
+        )
+    yield within("`current()` with no news", current, "a `multiprocessing.RawValue`", raw, 10)
+    yield within("`latest(timeout=0)` with no news", latest, "a `multiprocessing.Event`", event, 10)
+
+
+def swapping() -> Iterator[Row]:
     """A time runs from the trainer's call until every worker has read each new page."""
     weights = {name: torch.rand(WIDTH, WIDTH) for name in make_model().state_dict()}
     with contextlib.ExitStack() as stack:
