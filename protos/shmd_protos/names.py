@@ -13,6 +13,8 @@ WEIGHTS_PREFIX = "/shmd.weights"
 # The daemon treats all kinds of segment alike. It knows these only to report and to explain them.
 CACHE_KIND, WEIGHTS_KIND = "cache", "weights"
 IMAGE_KIND, LABEL_KIND, GUARD_KIND = "checkpoint", "checkpoint label", "checkpoint guard"
+# One epoch, in the word at a spec's `bounds_at`.
+BOUNDS_EPOCH = 1 << 45
 
 
 def check_text(text: object, what: str, limit: int) -> str:

@@ -13,11 +13,12 @@ from typing import Any, NoReturn, SupportsIndex, TypeVar
 from shmd_client import native
 from shmd_client.cache import layout
 from shmd_client.cache.growth import Growth
+from shmd_client.link.link import Link
 from shmd_client.memory.mapping import SegmentMapping
-from shmd_client.pickling import values
+from shmd_client.pickling import handle, values
 from shmd_client.pickling.handle import Handle
 from shmd_client.process import libc
-from shmd_protos.errors import InvalidRequest
+from shmd_protos.errors import InvalidRequest, Mismatch
 from shmd_protos.names import CACHE_KIND
 from shmd_protos.units import format_size, parse_bytes
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -63,22 +64,25 @@ class CacheStats:
 class Cache(Handle):
     """Values that any process of the node builds at first use. `Client.cache` opens one.
 
-    It takes memory as it fills, up to `capacity` bytes, and never evicts. Every process maps all
-    of it once, so a hit makes no call to the daemon. `key in cache` and `len(cache)` count neither
-    as a hit nor as a miss. The end of a `with` block closes it.
+    It takes memory as it fills, up to `capacity` bytes, and drops its newest values when anything
+    else needs the room. Every process maps all of it once, so a hit makes no call to the daemon.
+    `key in cache` and `len(cache)` count neither as a hit nor as a miss. The end of a `with` block
+    closes it.
     """
 
     KIND = CACHE_KIND
-    LAYOUT = 1
+    LAYOUT = 2
+    FORMER_LAYOUTS = (1,)
 
     def __init__(self, mapping: SegmentMapping, timeout: float) -> None:
         super().__init__(mapping, timeout)
         self.capacity: int = mapping.segment.spec.nbytes
         # A core dump would give a page to every hole.
         libc.madvise(mapping.address, mapping.segment.size, libc.MADV_DONTDUMP)
-        stripes = layout.stripes_for(self.capacity)
-        callbacks = (pickle.loads, values.loads_with_arrays, layout.encode_key)
-        self._table = native.core.CacheTable(mapping, mapping.address, stripes, *callbacks)
+        self.layout = handle.layout_of(mapping)
+        shape = (self.layout, layout.stripes_for(self.capacity), layout.first_piece(self.capacity))
+        callbacks = (pickle.loads, values.loads_with_arrays, values.loads_plain, layout.encode_key)
+        self._table = native.core.CacheTable(mapping, mapping.address, *shape, *callbacks)
         self._growth = Growth(mapping, self._table)
         # Forked and unpickled copies keep this, so that a loader's workers warn once among them.
         self.opener = mapping.link.presence.key
@@ -90,13 +94,26 @@ class Cache(Handle):
         """What `Client.cache` asks of the daemon."""
         spec = cls.spec(nbytes := _parse_capacity(capacity))
         spec.sparse, spec.note = layout.first_piece(nbytes), variant.encode()
+        spec.bounds_at = layout.BOUNDS
         return spec
 
-    def get(self, key: Key, build: Callable[[], T]) -> T:
-        """A private copy of the key's value. If it has none, what `build()` returns.
+    @classmethod
+    def open(cls, link: Link, request: pb.AcquireRequest, timeout: float) -> "Cache":
+        """For `Client`: get or create the name, which an earlier release may have made."""
+        try:
+            return super().open(link, request, timeout)
+        except Mismatch as error:
+            request.spec.parameters, request.spec.bounds_at = "layout=1", 0
+            try:
+                return super().open(link, request, timeout)
+            except Mismatch:
+                raise error from None
 
-        A copy of that is stored, or if there is no room CacheFullWarning is given. If `build`
-        raises, nothing is stored. A GPU tensor comes back from the cache on the CPU.
+    def get(self, key: Key, build: Callable[[], T]) -> T:
+        """A private copy of the key's value, or if it has none, of what `build()` returns.
+
+        That is stored, or if there is no room CacheFullWarning is given. If `build` raises, nothing
+        is stored. A GPU tensor comes back on the CPU.
 
         A key is an int, str or bytes, or a flat tuple of those, of less than 16 MiB. NumPy's and
         torch's integers equal Python's. Any other key, `True` included, raises InvalidRequest, and
@@ -110,12 +127,25 @@ class Cache(Handle):
                     "build is a function of no arguments that makes the value, not "
                     f"{reprlib.repr(build)}"
                 )
-            value = build()
-            reason = self._growth.store(key, values.encode(value, self._what))
-            if reason and not self._warned and self._is_first_to_warn():
-                problem = f"{self} has no room for a value, which will be built each time"
-                warnings.warn(f"{problem}: {reason}", CacheFullWarning, stacklevel=2)
+            value = self._store(key, build(), b"")
         return value
+
+    def get_noted(self, key: Key, build: Callable[[], tuple[T, bytes]]) -> T:
+        """As `get`, but `build` also gives a note, which comes and goes with the value."""
+        value: T = (table := self._table).find(key)
+        return self._store(key, *build()) if value is table else value
+
+    def note_of(self, key: Key) -> bytes | None:
+        """The note of the key's value, or None if it has no value. It is no hit and no miss."""
+        note = self._table.note(key)
+        return note if isinstance(note, bytes) else None
+
+    def discard(self, key: Key) -> None:
+        """Drop the key's value for all processes, so that it is built again. Its room stays in use.
+
+        A cache that release 0.3.0 made keeps the value, and has no notes.
+        """
+        self._table.discard(key)
 
     def get_stored(self, keys: Sequence[Key], default: Any = None) -> list[Any]:
         """A private copy of each key's value, or `default` where it has none.
@@ -123,8 +153,7 @@ class Cache(Handle):
         It counts only the hits, so that `get` can follow for the rest.
         """
         table = self._table
-        found = (table.find(key) if table.has(key) else table for key in keys)
-        return [default if value is table else value for value in found]
+        return [default if value is table else value for value in map(table.hit, keys)]
 
     def stats(self) -> CacheStats:
         """The hits, misses, items and bytes so far, of all processes together."""
@@ -137,7 +166,7 @@ class Cache(Handle):
         super().close()
 
     def __contains__(self, key: Key) -> bool:
-        return self._table.has(key)
+        return self.note_of(key) is not None
 
     def __len__(self) -> int:
         return self.stats().items
@@ -150,6 +179,16 @@ class Cache(Handle):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (*super().__reduce__(), {"opener": self.opener})
+
+    def _store(self, key: Key, value: T, note: bytes) -> T:
+        """Returns a copy, since the value may be a view of the caller's data."""
+        encoded = values.encode(value, self._what)
+        reason = self._growth.store(key, encoded, note)
+        if reason and not self._warned and self._is_first_to_warn():
+            problem = f"{self} has no room for a value, which will be built each time"
+            warnings.warn(f"{problem}: {reason}", CacheFullWarning, stacklevel=3)
+        copy: T = values.decode(encoded)
+        return copy
 
     def _is_first_to_warn(self) -> bool:
         # Not `self.mapping`, which raises once the daemon has been replaced.

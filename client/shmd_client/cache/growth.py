@@ -1,18 +1,23 @@
 """Gives a cache its memory, a piece at a time: room in the pool first, and then pages."""
 
 import contextlib
+import functools
 import mmap
 from collections.abc import Iterator
+from typing import Any
 
 from shmd_client import native, process
 from shmd_client.cache import layout
-from shmd_client.memory import backing, waits
+from shmd_client.link.presence import Presence
+from shmd_client.memory import backing, receiving, waits
 from shmd_client.memory.mapping import SegmentMapping
+from shmd_client.memory.reservations import left_by_caches
 from shmd_client.memory.sizes import HUGE_PAGE, round_up
 from shmd_client.pickling.values import Encoded
 from shmd_client.process import threads
 from shmd_client.process.clock import Deadline
 from shmd_protos.errors import NotFound, OutOfMemory, ShmdError
+from shmd_protos.names import BOUNDS_EPOCH
 from shmd_protos.system import headroom
 from shmd_protos.units import format_size
 
@@ -20,11 +25,12 @@ from shmd_protos.units import format_size
 _LARGEST_PIECE = 16 * HUGE_PAGE
 # How long a process waits for its turn: a fixed part, and one for a value like its own.
 _TURN_SECONDS, _BYTES_PER_SECOND = 0.1, 200e6
-# A cache takes whatever it can get, and the job would be killed at its next batch. So it leaves
-# free a tenth of a cgroup's limit, or of the machine, up to this much.
-_MOST_LEFT_FREE = 4 << 30
-# After a refusal, which the daemon logs, or a wait for a daemon that is not there.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 60.0
+# Pauses after a refusal double up to the second. One after a long wait may reach the third.
+_SHORTEST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE = 0.01, 1.0, 60.0
+# What `put` says when other writers are in the way.
+_BUSY = 1
+# Stands for a writer that no daemon knows, and whose death therefore cannot be seen.
+_UNKNOWN = (1 << 64) - 1
 
 
 class Growth:
@@ -35,28 +41,49 @@ class Growth:
         self._limit = mapping.segment.spec.nbytes // mmap.PAGESIZE * mmap.PAGESIZE
         # Until `_pause` has expired, this process does not ask to grow as far as `_refused`.
         self._pause, self._refused, self._reason = Deadline(0), 0, ""
-        self._note_backed(layout.first_piece(mapping.segment.spec.nbytes))
+        self._next_search = Deadline(0)
 
-    def store(self, key: object, value: Encoded) -> str:
-        """Returns why the value was not stored, or "" if the key now has one."""
+    def store(self, key: object, value: Encoded, note: bytes) -> str:
+        """Returns why there is no room for the value, or ""."""
         kind, parts, _ = value
-        if not (end := self._table.put(key, kind, parts)):
+        put = functools.partial(self._put, key, kind, [*parts, note])
+        if not (end := put()):
             return ""
         if reason := self._obstacle(end):
             return reason
-        with self._turn(_TURN_SECONDS + (end - self._backed) / _BYTES_PER_SECOND):
-            while end := self._table.put(key, kind, parts):
+        with self._turn(_TURN_SECONDS + (end - self._bounds()[1]) / _BYTES_PER_SECOND):
+            while end := put():
                 if reason := self._obstacle(end) or self._try_growing(end):
                     return reason
         return ""
 
-    @property
-    def _backed(self) -> int:
-        return native.core.load(self._mapping.address + layout.BACKED)
+    def _put(self, key: object, kind: int, parts: list[Any]) -> int:
+        """How far the cache must grow first, or 0. It gives up if other writers are in the way."""
+        presence = self._mapping.link.presence_if_prompt()
+        if not presence or presence.daemon_id != self._mapping.daemon_id or not presence.sees_locks:
+            end = self._table.put(key, kind, parts, _UNKNOWN)
+        elif (end := self._table.put(key, kind, parts, presence.key)) == _BUSY:
+            self._forget_dead_writers(presence)
+            end = self._table.put(key, kind, parts, presence.key)
+        return 0 if end == _BUSY else end
 
-    def _note_backed(self, end: int) -> None:
-        while (seen := self._backed) < end:
-            native.core.replace(self._mapping.address + layout.BACKED, seen, end)
+    def _forget_dead_writers(self, presence: Presence) -> None:
+        if self._next_search.expired:
+            self._next_search = Deadline(_SHORTEST_PAUSE)
+            for offset in layout.writer_words(self._mapping.segment.spec.nbytes):
+                writer = native.core.load(word := self._mapping.address + offset)
+                if writer not in (0, _UNKNOWN) and not presence.is_alive(writer):
+                    native.core.replace(word, writer, 0)
+
+    def _bounds(self) -> tuple[int, int]:
+        """The epoch, and where the usable memory ends."""
+        return divmod(native.core.load(self._mapping.address + layout.BOUNDS), BOUNDS_EPOCH)
+
+    def _extend(self, epoch: int, end: int) -> None:
+        """Not after a cut, which may have taken those pages."""
+        word, first = self._mapping.address + layout.BOUNDS, epoch * BOUNDS_EPOCH
+        while first <= (seen := native.core.load(word)) < first + end:
+            native.core.replace(word, seen, first + end)
 
     def _obstacle(self, end: int) -> str:
         if end > self._limit:
@@ -93,18 +120,21 @@ class Growth:
 
     def _try_growing(self, end: int) -> str:
         """Returns why it could not, or ""."""
-        start, attempt = self._backed, Deadline(0)
-        if end <= start:
+        (epoch, start), attempt = self._bounds(), Deadline(0)
+        if end <= start or epoch % 2:
             return ""
         stop = max(end, start + min(start // 64, _LARGEST_PIECE))
+        stop = min(round_up(stop, HUGE_PAGE), self._limit)
         try:
-            self._grow(start - start % HUGE_PAGE, min(round_up(stop, HUGE_PAGE), self._limit))
+            self._grow(start - start % HUGE_PAGE, stop)
         except ShmdError as error:
-            seconds = max(2 * self._pause.seconds, 10 * attempt.spent, _SHORTEST_PAUSE)
+            doubled = min(2 * self._pause.seconds, _USUAL_PAUSE)
+            seconds = max(doubled, 10 * attempt.spent, _SHORTEST_PAUSE)
             self._pause, self._reason = Deadline(min(seconds, _LONGEST_PAUSE)), _explain(error)
             # A smaller value may still find room where this one did not.
             self._refused = end if isinstance(error, OutOfMemory) else 0
             return self._reason
+        self._extend(epoch, stop)
         # A pause that still runs is for a larger value, and goes on.
         if self._pause.expired:
             self._pause = Deadline(0)
@@ -114,10 +144,9 @@ class Growth:
         """Each step is harmless to repeat, so another process can take over after any of them."""
         link, segment = self._mapping.link, self._mapping.segment
         _check_spare_memory(stop - start)
-        link.grow(segment.id, stop)
+        link.grow(segment.id, stop, receiving.cgroups_for(segment.spec))
         with contextlib.closing(link.file_of(segment.id)) as file:
-            backing.back(link, file.number, self._mapping.address, stop, segment.name, start)
-        self._note_backed(stop)
+            backing.back(link, file.number, self._mapping.address, stop, segment.name, start, True)
 
 
 def _check_spare_memory(size: int) -> None:
@@ -128,7 +157,7 @@ def _check_spare_memory(size: int) -> None:
     except OSError as error:
         raise OutOfMemory(f"it cannot tell how much memory is free: {error}") from None
     for level in levels:
-        spare = min(level.limit // 10, _MOST_LEFT_FREE)
+        spare = left_by_caches(level)
         if level.free < size + spare:
             raise OutOfMemory(
                 f"{level.where} has {format_size(level.free)} of {format_size(level.limit)} free, "

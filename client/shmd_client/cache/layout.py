@@ -14,8 +14,9 @@ from shmd_protos.errors import InvalidRequest
 TURN, WAKEUP = 0, 8
 # A CachedDataset's length plus one, and the keys of the openers that have been warned.
 DATASET_LENGTH, WARNED, WARNED_WORDS = 16, 24, 61
-# Where the memory that has pages ends, and where the stripes start that count hits and misses.
-BACKED, _STRIPES, _STRIPE_BYTES = 648, 768, 128
+# The epoch and the end of the usable memory, and the stripes that count hits and show writers.
+BOUNDS, _STRIPES, _STRIPE_BYTES = 648, 768, 128
+_WRITERS = range(16, _STRIPE_BYTES, 8)
 
 _MAX_KEY = 16 << 20
 
@@ -28,6 +29,11 @@ def stripes_for(capacity: int) -> int:
 def first_piece(capacity: int) -> int:
     """The header's pages, which the cache has from the start."""
     return round_up(_STRIPES + _STRIPE_BYTES * stripes_for(capacity), mmap.PAGESIZE)
+
+
+def writer_words(capacity: int) -> list[int]:
+    stripes = (_STRIPES + _STRIPE_BYTES * stripe for stripe in range(stripes_for(capacity)))
+    return [stripe + word for stripe in stripes for word in _WRITERS]
 
 
 def encode_key(key: object) -> bytes:

@@ -143,15 +143,20 @@ class Link(Session):
         request = wire.DescriptorRequest(publish=call)
         return self._exchange(request, lambda reply, _: reply.published.generation)
 
-    def grow(self, segment: int, charged: int) -> None:
+    def grow(self, segment: int, charged: int, cgroups: Sequence[int] = ()) -> None:
         """Raises a sparse segment's charge to so many bytes, which the caller may then back."""
-        call = wire.Grow(segment=segment, charged=charged)
+        call = wire.Grow(segment=segment, charged=charged, cgroups=cgroups)
         self._exchange(wire.DescriptorRequest(grow=call), ignore_reply)
 
     def keep(self, segment: int, seconds: float) -> None:
         """Raises a named segment's `keep` to so many seconds, or with 0 ends it."""
         call = wire.Keep(segment=segment, seconds=seconds)
         self._exchange(wire.DescriptorRequest(keep=call), ignore_reply)
+
+    def shrink(self, cgroup: int, wanted: int, needed: int) -> bool:
+        """Has sample caches give memory back to a cgroup. Returns whether that frees any."""
+        call = wire.Shrink(cgroup=cgroup, wanted=wanted, needed=needed)
+        return self._exchange(wire.DescriptorRequest(shrink=call), lambda reply, _: reply.shrunk)
 
     def protect(self, segment: int, unevictable: bool = True) -> None:
         """Keeps a segment, and those that keep it, from being evicted, or allows that again."""

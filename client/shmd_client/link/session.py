@@ -316,6 +316,12 @@ class Session:
             self._retry(self._greet, PATIENCE)
         return presence
 
+    def presence_if_prompt(self) -> Presence | None:
+        """For work that can do without a daemon that is stopped or gone."""
+        if not self._presence:
+            self.notice_replacement()
+        return self._presence
+
     def notice_replacement(self) -> None:
         """Update `daemon_id` if a daemon answers. It makes no call while the server is the same."""
         if connection := _take(self._idle_descriptor):

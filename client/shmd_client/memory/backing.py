@@ -23,12 +23,20 @@ _RECHECK_EVERY = 8 * _CHUNK
 _unchecked = _CHECK_EVERY
 
 
-def back(link: Link, descriptor: int, address: int, size: int, name: str, start: int = 0) -> None:
+def back(
+    link: Link,
+    descriptor: int,
+    address: int,
+    size: int,
+    name: str,
+    start: int = 0,
+    for_cache: bool = False,
+) -> None:
     """Back the file from `start`, a multiple of HUGE_PAGE, up to `size`.
 
     `address` is a shared, writable mapping of the file from its beginning.
     """
-    with contextlib.closing(Reservation(link, name and f'"{name}"')) as room:
+    with contextlib.closing(Reservation(link, name and f'"{name}"', for_cache)) as room:
         in_stages(room, descriptor, address, size, start)(size)
 
 

@@ -1,6 +1,7 @@
 """Maps a CPU segment."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import weakref
@@ -96,6 +97,15 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
         if dtype is not None and element.itemsize and not element.hasobject:
             return element
     return None
+
+
+def is_in_a_file(address: int) -> bool:
+    """Whether the byte is in a mapped file or in shared memory. True if there is no telling."""
+    ctypes.string_at(address, 1)  # which brings its page in
+    with contextlib.suppress(ShmdError), _open_pagemap() as pagemap:
+        entry = os.pread(pagemap.fileno(), 8, 8 * (address // mmap.PAGESIZE))
+        return bool(np.frombuffer(entry, np.uint64)[0] & _FILE)
+    return True
 
 
 def _open_pagemap() -> BinaryIO:

@@ -6,6 +6,8 @@ announcements: of two that race, at least one sees the other.
 
 An announcement is a lock on the user's presence file, so it ends with its process, and no other
 user can forge one. Its offset says which cgroup it is for, and its length how much.
+
+Sample caches take all the memory that they can get, so they are asked for it back first.
 """
 
 import contextlib
@@ -25,6 +27,8 @@ from shmd_protos.units import format_size
 
 # Left for the process itself, which the kernel would otherwise kill at its next allocation.
 _MARGIN = 16 << 20
+# A job would be killed at its next batch, so caches leave a tenth of a limit free, up to this much.
+_MOST_LEFT_BY_CACHES = 4 << 30
 # What a process has just let go of may take the daemon a moment to free.
 _FREEING_SECONDS = 0.3
 # What others are in the middle of taking is counted twice, and they may yet give up.
@@ -50,10 +54,13 @@ def reserve(link: Link, nbytes: int, size: int, what: str) -> Iterator[None]:
 
 
 class Reservation:
-    """Room for `what`, which errors name. It costs nothing until `set_aside`. Close it."""
+    """Room for `what`, which errors name. It costs nothing until `set_aside`. Close it.
 
-    def __init__(self, link: Link, what: str = "") -> None:
-        self._link, self.what = link, what
+    One that is `for_cache` takes nothing from caches, nor from the pages that loaders recycle.
+    """
+
+    def __init__(self, link: Link, what: str = "", for_cache: bool = False) -> None:
+        self._link, self.what, self._for_cache = link, what, for_cache
         self._file: int | None = None
         self._units = 0
 
@@ -106,17 +113,42 @@ class Reservation:
                     total[start // _ROW % _ROWS] += (end - start) * _UNIT
         return total
 
+    def _measure(
+        self, nbytes: int, size: int, freed: Mapping[int, int]
+    ) -> list[tuple[headroom.Headroom, int]]:
+        """Each limit and what others are taking under it, once caches have given way."""
+        while True:
+            # In this order: memory that is taken in between counts twice, rather than not at all.
+            others = self._others()
+            levels = [(level, others[_row(level.id)]) for level in headroom.measure()]
+            if self._for_cache or any(size > level.limit for level, _ in levels):
+                return levels
+            left = ((level, taking, freed.get(level.id, 0)) for level, taking in levels)
+            if not any(self._shrink_caches(nbytes, *figures) for figures in left):
+                return levels
+
+    def _shrink_caches(
+        self, nbytes: int, level: headroom.Headroom, taking: int, freed: int
+    ) -> bool:
+        """Once half of what they had left free would be gone, they make that whole again."""
+        left, goal = level.free + freed - nbytes - _MARGIN, left_by_caches(level)
+        if left - taking >= goal // 2:
+            return False
+        # No more than for itself at a time, since all who are short ask at once.
+        wanted = min(goal - left + taking, max(nbytes, _MARGIN))
+        with contextlib.suppress(ShmdError):
+            return self._link.shrink(level.id, wanted, max(-left, 0))
+        return False
+
     def _fits(self, nbytes: int, size: int, freed: Mapping[int, int], waited: float) -> bool:
         """Raises once there is no more point in waiting."""
-        # In this order: memory that is taken in between counts twice, rather than not at all.
-        others, levels, fits = self._others(), headroom.measure(), True
-        for level in levels:
-            taking = others[_row(level.id)]
+        fits = True
+        for level, taking in self._measure(nbytes, size, freed):
             spare = level.free + freed.get(level.id, 0) - nbytes - _MARGIN
             if spare >= taking:
                 continue
             fits, patience = False, _SETTLING_SECONDS if spare >= 0 else _FREEING_SECONDS
-            if size > level.limit or waited > patience:
+            if self._for_cache or size > level.limit or waited > patience:
                 promised = f" and {format_size(taking)} that others are taking" if taking else ""
                 shortage = (
                     f"{level.where} has {format_size(level.free)} of {format_size(level.limit)} "
@@ -133,6 +165,10 @@ class Reservation:
             self._link.trim()
         # The pause is random so that, of two that stood in each other's way, one goes first.
         greenlets.sleep(_random.uniform(0.005, 0.035))
+
+
+def left_by_caches(level: headroom.Headroom) -> int:
+    return min(level.limit // 10, _MOST_LEFT_BY_CACHES)
 
 
 def _row(cgroup_id: int) -> int:

@@ -91,19 +91,40 @@ class CacheTable:
         cls,
         memory: object,
         address: int,
+        layout: int,
         stripes: int,
-        loads: Callable[[bytes | memoryview], Any],
-        loads_with_arrays: Callable[[bytes | memoryview, int], Any],
+        first_piece: int,
+        loads: Callable[[bytes], Any],
+        loads_with_arrays: Callable[[bytes, int], Any],
+        loads_plain: Callable[[bytes, int], Any],
         encode_key: Callable[[object], bytes],
         /,
     ) -> Self: ...
     def find(self, key: object, /) -> Any:
         """A copy of the value, or the table itself if there is none. Counts a hit or a miss."""
 
-    def has(self, key: object, /) -> bool: ...
-    def put(self, key: object, kind: int, parts: _Parts, /) -> int:
-        """0 once the key has a value. Otherwise how far the segment must first be backed."""
+    def hit(self, key: object, /) -> Any:
+        """As `find`, but it counts no miss."""
 
+    def note(self, key: object, /) -> bytes | Self:
+        """The value's note, or the table itself if there is no value. Counts nothing."""
+
+    def gather(
+        self, keys: tuple[object, ...], join: Callable[[list[bytes], list[int]], Any], /
+    ) -> Any:
+        """What `join` makes of the values' pickles and of the addresses of their arrays.
+
+        It may copy the arrays, but not look into them. Unless the result is None, the keys count as
+        hits. It is None too if any key has no plain value, or the cache was cut meanwhile.
+        """
+
+    def put(self, key: object, kind: int, parts: _Parts, writer: int, /) -> int:
+        """0 once the key has a value, 1 if other writers are in the way, or how far it must grow.
+
+        The last part is the note. `writer` stands in the header meanwhile.
+        """
+
+    def discard(self, key: object, /) -> None: ...
     def counts(self) -> tuple[int, int, int, int]:
         """Hits, misses, items, and bytes in use."""
 

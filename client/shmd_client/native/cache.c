@@ -1,65 +1,91 @@
-/* A cache's table: keys and values that are only ever added, by any number of processes, with no
- * lock. A process may stop or die at any instruction without holding up or misleading the others.
+/* A cache's table: keys and values that any number of processes add with no lock, and whose memory
+ * the daemon may take back at any moment. A process may stop or die at any instruction without
+ * misleading the others, or holding up a reader or the daemon.
  *
- * After a header, the segment is handed out from the bottom up, to entries and to the index's
- * nodes alike. The index is a hash trie: a node has 16 slots, chosen by the next four bits of the
- * key's hash. A slot goes from empty to an entry, and from an entry to a node that holds that
- * entry, each by one compare-and-swap. So the index grows a node at a time and nothing ever moves,
- * whereas a hash table would need a resize, which its author might not live to finish.
+ * After a header, the segment is handed out to entries from the bottom up. The entries are their
+ * own index, a digital search tree: each has four slots for later ones, chosen by the next two bits
+ * of the key's hash. A slot is filled once, by one compare-and-swap. So nothing ever moves, whereas
+ * a hash table would need a resize, which its author might not live to finish. And since old
+ * entries never depend on newer ones, what is left below any offset is a whole table.
  *
- * All of this, the hash and the encoding of keys included, is Cache.LAYOUT 1. */
-#include "module.h"
+ * That is how a cache gives way. The word `bounds` has an epoch, and the offset at which the usable
+ * memory ends. To *cut* the cache, the daemon stores a lower end and the next odd epoch there, and
+ * only then punches out the pages. It waits for nobody:
+ *
+ * - A reader notes the epoch, and looks at it again before it trusts anything that it has read: an
+ *   offset, a size, or its private copy of a value. If it has changed, the reader starts again. An
+ *   entry that reaches past the end counts as absent.
+ * - A writer that was stopped may wake up at any time and write where it was about to. So while the
+ *   epoch is odd, no room is handed out and the cache does not grow. Each writer shows itself in a
+ *   word of the header before it reads the epoch. One that finds the epoch odd and itself alone
+ *   *mends* the table: it empties the slots that lead past the end, counts what is left, and makes
+ *   the epoch even. cache/growth.py clears the words of writers that have died.
+ * - Either may fault punched pages back in, at most one value's. The daemon punches those again.
+ *
+ * That is Cache.LAYOUT 2. Layout 1 has the same header and values, but another index, which is
+ * described where it is used. Its readers know nothing of epochs, so the daemon never cuts it. */
+#include "cache_keys.h"
 
 #include <sched.h>
-#include <string.h>
-
-/* The stable ABI has PyMemoryView_FromMemory, but names its flags only from 3.11. */
-#ifndef PyBUF_READ
-#define PyBUF_READ 0x100
-#endif
 
 enum {
-    FANOUT = 16,
-    HASH_DIGITS = 16,
-    /* In a slot, whose other bits are an offset in the segment. */
-    IS_NODE = 1,
-    /* Up to this size, a copy of a pickle is cheaper to make than a view of it. */
-    SMALL_PICKLE = 512,
+    ROOTS = 16,
+    CHILDREN = 4,
+    /* The low bits of `bounds` and of an entry's `extent` are a number of bytes. */
+    BYTE_BITS = 45,
     /* From this size, a copy lets other threads run. */
     LONG_COPY = 1 << 20,
-    NODE_SIZE = FANOUT * sizeof(uint64_t),
-    /* Entries leave this much of the backed memory to nodes. During a large value's copy, others
-     * may fill its slot and use up the rest, and the value would be lost for want of a node. */
-    FOR_NODES = 4 * NODE_SIZE,
+    WRITERS_PER_STRIPE = 14,
+    /* From `put`: another writer stands in the way. No table ends this low. */
+    BUSY = 1,
+    /* The stable ABI has PyMemoryView_FromMemory, but names its flags only from 3.11. */
+    BUFFER_READ = 0x100,
 };
 
+#define EPOCH (UINT64_C(1) << BYTE_BITS)
+#define BYTES_OF(bits) ((bits) & (EPOCH - 1))
+/* In the `extent` of an entry that has not been discarded. It is a pattern and not one bit, so that
+ * a discarder who was stopped cannot mistake a later value's bytes for that word. */
+#define LIVE (UINT64_C(0x5a6d3) << BYTE_BITS)
+
 /* How a value is stored. pickling/values.py has the same numbers. */
-enum { BYTES, PICKLE, PICKLE_AND_ARRAYS, KINDS = 4 };
+enum { BYTES, PICKLE, PICKLE_AND_ARRAYS, PLAIN, KINDS };
 
 typedef _Atomic uint64_t word;
 
 struct header {
-    /* Words that only Python uses. cache/layout.py has their offsets, and that of `backed`. */
+    /* Words that only Python uses. cache/layout.py has their offsets, and a few of the others. */
     char reserved[4 * SHMD_LINE];
-    alignas(SHMD_LINE) word root[FANOUT];
-    /* Where the free room starts, and where the memory that has pages ends. */
+    alignas(SHMD_LINE) word root[ROOTS];
+    /* Where the free room starts. */
     alignas(SHMD_LINE) word top;
-    word backed;
+    word bounds;
     /* The newest entry. Every entry before it is in the index, and this one is or soon will be. */
     word latest;
-    /* Counted by processor, or every hit would take this line from all other readers. */
+    /* How many values the last mending found, and how many have been discarded since. */
+    word survivors, discarded;
+    /* By processor, or every hit would take this line from all other readers. */
     struct stripe {
         alignas(SHMD_LINE) word hits;
         word misses;
+        word writers[WRITERS_PER_STRIPE];
     } stripes[];
 };
 
+/* What comes just before an entry. Offsets in slots are those of the entries themselves. */
+struct branch {
+    uint64_t note_size;
+    word children[CHILDREN];
+    /* The entry's size, to the end of its note, and LIVE. */
+    word extent;
+};
+
 struct entry {
-    /* How many entries there are with this one. */
+    /* How many entries there are with this one, counting discarded ones. */
     uint64_t number;
     /* The size of the bytes or the pickle, times KINDS, plus the kind. Arrays come after that. */
     uint64_t form;
-    /* The value follows. */
+    /* The value follows, and then the note. */
     unsigned char key[];
 };
 
@@ -67,133 +93,48 @@ typedef struct {
     PyObject_HEAD
     char *base;
     struct header *header;
-    unsigned stripes;
-    /* The constructor's, which own these three and keep the segment mapped during any call. */
+    unsigned layout, stripes;
+    /* The constructor's, which own the functions and keep the segment mapped during any call. */
     PyObject *arguments;
-    PyObject *loads, *loads_with_arrays, *encode_key;
+    PyObject *loads[KINDS], *encode_key;
 } Table;
 
-/* Keys. cache/layout.py says how they are encoded. */
-
-struct key {
-    const unsigned char *bytes;
-    /* NULL, or what has the bytes. */
-    PyObject *owner;
-    unsigned char room[512];
+/* Where a key's path ends: in an empty slot, or in one that holds an entry. */
+struct place {
+    word *slot;
+    uint64_t held;
 };
-
-static uint32_t size_of(const unsigned char *key)
-{
-    uint32_t size;
-    memcpy(&size, key, sizeof size);
-    return size;
-}
-
-/* Leaves all but the commonest keys to Python, where encoding one takes longer than a whole hit.
- * Returns false with an exception. Otherwise the caller releases `owner`. */
-static bool encode(Table *self, PyObject *given, struct key *key)
-{
-    uint32_t size = 0;
-    if (PyUnicode_CheckExact(given)) {
-        Py_ssize_t length;
-        const char *text = PyUnicode_AsUTF8AndSize(given, &length);
-        if (text && 9 + (size_t)length <= sizeof key->room) {
-            key->room[4] = 's';
-            memcpy(key->room + 5, &(uint32_t){(uint32_t)length}, 4);
-            memcpy(key->room + 9, text, (size_t)length);
-            size = 9 + (uint32_t)length;
-        }
-    } else if (PyLong_CheckExact(given)) {
-        int overflow;
-        int64_t number = PyLong_AsLongLongAndOverflow(given, &overflow);
-        key->room[4] = 'i';
-        memcpy(key->room + 5, &number, 8);
-        size = overflow ? 0 : 13;
-    }
-    key->bytes = memcpy(key->room, &size, 4);
-    key->owner = NULL;
-    if (size)
-        return true;
-    PyErr_Clear();
-    key->owner = PyObject_CallFunctionObjArgs(self->encode_key, given, NULL);
-    return key->owner && (key->bytes = (void *)PyBytes_AsString(key->owner));
-}
-
-/* The finalizer of SplitMix64. */
-static uint64_t mix(uint64_t x)
-{
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-    x = (x ^ x >> 27) * 0x94d049bb133111eb;
-    return x ^ x >> 31;
-}
-
-static uint64_t hash_of(const unsigned char *key)
-{
-    uint64_t hash = 0, part;
-    size_t size = size_of(key), at = 0;
-    for (; at + sizeof part <= size; at += sizeof part) {
-        memcpy(&part, key + at, sizeof part);
-        hash = mix(hash ^ part);
-    }
-    for (part = 0; size > at; size--)
-        part = part << 8 | key[size - 1];
-    return mix(hash ^ part);
-}
-
-/* The index. */
-
-/* Which slot a key takes in a node at that depth. Keys with one hash part ways by their own bytes,
- * and do so before either ends. */
-static unsigned digit(const unsigned char *key, uint64_t hash, size_t depth)
-{
-    if (depth < HASH_DIGITS)
-        return hash >> 4 * depth & 15;
-    depth -= HASH_DIGITS;
-    return key[depth / 2] >> 4 * (depth % 2) & 15;
-}
 
 static struct entry *entry_at(Table *self, uint64_t offset)
 {
     return (struct entry *)(self->base + offset);
 }
 
-/* Where a key's path ends: in an empty slot, or in one with an entry, which may be another key's. */
-struct place {
-    word *slot;
-    uint64_t held;
-    size_t depth;
-};
-
-static inline struct place descend(Table *self, const unsigned char *key)
+static struct branch *branch_at(Table *self, uint64_t offset)
 {
-    uint64_t hash = hash_of(key);
-    word *node = self->header->root;
-    for (size_t depth = 0;; depth++) {
-        word *slot = node + digit(key, hash, depth);
-        uint64_t held = atomic_load_explicit(slot, memory_order_acquire);
-        if (!(held & IS_NODE))
-            return (struct place){slot, held, depth};
-        node = (word *)(self->base + held - IS_NODE);
-    }
+    return (struct branch *)(self->base + offset) - 1;
 }
 
-static bool has_key(const struct entry *entry, const unsigned char *key)
+/* `seen` is an earlier value of `bounds`. Unless it is outdated, all that was read since is true. */
+static bool is_outdated(Table *self, uint64_t seen)
 {
-    return size_of(entry->key) == size_of(key) && !memcmp(entry->key, key, size_of(key));
+    atomic_thread_fence(memory_order_acquire);
+    return (atomic_load(&self->header->bounds) ^ seen) >= EPOCH;
 }
 
-static struct entry *look_up(Table *self, const unsigned char *key)
+/* Where the usable memory ends, or 0 if `seen` is outdated. */
+static uint64_t usable(Table *self, uint64_t seen)
 {
-    uint64_t held = descend(self, key).held;
-    return held && has_key(entry_at(self, held), key) ? entry_at(self, held) : NULL;
+    uint64_t bounds = atomic_load(&self->header->bounds);
+    return is_outdated(self, seen) ? 0 : BYTES_OF(bounds);
 }
 
-/* Returns the offset of that much room, or 0 if the backed memory does not have it and `spare`. */
-static uint64_t take(Table *self, uint64_t size, uint64_t spare)
+/* Returns the offset of that much room, or 0 if the usable memory does not have it and `spare`. */
+static uint64_t take(Table *self, uint64_t size, uint64_t spare, uint64_t seen)
 {
     uint64_t top = atomic_load(&self->header->top);
     do {
-        if (top + size + spare > atomic_load(&self->header->backed))
+        if (top + size + spare > usable(self, seen))
             return 0;
     } while (!atomic_compare_exchange_weak(&self->header->top, &top, top + size));
     return top;
@@ -205,15 +146,125 @@ static void give_back(Table *self, uint64_t offset, uint64_t size)
     atomic_compare_exchange_strong(&self->header->top, &(uint64_t){offset + size}, offset);
 }
 
+enum outcome { VACANT, PRESENT, NO_ROOM };
+
+/* The index of layout 1: a hash trie, whose entries have no branch. A node has 16 slots, chosen by
+ * the next four bits of the hash. A slot goes from empty to an entry, and from an entry to a node
+ * that holds that entry. */
+
+enum {
+    HASH_DIGITS = 16,
+    /* In a slot, whose other bits are an offset in the segment. */
+    IS_NODE = 1,
+    NODE_SIZE = ROOTS * sizeof(word),
+    /* Entries leave this much of the usable memory to nodes. During a large value's copy, others
+     * may fill its slot and use up the rest, and the value would be lost for want of a node. */
+    FOR_NODES = 4 * NODE_SIZE,
+};
+
+/* Keys with one hash part ways by their own bytes, and do so before either ends. */
+static unsigned digit(const unsigned char *key, uint64_t hash, size_t depth)
+{
+    if (depth < HASH_DIGITS)
+        return hash >> 4 * depth & 15;
+    depth -= HASH_DIGITS;
+    return key[depth / 2] >> 4 * (depth % 2) & 15;
+}
+
+/* The entry that it finds may be another key's. */
+static struct place descend_nodes(Table *self, const unsigned char *key, size_t *depth)
+{
+    uint64_t hash = hash_of(key);
+    word *node = self->header->root;
+    for (*depth = 0;; ++*depth) {
+        word *slot = node + digit(key, hash, *depth);
+        uint64_t held = atomic_load(slot);
+        if (!(held & IS_NODE))
+            return (struct place){slot, held};
+        node = (word *)(self->base + held - IS_NODE);
+    }
+}
+
+/* Adds nodes until the key's path ends in an empty slot. Only a newer entry can then fill that. */
+static enum outcome add_nodes(Table *self, const unsigned char *key)
+{
+    size_t depth;
+    for (struct place place; (place = descend_nodes(self, key, &depth)).held;) {
+        const struct entry *other = entry_at(self, place.held);
+        if (same_key(other->key, key))
+            return PRESENT;
+        uint64_t offset = take(self, NODE_SIZE, 0, 0);
+        if (!offset)
+            return NO_ROOM;
+        /* Room that was given back is not zeros. */
+        word *node = memset(self->base + offset, 0, NODE_SIZE);
+        atomic_init(node + digit(other->key, hash_of(other->key), depth + 1), place.held);
+        if (!atomic_compare_exchange_strong(place.slot, &place.held, offset + IS_NODE))
+            give_back(self, offset, NODE_SIZE);
+    }
+    return VACANT;
+}
+
+/* The release that made such a cache may still be reading it, and cannot decode this one's values.
+ * So they go under keys with another tag. This switches a key between the two. */
+static unsigned char *retag(unsigned char *key)
+{
+    key[4] ^= 0x80;
+    return key;
+}
+
+/* The index. */
+
+/* 0 if no whole entry is at that offset. */
+static uint64_t extent_at(Table *self, uint64_t offset, uint64_t seen)
+{
+    if (!offset || offset > usable(self, seen))
+        return 0;
+    uint64_t extent = atomic_load(&branch_at(self, offset)->extent);
+    return offset + BYTES_OF(extent) <= usable(self, seen) ? extent : 0;
+}
+
+/* Finds the key's value, or the entry at the offset `wanted` even if that has been discarded. */
+static inline struct place descend(Table *self, const unsigned char *key, uint64_t wanted,
+                                   uint64_t seen)
+{
+    if (self->layout == 1) {
+        struct place place = descend_nodes(self, key, &(size_t){0});
+        bool found = place.held && same_key(entry_at(self, place.held)->key, key);
+        return (struct place){place.slot, found ? place.held : 0};
+    }
+    uint64_t hash = hash_of(key);
+    word *slot = self->header->root + hash % ROOTS;
+    for (;; hash = hash << 2 | hash >> 62) {
+        uint64_t held = atomic_load(slot), extent = extent_at(self, held, seen);
+        if (!extent)
+            return (struct place){slot, 0};
+        bool may_match = extent >= LIVE + sizeof(struct entry) + size_of(key);
+        if (held == wanted || (may_match && same_key(entry_at(self, held)->key, key)))
+            return (struct place){slot, held};
+        slot = branch_at(self, held)->children + (hash >> 62);
+    }
+}
+
+static inline uint64_t look_up(Table *self, unsigned char *key, uint64_t seen)
+{
+    uint64_t held = descend(self, key, 0, seen).held;
+    if (!held && self->layout == 1) {
+        held = descend(self, retag(key), 0, seen).held;
+        retag(key);
+    }
+    return held;
+}
+
 /* Puts the newest entry in the index, in case its writer has not, and returns it or 0.
  *
  * Writers could put their own entries there and then count them, but one that died in between
  * would leave the count wrong for good. */
-static uint64_t link_latest(Table *self)
+static uint64_t link_latest(Table *self, uint64_t seen)
 {
     uint64_t latest = atomic_load(&self->header->latest);
     if (latest) {
-        struct place place = descend(self, entry_at(self, latest)->key);
+        struct place place = descend(self, entry_at(self, latest)->key, latest, seen);
         if (!place.held)
             atomic_compare_exchange_strong(place.slot, &place.held, latest);
     }
@@ -222,43 +273,106 @@ static uint64_t link_latest(Table *self)
 
 static uint64_t count_with(Table *self, uint64_t latest)
 {
-    return latest ? entry_at(self, latest)->number : 0;
+    return latest ? entry_at(self, latest)->number : atomic_load(&self->header->survivors);
 }
 
-enum outcome { VACANT, PRESENT, NO_ROOM };
-
-/* Adds nodes until the key's path ends in an empty slot. Only a newer entry can then fill that. */
-static enum outcome clear_path(Table *self, const unsigned char *key)
+static enum outcome clear_path(Table *self, const unsigned char *key, uint64_t seen)
 {
-    for (struct place place; (place = descend(self, key)).held;) {
-        const struct entry *other = entry_at(self, place.held);
-        if (has_key(other, key))
-            return PRESENT;
-        uint64_t offset = take(self, NODE_SIZE, 0);
-        if (!offset)
-            return NO_ROOM;
-        /* Room that was given back is not zeros. */
-        word *node = memset(self->base + offset, 0, NODE_SIZE);
-        atomic_init(node + digit(other->key, hash_of(other->key), place.depth + 1), place.held);
-        if (!atomic_compare_exchange_strong(place.slot, &place.held, offset + IS_NODE))
-            give_back(self, offset, NODE_SIZE);
-    }
-    return VACANT;
+    if (self->layout == 1)
+        return add_nodes(self, key);
+    return descend(self, key, 0, seen).held ? PRESENT : VACANT;
 }
 
 /* Makes a finished entry visible, if the outcome is VACANT. */
-static enum outcome commit(Table *self, uint64_t offset)
+static enum outcome commit(Table *self, const unsigned char *key, uint64_t offset, uint64_t seen)
 {
     uint64_t latest;
     do {
-        latest = link_latest(self);
-        enum outcome outcome = clear_path(self, entry_at(self, offset)->key);
+        latest = link_latest(self, seen);
+        enum outcome outcome = clear_path(self, key, seen);
         if (outcome != VACANT)
             return outcome;
         entry_at(self, offset)->number = count_with(self, latest) + 1;
     } while (!atomic_compare_exchange_strong(&self->header->latest, &latest, offset));
-    link_latest(self);
+    link_latest(self, seen);
     return VACANT;
+}
+
+/* Mending. */
+
+struct census {
+    uint64_t items, top;
+};
+
+static uint64_t first_offset(Table *self)
+{
+    return sizeof(struct header) + self->stripes * sizeof(struct stripe);
+}
+
+static uint64_t aligned(uint64_t size)
+{
+    return size + -size % alignof(struct entry);
+}
+
+static void walk(Table *self, word *slots, int count, uint64_t seen, bool mends, struct census *sum)
+{
+    for (word *slot = slots; slot < slots + count; slot++) {
+        uint64_t held = atomic_load(slot), extent = extent_at(self, held, seen);
+        if (extent) {
+            uint64_t end = aligned(held + BYTES_OF(extent));
+            sum->items += extent >= LIVE;
+            sum->top = end > sum->top ? end : sum->top;
+            walk(self, branch_at(self, held)->children, CHILDREN, seen, mends, sum);
+        } else if (held && mends && !is_outdated(self, seen)) {
+            atomic_store(slot, 0);
+        }
+    }
+}
+
+/* What a cut has left. */
+static struct census survey(Table *self, uint64_t seen, bool mends)
+{
+    struct census sum = {0, first_offset(self)};
+    Py_BEGIN_ALLOW_THREADS
+    walk(self, self->header->root, ROOTS, seen, mends, &sum);
+    Py_END_ALLOW_THREADS
+    return sum;
+}
+
+static struct stripe *stripe_at(Table *self, unsigned index)
+{
+    return self->header->stripes + (index & (self->stripes - 1));
+}
+
+static word *writer_at(Table *self, unsigned index)
+{
+    return stripe_at(self, index / WRITERS_PER_STRIPE)->writers + index % WRITERS_PER_STRIPE;
+}
+
+/* Returns the word that now shows this writer, or NULL if all are in use. */
+static word *enter(Table *self, uint64_t token)
+{
+    unsigned first = (unsigned)sched_getcpu() * WRITERS_PER_STRIPE;
+    for (unsigned step = 0; step < self->stripes * WRITERS_PER_STRIPE; step++)
+        if (atomic_compare_exchange_strong(writer_at(self, first + step), &(uint64_t){0}, token))
+            return writer_at(self, first + step);
+    return NULL;
+}
+
+static void mend_if_alone(Table *self, const word *mine, uint64_t seen)
+{
+    for (unsigned index = 0; index < self->stripes * WRITERS_PER_STRIPE; index++)
+        if (writer_at(self, index) != mine && atomic_load(writer_at(self, index)))
+            return;
+    /* Another may have mended it and left. None can do so from now on, as it would see this one. */
+    if (atomic_load(&self->header->bounds) != seen)
+        return;
+    struct census sum = survey(self, seen, true);
+    atomic_store(&self->header->top, sum.top);
+    atomic_store(&self->header->latest, 0);
+    atomic_store(&self->header->survivors, sum.items);
+    atomic_store(&self->header->discarded, 0);
+    atomic_compare_exchange_strong(&self->header->bounds, &seen, seen + EPOCH);
 }
 
 /* Values. */
@@ -272,52 +386,98 @@ static void copy(void *to, const void *from, size_t size)
         PyEval_RestoreThread(thread);
 }
 
-static PyObject *decode(Table *self, struct entry *entry)
+/* Where an entry's parts are. */
+struct value {
+    unsigned kind;
+    char *start, *arrays, *note, *end;
+};
+
+/* Returns false if the key has no value, or `seen` is outdated. */
+static inline bool locate(Table *self, unsigned char *key, uint64_t seen, struct value *value)
 {
-    char *start = (char *)entry->key + size_of(entry->key);
-    Py_ssize_t size = (Py_ssize_t)(entry->form / KINDS);
-    unsigned kind = entry->form % KINDS;
-    if (kind == BYTES)
-        return PyBytes_FromStringAndSize(start, size);
-    PyObject *pickle = size <= SMALL_PICKLE ? PyBytes_FromStringAndSize(start, size)
-                                            : PyMemoryView_FromMemory(start, size, PyBUF_READ);
-    if (!pickle)
-        return NULL;
-    PyObject *value = kind == PICKLE
-                          ? PyObject_CallFunctionObjArgs(self->loads, pickle, NULL)
-                          : PyObject_CallFunction(self->loads_with_arrays, "On", pickle,
-                                                  (Py_ssize_t)(start + size));
-    Py_DECREF(pickle);
-    return value;
+    uint64_t offset = look_up(self, key, seen), size = 0, note_size = 0;
+    if (!offset)
+        return false;
+    struct entry *entry = entry_at(self, offset);
+    uint64_t form = entry->form;
+    if (self->layout > 1) {
+        size = BYTES_OF(atomic_load(&branch_at(self, offset)->extent));
+        note_size = branch_at(self, offset)->note_size;
+    }
+    if (is_outdated(self, seen))
+        return false;
+    char *start = (char *)entry->key + size_of(key), *end = (char *)entry + size;
+    *value = (struct value){form % KINDS, start, start + form / KINDS, end - note_size, end};
+    return true;
 }
 
-/* Returns 0 once the key has a value, or how far the memory must be backed if it does not fit. */
-static uint64_t store(Table *self, const unsigned char *key, uint64_t kind,
-                      const struct shmd_parts *parts)
+/* The result is of use only if `seen` is not outdated afterwards. */
+static PyObject *decode(Table *self, const struct value *value, uint64_t seen)
 {
-    uint64_t size = sizeof(struct entry) + size_of(key) + parts->total;
-    size += -size % alignof(struct entry);
+    /* Whatever such a pickle calls may look into its arrays, so they too are checked first. */
+    bool whole = value->kind == PICKLE_AND_ARRAYS && self->layout > 1;
+    Py_ssize_t size = value->arrays - value->start;
+    Py_ssize_t copied = whole ? value->note - value->start : size;
+    PyObject *data = PyBytes_FromStringAndSize(value->start, copied);
+    if (!data || value->kind == BYTES || is_outdated(self, seen))
+        return data;
+    char *arrays = whole ? PyBytes_AsString(data) + size : value->arrays;
+    PyObject *found = value->kind == PICKLE
+                          ? PyObject_CallFunctionObjArgs(self->loads[PICKLE], data, NULL)
+                          : PyObject_CallFunction(self->loads[value->kind], "On", data, arrays);
+    Py_DECREF(data);
+    return found;
+}
 
-    link_latest(self);
-    if (look_up(self, key))
+/* Returns 0 once the key has a value, or how far the memory must reach if it does not fit. The last
+ * of the parts is the note. */
+static uint64_t store(Table *self, unsigned char *key, uint64_t kind,
+                      const struct shmd_parts *parts, uint64_t seen)
+{
+    bool is_tree = self->layout > 1;
+    uint64_t before = is_tree ? sizeof(struct branch) : 0, spare = is_tree ? 0 : FOR_NODES;
+    uint64_t extent = sizeof(struct entry) + size_of(key) + parts->total;
+    uint64_t size = before + aligned(extent);
+
+    link_latest(self, seen);
+    if (look_up(self, key, seen))
         return 0;
     /* Nodes are taken first, so that a lack of room for one does not waste a large value. */
-    uint64_t end = atomic_load(&self->header->top) + size + FOR_NODES;
-    if (end > atomic_load(&self->header->backed))
+    uint64_t end = atomic_load(&self->header->top) + size + spare;
+    if (end > usable(self, seen))
         return end;
-    enum outcome outcome = clear_path(self, key);
-    uint64_t offset = outcome == VACANT ? take(self, size, FOR_NODES) : 0;
-    if (offset) {
-        struct entry *entry = entry_at(self, offset);
+    enum outcome outcome = is_tree ? VACANT : add_nodes(self, retag(key));
+    uint64_t room = outcome == VACANT ? take(self, size, spare, seen) : 0;
+    if (room) {
+        struct entry *entry = entry_at(self, room + before);
+        if (is_tree)
+            *branch_at(self, room + before) = (struct branch){
+                .note_size = parts->each[parts->count - 1].size, .extent = LIVE + extent};
         entry->form = parts->each[0].size * KINDS + kind;
         char *to = (char *)memcpy(entry->key, key, size_of(key)) + size_of(key);
         for (uint64_t index = 0; index < parts->count; to += parts->each[index++].size)
             copy(to, parts->each[index].start, parts->each[index].size);
-        if ((outcome = commit(self, offset)) == VACANT)
+        if ((outcome = commit(self, key, room + before, seen)) == VACANT)
             return 0;
-        give_back(self, offset, size);
+        give_back(self, room, size);
     }
-    return outcome == PRESENT ? 0 : atomic_load(&self->header->top) + size + FOR_NODES;
+    return outcome == PRESENT ? 0 : atomic_load(&self->header->top) + size + spare;
+}
+
+static uint64_t put(Table *self, unsigned char *key, uint64_t kind, const struct shmd_parts *parts,
+                    uint64_t token)
+{
+    word *mine = enter(self, token);
+    if (!mine)
+        return BUSY;
+    uint64_t seen = atomic_load(&self->header->bounds);
+    if (seen & EPOCH) {
+        mend_if_alone(self, mine, seen);
+        seen = atomic_load(&self->header->bounds);
+    }
+    uint64_t end = seen & EPOCH ? BUSY : store(self, key, kind, parts, seen);
+    atomic_store(mine, 0);
+    return end;
 }
 
 /* The type. _core.pyi describes its methods. */
@@ -326,9 +486,11 @@ static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
 {
     Table *self = (Table *)PyType_GenericAlloc(type, 0);
     PyObject *memory;
-    unsigned long address;
-    if (!self || !PyArg_ParseTuple(args, "OkIOOO", &memory, &address, &self->stripes, &self->loads,
-                                   &self->loads_with_arrays, &self->encode_key)) {
+    unsigned long address, first_piece;
+    if (!self || !PyArg_ParseTuple(args, "OkIIkOOOO", &memory, &address, &self->layout,
+                                   &self->stripes, &first_piece, self->loads + PICKLE,
+                                   self->loads + PICKLE_AND_ARRAYS, self->loads + PLAIN,
+                                   &self->encode_key)) {
         Py_XDECREF(self);
         return NULL;
     }
@@ -336,8 +498,8 @@ static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     self->header = (struct header *)address;
     self->arguments = Py_NewRef(args);
     /* Whoever comes first does this, so a new segment needs nothing but its zeros. */
-    uint64_t start = sizeof(struct header) + self->stripes * sizeof(struct stripe);
-    atomic_compare_exchange_strong(&self->header->top, &(uint64_t){0}, start);
+    atomic_compare_exchange_strong(&self->header->top, &(uint64_t){0}, first_offset(self));
+    atomic_compare_exchange_strong(&self->header->bounds, &(uint64_t){0}, first_piece);
     return (PyObject *)self;
 }
 
@@ -347,40 +509,144 @@ static void table_dealloc(Table *self)
     shmd_free(self);
 }
 
-static PyObject *table_find(Table *self, PyObject *given)
+/* A copy of the key's value or note, or the table itself if it has none. */
+static inline PyObject *fetch(Table *self, PyObject *given, bool note)
 {
     struct key key;
-    if (!encode(self, given, &key))
+    if (!encode(self->encode_key, given, &key))
         return NULL;
-    struct entry *entry = look_up(self, key.bytes);
+    PyObject *found = NULL;
+    uint64_t seen;
+    do {
+        Py_XDECREF(found);
+        struct value value;
+        if (!locate(self, key.bytes, seen = atomic_load(&self->header->bounds), &value))
+            found = Py_NewRef((PyObject *)self);
+        else if (note)
+            found = PyBytes_FromStringAndSize(value.note, value.end - value.note);
+        else
+            found = decode(self, &value, seen);
+    } while (found && is_outdated(self, seen));
     Py_XDECREF(key.owner);
-    struct stripe *mine = self->header->stripes + ((unsigned)sched_getcpu() & (self->stripes - 1));
-    atomic_fetch_add_explicit(entry ? &mine->hits : &mine->misses, 1, memory_order_relaxed);
-    return entry ? decode(self, entry) : Py_NewRef((PyObject *)self);
+    return found;
 }
 
-static PyObject *table_has(Table *self, PyObject *given)
+static void tally(Table *self, bool hits, uint64_t count)
+{
+    struct stripe *mine = stripe_at(self, (unsigned)sched_getcpu());
+    atomic_fetch_add_explicit(hits ? &mine->hits : &mine->misses, count, memory_order_relaxed);
+}
+
+static PyObject *table_find(Table *self, PyObject *given)
+{
+    PyObject *found = fetch(self, given, false);
+    if (found)
+        tally(self, found != (PyObject *)self, 1);
+    return found;
+}
+
+static PyObject *table_hit(Table *self, PyObject *given)
+{
+    PyObject *found = fetch(self, given, false);
+    if (found && found != (PyObject *)self)
+        tally(self, true, 1);
+    return found;
+}
+
+static PyObject *table_note(Table *self, PyObject *given)
+{
+    return fetch(self, given, true);
+}
+
+/* Appends a plain value's pickle and its arrays' address. Returns 1, or 0 if it has none, or -1. */
+static int list_plain(Table *self, PyObject *given, uint64_t seen, PyObject *pickles,
+                      PyObject *addresses)
 {
     struct key key;
-    if (!encode(self, given, &key))
-        return NULL;
-    bool found = look_up(self, key.bytes);
+    struct value value;
+    if (!encode(self->encode_key, given, &key))
+        return -1;
+    bool found = locate(self, key.bytes, seen, &value) && value.kind == PLAIN;
     Py_XDECREF(key.owner);
-    return PyBool_FromLong(found);
+    if (!found)
+        return 0;
+    PyObject *data = PyBytes_FromStringAndSize(value.start, value.arrays - value.start);
+    PyObject *address = data ? PyLong_FromVoidPtr(value.arrays) : NULL;
+    bool listed = address && !PyList_Append(pickles, data) && !PyList_Append(addresses, address);
+    Py_XDECREF(data);
+    Py_XDECREF(address);
+    return listed ? 1 : -1;
+}
+
+static PyObject *table_gather(Table *self, PyObject *args)
+{
+    PyObject *keys, *join, *pickles, *addresses = NULL, *joined = NULL;
+    if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &keys, &join))
+        return NULL;
+    uint64_t seen = atomic_load(&self->header->bounds);
+    int state = (pickles = PyList_New(0)) && (addresses = PyList_New(0)) ? 1 : -1;
+    for (Py_ssize_t index = 0; state > 0 && index < PyTuple_Size(keys); index++)
+        state = list_plain(self, PyTuple_GetItem(keys, index), seen, pickles, addresses);
+    if (state > 0 && !is_outdated(self, seen))
+        state = (joined = PyObject_CallFunctionObjArgs(join, pickles, addresses, NULL)) ? 1 : -1;
+    Py_XDECREF(addresses);
+    Py_XDECREF(pickles);
+    if (joined && joined != Py_None && !is_outdated(self, seen)) {
+        tally(self, true, (uint64_t)PyTuple_Size(keys));
+        return joined;
+    }
+    Py_XDECREF(joined);
+    return state < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *table_put(Table *self, PyObject *args)
 {
     PyObject *given, *list;
-    unsigned long kind;
+    unsigned long kind, token;
     struct key key;
-    if (!PyArg_ParseTuple(args, "OkO", &given, &kind, &list) || !encode(self, given, &key))
+    if (!PyArg_ParseTuple(args, "OkOk", &given, &kind, &list, &token) ||
+        !encode(self->encode_key, given, &key))
         return NULL;
     struct shmd_parts *parts = shmd_parse_parts(list);
-    PyObject *end = parts ? PyLong_FromUnsignedLong(store(self, key.bytes, kind, parts)) : NULL;
+    PyObject *end = parts ? PyLong_FromUnsignedLong(put(self, key.bytes, kind, parts, token)) : NULL;
     PyMem_Free(parts);
     Py_XDECREF(key.owner);
     return end;
+}
+
+static PyObject *table_discard(Table *self, PyObject *given)
+{
+    struct key key;
+    if (!encode(self->encode_key, given, &key))
+        return NULL;
+    uint64_t seen;
+    do {
+        uint64_t offset = look_up(self, key.bytes, seen = atomic_load(&self->header->bounds));
+        uint64_t extent = self->layout > 1 ? extent_at(self, offset, seen) : 0;
+        if (extent >= LIVE &&
+            atomic_compare_exchange_strong(&branch_at(self, offset)->extent, &extent, extent - LIVE))
+            atomic_fetch_add(&self->header->discarded, 1);
+    } while (is_outdated(self, seen));
+    Py_XDECREF(key.owner);
+    Py_RETURN_NONE;
+}
+
+/* It writes nothing, so the newest entry counts only once it is in the index. */
+static struct census count(Table *self, uint64_t seen)
+{
+    if (seen & EPOCH)
+        return survey(self, seen, false);
+    uint64_t discarded = atomic_load(&self->header->discarded);
+    uint64_t latest = atomic_load(&self->header->latest);
+    uint64_t items = count_with(self, latest);
+    /* Its key is copied, since the size that it starts with might change under `descend`. */
+    uint32_t size = latest ? size_of(entry_at(self, latest)->key) : 0;
+    unsigned char *key = size && !is_outdated(self, seen) ? PyMem_Malloc(size) : NULL;
+    if (key && memcpy(key, entry_at(self, latest)->key, size) && !is_outdated(self, seen))
+        items -= !descend(self, key, latest, seen).held;
+    PyMem_Free(key);
+    return (struct census){items > discarded ? items - discarded : 0,
+                           atomic_load(&self->header->top)};
 }
 
 static PyObject *table_counts(Table *self, PyObject *Py_UNUSED(args))
@@ -390,14 +656,21 @@ static PyObject *table_counts(Table *self, PyObject *Py_UNUSED(args))
         hits += atomic_load(&self->header->stripes[index].hits);
         misses += atomic_load(&self->header->stripes[index].misses);
     }
-    unsigned long items = count_with(self, link_latest(self));
-    return Py_BuildValue("kkkk", hits, misses, items, atomic_load(&self->header->top));
+    struct census sum;
+    uint64_t seen;
+    do
+        sum = count(self, seen = atomic_load(&self->header->bounds));
+    while (is_outdated(self, seen));
+    return Py_BuildValue("kkkk", hits, misses, sum.items, sum.top);
 }
 
 static PyMethodDef methods[] = {
     {"find", (PyCFunction)table_find, METH_O, NULL},
-    {"has", (PyCFunction)table_has, METH_O, NULL},
+    {"hit", (PyCFunction)table_hit, METH_O, NULL},
+    {"note", (PyCFunction)table_note, METH_O, NULL},
+    {"gather", (PyCFunction)table_gather, METH_VARARGS, NULL},
     {"put", (PyCFunction)table_put, METH_VARARGS, NULL},
+    {"discard", (PyCFunction)table_discard, METH_O, NULL},
     {"counts", (PyCFunction)table_counts, METH_NOARGS, NULL},
     {0},
 };
@@ -414,5 +687,5 @@ SHMD_FUNCTION(copy_bytes, 3, 0)
 
 SHMD_FUNCTION(view_bytes, 2, 0)
 {
-    return PyMemoryView_FromMemory((char *)given[0], (Py_ssize_t)given[1], PyBUF_READ);
+    return PyMemoryView_FromMemory((char *)given[0], (Py_ssize_t)given[1], BUFFER_READ);
 }

@@ -71,6 +71,8 @@ class Handle:
     KIND: ClassVar[str]
     # Numbers the arrangement of the segment's bytes. Processes that differ in it get Mismatch.
     LAYOUT: ClassVar[int]
+    # Those that it can still work on.
+    FORMER_LAYOUTS: ClassVar[tuple[int, ...]] = ()
     # For a kind that has no state while it is idle. An idle one with no handle is let go once this
     # many others have been opened, so that a loop which names one for each step can run for ever.
     RECENT: ClassVar[int | None] = None
@@ -155,7 +157,7 @@ class Handle:
 
     @classmethod
     def _received(cls: type[H], mapping: SegmentMapping, timeout: float) -> H:
-        if (theirs := _parameters(mapping)["layout"]) != str(cls.LAYOUT):
+        if (theirs := layout_of(mapping)) not in (cls.LAYOUT, *cls.FORMER_LAYOUTS):
             raise Mismatch(
                 f'{cls.KIND} "{mapping.segment.name}" has layout {theirs}, and this process knows '
                 f"layout {cls.LAYOUT}. Use one release of shmd in both processes."
@@ -222,6 +224,10 @@ class Handle:
                 f"client.{self.KIND}(), which gives a new one once its other holders have let go."
             )
         self._trusted_until = clock.now() + _TRUST_SECONDS
+
+
+def layout_of(mapping: SegmentMapping) -> int:
+    return int(_parameters(mapping)["layout"])
 
 
 def _parameters(mapping: SegmentMapping) -> dict[str, str]:

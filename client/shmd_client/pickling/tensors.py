@@ -1,5 +1,6 @@
 """What `pack` knows of torch: every kind of tensor comes down to dense ones and storages."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable
@@ -44,9 +45,20 @@ def _improve(tensor: torch.Tensor, make: Any, args: tuple[Any, ...]) -> Any:
     dense = make in (torch_private.rebuild_dense, torch_private.rebuild_dense_with_dtype)
     if dense and _is_dense(tensor):
         # What is left without its class and attributes, which torch's reduction puts back.
-        plain = tensor.as_subclass(torch.Tensor).detach().requires_grad_(tensor.requires_grad)
-        return rebuild.same, (plain,)
+        return rebuild.same, (without_class(tensor),)
     return make, args
+
+
+def without_class(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_subclass(torch.Tensor).detach().requires_grad_(tensor.requires_grad)
+
+
+def first_byte(obj: object) -> int:
+    """The address of a CPU tensor's elements. 0 for any other of the `KINDS`, or if it has none."""
+    with contextlib.suppress(RuntimeError, ValueError):  # sparse, lazy, or a wrapper of others
+        if isinstance(obj, torch.Tensor) and obj.is_cpu and obj.numel():
+            return obj.untyped_storage().data_ptr() and obj.data_ptr()
+    return 0
 
 
 def rewrite(reduced: Any, change: Change) -> Any:

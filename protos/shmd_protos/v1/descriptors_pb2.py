@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from shmd_protos.v1 import shmd_pb2 as shmd__protos_dot_v1_dot_shmd__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n shmd_protos/v1/descriptors.proto\x12\x07shmd.v1\x1a\x19shmd_protos/v1/shmd.proto\"\xbd\x03\n\x11\x44\x65scriptorRequest\x12\x1f\n\x05hello\x18\x01 \x01(\x0b\x32\x0e.shmd.v1.HelloH\x00\x12!\n\x06redeem\x18\x02 \x01(\x0b\x32\x0f.shmd.v1.RedeemH\x00\x12\x1d\n\x04lend\x18\x03 \x01(\x0b\x32\r.shmd.v1.LendH\x00\x12#\n\x07goodbye\x18\x04 \x01(\x0b\x32\x10.shmd.v1.GoodbyeH\x00\x12\x1d\n\x04open\x18\x05 \x01(\x0b\x32\r.shmd.v1.OpenH\x00\x12\x1f\n\x05reuse\x18\x06 \x01(\x0b\x32\x0e.shmd.v1.ReuseH\x00\x12\x1d\n\x04trim\x18\x07 \x01(\x0b\x32\r.shmd.v1.TrimH\x00\x12*\n\x07publish\x18\x08 \x01(\x0b\x32\x17.shmd.v1.PublishRequestH\x00\x12#\n\x07protect\x18\t \x01(\x0b\x32\x10.shmd.v1.ProtectH\x00\x12\x1d\n\x04grow\x18\n \x01(\x0b\x32\r.shmd.v1.GrowH\x00\x12\x1d\n\x04keep\x18\x14 \x01(\x0b\x32\r.shmd.v1.KeepH\x00\x12*\n\x0bopen_public\x18\x1e \x01(\x0b\x32\x13.shmd.v1.OpenPublicH\x00\x42\x06\n\x04\x63\x61ll\"+\n\x05Hello\x12\r\n\x05token\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\"X\n\x06Redeem\x12\x0f\n\x07segment\x18\x01 \x01(\x06\x12\x0e\n\x06ticket\x18\x02 \x01(\t\x12\x10\n\x08readonly\x18\x03 \x01(\x08\x12\x0e\n\x06mapped\x18\x04 \x01(\x08\x12\x0b\n\x03pin\x18\x05 \x01(\x08\"7\n\x04Lend\x12\x0f\n\x07segment\x18\x01 \x01(\x06\x12\x0e\n\x06ticket\x18\x02 \x01(\t\x12\x0e\n\x06parent\x18\x03 \x01(\x06\"\t\n\x07Goodbye\"B\n\x04Open\x12(\n\x07\x61\x63quire\x18\x01 \x01(\x0b\x32\x17.shmd.v1.AcquireRequest\x12\x10\n\x08readonly\x18\x02 \x01(\x08\"$\n\x05Reuse\x12\x1b\n\x04spec\x18\x01 \x01(\x0b\x32\r.shmd.v1.Spec\"\x06\n\x04Trim\"/\n\x07Protect\x12\x0f\n\x07segment\x18\x01 \x01(\x06\x12\x13\n\x0bunevictable\x18\x02 \x01(\x08\"(\n\x04Grow\x12\x0f\n\x07segment\x18\x01 \x01(\x06\x12\x0f\n\x07\x63harged\x18\x02 \x01(\x04\"(\n\x04Keep\x12\x0f\n\x07segment\x18\x01 \x01(\x06\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"/\n\nOpenPublic\x12\r\n\x05\x66iles\x18\x01 \x01(\x0c\x12\x12\n\nparameters\x18\x02 \x01(\t\"\x8f\x02\n\x0f\x44\x65scriptorReply\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\x12!\n\x07welcome\x18\x03 \x01(\x0b\x32\x10.shmd.v1.Welcome\x12!\n\x07segment\x18\x04 \x01(\x0b\x32\x10.shmd.v1.Segment\x12\x0f\n\x07\x63laimed\x18\x05 \x01(\x08\x12(\n\tpublished\x18\x06 \x01(\x0b\x32\x15.shmd.v1.PublishReply\x12#\n\x05\x65rror\x18\x07 \x01(\x0b\x32\x14.shmd.v1.ErrorFields\x12#\n\x08\x65viction\x18\x08 \x01(\x0b\x32\x11.shmd.v1.Eviction\x12\x12\n\nwants_file\x18\x1e \x01(\x08\"Y\n\x07Welcome\x12\r\n\x05token\x18\x01 \x01(\t\x12\x10\n\x08presence\x18\x02 \x01(\x04\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x10\n\x08reply_to\x18\x04 \x01(\t\x12\x0e\n\x06secret\x18\x05 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n shmd_protos/v1/descriptors.proto\x12\x07shmd.v1\x1a\x19shmd_protos/v1/shmd.proto\"\xe0\x03\n\x11\x44\x65scriptorRequest\x12\x1f\n\x05hello\x18\x01 \x01(\x0b\x32\x0e.shmd.v1.HelloH\x00\x12!\n\x06redeem\x18\x02 \x01(\x0b\x32\x0f.shmd.v1.RedeemH\x00\x12\x1d\n\x04lend\x18\x03 \x01(\x0b\x32\r.shmd.v1.LendH\x00\x12#\n\x07goodbye\x18\x04 \x01(\x0b\x32\x10.shmd.v1.GoodbyeH\x00\x12\x1d\n\x04open\x18\x05 \x01(\x0b\x32\r.shmd.v1.OpenH\x00\x12\x1f\n\x05reuse\x18\x06 \x01(\x0b\x32\x0e.shmd.v1.ReuseH\x00\x12\x1d\n\x04trim\x18\x07 \x01(\x0b\x32\r.shmd.v1.TrimH\x00\x12*\n\x07publish\x18\x08 \x01(\x0b\x32\x17.shmd.v1.PublishRequestH\x00\x12#\n\x07protect\x18\t \x01(\x0b\x32\x10.shmd.v1.ProtectH\x00\x12\x1d\n\x04grow\x18\n \x01(\x0b\x32\r.shmd.v1.GrowH\x00\x12\x1d\n\x04keep\x18\x14 \x01(\x0b\x32\r.shmd.v1.KeepH\x00\x12*\n\x0bopen_public\x18\x1e \x01(\x0b\x32\x13.shmd.v1.OpenPublicH\x00\x12!\n\x06shrink\x18\x19 \x01(\x0b\x32\x0f.shmd.v1.ShrinkH\x00\x42\x06\n\x04\x63\x61ll\"+\n\x05Hello\x12\r\n\x05token\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\"X\n\x06Redeem\x12\x0f\n\x07segment\x18\x01 \x01(\x06\x12\x0e\n\x06ticket\x18\x02 \x01(\t\x12\x10\n\x08readonly\x18\x03 \x01(\x08\x12\x0e\n\x06mapped\x18\x04 \x01(\x08\x12\x0b\n\x03pin\x18\x05 \x01(\x08\"7\n\x04Lend\x12\x0f\n\x07segment\x18\x01 \x01(\x06\x12\x0e\n\x06ticket\x18\x02 \x01(\t\x12\x0e\n\x06parent\x18\x03 \x01(\x06\"\t\n\x07Goodbye\"B\n\x04Open\x12(\n\x07\x61\x63quire\x18\x01 \x01(\x0b\x32\x17.shmd.v1.AcquireRequest\x12\x10\n\x08readonly\x18\x02 \x01(\x08\"$\n\x05Reuse\x12\x1b\n\x04spec\x18\x01 \x01(\x0b\x32\r.shmd.v1.Spec\"\x06\n\x04Trim\"/\n\x07Protect\x12\x0f\n\x07segment\x18\x01 \x01(\x06\x12\x13\n\x0bunevictable\x18\x02 \x01(\x08\"9\n\x04Grow\x12\x0f\n\x07segment\x18\x01 \x01(\x06\x12\x0f\n\x07\x63harged\x18\x02 \x01(\x04\x12\x0f\n\x07\x63groups\x18\x19 \x03(\x04\"8\n\x06Shrink\x12\x0e\n\x06\x63group\x18\x01 \x01(\x04\x12\x0e\n\x06wanted\x18\x02 \x01(\x04\x12\x0e\n\x06needed\x18\x03 \x01(\x04\"(\n\x04Keep\x12\x0f\n\x07segment\x18\x01 \x01(\x06\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"/\n\nOpenPublic\x12\r\n\x05\x66iles\x18\x01 \x01(\x0c\x12\x12\n\nparameters\x18\x02 \x01(\t\"\x9f\x02\n\x0f\x44\x65scriptorReply\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\x12!\n\x07welcome\x18\x03 \x01(\x0b\x32\x10.shmd.v1.Welcome\x12!\n\x07segment\x18\x04 \x01(\x0b\x32\x10.shmd.v1.Segment\x12\x0f\n\x07\x63laimed\x18\x05 \x01(\x08\x12(\n\tpublished\x18\x06 \x01(\x0b\x32\x15.shmd.v1.PublishReply\x12#\n\x05\x65rror\x18\x07 \x01(\x0b\x32\x14.shmd.v1.ErrorFields\x12#\n\x08\x65viction\x18\x08 \x01(\x0b\x32\x11.shmd.v1.Eviction\x12\x12\n\nwants_file\x18\x1e \x01(\x08\x12\x0e\n\x06shrunk\x18\x19 \x01(\x08\"Y\n\x07Welcome\x12\r\n\x05token\x18\x01 \x01(\t\x12\x10\n\x08presence\x18\x02 \x01(\x04\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x10\n\x08reply_to\x18\x04 \x01(\t\x12\x0e\n\x06secret\x18\x05 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,31 +23,33 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'shmd_protos.v1.descriptors_
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_DESCRIPTORREQUEST']._serialized_start=73
-  _globals['_DESCRIPTORREQUEST']._serialized_end=518
-  _globals['_HELLO']._serialized_start=520
-  _globals['_HELLO']._serialized_end=563
-  _globals['_REDEEM']._serialized_start=565
-  _globals['_REDEEM']._serialized_end=653
-  _globals['_LEND']._serialized_start=655
-  _globals['_LEND']._serialized_end=710
-  _globals['_GOODBYE']._serialized_start=712
-  _globals['_GOODBYE']._serialized_end=721
-  _globals['_OPEN']._serialized_start=723
-  _globals['_OPEN']._serialized_end=789
-  _globals['_REUSE']._serialized_start=791
-  _globals['_REUSE']._serialized_end=827
-  _globals['_TRIM']._serialized_start=829
-  _globals['_TRIM']._serialized_end=835
-  _globals['_PROTECT']._serialized_start=837
-  _globals['_PROTECT']._serialized_end=884
-  _globals['_GROW']._serialized_start=886
-  _globals['_GROW']._serialized_end=926
-  _globals['_KEEP']._serialized_start=928
-  _globals['_KEEP']._serialized_end=968
-  _globals['_OPENPUBLIC']._serialized_start=970
-  _globals['_OPENPUBLIC']._serialized_end=1017
-  _globals['_DESCRIPTORREPLY']._serialized_start=1020
-  _globals['_DESCRIPTORREPLY']._serialized_end=1291
-  _globals['_WELCOME']._serialized_start=1293
-  _globals['_WELCOME']._serialized_end=1382
+  _globals['_DESCRIPTORREQUEST']._serialized_end=553
+  _globals['_HELLO']._serialized_start=555
+  _globals['_HELLO']._serialized_end=598
+  _globals['_REDEEM']._serialized_start=600
+  _globals['_REDEEM']._serialized_end=688
+  _globals['_LEND']._serialized_start=690
+  _globals['_LEND']._serialized_end=745
+  _globals['_GOODBYE']._serialized_start=747
+  _globals['_GOODBYE']._serialized_end=756
+  _globals['_OPEN']._serialized_start=758
+  _globals['_OPEN']._serialized_end=824
+  _globals['_REUSE']._serialized_start=826
+  _globals['_REUSE']._serialized_end=862
+  _globals['_TRIM']._serialized_start=864
+  _globals['_TRIM']._serialized_end=870
+  _globals['_PROTECT']._serialized_start=872
+  _globals['_PROTECT']._serialized_end=919
+  _globals['_GROW']._serialized_start=921
+  _globals['_GROW']._serialized_end=978
+  _globals['_SHRINK']._serialized_start=980
+  _globals['_SHRINK']._serialized_end=1036
+  _globals['_KEEP']._serialized_start=1038
+  _globals['_KEEP']._serialized_end=1078
+  _globals['_OPENPUBLIC']._serialized_start=1080
+  _globals['_OPENPUBLIC']._serialized_end=1127
+  _globals['_DESCRIPTORREPLY']._serialized_start=1130
+  _globals['_DESCRIPTORREPLY']._serialized_end=1417
+  _globals['_WELCOME']._serialized_start=1419
+  _globals['_WELCOME']._serialized_end=1508
 # @@protoc_insertion_point(module_scope)

@@ -1,12 +1,13 @@
 from shmd_protos.v1 import shmd_pb2 as _shmd_pb2
+from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class DescriptorRequest(_message.Message):
-    __slots__ = ("hello", "redeem", "lend", "goodbye", "open", "reuse", "trim", "publish", "protect", "grow", "keep", "open_public")
+    __slots__ = ("hello", "redeem", "lend", "goodbye", "open", "reuse", "trim", "publish", "protect", "grow", "keep", "open_public", "shrink")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REDEEM_FIELD_NUMBER: _ClassVar[int]
     LEND_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +20,7 @@ class DescriptorRequest(_message.Message):
     GROW_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
     OPEN_PUBLIC_FIELD_NUMBER: _ClassVar[int]
+    SHRINK_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     redeem: Redeem
     lend: Lend
@@ -31,7 +33,8 @@ class DescriptorRequest(_message.Message):
     grow: Grow
     keep: Keep
     open_public: OpenPublic
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., redeem: _Optional[_Union[Redeem, _Mapping]] = ..., lend: _Optional[_Union[Lend, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., reuse: _Optional[_Union[Reuse, _Mapping]] = ..., trim: _Optional[_Union[Trim, _Mapping]] = ..., publish: _Optional[_Union[_shmd_pb2.PublishRequest, _Mapping]] = ..., protect: _Optional[_Union[Protect, _Mapping]] = ..., grow: _Optional[_Union[Grow, _Mapping]] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., open_public: _Optional[_Union[OpenPublic, _Mapping]] = ...) -> None: ...
+    shrink: Shrink
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., redeem: _Optional[_Union[Redeem, _Mapping]] = ..., lend: _Optional[_Union[Lend, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., open: _Optional[_Union[Open, _Mapping]] = ..., reuse: _Optional[_Union[Reuse, _Mapping]] = ..., trim: _Optional[_Union[Trim, _Mapping]] = ..., publish: _Optional[_Union[_shmd_pb2.PublishRequest, _Mapping]] = ..., protect: _Optional[_Union[Protect, _Mapping]] = ..., grow: _Optional[_Union[Grow, _Mapping]] = ..., keep: _Optional[_Union[Keep, _Mapping]] = ..., open_public: _Optional[_Union[OpenPublic, _Mapping]] = ..., shrink: _Optional[_Union[Shrink, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("token", "description")
@@ -96,12 +99,24 @@ class Protect(_message.Message):
     def __init__(self, segment: _Optional[int] = ..., unevictable: bool = ...) -> None: ...
 
 class Grow(_message.Message):
-    __slots__ = ("segment", "charged")
+    __slots__ = ("segment", "charged", "cgroups")
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
     CHARGED_FIELD_NUMBER: _ClassVar[int]
+    CGROUPS_FIELD_NUMBER: _ClassVar[int]
     segment: int
     charged: int
-    def __init__(self, segment: _Optional[int] = ..., charged: _Optional[int] = ...) -> None: ...
+    cgroups: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, segment: _Optional[int] = ..., charged: _Optional[int] = ..., cgroups: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Shrink(_message.Message):
+    __slots__ = ("cgroup", "wanted", "needed")
+    CGROUP_FIELD_NUMBER: _ClassVar[int]
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    NEEDED_FIELD_NUMBER: _ClassVar[int]
+    cgroup: int
+    wanted: int
+    needed: int
+    def __init__(self, cgroup: _Optional[int] = ..., wanted: _Optional[int] = ..., needed: _Optional[int] = ...) -> None: ...
 
 class Keep(_message.Message):
     __slots__ = ("segment", "seconds")
@@ -120,7 +135,7 @@ class OpenPublic(_message.Message):
     def __init__(self, files: _Optional[bytes] = ..., parameters: _Optional[str] = ...) -> None: ...
 
 class DescriptorReply(_message.Message):
-    __slots__ = ("code", "message", "welcome", "segment", "claimed", "published", "error", "eviction", "wants_file")
+    __slots__ = ("code", "message", "welcome", "segment", "claimed", "published", "error", "eviction", "wants_file", "shrunk")
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -130,6 +145,7 @@ class DescriptorReply(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     EVICTION_FIELD_NUMBER: _ClassVar[int]
     WANTS_FILE_FIELD_NUMBER: _ClassVar[int]
+    SHRUNK_FIELD_NUMBER: _ClassVar[int]
     code: int
     message: str
     welcome: Welcome
@@ -139,7 +155,8 @@ class DescriptorReply(_message.Message):
     error: _shmd_pb2.ErrorFields
     eviction: _shmd_pb2.Eviction
     wants_file: bool
-    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., segment: _Optional[_Union[_shmd_pb2.Segment, _Mapping]] = ..., claimed: bool = ..., published: _Optional[_Union[_shmd_pb2.PublishReply, _Mapping]] = ..., error: _Optional[_Union[_shmd_pb2.ErrorFields, _Mapping]] = ..., eviction: _Optional[_Union[_shmd_pb2.Eviction, _Mapping]] = ..., wants_file: bool = ...) -> None: ...
+    shrunk: bool
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., segment: _Optional[_Union[_shmd_pb2.Segment, _Mapping]] = ..., claimed: bool = ..., published: _Optional[_Union[_shmd_pb2.PublishReply, _Mapping]] = ..., error: _Optional[_Union[_shmd_pb2.ErrorFields, _Mapping]] = ..., eviction: _Optional[_Union[_shmd_pb2.Eviction, _Mapping]] = ..., wants_file: bool = ..., shrunk: bool = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("token", "presence", "pid", "reply_to", "secret")

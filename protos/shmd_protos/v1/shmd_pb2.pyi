@@ -6,7 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Spec(_message.Message):
-    __slots__ = ("kind", "shape", "dtype", "pool", "nbytes", "parameters", "note", "sparse", "public")
+    __slots__ = ("kind", "shape", "dtype", "pool", "nbytes", "parameters", "note", "sparse", "public", "bounds_at")
     KIND_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,7 @@ class Spec(_message.Message):
     NOTE_FIELD_NUMBER: _ClassVar[int]
     SPARSE_FIELD_NUMBER: _ClassVar[int]
     PUBLIC_FIELD_NUMBER: _ClassVar[int]
+    BOUNDS_AT_FIELD_NUMBER: _ClassVar[int]
     kind: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     dtype: str
@@ -25,7 +26,8 @@ class Spec(_message.Message):
     note: bytes
     sparse: int
     public: bytes
-    def __init__(self, kind: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., pool: _Optional[str] = ..., nbytes: _Optional[int] = ..., parameters: _Optional[str] = ..., note: _Optional[bytes] = ..., sparse: _Optional[int] = ..., public: _Optional[bytes] = ...) -> None: ...
+    bounds_at: int
+    def __init__(self, kind: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., pool: _Optional[str] = ..., nbytes: _Optional[int] = ..., parameters: _Optional[str] = ..., note: _Optional[bytes] = ..., sparse: _Optional[int] = ..., public: _Optional[bytes] = ..., bounds_at: _Optional[int] = ...) -> None: ...
 
 class Segment(_message.Message):
     __slots__ = ("id", "spec", "size", "name", "generation", "creator_pid", "creator_label", "charged", "variant")

@@ -10,6 +10,7 @@ _DIGEST_BYTES = 32
 _MAX_NOTE_BYTES = 4096
 # No pool bounds a sparse segment's length. No process could map more than this.
 _MAX_SPARSE_BYTES = 128 << 40
+_FIRST_PAGE = 4096
 _WAYS_OUT = {
     "clients": "A process counts until it exits: end some, or start fewer workers.",
     "connections": "End some processes, or call client.close() in those that are idle.",
@@ -57,6 +58,8 @@ def check_spec(spec: pb.Spec) -> None:
         raise InvalidRequest(
             "a public segment is in the cpu pool, is not sparse, and has a SHA-256"
         )
+    if spec.bounds_at and (spec.bounds_at % 8 or spec.bounds_at >= min(spec.sparse, _FIRST_PAGE)):
+        raise InvalidRequest("`bounds_at` is a multiple of 8 in a sparse segment's first page")
     if len(spec.note) > _MAX_NOTE_BYTES:
         raise InvalidRequest(f"a note has at most {_MAX_NOTE_BYTES} bytes, not {len(spec.note)}")
 

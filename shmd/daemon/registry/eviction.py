@@ -1,4 +1,7 @@
-"""Chooses the segments that must give way to a request. Nothing here changes anything."""
+"""Chooses the segments that must give way to a request. Nothing here changes anything.
+
+Victims are chosen as if every sample cache were empty. The caches then give up what is still short.
+"""
 
 import heapq
 import itertools
@@ -13,6 +16,8 @@ from shmd_protos.errors import ShmdError
 from shmd_protos.names import LABEL_KIND
 from shmd_protos.v1 import shmd_pb2 as pb
 
+# A cut leaves whole huge pages.
+_CUT_STEP = 2 << 20
 _STEP = re.compile(r"/shmd\.checkpoints/([^/]+)/([^/]+)")
 
 
@@ -43,12 +48,16 @@ class Shortage:
     # For a limit on all users together: what each would have with the request, and is due.
     usage: Mapping[int, int] | None = None
     share: float = 0.0
+    # Segments whose cuts would help. The figures above leave out all that they can spare.
+    cuttable: Collection[Segment] = ()
 
 
 @dataclass
 class Plan:
     # Each comes before those that end with it.
     victims: dict[Segment, None] = field(default_factory=dict)
+    # How many bytes each of these must give up.
+    cuts: dict[Segment, int] = field(default_factory=dict)
     # The limit that no eviction could meet, if there is one.
     unmet: str = ""
 
@@ -87,27 +96,51 @@ def of_memory(pool: Pool, user: User, size: int, short: int = 0) -> list[Shortag
     """`short` bytes must be freed even if the pool has room, for a device fuller than its pool."""
 
     def weigh(segment: Segment) -> int:
-        return segment.size if segment.pool is pool else 0
+        return segment.size - segment.spare if segment.pool is pool else 0
 
     found = []
     if size and (excess := pool.over_quota(user.uid, size)) > 0:
-        found.append(Shortage("quota", excess, [pool], weigh))
+        own = [segment for segment in pool.cuttable if segment.user is user]
+        found.append(Shortage("quota", excess - spare_in(own), [pool], weigh, cuttable=own))
     if (excess := max(pool.over_capacity(size) if size else 0, short)) > 0:
         usage = pool.used_by + Counter({user.uid: size})
+        for segment in pool.cuttable:
+            usage[segment.user.uid] -= segment.spare
         # What the device can really give is what there is to share.
         share = fair_share(pool.used + size - excess, usage, user.uid)
-        found.append(Shortage("capacity", excess, [pool], weigh, usage, share))
+        excess -= spare_in(pool.cuttable)
+        found.append(Shortage("capacity", excess, [pool], weigh, usage, share, [*pool.cuttable]))
     return found
 
 
+def spare_in(segments: Iterable[Segment]) -> int:
+    return sum(segment.spare for segment in segments)
+
+
+def add_cuts(cuts: dict[Segment, int], segments: Iterable[Segment], nbytes: int) -> None:
+    """For that many more bytes: from those that nobody holds, and then from the largest."""
+    for segment in sorted(segments, key=lambda segment: (segment.held, -segment.spare)):
+        before = cuts.get(segment, 0)
+        if nbytes > 0 and segment.spare > before:
+            left = (segment.size - before - nbytes) // _CUT_STEP * _CUT_STEP
+            cuts[segment] = min(segment.size - left, segment.spare)
+            nbytes -= cuts[segment] - before
+
+
 def plan(
-    user: User, shortages: Iterable[Shortage], now: float, spared: Collection[Segment | None] = ()
+    user: User, shortages: Sequence[Shortage], now: float, spared: Collection[Segment | None] = ()
 ) -> Plan:
     """`spared` are segments that the request itself is about."""
     chosen = Plan()
     for shortage in shortages:
         if not _meet(shortage, user.uid, chosen.victims, now, set(filter(None, spared))):
             return Plan(unmet=shortage.limit)
+    for shortage in (shortage for shortage in shortages if shortage.cuttable):
+        shared = shortage.usage is not None
+        freed = sum(shortage.weigh(v) for v in chosen.victims if shared or v.user is user)
+        staying = [segment for segment in shortage.cuttable if segment not in chosen.victims]
+        uncut = sum(segment.spare - chosen.cuts.get(segment, 0) for segment in staying)
+        add_cuts(chosen.cuts, staying, shortage.excess + uncut - freed)
     return chosen
 
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from typing import TypeVar
 
 from shmd.daemon.registry.checks import past_limit
-from shmd.daemon.registry.eviction import fair_share
+from shmd.daemon.registry.eviction import fair_share, spare_in
 from shmd.daemon.registry.state import Claim, Limits, Pool, Segment, User
 from shmd_protos import errors
 from shmd_protos.advice import how_to_let_go, removal
@@ -62,15 +62,18 @@ def mismatch(entry: Segment | Claim, asked: pb.Spec) -> Mismatch:
 
 
 def out_of_memory(
-    pool: Pool, user: User, name: str, size: int, now: float, limits: Limits
+    pool: Pool, user: User, name: str, size: int, now: float, limits: Limits, cuts: bool = True
 ) -> OutOfMemory:
-    if (quota := pool.quota_of(user.uid)) is not None and pool.over_quota(user.uid, size) > 0:
+    """With `cuts`, what the request could have taken from sample caches counts as free."""
+    cuttable = pool.cuttable if cuts else {}
+    spare = spare_in(segment for segment in cuttable if segment.user is user)
+    if (quota := pool.quota_of(user.uid)) is not None and pool.over_quota(user.uid, size) > spare:
         where, limit, used = f'your quota in pool "{pool.name}"', quota, pool.used_by[user.uid]
         setting = "quota"
     else:
         where, limit, used = f'pool "{pool.name}"', pool.capacity, pool.used
-        setting = "capacity"
-    free = max(limit - used, 0)
+        setting, spare = "capacity", spare_in(cuttable)
+    free = max(limit - used + spare, 0)
     message = f"{where} has {format_size(free)} of {format_size(limit)} free. "
     if setting == "capacity" and used > pool.used_by[user.uid]:
         share = format_size(int(fair_share(limit, pool.used_by, user.uid)))
@@ -192,8 +195,9 @@ def _largest(pool: Pool, user: User, now: float, but: Segment | None = None) -> 
 
 
 def _gives_way(segment: Segment) -> bool:
-    """Whether only a timer keeps it. Eviction has counted on it, so freeing it would not help."""
-    return not (segment.leases or segment.bounds or segment.unevictable or segment.keep == math.inf)
+    """Whether eviction or a cut has counted on it, so that freeing it would not help."""
+    stays = segment.leases or segment.bounds or segment.unevictable or segment.keep == math.inf
+    return bool(segment.spare) or not stays
 
 
 def _way_out(segment: Segment, carries: bool) -> str:

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter
 
 from shmd.daemon.registry.eviction import fair_share
@@ -13,6 +13,7 @@ from shmd.daemon.registry.state import Claim, Client, Effects, Pool, Reason, Seg
 CACHE_SECONDS = 5.0
 MAX_CACHED = 1024
 _MAX_ENDINGS = 1024
+_CUT_SOON_SECONDS, _SHORTEST_PAUSE, _LONGEST_PAUSE = 2.0, 0.5, 8.0
 # How many generations, and how many tickets, an ending segment lets go of at a time.
 _STEP = 16
 # How many condemned segments one journal entry speaks for. Their ids take 8 KiB of its packet.
@@ -77,6 +78,8 @@ class Lifetimes:
     def add_segment(self, segment: Segment) -> None:
         self.segments[segment.id] = segment.user.segments[segment.id] = segment
         segment.pool.charge(segment.user.uid, segment.size)
+        if segment.spec.bounds_at:
+            segment.pool.cuttable[segment] = None
         self.effects.changed[segment] = True
         if copy := segment.stands_for:
             copy.proxies += (segment,)
@@ -176,6 +179,23 @@ class Lifetimes:
         self.condemn(victims, now, "evicted")
         self.reap(now)
 
+    def cut(self, cuts: Mapping[Segment, int], now: float) -> None:
+        """Take so many bytes from the top of each.
+
+        One that is cut just after it has grown back would be so at every step of the job that needs
+        the room. So each time that happens, it must wait longer before it grows.
+        """
+        for segment, nbytes in cuts.items():
+            if segment.has_regrown:
+                soon = now < segment.grows_from + segment.pause + _CUT_SOON_SECONDS
+                longer = min(max(2 * segment.pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+                segment.pause = longer if soon else 0.0
+            segment.grows_from, segment.has_regrown = now + segment.pause, False
+            self.effects.cut.setdefault(segment, segment.size)
+            segment.size -= nbytes
+            segment.pool.charge_bytes(segment.user.uid, -nbytes)
+            self.effects.changed[segment] = True
+
     def reap(self, now: float) -> None:
         """Free condemned segments, the latest first, for as long as the budget lasts."""
         while self.condemned and self.within_budget:
@@ -235,6 +255,7 @@ class Lifetimes:
         for segment in segments:
             segment.condemned, segment.last_holder = reason, holder
             del segment.pool.idle[segment]
+            segment.pool.cuttable.pop(segment, None)
             segment.pool.charge(segment.user.uid, -segment.size)
             self.condemned.append(segment)
             if segment.parent and not segment.parent.condemned:

@@ -1,6 +1,7 @@
 """What each request does to the state."""
 
 import itertools
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
@@ -28,6 +29,8 @@ from shmd_protos.units import format_duration
 from shmd_protos.v1 import shmd_pb2 as pb
 
 _MAX_GENERATION = 2**63 - 1
+# How many of the cgroups that a sparse segment grew in are remembered, the latest first.
+_MAX_PAYERS = 256
 
 # Gives a new segment its files, those of a cached one if there is one. If it raises, the segment
 # never existed.
@@ -156,6 +159,7 @@ class Registry(Clients):
         self.settle([segment], now, "expired")
 
     def grow(self, client: Client, segment_id: int, charged: int, now: float) -> None:
+        """It takes only room that nothing else has, and that no loader's next batch will want."""
         segment = self.segment_of(client, segment_id)
         user, pool = segment.user, segment.pool
         if charged > segment.length:
@@ -164,14 +168,28 @@ class Registry(Clients):
             )
         if (more := pool.round_up(charged) - segment.size) <= 0:
             return
-        plan = eviction.plan(user, eviction.of_memory(pool, user, more), now, spared=[segment])
-        if plan.unmet:
-            raise explain.out_of_memory(pool, user, segment.name, more, now, self.limits)
-        self.evict(plan.victims, now)
+        if pool.over_capacity(more) > 0 or pool.over_quota(user.uid, more) > 0:
+            raise explain.out_of_memory(pool, user, segment.name, more, now, self.limits, False)
+        own = sum(entry.size for entry in pool.cache if entry.user is user)
+        excess = max(pool.over_capacity(more + pool.cached), pool.over_quota(user.uid, more + own))
+        if excess > 0 or now < segment.grows_from:
+            shortage = f'other requests need the rest of the room in pool "{pool.name}".'
+            raise errors.out_of_memory(explain.title(segment), more, 0, shortage)
         segment.size += more
+        segment.has_regrown = segment.grows_from > -math.inf
+        payers = dict.fromkeys((*client.cgroups, *segment.cgroups))
+        segment.cgroups = tuple(payers)[:_MAX_PAYERS]
         pool.charge_bytes(user.uid, more)
         self.effects.changed[segment] = True
-        self.shrink_cache(pool, user)
+
+    def shrink(self, cgroup: int, wanted: int, needed: int, now: float) -> bool:
+        """Cuts what that cgroup has paid for, or with 0 anything. Returns whether it did."""
+        paid = [s for s in self.pools["cpu"].cuttable if not cgroup or cgroup in s.cgroups]
+        cuts: dict[Segment, int] = {}
+        if eviction.spare_in(paid) >= needed:
+            eviction.add_cuts(cuts, paid, wanted)
+        self.cut(cuts, now)
+        return bool(cuts)
 
     def publish(self, client: Client, request: pb.PublishRequest, now: float) -> int:
         """Returns the generation."""
@@ -309,6 +327,8 @@ class Registry(Clients):
             self.discard([cached])
         if plan.victims:
             self.evict(plan.victims, now)
+        if plan.cuts:
+            self.cut(plan.cuts, now)
         self.add_segment(segment)
         if pool.cache and not cached:
             self.shrink_cache(pool, user)

@@ -137,6 +137,10 @@ class Segment:
     condemned_with: tuple[int, ...] = ()
     # The key of the client whose letting go ended it, if that is what happened.
     last_holder: int | None = None
+    # For one that has been cut: when it may grow again, and how long after the cut that is.
+    grows_from: float = -math.inf
+    pause: float = 0.0
+    has_regrown: bool = False
 
     @property
     def held(self) -> bool:
@@ -163,6 +167,11 @@ class Segment:
     def newest(self) -> Segment:
         """Its last generation, or itself if it has none."""
         return next(reversed(self.generations.values()), self)
+
+    @property
+    def spare(self) -> int:
+        """How much a cut could take from it."""
+        return self.size - self.pool.round_up(self.spec.sparse) if self.spec.bounds_at else 0
 
     @property
     def state(self) -> str:
@@ -272,6 +281,8 @@ class Effects:
     freed: list[Segment] = field(default_factory=list)
     # Former segments whose files must be closed: not every freed one, as some are cached.
     discarded: list[Segment] = field(default_factory=list)
+    # Segments that have been cut, each with its former size.
+    cut: dict[Segment, int] = field(default_factory=dict)
     # Names whose waiters should ask again.
     woken: dict[tuple[User, str], None] = field(default_factory=dict)
     # Segments that have gained or lost a generation.
@@ -301,6 +312,8 @@ class Pool:
     # Both oldest first. The cache has freed segments, each set aside for the client that made it.
     idle: dict[Segment, None] = field(default_factory=dict)
     cache: dict[Segment, None] = field(default_factory=dict)
+    # The segments that may be cut.
+    cuttable: dict[Segment, None] = field(default_factory=dict)
 
     @property
     def cached(self) -> int:

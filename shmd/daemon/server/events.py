@@ -35,6 +35,8 @@ class Events:
     def note(self, effects: Effects) -> None:
         for segment in effects.created:
             _log(segment, f"created by {segment.creator_label}")
+        for segment, former_size in effects.cut.items():
+            _log(segment, f"gave up {format_size(former_size - segment.size)}")
         undecided = []
         for segment in effects.freed:
             if segment.last_holder is None or segment.last_holder in self._crashed:

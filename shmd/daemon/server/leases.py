@@ -12,6 +12,7 @@ from shmd_protos import locks
 from shmd_protos.system import memfd
 
 libc = ctypes.CDLL(None, use_errno=True)
+libc.mmap.restype = ctypes.c_void_p
 _IN_CLOSE = 0x18
 _FIXED_SIZE = memfd.SEAL_GROW | memfd.SEAL_SHRINK
 
@@ -93,7 +94,6 @@ def _check_seals(owner: int) -> None:
 def _check_locks(owner: int) -> None:
     lease = new_lease(owner, 1, readonly=False)
     # Not Python's mmap, which keeps a descriptor and so would prove nothing.
-    libc.mmap.restype = ctypes.c_void_p
     length = ctypes.c_size_t(1)
     address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, lease, ctypes.c_long())
     os.close(lease)

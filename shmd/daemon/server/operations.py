@@ -18,8 +18,8 @@ from shmd.daemon.server import public
 from shmd.daemon.server.events import RESULTS
 from shmd.daemon.server.gpus import Gpus
 from shmd.daemon.server.runtime import Runtime
-from shmd_protos.errors import InvalidRequest, ShmdError, UnknownToken
-from shmd_protos.framing import close_all
+from shmd_protos.errors import InvalidRequest, OutOfMemory, ShmdError, UnknownToken
+from shmd_protos.framing import close_all, fields_of
 from shmd_protos.labels import MAX_DESCRIPTION_BYTES
 from shmd_protos.names import check_text
 from shmd_protos.v1 import descriptors_pb2 as wire
@@ -101,10 +101,7 @@ class Operations:
     async def submit(self, caller: Caller, submission: pb.Submission) -> Answer:
         request = submission.allocate if submission.HasField("allocate") else submission.acquire
         finish = functools.partial(self._with_lease, readonly=submission.readonly)
-        if cgroups := submission.cgroups:
-            if len(cgroups) > _MAX_CGROUPS:
-                raise InvalidRequest(f"at most {_MAX_CGROUPS} cgroups, not {len(cgroups)}")
-            self._runtime.client_for(caller.token).cgroups = tuple(set(cgroups))
+        self._note_cgroups(caller, submission.cgroups)
         try:
             return await self._grant(caller, request, finish)
         except WouldEvict as question:
@@ -191,9 +188,20 @@ class Operations:
         with self._runtime.call(caller.token) as (client, _):
             self._registry.trim(self._registry.pools["cpu"], client.user)
 
-    def grow(self, caller: Caller, request: wire.Grow) -> None:
-        with self._runtime.call(caller.token) as (client, now):
-            self._registry.grow(client, request.segment, request.charged, now)
+    def grow(self, caller: Caller, request: wire.Grow) -> Answer | None:
+        self._note_cgroups(caller, request.cgroups)
+        try:
+            with self._runtime.call(caller.token) as (client, now):
+                self._registry.grow(client, request.segment, request.charged, now)
+        except OutOfMemory as error:
+            return refusal(error)  # not logged, since a cache asks for as long as it is short
+        return None
+
+    def shrink(self, caller: Caller, request: wire.Shrink) -> Answer | None:
+        with self._runtime.call(caller.token) as (_, now):
+            cut = functools.partial(self._registry.shrink, request.cgroup, request.wanted)
+            shrunk = self._runtime.shrinker.busy or cut(request.needed, now)
+        return Answer(wire.DescriptorReply(shrunk=True)) if shrunk else None
 
     def keep(self, caller: Caller, request: wire.Keep) -> None:
         with self._runtime.call(caller.token) as (client, now):
@@ -237,6 +245,12 @@ class Operations:
                     contexts = [pb.GpuContext(pid=p, memory=size) for p, size in gpu.contexts or ()]
                     shown.MergeFrom(pb.Pool(device_used=gpu.used, contexts=contexts))
         return reply
+
+    def _note_cgroups(self, caller: Caller, cgroups: Sequence[int]) -> None:
+        if len(cgroups) > _MAX_CGROUPS:
+            raise InvalidRequest(f"at most {_MAX_CGROUPS} cgroups, not {len(cgroups)}")
+        if cgroups:
+            self._runtime.client_for(caller.token).cgroups = tuple(set(cgroups))
 
     async def _grant(
         self, caller: Caller, request: Wanted, finish: Callable[[Client, Grant, str], T]
@@ -325,6 +339,10 @@ class Operations:
         reply = wire.DescriptorReply(claimed=grant.claimed)
         segment.describe(reply.segment)
         return Answer(reply, descriptors, afterwards)
+
+
+def refusal(error: ShmdError) -> Answer:
+    return Answer(wire.DescriptorReply(code=error.code, message=str(error), error=fields_of(error)))
 
 
 def _with_ticket(client: Client, grant: Grant, ticket_id: str) -> pb.Grant:

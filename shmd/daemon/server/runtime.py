@@ -21,7 +21,7 @@ from shmd.daemon.registry import saving
 from shmd.daemon.registry.checks import check_limit
 from shmd.daemon.registry.registry import Registry
 from shmd.daemon.registry.state import Client, Effects, Limits, Pool, Segment, Ticket, User
-from shmd.daemon.server import leases
+from shmd.daemon.server import leases, shrinking
 from shmd.daemon.server.events import Events
 from shmd.daemon.server.waiters import Waiters
 from shmd.daemon.server.watcher import SLICE, Watcher
@@ -41,6 +41,7 @@ class Runtime:
         self.registry = Registry([], limits, lambda: secrets.randbits(63) + 1, self._provide)
         self.waiters = Waiters(self.registry)
         self.events = Events()
+        self.shrinker = shrinking.Shrinker()
         # Called after every change, for whoever must know that the daemon is not idle.
         self.on_change: Callable[[], None] = lambda: None
         # When each pool last freed memory, which a device may take a moment to get back.
@@ -82,6 +83,8 @@ class Runtime:
                     registry.time_ticket(ticket, time.monotonic() + _RETRY_SECONDS)
         # The last server may have died between its journal and these.
         _write_news(registry.segments.values())
+        for segment in (segment for pool in registry.pools.values() for segment in pool.cuttable):
+            self.shrinker.punch(segment, os.fstat(segment.files[0]).st_blocks * 512)
         self._look([user for user in registry.users.values() if user.files])
         registry.budget = _CHANGES_AT_ONCE
 
@@ -296,11 +299,17 @@ class Runtime:
         self.commit()
 
     def _carry_out(self, effects: Effects) -> None:
+        # Before the journal has a cut, or the next server would punch pages that are still in use.
+        for segment in effects.cut:
+            shrinking.announce(segment)
         self._journal.write(effects.changed)
         _write_news([*effects.changed, *effects.revised])
+        for segment, former_size in effects.cut.items():
+            self.shrinker.punch(segment, former_size)
         self.events.note(effects)
         for segment in effects.freed:
             self._watcher.remove(segment)
+            self.shrinker.forget(segment)
             if not segment.awaits_memory:
                 self.last_freed[segment.spec.pool] = time.monotonic()
         close_segments(segment.files for segment in effects.discarded)

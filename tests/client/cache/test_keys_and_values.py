@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from multiprocessing.reduction import ForkingPickler
+from multiprocessing.shared_memory import ShareableList
 
 import numpy as np
 import PIL.Image
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 
 import shmd
 from tests.compatibility.samples import arrays, assert_same, assert_whole
+from tests.harness.needs import need_library
 
 MIB = 1 << 20
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
@@ -32,8 +34,9 @@ def cache(client):
 
 def through(cache, value):
     key = len(cache)
-    assert cache.get(key, lambda: value) is value
-    return cache.get(key, never)
+    missed, hit = cache.get(key, lambda: value), cache.get(key, never)
+    assert type(missed) is type(hit)
+    return hit
 
 
 def test_a_value_is_built_once_and_counted(cache):
@@ -74,20 +77,30 @@ def test_c_and_python_encode_a_key_alike(cache):
         assert cache.get(plain, lambda v=plain: v) == cache.get(other, never)
 
 
-def test_keys_with_one_hash_are_told_apart(cache):
+def open_as_0_3_0_made_it(client, capacity):
+    spec = shmd.Cache.spec_for(capacity, "")
+    spec.parameters, spec.bounds_at = "layout=1", 0
+    with shmd.Cache.open(client._link, client._request("old", spec, None), 30):
+        return client.cache("old", capacity)
+
+
+@pytest.mark.parametrize("layout", [1, 2])
+def test_keys_with_one_hash_are_told_apart(client, cache, layout):
+    cache = cache if layout == 2 else open_as_0_3_0_made_it(client, "1GiB")
+
     def mix(x):
         x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
         x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
         return x ^ x >> 31
 
     # Encoded, each is four words. The last undoes whatever the others have done to the hash.
-    start = struct.unpack("<2Q", struct.pack("<IcI7x", 32, b"b", 23))
+    start = struct.unpack("<2Q", struct.pack("<IcI7x", 32, b"b" if layout == 2 else b"\xe2", 23))
     state = mix(mix(start[0]) ^ start[1])
     keys = [bytes(7) + struct.pack("<2Q", n, mix(state ^ n)) for n in range(300)]
     cache.get(keys[0], lambda: 0)
     before = cache.stats().used
     cache.get(keys[1], lambda: 1)
-    assert cache.stats().used - before > 16 * 128, "they did not collide, or needed no long path"
+    assert layout == 2 or cache.stats().used - before > 16 * 128, "they did not collide"
     assert [cache.get(key, lambda n=n: n) for n, key in enumerate(keys[:200])] == list(range(200))
     assert [cache.get(key, never) for key in keys[:200]] == list(range(200))
     assert not any(key in cache for key in keys[200:])
@@ -194,6 +207,84 @@ def test_each_hit_is_a_private_and_ordinary_copy(cache):
         assert tensor.data_ptr() % 64 == 0 and not tensor.is_shared() and array.flags.owndata
         tensor.resize_(100).fill_(9)
         array[:] = buffer[0] = 9
+
+
+class Tagged(torch.Tensor):
+    """Its own pickle holds its values, wherever they are."""
+
+    def __reduce_ex__(self, protocol):
+        return torch.Tensor.as_subclass, (torch.tensor(self.tolist()), Tagged)
+
+
+class ByPath(np.memmap):
+    def __reduce__(self):
+        return ByPath, (self.filename, self.dtype)
+
+
+def test_values_in_files_and_shared_memory_are_copied(client, cache, tmp_path):
+    need_library("tensordict")
+    import pyarrow as pa
+    from tensordict import MemoryMappedTensor, TensorDict
+
+    def mapped(name, kind=np.memmap):
+        np.ones(4, "f4").tofile(tmp_path / name)
+        return kind(tmp_path / name, "f4")
+
+    def rows():
+        return TensorDict({"x": torch.ones(3, 4), "deep": {"y": torch.ones(3)}}, [3])
+
+    def numbers(value):
+        """An array over the value's own memory."""
+        if isinstance(value, pa.Array):
+            return np.frombuffer(value.buffers()[1], "f4")
+        value = value["x"] if isinstance(value, TensorDict) else value
+        return value.as_subclass(torch.Tensor).numpy() if torch.is_tensor(value) else value
+
+    sources = [
+        mapped("a"),
+        mapped("b", ByPath),
+        torch.from_numpy(mapped("c")).as_subclass(Tagged),
+        pa.Array.from_buffers(pa.float32(), 4, [None, pa.py_buffer(mapped("d"))]),
+        MemoryMappedTensor.from_tensor(torch.ones(3, 4), filename=tmp_path / "e")[1],
+        MemoryMappedTensor.from_tensor(torch.ones(4)),
+        rows().memmap_(tmp_path / "f")[1],
+        rows().memmap_(tmp_path / "g"),
+        rows().consolidate(tmp_path / "h"),
+        rows().share_memory_()[1],
+        torch.ones(4).share_memory_(),
+        client.acquire("ones", (3, 4), init=lambda tensor: tensor.fill_(1))[1],
+    ]
+    records = client.records("r", lambda: sources)
+    assert type(cache.get("tagged", lambda: sources[2])) is Tagged
+    for key, source in enumerate(sources):
+        for value in (cache.get(key, lambda s=source: s), cache.get(key, never), records[key]):
+            numbers(value)[:] = 2
+        assert (numbers(source) == 1).all(), key
+        numbers(source)[:] = 3
+        assert (numbers(cache.get(key, never)) == 1).all() and (numbers(records[key]) == 1).all()
+
+
+def test_a_value_that_is_only_the_name_of_shared_memory_is_refused(cache):
+    shared = ShareableList([1])
+    try:
+        with pytest.raises(shmd.InvalidRequest, match="only the name of its memory"):
+            cache.get(0, lambda: shared)
+    finally:
+        shared.shm.unlink()
+
+
+def test_a_note_comes_and_goes_with_its_value(cache):
+    for round, value in enumerate([b"raw", "text", torch.ones(2), torch.ones(2).to_sparse()]):
+        for key in range(50):
+            assert cache.note_of(key) is None
+            assert_same(cache.get_noted(key, lambda v=value, k=key: (v, b"n" * k)), value)
+        for key in range(50):
+            assert cache.note_of(key) == b"n" * key
+            assert_same(cache.get_noted(key, never), value)
+            assert len(cache) == 50 - key
+            cache.discard(key)
+            cache.discard(key)
+        assert cache.stats().hits == cache.stats().misses == 50 * (round + 1)
 
 
 def test_a_failure_stores_nothing(cache):

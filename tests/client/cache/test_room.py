@@ -102,13 +102,12 @@ def test_with_a_full_pool_it_warns_once_and_grows_when_there_is_room(start_daemo
     wait_for(lambda: fill(cache, 100, 100_000) == [] and len(cache) == 100)
 
 
-def test_a_refused_large_value_does_not_stop_small_ones_and_a_timed_keep_gives_way(start_daemon):
+def test_a_refused_large_value_does_not_stop_small_ones_and_nothing_is_evicted(start_daemon):
     client = start_daemon("--capacity", "16MiB").client()
     client.acquire("old", 10 * MIB, torch.uint8, keep=600)
     cache = client.cache("c", "1GiB")
     assert len(fill(cache, 3, 20 * MIB)) == 1
-    assert len(client.list("old")) == 1
-    assert (fill(cache, 12, MIB), len(cache), client.list("old")) == ([], 12, [])
+    assert (fill(cache, 12, MIB), len(cache), len(client.list("old"))) == ([], 5, 1)
 
 
 def test_in_a_full_cgroup_it_leaves_the_job_room_to_run(client, rank):

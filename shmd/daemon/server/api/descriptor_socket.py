@@ -17,11 +17,11 @@ from shmd.daemon.registry.checks import check_limit
 from shmd.daemon.registry.state import Limits
 from shmd.daemon.server.events import log_refusal
 from shmd.daemon.server.metrics import DURATIONS
-from shmd.daemon.server.operations import Answer, Caller, Operations
+from shmd.daemon.server.operations import Answer, Caller, Operations, refusal
 from shmd.daemon.server.public import Proofs
 from shmd_protos.address import peer_of
 from shmd_protos.errors import InvalidRequest, PermissionDenied, ShmdError
-from shmd_protos.framing import MAX_REQUEST_BYTES, fields_of, parse_request, send_packet
+from shmd_protos.framing import MAX_REQUEST_BYTES, parse_request, send_packet
 from shmd_protos.public import with_file
 from shmd_protos.v1 import descriptors_pb2 as wire
 
@@ -57,8 +57,7 @@ class Connection:
 
     def refuse(self, error: ShmdError) -> None:
         log_refusal(error)
-        reply = wire.DescriptorReply(code=error.code, message=str(error), error=fields_of(error))
-        self.send(Answer(reply))
+        self.send(refusal(error))
 
 
 class DescriptorSocket:
