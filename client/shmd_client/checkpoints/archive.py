@@ -13,6 +13,7 @@ import itertools
 import pickle
 import re
 import types
+import zipfile
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -28,6 +29,11 @@ from shmd_protos.errors import ShmdError
 # entry in the directory at the archive's end. The groups are that CRC and the storage's key.
 _TRAILER = b"PK\7\x08"
 _STORAGE_ENTRY = re.compile(rb"PK\x01\x02.{12}(.{4}).{26}archive/data/(\d+)", re.DOTALL)
+# zipfile puts the first in the record's header instead.
+_CRC_IN_HEADER, _CRC_IN_ENTRY = 14, 16
+# torch aligns the tensors within an archive to this, so each archive must start at a multiple.
+ALIGNMENT = 64
+_SMALL = 64 << 10
 
 
 class Archive(NamedTuple):
@@ -60,8 +66,20 @@ def of_object(obj: object, comment: bytes = b"") -> tuple[Archive, list[Any], ob
 @functools.lru_cache(maxsize=4096)
 def of_dense(dtype: torch.dtype, shape: torch.Size) -> Archive:
     """That of any contiguous tensor on the CPU. An empty one has no gap."""
-    storage = torch.UntypedStorage(shape.numel() * dtype.itemsize, device="cpu")  # never touched
-    return of_object(tensor_over(storage, dtype, shape))[0]
+    storage = torch.UntypedStorage(nbytes := shape.numel() * dtype.itemsize, device="cpu")
+    if not 0 < nbytes < _SMALL:
+        return of_object(tensor_over(storage, dtype, shape))[0]  # which never touches the storage
+    # torch's own takes 1.5 KiB more than the values. This has only what `torch.load` reads.
+    theirs = zipfile.ZipFile(io.BytesIO(to_bytes(tensor_over(storage, dtype, shape))[0]))
+    values = zipfile.ZipInfo("t/data/0")
+    values.extra = b"FB\x16\0" + bytes(22)  # padding, as torch's, up to ALIGNMENT
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as ours:
+        ours.writestr(values, bytes(nbytes))
+        for name in ("data.pkl", "byteorder", "version"):
+            ours.writestr(zipfile.ZipInfo(f"t/{name}"), theirs.read(f"archive/{name}"))
+    whole, end = file.getvalue(), ALIGNMENT + nbytes
+    gap = ALIGNMENT, nbytes, _CRC_IN_HEADER, ours.start_dir + _CRC_IN_ENTRY
+    return Archive(len(whole), [(0, whole[:ALIGNMENT]), (end, whole[end:])], [gap])
 
 
 def to_bytes(

@@ -1,22 +1,23 @@
 """Finds the tensors and NumPy arrays in a value, which of them overlap, and their checksums."""
 
 import collections
-import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 import xxhash
 from torch.distributed.tensor import DTensor
 
+from shmd_client.pickling import spans
+from shmd_client.pickling.pack import form_of
+from shmd_client.pickling.spans import Span
 from shmd_client.torch_glue.tensors import host_bytes
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 ARRAYS = torch.Tensor, np.ndarray
+PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 SEQUENCES = list, tuple, collections.deque
-# The widest element. A region starts at a multiple of it.
-_ALIGNMENT = 16
 # For `_folded`: three primes, and a block's length, which is below the product of any two and is
 # worth the start of a kernel. All count words.
 _WIDTHS, _BLOCK = (2029, 2039, 2053), 4_000_000
@@ -25,10 +26,26 @@ _TOO_SHORT_TO_FOLD = 64 << 10
 
 def is_dense(tensor: Any) -> bool:
     return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
+        type(tensor) in PLAIN_TENSORS
+        and tensor.layout is torch.strided
         and not (tensor.is_quantized or tensor.is_nested)
     )
+
+
+def is_simple(value: Any) -> bool:
+    """A dense tensor with no attributes, whose values are just the bytes at its address."""
+    return bool(
+        is_dense(value)
+        and value.is_contiguous()
+        and not (value.is_conj() or value.is_neg() or value.__dict__)
+        and value.data_ptr()
+    )
+
+
+def identity_of(tensor: torch.Tensor) -> object:
+    """The same for dense tensors that are tied."""
+    flags = tensor.is_conj(), tensor.is_neg()
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
 
 
 def is_sharded(value: object) -> bool:
@@ -65,46 +82,24 @@ def arrays_in(value: object) -> list[Any]:
     return [leaf for leaf in leaves_of(value) if isinstance(leaf, ARRAYS)]
 
 
-class Extent(NamedTuple):
-    """From an array's lowest byte to past its highest. All is in bytes."""
-
-    device: int
-    start: int
-    stop: int
-    # The address of its first element, which with a negative stride is not the lowest.
-    first: int
-    strides: tuple[int, ...]
+def local_part(value: Any) -> Any:
+    return value._local_tensor if type(value) is DTensor else value
 
 
-def extent_of(array: Any) -> Extent | None:
+def span_of(array: Any) -> Span | None:
     """None for what has no bytes of its own, or has them in several places."""
-    if type(array) is DTensor:
-        array = array._local_tensor
-    if isinstance(array, np.ndarray):
-        device, first, strides, unit = -1, array.ctypes.data, array.strides, 1
-    elif is_dense(array):
-        device, first, strides, unit = (
-            array.get_device(),
-            array.data_ptr(),
-            array.stride(),
-            array.itemsize,
-        )
-    else:
+    if isinstance(array := local_part(array), np.ndarray):
+        return spans.of_array(array)
+    if not (is_dense(array) and (start := array.data_ptr())):
         return None
-    if not (first and array.nbytes):
-        return None
-    strides = tuple([stride * unit for stride in strides])
-    reaches = [(length - 1) * stride for length, stride in zip(array.shape, strides, strict=True)]
-    start = first + sum(reach for reach in reaches if reach < 0)
-    return Extent(device, start, start + sum(map(abs, reaches)) + array.itemsize, first, strides)
+    return Span(str(array.device), start, start + form_of(array)[0], array.itemsize, array)
 
 
-def _bounds_of(array: Any) -> tuple[Any, ...]:
-    """The first three fields of its extent, or none. This is for each tensor of each save."""
-    if is_dense(array) and array.is_contiguous():
-        start = array.data_ptr()
-        return (array.get_device(), start, start + array.nbytes) if start and array.numel() else ()
-    return (extent_of(array) or ())[:3]
+def layout_of(span: Span) -> tuple[int, tuple[int, ...]]:
+    """The address of the first element, which may not be the lowest, and the strides in bytes."""
+    if isinstance(array := span.owner, np.ndarray):
+        return spans.address_of(array), array.strides
+    return span.start, tuple([stride * array.itemsize for stride in array.stride()])
 
 
 class Overlap(NamedTuple):
@@ -116,27 +111,31 @@ class Overlap(NamedTuple):
     strides: tuple[int, ...]
 
 
-def overlaps_among(arrays: list[Any]) -> dict[int, Overlap]:
-    """By their places in the list, for those that overlap another."""
-    runs: list[list[int]] = []
-    end = -2, 0
-    for bounds, index in sorted(zip(map(_bounds_of, arrays), itertools.count())):
-        if bounds and bounds[:2] >= end:
-            runs.append([index])
-            end = bounds[0], bounds[2]
-        elif bounds:
-            runs[-1].append(index)
-            end = max(end, (bounds[0], bounds[2]))
-    found: dict[int, Overlap] = {}
-    for run in runs:
-        if len(run) > 1:
-            extents: dict[int, Any] = {index: extent_of(arrays[index]) for index in run}
-            start, region = extents[run[0]].start // _ALIGNMENT * _ALIGNMENT, min(run)
-            size = max(extent.stop for extent in extents.values()) - start
-            found |= {
-                i: Overlap(region, size, e.first - start, e.strides) for i, e in extents.items()
-            }
-    return found
+def overlaps_among(arrays: list[Any], simple: Sequence[torch.Tensor] = ()) -> dict[int, Overlap]:
+    """By their places in the two lists, for those that overlap another. See `is_simple`."""
+    found = {n: span for n, span in enumerate(map(span_of, arrays)) if span is not None}
+    if simple:
+        # Making a span for each would take longer than copying a small tensor.
+        starts = np.array([*(s.start for s in found.values()), *map(torch.Tensor.data_ptr, simple)])
+        stops = np.add(starts, [*map(len, found.values()), *(tensor.nbytes for tensor in simple)])
+        met = np.sort(starts).searchsorted(stops) - np.sort(stops).searchsorted(starts, "right")
+        near = np.flatnonzero(met[len(found) :] > 1).tolist()
+        found |= {len(arrays) + n: cast(Span, span_of(simple[n])) for n in near}
+    places, overlaps = {span: n for n, span in found.items()}, {}
+    for region in spans.regions_of(places):
+        number = min(places[span] for span in region.spans)
+        for span in region.spans if len(region.spans) > 1 else ():
+            first, strides = layout_of(span)
+            overlaps[places[span]] = Overlap(number, len(region), first - region.start, strides)
+    return overlaps
+
+
+def wait_for_gpus(values: Iterable[Any]) -> set[torch.device]:
+    """Those that the tensors among the values are on. Any stream may still be writing them."""
+    used = values if torch.cuda.is_initialized() else ()
+    for gpu in (gpus := {value.device for value in used if getattr(value, "is_cuda", False)}):
+        torch.cuda.synchronize(gpu)
+    return gpus
 
 
 def checksum(data: torch.Tensor | bytes) -> bytes:

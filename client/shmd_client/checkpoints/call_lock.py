@@ -4,6 +4,7 @@ import _thread
 import contextlib
 from collections.abc import Iterator
 
+from shmd_client.checkpoints import background
 from shmd_client.process import greenlets
 from shmd_client.process.interrupts import handlers_put_off
 from shmd_protos.errors import InvalidRequest
@@ -28,6 +29,7 @@ class CallLock:
                 )
             try:
                 self._holder = me
+                background.wait()
                 yield
             finally:
                 self._holder = 0

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import Parameter
 
 from shmd_client.checkpoints import arrays
-from shmd_client.checkpoints.arrays import ATOMS, SEQUENCES, Extent, Overlap
+from shmd_client.checkpoints.arrays import ATOMS, SEQUENCES, Overlap
 from shmd_client.checkpoints.outline import is_stateful
+from shmd_client.pickling.spans import Span
 
 GENERATORS = (
     torch.Generator,
@@ -35,7 +37,9 @@ class Filler:
         self._tangled, self._exact = tangled, exact
         # For a loaded array that shared memory when it was saved: where it was.
         self.origins: dict[int, Overlap] = {}
-        self._claims: dict[int, list[tuple[Extent, object, Any]]] = collections.defaultdict(list)
+        # Each live generator that has been filled, and the loaded one.
+        self.reseeded: list[tuple[Any, Any]] = []
+        self._claims: dict[int, list[tuple[Span, object, Any]]] = collections.defaultdict(list)
         self._results: dict[tuple[int, int], Any] = {}
         # The loaded value that each live one was given, and the other way round.
         self._given: dict[int, tuple[Any, Any]] = {}
@@ -64,6 +68,8 @@ class Filler:
                 result = live
         else:
             result = live if self._overwrite(live, value) else value
+        if result is live and isinstance(live, GENERATORS):
+            self.reseeded.append((live, value))
         if result is not value:
             self._homes.setdefault(id(value), result)
         self._results[pair] = result
@@ -84,25 +90,31 @@ class Filler:
 
     def claim(self, live: Any, value: Any, anyway: bool = False) -> bool:
         """Whether `value` may go into `live` without spoiling what has gone into the same bytes."""
-        if id(live) not in self._tangled or not (extent := arrays.extent_of(live)):
+        if id(live) not in self._tangled or not (span := arrays.span_of(live)):
             return True
         # Two claims agree if they lay the same saved memory over the live memory in the same way.
-        loaded = arrays.extent_of(value) or extent
-        origin = self.origins.get(id(value)) or Overlap(-1, 0, loaded.first, loaded.strides)
-        stretch = extent.strides != origin.strides and (extent, origin)
-        laying = origin.region, extent.first - origin.first, stretch
+        first, strides = layout = arrays.layout_of(span)
+        loaded = arrays.layout_of(arrays.span_of(value) or span)
+        origin = self.origins.get(id(value)) or Overlap(-1, 0, *loaded)
+        stretch = strides != origin.strides and (layout, len(span), origin)
+        laying = origin.region, first - origin.first, stretch
         claims = self._claims[self._tangled[id(live)]]
         for other, its_laying, its_value in claims:
-            if other.start < extent.stop and extent.start < other.stop and not anyway:
-                guess = not self._exact and (other != extent or are_equal(value, its_value))
+            if other.start < span.stop and span.start < other.stop and not anyway:
+                same = (arrays.layout_of(other), len(other)) == (layout, len(span))
+                guess = not self._exact and (not same or are_equal(value, its_value))
                 if not (its_laying == laying or guess):
                     return False
-        claims.append((extent, laying, value))
+        claims.append((span, laying, value))
         return True
 
     def _overwrite(self, live: Any, value: Any) -> bool:
         if isinstance(live, torch.Tensor) and isinstance(value, torch.Tensor):
-            return can_hold(live, value) and self.claim(live, value) and _copy(live, value)
+            flag = self._exact and needs_flag(
+                live, value.requires_grad, isinstance(value, Parameter)
+            )
+            fits = can_hold(live, value) and (live.is_leaf or not flag)
+            return fits and self.claim(live, value) and _copy(live, value, flag)
         if isinstance(live, np.ndarray) and isinstance(value, np.ndarray):
             kinds = {type(live), type(value)}
             plain = kinds <= {np.ndarray, np.memmap} or len(kinds) == 1
@@ -118,6 +130,18 @@ class Filler:
         if isinstance(live, np.random.Generator):  # several may have one bit generator
             return self.fill(live.bit_generator, value.bit_generator) is live.bit_generator
         return isinstance(live, GENERATORS) and _reseed(live, value)
+
+
+def replaced(value: Any, by_id: dict[int, Any]) -> Any:
+    """With these in place of the bare values of those ids."""
+    filler = Filler({}, True)
+    filler._homes = by_id
+    return filler.relinked(value, False)
+
+
+def needs_flag(live: torch.Tensor, requires_grad: bool, is_parameter: bool) -> bool:
+    """A parameter is not frozen by a detached copy of itself, such as a `state_dict()` has."""
+    return live.requires_grad != requires_grad and is_parameter >= isinstance(live, Parameter)
 
 
 def item_of(container: Any, key: Any) -> Any:
@@ -142,7 +166,7 @@ def retyped(live: Any, value: Any, deep: bool = True) -> Any:
 
 def can_hold(live: torch.Tensor, value: torch.Tensor) -> bool:
     kinds = {type(live), type(value)}
-    if len(kinds) > 1 and not kinds <= {torch.Tensor, torch.nn.Parameter}:
+    if len(kinds) > 1 and not kinds <= {torch.Tensor, Parameter}:
         return False
     forms = [
         (t.dtype, t.layout, t.is_meta, t.is_nested or t.shape, getattr(t, "placements", None))
@@ -231,10 +255,12 @@ def _refilled(live: Any, value: Any) -> Any:
     return live
 
 
-def _copy(live: torch.Tensor, value: torch.Tensor) -> bool:
+def _copy(live: torch.Tensor, value: torch.Tensor, with_flag: bool) -> bool:
     try:
         with torch.inference_mode(live.is_inference()), torch.no_grad():
             live.copy_(value)
+            if with_flag:
+                live.requires_grad_(value.requires_grad)
     except RuntimeError:  # as for another number of values in CSR, or another quantisation scheme
         return False
     if not arrays.is_sharded(live):

@@ -6,12 +6,14 @@ each entry's value, as `torch.load` would have. Up to there nothing of the progr
 """
 
 import collections
+import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor
 
 from shmd_client.checkpoints import arrays, filling, flattening, outline, owners
 from shmd_client.checkpoints.arrays import Overlap
@@ -48,7 +50,7 @@ class Fit:
         self._owners: list[Owner] = []
         self._checks: list[_Build] = []
         # What has been built, by saved rank and number.
-        self._built: dict[tuple[int, int], Any] = {}
+        self._built: dict[object, Any] = {}
         self._bare_arrays = arrays.arrays_in(list(state.values()))
         self._builds = {key: self._entry(key) for key in state}
         saved = metadata.state_dict_metadata
@@ -80,17 +82,28 @@ class Fit:
                 pairs = arrays.arrays_in(leaf.place.live), arrays.arrays_in(leaf.value)
                 for live, value in zip(*pairs, strict=False):
                     filler.claim(live, value, anyway=True)
+        flagged = [leaf.value for leaf in self._leaves if leaf.node.detail is True]
+        lone = set(map(id, arrays.leaves_of(flagged)))
         read(self._targets.bare)
         filled = {key: filler.fill(self._state[key], value) for key, value in self._values.items()}
         entangled = any(leaf.outline.joint for leaf in self._leaves)
         for key, value in filled.items():
             self._state[key] = filler.relinked(value, entangled)
+        apart = [
+            (live, own, copy.deepcopy(live)) for live, own in filler.reseeded if id(own) in lone
+        ]
         for owner, state in zip(self._owners, self._states, strict=True):
             read(owner.targets)
             state = filler.relinked(state, entangled)
             if not self._exact and owner.template is not owner.tensors:
                 state = filling.retyped(owner.template, state)
-            owner.live.load_state_dict(state)
+            # torch would copy each tensor onto itself, in quadratic time for a long Sequential.
+            if not owner.has_loaded(state):
+                owner.live.load_state_dict(state)
+        # A generator that an object has just set too, though the two were saved apart.
+        lost = {id(live): own for live, own, was in apart if not filling.are_equal(live, was)}
+        for key, value in self._state.items() if lost else ():
+            self._state[key] = filling.replaced(value, lost)
 
     def close(self) -> None:
         """Its closures are in cycles, which would keep what was loaded until a collection."""
@@ -253,21 +266,26 @@ class Fit:
         def build() -> Any:
             if node.kind == "pickled":
                 leaf.value = self._once(first, node, lambda: self.pickles[leaf.stored])
-            elif leaf.stored in self._targets.new and not arrays.is_sharded(leaf.value):
-                leaf.value = self._once(first, node, lambda: leaf.value)
+            elif isinstance(value := leaf.value, DTensor):
+                # The program's own are one only within an object, which gets them all at once.
+                scope = leaf.stored in self._targets.new or id(place.owner or leaf)
+                sharding = scope, value.device_mesh, value.placements
+                leaf.value = self._once(first, node, lambda: value, sharding)
+            elif leaf.stored in self._targets.new and not arrays.is_sharded(value):
+                leaf.value = self._once(first, node, lambda: value)
             return leaf.value
 
         return build
 
     # Building.
 
-    def _once(self, one: Outline, node: Node, build: _Build) -> Any:
-        """What was one object when it was saved is one again."""
+    def _once(self, one: Outline, node: Node, build: _Build, form: object = None) -> Any:
+        """What was one object when it was saved is one again, if it is to have one `form`."""
         if node.number < 0:
             return build()
         if node.number in one.entangled and _stored(one, one.joint) in self.pickles:
             return self.pickles[_stored(one, one.joint)][node.number]
-        if (key := (one.rank, node.number)) not in self._built:
+        if (key := (one.rank, node.number, form)) not in self._built:
             self._built[key] = build()
         return self._built[key]
 

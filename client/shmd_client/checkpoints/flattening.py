@@ -4,7 +4,9 @@ import contextlib
 import enum
 import functools
 import io
+import operator
 import pickle
+import random
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -17,7 +19,9 @@ from torch.distributed.tensor import DTensor
 
 from shmd_client.checkpoints import archive, arrays
 from shmd_client.checkpoints.arrays import ATOMS
-from shmd_client.checkpoints.outline import is_stateful, is_stateful_entry
+from shmd_client.checkpoints.filling import GENERATORS
+from shmd_client.checkpoints.outline import Node, is_stateful, is_stateful_entry
+from shmd_client.checkpoints.owners import Owner
 from shmd_client.checkpoints.random_state import RandomState
 from shmd_client.pickling.handle import Handle
 from shmd_protos.errors import InvalidRequest
@@ -30,6 +34,7 @@ _MAX_REPEATS = 5000
 _NAMED = type, types.FunctionType, types.BuiltinFunctionType, torch.dtype, torch.qscheme
 # It makes no difference whether two leaves have one of these in common, or one each.
 _IMMUTABLE = *_NAMED, *ATOMS, tuple, frozenset, enum.Enum, np.dtype, np.generic, torch.device
+_FORM = operator.attrgetter("dtype", "shape", "device", "requires_grad", "__class__")
 
 # The sets of classes and functions of which a pickle has been seen to load.
 _loadable: set[frozenset[object]] = set()
@@ -49,13 +54,32 @@ class Entry(NamedTuple):
     holders: object = None
 
 
+class Shape(NamedTuple):
+    """All about a state but its values."""
+
+    # The fields of an `Outline`, from `root` to `joint`.
+    outline: tuple[Any, ...]
+    entries: dict[str, Entry]
+    # Which of the simple tensors are pieces, and not tied to an earlier one.
+    distinct: list[int]
+    # All that the fields above were worked out from.
+    facts: object
+
+
 class Flat:
     """Dense tensors are not read. All else is pickled at once."""
 
-    def __init__(self, state: dict[str, Any]) -> None:
-        # As plain tuples, which are quicker to make.
-        self.entries: dict[str, tuple[Any, ...]] = {}
-        self.pieces: list[torch.Tensor | bytes] = []
+    def __init__(self, state: dict[str, Any], before: Shape | None = None) -> None:
+        """If the state still has the shape `before`, that is its `shape`."""
+        self.pieces: list[Any] = []
+        # The objects that have a `state_dict`, and each dense tensor or DTensor.
+        self.objects: list[object] = []
+        self.tensors: list[torch.Tensor] = []
+        self._entries: dict[str, Entry] = {}
+        # Simple tensors are most of a state, and are described only if its shape has changed. Until
+        # then the node of one is its index here. Each has its container's path, and its key.
+        self._simple: list[torch.Tensor] = []
+        self._simple_paths: list[tuple[Path, Any]] = []
         # By id, each node's number and value. Holding the value keeps its id from being used again.
         self._met: dict[int, tuple[int, Any]] = {}
         # By id, the containers that are being taken apart, and whether each was met before.
@@ -63,41 +87,77 @@ class Flat:
         self._repeats = 0
         # A piece's place, by the id of a pickled value or by the memory of a tensor.
         self._places: dict[object, int] = {}
+        # By name, the tensors and arrays that are not simple.
         self._arrays: dict[str, Any] = {}
         self._shardings: dict[object, Any] = {}
         # By the id of each pickled value: the objects and storages that its pickle has copies of.
         self._contents: dict[int, dict[object, object]] = {}
         children = (
             self._object(value, (str(key),))
-            if is_stateful_entry(value)
-            else self._node(value, (str(key),), True)
+            if type(value) not in arrays.PLAIN_TENSORS and is_stateful_entry(value)
+            else self._child(value, (), str(key), True)
             for key, value in state.items()
         )
         root = "dict", -1, "", None, self._keys(state, ()), tuple(children)
-        names = list(self._arrays)
-        found = arrays.overlaps_among(list(self._arrays.values()))
-        overlaps = {names[index]: tuple(overlap) for index, overlap in found.items()}
+        self.shape = self._shape(root, before)
+        self.tensors += self._simple
+
+    def _shape(self, root: tuple[Any, ...], before: Shape | None) -> Shape:
+        simple, met, names = self._simple, self._met, list(self._arrays)
+        numbers = [met.setdefault(id(tensor), (len(met), tensor))[0] for tensor in simple]
+        found = arrays.overlaps_among(list(self._arrays.values()), simple)
         entangled = dict(self._entangled())
         joint = self._pickled(entangled, ("shmd_entangled",)) if entangled else ""
-        self.outline = root, overlaps, frozenset(entangled), joint
+        forms = list(map(_FORM, simple)), list(map(torch.Tensor.stride, simple))
+        generators = {
+            met[leaf][0]: ids
+            for leaf, contents in self._contents.items()
+            if leaf in met
+            and (ids := {k for k, v in contents.items() if isinstance(v, GENERATORS)})
+        }
+        facts = root, dict(self._entries), numbers, forms, found, set(entangled), generators
+        if before and before.facts == facts:
+            self.pieces += [simple[index] for index in before.distinct]
+            return before
+        nodes, distinct = [], []
+        for index, (path, key) in enumerate(self._simple_paths):
+            count = len(self.pieces)
+            nodes.append(self._dense(simple[index], (*path, key), numbers[index]))
+            distinct += [index] * (len(self.pieces) - count)
+        names += [node[2] for node in nodes]
+        overlaps = {names[index]: tuple(overlap) for index, overlap in found.items()}
+        shared = _shared_generators(self.objects) if generators else set()
+        lone = {number for number, ids in generators.items() if ids.isdisjoint(shared)}
+        outline = _completed(root, nodes, lone), overlaps, frozenset(entangled), joint
+        return Shape(outline, self._entries, distinct, facts)
+
+    def _child(self, value: Any, path: Path, key: Any, bare: bool) -> Any:
+        if arrays.is_simple(value):
+            self._simple.append(value)
+            self._simple_paths.append((path, key))
+            return len(self._simple) - 1
+        return self._node(value, (*path, key), bare)
 
     def _object(self, value: Any, path: Path) -> tuple[Any, ...]:
+        self.objects.append(value)
         return "object", -1, "", None, (), (self._node(value.state_dict(), path, False),)
 
     def _node(self, value: Any, path: Path, bare: bool) -> tuple[Any, ...]:
         """As the fields of a `Node`. `bare` is false within an object's `state_dict()`."""
-        if type(value) in ATOMS:
+        if (kind := type(value)) in ATOMS:
             return "pickled", -1, self._pickled(value, path)
-        dense = arrays.is_dense(value)
-        if bare and not dense and is_stateful(value):
+        if bare and is_stateful(value):
             return self._object(value, path)
-        again = id(value) in self._met
-        number, _ = self._met.setdefault(id(value), (len(self._met), value))
-        if dense and not (value.is_conj() or value.is_neg()):
-            return "dense", number, *self._dense(value, path)
-        if arrays.is_sharded(value) and not arrays.is_partial(value):
+        new = len(self._met), value
+        number, _ = known = self._met.setdefault(id(value), new)
+        if arrays.is_dense(value) and not (value.is_conj() or value.is_neg()):
+            self.tensors.append(value)
+            node = self._dense(value, path, number)
+            self._arrays[node[2]] = value
+            return node
+        if kind is not dict and arrays.is_sharded(value) and not arrays.is_partial(value):
             return "sharded", number, *self._sharded(value, path)
-        is_mapping = isinstance(value, (dict, Mapping))
+        is_mapping, again = isinstance(value, (dict, Mapping)), known is not new
         if not (is_mapping or _is_taken_apart(value, bare)):
             return "pickled", number, self._pickled(value, path)
         if id(value) in self._open:
@@ -106,33 +166,24 @@ class Flat:
         if len(path) > _MAX_DEPTH or self._repeats > _MAX_REPEATS + len(self._met):
             raise _refusal(path[:3], "its containers are nested too deeply, or repeat too often")
         self._open[id(value)] = again
-        if is_mapping:
-            kind, keys, steps = "dict", self._keys(value, path), list(map(str, value))
-            items = [value[key] for key in value]
-        else:
-            kind, keys, steps, items = "list", (), range(len(value)), list(value)  # type: ignore[assignment]
+        keys = self._keys(value, path) if is_mapping else ()
+        steps: Any = map(str, value) if is_mapping else range(len(value))
+        items = [value[key] for key in value] if is_mapping else list(value)
         pairs = zip(steps, items, strict=True)
-        children = tuple([self._node(item, (*path, step), bare) for step, item in pairs])
+        children = tuple([self._child(item, path, step, bare) for step, item in pairs])
         del self._open[id(value)]
-        shell = None if type(value) in (dict, list) else _dumps(value, path, items)
-        return kind, number, "", shell, keys, children
+        shell = None if kind in (dict, list) else _dumps(value, path, items)
+        return "dict" if is_mapping else "list", number, "", shell, keys, children
 
     def _keys(self, mapping: Mapping[Any, Any], path: Path) -> bytes:
         keys = list(mapping)
         return pickle.dumps(keys) if ATOMS.issuperset(map(type, keys)) else _dumps(keys, path, [])
 
-    def _dense(self, tensor: torch.Tensor, path: Path) -> tuple[str, object]:
-        shape, dtype, attributes = tensor.shape, tensor.dtype, tensor.__dict__
-        chunk = (0,) * len(shape), shape, self._place_of(tensor, path)
-        name = self._add(path, (dtype, shape, torch.strided, None), (chunk,), tensor)
-        flags = tensor.requires_grad, type(tensor) is torch.nn.Parameter
-        pickled = _dumps(attributes, path, []) if attributes else None
-        return name, (
-            tensor.stride(),
-            "cpu" if tensor.is_cpu else str(tensor.device),
-            *flags,
-            pickled,
-        )
+    def _dense(self, tensor: torch.Tensor, path: Path, number: int) -> tuple[Any, ...]:
+        attributes = _dumps(vars(tensor), path, []) if vars(tensor) else None
+        form, offsets, detail = _described(_FORM(tensor), tensor.stride(), attributes)
+        name = self._add(path, form, ((offsets, form[1], self._place_of(tensor, path)),))
+        return "dense", number, name, detail
 
     def _sharded(self, value: Any, path: Path) -> tuple[str, object]:
         local = value._local_tensor if type(value) is DTensor else None
@@ -143,6 +194,8 @@ class Flat:
                 known = self._shardings[kind] = _sharding_of(value, local)
             spans, form, holders, detail = known
             chunks = [(*span, self._place_of(local, path)) for span in spans]
+            detail = *detail, value.requires_grad, isinstance(value, torch.nn.Parameter)
+            self.tensors.append(value)
         else:
             (planner := dcp.DefaultSavePlanner()).set_up_planner({"": value})
             with torch.no_grad():
@@ -151,16 +204,17 @@ class Flat:
             chunks = [(c.offsets, c.sizes, self._place_of(t, path)) for c, t in shards if t.numel()]
             form = value.dtype, value.size(), torch.strided, type(value).__name__
             holders, detail = "all", None
-        return self._add(path, form, tuple(chunks), local, holders), detail
+        return self._add(path, form, tuple(chunks), value, holders), detail
 
     def _place_of(self, tensor: torch.Tensor, path: Path) -> int:
         """Tied weights are one piece."""
-        memory: object = id(tensor)
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter):
-            if not (address := tensor.data_ptr()) and tensor.numel():
-                raise _refusal(path, "it has no values, as on the meta device")
-            memory = address, tensor.dtype, tensor.shape, tensor.stride()
-        if (place := self._places.setdefault(memory, len(self.pieces))) == len(self.pieces):
+        if not arrays.is_dense(tensor):  # the shard of a subclass
+            self.pieces.append(archive.to_bytes(tensor.detach().cpu())[0])
+            return len(self.pieces) - 1
+        if not tensor.data_ptr() and tensor.numel():
+            raise _refusal(path, "it has no values, as on the meta device")
+        place = self._places.setdefault(arrays.identity_of(tensor), len(self.pieces))
+        if place == len(self.pieces):
             self.pieces.append(tensor)
         return place
 
@@ -187,12 +241,12 @@ class Flat:
         return self._add(path, None, ((None, None, place),), value)
 
     def _add(
-        self, path: Path, form: Any, chunks: Any, value: object, holders: object = None
+        self, path: Path, form: Any, chunks: Any, value: object = None, holders: object = None
     ) -> str:
         name = ".".join(map(str, path))
-        while name in self.entries or not name:  # as for the keys 1 and "1"
+        while name in self._entries or not name:  # as for the keys 1 and "1"
             path = (name := f"{name}'",)
-        self.entries[name] = path, form, chunks, holders
+        self._entries[name] = Entry(path, form, chunks, holders)
         if isinstance(value, arrays.ARRAYS):
             self._arrays[name] = value
         return name
@@ -204,7 +258,7 @@ class Flat:
             for key in contents:
                 owners.setdefault(key, set()).add(leaf)
         has_storages = any(type(key) is tuple for key in owners)
-        for own, (_, value) in self._met.items():
+        for own, (_, value) in self._met.items() if owners else ():
             dense = has_storages and arrays.is_dense(value)
             key = _key_of(value.untyped_storage()) if dense else own
             if key in owners and not arrays.is_sharded(value):
@@ -230,6 +284,30 @@ def _is_taken_apart(value: object, bare: bool) -> bool:
                 seen.add(id(item))
                 pending.append(item)
     return bare and isinstance(value, arrays.SEQUENCES) and holds_objects(value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _described(form: tuple[Any, ...], strides: object, attributes: object) -> tuple[Any, ...]:
+    """Tensors that are alike get the same tuples, which are then pickled once."""
+    dtype, shape, device, requires_grad, kind = form
+    detail = strides, str(device), requires_grad, kind is torch.nn.Parameter, attributes
+    return (dtype, shape, torch.strided, None), (0,) * len(shape), detail
+
+
+def _completed(node: Any, simple: list[tuple[Any, ...]], lone: set[int]) -> tuple[Any, ...]:
+    """With the simple tensors' nodes in place of their indexes, and lone generators marked."""
+    if type(node) is int:
+        return simple[node]
+    if len(node) < len(Node._fields):
+        return (*node, True) if node[1] in lone else node
+    return *node[:-1], tuple([_completed(child, simple, lone) for child in node[-1]])
+
+
+def _shared_generators(objects: list[object]) -> set[int]:
+    """The ids of those that are global, or that one of the objects has, among others."""
+    held = [part for one in objects for part in Owner(one, "").held]
+    held += random.random.__self__, np.random.random.__self__, np.random.get_bit_generator()  # type: ignore[attr-defined]
+    return set(map(id, [*held, torch.default_generator, *torch.cuda.default_generators]))
 
 
 def _sharding_of(tensor: DTensor, local: torch.Tensor) -> tuple[Any, ...]:

@@ -2,12 +2,13 @@
 
 import contextlib
 import io
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from shmd_client.checkpoints import archive
-from shmd_client.checkpoints.arrays import is_dense
+from shmd_client.checkpoints.arrays import is_dense, wait_for_gpus
 from shmd_client.checkpoints.parts import ROW
 from shmd_client.memory import copying
 from shmd_client.memory.cuda import pinning
@@ -15,9 +16,6 @@ from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.sizes import round_up
 from shmd_client.torch_glue.tensors import bytes_of
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
-
-# torch aligns the tensors within an archive to this, so each archive must start at a multiple.
-_ALIGNMENT = 64
 
 
 class Image:
@@ -28,8 +26,20 @@ class Image:
         # A row for each gap. It follows the file's bytes in the segment.
         self.table: list[bytes] = []
         self._frames: list[tuple[int, bytes]] = []
-        self._tensors: list[tuple[int, torch.Tensor]] = []
+        # Where each gap is, and the tensor that goes there.
+        self._gaps: list[int] = []
+        self._tensors: list[torch.Tensor] = []
         self._owners: list[object] = []
+        # If the caller has set this, it has also waited for the GPUs. It is called after the copy.
+        self.check: Callable[[], object] | None = None
+        self.gpus: set[torch.device] = set()
+
+    def with_tensors(self, tensors: list[Any]) -> "Image":
+        """A copy of the plan, with other tensors of the same dtypes and shapes in its gaps."""
+        image = Image()
+        image.nbytes, image.table, image._frames = self.nbytes, self.table[:], self._frames[:]
+        image._gaps, image._tensors = self._gaps[:], tensors
+        return image
 
     def add_bytes(self, content: bytes) -> tuple[int, int]:
         """Returns its offset and length in the file, as the other methods do."""
@@ -49,40 +59,51 @@ class Image:
         return self._add(laid_out, [bytes_of(storage, 0, storage.nbytes()) for storage in storages])
 
     def _add(self, laid_out: archive.Archive, contents: list[torch.Tensor]) -> tuple[int, int]:
-        start = round_up(self.nbytes, _ALIGNMENT)
-        self._frames.append((self.nbytes, bytes(start - self.nbytes)))
-        self._frames += [(start + offset, frame) for offset, frame in laid_out.frames]
+        start = round_up(self.nbytes, archive.ALIGNMENT)
+        (_, head), *rest = laid_out.frames
+        self._frames.append((self.nbytes, bytes(start - self.nbytes) + head))
+        self._frames += [(start + offset, frame) for offset, frame in rest]
         for (offset, length, first, second), content in zip(laid_out.gaps, contents, strict=False):
             row = ROW.pack(start, start + offset, length, start + first, start + second)
             self.table.append(row)
-            self._tensors.append((start + offset, content))
+            self._gaps.append(start + offset)
+            self._tensors.append(content)
         self.nbytes = start + laid_out.size
         return start, laid_out.size
 
     def write(self, mapping: SegmentMapping) -> None:
-        memory = mapping.whole().data
+        memory, moves, others = mapping.whole().data, [], []
         for offset, frame in (*self._frames, (self.nbytes, b"".join(self.table))):
             memory[offset : offset + len(frame)] = frame
-        gpus = {tensor.device for _, tensor in self._tensors if tensor.is_cuda}
-        for gpu in gpus:
-            torch.cuda.synchronize(gpu)  # other streams may still be writing the tensors
-        if gpus:
-            # Pinning only makes the copy faster. A driver may refuse it, and ROCm has no cuInit.
-            unpinnable = contextlib.suppress(DeviceUnavailable, OutOfMemory)
-            with torch.cuda.device(next(iter(gpus))), unpinnable:
-                pinning.pin(mapping)
-        moves = []
+        for offset, tensor in zip(self._gaps, self._tensors, strict=True):
+            if is_plain_memory(tensor):
+                moves.append((mapping.address + offset, tensor.data_ptr(), tensor.nbytes))
+            else:
+                others.append((offset, tensor))
+        self.gpus = {tensor.device for _, tensor in others if tensor.is_cuda}
+        if not self.check:
+            wait_for_gpus(tensor for _, tensor in others)
+        pin(mapping, self.gpus)
         try:
-            for offset, tensor in self._tensors:
-                if is_plain_memory(tensor):
-                    moves.append((mapping.address + offset, tensor.data_ptr(), tensor.nbytes))
-                else:
-                    target = tensor_at(mapping, offset, tensor.dtype, tensor.shape)
-                    target.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+            for offset, tensor in others:
+                target = tensor_at(mapping.whole(), offset, tensor.dtype, tensor.shape)
+                target.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
             copying.copy(moves)
         finally:
-            for gpu in gpus:
-                torch.cuda.synchronize(gpu)
+            for gpu in self.gpus:
+                torch.cuda.current_stream(gpu).synchronize()
+        if self.check:
+            self.check()
+
+
+def pin(mapping: SegmentMapping, gpus: set[torch.device]) -> None:
+    """Pinning only makes a copy faster. A driver may refuse it, and ROCm has no cuInit."""
+    if gpus:
+        with (
+            torch.cuda.device(next(iter(gpus))),
+            contextlib.suppress(DeviceUnavailable, OutOfMemory),
+        ):
+            pinning.pin(mapping)
 
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:
@@ -95,11 +116,8 @@ def is_plain_memory(tensor: torch.Tensor) -> bool:
     )
 
 
-def tensor_at(
-    mapping: SegmentMapping, offset: int, dtype: torch.dtype, shape: torch.Size
-) -> torch.Tensor:
-    flat = torch.frombuffer(mapping.whole(), dtype=dtype, count=shape.numel(), offset=offset)
-    return flat.view(shape)
+def tensor_at(memory: Any, offset: int, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+    return torch.frombuffer(memory, dtype=dtype, count=shape.numel(), offset=offset).view(shape)
 
 
 class Window(io.RawIOBase):

@@ -20,6 +20,7 @@ from shmd_client.checkpoints.fitting import Fit
 from shmd_client.checkpoints.outline import Unfit
 from shmd_client.checkpoints.source import OpenStep, Source, as_damage
 from shmd_client.memory import copying
+from shmd_client.pickling import spans
 from shmd_protos.errors import InvalidRequest, Mismatch
 
 _MAX_GPUS = 32
@@ -182,23 +183,25 @@ class StepReader(dcp.StorageReader):
         assert self._source
         # A planner of the user's may hand out one buffer again and again.
         in_place = type(planner) in (Planner, dcp.DefaultLoadPlanner)
-        moves, targets = [], []
+        moves, held = [], []
         for item in items:
             place = self._place_of(item)
             values = None if item.type == LoadItemType.BYTE_IO else self._source.values(place)
             if values is None:
                 _load(item, self._content(place), planner)
                 continue
-            (mapping, offset), (dtype, shape) = values, self._shape_of(item)
+            (dtype, shape), source = self._shape_of(item), spans.of_buffer(values)
+            if len(source) != shape.numel() * dtype.itemsize:
+                raise disk.damaged(self.path, f'"{item.storage_index.fqn}" has another size')
             target = planner.resolve_tensor(item).detach()
             same = (target.dtype, target.shape) == (dtype, shape) and arrays.is_dense(target)
             if same and in_place and image.is_plain_memory(target):
-                moves.append((target.data_ptr(), mapping.address + offset, target.nbytes))
-                targets.append(target)
-            elif shape.numel():
-                _copy(item, image.tensor_at(mapping, offset, dtype, shape), target, planner)
+                moves.append((target.data_ptr(), source.start, len(source)))
+                held.append((target, values))
+            else:
+                _copy(item, image.tensor_at(source.host_bytes(), 0, dtype, shape), target, planner)
         copying.copy(moves)
-        for target in targets:
+        for target, _ in held:
             if not target.is_inference():
                 torch.autograd.graph.increment_version(target)
 

@@ -29,15 +29,21 @@ class Node(NamedTuple):
     number: int = -1
     # A leaf's key in dcp.
     name: str = ""
-    # For "dense": its strides, its device, `requires_grad`, whether it is a Parameter, and a pickle
-    # of its attributes. For a DTensor: a pickle of its mesh and placements, its local shape and its
-    # strides. For a container other than a plain dict or list: a pickle of it, in which a
-    # persistent id stands for each child.
+    # For "dense": its strides, its device, its `flags`, and a pickle of its attributes. For a
+    # DTensor: a pickle of its mesh and placements, its local shape, its strides and its `flags`.
+    # For "pickled": True if it has generators, and none is a global one or an object's. For a
+    # container other than a plain dict or list: its pickle, with a persistent id for each child.
     detail: Any = None
     # A pickle of a dict's keys. In an outline of an earlier format, the keys themselves.
     keys: Any = ()
     # As plain tuples. An object's one child is its `state_dict()`.
     children: tuple[Any, ...] = ()
+
+    @property
+    def flags(self) -> tuple[bool, ...]:
+        """Of a tensor, if they were saved: `requires_grad`, and whether it is a Parameter."""
+        start = {"dense": 2, "sharded": 3}.get(self.kind)
+        return tuple(self.detail[start : start + 2]) if start and self.detail else ()
 
     def items(self) -> dict[Any, "Node"]:
         keys = pickle.loads(self.keys) if isinstance(self.keys, bytes) else self.keys

@@ -13,6 +13,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from shmd_client.checkpoints import arrays
+from shmd_client.checkpoints.filling import GENERATORS
 
 # A module that has its own version of a method, or any hook, may do anything as it loads.
 _METHODS = (
@@ -52,9 +53,14 @@ class Owner:
         """Whether torch's own code loads this key of a module."""
         return isinstance(key, str) and not key.startswith(self._custom)
 
+    def has_loaded(self, state: Any) -> bool:
+        """Whether `state` is the very tensors of a module that only copies as it loads."""
+        same = not self._custom and isinstance(state, dict) and state.keys() == self.tensors.keys()
+        return same and all(state[key] is tensor for key, tensor in self.tensors.items())
+
     @functools.cached_property
     def held(self) -> list[Any]:
-        """The modules, tensors and arrays that are near at hand among its attributes."""
+        """The modules, tensors, arrays and generators near at hand among its attributes."""
         found: list[Any] = []
         seen, pending = set[int](), collections.deque([(self.live, 0)])
         while pending and len(seen) < _MAX_OBJECTS:
@@ -64,7 +70,7 @@ class Owner:
             seen.add(id(value))
             if isinstance(value, Module):
                 found += [value, *value.parameters(), *value.buffers()]
-            if isinstance(value, arrays.ARRAYS) or arrays.is_sharded(value):
+            if isinstance(value, (*arrays.ARRAYS, *GENERATORS)) or arrays.is_sharded(value):
                 found.append(value)
             elif depth < _MAX_DEPTH:
                 inner: Any = (

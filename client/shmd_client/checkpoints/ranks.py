@@ -1,11 +1,15 @@
 """The ranks that save together, or a process by itself. One rank's error is raised in all."""
 
+import pickle
 import traceback
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
+import torch
 import torch.distributed as dist
 
+from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import InvalidRequest
 
 T = TypeVar("T")
@@ -58,20 +62,34 @@ class Ranks:
         have had their answers by then.
         """
         own = self._attempt(work)
-        outcomes, leads = [own] * self.size, self.rank == 0
-        if self.size > 1:
-            first = dist.get_global_rank(self.group, 0)
-            dist.gather_object(own, outcomes if leads else None, first, self.group)
-        if leads:
+        outcomes = self._gather(own) if self.size > 1 else [own]
+        if self.rank == 0:
             results = [outcome.result for outcome in outcomes]
             made = _first_failure(outcomes) or self._attempt(lambda: answer(results))
             outcomes = [made] * self.size if made.origin else list(map(_Outcome, made.result))
-        received = outcomes[:1]
-        if self.size > 1:
-            dist.scatter_object_list(received, outcomes if leads else None, first, self.group)
-        if received[0].origin:
+        received = self._scatter(outcomes) if self.size > 1 else outcomes[0]
+        if received.origin:
             undo()
-        return cast(U, _result(own if own.origin else received[0]))
+        return cast(U, _result(own if own.origin else received))
+
+    def for_another_thread(self, name: str) -> "Ranks":
+        """Collective. The program goes on using its group, so these have connections of their own.
+
+        They can only `coordinate`. `name` is new, and the same in all ranks.
+        """
+        if self.size > 1 and self.group not in _connected:
+            _connected[self.group] = _Connected(self, name)
+        return _connected[self.group] if self.size > 1 else self
+
+    def _gather(self, own: _Outcome) -> list[_Outcome]:
+        outcomes, first = [own] * self.size, dist.get_global_rank(self.group, 0)
+        dist.gather_object(own, None if self.rank else outcomes, first, self.group)
+        return outcomes
+
+    def _scatter(self, outcomes: list[_Outcome]) -> _Outcome:
+        received, first = outcomes[:1], dist.get_global_rank(self.group, 0)
+        dist.scatter_object_list(received, None if self.rank else outcomes, first, self.group)
+        return received[0]
 
     def _attempt(self, work: Callable[[], object]) -> _Outcome:
         try:
@@ -79,6 +97,41 @@ class Ranks:
         except BaseException as error:
             frames = "".join(traceback.format_tb(error.__traceback__, -3)).rstrip()
             return _Outcome(None, error, f"Raised in rank {self.rank}, at:\n{frames}")
+
+
+class _Connected(Ranks):
+    """Over a gloo backend that torch does not know of, so it outlasts `destroy_process_group`."""
+
+    def __init__(self, ranks: Ranks, name: str) -> None:
+        self.rank, self.size, library = ranks.rank, ranks.size, cast(Any, dist)
+        store = library.PrefixStore(name, torch_private.finished_groups[ranks.group][1])
+        self._gloo = library.ProcessGroupGloo(store, self.rank, self.size, dist.default_pg_timeout)
+
+    def _gather(self, own: _Outcome) -> list[_Outcome]:
+        if self.rank:
+            self._send(own, 0)
+        return [own, *map(self._receive, () if self.rank else range(1, self.size))]
+
+    def _scatter(self, outcomes: list[_Outcome]) -> _Outcome:
+        for peer in range(1, len(outcomes)):
+            self._send(outcomes[peer], peer)
+        return self._receive(0) if self.rank else outcomes[0]
+
+    def _send(self, outcome: _Outcome, peer: int) -> None:
+        content = pickle.dumps(outcome)
+        for part in (len(content).to_bytes(8, "little"), content):
+            self._gloo.send([torch.frombuffer(bytearray(part), dtype=torch.uint8)], peer, 0).wait()
+
+    def _receive(self, peer: int) -> _Outcome:
+        def part(length: int) -> bytearray:
+            content = bytearray(length)
+            self._gloo.recv([torch.frombuffer(content, dtype=torch.uint8)], peer, 0).wait()
+            return content
+
+        return cast(_Outcome, pickle.loads(part(int.from_bytes(part(8), "little"))))
+
+
+_connected: "weakref.WeakKeyDictionary[Any, Ranks]" = weakref.WeakKeyDictionary()
 
 
 def _first_failure(outcomes: list[_Outcome]) -> _Outcome | None:

@@ -7,6 +7,7 @@ ranks through that with a planner of our own, and `StepWriter` lets `dcp.save` d
 import contextlib
 import dataclasses
 import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch.distributed.checkpoint as dcp
@@ -17,12 +18,15 @@ from torch.futures import Future
 from shmd_client.checkpoints import disk, ending, mounts, saving, stamps
 from shmd_client.checkpoints.disk import Save
 from shmd_client.checkpoints.image import Image
+from shmd_client.checkpoints.overlap import Overlap
 from shmd_client.checkpoints.parts import Part
 from shmd_client.checkpoints.ranks import Ranks
 from shmd_client.checkpoints.run import Order, Run
 from shmd_client.checkpoints.saving import Planner
 from shmd_client.checkpoints.survey import Inventory
+from shmd_client.link.link import new_id
 from shmd_client.memory.arguments import parse_count
+from shmd_client.process.collector import without_collection
 from shmd_protos.errors import InvalidRequest, ShmdError
 
 
@@ -37,14 +41,14 @@ class Saver:
     """One rank's side of one save. Its methods are in the order in which they are called."""
 
     def __init__(self, run: Run, step: int, persist: bool) -> None:
-        self.run, self._step, self._persist = run, step, bool(persist)
+        self.run, self.step, self._persist = run, step, bool(persist)
         self._found: list[Part] = []
         self._order: Order | None = None
         # If there is one, the writer does not start on this save until it is closed.
         self.delay: contextlib.ExitStack | None = None
 
     def request(self) -> _Request:
-        step = parse_step(self._step)
+        step = parse_step(self.step)
         self._found = self.run.look(saving=True)
         return _Request(step, self._persist, self.run.folder.path, self.run.inventory(self._found))
 
@@ -78,7 +82,7 @@ class Saver:
         run.store.drop_written(old for old in self._found if old.save not in staying)
         run.saves.add(part.save)
         unwanted = [old for old in queue.pending if old.save not in staying]
-        run.store.put(part, image, self.delay, unwanted)
+        self._written = run.store.put(part, image, self.delay, unwanted), image.gpus
 
     def finish(self, metadata: bytes) -> None:
         """On rank 0, once every rank has written."""
@@ -105,6 +109,8 @@ class Saver:
         unwanted = run.staying(whole) - run.staying([*whole, Save.of(self._order.part)])
         with contextlib.suppress(ShmdError):  # the next save would do it too
             run.store.drop_written(old for old in self._found if old.save in unwanted)
+        if len({own.save for own in run.store.own.values()}) <= run.history:
+            run.store.make_spare(*self._written)
 
     def undo(self, order: Order) -> None:
         """Once all ranks know that the save has failed."""
@@ -127,15 +133,47 @@ class Saver:
 
 
 def save(saver: Saver, state: dict[str, Any], planner: Planner, ranks: Ranks) -> None:
+    # The writer waits until the end, so that it takes no core from the rest of the save.
+    with contextlib.ExitStack() as saver.delay:
+        without_collection(lambda: _complete(saver, planner, ranks, lambda: planner.take(state)))
+
+
+def start(saver: Saver, state: dict[str, Any], planner: Planner, ranks: Ranks) -> Overlap:
+    """As `save`, but a thread does all that comes after the ranks have taken their states apart."""
+    taken: list[tuple[int, Overlap]] = []
+
+    def take() -> None:
+        taken.append((parse_step(saver.step), Overlap(planner.take(state))))
+
+    def agree(sent: list[Any]) -> list[str]:
+        _check_overlap(sent)
+        return [new_id()] * ranks.size
+
+    name = without_collection(lambda: ranks.coordinate(take, agree))
+    (step, overlap), side = taken.pop(), ranks.for_another_thread(name)
+    overlap.start(step, lambda: _complete(saver, planner, side, check=overlap.check))
+    return overlap
+
+
+def _complete(
+    saver: Saver,
+    planner: Planner,
+    ranks: Ranks,
+    take: Callable[[], object] = int,
+    check: Callable[[], object] = int,
+) -> None:
     def propose() -> tuple[object, _Request]:
-        return planner.propose(state), saver.request()
+        take()
+        return planner.propose(), saver.request()
 
     def answer(sent: list[Any]) -> list[tuple[Any, Order]]:
+        _check_overlap(sent)
         proposals, requests = map(list, zip(*sent, strict=True))
         return list(zip(planner.share_out(proposals), saver.answer(requests), strict=True))
 
     def write() -> object:
         image, places = planner.image()
+        image.check = check
         saver.write(order, image)
         return places
 
@@ -143,13 +181,19 @@ def save(saver: Saver, state: dict[str, Any], planner: Planner, ranks: Ranks) ->
         saver.finish(planner.pickled_metadata(places))
         return [None] * ranks.size
 
-    # The writer waits until the end, so that it takes no core from the rest of the save.
-    with contextlib.ExitStack() as saver.delay:
-        saver.delay.callback(planner.release)
+    try:
         share, order = ranks.coordinate(propose, answer)
         planner.compare(share, ranks, lambda: saver.undo(order))
         ranks.coordinate(write, finish, lambda: saver.undo(order))
         saver.trim()
+    finally:
+        planner.release()
+
+
+def _check_overlap(sent: list[Any]) -> None:
+    """A rank that overlaps begins by sending None."""
+    if 0 < sent.count(None) < len(sent):
+        raise InvalidRequest(f"rank {sent.index(None)} has overlap=True, so all ranks must have it")
 
 
 class StepWriter(dcp.StorageWriter):

@@ -4,6 +4,7 @@ Ranks compare checksums of what they have under one key. What they agree on is s
 lowest rank's value gets the key itself, and any other gets `<key>@<rank>`.
 """
 
+import functools
 import io
 import math
 import pickle
@@ -17,12 +18,11 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
 from torch.distributed.checkpoint.planner import WriteItem, WriteItemType
 
-from shmd_client.checkpoints import archive, arrays, disk, outline
-from shmd_client.checkpoints.flattening import Entry, Flat
+from shmd_client.checkpoints import arrays, disk, outline
+from shmd_client.checkpoints.flattening import Entry, Flat, Shape
 from shmd_client.checkpoints.image import Image
 from shmd_client.checkpoints.ranks import Ranks
 from shmd_client.process import threads
-from shmd_client.process.collector import without_collection
 from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import InvalidRequest
 
@@ -61,9 +61,13 @@ class Planner:
     """
 
     def __init__(self) -> None:
-        self._pieces: list[torch.Tensor | bytes] = []
-        self._proposed: object = None
+        self._pieces: list[Any] = []
+        self._shape: Shape | None = None
+        self._changed = True
         self._share = _Share(None, [])
+        # For the duties: the plan of the tensors' part of the file, the pieces that go in its gaps,
+        # those tensors' places, and the duties that are left.
+        self._layout: tuple[Image, list[int], _Places, _Duties] | None = None
         # Only rank 0 has the rest. A contest is the pieces that ranks have for one chunk of a key.
         self._proposals: dict[int, _Proposal] = {}
         self._contests: list[list[_Piece]] = []
@@ -71,15 +75,18 @@ class Planner:
         self._metadata = dcp.Metadata({})
         self._pickled: tuple[list[_Places], bytes] = [], b""
 
-    def propose(self, state: dict[str, Any]) -> _Proposal | None:
-        """None if it would be the same as the last time."""
+    def take(self, state: dict[str, Any]) -> Flat:
         check_state(state)
-        flat = without_collection(lambda: Flat(state))
-        self._pieces, before = flat.pieces, self._proposed
-        self._proposed = flat.outline, flat.entries
-        if self._proposed == before:
-            return None
-        return pickle.dumps(flat.outline), {name: Entry(*e) for name, e in flat.entries.items()}
+        flat = Flat(state, self._shape)
+        self._pieces, self._changed = flat.pieces, flat.shape is not self._shape
+        self._shape = flat.shape
+        arrays.wait_for_gpus(flat.pieces)
+        return flat
+
+    def propose(self) -> _Proposal | None:
+        """None if it would be the same as the last time."""
+        assert self._shape
+        return (pickle.dumps(self._shape.outline), self._shape.entries) if self._changed else None
 
     def share_out(self, proposals: list[_Proposal | None]) -> list[_Share | None]:
         """On rank 0. Each rank's share, or None if it stays the same."""
@@ -102,19 +109,26 @@ class Planner:
 
     def compare(self, share: _Share | None, ranks: Ranks, undo: Callable[[], object]) -> None:
         """Collective, if any two ranks have a chunk under the same key."""
-        self._share = share or self._share
+        if share:
+            self._share, self._layout = share, None
         if self._share.contested is not None:
             duties = ranks.coordinate(self._checksums, self._judge, undo)
-            self._share = self._share if duties is None else self._share._replace(duties=duties)
+            if duties is not None:
+                self._share, self._layout = self._share._replace(duties=duties), None
 
     def image(self) -> tuple[Image, _Places]:
-        image, pieces, duties = Image(), self._pieces, self._share.duties
-        spans = {}
-        # Tensors first, so that their places do not move with the size of what is pickled.
-        for place in sorted({d[2] for d in duties}, key=lambda p: (type(pieces[p]) is bytes, p)):
-            piece: Any = pieces[place]
-            spans[place] = (image.add_bytes if type(piece) is bytes else image.add_tensor)(piece)
-        return image, [(name, offsets, *spans[place]) for name, offsets, place in duties]
+        """Tensors come first, so that their places do not move with the size of what is pickled."""
+        pieces = self._pieces
+        if not self._layout:
+            image, duties = Image(), self._share.duties
+            dense = [duty for duty in duties if type(pieces[duty[2]]) is not bytes]
+            places = _added(dense, pieces, image.add_tensor)
+            gaps = [place for place in sorted({duty[2] for duty in dense}) if pieces[place].numel()]
+            rest = [duty for duty in duties if type(pieces[duty[2]]) is bytes]
+            self._layout = image.with_tensors([]), gaps, places, rest
+        plan, gaps, places, rest = self._layout
+        image = plan.with_tensors([pieces[place] for place in gaps])
+        return image, places + _added(rest, pieces, image.add_bytes)
 
     def pickled_metadata(self, places: list[_Places]) -> bytes:
         """On rank 0."""
@@ -127,21 +141,15 @@ class Planner:
         self._pieces = []
 
     def _checksums(self) -> dict[int, bytes]:
-        found, pieces = {}, {place: self._pieces[place] for place in self._share.contested or ()}
-        tensors: dict[int, Any] = {
-            p: piece for p, piece in pieces.items() if arrays.is_dense(piece)
-        }
-        for gpu in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
-            torch.cuda.synchronize(gpu)  # other streams may still be writing the tensors
+        found, pieces, places = {}, self._pieces, self._share.contested or ()
 
         def add(place: int) -> None:
-            piece = pieces[place]
-            ready = place in tensors or isinstance(piece, bytes)
-            found[place] = arrays.checksum(piece if ready else archive.to_bytes(piece)[0])
+            found[place] = arrays.checksum(pieces[place])
 
-        large = [p for p, tensor in tensors.items() if tensor.is_cpu and tensor.nbytes >= 1 << 20]
-        threads.for_each(add, large, sum(tensors[p].nbytes for p in large) // _BYTES_WORTH_A_THREAD)
-        threads.for_each(add, pieces.keys() - found.keys(), 1)
+        on_cpu = [place for place in places if getattr(pieces[place], "is_cpu", False)]
+        large = [place for place in on_cpu if pieces[place].nbytes >= 1 << 20]
+        threads.for_each(add, large, sum(pieces[p].nbytes for p in large) // _BYTES_WORTH_A_THREAD)
+        threads.for_each(add, set(places) - found.keys(), 1)
         return found
 
     def _judge(self, checksums: list[dict[int, bytes]]) -> list[_Duties | None]:
@@ -168,7 +176,8 @@ class Planner:
                     for rank in ranks:
                         renamed[rank][name] = stored
                 sizes = {offsets: content[0] for offsets, (content, _) in chunks.items()}  # type: ignore[index]
-                self._metadata.state_dict_metadata[stored] = _described(entry, sizes)
+                described = _described(entry.form and entry.form[:3], tuple(sizes.items()))
+                self._metadata.state_dict_metadata[stored] = described
                 self._metadata.planner_data[stored] = path
                 for offsets, (_, pieces) in chunks.items():
                     rank, place = piece = min(pieces, key=lambda p: (p not in written, loads[p[0]]))
@@ -178,6 +187,11 @@ class Planner:
                     duties[rank].append((stored, offsets, place))
         outline.store(self._metadata, [own for own, _ in self._proposals.values()], renamed)
         return duties
+
+
+def _added(duties: _Duties, pieces: list[Any], add: Callable[[Any], tuple[int, int]]) -> _Places:
+    spans = {place: add(pieces[place]) for place in sorted({duty[2] for duty in duties})}
+    return [(name, offsets, *spans[place]) for name, offsets, place in duties]
 
 
 def _versions(
@@ -209,18 +223,20 @@ def _versions(
     return {name: list(versions.values()) for name, versions in by_name.items()}
 
 
-def _described(entry: Entry, sizes: dict[Any, Any]) -> Any:
-    if not entry.form:
+@functools.lru_cache(maxsize=4096)
+def _described(form: Any, sizes: Any) -> Any:
+    """Tensors that are alike get one object, which keeps the metadata's pickle short."""
+    if not form:
         return dcp.BytesStorageMetadata()
-    dtype, shape, layout, _ = entry.form
-    chunks = [dcp.ChunkStorageMetadata(torch.Size(at), torch.Size(sizes[at])) for at in sizes]
+    dtype, shape, layout = form
+    chunks = [dcp.ChunkStorageMetadata(torch.Size(at), torch.Size(size)) for at, size in sizes]
     return dcp.TensorStorageMetadata(TensorProperties(dtype, layout), torch.Size(shape), chunks)
 
 
 @torch.no_grad()  # with autograd, getting at a DTensor's shard is slow
 def image_of(items: list[WriteItem], planner: dcp.SavePlanner) -> tuple[Image, _Places]:
     """For `dcp.save`, with any planner."""
-    image, places = Image(), _Places()
+    image, places, tied = Image(), _Places(), dict[object, tuple[int, int]]()
     # Tensors first, so that their places do not move with the size of what is pickled.
     for item in sorted(items, key=lambda item: item.type == WriteItemType.BYTE_IO):
         data = planner.resolve_data(item)
@@ -229,7 +245,8 @@ def image_of(items: list[WriteItem], planner: dcp.SavePlanner) -> tuple[Image, _
         elif data.is_meta:
             raise InvalidRequest(f'"{item.index.fqn}" is on the meta device, and has no values')
         elif _is_the_states_own(data, item, planner):
-            span = image.add_tensor(data)
+            key = arrays.identity_of(data) if arrays.is_dense(data) else object()
+            span = tied[key] = tied.get(key) or image.add_tensor(data)
         else:
             # The image reads its tensors only at the end, and a planner may have put the next
             # one in the same buffer by then.

@@ -1,5 +1,6 @@
 """Opens the files of a step, from this node's memory or from disk."""
 
+import bisect
 import contextlib
 import glob
 import logging
@@ -16,7 +17,6 @@ from shmd_client.checkpoints.parts import Part
 from shmd_client.checkpoints.ranks import Ranks
 from shmd_client.checkpoints.run import Run
 from shmd_client.checkpoints.survey import Placement
-from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.process import address_space
 from shmd_protos.errors import NotFound, ShmdError
 
@@ -35,7 +35,7 @@ class Source:
         self._folder, self._save, self.path = run.folder, save, run.folder.step(save.step)
         opened = store.open_images(run.store.link, wanted)
         self._images = {part.file: (part, mapping) for part, mapping in opened.items()}
-        self._gaps: dict[str, dict[int, int]] = {}
+        self._gaps: dict[str, dict[int, memoryview]] = {}
         self._files: dict[str, memoryview] = {}
         self._checksums: dict[str, stamps.Checksums] = {}
 
@@ -80,15 +80,18 @@ class Source:
             raise disk.damaged(self.path, f"{place.relative_path} fails its checksum")
         return found
 
-    def values(self, place: Any) -> tuple[SegmentMapping, int] | None:
-        """Where a dense tensor's bytes are, if that is in memory."""
-        if (name := place.relative_path) not in self._images:
-            return None
-        part, mapping = self._images[name]
-        if name not in self._gaps:
-            self._gaps[name] = {row[0]: row[1] for row in part.table(mapping.whole().data)}
-        offset = self._gaps[name].get(place.offset)
-        return None if offset is None else (mapping, offset)
+    def values(self, place: Any) -> memoryview | None:
+        """A dense tensor's bytes within its archive, if the image or the file has a table."""
+        if (name := place.relative_path) in self._images:
+            if name not in self._gaps:
+                part, memory = self._images[name][0], self._images[name][1].whole().data
+                self._gaps[name] = {r[0]: memory[r[1] : r[1] + r[2]] for r in part.table(memory)}
+            return self._gaps[name].get(place.offset)
+        item, rows = self.item(place), self._checksums[name].rows
+        # Of the spans that have checksums, one ends where these bytes begin, and the next is them.
+        index = bisect.bisect_left(rows, (place.offset + 1,))
+        ends = [end - place.offset for end, _ in rows[index : index + 2]]
+        return item[ends[0] : ends[1]] if len(ends) == 2 and ends[1] < place.length else None
 
     def _open(self, name: str) -> BinaryIO:
         folder, save = self._folder, self._save

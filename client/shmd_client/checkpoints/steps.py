@@ -15,6 +15,7 @@ from shmd_client.checkpoints import claim, ending, parts, saver, saving, source
 from shmd_client.checkpoints.disk import CheckpointError as CheckpointError
 from shmd_client.checkpoints.disk import Folder, Save
 from shmd_client.checkpoints.loading import StepReader
+from shmd_client.checkpoints.overlap import Overlap
 from shmd_client.checkpoints.ranks import Ranks
 from shmd_client.checkpoints.run import Run
 from shmd_client.checkpoints.saver import Saver, parse_step
@@ -78,6 +79,7 @@ class Checkpoints:
         # The planner of the last save, if that succeeded, by its group. A strong reference would
         # keep the group's threads past `destroy_process_group`, to be stopped while Python exits.
         self._planners: dict[weakref.ref[Any] | None, saving.Planner] = {}
+        self._overlap: Overlap | None = None
 
     @property
     def folder(self) -> str:
@@ -85,13 +87,21 @@ class Checkpoints:
         return self._folder.path
 
     @releasing_on_failure
-    def save(self, step: int, state: dict[str, Any], *, persist: bool = True) -> None:
+    def save(
+        self, step: int, state: dict[str, Any], *, persist: bool = True, overlap: bool = False
+    ) -> None:
         """Copy `state` to shared memory. With `persist`, another process then writes it to disk.
 
         `step` is an integer from 0 up, and saving a number again replaces that step, on disk too
         if it is there. `state` is a dict of tensors, DTensors, objects with `state_dict` and
         `load_state_dict`, and values that can be pickled. Each rank gets its own back, and what
         ranks agree on is stored once.
+
+        With `overlap`, it returns before tensors of 128 KiB or more are copied, except for modules'
+        buffers and whatever has no version counter. The next step of any optimizer waits for the
+        copy, and so does the next call here, which raises what this one would have. If a tensor
+        changes in another way meanwhile, the step is dropped and that call raises
+        `CheckpointError`. torch does not count a change through a tensor's `.data`.
 
         Raises:
             InvalidRequest: The ranks differ in step, `persist` or folder, an argument is bad, or a
@@ -105,7 +115,8 @@ class Checkpoints:
         with self._call() as ranks:
             group = ranks.group and weakref.ref(ranks.group)
             planner, self._planners = self._planners.get(group) or saving.Planner(), {}
-            saver.save(Saver(self._run, step, persist), state, planner, ranks)
+            save = saver.start if overlap else saver.save
+            self._overlap = save(Saver(self._run, step, persist), state, planner, ranks)
             self._planners = {group: planner}
 
     @releasing_on_failure
@@ -258,6 +269,9 @@ class Checkpoints:
         if self._run.store.pid != os.getpid():
             self._start()  # the parts and the writer are our parent's
         with self._run.lock.held():
+            if self._overlap and self._overlap.errors:
+                self._planners = {}
+                raise self._overlap.errors.pop()
             yield Ranks(self._group)
 
     def _load(self, state: dict[str, Any], step: int | None, ranks: Ranks) -> int | None:

@@ -11,10 +11,10 @@ import math
 import mmap
 import os
 from collections.abc import Callable, Collection, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from shmd_client.checkpoints import disk, parts
-from shmd_client.checkpoints.image import Image
+from shmd_client.checkpoints import background, disk, parts
+from shmd_client.checkpoints.image import Image, pin
 from shmd_client.checkpoints.parts import Part
 from shmd_client.checkpoints.writer import WriteQueue
 from shmd_client.link.link import Link
@@ -22,12 +22,15 @@ from shmd_client.link.sockets import Descriptor
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping, mapped
 from shmd_client.objects import building
+from shmd_client.process import libc
 from shmd_protos import locks
-from shmd_protos.errors import LimitReached, NotFound, OutOfMemory
+from shmd_protos.errors import LimitReached, NotFound, OutOfMemory, ShmdError
 from shmd_protos.names import GUARD_KIND, IMAGE_KIND, LABEL_KIND
 from shmd_protos.v1 import shmd_pb2 as pb
 
 T = TypeVar("T")
+
+_WORTH_A_SPARE = 8 << 20
 
 
 class Store:
@@ -91,6 +94,22 @@ class Store:
                     fcntl.flock(file.number, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self.queue.add(part, promised=True)
         return part
+
+    def make_spare(self, like: Part, gpus: set[Any]) -> None:
+        """Get the next save's pages ready in a thread, if that leaves half of the pool free."""
+        size = like.nbytes + like.rows * parts.ROW.size
+
+        def make() -> None:
+            with contextlib.suppress(ShmdError):  # the save will try for itself
+                pool = next(pool for pool in self.link.status().pools if pool.name == "cpu")
+                if pool.used + size * like.ranks <= pool.capacity // 2:
+                    spare = self._image_for(like, size)
+                    libc.madvise(spare.address, spare.size, libc.MADV_POPULATE_WRITE)
+                    pin(spare, gpus)
+                    self._spare = spare
+
+        if size >= _WORTH_A_SPARE and not self._spare:
+            background.start(make)
 
     def adopt(self, found: Iterable[Part], staged: Collection[str]) -> None:
         """Hold these parts, and write those that are protected, or whose saves are `staged`."""

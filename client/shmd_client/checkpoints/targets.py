@@ -65,7 +65,8 @@ class Targets:
         self._regions: dict[object, torch.UntypedStorage] = {}
         live = [array for leaf in leaves for array in arrays.arrays_in(leaf.place.live)]
         # By id, a region for each live array that overlaps another.
-        self.tangled = {id(live[n]): o.region for n, o in arrays.overlaps_among(live).items()}
+        overlaps = arrays.overlaps_among(live)
+        self.tangled = {id(live[n]): overlap.region for n, overlap in overlaps.items()}
         for leaf in leaves:
             if leaf.node.kind != "pickled":
                 self._choose(leaf, saved[leaf.stored].properties.dtype, saved[leaf.stored].size)
@@ -86,13 +87,21 @@ class Targets:
             return
         like: Any = live if shape == size else owner and owner.parameter_of(place.path)
         like = like if like is not None and like.size() == size else None
-        leaf.value = self.new[leaf.stored] = self._new(leaf, like, dtype, size)
+        tensor = self._new(leaf, like, dtype, size)
+        if flags := leaf.node.flags:
+            tensor = torch.nn.Parameter(tensor, flags[0]) if flags[1] else tensor
+            tensor.requires_grad_(flags[0])
+        if leaf.node.kind == "dense" and leaf.node.detail and leaf.node.detail[-1]:
+            vars(tensor).update(pickle.loads(leaf.node.detail[-1]))
+        leaf.value = self.new[leaf.stored] = tensor
 
     def _is_direct(self, leaf: Leaf, dtype: torch.dtype) -> bool:
         live, node, outline = leaf.place.live, leaf.node, leaf.outline
         if not (arrays.is_dense(live) or isinstance(live, DTensor)):
             return True  # we cannot make another of its kind
         if live.dtype != dtype or id(live) in self.tangled:
+            return False
+        if not leaf.place.owner and node.flags and filling.needs_flag(live, *node.flags):
             return False
         if isinstance(live, DTensor):
             return True
@@ -126,7 +135,7 @@ class Targets:
         return torch.empty_like(like, dtype=dtype, requires_grad=False)
 
     def _as_saved(self, leaf: Leaf, dtype: torch.dtype, size: torch.Size, on_cpu: bool) -> Any:
-        strides, where, requires_grad, is_parameter, attributes = leaf.node.detail
+        strides, where, *_ = leaf.node.detail
         device = torch.device("cpu" if on_cpu else where)
         own = self._same_ranks and leaf.outline.rank == self._rank
         if device.type == "cuda" and not (own and device.index < torch.cuda.device_count()):
@@ -135,9 +144,5 @@ class Targets:
             region, nbytes, first, _ = overlap
             if (key := (leaf.outline.rank, region, device)) not in self._regions:
                 self._regions[key] = torch.UntypedStorage(nbytes, device=device)
-            tensor = tensor_over(self._regions[key], dtype, size, strides, first // dtype.itemsize)
-        else:
-            tensor = torch.empty_strided(size, strides, dtype=dtype, device=device)
-        tensor = torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor
-        vars(tensor).update(pickle.loads(attributes) if attributes else {})
-        return tensor.requires_grad_(requires_grad)
+            return tensor_over(self._regions[key], dtype, size, strides, first // dtype.itemsize)
+        return torch.empty_strided(size, strides, dtype=dtype, device=device)

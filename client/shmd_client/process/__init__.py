@@ -32,6 +32,8 @@ class AfterFork(enum.Enum):
     DROP_LOADERS = enum.auto()
     # It lacks the thread that lets go of a channel's version once there is a newer one.
     DROP_KEPT_VERSIONS = enum.auto()
+    # It does not have the threads that are finishing its parent's saves.
+    FORGET_SAVES = enum.auto()
 
 
 class AtExit(enum.Enum):
@@ -46,6 +48,8 @@ class AtExit(enum.Enum):
 
     # At 0 multiprocessing terminates its children, which would count as the workers' crash.
     STOP_LOADERS = 10
+    # A save that overlaps has yet to hand its step to a writer.
+    FINISH_SAVES = 5
     # torch aborts if the interpreter ends while another thread is freeing a tensor.
     DROP_KEPT_VERSIONS = -800
     # An exit cuts kernels short, and others may go on to read what they write. This comes after

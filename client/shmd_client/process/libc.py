@@ -15,6 +15,7 @@ _libc.free.argtypes = [ctypes.c_void_p]
 PROT_NONE = 0
 MAP_NORESERVE = 0x4000
 MADV_DONTDUMP = 16
+MADV_POPULATE_WRITE = 23
 MADV_COLLAPSE = 25
 
 munmap = _libc.munmap

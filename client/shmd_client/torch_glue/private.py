@@ -97,7 +97,7 @@ TYPED_STORAGE_NAMES = ("_untyped_storage", "_internal")
 MODULE_NAMES = (
     *("_non_persistent_buffers_set", "_modules", "_parameters", "_buffers", "_c"),
     *("_state_dict_pre_hooks", "_state_dict_hooks", "_optimizer_load_state_dict_pre_hooks"),
-    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_local_tensor"),
+    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_local_tensor", "_version"),
 )
 # Methods of ProcessGroup that the backend overrides where torch has no public name for them.
 FORMER_NAMES = ("_allgather_base", "_reduce_scatter_base")

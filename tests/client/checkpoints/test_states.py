@@ -149,6 +149,117 @@ def test_generators_over_one_bit_generator_that_were_saved_apart(through):
     assert described(live) == described(saved)
 
 
+class Sampler:
+    def __init__(self, generator, draws_as_it_loads=False):
+        self.generator, self.draws = generator, draws_as_it_loads
+
+    def state_dict(self):
+        return {"state": self.generator.get_state()}
+
+    def load_state_dict(self, state):
+        self.generator.set_state(state["state"])
+        torch.rand(int(self.draws), generator=self.generator)
+
+
+def test_generators_that_only_the_new_job_shares_keep_both_states(through):
+    def own(seed):
+        numpys = np.random.RandomState(seed), np.random.Generator(np.random.MT19937(seed))
+        return [torch.Generator().manual_seed(seed), random.Random(seed), *numpys]
+
+    saved = {"bare": own(1), "g": own(2)[0], "sampler": Sampler(own(3)[0])}
+    expected = described(saved["bare"]), described(shmd.RandomState().state_dict())
+    bare = [torch.default_generator, random.random.__self__, np.random.random.__self__]
+    bare.append(np.random.Generator(np.random.get_bit_generator()))
+    live = {"bare": bare, "g": (g := torch.Generator()), "sampler": Sampler(g)}
+    through(saved | {"random": shmd.RandomState()}, live := live | {"random": shmd.RandomState()})
+    assert (described(live["bare"]), described(live["random"].state_dict())) == expected
+    assert (live["g"].initial_seed(), g.initial_seed()) == (2, 3)
+
+    # One that was shared when it was saved stays so, whatever the object does to it.
+    saved, live = ({"g": (g := own(n)[0]), "sampler": Sampler(g, True)} for n in (4, 5))
+    assert through(saved, live)["g"] is live["sampler"].generator
+
+
+def test_a_bare_tensor_gets_its_saved_requires_grad(through):
+    def make(wanted):
+        state = {"tensor": torch.rand(2), "parameter": torch.nn.Parameter(torch.rand(2))}
+        return {key: value.requires_grad_(wanted) for key, value in state.items()}
+
+    for wanted in (False, True):
+        saved, live = make(wanted), make(not wanted)
+        for key, value in through(saved, dict(live)).items():
+            assert value is live[key] and value.requires_grad == wanted
+            assert value.equal(saved[key])
+    weight = torch.nn.Parameter(torch.zeros(2))
+    saved = {"weight": torch.ones(2), "loss": torch.tensor(1.0)}
+    live = through(saved, {"weight": weight, "loss": weight.sum()})
+    assert weight.all() and weight.requires_grad and not live["loss"].requires_grad
+
+
+def test_a_dtensor_that_was_one_is_one_again(daemon, folder):
+    def job(me):
+        def sharded(value):
+            return DTensor.from_local(torch.full((2,), value + me.rank), mesh, [Shard(0)])
+
+        mesh, checkpoints = init_device_mesh("cpu", (me.size,)), shmd.Checkpoints(folder)
+        one, trained = sharded(1.0), sharded(2.0).requires_grad_()
+        checkpoints.save(1, {"holder": Holder([one, one]), "trained": trained}, persist=False)
+        for before in (None, [sharded(0.0)] * 2, [sharded(0.0), sharded(0.0)]):
+            checkpoints.load(live := {"holder": Holder(before), "trained": (own := sharded(0.0))})
+            first, second = live["holder"].state
+            assert first is second and first.to_local().equal(one.to_local())
+            assert live["trained"] is own and own.requires_grad
+            assert own.to_local().equal(trained.to_local())
+
+    with World([daemon] * 2, "gloo") as world:
+        world.run(job)
+
+
+def test_tied_weights_are_stored_once_and_small_tensors_take_little_room(checkpoints, folder):
+    model = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(50)))
+    model[1].weight = model[0].weight
+    checkpoints.save(1, {"model": model})
+    dcp.save({"model": model}, storage_writer=checkpoints.writer(2))
+    checkpoints.wait()
+    for step in (folder / "step-1", folder / "step-2"):
+        places = dcp.FileSystemReader(step).read_metadata().storage_data
+        offsets = {index.fqn: place.offset for index, place in places.items()}
+        assert offsets["model.0.weight"] == offsets["model.1.weight"] != offsets["model.2.weight"]
+        values = sum(parameter.nbytes for parameter in model.parameters())
+        assert sum(file.stat().st_size for file in step.iterdir()) < 1.5 * values
+        dcp.load(
+            {"model": (live := copy.deepcopy(model).requires_grad_(False))}, checkpoint_id=step
+        )
+        assert described(live.state_dict()) == described(model.state_dict())
+
+
+def test_a_save_sees_each_change_of_shape_since_the_last(through):
+    base = torch.arange(8.0)
+    a, b = base[:4], base[4:]
+    for saved in [
+        {"a": a, "b": b},
+        {"a": b, "b": a},
+        {"a": a, "b": a},
+        {"a": a, "b": base[:4]},
+        {"a": a, "b": base[2:6]},
+        {"a": a, "b": base[3:7]},
+        {"a": a, "b": b.view(2, 2)},
+        {"a": a, "b": b.view(2, 2).t()},
+        {"a": a, "b": b.view(torch.int32)},
+        {"a": a, "b": b.clone().requires_grad_()},
+        {"a": a, "b": torch.nn.Parameter(b.clone())},
+        {"b": a, "a": torch.nn.Parameter(b.clone())},
+    ]:
+        for _ in range(2):
+            base += 1
+            live = through({"x": Holder(saved)}, {"x": Holder()})["x"].state
+            assert described(live) == described(saved)
+            assert (live["a"] is live["b"]) == (saved["a"] is saved["b"])
+            for state in (saved, live):
+                state["a"].detach().add_(1)
+            assert described(live) == described(saved), "they share other memory"
+
+
 def test_a_bare_parameter_stays_the_optimizers(through):
     def make():
         weight = torch.nn.Parameter(torch.rand(2))
