@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import os
 import resource
 import shutil
@@ -20,7 +21,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 import shmd
-from benchmarks.measure import Row, faster, memory, within
+from benchmarks.measure import Row, faster, memory, seconds_of, within
 from benchmarks.tensors import check_equal
 from shmd_protos.units import format_size
 from tests.harness.daemon import Daemon
@@ -31,6 +32,7 @@ from tests.harness.training import writers_of
 SIZE, TENSORS, HISTORY, ROUNDS = 1 << 30, 256, 2, 3
 # Each has a weight and a bias, and AdamW keeps three tensors for each of those.
 SMALL_LAYERS = 250
+LOADED = 5000
 COPY = "one `copy_` into warm memory"
 DEFAULTS = "`dcp.async_save`, at its defaults"
 BEST = "`dcp.async_save` in a process, with one shared-memory stager and plan caching"
@@ -43,19 +45,36 @@ def rows() -> Iterator[Row]:
     times, _ = run(measure_replicated, 2, SIZE)
     work = "Pause to save 1 GiB that 2 ranks both have"
     yield within(work, times["save"], COPY, times[COPY], 2)
-    times, _ = run(measure_small, 1, SMALL_LAYERS)
+    times, (share,) = run(measure_small, 1, SMALL_LAYERS)
     work = f"Pause to save a model and AdamW of {8 * SMALL_LAYERS:,} small tensors"
     yield within(work, times["save"], COPY, times[COPY], None)
-    for peer in (DEFAULTS, BEST, STAGING):
-        yield faster(work, times["save"], peer, times[peer], None)
+    for peer, target in ((DEFAULTS, 3), (BEST, 3), (STAGING, None)):
+        yield faster(work, times["save"], peer, times[peer], target)
+    work, (pool, values) = "Pool for each step of those", share
+    ours, theirs, result = (
+        format_size(pool),
+        format_size(values),
+        f"{pool / values:.2f}x the memory",
+    )
+    yield Row(work, ours, "the values", result, "<= 2x", pool <= 2 * values, theirs)
+    times, _ = run(measure_loads, 1, LOADED)
+    work, more = (f"Load {count:,} small tensors from disk" for count in (LOADED, 10 * LOADED))
+    yield faster(work, times["load"], "`dcp.load`, from the page cache", times["dcp.load"], 2)
+    yield within(more, times["load more"], f"{LOADED:,} tensors", times["load"], 13)
 
 
 def large_rows(ranks: int) -> Iterator[Row]:
     times, sizes = run(measure_large, ranks, SIZE)
     size = f"1 GiB, {ranks} rank{'s' * (ranks > 1)}"
-    yield within(f"Pause to save {size}", times["save"], COPY, times[COPY], 1.5)
-    for peer, target in ((DEFAULTS, 5), (BEST, None), (STAGING, None)):
+    yield within(f"Pause to save {size}", times["save"], COPY, times[COPY], 1.15)
+    for peer, target in ((DEFAULTS, 5), (BEST, 1)):
         yield faster(f"Pause to save {size}", times["save"], peer, times[peer], target)
+    work = f"Pause to save {size}, with `overlap`"
+    yield within(work, times["overlap"], COPY, times[COPY], 0.1)
+    yield faster(work, times["overlap"], STAGING, times[STAGING], 3)
+    for which in ("second", "third"):
+        work = f"Pause for the {which} save of {size}, a second after the last"
+        yield within(work, times[which], "a later save", times["save"], 1.5)
     peer = "`dcp.load`, from the page cache"
     yield faster(f"Load {size}", times["load"], peer, times["dcp.load"], 4)
     peer = "`dcp.save`, at its defaults"
@@ -107,9 +126,10 @@ class Contest:
         self.samples[name].append(time.perf_counter() - began)
         return result
 
-    def warm_up_ours(self) -> None:
-        for step in range(HISTORY + 1):
-            self.checkpoints.save(step, self.state, persist=not step)
+    def warm_up_ours(self, apart: float = 0) -> None:
+        for step, name in enumerate(("first", "second", "third")):
+            self.timed(name, lambda: self.checkpoints.save(step, self.state, persist=not step))  # noqa: B023
+            time.sleep(apart)
 
     def warm_up_theirs(self) -> None:
         """The first save with a stager makes its memory, and the first of all starts a process."""
@@ -117,7 +137,7 @@ class Contest:
             with stderr_discarded():
                 self.save_theirs(peer)
             self.delete(self.theirs)
-        self.samples.clear()
+            del self.samples[peer]
 
     def save_ours(self, step: int) -> None:
         def until_on_disk() -> None:
@@ -187,9 +207,11 @@ def measure_large(me: Any, folder: str, size: int) -> tuple[dict[str, list[float
 
     before = memory_of()["Anonymous"]
     contest = Contest(me, folder, state)
-    contest.warm_up_ours()
+    contest.warm_up_ours(apart=1)
     private = memory_of()["Anonymous"] - before
     private += sum(memory_of(pid)["Anonymous"] for pid in writers_of(os.getpid()))
+    contest.checkpoints.wait()
+    contest.checkpoints.save(3, state, persist=False, overlap=True)
     contest.checkpoints.wait()
     contest.warm_up_theirs()
     pool = 0
@@ -202,6 +224,11 @@ def measure_large(me: Any, folder: str, size: int) -> tuple[dict[str, list[float
             contest.timed(COPY, lambda: copy_all(warm, shards))
             check_load("load", lambda: contest.checkpoints.load(state))
         contest.delete(f"{contest.ours}/step-{step}")
+        contest.timed(
+            "overlap", lambda: contest.checkpoints.save(3, state, persist=False, overlap=True)
+        )
+        contest.checkpoints.wait()
+        check_load("after overlap", lambda: contest.checkpoints.load(state, step=3))
         contest.timed("dcp.save", lambda: dcp.save(state, checkpoint_id=contest.theirs))
         contest.delete(contest.theirs)
         for place, peer in enumerate(contest.options):
@@ -237,7 +264,8 @@ def measure_replicated(me: Any, folder: str, size: int) -> tuple[dict[str, list[
     return contest.samples, None
 
 
-def measure_small(me: Any, folder: str, layers: int) -> tuple[dict[str, list[float]], None]:
+def measure_small(me: Any, folder: str, layers: int) -> tuple[dict[str, list[float]], Any]:
+    """Also returns the bytes in the pool for each step, and those of the values."""
     model = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(layers)))
     optimizer = torch.optim.AdamW(model.parameters())
 
@@ -269,4 +297,29 @@ def measure_small(me: Any, folder: str, layers: int) -> tuple[dict[str, list[flo
                 check_saved(contest.theirs)
             contest.delete(contest.theirs)
     check_saved(f"{contest.ours}/step-{step}")
-    return contest.samples, None
+    # Two steps, and the image that the next will fill, which has no metadata yet.
+    metadata = os.path.getsize(f"{contest.ours}/step-{step}/.metadata")
+    pool = (me.client.pools()[0].used + metadata) // (HISTORY + 1)
+    return contest.samples, (pool, sum(tensor.nbytes for tensor in tensors))
+
+
+def measure_loads(me: Any, folder: str, count: int) -> tuple[dict[str, list[float]], None]:
+    """Each contender reads what it has saved itself."""
+    samples = collections.defaultdict(list)
+    for name, number, rounds in (("load", count, ROUNDS), ("load more", 10 * count, 1)):
+        values, path = torch.rand(number, 256), f"{folder}/{number}"
+        state = {f"tensor {n}": row.clone() for n, row in enumerate(values)}
+        (checkpoints := shmd.Checkpoints(path)).save(1, state)
+        checkpoints.wait()
+        for segment in me.client.list("/shmd.checkpoints/"):
+            me.client.remove(segment.name)
+        loads = {name: functools.partial(checkpoints.load, state)}
+        if number == count:
+            dcp.save(state, checkpoint_id=f"{folder}/theirs")
+            loads["dcp.load"] = functools.partial(dcp.load, state, checkpoint_id=f"{folder}/theirs")
+        for contender, load in [*loads.items()] * rounds:
+            for tensor in state.values():
+                tensor.zero_()
+            samples[contender].append(seconds_of(load))
+            assert torch.stack([*state.values()]).equal(values), f"{contender} gave another state"
+    return samples, None

@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 from shmd_client.checkpoints import archive, arrays
 from shmd_client.checkpoints.arrays import ATOMS
 from shmd_client.checkpoints.filling import GENERATORS
-from shmd_client.checkpoints.outline import Node, is_stateful, is_stateful_entry
+from shmd_client.checkpoints.outline import is_stateful, is_stateful_entry
 from shmd_client.checkpoints.owners import Owner
 from shmd_client.checkpoints.random_state import RandomState
 from shmd_client.pickling.handle import Handle
@@ -298,7 +298,7 @@ def _completed(node: Any, simple: list[tuple[Any, ...]], lone: set[int]) -> tupl
     """With the simple tensors' nodes in place of their indexes, and lone generators marked."""
     if type(node) is int:
         return simple[node]
-    if len(node) < len(Node._fields):
+    if node[0] in ("dense", "sharded", "pickled"):
         return (*node, True) if node[1] in lone else node
     return *node[:-1], tuple([_completed(child, simple, lone) for child in node[-1]])
 

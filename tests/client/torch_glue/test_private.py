@@ -28,6 +28,7 @@ NOT_TORCHS = {
     "_extra_reducers",
     "_get_hub",
     "_getframe",
+    "_current_frames",
     "_is_owned",
     "_make",
     "_pa_array",
