@@ -27,22 +27,23 @@ UIDS = (54321, 54322, 54323, 54324)
 def rows() -> Iterator[Row]:
     with Daemon() as daemon, tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
         large, small = Path(scratch, "large.safetensors"), Path(scratch, "small.safetensors")
+        os.chmod(scratch, 0o755)
         with contextlib.closing(Rank(daemon.address)) as rank:
             rank.run(save, large, LAYERS, SIZE // LAYERS)
             rank.run(save, small, SMALL_TENSORS, 64 << 10)
+            rank.run(save, large.with_stem("tiny"), 1, 1 << 20)
             yield from first(daemon, rank, large)
             ours, theirs = rank.run(already_there, small)
         work = f"`weights` that is there, {SMALL_TENSORS:,} tensors"
         yield faster(work, ours, "`safetensors.torch.load_file`", theirs, 2)
         if os.geteuid() == 0:
-            for path in (scratch, large):
-                os.chmod(path, 0o755)
             yield public(daemon, large)
 
 
 def save(me: Any, path: Path, count: int, nbytes: int) -> None:
     layer = torch.randn(nbytes // 4096, 1024)
     save_file({f"model.layers.{n}.weight": layer + n for n in range(count)}, path)
+    path.chmod(0o644)
     with path.open("rb") as file:
         os.fsync(file.fileno())  # or the kernel would write it during a measurement
 
@@ -62,6 +63,7 @@ def first(daemon: Daemon, rank: Rank, path: Path) -> Iterator[Row]:
         daemon.wait_until_empty()
         # A new process each time, since one that has had the tensors keeps some of its heap.
         with contextlib.closing(Rank(daemon.address)) as fresh:
+            fresh.run(warm_up, get, path)
             seconds, peak = fresh.run(lambda me: with_peak(lambda: hold(me, get, path)))
             fresh.exit()
         peaks[get].append(peak)
@@ -73,6 +75,11 @@ def first(daemon: Daemon, rank: Rank, path: Path) -> Iterator[Row]:
     yield faster(work, ours, "`load_file` and `.to(dtype)`", theirs, 2)
     peak, allowed = statistics.median(peaks[shared]), SIZE // 2 + (64 << 20)
     yield memory(f"{work}, peak memory", peak, "one copy and 64 MiB", allowed, under=1)
+
+
+def warm_up(me: Any, get: Any, path: Path) -> None:
+    """So that no figure has imports, or the start of threads and connections, in it."""
+    get(path.with_stem("tiny"))
 
 
 def hold(me: Any, get: Any, path: Path) -> None:
@@ -92,7 +99,7 @@ def public(daemon: Daemon, path: Path) -> Row:
     with contextlib.ExitStack() as stack:
         ranks = [stack.enter_context(contextlib.closing(Rank(daemon.address, uid=u))) for u in UIDS]
         for rank in ranks:
-            rank.run(lambda me: me.client.list())
+            rank.run(warm_up, shared, path)
         before = sum(memory_of(rank.pid)["Pss"] for rank in ranks)
         for rank in ranks:
             rank.run(hold, shared, path)

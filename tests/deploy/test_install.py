@@ -122,16 +122,21 @@ def test_the_list_is_preloaded_whenever_the_daemon_starts(node, rank):
     save_file({"w": torch.ones(2)}, path := Path(node.address).parent / "my model.safetensors")
     os.chown(path, 1234, 1234)
     path.chmod(0o600)
-    node(f"{SHMD} install")
+    node(
+        "cd /etc/systemd/system; mkdir -p service.d\n"
+        "printf '[Service]\\nStandardOutput=append:/run/log\\n' > service.d/log.conf\n"
+        f"{SHMD} install"
+    )
     assert finished("inactive") == []
     line = f"/absent\n'/run/{path.name}' --dtype bfloat16 --public"
     node(f'echo "{line}" > /etc/shmd/preload.list; systemctl stop shmd')
     node("systemctl start multi-user.target")
-    assert finished("failed") == ["weights"]
+    assert finished("failed") == ["weights"], node("cat /run/log").stdout
+    assert "line 1: cannot read /absent" in node("cat /run/log").stdout
     assert rank(node, uid=1234).run(hold) == ([1, 1], [])
     node("shmd uninstall --force")
     assert present(node, f"{FILES} /etc/systemd/system/*/shmd*") == []
-    node("rm /etc/shmd/preload.list")
+    node("rm -r /etc/shmd/preload.list /etc/systemd/system/service.d")
 
 
 def test_the_units_privileged_step_may_make_the_drivers_device_nodes(node):

@@ -238,7 +238,7 @@ def test_each_gpu_gets_a_copy_through_small_pinned_buffers(gpus, tmp_path):
         with mock.patch("torch.empty", wraps=torch.empty) as empty:
             bits = get_bits(me, path, {"dtype": "float16", "device": device})
         pinned = [call.args[0] for call in empty.call_args_list if call.kwargs.get("pin_memory")]
-        assert 0 < max(pinned) <= MIB
+        assert 0 < max(pinned) <= 2 * MIB
         assert {str(tensor.device) for tensor in me.weights.values()} == {device}
         assert {tensor.data_ptr() % 512 for tensor in me.weights.values()} == {0}
         assert contexts() == [torch.device(device).index]

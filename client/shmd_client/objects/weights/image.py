@@ -38,6 +38,8 @@ _LENGTH = struct.Struct("<Q")
 _METADATA = "__metadata__"
 # One thread reads this much in order, so that the kernel reads ahead of it.
 _JOB = 16 << 20
+# For a GPU, each thread has a pinned buffer as large as its job.
+_GPU_JOB = 4 << 20
 # What is converted at a time. It is still in the processor's cache from being read.
 _PIECE = 1 << 20
 # torch gives more elements than this to OpenMP, which hangs in a forked child.
@@ -93,11 +95,12 @@ class Image:
 
     def write(self, mapping: SegmentMapping, report: Report) -> None:
         copy_in(mapping, [region_of(self._header)], report)
+        size = _JOB if mapping.device == "cpu" else _GPU_JOB
         for shard, runs in self._runs().items():
-            jobs = [job for run in runs for job in run.split(_JOB)]
+            jobs = [job for run in runs for job in run.split(size)]
             with shard.reading() as file:
                 work = functools.partial(_read_job, file, mapping, report)
-                threads.for_each(work, jobs, worth=round_up(shard.status.st_size, _JOB) // _JOB)
+                threads.for_each(work, jobs, worth=shard.status.st_size // size)
         mapping.finish()
 
     def _runs(self) -> dict[Shard, list[_Run]]:
@@ -156,26 +159,39 @@ def _contents(source: Source) -> tuple[dict[str, tuple[Shard, Stored]], dict[str
 
 
 def _read_job(file: int, mapping: SegmentMapping, report: Report, job: _Run) -> None:
-    """With read and not mmap, which would kill the process if the file were truncated meanwhile."""
-    pieces, on_cpu = job.split(_PIECE), mapping.device == "cpu"
-    scratch = torch.empty(pieces[0].count, dtype=job.stored, device="cpu")
-    if not on_cpu:
+    storage = mapping.storage(job.target, job.count * job.wanted.itemsize)
+    target = tensor_over(storage, job.wanted, (job.count,))
+    if mapping.device == "cpu":
+        _fill(target, file, job)
+    else:
         with torch.cuda.device(mapping.device):  # or pinning would make a context on another
-            pinned = torch.empty(pieces[0].count, dtype=job.wanted, device="cpu", pin_memory=True)
-    for piece in pieces:
-        nbytes = piece.count * job.wanted.itemsize
-        target = tensor_over(mapping.storage(piece.target, nbytes), job.wanted, (piece.count,))
-        on_host = target if on_cpu else pinned[: piece.count]
-        as_stored = on_host if job.stored == job.wanted else scratch[: piece.count]
-        _read(file, piece.source, host_bytes(as_stored.untyped_storage(), 0, as_stored.nbytes).data)
-        if as_stored is not on_host:
-            torch_private.copy_each(on_host.split(_GRAIN), as_stored.split(_GRAIN))
-        if not on_cpu:
-            target.copy_(on_host)
-        report(nbytes)
+            pinned = torch.empty(job.count, dtype=job.wanted, device="cpu", pin_memory=True)
+        _fill(pinned, file, job)
+        target.copy_(pinned)
+    report(target.nbytes)
+
+
+def _fill(target: torch.Tensor, file: int, job: _Run) -> None:
+    if job.stored == job.wanted:
+        return _read(file, job.source, _bytes_of(target))
+    step = _PIECE // job.stored.itemsize
+    scratch = torch.empty(min(step, job.count), dtype=job.stored, device="cpu")
+    into, sources, targets = _bytes_of(scratch), scratch.split(_GRAIN), target.split(_GRAIN)
+    for start in range(0, job.count, step):
+        if job.count - start < scratch.numel():
+            scratch = scratch[: job.count - start]
+            into, sources = _bytes_of(scratch), scratch.split(_GRAIN)
+        _read(file, job.source + start * job.stored.itemsize, into)
+        first = start // _GRAIN
+        torch_private.copy_each(targets[first : first + len(sources)], sources)
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return host_bytes(tensor.untyped_storage(), 0, tensor.nbytes).data
 
 
 def _read(file: int, offset: int, into: memoryview) -> None:
+    """Not with mmap, which would kill the process if the file were truncated meanwhile."""
     while into:
         if not (got := os.preadv(file, [into], offset)):
             raise EOFError("it ends too soon")
