@@ -6,7 +6,10 @@ import fcntl
 import mmap
 import os
 import pickle
+import select
 import shutil
+import socket
+import struct
 import tempfile
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -23,6 +26,7 @@ from shmd_protos.system import memfd
 from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
 from tests.cli.inside import run_here
+from tests.harness.daemon import paused
 from tests.harness.needs import need_root
 from tests.harness.waiting import wait_for
 from tests.harness.weights import bits_of, plainly, snapshot
@@ -324,3 +328,19 @@ def test_a_readers_locks_do_not_disturb_other_readers_leases(daemon, rank, model
     assert daemon.client().list()[0].expires is None
     second.kill()
     assert 3500 < wait_for(lambda: daemon.client().list()[0].expires) <= 3600
+
+
+def test_a_descriptor_that_is_slow_to_close_delays_no_other_user(daemon, rank, model, preload):
+    """A socket that lingers stands for a file on a mount that hangs."""
+    preload(daemon, "--public")
+    bob = rank(uid=BOB)
+    with socket.create_server(("127.0.0.1", 0)) as listener, Caller(daemon.address) as caller:
+        assert caller.call(open_public=model.request).wants_file
+        with paused(daemon.server_pid), socket.create_connection(listener.getsockname()) as slow:
+            slow.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 60))
+            slow.send(bytes(64 * MIB), socket.MSG_DONTWAIT)
+            caller.send(slow.fileno(), open_public=model.request)
+        assert bob.run(hold, model.folder) == model.bits
+        assert not select.select([caller.socket], [], [], 0)[0]
+        listener.accept()[0].close()
+        assert caller.receive().wants_file

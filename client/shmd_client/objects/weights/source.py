@@ -63,9 +63,11 @@ class Shard:
         self.path = path
         with _naming(path):
             self.real_path = os.path.realpath(path)
-            self.status = os.stat(self.real_path)
-        if not stat.S_ISREG(self.status.st_mode):
-            raise InvalidRequest(f"{path} is not a regular file")
+            if not stat.S_ISREG(os.stat(self.real_path).st_mode):
+                raise InvalidRequest(f"{path} is not a regular file")
+        # NFS may answer a stat from its cache, but asks its server at an open.
+        with self.open() as file:
+            self.status = os.fstat(file.fileno())
 
     def open(self) -> BinaryIO:
         with _naming(self.path):
