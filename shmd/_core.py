@@ -10,7 +10,7 @@ from shmd_client.memory.mapping import PrivateMemoryWarning as PrivateMemoryWarn
 from shmd_client.objects.channel import Channel as Channel
 from shmd_client.objects.private import private_bytes as private_bytes
 from shmd_client.objects.records import Records as Records
-from shmd_client.objects.staleness import StaleWarning as StaleWarning
+from shmd_client.inputs.choosing import StaleWarning as StaleWarning
 from shmd_client.sync.barrier import Barrier as Barrier
 from shmd_client.sync.counter import Counter as Counter
 from shmd_client.sync.event import Event as Event

@@ -15,6 +15,8 @@ import numpy.typing as npt
 
 from shmd_client import torch_glue
 from shmd_client.cache.cache import Cache
+from shmd_client.inputs.choosing import Choice
+from shmd_client.inputs.record import Inputs
 from shmd_client.link import listing
 from shmd_client.link.discovery import find_daemon, find_namespace
 from shmd_client.link.link import link_to, within_timeout
@@ -192,7 +194,7 @@ class Client:
     def load(
         self,
         name: str,
-        build: Callable[[], T],
+        build: Callable[[], T] | None = None,
         *,
         version: str | int = "",
         device: str | int | torch.device = "cpu",
@@ -201,6 +203,7 @@ class Client:
         timeout: float | None = None,
         pin: bool = False,
         group: torch.distributed.ProcessGroup | None = None,
+        check: bool = True,
     ) -> T:
         """Run `build()` in one process of the node. All callers get the one copy that it makes.
 
@@ -208,11 +211,16 @@ class Client:
         Unless `readonly` is False, no process sees another's writes. `keep`, `timeout` and `pin`
         are as in `acquire`. If `build` raises, so does this call, and a waiting caller builds.
 
+        A copy is taken only if it came from the same code, values and files as this `build` has.
+        Otherwise the call builds another, and gives a StaleWarning that names the input, or with
+        `readonly=False` raises Mismatch. With `check=False` any copy of that version will do.
+        With no `build`, it waits for the name as `attach` does, and gets its newest copy.
+
         With a `group`, all its ranks call this. One of them builds, unless a node has the object
         already, and each node that lacks it gets a copy over the network.
 
-        Raises as `share` does, or Timeout. Warns with StaleWarning if other code built the copy,
-        and with PrivateMemoryWarning if most of the object cannot be shared.
+        Raises as `share` does, or Timeout. Warns with PrivateMemoryWarning if most of the object
+        cannot be shared.
         """
         with _among(group, name) as obtain:
             spec = pb.Spec(kind=objects.KIND, pool=arguments.pool_of(device))
@@ -221,8 +229,8 @@ class Client:
 
                 pinning.check(False, spec.pool)
             request = self._request(name, spec, timeout, keep)
-            request.variant = building.variant_of(version, spec.pool)
-            return cast(T, objects.load(self._link, request, build, bool(readonly), pin, obtain))
+            choice = self._choice(request, version, build, check, group, writer=not readonly)
+            return cast(T, objects.load(choice, build, bool(readonly), pin, obtain))
 
     def weights(
         self,
@@ -263,12 +271,13 @@ class Client:
     def records(
         self,
         name: str,
-        build: Callable[[], Iterable[Any]],
+        build: Callable[[], Iterable[Any]] | None = None,
         *,
         version: str | int = "",
         keep: float | str | None = None,
         timeout: float | None = None,
         group: torch.distributed.ProcessGroup | None = None,
+        check: bool = True,
     ) -> Records:
         """As `load`, for many Python objects: a sequence that decodes one of them at each read.
 
@@ -277,8 +286,7 @@ class Client:
         with _among(group, name) as obtain:
             spec = pb.Spec(kind=records.KIND, pool="cpu")
             request = self._request(name, spec, timeout, keep)
-            request.variant = building.variant_of(version, spec.pool)
-            return records.records(self._link, request, build, obtain)
+            return records.records(self._choice(request, version, build, check, group), build, obtain)
 
     def cache(
         self,
@@ -293,11 +301,7 @@ class Client:
         `capacity` is bytes, or text such as "40GiB", and all who open the name and `version` must
         give the same or get Mismatch. It lasts until all have closed it, and `keep` seconds more.
         """
-        variant = building.variant_of(version, "cpu")
-        spec = Cache.spec_for(capacity, variant)
-        request = self._request(name, spec, None, keep)
-        request.variant = variant
-        return Cache.open(self._link, request, self._timeout)
+        return self._cache(name, capacity, version, keep, None)
 
     def channel(self, name: str, *, history: int = 1, keep: float | str | None = None) -> Channel:
         """Open numbered versions of an object. Each `publish` here leaves the newest `history`.
@@ -388,6 +392,27 @@ class Client:
             raise InvalidRequest(f"init is a function of the tensor, not {reprlib.repr(init)}")
         fill = None if init is None else lambda mapping: init(wrap(mapping))
         return segments.obtain(self._link, request, readonly=bool(readonly), init=fill)
+
+    def _choice(
+        self,
+        request: pb.AcquireRequest,
+        version: object,
+        build: object,
+        check: bool,
+        group: object,
+        writer: bool = False,
+    ) -> Choice:
+        request.variant = building.variant_of(version, request.spec.pool)
+        request.create = build is not None
+        request.any_variant = build is None and version == "" and group is None
+        return Choice(self._link, request, building.inputs_of(build, check), writer)
+
+    def _cache(
+        self, name: str, capacity: object, version: object, keep: Any, inputs: Inputs | None
+    ) -> Cache:
+        request = self._request(name, Cache.spec_for(capacity), None, keep)
+        request.variant = building.variant_of(version, "cpu")
+        return Cache.choose(Choice(self._link, request, inputs), self._timeout)
 
     def _open(self, kind: type[handle.H], name: str, spec: pb.Spec, keep: Any) -> handle.H:
         return kind.open(self._link, self._request(name, spec, None, keep), self._timeout)

@@ -13,12 +13,13 @@ from typing import Any, NoReturn, SupportsIndex, TypeVar
 from shmd_client import native
 from shmd_client.cache import layout
 from shmd_client.cache.growth import Growth
-from shmd_client.link.link import Link
+from shmd_client.inputs.choosing import Choice
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.pickling import handle, values
-from shmd_client.pickling.handle import Handle
+from shmd_client.pickling.handle import Handle, held, hold
 from shmd_client.process import libc
-from shmd_protos.errors import InvalidRequest, Mismatch
+from shmd_protos.advice import removal
+from shmd_protos.errors import InvalidRequest, Mismatch, NotFound
 from shmd_protos.names import CACHE_KIND
 from shmd_protos.units import format_size, parse_bytes
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -90,24 +91,32 @@ class Cache(Handle):
         self._what = f"A value for {self}"
 
     @classmethod
-    def spec_for(cls, capacity: object, variant: str) -> pb.Spec:
+    def spec_for(cls, capacity: object) -> pb.Spec:
         """What `Client.cache` asks of the daemon."""
         spec = cls.spec(nbytes := _parse_capacity(capacity))
-        spec.sparse, spec.note = layout.first_piece(nbytes), variant.encode()
+        spec.sparse = layout.first_piece(nbytes)
         spec.bounds_at = layout.BOUNDS
         return spec
 
     @classmethod
-    def open(cls, link: Link, request: pb.AcquireRequest, timeout: float) -> "Cache":
-        """For `Client`: get or create the name, which an earlier release may have made."""
-        try:
-            return super().open(link, request, timeout)
-        except Mismatch as error:
-            request.spec.parameters, request.spec.bounds_at = "layout=1", 0
-            try:
-                return super().open(link, request, timeout)
-            except Mismatch:
-                raise error from None
+    def choose(cls, choice: Choice, timeout: float) -> "Cache":
+        """Gets or creates one of a name's caches. It takes the place of any that this process held."""
+        link, request = choice.link, choice.request
+        choice.describe()
+        mapping = choice.obtain(request)
+        if (capacity := mapping.segment.spec.nbytes) != request.spec.nbytes:
+            raise Mismatch(
+                f'cache "{request.name}" has a capacity of {capacity:,} bytes, not '
+                f"{request.spec.nbytes:,}. Use that, or another name or version=, or free it with "
+                f"{removal(request.name)}."
+            )
+        earlier = held(link, request.name, request.variant)
+        # So that the edits in a notebook do not pile up.
+        if choice.created and earlier and earlier.segment.creator_pid == mapping.segment.creator_pid:
+            with contextlib.suppress(NotFound):  # its daemon has been replaced
+                link.keep(earlier.segment.id, 0)
+        hold(link, request.name, request.variant, mapping)
+        return cls._received(mapping, timeout)
 
     def get(self, key: Key, build: Callable[[], T]) -> T:
         """A private copy of the key's value, or if it has none, of what `build()` returns.

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import json
 import reprlib
 import sys
 from collections.abc import Callable
@@ -10,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from shmd_client import torch_glue
-from shmd_client.link import marks
+from shmd_client.inputs.choosing import Choice
+from shmd_client.inputs.record import Inputs
 from shmd_client.link.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.reservations import reserve
-from shmd_client.objects import room, staleness
+from shmd_client.objects import room
 from shmd_client.objects.progress import Progress
 from shmd_client.pickling.pack import is_array_kind
 from shmd_client.process import libc
@@ -24,13 +24,9 @@ from shmd_protos.names import check_text
 from shmd_protos.v1 import shmd_pb2 as pb
 
 # A process group's way to get a name's segment. It calls the function in the one that builds.
-Obtain = Callable[
-    [Link, pb.AcquireRequest, bool, Callable[[], SegmentMapping], Progress], SegmentMapping
-]
+Obtain = Callable[[Choice, bool, Callable[[], SegmentMapping], Progress], SegmentMapping]
 
 _MAX_VERSION_BYTES = 512
-# From `once` up to the user: load or records, its wrapper, the Client's method, the caller.
-_USERS_FRAME = 5
 # PF_FORKNOEXEC, among the flags in /proc/PID/stat.
 _FORKED_WITHOUT_EXEC = 0x40
 # About what a collection copies for each block of Python's allocator.
@@ -45,35 +41,34 @@ def variant_of(version: object, pool: str) -> str:
     return text if pool == "cpu" else f"{text}@{pool}"
 
 
-def once(
-    link: Link,
-    request: pb.AcquireRequest,
-    build: Callable[[], object],
-    fill: Callable[[Progress], SegmentMapping],
-    readonly: bool,
-    obtain: Obtain | None,
-) -> SegmentMapping:
-    """`fill` runs only in the process that gets the claim, and is what calls `build`."""
+def inputs_of(build: object, check: object) -> Inputs | None:
+    """None if any copy will do."""
+    if build is None:
+        return None
     if not callable(build) or is_array_kind(type(build)):
         raise InvalidRequest(
             "build is a function of no arguments that makes the data, so that only one process "
             f"has to, not {reprlib.repr(build)}"
         )
-    fields = json.loads(staleness.note_for(build)) | {"version": marks.version_of(request)}
-    note = json.dumps(fields).encode()
-    request.spec.note = note if readonly else staleness.as_writable(note)
-    with Progress(request.name) as progress, room.for_request(request):
+    return Inputs("build", build) if check else None
+
+
+def once(
+    choice: Choice,
+    fill: Callable[[Progress], SegmentMapping],
+    readonly: bool = True,
+    obtain: Obtain | None = None,
+) -> SegmentMapping:
+    """`fill` runs only in the process that gets the claim, and is what calls `build`."""
+    with Progress(choice.request.name) as progress, room.for_request(choice.request):
 
         def run() -> SegmentMapping:
             progress.show(lambda: "building")
             return fill(progress)
 
         if obtain:
-            mapping = obtain(link, request, readonly, run, progress)
-        else:
-            mapping = segments.obtain(link, request, readonly=readonly, build=run)
-    staleness.warn_if_stale(mapping.segment, request.spec.note, _USERS_FRAME)
-    return mapping
+            return obtain(choice, readonly, run, progress)
+        return choice.obtain(choice.request, readonly, run)
 
 
 def allocate(link: Link, like: pb.Spec, nbytes: int, what: str, **options: Any) -> SegmentMapping:

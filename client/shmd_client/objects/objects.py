@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from shmd_client.inputs.choosing import Choice
 from shmd_client.link.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Memory, PrivateMemory, SegmentMapping
@@ -65,13 +66,13 @@ def share(link: Link, obj: object, readonly: bool) -> Any:
 
 @releasing_on_failure
 def load(
-    link: Link,
-    request: pb.AcquireRequest,
-    build: Callable[[], object],
+    choice: Choice,
+    build: Callable[[], object] | None,
     readonly: bool,
     pin: bool,
     obtain: building.Obtain | None,
 ) -> Any:
+    link, request = choice.link, choice.request
     what = f'"{request.name}"'
     built: list[tuple[object, int]] = []
 
@@ -88,7 +89,7 @@ def load(
     def fill(progress: Progress) -> SegmentMapping:
         handled = sys.exc_info()[1]
         try:
-            mapping = _store(link, request.spec, build, what, progress)
+            mapping = _store(link, request.spec, lambda: choice.run(build), what, progress)
             # Before it is published, so that what cannot be unpickled does not take the name.
             own = segments.redeem(link, mapping.segment.id, "", readonly) if readonly else mapping
             built.append(read(own))
@@ -100,15 +101,16 @@ def load(
                 building.free_garbage()
             raise
 
-    mapping = building.once(link, request, build, fill, readonly, obtain)
+    mapping = building.once(choice, fill, readonly, obtain)
     obj, shared = built.pop() if built else read(mapping)
+    choice.warn_if_stale()
     private.warn_if_mostly_private(what, mapping.segment.spec.nbytes, shared)
     if not shared:
         try:
             weakref.finalize(obj, lambda held: None, mapping)
         except TypeError:
             # With neither an array nor a weak reference to hold its segment, the process does.
-            handle.hold(link, request.name, request.variant, mapping)
+            handle.hold(link, request.name, mapping.segment.variant or request.variant, mapping)
     return obj
 
 

@@ -15,6 +15,7 @@ from typing import Any, SupportsIndex, overload
 
 import numpy as np
 
+from shmd_client.inputs.choosing import Choice
 from shmd_client.link.link import Link
 from shmd_client.memory import backing
 from shmd_client.memory.mapping import SegmentMapping
@@ -98,15 +99,18 @@ class Records(Sequence[Any]):
 
 @releasing_on_failure
 def records(
-    link: Link, request: pb.AcquireRequest, build: Callable[[], Any], obtain: building.Obtain | None
+    choice: Choice, build: Callable[[], Any] | None, obtain: building.Obtain | None
 ) -> Records:
+    link, request = choice.link, choice.request
+
     def fill(progress: Progress) -> SegmentMapping:
         spool = _Spool(link, f'"{request.name}"')
         progress.show(lambda: f"{len(spool.starts):,} records, {format_size(spool.size)}")
-        spool.extend(build())
+        choice.run(build and (lambda: spool.extend(build())))
         return spool.store(request.spec, progress)
 
-    mapping = building.once(link, request, build, fill, True, obtain)
+    mapping = building.once(choice, fill, True, obtain)
+    choice.warn_if_stale()
     return Records(request.name, mapping.bytes(0, mapping.segment.spec.nbytes))
 
 

@@ -82,8 +82,7 @@ class Handle:
         self.timeout = timeout
         self._mapping: SegmentMapping | None = mapping
         self._trusted_until = 0.0
-        # A cache's note is its variant. Other kinds have neither.
-        link, variant = mapping.link, mapping.segment.spec.note.decode()
+        link, variant = mapping.link, mapping.segment.variant
         with process.no_fork:
             _handles.setdefault(mapping, weakref.WeakSet()).add(self)
             # An unpickled handle may be of a name since removed, and must not displace the new one.

@@ -1,4 +1,4 @@
-"""The C library's calls on memory, for addresses that Python's own `mmap` did not give."""
+"""The C library's calls that Python lacks, or has only for the addresses that its `mmap` gave."""
 
 import ctypes
 import functools
@@ -19,6 +19,7 @@ MADV_POPULATE_WRITE = 23
 MADV_COLLAPSE = 25
 
 munmap = _libc.munmap
+inotify_init, inotify_watch = _libc.inotify_init1, _libc.inotify_add_watch
 
 
 def mprotect(address: int, size: int, protection: int) -> None:

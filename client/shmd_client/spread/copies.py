@@ -15,34 +15,28 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from shmd_client.distributed import peers
-from shmd_client.link.link import Link
+from shmd_client.inputs.choosing import Choice
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
-from shmd_client.objects import staleness
 from shmd_client.objects.progress import Progress
 from shmd_client.process.clock import Deadline
-from shmd_client.spread.digest import digest_of
+from shmd_client.spread.agreement import agree
 from shmd_client.spread.reports import Reports
-from shmd_client.spread.transfer import origin_of, transfer
-from shmd_protos.advice import removal
+from shmd_client.spread.transfer import transfer
 from shmd_protos.errors import Mismatch, NotFound, Timeout
 from shmd_protos.units import format_duration
 from shmd_protos.v1 import shmd_pb2 as pb
 
 # Covers the steps, and what the ranks say in them.
-FORMAT = 1
+FORMAT = 2
 
 _RETRY_SECONDS = 0.1
 
 
 class _State(NamedTuple):
     site: str
-    # Which build its copy came from, or "" if it has none.
-    origin: str
+    has_copy: bool
     claimed: bool
-    # The id of its copy, and whether that may have been written to since it was built.
-    copy: int = 0
-    writable: bool = False
 
 
 class _GiveUpClaim(Exception):
@@ -55,29 +49,28 @@ class Spread:
     def __init__(
         self,
         reports: Reports,
-        link: Link,
-        request: pb.AcquireRequest,
+        choice: Choice,
         readonly: bool,
         build: Callable[[], SegmentMapping],
         progress: Progress,
     ) -> None:
-        self._reports, self._link, self._request = reports, link, request
+        self._reports, self._choice = reports, choice
+        self._link, self._request = choice.link, choice.request
         self._readonly, self._build, self._progress = readonly, build, progress
-        self._deadline = Deadline(request.wait_filling)
+        self._deadline = Deadline(self._request.wait_filling)
         self._mapping: SegmentMapping | None = None
         self._beacon: SegmentMapping | None = None
         # The ranks that are to try for a claim, or to keep theirs.
         self._claimants: list[int] = []
-        self._digests: dict[str, str] = {}
-        self._has_claimed = self._all_have_it = self._has_spread = False
+        self._has_claimed = self._all_have_it = False
 
     def obtain(self, name: str) -> SegmentMapping:
         """As `segments.obtain`, where one rank at most builds. `name` is as the caller wrote it."""
         reports, request = self._reports, self._request
         reports.subject, reports.doing = f'Loading "{request.name}"', self._progress.doing
         self._progress.show(lambda: reports.heard)
-        if self._introduce(name):
-            request.spec.note = staleness.as_writable(request.spec.note)
+        self._choice.writable = self._introduce(name)
+        self._choice.describe()
         while not self._all_have_it:
             self._mapping = self._mapping or self._try()
             self._turn(claimed=False)
@@ -92,7 +85,8 @@ class Spread:
         version = self._request.variant.removesuffix(f"@{spec.pool}")
         where = "the CPU" if spec.pool == "cpu" else "a GPU"
         # Not the full name, since nodes may have different namespaces.
-        call = f'{spec.kind} "{name}" of version "{version}" on {where} (format {FORMAT})'
+        how = f"{'checked' if self._choice.inputs else 'unchecked'}, format {FORMAT}"
+        call = f'{spec.kind} "{name}" of version "{version}" on {where} ({how})'
         calls = reports.gather([reports.titles[reports.index], call, self._readonly])
         reports.titles = [title for title, *_ in calls]
         for title, other, _ in calls:
@@ -111,7 +105,7 @@ class Spread:
         request.wait = request.wait_filling = 0
         self._has_claimed = False
         try:
-            return segments.obtain(self._link, request, readonly=self._readonly, build=self._fill)
+            return self._choice.obtain(request, self._readonly, self._fill)
         except _GiveUpClaim:
             return None
         except (NotFound, Timeout):
@@ -129,10 +123,9 @@ class Spread:
     def _turn(self, claimed: bool) -> SegmentMapping | None:
         """Returns a segment for this rank's claim, once it has built or received one."""
         states = self._gather(claimed)
-        holders = [index for index, state in enumerate(states) if state.origin]
-        self._compare({index: states[index] for index in holders})
+        holders = [index for index, state in enumerate(states) if state.has_copy]
         # The first rank of each site that lacks a copy acts for it.
-        lacking = {s.site: index for index, s in reversed(list(enumerate(states))) if not s.origin}
+        lacking = {s.site: i for i, s in reversed(list(enumerate(states))) if not s.has_copy}
         agents = [lacking[site] for site in sorted(lacking)]
         ready = sorted(index for index in agents if states[index].claimed)
         refused = [i for i in agents if i in self._claimants and not states[i].claimed]
@@ -141,8 +134,10 @@ class Spread:
         if refused and not holders:
             self._claimants = agents[: agents.index(refused[0]) + 1]
         if holders and ready:
-            self._has_spread, chain = True, [holders[0], *ready]
+            chain = [holders[0], *ready]
             source = self._untouched() if self._reports.index == chain[0] else None
+            if self._choice.inputs:
+                agree(self._reports, chain, source, self._choice)
             wanted = self._request.spec
             return transfer(self._reports, chain, source, self._link, wanted, self._progress)
         if agents and len(ready) == len(agents):
@@ -153,14 +148,12 @@ class Spread:
 
     def _gather(self, claimed: bool) -> list[_State]:
         if self._mapping:
-            segment = self._mapping.segment
-            writable = any(map(staleness.is_writable, (segment.spec.note, self._request.spec.note)))
-            mine = _State("", origin_of(self._mapping), False, segment.id, writable)
+            mine = _State("", True, False)
         else:
             # The beacon is made only now, since making room for it could evict the wanted copy.
             self._beacon = self._beacon or peers.node_beacon(self._link, self._request.wait)
             place = [self._beacon.segment.spec.note, self._request.name, self._request.variant]
-            mine = _State(hashlib.sha256(repr(place).encode()).hexdigest()[:16], "", claimed)
+            mine = _State(hashlib.sha256(repr(place).encode()).hexdigest()[:16], False, claimed)
         return [_State(*state) for state in self._reports.gather(mine)]
 
     def _await_build(self, builder: int) -> SegmentMapping | None:
@@ -182,31 +175,6 @@ class Spread:
 
     def _timed_out(self, whom: str) -> Timeout:
         return Timeout(f"the wait for {whom} ran out after {format_duration(self._request.wait)}")
-
-    def _compare(self, holders: dict[int, _State]) -> None:
-        """Copies from one build are alike, unless they were written to. Others have to be read."""
-        # Once this call has sent copies they are alike, as nobody has had time to change them.
-        each = not self._has_spread and any(state.writable for state in holders.values())
-        holder_of = {f"{s.copy:x}" if each else s.origin: i for i, s in reversed(holders.items())}
-        if len(holder_of) < 2 or holder_of.keys() <= self._digests.keys():
-            return
-        reports, mine = self._reports, None
-        reports.begin()
-        if reports.index in holder_of.values():
-            self._progress.show(lambda: "comparing its copy with the other nodes'")
-            mine = digest_of(self._untouched())
-            self._progress.show(lambda: reports.heard)
-        digests = reports.gather(mine)
-        self._digests = {origin: digests[index] for origin, index in holder_of.items()}
-        first, *others = sorted(holder_of.values())
-        if differing := [index for index in others if digests[index] != digests[first]]:
-            name, other = self._request.name, differing[0]
-            apart = holders[first].origin != holders[other].origin
-            raise Mismatch(
-                f'{reports.titles[first]} and {reports.titles[other]} have copies of "{name}" that '
-                f"were {'built apart' if apart else 'written to'} and differ. Pass another "
-                f"version=, or free the wrong one on its node, with {removal(name)}."
-            )
 
     def _untouched(self) -> SegmentMapping:
         """This rank's copy, without any writes that unpickling it has made to private pages."""

@@ -5,7 +5,6 @@ number of nodes take about as long as two. In a broadcast's tree the root sends 
 """
 
 import contextlib
-import json
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from shmd_client.distributed.views import blank
 from shmd_client.link.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
-from shmd_client.objects import room, staleness
+from shmd_client.objects import room
 from shmd_client.objects.progress import Progress
 from shmd_client.spread import routes
 from shmd_client.spread.reports import TAG, Reports
@@ -48,20 +47,16 @@ def transfer(
     `chain` lists ranks by their index in the group. The first one has the `source`.
     """
     # The source says what it has.
-    offer, mapping, back_to = None, source, None
-    if source:
-        note = json.loads(source.segment.spec.note) | {"origin": origin_of(source)}
-        offer = [source.segment.spec.nbytes, json.dumps(note)]
-    pools, offers = zip(*reports.gather([wanted.pool, offer]), strict=True)
-    nbytes, note = offers[chain[0]]
+    mapping, back_to = source, None
+    offer = [wanted.pool, source and source.segment.spec.nbytes]
+    pools, sizes = zip(*reports.gather(offer), strict=True)
+    nbytes = sizes[chain[0]]
     with contextlib.ExitStack() as stack:
         # All receivers make room before any byte moves.
         reports.begin()
         if reports.index in chain[1:]:
             progress.show(lambda: "making room")
-            spec = pb.Spec(kind=wanted.kind, pool=wanted.pool, nbytes=nbytes, note=note.encode())
-            if staleness.is_writable(wanted.note):
-                spec.note = staleness.as_writable(spec.note)
+            spec = pb.Spec(kind=wanted.kind, pool=wanted.pool, nbytes=nbytes, note=wanted.note)
             mapping, back_to = room.wait_for(
                 link, spec, lambda: stack.enter_context(segments.allocate_in_stages(link, spec))
             )
@@ -77,12 +72,6 @@ def transfer(
     reports.gather(None)
     reports.on_failure = None
     return None if source else mapping
-
-
-def origin_of(mapping: SegmentMapping) -> str:
-    """The id of the segment that was built. Ids are random, so they differ between daemons too."""
-    origin: str = json.loads(mapping.segment.spec.note).get("origin", f"{mapping.segment.id:x}")
-    return origin
 
 
 class Relay:

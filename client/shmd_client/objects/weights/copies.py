@@ -12,6 +12,9 @@ from typing import Any
 
 import torch
 
+from shmd_client.inputs import files
+from shmd_client.inputs.choosing import Choice
+from shmd_client.inputs.record import Inputs
 from shmd_client.link.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
@@ -76,11 +79,14 @@ def obtain(
         received = link.open_public(wanted, [shard.open for shard in source.shards], use)
         if received and received.mapping:
             return received.mapping
-    version = " ".join(filter(None, (code, "public" * publish, digest.hex()[:16])))
+    version = " ".join(filter(None, (code, "public" * publish)))
     request.variant = building.variant_of(version, spec.pool)
+    stamps = {str(shard.real_path): files.stamp_of(shard.status) for shard in source.shards}
+    choice = Choice(link, request, Inputs.of_files(stamps))
 
     def fill(progress: Progress) -> SegmentMapping:
         image = Image(source, code, on_cpu=spec.pool == "cpu")
+        choice.describe()
         mapping = building.allocate(link, spec, image.size, str(source.path))
         if publish:  # a child that another thread forked meanwhile would stand in the seal's way
             libc.madvise(mapping.address, mapping.size, mmap.MADV_DONTFORK)
@@ -92,7 +98,7 @@ def obtain(
                 fcntl.fcntl(file.number, memfd.F_ADD_SEALS, memfd.SEAL_WRITE | memfd.SEAL_SEAL)
         return readable
 
-    return building.once(link, request, os.getpid, fill, True, None)
+    return building.once(choice, fill)
 
 
 def _remove_outdated(link: Link, request: pb.AcquireRequest) -> None:

@@ -1,0 +1,75 @@
+"""Tells whether reading a sample draws random numbers that the dataset has not seeded itself."""
+
+import pickle
+import random
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Generators:
+    """The global ones, and those in `own`, by their labels."""
+
+    def __init__(self, own: Mapping[str, Any]) -> None:
+        self._all: dict[str, Any] = {"Python's global generator": random}
+        if numpy := sys.modules.get("numpy.random"):
+            self._all["NumPy's global generator"] = numpy
+        if torch := sys.modules.get("torch"):
+            self._all["torch's global generator"] = torch.default_generator
+        self._all |= {f"the generator `{label}`": one for label, one in own.items()}
+
+    def states(self) -> list[Any]:
+        return list(map(_state, self._all.values()))
+
+    def restore(self, states: list[Any]) -> None:
+        for generator, state in zip(self._all.values(), states, strict=True):
+            _set_state(generator, state)
+
+    def read_twice(self, read: Callable[[], T]) -> tuple[T, T, str]:
+        """Both results, and the name of a generator that they drew from, or "".
+
+        The two start from different states. A generator that is seeded ends in the same one.
+        """
+        starts, ends, results = [], [], []
+        for _ in range(2):
+            for generator in self._all.values():
+                _advance(generator)
+            starts.append(self.states())
+            results.append(read())
+            ends.append(self.states())
+        for name, *states in zip(self._all, *starts, *ends, strict=True):
+            first_start, second_start, first_end, second_end = states
+            if first_end not in (first_start, second_end) and second_end != second_start:
+                return results[0], results[1], name
+        return results[0], results[1], ""
+
+
+def _state(generator: Any) -> Any:
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    if hasattr(generator, "bit_generator"):
+        return pickle.dumps(generator.bit_generator.state)
+    if hasattr(generator, "manual_seed"):
+        return generator.get_state().numpy().tobytes()
+    return pickle.dumps(generator.get_state(legacy=False))
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if hasattr(generator, "getstate"):
+        generator.setstate(state)
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = pickle.loads(state)
+    elif hasattr(generator, "manual_seed"):
+        torch = sys.modules["torch"]
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    else:
+        generator.set_state(pickle.loads(state))
+
+
+def _advance(generator: Any) -> None:
+    if hasattr(generator, "manual_seed"):
+        sys.modules["torch"].rand((), generator=generator, device=generator.device)
+    else:
+        generator.random()

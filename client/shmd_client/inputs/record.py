@@ -1,0 +1,186 @@
+"""The inputs of one copy: how they are found, stored with it, and compared with a caller's."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import field
+from typing import Any, NamedTuple
+
+from shmd_client.inputs import code, files, folders, ranks
+from shmd_client.inputs.bulk import digest
+from shmd_client.inputs.values import Values
+
+_LOOKS_LIKE_PATH = re.compile(r"[^\s:]*(/[^\s:]+|\w\.[a-z]\w{0,11})")
+_PART_OF_LABEL = re.compile(r"[.\[#]|$")
+# Pids repeat between containers. A forked child has this too, but another pid.
+_PROCESS = os.urandom(4).hex()
+# Enough of a long list's paths to find the folders that they are in.
+_MAX_LISTED = 1000
+
+
+class Difference(NamedTuple):
+    """Why a copy will not do. It is `outdated` if it will not do for its own builder either."""
+
+    reason: str
+    outdated: bool = False
+
+
+@dataclasses.dataclass
+class Record:
+    """Plain data, which is stored as JSON. docs/contributing/formats.md describes it."""
+
+    python: str = str(sys.implementation.cache_tag)
+    values: dict[str, str] = field(default_factory=dict)
+    # The digest of all values once the build had run, since it may count its calls or fill a table.
+    values_after: str = ""
+    # The labels that reading a dataset changes, such as a file that it opens at first use.
+    volatile: list[str] = field(default_factory=list)
+    ranks: dict[str, Any] = field(default_factory=dict)
+    own_numbers: list[int] = field(default_factory=list)
+    thread: str = ""
+    folder: str = ""
+    files: dict[str, str] = field(default_factory=dict)
+    # By index: a few of a dataset's samples, as the digests of their own files and of themselves.
+    samples: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def digest(self) -> str:
+        return digest(sorted(self.values.items()))
+
+    def difference(self, theirs: "Record") -> Difference | None:
+        """For a caller's record, which need not have its files yet."""
+        stale = files.changed(theirs.files)
+        # From another folder, a relative path says nothing about the builder's file.
+        outdated = stale is not None and (os.path.isabs(stale) or self.folder == theirs.folder)
+        if reason := self.other_values(theirs) or self._other_rank(theirs):
+            return Difference(reason, outdated)
+        if stale is not None:
+            return Difference(f"{files.describe(stale)} has changed", outdated)
+        return self._other_samples(theirs)
+
+    def other_values(self, theirs: "Record") -> str:
+        if self.python != theirs.python and (self.values or theirs.values):
+            return f"its code was compiled by {theirs.python}, and this process is {self.python}"
+        if self.values == theirs.values or self.digest == theirs.values_after:
+            return ""
+        volatile = {*self.volatile, *theirs.volatile}
+        labels = [
+            label
+            for label in self.values | theirs.values
+            if self.values.get(label) != theirs.values.get(label)
+            if not any(label[: end.start()] in volatile for end in _PART_OF_LABEL.finditer(label))
+        ]
+        return _differ(labels) if labels else ""
+
+    def _other_rank(self, theirs: "Record") -> str:
+        for label in self.ranks.keys() & theirs.ranks.keys():
+            (mine, certain), (other, _) = self.ranks[label], theirs.ranks[label]
+            if mine == other:
+                continue
+            own = certain or ranks.both_own(mine, self.own_numbers, other, theirs.own_numbers)
+            if self.thread == theirs.thread or not own or _has_own_file(theirs, other, mine):
+                return _differ([label])
+        return ""
+
+    def _other_samples(self, theirs: "Record") -> Difference | None:
+        """One whose own files have changed is simply read again, unless that goes for them all."""
+        pairs = {i: (s, theirs.samples[i]) for i, s in self.samples.items() if i in theirs.samples}
+        changed = {i: a[0] == b[0] for i, (a, b) in pairs.items() if a[1] != b[1]}
+        if unexplained := [index for index, same_files in changed.items() if same_files]:
+            return Difference(f"sample {unexplained[0]} has changed")
+        if changed and len(changed) == len(pairs):
+            return Difference("its samples' files have changed", self.folder == theirs.folder)
+        return None
+
+
+class Inputs:
+    """A caller's own. `subject` is its build or dataset, which `label` names in messages."""
+
+    def __init__(self, label: str = "", subject: object = None) -> None:
+        self._label, self._subject = label, subject
+        self.values = Values().add(label, subject) if label else Values()
+        self.record = Record(values=self.values.digests, ranks=self.values.ranks)
+        # The values once `recording` has ended.
+        self.after: dict[str, str] = {}
+        self.record.own_numbers = ranks.own_numbers() if self.values.ranks else []
+        self.record.thread = f"{_PROCESS}.{os.getpid()}.{threading.get_ident()}"
+        with contextlib.suppress(FileNotFoundError):
+            self.record.folder = os.getcwd()
+
+    @classmethod
+    def of_files(cls, stamps: files.Stamps) -> "Inputs":
+        inputs = cls()
+        inputs.record.files = stamps
+        return inputs
+
+    @contextlib.contextmanager
+    def recording(self, more_texts: Iterable[str] = ()) -> Iterator[folders.Watch]:
+        """Adds the files that the block reads, and what it has changed among the values."""
+        values, modules, mapped = self.values, set(sys.modules), set(files.mappings())
+        watch = folders.Watch([*values.texts, *more_texts, *self.listed_paths()])
+        with watch, files.Recorder() as recorder:
+            yield watch
+        seen = set(map(os.path.realpath, recorder.read)) | recorder.written
+        unseen = {path: old for path, old in watch.read.items() if os.path.realpath(path) not in seen}
+        recorder.read |= unseen
+        recorder.listed |= watch.listed & set(map(os.path.dirname, unseen)) - set(sys.path)
+        named = {os.path.abspath(path) for path in map(folders.as_path, values.texts) if path}
+        for mapping in files.mappings():
+            # One that was mapped earlier, as LMDB's is, can be read with no call at all.
+            path = mapping[-1]
+            if mapping not in mapped or {path, os.path.dirname(path)} & named:
+                recorder.add([path])
+        recorder.add(values.memo.mapped)
+        recorder.add(self._imported(modules))
+        # The code may have asked whether they exist.
+        direct = (text for text, is_direct in values.texts.items() if is_direct)
+        paths = filter(_LOOKS_LIKE_PATH.fullmatch, map(folders.as_path, direct))
+        recorder.add(p for p in paths if not os.path.exists(p) and files.is_data(p))
+        self.record.files = recorder.stamps()
+        files.pass_on(self.record.files)
+        self.after = Values(values.memo).add(self._label, self._subject).digests
+        self.record.values_after = Record(values=self.after).digest
+
+    def listed_paths(self) -> Iterator[str]:
+        """From the long lists among the values, those that start with a file's path."""
+        for column in self.values.memo.columns:
+            if len(column) and os.path.isfile(folders.as_path(str(column[0]))):
+                step = len(column) // _MAX_LISTED + 1
+                yield from map(str, itertools.islice(column, 0, None, step))
+
+    def _imported(self, before: set[str]) -> Iterator[str]:
+        """The user's modules that the code imports as it runs, and that no variable leads to."""
+        by_statement = any(
+            name in sys.modules and not code.is_library(name) or not name
+            for name in self.values.imports
+        )
+        for name, module in sys.modules.copy().items():
+            if (by_statement or name not in before) and "__main__" not in name.replace("mp_", ""):
+                path = getattr(module, "__dict__", {}).get("__file__")
+                if isinstance(path, str) and files.is_data(path) and not code.is_ours(name):
+                    yield path
+
+
+def _differ(labels: list[str]) -> str:
+    """An object's label comes before those of its parts, which say more."""
+    parts = [a for a in labels[:50] if not any(b.startswith((f"{a}.", f"{a}[")) for b in labels[:50])]
+    names = [name if name.startswith("class ") else f"`{name}`" for name in parts[:3]]
+    more = " and more" if len(parts) > 3 else ""
+    return f"{', '.join(names)}{more} {'is' if len(names) == 1 else 'are'} different"
+
+
+def _has_own_file(theirs: Record, their_rank: int, rank: int) -> bool:
+    """Whether the builder read a file such as shard-00.pt, and this rank has one like it."""
+    number = re.compile(rf"(?<!\d)0*{their_rank}(?!\d)")
+    for path in itertools.islice(theirs.files, _MAX_LISTED):
+        for found in number.finditer(path):
+            if "\0" not in path and theirs.files[path] and not path.endswith(".py"):
+                mine = path[: found.start()] + str(rank).zfill(len(found[0])) + path[found.end() :]
+                if mine not in theirs.files and os.path.isfile(mine):
+                    return True
+    return False

@@ -1,0 +1,190 @@
+"""A dataset's inputs: its code and attributes, its files, and each sample's own files.
+
+A million files cannot be looked at when a cache is opened. So a sample is stored with the stamps of
+its own files, and only the rest belong to the dataset's record. Reading a few samples tells the two
+kinds apart, and shows whether the dataset is random.
+"""
+
+import bisect
+import os
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import PurePath
+from typing import Any, TypeVar
+
+from torch.utils.data import ConcatDataset, Subset
+
+from shmd_client.inputs import files, folders
+from shmd_client.inputs.bulk import digest
+from shmd_client.inputs.randomness import Generators
+from shmd_client.inputs.record import Inputs
+from shmd_client.inputs.snapshot import Snapshot
+from shmd_client.inputs.values import Values
+from shmd_client.process.clock import Deadline
+from shmd_protos.errors import InvalidRequest
+
+T = TypeVar("T")
+
+# So many samples are read at each opening, unless that takes longer than this.
+_TRIALS, _TRIAL_SECONDS = 4, 2.0
+
+
+class Reader:
+    """Reads a dataset's samples, and says which files each came from."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        # The files in the dataset's record, which no sample need repeat.
+        self._common: set[str] = set()
+        self._seeds_itself = False
+        # For each dataset inside this one: the attributes that list paths, and what they start from.
+        self._columns: dict[tuple[int, ...], list[tuple[str, str]]] = {}
+
+    def examine(self) -> tuple[Inputs, Snapshot]:
+        """Raises InvalidRequest for a random dataset.
+
+        It leaves the dataset as it was. One that opens its file at first use counts on doing that
+        in each worker, and not before they are forked.
+        """
+        inputs = Inputs("dataset", self._dataset)
+        values, record, last = inputs.values, inputs.record, len(self._dataset) - 1
+        snapshot = Snapshot([self._dataset, *values.variables], values.globals)
+        generators = Generators(values.generators)
+        states, own = generators.states(), {}
+        indices = sorted({last * n // (_TRIALS - 1) for n in range(_TRIALS) if last >= 0})
+        listed = [path for index in indices for path in self._listed_files(index)]
+        try:
+            with inputs.recording(listed) as watch:
+                deadline = Deadline(_TRIAL_SECONDS)
+                for index in indices:
+                    if not deadline.expired and (tried := self._try(index, generators)):
+                        own[index], sample = tried
+                        record.samples[str(index)] = [digest(sorted(own[index].items())), sample]
+        finally:
+            snapshot.restore()
+            generators.restore(states)
+        record.values_after = ""
+        both = record.values | inputs.after
+        record.volatile = [k for k in both if record.values.get(k) != inputs.after.get(k)]
+        record.files = _common_files(inputs, watch, list(own.values()))
+        self._common = set(record.files)
+        return inputs, snapshot
+
+    def read(self, read: Callable[[], T], indices: list[Any]) -> tuple[T, files.Stamps]:
+        """Calls `read`, which reads these samples. Some datasets are random at only some indices."""
+        # Among threads there is no telling which of them drew.
+        watched = not self._seeds_itself and threading.current_thread() is threading.main_thread()
+        generators = Generators({})
+        before = watched and generators.states()
+        result, stamps = self._with_files(read, indices)
+        if watched and (after := generators.states()) != before:
+            if name := generators.read_twice(read)[2]:
+                raise _refusal(f"draws from {name}", result)
+            generators.restore(after)
+            self._seeds_itself = True
+        return result, {path: old for path, old in stamps.items() if path not in self._common}
+
+    def _with_files(self, read: Callable[[], T], indices: list[Any]) -> tuple[T, files.Stamps]:
+        with files.Recorder() as recorder:
+            for index in indices:
+                recorder.add(self._listed_files(index))
+            return read(), recorder.stamps() if recorder.read or recorder.listed else {}
+
+    def _try(self, index: int, generators: Generators) -> tuple[files.Stamps, str] | None:
+        """The sample's own files and its digest. None if it cannot be read here."""
+
+        def read() -> tuple[str, files.Stamps, Any]:
+            sample, stamps = self._with_files(lambda: self._dataset[index], [index])
+            return Values().plain(sample), stamps, sample
+
+        try:
+            first, second, name = generators.read_twice(read)
+        except Exception:
+            # Its keys may not be numbers, or it may work only in a worker. A real read will say.
+            return None
+        if name or first[0] != second[0]:
+            how = f"draws from {name}" if name else f"gave two different samples for index {index}"
+            raise _refusal(how, first[2])
+        # What only the first read opened is kept open, and may serve any sample.
+        return second[1], second[0]
+
+    def _listed_files(self, index: Any) -> list[str]:
+        """The paths at this index of the dataset's lists. C code opens them without being seen."""
+        dataset, way = self._dataset, ()
+        try:
+            while isinstance(dataset, (Subset, ConcatDataset)):
+                part = 0
+                if isinstance(dataset, Subset):
+                    dataset, index = dataset.dataset, dataset.indices[index]
+                else:
+                    index, ends = index % len(dataset), dataset.cumulative_sizes
+                    part = bisect.bisect_right(ends, index)
+                    dataset, index = dataset.datasets[part], index - [0, *ends][part]
+                way += (part,)  # type: ignore[assignment]
+            if way not in self._columns:
+                self._columns[way] = _path_columns(dataset, index)
+            columns = self._columns[way]
+            return [path for column in columns for path in _paths_at(dataset, index, *column)]
+        except (LookupError, TypeError):
+            return []
+
+
+def _path_columns(dataset: Any, index: int) -> list[tuple[str, str]]:
+    attributes, length = getattr(dataset, "__dict__", {}), len(dataset)
+    roots = ["", *filter(os.path.isdir, _texts_in(attributes))]
+    return [
+        (name, root)
+        for name, value in attributes.items()
+        if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
+        if len(value) == length
+        for root in roots
+        if _paths_at(dataset, index, name, root)
+    ]
+
+
+def _paths_at(dataset: Any, index: int, name: str, root: str) -> list[str]:
+    column = getattr(dataset, name)
+    item = getattr(column, "iloc", column)[index]
+    return list(filter(os.path.isfile, (os.path.join(root, text) for text in _texts_in(item))))
+
+
+def _texts_in(item: Any) -> Iterator[str]:
+    if isinstance(item, (str, PurePath)):
+        parts: Any = [item]
+    elif isinstance(item, dict):
+        parts = item.values()
+    elif isinstance(item, (list, tuple)) or (str(getattr(item, "dtype", ""))[:1] in tuple("os<")):
+        parts = item if getattr(item, "ndim", 1) else ()
+    else:
+        parts = getattr(item, "__dict__", {}).values()
+    texts = (str(part) for part in parts if isinstance(part, (str, PurePath)))
+    return filter(None, map(folders.as_path, texts))
+
+
+def _common_files(inputs: Inputs, watch: folders.Watch, own: list[files.Stamps]) -> files.Stamps:
+    """The files that any sample may come from, given the `own` files of those that were tried."""
+    everywhere = set.intersection(*map(set, own)) if len(own) > 1 else set()
+    accounted = {os.path.realpath(k) for one in own for k in one.keys() - everywhere if "\0" not in k}
+    common = {
+        key: old
+        for key, old in inputs.record.files.items()
+        if key in everywhere or ("\0" not in key and os.path.realpath(key) not in accounted)
+    }
+    named = {path for path in map(folders.as_path, inputs.values.texts) if os.path.isfile(path)}
+    # Where one such file was read unseen, other samples may be read from others like it.
+    unseen = {files.ending_of(key) for key, old in common.items() if old and key not in everywhere}
+    unseen -= {".py"}
+    seen = set(map(files.ending_of, accounted)) - unseen
+    more = [p for p in (*watch.files, *inputs.listed_paths()) if files.ending_of(p) in unseen]
+    more += [path for path in named if files.ending_of(path) not in {*seen, ".py", ".log"}]
+    return {path: files.stamp(path) for path in more if path not in watch.changed} | common
+
+
+def _refusal(how: str, sample: Any) -> InvalidRequest:
+    call = "lambda s: (augment(s[0]), *s[1:])" if isinstance(sample, tuple) else "augment"
+    return InvalidRequest(
+        f"The dataset {how}, so a cache would give every epoch the first one's samples. Take the "
+        "augmentation out of the dataset, and apply it to what the cache returns:\n\n"
+        f"    shmd.CachedDataset(dataset, name, capacity, transform={call})\n\n"
+        "To keep the first samples all the same, pass check=False."
+    )

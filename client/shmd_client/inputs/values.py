@@ -1,0 +1,346 @@
+"""Digests of code, and of the values that it can reach, which are the same in every process.
+
+Pickles would not do: they vary with addresses and hash seeds, they refuse locks and open files, and
+they would not say which value differs. So objects are walked, and each variable and attribute gets
+a digest under a label such as `args.width`. The user's own functions and classes are followed.
+Installed ones count by name.
+"""
+
+import collections
+import copyreg
+import functools
+import inspect
+import io
+import os
+import sys
+import types
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from shmd_client.inputs import bulk, code, ranks
+from shmd_client.inputs.bulk import ATOMS, digest
+from shmd_protos.errors import InvalidRequest
+
+# Past this, further labels would only make the record large. Their values still count.
+_MAX_LABELS = 2000
+# Calling one of these tells the code nothing about the object.
+_OUTPUTS = {"append", "extend", "add", "put", "write", "flush", "print", "log", "info", "warning"}
+_NOT_VARIABLES = ("__name__", "__builtins__", "__doc__", "__package__", "__spec__")
+_MISSING: Any = object()
+
+
+class Values:
+    """Walks what `add` is given. Large values are read once for all walks that share a `memo`."""
+
+    def __init__(self, memo: bulk.Memo | None = None) -> None:
+        self.digests: dict[str, str] = {}
+        # The numbers that may be ranks, and whether their names leave no doubt.
+        self.ranks: dict[str, tuple[int, bool]] = {}
+        # Whatever may be a path, and whether the code names it itself.
+        self.texts: dict[str, bool] = {}
+        self.imports: dict[str, None] = {}
+        self.generators: dict[str, Any] = {}
+        # The values of the variables that the code names, and where the global ones are.
+        self.variables: list[object] = []
+        self.globals: list[tuple[dict[str, Any], str]] = []
+        self.memo = memo or bulk.Memo()
+        # By id, with the object, which must not be freed and have its id used again.
+        self._seen: dict[tuple[object, ...], tuple[object, str]] = {}
+        self._repeats: collections.Counter[str] = collections.Counter()
+        self._reads_environment = False
+        self._root: object = None
+
+    def add(self, label: str, value: object) -> "Values":
+        self._root = getattr(value, "__func__", value) if callable(value) else None
+        try:
+            self._named(label, "", value)
+        except RecursionError:
+            raise InvalidRequest(
+                f"The values of `{label}` are nested too deeply to be recorded. Pass check=False."
+            ) from None
+        if self._reads_environment:
+            for key in [text for text in self.texts if text.isidentifier() and text in os.environ]:
+                self._named(f"${key}", key, os.environ[key], direct=True)
+        return self
+
+    def _named(self, label: str, name: str, value: object, direct: bool = False) -> str:
+        """Gives the value its own entry if it has a label, and otherwise returns its digest."""
+        if name and ranks.tells_apart(name, value):
+            if (number := ranks.number_in(value)) != -1:
+                self.ranks[self._unique(label or name)] = number, ranks.is_certain(name, value)
+            return ""
+        if direct and isinstance(value, (str, PurePath)):
+            self.texts[str(value)] = True
+        if not label or len(self.digests) >= _MAX_LABELS and not direct:
+            return self._digest(value, "")
+        self.digests[label := self._unique(label)] = ""
+        self.digests[label] = self._digest(value, label)
+        return ""
+
+    def _unique(self, label: str) -> str:
+        label = label[:200]
+        self._repeats[label] += 1
+        return label if self._repeats[label] == 1 else f"{label}#{self._repeats[label]}"
+
+    def _digest(self, value: Any, label: str) -> str:
+        kind = type(value)
+        if kind is str or issubclass(kind, PurePath):
+            text = str(value)
+            self.texts.setdefault(text, False)
+            return "device" if ranks.is_device(text) else digest(kind is str, text)
+        if kind in ATOMS:
+            return digest(value)
+        if known := self._seen.get(key := (id(value),)):
+            return known[1]
+        self._seen[key] = value, label or "itself"
+        found = self._compound(value, label)
+        self._seen[key] = value, digest(found, label) if label else found
+        return found
+
+    def _compound(self, value: Any, label: str) -> str:
+        kind = type(value)
+        if kind in (list, tuple):
+            return digest(kind is list, self._items(value, label))
+        if kind is dict:
+            return self._entries(value, label, "[{!r}]")
+        if issubclass(kind, (set, frozenset)):
+            return digest("set", sorted(self._digest(item, "") for item in value))
+        if kind is types.FunctionType:
+            return self._function(value)
+        if kind is types.MethodType:
+            return self._function(value.__func__, value.__self__)
+        if issubclass(kind, type):
+            return self._class(value)
+        if issubclass(kind, types.ModuleType):
+            return self._module(value)
+        if kind is types.GeneratorType and value.gi_frame:
+            state = {"at": value.gi_frame.f_lasti, **value.gi_frame.f_locals}
+            return self._code(value.gi_code, value.gi_frame.f_globals, state, whole=state)
+        if kind in (staticmethod, classmethod, property, functools.cached_property):
+            return self._digest(_function_in(value), "")
+        if value is os.environ:
+            self._reads_environment = True
+            return "environment"
+        if bulk.is_generator(value):
+            self.generators[label] = value
+        if (array := self.memo.array(value, self)) is not None:
+            return array
+        return self._object(value, label)
+
+    def _items(self, items: Any, label: str) -> object:
+        if len(items) > bulk.FEW:
+            return self.memo.long(items, self)
+        return [
+            self._named("" if not label or _is_flat(item) else f"{label}[{place}]", "", item)
+            for place, item in enumerate(items)
+        ]
+
+    def _entries(self, entries: Mapping[Any, Any], label: str, form: str) -> str:
+        """An object's attributes have only their labels, since some are added at first use."""
+        if len(entries) > (bulk.FEW if form[0] == "[" else _MAX_LABELS):
+            return self.memo.long(entries, self)
+        pairs = list(entries.items())
+        if not all(isinstance(key, str) for key, _ in pairs):
+            return digest(self._items(list(entries), ""), self._items(list(entries.values()), ""))
+        found = [(k, self._named(label and label + form.format(k), k, v)) for k, v in pairs]
+        return digest([pair for pair in found if pair[1] or form[0] == "["])
+
+    def plain(self, value: object) -> str:
+        """A digest with no labels inside it."""
+        return self._digest(value, "")
+
+    def _object(self, value: Any, label: str) -> str:
+        """By the parts that pickle would store, or failing that by whatever can be seen."""
+        kind, torch = type(value), sys.modules.get("torch")
+        state = getattr(value, "__dict__", None) if kind.__dictoffset__ else None
+        state = state if type(state) is dict else {}
+        if torch and kind is torch.device:
+            return "device"
+        if torch and issubclass(kind, torch.nn.Module):
+            label = ""  # it has hundreds of attributes
+        if "__wrapped__" in state and callable(value):
+            return digest(self._class(kind), self.plain(state["__wrapped__"]))
+        if code.is_ours(kind.__module__):
+            wanted = ("name", "dataset", "transform", "_block")
+            state = {name: state[name] for name in wanted if name in state}
+            return digest(kind.__name__, self._entries(state, label, ".{}"))
+        try:
+            reducer = copyreg.dispatch_table.get(kind)
+            reduced: Any = reducer(value) if reducer else value.__reduce_ex__(5)
+        except Exception:
+            reduced = None, (), _visible_state(value, state)
+        if isinstance(reduced, str):
+            return digest(self._class(kind), reduced)
+        _, arguments, stored, items, entries = (*reduced, None, None, None)[:5]
+        if isinstance(value, functools.partial):
+            arguments, stored = value.args, {"func": value.func, **value.keywords}
+            self.texts.update((str(a), True) for a in arguments if isinstance(a, (str, PurePath)))
+        states = stored if type(stored) is tuple and 0 < len(stored) <= 2 else (stored,)
+        return digest(
+            self._class(kind),
+            self._items(arguments, label),
+            [
+                self._entries(part or {}, label, ".{}")
+                if part is None or type(part) is dict
+                else self.plain(part)
+                for part in states
+            ],
+            items and self._items(list(items), label),
+            entries and self._entries(dict(entries), label, "[{!r}]"),
+        )
+
+    def _module(self, module: types.ModuleType) -> str:
+        """One of the user's that is passed around whole, as a configuration may be."""
+        if code.is_library(name := module.__name__):
+            return name
+        own = {key: value for key, value in vars(module).items() if not key.startswith("_")}
+        return self._entries(own, name.replace("__mp_", "__"), ".{}")
+
+    def _class(self, kind: type) -> str:
+        if code.is_library(kind.__module__):
+            return f"{kind.__module__}.{kind.__qualname__}"
+        if known := self._seen.get(key := (id(kind), 0)):
+            return known[1]
+        self._seen[key] = kind, (label := self._unique(f"class {kind.__name__}"))
+        members = {
+            name: member
+            for name, member in sorted(vars(kind).items())
+            if isinstance(member, types.FunctionType) or not name.startswith(("__", "_abc_"))
+        }
+        bases = [self._class(base) for base in kind.__bases__]
+        self.digests[label] = digest(bases, self._entries(members, kind.__name__, ".{}"))
+        return label
+
+    def _function(self, function: Any, bound: object = _MISSING) -> str:
+        if type(function) is not types.FunctionType:
+            return digest(self.plain(function), self.plain(bound))
+        if known := self._seen.get(key := (id(function), id(bound))):
+            return known[1]
+        body, name = function.__code__, function.__qualname__
+        installed = code.is_installed(body.co_filename) or code.is_ours(function.__module__)
+        by_name = "<" not in name and code.is_library(function.__module__)
+        if installed and by_name and function is not self._root:
+            self._reads_environment |= function is os.getenv
+            owner = "" if bound is _MISSING else self._named("self", "", bound, direct=True)
+            return digest(function.__module__, name, owner)
+        self._seen[key] = (function, bound), f"function {len(self._repeats)}"
+        self._repeats[f"function {len(self._repeats)}"] += 1
+        arguments = body.co_varnames[: body.co_argcount]
+        variables = dict(zip(arguments[::-1], (function.__defaults__ or ())[::-1], strict=False))
+        variables |= function.__kwdefaults__ or {}
+        for variable, cell in zip(body.co_freevars, function.__closure__ or (), strict=True):
+            try:
+                variables[variable] = cell.cell_contents
+            except ValueError:
+                continue  # not assigned yet
+        whole = {}
+        if bound is not _MISSING:
+            # super() and *args reach the object without naming it.
+            named = arguments and "__class__" not in variables and not installed
+            (variables if named else whole)[arguments[0] if named else "self"] = bound
+        scope = function.__globals__
+        if installed:  # whose other variables are its caches and tables
+            scope = {k: v for k, v in scope.items() if k[0] != "_" and _is_flat(v)}
+        return self._code(body, scope, variables, whole)
+
+    def _code(
+        self,
+        body: types.CodeType,
+        scope: dict[str, Any],
+        variables: dict[str, Any],
+        whole: dict[str, Any],
+    ) -> str:
+        uses = code.uses_of(body)
+        self.imports |= uses.imports
+        self.texts |= dict.fromkeys(uses.texts.keys() - {".", ".."}, True)
+        # It may import `os` itself, which makes that one of its locals.
+        self._reads_environment |= any({"environ", "getenv"} & set(p[1:2]) for p in uses.locals)
+        for name, value in whole.items():
+            self._named(name, name, value, direct=True)
+        for known, paths in ((variables, uses.locals), (scope, uses.globals)):
+            for name, *path in paths:
+                if name not in known or name in whole or name in _NOT_VARIABLES:
+                    continue
+                if known is scope:
+                    # Many functions name one global.
+                    if (key := (id(scope), name, *path)) in self._seen:
+                        continue
+                    self._seen[key] = scope, ""
+                    self.globals.append((scope, str(name)))
+                self.variables.append(known[name])
+                self._follow(str(name), known[name], path)
+        return uses.digest
+
+    def _follow(self, label: str, value: Any, path: Iterable[Any]) -> None:
+        """Goes as far into a variable as the code does, and records what it finds there."""
+        name = label
+        for step in path:
+            if ranks.tells_apart(name, value) or value is os.environ or _is_flat(value):
+                break
+            if step in _OUTPUTS and code.is_library(type(value).__module__):
+                if not isinstance(value, types.ModuleType) and not hasattr(type(value), "shape"):
+                    return
+            if (inner := _step_into(value, step)) is _MISSING:
+                break
+            name = str(step if isinstance(step, str) else step[0])
+            label, value = label + (f".{name}" if isinstance(step, str) else f"[{step[0]!r}]"), inner
+        self._named(label, name, value, direct=True)
+
+
+def _is_flat(value: object) -> bool:
+    return type(value) in ATOMS or issubclass(type(value), PurePath)
+
+
+def _function_in(descriptor: Any) -> Any:
+    names = ("__func__", "fget", "func")
+    return next(getattr(descriptor, name) for name in names if hasattr(descriptor, name))
+
+
+def _step_into(value: Any, step: Any) -> Any:
+    """An attribute or an item. _MISSING says that the whole of `value` counts instead."""
+    kind = type(value)
+    if not isinstance(step, str):
+        found = _MISSING
+        if kind is dict:
+            found = value.get(step[0], _MISSING)
+        elif kind in (list, tuple) and type(step[0]) is int and step[0] < len(value):
+            found = value[step[0]] if value else _MISSING
+        return found
+    if issubclass(kind, types.ModuleType) and code.is_library(value.__name__):
+        special = (value.__name__, step) in (("os", "environ"), ("os", "getenv"), ("sys", "argv"))
+        return getattr(value, step) if special else _MISSING
+    if issubclass(kind, type) and code.is_library(value.__module__):
+        return _MISSING
+    if issubclass(kind, np.ndarray) or hasattr(kind, "shape"):
+        return _MISSING
+    found = inspect.getattr_static(value, step, None)
+    if type(found) in (property, functools.cached_property) and not issubclass(kind, type):
+        # It may do the very work that is to be done once, so it is read and not run.
+        own = not code.is_library(_function_in(found).__module__)
+        return types.MethodType(_function_in(found), value) if own else _MISSING
+    try:
+        found = getattr(value, step)
+    except Exception:
+        return _MISSING
+    of_library = inspect.isroutine(found) and code.is_library(
+        getattr(found, "__module__", None) or "builtins"
+    )
+    return _MISSING if of_library and getattr(found, "__self__", None) is value else found
+
+
+def _visible_state(value: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+    """Of what cannot be pickled. A handle counts only by the file that it reads."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.jit.ScriptModule):
+        return {"code": getattr(value, "code", ""), **value.state_dict()}
+    if isinstance(value, types.MappingProxyType):
+        return {"items": dict(value)}
+    if isinstance(value, io.IOBase):
+        name = getattr(value, "name", None)
+        return {"name": name} if getattr(value, "mode", "")[:1] == "r" and type(name) is str else {}
+    if not code.is_library(type(value).__module__):
+        return attributes
+    return {key: item for key, item in attributes.items() if "path" in key or "file" in key}
