@@ -286,7 +286,9 @@ class Client:
         with _among(group, name) as obtain:
             spec = pb.Spec(kind=records.KIND, pool="cpu")
             request = self._request(name, spec, timeout, keep)
-            return records.records(self._choice(request, version, build, check, group), build, obtain)
+            return records.records(
+                self._choice(request, version, build, check, group), build, obtain
+            )
 
     def cache(
         self,

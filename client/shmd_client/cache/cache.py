@@ -100,7 +100,7 @@ class Cache(Handle):
 
     @classmethod
     def choose(cls, choice: Choice, timeout: float) -> "Cache":
-        """Gets or creates one of a name's caches. It takes the place of any that this process held."""
+        """Gets or creates one of a name's caches, in place of any that this process held."""
         link, request = choice.link, choice.request
         choice.describe()
         mapping = choice.obtain(request)
@@ -110,9 +110,13 @@ class Cache(Handle):
                 f"{request.spec.nbytes:,}. Use that, or another name or version=, or free it with "
                 f"{removal(request.name)}."
             )
-        earlier = held(link, request.name, request.variant)
+        earlier, me = held(link, request.name, request.variant), mapping.segment.creator_pid
         # So that the edits in a notebook do not pile up.
-        if choice.created and earlier and earlier.segment.creator_pid == mapping.segment.creator_pid:
+        if (
+            choice.created
+            and earlier
+            and earlier.segment.creator_pid == mapping.segment.creator_pid
+        ):
             with contextlib.suppress(NotFound):  # its daemon has been replaced
                 link.keep(earlier.segment.id, 0)
         hold(link, request.name, request.variant, mapping)

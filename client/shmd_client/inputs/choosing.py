@@ -124,7 +124,9 @@ class Choice:
     def warn_if_stale(self, stacklevel: int = 4) -> None:
         """The default is for `load` and `records`, each behind a wrapper and a Client's method."""
         if self.created and self._refusal:
-            advice = "This call has a new copy. If the difference does not matter, pass check=False."
+            advice = (
+                "This call has a new copy. If the difference does not matter, pass check=False."
+            )
             warnings.warn(f"{self._refusal} {advice}", StaleWarning, stacklevel=stacklevel + 1)
 
     def _will_do(self, mapping: SegmentMapping) -> bool:

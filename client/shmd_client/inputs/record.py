@@ -126,7 +126,9 @@ class Inputs:
         with watch, files.Recorder() as recorder:
             yield watch
         seen = set(map(os.path.realpath, recorder.read)) | recorder.written
-        unseen = {path: old for path, old in watch.read.items() if os.path.realpath(path) not in seen}
+        unseen = {
+            path: old for path, old in watch.read.items() if os.path.realpath(path) not in seen
+        }
         recorder.read |= unseen
         recorder.listed |= watch.listed & set(map(os.path.dirname, unseen)) - set(sys.path)
         named = {os.path.abspath(path) for path in map(folders.as_path, values.texts) if path}
@@ -156,7 +158,7 @@ class Inputs:
     def _imported(self, before: set[str]) -> Iterator[str]:
         """The user's modules that the code imports as it runs, and that no variable leads to."""
         by_statement = any(
-            name in sys.modules and not code.is_library(name) or not name
+            (name in sys.modules and not code.is_library(name)) or not name
             for name in self.values.imports
         )
         for name, module in sys.modules.copy().items():
@@ -168,7 +170,9 @@ class Inputs:
 
 def _differ(labels: list[str]) -> str:
     """An object's label comes before those of its parts, which say more."""
-    parts = [a for a in labels[:50] if not any(b.startswith((f"{a}.", f"{a}[")) for b in labels[:50])]
+    parts = [
+        a for a in labels[:50] if not any(b.startswith((f"{a}.", f"{a}[")) for b in labels[:50])
+    ]
     names = [name if name.startswith("class ") else f"`{name}`" for name in parts[:3]]
     more = " and more" if len(parts) > 3 else ""
     return f"{', '.join(names)}{more} {'is' if len(names) == 1 else 'are'} different"

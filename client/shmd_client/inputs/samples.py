@@ -164,7 +164,9 @@ def _texts_in(item: Any) -> Iterator[str]:
 def _common_files(inputs: Inputs, watch: folders.Watch, own: list[files.Stamps]) -> files.Stamps:
     """The files that any sample may come from, given the `own` files of those that were tried."""
     everywhere = set.intersection(*map(set, own)) if len(own) > 1 else set()
-    accounted = {os.path.realpath(k) for one in own for k in one.keys() - everywhere if "\0" not in k}
+    accounted = {
+        os.path.realpath(k) for one in own for k in one.keys() - everywhere if "\0" not in k
+    }
     common = {
         key: old
         for key, old in inputs.record.files.items()

@@ -74,7 +74,7 @@ class Values:
             return ""
         if direct and isinstance(value, (str, PurePath)):
             self.texts[str(value)] = True
-        if not label or len(self.digests) >= _MAX_LABELS and not direct:
+        if not label or (len(self.digests) >= _MAX_LABELS and not direct):
             return self._digest(value, "")
         self.digests[label := self._unique(label)] = ""
         self.digests[label] = self._digest(value, label)
@@ -286,7 +286,10 @@ class Values:
             if (inner := _step_into(value, step)) is _MISSING:
                 break
             name = str(step if isinstance(step, str) else step[0])
-            label, value = label + (f".{name}" if isinstance(step, str) else f"[{step[0]!r}]"), inner
+            label, value = (
+                label + (f".{name}" if isinstance(step, str) else f"[{step[0]!r}]"),
+                inner,
+            )
         self._named(label, name, value, direct=True)
 
 
