@@ -286,9 +286,8 @@ class Client:
         with _among(group, name) as obtain:
             spec = pb.Spec(kind=records.KIND, pool="cpu")
             request = self._request(name, spec, timeout, keep)
-            return records.records(
-                self._choice(request, version, build, check, group), build, obtain
-            )
+            choice = self._choice(request, version, build, check, group)
+            return records.records(choice, build, obtain)
 
     def cache(
         self,

@@ -112,11 +112,7 @@ class Cache(Handle):
             )
         earlier, me = held(link, request.name, request.variant), mapping.segment.creator_pid
         # So that the edits in a notebook do not pile up.
-        if (
-            choice.created
-            and earlier
-            and earlier.segment.creator_pid == mapping.segment.creator_pid
-        ):
+        if choice.created and earlier and earlier.segment.creator_pid == me:
             with contextlib.suppress(NotFound):  # its daemon has been replaced
                 link.keep(earlier.segment.id, 0)
         hold(link, request.name, request.variant, mapping)

@@ -5,6 +5,7 @@ import marshal
 import pickle
 import random
 import sys
+import types
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any, Protocol
@@ -129,10 +130,9 @@ class Memo:
 
 def _columns_of(items: Sequence[Any], kind: type) -> list[Sequence[Any]] | None:
     """The parts of many small containers or objects of one type."""
-    if not code.is_library(kind.__module__) or kind.__name__ in ("SimpleNamespace", "Namespace"):
-        if kind.__basicsize__ <= 40 and all(hasattr(item, "__dict__") for item in items[:1]):
-            if kind.__dictoffset__ and not issubclass(kind, (tuple, list, dict)):
-                return [list(map(vars, items))]
+    own = not code.is_library(kind.__module__) or kind is types.SimpleNamespace
+    if own and _has_only_attributes(kind):
+        return [list(map(vars, items))]
     if not issubclass(kind, tuple) and kind not in (list, dict):
         return None
     lengths = list(map(len, items))
@@ -142,6 +142,12 @@ def _columns_of(items: Sequence[Any], kind: type) -> list[Sequence[Any]] | None:
     keys = list(itertools.chain.from_iterable(items))
     values = list(itertools.chain.from_iterable(map(dict.values, items))) if kind is dict else []
     return [lengths, keys, values]
+
+
+def _has_only_attributes(kind: type) -> bool:
+    plain = kind is types.SimpleNamespace or kind.__new__ is object.__new__
+    slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    return plain and bool(kind.__dictoffset__) and not slots
 
 
 def _is_dense(tensor: Any, torch: Any) -> bool:
@@ -162,5 +168,5 @@ def _as_numpy(tensor: Any) -> Any:
 def _hash(pieces: Any) -> str:
     found = xxhash.xxh3_128()
     for piece in pieces:
-        found.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8))
+        found.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
     return found.hexdigest()

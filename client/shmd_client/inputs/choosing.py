@@ -124,9 +124,7 @@ class Choice:
     def warn_if_stale(self, stacklevel: int = 4) -> None:
         """The default is for `load` and `records`, each behind a wrapper and a Client's method."""
         if self.created and self._refusal:
-            advice = (
-                "This call has a new copy. If the difference does not matter, pass check=False."
-            )
+            advice = "This call made a new copy. If the difference is harmless, pass check=False."
             warnings.warn(f"{self._refusal} {advice}", StaleWarning, stacklevel=stacklevel + 1)
 
     def _will_do(self, mapping: SegmentMapping) -> bool:
@@ -162,7 +160,8 @@ def record_of(mapping: SegmentMapping) -> Record | None:
         return Record(**json.loads(zlib.decompress(base64.b64decode(stored))))
     assert isinstance(stored, int)
     overflow = segments.redeem(mapping.link, stored, "", readonly=True)
-    return Record(**json.loads(zlib.decompress(overflow.bytes(0, overflow.segment.spec.nbytes))))
+    data = overflow.bytes(0, overflow.segment.spec.nbytes).data
+    return Record(**json.loads(zlib.decompress(data)))
 
 
 def _note_of(segment: pb.Segment) -> dict[str, object]:

@@ -1,7 +1,7 @@
 """The files that code opens, and whether they have changed since.
 
 A *stamp* stands for a file's state without reading it, and "" for a file that is not there. A key
-is a path. Or it is a folder and some endings, with a NUL before each, for its listing of such names.
+is a path. Or it is a folder and some endings, each after a NUL, for its listing of such names.
 """
 
 import contextlib
@@ -60,7 +60,7 @@ def digest(path: str) -> str:
 
 
 def changed(stamps: Stamps) -> str | None:
-    """The key of one that has changed. A file that has gone is no change: its copy is all there is."""
+    """The key of one that has changed. A file that has gone is no change."""
     return next((key for key, old in stamps.items() if stamp(key) not in (old, "")), None)
 
 

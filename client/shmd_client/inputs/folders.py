@@ -65,7 +65,7 @@ class Watch:
 
     def __exit__(self, *exception: object) -> None:
         try:
-            torn = {}
+            torn: dict[str, bool] = {}
             for path, mask, replaced in self._events():
                 if mask & _IS_FOLDER:
                     self.listed.add(path)

@@ -126,9 +126,7 @@ class Inputs:
         with watch, files.Recorder() as recorder:
             yield watch
         seen = set(map(os.path.realpath, recorder.read)) | recorder.written
-        unseen = {
-            path: old for path, old in watch.read.items() if os.path.realpath(path) not in seen
-        }
+        unseen = {p: old for p, old in watch.read.items() if os.path.realpath(p) not in seen}
         recorder.read |= unseen
         recorder.listed |= watch.listed & set(map(os.path.dirname, unseen)) - set(sys.path)
         named = {os.path.abspath(path) for path in map(folders.as_path, values.texts) if path}
@@ -170,10 +168,9 @@ class Inputs:
 
 def _differ(labels: list[str]) -> str:
     """An object's label comes before those of its parts, which say more."""
-    parts = [
-        a for a in labels[:50] if not any(b.startswith((f"{a}.", f"{a}[")) for b in labels[:50])
-    ]
-    names = [name if name.startswith("class ") else f"`{name}`" for name in parts[:3]]
+    first = labels[:50]
+    parts = [a for a in first if not any(b.startswith((f"{a}.", f"{a}[")) for b in first)]
+    names = [f"`{name}`" if name != "build" else "the code of `build`" for name in parts[:3]]
     more = " and more" if len(parts) > 3 else ""
     return f"{', '.join(names)}{more} {'is' if len(names) == 1 else 'are'} different"
 

@@ -37,7 +37,7 @@ class Reader:
         # The files in the dataset's record, which no sample need repeat.
         self._common: set[str] = set()
         self._seeds_itself = False
-        # For each dataset inside this one: the attributes that list paths, and what they start from.
+        # For each dataset inside this one: the attributes that list paths, each with its root.
         self._columns: dict[tuple[int, ...], list[tuple[str, str]]] = {}
 
     def examine(self) -> tuple[Inputs, Snapshot]:
@@ -71,7 +71,7 @@ class Reader:
         return inputs, snapshot
 
     def read(self, read: Callable[[], T], indices: list[Any]) -> tuple[T, files.Stamps]:
-        """Calls `read`, which reads these samples. Some datasets are random at only some indices."""
+        """Calls `read`, which reads these samples. A dataset may be random at only some indices."""
         # Among threads there is no telling which of them drew.
         watched = not self._seeds_itself and threading.current_thread() is threading.main_thread()
         generators = Generators({})
@@ -110,17 +110,18 @@ class Reader:
 
     def _listed_files(self, index: Any) -> list[str]:
         """The paths at this index of the dataset's lists. C code opens them without being seen."""
-        dataset, way = self._dataset, ()
+        dataset: Any = self._dataset
+        way: tuple[int, ...] = ()
         try:
             while isinstance(dataset, (Subset, ConcatDataset)):
                 part = 0
                 if isinstance(dataset, Subset):
-                    dataset, index = dataset.dataset, dataset.indices[index]
+                    index, dataset = dataset.indices[index], dataset.dataset
                 else:
                     index, ends = index % len(dataset), dataset.cumulative_sizes
                     part = bisect.bisect_right(ends, index)
                     dataset, index = dataset.datasets[part], index - [0, *ends][part]
-                way += (part,)  # type: ignore[assignment]
+                way += (part,)
             if way not in self._columns:
                 self._columns[way] = _path_columns(dataset, index)
             columns = self._columns[way]
@@ -164,9 +165,8 @@ def _texts_in(item: Any) -> Iterator[str]:
 def _common_files(inputs: Inputs, watch: folders.Watch, own: list[files.Stamps]) -> files.Stamps:
     """The files that any sample may come from, given the `own` files of those that were tried."""
     everywhere = set.intersection(*map(set, own)) if len(own) > 1 else set()
-    accounted = {
-        os.path.realpath(k) for one in own for k in one.keys() - everywhere if "\0" not in k
-    }
+    theirs = set[str]().union(*own) - everywhere
+    accounted = {os.path.realpath(key) for key in theirs if "\0" not in key}
     common = {
         key: old
         for key, old in inputs.record.files.items()

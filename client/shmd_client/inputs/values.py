@@ -90,7 +90,7 @@ class Values:
         if kind is str or issubclass(kind, PurePath):
             text = str(value)
             self.texts.setdefault(text, False)
-            return "device" if ranks.is_device(text) else digest(kind is str, text)
+            return "device" if ranks.is_device(text) else digest(isinstance(value, str), text)
         if kind in ATOMS:
             return digest(value)
         if known := self._seen.get(key := (id(value),)):
@@ -236,7 +236,7 @@ class Values:
                 variables[variable] = cell.cell_contents
             except ValueError:
                 continue  # not assigned yet
-        whole = {}
+        whole: dict[str, Any] = {}
         if bound is not _MISSING:
             # super() and *args reach the object without naming it.
             named = arguments and "__class__" not in variables and not installed
@@ -261,7 +261,8 @@ class Values:
         for name, value in whole.items():
             self._named(name, name, value, direct=True)
         for known, paths in ((variables, uses.locals), (scope, uses.globals)):
-            for name, *path in paths:
+            for variable, *path in paths:
+                name = str(variable)
                 if name not in known or name in whole or name in _NOT_VARIABLES:
                     continue
                 if known is scope:
@@ -269,9 +270,9 @@ class Values:
                     if (key := (id(scope), name, *path)) in self._seen:
                         continue
                     self._seen[key] = scope, ""
-                    self.globals.append((scope, str(name)))
+                    self.globals.append((scope, name))
                 self.variables.append(known[name])
-                self._follow(str(name), known[name], path)
+                self._follow(name, known[name], path)
         return uses.digest
 
     def _follow(self, label: str, value: Any, path: Iterable[Any]) -> None:
@@ -280,21 +281,24 @@ class Values:
         for step in path:
             if ranks.tells_apart(name, value) or value is os.environ or _is_flat(value):
                 break
-            if step in _OUTPUTS and code.is_library(type(value).__module__):
-                if not isinstance(value, types.ModuleType) and not hasattr(type(value), "shape"):
-                    return
+            if step in _OUTPUTS and _takes_output(value):
+                return
             if (inner := _step_into(value, step)) is _MISSING:
                 break
             name = str(step if isinstance(step, str) else step[0])
-            label, value = (
-                label + (f".{name}" if isinstance(step, str) else f"[{step[0]!r}]"),
-                inner,
-            )
+            label += f".{name}" if isinstance(step, str) else f"[{step[0]!r}]"
+            value = inner
         self._named(label, name, value, direct=True)
 
 
 def _is_flat(value: object) -> bool:
     return type(value) in ATOMS or issubclass(type(value), PurePath)
+
+
+def _takes_output(value: object) -> bool:
+    """A list, a queue, a file or a logger. Not a tensor or a module, whose `add` gives a result."""
+    computes = isinstance(value, types.ModuleType) or hasattr(type(value), "shape")
+    return code.is_library(type(value).__module__) and not computes
 
 
 def _function_in(descriptor: Any) -> Any:

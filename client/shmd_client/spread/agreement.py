@@ -26,9 +26,7 @@ def agree(
         reason = mine.other_values(theirs)
         mine.files = {key: files.stamp(key) or old for key, old in theirs.files.items()}
         mine.files |= {key: old for key, old in theirs.files.items() if old == files.TORN}
-        unlike = [
-            key for key, old in theirs.files.items() if files.may_differ(old, mine.files[key])
-        ]
+        unlike = [k for k, old in theirs.files.items() if files.may_differ(old, mine.files[k])]
     reasons, doubted = zip(*reports.gather([reason, unlike]), strict=True)
     if any(doubted) and not any(reasons):
         # Each node has its own copy of these, as on a local disk, so reading them is no burden.

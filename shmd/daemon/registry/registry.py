@@ -82,12 +82,8 @@ class Registry(Clients):
         other = entry or next(iter(variants.values()), None)
         if other and request.spec.kind not in ("", other.spec.kind):
             raise explain.mismatch(other, request.spec)
-        if (
-            entry
-            and request.create
-            and not request.choosing
-            and not _agree(entry.spec, request.spec)
-        ):
+        compared = request.create and not request.choosing
+        if entry and compared and not _agree(entry.spec, request.spec):
             raise explain.mismatch(entry, request.spec)
         if request.parent and not (isinstance(entry, Segment) and entry.id == request.parent):
             raise errors.NotFound(f'"{request.name}" was removed after this process opened it.')

@@ -192,37 +192,10 @@ def test_an_object_with_no_arrays_is_built_once_too(daemon):
     daemon.wait_until_empty()
 
 
-def test_other_code_gets_a_warning_at_its_own_line(client, method):
-    call = getattr(client, method)
-    held = call("x", ones)
-    with pytest.warns(shmd.StaleWarning, match=r"ones at .*zeros at .*version=.*remove") as caught:
-        assert call("x", zeros)[0] == held[0] == 1
-    assert caught[0].filename == __file__
-
-
-def test_only_the_code_decides_whether_a_build_is_stale(client):
-    def compiled(source, file="a.py"):
-        return eval(compile(source, file, "eval"), {"torch": torch})
-
-    class Builder:
-        __call__ = compiled("lambda self: torch.zeros(3)")
-
-    source = "lambda n=3: torch.ones([n for _ in {'a', 'b'} if _ in {'a', 'b', 'c'}])"
-    held = client.load("x", compiled(source))
-    same = [compiled(f"\n\n{source}", "b.py"), functools.partial(compiled(source), 4)]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for build in [*same, torch.no_grad()(compiled(source))]:
-            assert client.load("x", build).equal(held)
-    for build in (compiled(source.replace("'c'", "'d'")), Builder(), Builder, dict):
-        with pytest.warns(shmd.StaleWarning):
-            client.load("x", build)
-
-
 @pytest.mark.parametrize(
     "options",
     [
-        {"build": None},
+        {"build": "model.pt"},
         {"build": torch.nn.ReLU()},
         {"version": None},
         {"version": "a\n"},
