@@ -236,7 +236,8 @@ def messages(descriptor):
             field.CPPTYPE_UINT32: number,
             field.CPPTYPE_UINT64: number | st.just(2**64 - 1),
         }[field.cpp_type]
-        return st.lists(value, max_size=2) if field.name in ("shape", "cgroups", "refused") else value
+        repeated = field.name in ("shape", "cgroups", "refused")
+        return st.lists(value, max_size=2) if repeated else value
 
     return st.fixed_dictionaries({}, optional={f.name: values(f) for f in descriptor.fields})
 

@@ -16,7 +16,7 @@ from shmd_client.cache.growth import Growth
 from shmd_client.inputs.choosing import Choice
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.pickling import handle, values
-from shmd_client.pickling.handle import Handle, held, hold
+from shmd_client.pickling.handle import Handle
 from shmd_client.process import libc
 from shmd_protos.advice import removal
 from shmd_protos.errors import InvalidRequest, Mismatch, NotFound
@@ -110,12 +110,12 @@ class Cache(Handle):
                 f"{request.spec.nbytes:,}. Use that, or another name or version=, or free it with "
                 f"{removal(request.name)}."
             )
-        earlier, me = held(link, request.name, request.variant), mapping.segment.creator_pid
+        earlier, me = handle.held(link, request.name, request.variant), mapping.segment.creator_pid
         # So that the edits in a notebook do not pile up.
         if choice.created and earlier and earlier.segment.creator_pid == me:
             with contextlib.suppress(NotFound):  # its daemon has been replaced
                 link.keep(earlier.segment.id, 0)
-        hold(link, request.name, request.variant, mapping)
+        handle.hold(link, request.name, request.variant, mapping)
         return cls._received(mapping, timeout)
 
     def get(self, key: Key, build: Callable[[], T]) -> T:

@@ -7,6 +7,7 @@ ends with it.
 
 import base64
 import contextlib
+import functools
 import json
 import warnings
 import zlib
@@ -63,20 +64,13 @@ class Choice:
         build: Callable[[], SegmentMapping] | None = None,
     ) -> SegmentMapping:
         """As `segments.obtain`. `request` is the call's own, or one that waits or claims less."""
-
-        def adopt(mapping: SegmentMapping) -> SegmentMapping:
-            self.created = True
-            if self._overflow:
-                segments.lend(self._overflow.pop(), parent=mapping.segment.id)
-            return mapping
-
-        made = build and (lambda: adopt(build()))
+        # No closure: a traceback would keep its variables, and through them the unfinished copy.
+        made = build and functools.partial(self._made_by, build)
+        link, init = self.link, None if build else self._adopt
         while True:
             request.refused[:] = self.request.refused[:]
             try:
-                mapping = segments.obtain(
-                    self.link, request, readonly=readonly, init=None if build else adopt, build=made
-                )
+                mapping = segments.obtain(link, request, readonly=readonly, init=init, build=made)
             except NotFound:
                 if not (self._writer and self._refusal):
                     raise
@@ -126,6 +120,15 @@ class Choice:
         if self.created and self._refusal:
             advice = "This call made a new copy. If the difference is harmless, pass check=False."
             warnings.warn(f"{self._refusal} {advice}", StaleWarning, stacklevel=stacklevel + 1)
+
+    def _made_by(self, build: Callable[[], SegmentMapping]) -> SegmentMapping:
+        return self._adopt(build())
+
+    def _adopt(self, mapping: SegmentMapping) -> SegmentMapping:
+        self.created = True
+        if self._overflow:
+            segments.lend(self._overflow.pop(), parent=mapping.segment.id)
+        return mapping
 
     def _will_do(self, mapping: SegmentMapping) -> bool:
         segment, refused = mapping.segment, self.request.refused

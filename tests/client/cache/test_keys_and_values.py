@@ -78,7 +78,7 @@ def test_c_and_python_encode_a_key_alike(cache):
 
 
 def open_as_0_3_0_made_it(client, capacity):
-    spec = shmd.Cache.spec_for(capacity, "")
+    spec = shmd.Cache.spec_for(capacity)
     spec.parameters, spec.bounds_at = "layout=1", 0
     with shmd.Cache.open(client._link, client._request("old", spec, None), 30):
         return client.cache("old", capacity)

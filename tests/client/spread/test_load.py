@@ -7,9 +7,9 @@ import errno
 import os
 import select
 import signal
-import subprocess
 import sys
 import uuid
+import warnings
 from pathlib import Path
 
 import pytest
@@ -74,8 +74,10 @@ class Job:
 
     def load(self, me, build=None, **options):
         """Returns the mark of the build that it got."""
-        build, options = build or self.build, {"group": dist.group.WORLD, **options}
-        me.loaded = me.client.load(self.name, lambda: build(), **options)
+        # The build goes by way of a module that counts by name, so that one which is held up or
+        # broken has the same inputs as the rest.
+        sys.build_of_the_job, options = build or self.build, {"group": dist.group.WORLD, **options}
+        me.loaded = me.client.load(self.name, lambda: sys.build_of_the_job(), **options)
         assert torch.equal(me.loaded["ramp"], torch.arange(LENGTH, dtype=torch.int32))
         assert shmd.private_bytes(me.loaded) == 0
         return me.loaded["mark"]
@@ -204,71 +206,86 @@ def test_subgroups_load_by_themselves(world, nodes, job, backend):
     assert job.copies(nodes) == "aabc"
 
 
-def test_copies_that_were_built_apart_serve_only_if_they_are_alike(world, nodes, job):
-    def load(me, name, value, group):
+def test_a_node_whose_copy_is_from_other_inputs_gets_a_new_one(world, nodes, job):
+    def load(me, value, group):
         def build():
-            parts = [torch.full([n], value) for n in (100, 200, 300)]
-            # So that the arrays lie in another order in each builder's segment.
-            block = torch.cat(parts[::-1] if me.rank else parts)
-            views = block.split([300, 200, 100])[::-1] if me.rank else block.split([100, 200, 300])
-            return list(views)
+            job.build()
+            return torch.full([100], value)
 
-        setattr(me, name, me.client.load(f"{job.name}/{name}", build, group=group))
-        return torch.cat(getattr(me, name)).unique().tolist()
-
-    def refused(me):
-        with pytest.raises(shmd.Mismatch, match=r"rank 0 .* and rank 1 .* built apart and differ"):
-            load(me, "unlike", 9, dist.group.WORLD)
+        with warnings.catch_warnings(record=True) as caught:
+            me.held = [*getattr(me, "held", ()), me.client.load(job.name, build, group=group)]
+        return me.held[-1].unique().tolist(), ["`value`" in str(one.message) for one in caught]
 
     group = world("abc")
     for index in (0, 1):
-        group[index].run(load, "alike", 7, None)
-        group[index].run(load, "unlike", index, None)
-    assert group.run(lambda me: load(me, "alike", 9, dist.group.WORLD)) == [[7]] * 3
+        group[index].run(load, index, None)
+    results = group.run(lambda me: load(me, 1, dist.group.WORLD))
+    assert results == [([1], [True]), ([1], []), ([1], [])]
+    assert len(job.builders()) == 2 and job.copies(nodes) == "aabc"
+
+
+@pytest.mark.parametrize("layout", ["aa", "ab"])
+def test_ranks_whose_builds_differ_are_refused_unless_by_their_rank_alone(world, job, layout):
+    def load(me, width, **options):
+        rank, group = me.rank, dist.group.WORLD
+        me.held = me.client.load(job.name, lambda: torch.ones(width) + rank, group=group, **options)
+        return me.held.tolist()
+
+    def refused(me):
+        with pytest.raises(shmd.Mismatch, match=r"rank 1 .* rank 0 .*`width` is different"):
+            load(me, 3 + me.rank, version=2)
+
+    group = world(layout)
+    assert group.run(load, 2) == [[1, 1]] * 2
     group.run(refused)
-    assert job.copies(nodes) == "aabbc"
+    assert group.run(lambda me: load(me, 1 + me.rank, version=3, check=False)) == [[1]] * 2
 
 
-@pytest.mark.parametrize("declared", ["by the group", "by the builder", "by the last call"])
-def test_copies_of_one_build_that_were_written_to_are_not_mixed(world, nodes, job, declared):
-    def first(me):
-        pair = dist.new_group([0, 1])
-        if me.rank == 0 and declared == "by the builder":
-            job.load(me, group=None, readonly=False)
-        if me.rank < 2:
-            job.load(me, group=pair, readonly=declared != "by the group" or me.rank == 0)
-            job.load(me, group=pair, readonly=False)  # they are still alike
-        if me.rank == 0:
-            me.loaded["ramp"][-1] = 0
+def test_each_node_goes_by_its_own_files(world, job):
+    """One relative path leads to another file in each rank, as it would on local disks."""
+
+    def load(me, content):
+        os.chdir(job.folder)
+        os.makedirs(str(me.rank), exist_ok=True)
+        os.chdir(str(me.rank))
+        if content:
+            Path("weights").write_text(content)
+
+        def build():
+            return torch.tensor(list(Path("weights").read_bytes())), uuid.uuid4().hex
+
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", shmd.StaleWarning)
+                me.held = me.client.load(job.name, build, group=dist.group.WORLD, keep=60)
+        except shmd.Mismatch as error:
+            return str(error)
+        return bytes(me.held[0].tolist()).decode(), me.held[1]
 
     group = world("abc")
-    group.run(first)
-    for error in group.run(lambda me: job.error(me, readonly=declared != "by the last call")):
-        assert type(error) is shmd.Mismatch and "written to and differ" in str(error)
-        assert f"`shmd rm {job.name}`" in str(error)
-    assert job.copies(nodes) == "ab"
+    # The last node has no such file at all.
+    (first,) = set(group.run(lambda me: load(me, "old" if me.rank < 2 else "")))
+    assert first[0] == "old" and set(group.run(load, "")) == {first}
+    for message in group.run(lambda me: load(me, "new" if me.rank == 1 else "")):
+        assert "rank 1" in message and "the file 'weights' is different" in message
+    (second,) = set(group.run(lambda me: load(me, "new" if me.rank != 1 else "")))
+    assert second[0] == "new"
+    group.run(lambda me: me.client.remove(job.name))
 
 
-DIGESTS = """
-import shmd
-from shmd_client.memory.mapping import containing
-from shmd_client.spread.digest import digest_of
-import numpy as np
-words = "position_ids token_type_ids inv_freq mask a b c".split()
-for number, rest in enumerate([words, words[::-1], words[1:]]):
-    value = [np.ones(3), set(words), frozenset(words), rest, {"x": set(words[:2])}, 7**9000]
-    loaded = shmd.Client().load(f"digest-{number}", lambda: value, version=hash("x"))
-    print(digest_of(containing(loaded[0].ctypes.data)))
-"""
+def test_with_no_build_a_group_spreads_the_copy_that_one_node_has(world, nodes, job):
+    def load(me):
+        me.loaded = me.client.load(job.name, group=dist.group.WORLD)
+        return me.loaded["mark"]
 
+    def absent(me):
+        with pytest.raises(shmd.NotFound, match="no node has"):
+            load(me)
 
-def test_the_order_of_a_set_of_strings_makes_no_difference_and_that_of_a_list_does(nodes):
-    def digests(seed):
-        env = {**nodes["a"].env, "PYTHONHASHSEED": seed}
-        return subprocess.check_output([sys.executable, "-c", DIGESTS], env=env, timeout=60).split()
-
-    first = digests("1")
-    assert first == digests("2") and len(set(first)) == 3
+    group = world("ab")
+    group.run(absent)
+    mark = group[1].run(job.load_alone)
+    assert group.run(load) == [mark] * 2
 
 
 @BACKENDS
