@@ -7,7 +7,7 @@ BIN := .venv/bin
 USER_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: setup native demo test test-integration test-ends test-oldest test-newest test-cuda test-gpu test-pytorch sanitize lint bench chaos chaos-resume soak protos snapshot
+.PHONY: setup native demo test test-integration test-ends test-oldest test-newest test-cuda test-gpu test-pytorch test-models sanitize lint bench chaos chaos-resume soak protos snapshot
 
 setup: .venv/ready
 	@$(BIN)/python hatch_build.py
@@ -86,6 +86,10 @@ test-gpu:
 # PyTorch's own distributed tests, with the shmd backend. It takes minutes.
 test-pytorch: setup
 	$(BIN)/python -m tests.pytorch_distributed $(ARGS)
+
+# Every architecture of transformers, loaded in new processes. It takes a quarter of an hour.
+test-models: setup
+	$(BIN)/python -m tests.models.judge $(ARGS)
 
 sanitize: setup
 	scripts/sanitize $(ARGS)

@@ -5,7 +5,6 @@ import ctypes
 import functools
 import gc
 import re
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -38,6 +37,7 @@ PEERS = {
         "`torch.load(mmap=True)` of the whole model",
     ),
 }
+NEW_PROCESS = {torch.bfloat16: 8, torch.float32: 2}
 
 Get = Callable[[], torch.nn.Module]
 
@@ -71,7 +71,8 @@ def rows() -> Iterator[Row]:
             with contextlib.closing(Rank(daemon.address)) as rank:
                 size = rank.run(save_and_compare, source)
                 yield from already_there(rank, source)
-                yield from first_load(daemon, rank, source)
+                yield from in_a_new_process(daemon, source)
+                yield from first_load(daemon, rank, source, size)
             yield from in_new_processes(daemon, source, size)
 
 
@@ -96,34 +97,48 @@ def already_there(rank: Rank, source: Source) -> Iterator[Row]:
     yield faster(work, ours, peers[1], mapped, None)
 
 
-def first_load(daemon: Daemon, rank: Rank, source: Source) -> Iterator[Row]:
+def in_a_new_process(daemon: Daemon, source: Source) -> Iterator[Row]:
+    """It has imported the model's class and done nothing else. Another process holds the copy."""
+
+    def turn(get: Get) -> float:
+        with contextlib.closing(Rank(daemon.address)) as rank:
+            rank.run(import_the_model)
+            return rank.run(timed, get)
+
+    turns = (functools.partial(turn, get) for get in (source.shared, source.pretrained))
+    ours, theirs = in_turns(*turns, rounds=ROUNDS, warm_up=0)
+    work, target = f"A new process gets {TITLES[source.dtype]}", NEW_PROCESS[source.dtype]
+    yield faster(work, ours, PEERS[source.dtype][0], theirs, target)
+
+
+def first_load(daemon: Daemon, rank: Rank, source: Source, size: int) -> Iterator[Row]:
     peaks: dict[str, list[int]] = {"shared": [], "pretrained": []}
 
     def turn(way: str) -> float:
         rank.run(forget)
         daemon.wait_until_empty()
-        seconds, peak = rank.run(get_with_peak, getattr(source, way))
-        peaks[way].append(peak)
-        return seconds
+        before = peak = private_and_shared(rank.pid)
+        rank.start(timed, getattr(source, way))
+        while not rank.has_result():
+            peak = max(peak, private_and_shared(rank.pid))
+            time.sleep(0.001)
+        peaks[way].append(peak - before)
+        return rank.result()
 
     ours, theirs = in_turns(*(functools.partial(turn, way) for way in peaks), rounds=ROUNDS)
     work, peer = f"The first, building `load` of {TITLES[source.dtype]}", PEERS[source.dtype][0]
     yield faster(work, ours, peer, theirs, None)
-    ours, theirs = map(statistics.median, peaks.values())
-    yield memory(f"{work}, peak memory", ours, peer, theirs)
+    yield memory(f"{work}, peak memory", max(peaks["shared"][1:]), "one copy", size, under=1.25)
 
 
-def get_with_peak(me: Any, get: Get) -> tuple[float, int]:
-    """The seconds until `get` returns, and the rise in resident memory once its model is read."""
+def timed(me: Any, get: Get) -> float:
+    return seconds_of(lambda: setattr(me, "model", get()))
 
-    def peak() -> int:
-        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = peak()
-    seconds = seconds_of(lambda: setattr(me, "model", get()))
-    read_each_page(me.model.parameters())
-    return seconds, peak() - before
+def private_and_shared(pid: int) -> int:
+    """The process's private memory, and all of the machine's shared memory, mapped or not."""
+    text = Path(f"/proc/{pid}/status").read_text() + Path("/proc/meminfo").read_text()
+    return sum(map(int, re.findall(r"^(?:RssAnon|Shmem):\s*(\d+)", text, re.MULTILINE))) << 10
 
 
 def forget(me: Any) -> None:

@@ -12,6 +12,7 @@ from shmd_client.memory.cuda import devices
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.reservations import reserve
 from shmd_client.objects import building
+from shmd_client.pickling import values
 from shmd_client.pickling.by_value import Call
 from shmd_client.pickling.pack import Packer
 from shmd_client.pickling.placing import Arrangement
@@ -26,7 +27,7 @@ class ToGpu(Packer):
 
     def reduce(self, obj: Any) -> Any:
         if _only_works_on_cpu(obj):
-            return pickle.loads, (pickle.dumps(obj, 5),)
+            return pickle.loads, (values.encode_record(obj, ""),)
         if isinstance(obj, torch.nn.utils.rnn.PackedSequence):
             return type(obj), (obj.data, _on_cpu(obj.batch_sizes), *obj[2:])
         reduced = super().reduce(obj)

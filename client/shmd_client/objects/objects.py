@@ -13,6 +13,7 @@ from shmd_client.link.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Memory, PrivateMemory, SegmentMapping
 from shmd_client.objects import building, private
+from shmd_client.objects.moving import Move
 from shmd_client.objects.progress import Progress
 from shmd_client.pickling import handle, layout, placing
 from shmd_client.pickling.by_value import is_importable
@@ -118,7 +119,14 @@ def _store(
     link: Link, claimed: pb.Spec, build: Callable[[], object], what: str, progress: Progress
 ) -> SegmentMapping:
     if claimed.pool == "cpu":
-        arrangement = layout.arrange(pack(build(), what))
+        packed = pack(build(), what)
+        large = sum(map(len, packed.spans)) >= _WORTH_COLLECTING
+        if large and all(span.device == "cpu" for span in packed.spans):
+            move = Move(packed)
+            del packed
+            return move.to_segment(link, claimed, what, progress.copying(move.size))
+        arrangement = layout.arrange(packed)
+        del packed
         mapping = building.allocate(link, claimed, arrangement.size, what)
     else:
         from shmd_client.objects import gpu_load

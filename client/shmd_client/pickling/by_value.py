@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from shmd_client.pickling import rebuild
+from shmd_client.pickling import huggingface, rebuild
 
 # cloudpickle would send an open file as a copy of its text, to which writes are lost in silence.
 _NOT_CODE = (io.TextIOWrapper, memoryview)
@@ -45,6 +45,8 @@ class CodeByValue:
     def reduce(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is types.FunctionType or issubclass(kind, type):
+            if huggingface.is_remote(obj) and is_importable(obj):
+                return rebuild.remote_code, huggingface.describe_remote(obj)
             if self._everything or not is_importable(obj):
                 return self._by_value(obj)
         elif kind is types.CodeType:
@@ -106,7 +108,8 @@ def is_importable(obj: Any) -> bool:
 def _is_its_classes(method: types.MethodType) -> bool:
     """Not one that was put on an instance, which pickle would replace with the class's own."""
     owner = method.__self__
-    found = getattr(owner if isinstance(owner, type) else type(owner), method.__name__, None)
+    name = getattr(method, "__name__", "")  # a partial has none
+    found = getattr(owner if isinstance(owner, type) else type(owner), name, None)
     return getattr(found, "__func__", found) is method.__func__
 
 

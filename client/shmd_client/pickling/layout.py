@@ -15,7 +15,7 @@ from shmd_client.memory.mapping import Memory
 from shmd_client.pickling import spans
 from shmd_client.pickling.placing import Arrangement
 from shmd_client.pickling.slots import Views
-from shmd_client.pickling.spans import Packed, Row
+from shmd_client.pickling.spans import Packed, Region, Row
 from shmd_client.process.collector import without_collection
 from shmd_protos.errors import InvalidRequest, Mismatch, OutOfMemory, ShmdError
 
@@ -27,10 +27,13 @@ _HEADER = struct.Struct("<8sIIQQ")
 _ROWS = {1: struct.Struct("<4Q"), 2: struct.Struct("<5Q")}
 
 
-def arrange(packed: Packed, on_cpu: bool = True) -> Arrangement:
+def arrange(
+    packed: Packed, on_cpu: bool = True, regions: list[Region] | None = None
+) -> Arrangement:
+    """Give `regions` to choose their order."""
     length, table = sum(map(len, packed.chunks)), _ROWS[FORMAT]
     start = _HEADER.size + table.size * len(packed.spans) + length
-    arrangement = Arrangement(packed.regions(), start, on_cpu, packed.owners)
+    arrangement = Arrangement(regions or packed.regions(), start, on_cpu, packed.owners)
     buffers = [span.kind for span in packed.spans].count(spans.BUFFER)
     head = [_HEADER.pack(_MAGIC, FORMAT, buffers, len(packed.spans), length)]
     head += [table.pack(*span.row) for span in packed.spans]

@@ -1,5 +1,6 @@
 """Gives regions their offsets in a block of memory, and copies them there."""
 
+import mmap
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,6 +18,9 @@ from shmd_protos.v1 import shmd_pb2 as pb
 CPU_ALIGNMENT, GPU_ALIGNMENT = 64, 512
 # A copy with a GPU may pass through a temporary buffer, so it goes in pieces.
 _GPU_PIECE = 4 << 20
+# A region of this size has its pages to itself. Writes to a read-only object are known only by
+# page, so one to a small neighbour would make all of the region count as changed.
+_OWN_PAGES = 64 * mmap.PAGESIZE
 
 
 class Arrangement:
@@ -28,9 +32,12 @@ class Arrangement:
         self.regions, self.size, self._owners = regions, start, owners
         # The devices that the arrays came from.
         self.sources = {region.spans[0].device for region in regions}
+        alignment, previous = CPU_ALIGNMENT if on_cpu else GPU_ALIGNMENT, 0
         for region in regions:
-            offset = round_up(self.size, CPU_ALIGNMENT if on_cpu else GPU_ALIGNMENT)
             length = region.stop - region.start
+            apart = on_cpu and max(length, previous) >= _OWN_PAGES
+            offset, previous = round_up(self.size, mmap.PAGESIZE if apart else alignment), length
+            offset += _misalignment_of(region) if on_cpu else 0
             if length <= PIECE < offset % PIECE + length:
                 offset = round_up(offset, PIECE)  # or it could not be copied from once it is pinned
             region.put(offset)
@@ -45,6 +52,13 @@ class Arrangement:
         staged = np.zeros(self.size, np.uint8)
         self.write(PrivateMemory(staged))
         self.regions, self._owners = [spans.region_of(staged)], None
+
+
+def _misalignment_of(region: Region) -> int:
+    """A tensor keeps that, as one mapped from a file has, or BLAS would round in another way."""
+    first = region.spans[0]
+    is_tensor = first.form and not isinstance(first.owner, np.ndarray)
+    return region.start % CPU_ALIGNMENT if is_tensor and not first.start % first.itemsize else 0
 
 
 def to_new_segment(link: Link, kind: str, regions: list[Region], readonly: bool) -> SegmentMapping:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from shmd_client.memory import marking
+from shmd_client.memory import ddp, marking
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.pickling import rebuild, shipment
 from shmd_client.pickling.by_value import CodeByValue
@@ -31,17 +31,12 @@ class _Guest(Sender):
         self.code = CodeByValue()
         self._table = getattr(host, "dispatch_table", {})
         # The other libraries' own way is to copy a tensor whole, and programs count on its parts.
-        self._copies = self.keeps_attributes = type(host).__module__ != "multiprocessing.reduction"
+        self.keeps_attributes = type(host).__module__ != "multiprocessing.reduction"
         # A shared model may bring hooks, which the pool's own pickler would refuse or copy wrongly.
         self.has_met_a_model = False
 
     def registered(self, kind: type) -> Callable[[Any], Any] | None:
         return self._table.get(kind)
-
-    def is_shared(self, start: int, stop: int) -> bool:
-        """A reference would lose what this process has written to a read-only mapping."""
-        mapping = self.mapping_at(start)
-        return mapping is not None and not (self._copies and mapping.written(start, stop))
 
     def reduce(self, obj: Any) -> Any:
         kind = type(obj)
@@ -52,7 +47,7 @@ class _Guest(Sender):
         else:
             from shmd_client.pickling.tensors import involves_a_segment
 
-            shared = involves_a_segment(obj, self.is_shared)
+            shared = involves_a_segment(obj, self.is_shared, self.has_met_a_model)
             self.has_met_a_model |= shared and hasattr(kind, "forward")
         return super().reduce(obj) if shared else NotImplemented
 
@@ -112,6 +107,11 @@ def _patch_connection(module: ModuleType) -> None:
     patches.wrap(f"{module.__name__}.Connection.send", _abandoning_on_failure)
 
 
+def _patch_torch(module: ModuleType) -> None:
+    marking.patch_storages()
+    ddp.patch()
+
+
 def _patch_loky(module: Any) -> None:
     """It makes a new class of pickler whenever a program chooses another."""
 
@@ -126,7 +126,7 @@ _patch_forking_pickler = functools.partial(_patch_pickler, "ForkingPickler")
 
 # pathos uses multiprocess's pickler, and Celery billiard's. torch's own asks `is_shared()`.
 _LIBRARIES: dict[str, Callable[[Any], object]] = {
-    "torch": lambda module: marking.patch_storages(),
+    "torch": _patch_torch,
     "multiprocessing.reduction": _patch_forking_pickler,
     "multiprocess.reduction": _patch_forking_pickler,
     "billiard.reduction": _patch_forking_pickler,

@@ -18,7 +18,7 @@ import numpy as np
 import numpy.typing as npt
 
 from shmd_client.memory.mapping import PrivateMemory, SegmentMapping
-from shmd_client.pickling import layout, shipment, spans
+from shmd_client.pickling import huggingface, layout, shipment, spans
 from shmd_client.pickling.slots import Form, InOrder
 from shmd_protos.errors import Mismatch
 
@@ -83,6 +83,33 @@ def parametrized(kind: type[torch.nn.Module], names: list[str]) -> torch.nn.Modu
     for name in names:
         private.inject_property(module, name)
     return module
+
+
+def packed_weights(engine: str, state: Any) -> Any:
+    """Those of a quantised layer, or any other object of TorchScript's."""
+    import torch
+
+    weights: Any = torch.ScriptObject.__new__(torch.ScriptObject)
+    quantized, usual = torch.backends.quantized, torch.backends.quantized.engine
+    try:
+        quantized.engine = engine if engine in quantized.supported_engines else usual
+        weights.__setstate__(state)
+    finally:
+        quantized.engine = usual
+    return weights
+
+
+def skip_hook_ids(used: int) -> None:
+    """A module keeps its hooks by number, so a new one with an old number would replace that."""
+    from torch.utils.hooks import RemovableHandle
+
+    RemovableHandle.next_id = max(RemovableHandle.next_id, used)
+
+
+def transformers_class(
+    kind: type, config: Any, quantizer: Any, attention: Any, outputs: Any
+) -> None:
+    huggingface.prepare(kind, config, quantizer, attention, outputs)
 
 
 def same(value: object) -> object:
@@ -152,6 +179,10 @@ def fill_class(kind: type, how: tuple[Any, Any]) -> None:
 def in_module(module: str, make: Any, code: types.CodeType, *rest: Any) -> Any:
     """A function that uses the variables of the user's module, and not copies of them."""
     return make(code, vars(importlib.import_module(module)), *rest)
+
+
+def remote_code(module: str, name: str, sources: dict[str, bytes], auto_class: str | None) -> Any:
+    return huggingface.import_remote(module, name, sources, auto_class)
 
 
 def load_code(python: str, data: bytes) -> Any:

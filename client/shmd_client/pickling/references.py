@@ -1,9 +1,14 @@
-"""Pickles a message for another process: what is in a segment goes as a reference to it."""
+"""Pickles a message for another process: what is in a segment goes as a reference to it.
+
+The exception is an array in a read-only mapping that this process has written to. Those writes are
+in its private pages, so such an array goes by value.
+"""
 
 from __future__ import annotations
 
 import pickle
 import sys
+import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
@@ -13,9 +18,11 @@ import numpy.typing as npt
 
 from shmd_client.memory.mapping import SegmentMapping, containing
 from shmd_client.pickling import rebuild, spans
+from shmd_client.pickling.by_value import Call
 from shmd_client.pickling.pack import Packer, as_view, form_of, has_own_pickling
 from shmd_client.pickling.shipment import Shipment
 from shmd_client.pickling.unpicklable import attributes_of
+from shmd_protos.errors import ShmdError
 
 if TYPE_CHECKING:
     import torch
@@ -30,6 +37,8 @@ class Sender(Packer):
     used_in_place = False
     # Whether a storage that torch shares, as after `share_memory_()`, goes in torch's way.
     keeps_dev_shm = False
+    # What stands for each read-only storage, for as long as the pickler's memo has it.
+    _stand_ins: weakref.WeakValueDictionary[tuple[int, int, bool], Call] | None = None
 
     def __init__(self, shipment: Shipment) -> None:
         super().__init__()
@@ -47,21 +56,24 @@ class Sender(Packer):
         """The mapping that bytes at this address go by reference to."""
         return containing(address)
 
-    def is_shared(self, start: int, stop: int) -> bool:
-        return self.mapping_at(start) is not None
+    def is_shared(self, address: int) -> bool:
+        return self.mapping_at(address) is not None
 
     def has_shared_bytes(self, array: npt.NDArray[Any]) -> bool:
         masked = type(array) is not np.ndarray and np.ma.getmask(array) is not np.ma.nomask
         parts = (array, np.ma.getmask(array)) if masked else (array,)
-        found = (spans.of_array(np.asarray(part)) for part in parts)
-        return any(self.is_shared(span.start, span.stop) for span in found)
+        return any(self.is_shared(spans.address_of(np.asarray(part))) for part in parts)
 
     def registered(self, kind: type) -> Callable[[Any], Any] | None:
         return REGISTERED.get(kind) or super().registered(kind)
 
     def array(self, array: npt.NDArray[Any]) -> Any:
         address = spans.address_of(array)
-        if not (mapping := self.mapping_at(address)):
+        mapping = self.mapping_at(address)
+        if mapping and mapping.readonly:
+            span = spans.of_array(array)
+            mapping = None if _has_changed(mapping, span.start, span.stop) else mapping
+        if not mapping:
             return array.__reduce__()  # with protocol 5, a read-only array would arrive read-only
         view = (array.shape, array.dtype, address - mapping.address, array.strides)
         return rebuild.mapped_array, (mapping, *view, array.flags.writeable)
@@ -75,17 +87,40 @@ class Sender(Packer):
         return *as_view(array), list(attributes_of(array)), None, None, rebuild.set_attributes
 
     def tensor(self, tensor: torch.Tensor) -> Any:
-        # Pickle remembers the storage, so tensors that share one still do.
-        return rebuild.view, (tensor.untyped_storage(), tensor.storage_offset(), form_of(tensor))
+        storage, offset, form = tensor.untyped_storage(), tensor.storage_offset(), form_of(tensor)
+        mapping = self.mapping_at(storage.data_ptr()) if form[0] else None
+        if not (mapping and mapping.readonly):
+            # Pickle remembers the storage, so tensors that share one still do.
+            return rebuild.view, (storage, offset, form)
+        # Only its own bytes count: it may be one row of a very large matrix.
+        start = tensor.data_ptr()
+        changed = _has_changed(mapping, start, start + form[0])
+        if changed and 4 * form[0] < storage.nbytes():
+            storage, offset = mapping.storage(start - mapping.address, form[0]), 0
+        return rebuild.view, (self._stand_in(storage, mapping, changed), offset, form)
 
     def storage(self, storage: torch.UntypedStorage) -> Any:
         address, nbytes = storage.data_ptr(), storage.nbytes()
         if nbytes and (mapping := self.mapping_at(address)):
-            place = (address - mapping.address, nbytes, mapping.reached_through(storage))
-            return rebuild.mapped_storage, (mapping, *place)
+            if not mapping.readonly:
+                return _reference(storage, mapping)
+            changed = _has_changed(mapping, address, address + nbytes)
+            return rebuild.same, (self._stand_in(storage, mapping, changed),)
         if self.keeps_dev_shm and nbytes and storage.device.type == "cpu" and storage.is_shared():
             return REGISTERED[type(storage)](storage)
         return self.ordinary_storage(storage)
+
+    def _stand_in(
+        self, storage: torch.UntypedStorage, mapping: SegmentMapping, changed: bool
+    ) -> Call:
+        if self._stand_ins is None:
+            self._stand_ins = weakref.WeakValueDictionary()
+        key = storage.data_ptr(), storage.nbytes(), changed
+        if found := self._stand_ins.get(key):
+            return found
+        reduced = self.ordinary_storage(storage) if changed else _reference(storage, mapping)
+        found = self._stand_ins[key] = Call(*reduced)
+        return found
 
     def ordinary_storage(self, storage: torch.UntypedStorage) -> Any:
         from shmd_client.torch_glue.tensors import host_bytes
@@ -123,3 +158,15 @@ class Sender(Packer):
     def _array_if_shared(self, value: object) -> object:
         array = np.frombuffer(value.raw(), np.uint8) if type(value) is pickle.PickleBuffer else None
         return array if array is not None and self.mapping_at(array.ctypes.data) else value
+
+
+def _reference(storage: torch.UntypedStorage, mapping: SegmentMapping) -> tuple[Any, ...]:
+    place = storage.data_ptr() - mapping.address, storage.nbytes(), mapping.reached_through(storage)
+    return rebuild.mapped_storage, (mapping, *place)
+
+
+def _has_changed(mapping: SegmentMapping, start: int, stop: int) -> bool:
+    try:
+        return mapping.written(start, stop) > 0
+    except ShmdError:
+        return True  # the kernel does not say, and a copy is right either way

@@ -2,21 +2,17 @@
 
 import contextlib
 import functools
-import operator
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.nn.utils import parametrize
 
-from shmd_client.pickling import rebuild
+from shmd_client.pickling import modules, rebuild
 from shmd_client.pickling.buffers import is_sent_by_value
-from shmd_client.pickling.by_value import Call
 from shmd_client.torch_glue import private as torch_private
-from shmd_protos.errors import InvalidRequest
 
-_MODELS = (torch.nn.Module, torch.export.ExportedProgram)
-KINDS = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage, *_MODELS)
+KINDS = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage, torch.ScriptObject, *modules.KINDS)
 
 Change = Callable[[Any, tuple[Any, ...]], tuple[Any, tuple[Any, ...]]]
 
@@ -31,8 +27,10 @@ def take_apart(obj: Any, packer: Any) -> Any:
         return kind, (obj.data, obj.requires_grad)
     if isinstance(obj, torch.Tensor):
         return rewrite(obj.__reduce_ex__(5), functools.partial(_improve, obj))
-    if isinstance(obj, _MODELS):
-        return _take_module_apart(obj, packer.used_in_place)
+    if isinstance(obj, modules.KINDS):
+        return modules.take_apart(obj, packer.used_in_place)
+    if isinstance(obj, torch.ScriptObject):
+        return modules.take_packed_weights_apart(obj, packer.used_in_place)
     if isinstance(obj, torch.TypedStorage):
         return rebuild.typed_storage, (torch_private.untyped(obj), obj.dtype)
     return NotImplemented if obj.device.type == "meta" else packer.storage(obj)
@@ -80,45 +78,21 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     )
 
 
-def _pickles_only_through_a_file(model: object) -> bool:
-    exported = isinstance(model, torch.fx.GraphModule) and "range_constraints" in vars(model)
-    return exported or isinstance(model, (torch.jit.ScriptModule, torch.export.ExportedProgram))
-
-
-def _take_module_apart(module: Any, used_in_place: bool) -> Any:
-    if _pickles_only_through_a_file(module):
-        raise InvalidRequest(
-            "a TorchScript module or an exported program cannot be shared, because torch can store "
-            "one only in a file. Share the module's state_dict() instead. Then, in each process, "
-            "load the module from its file, and for each name and tensor of its "
-            "state_dict(keep_vars=True) set tensor.data = shared[name]."
-        )
-    # Not is_parametrized(), whose failing getattr is slow for every other module.
-    if isinstance(vars(module).get("_modules", {}).get("parametrizations"), torch.nn.ModuleDict):
-        # Its class was made at run time, and refuses to be pickled.
-        kind: Any = parametrize.type_before_parametrizations(module)
-        state = getattr(kind, "__getstate__", vars)(module)
-        return rebuild.parametrized, (kind, list(module.parametrizations)), state
-    recurrent = used_in_place and isinstance(module, torch.nn.RNNBase)
-    if recurrent and any(weight.is_cuda for weight in module.parameters()):
-        # cuDNN wants the weights as it laid them out, side by side in one storage. A span of that
-        # storage, which nothing else is made from, joins theirs.
-        storages = [weight.untyped_storage() for weight in module.parameters()]
-        make, arguments, *rest = module.__reduce_ex__(5)
-        return operator.getitem, ([Call(functools.partial(make), arguments), storages], 0), *rest
-    return NotImplemented
-
-
-def involves_a_segment(obj: Any, is_shared: Callable[[int, int], bool]) -> bool:
+def involves_a_segment(obj: Any, is_shared: Callable[[int], bool], in_model: bool = False) -> bool:
     """Whether another library's pickler must leave this one of the `KINDS` to shmd.
 
-    `is_shared` is told the range of addresses that a storage has.
+    `is_shared` is told a storage's address. `in_model` says that a shared model has been met, all
+    of whose layers are left to shmd, even those with no shared weights. So are quantised layers,
+    which copy their weights out of a segment, and which would not arrive in working order.
     """
     try:
-        if isinstance(obj, _MODELS):
-            if _pickles_only_through_a_file(obj):
+        if isinstance(obj, modules.KINDS):
+            if modules.pickles_only_through_a_file(obj):
                 return False
-            obj = next(torch.nn.Module.parameters(obj)).data  # type: ignore[arg-type]
+            ours = in_model or modules.is_quantised_convolution(obj)
+            return ours or any(involves_a_segment(t, is_shared) for t in _tensors_of(obj))
+        if isinstance(obj, torch.ScriptObject):
+            return True
         if isinstance(obj, torch.TypedStorage):
             obj = torch_private.untyped(obj)
         elif isinstance(obj, torch.Tensor):
@@ -127,9 +101,17 @@ def involves_a_segment(obj: Any, is_shared: Callable[[int, int], bool]) -> bool:
             if obj.is_nested or obj.layout != torch.strided:
                 return True  # its parts will tell
             obj = obj.untyped_storage()
-        return is_sent_by_value(obj) or is_shared(obj.data_ptr(), obj.data_ptr() + obj.nbytes())
+        return is_sent_by_value(obj) or is_shared(obj.data_ptr())
     except Exception:  # it has no memory of its own, as a lazy module or a wrapper of tensors
         return False
+
+
+def _tensors_of(model: Any) -> Iterator[torch.Tensor]:
+    """Its parameters and buffers, and the tensors that those wrap, as torchao's do."""
+    module = torch.nn.Module
+    for tensor in itertools.chain(module.parameters(model), module.buffers(model)):
+        parts = (tensor, *vars(tensor).values())
+        yield from (p for p in parts if isinstance(p, torch.Tensor) and p.layout == torch.strided)
 
 
 def hidden_in(obj: object) -> list[Any]:

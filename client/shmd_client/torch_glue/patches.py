@@ -37,6 +37,11 @@ TABLE = [
     _each(_PICKLERS, "reducer_override dump shmd_guest")
     + _each(_LOKY, "dump")
     + _each("multiprocessing multiprocess billiard", "connection.Connection.send"),
+    # Keep a frozen base shared, and refuse to train the same memory in several ranks.
+    [
+        "torch.distributed._broadcast_coalesced",
+        "torch.nn.parallel.DistributedDataParallel.__init__",
+    ],
     # Make no driver call while a CUDA graph is being captured.
     _each("torch.cuda.CUDAGraph torch.accelerator.Graph", "capture_begin capture_end"),
     # A replay may change what a save is still copying.

@@ -33,6 +33,15 @@ _FEATURES = {
         "inject_new_class": "torch.nn.utils.parametrize._inject_new_class",
         "inject_property": "torch.nn.utils.parametrize._inject_property",
     },
+    "freeing what `load` has copied": {
+        # Two things that Python cannot see: who else has a storage, and whose its bytes are.
+        "storage_use_count": "torch._C._storage_Use_Count",
+        "storage_handle": "torch.UntypedStorage._cdata",
+        "lazy_clone": "torch._lazy_clone",
+    },
+    "DistributedDataParallel over shared weights": {
+        "buckets_by_size": "torch.distributed._compute_bucket_assignment_by_size",
+    },
     "measuring a TorchScript module": {"module_iterators": "torch._C._jit_debug_module_iterators"},
     "GPU tensors": {
         # The storage owns nothing and checks nothing.
@@ -96,8 +105,15 @@ TYPED_STORAGE_NAMES = ("_untyped_storage", "_internal")
 # Attributes of modules, optimizers and DTensors, which their classes do not show.
 MODULE_NAMES = (
     *("_non_persistent_buffers_set", "_modules", "_parameters", "_buffers", "_c"),
+    "_packed_params",
     *("_state_dict_pre_hooks", "_state_dict_hooks", "_optimizer_load_state_dict_pre_hooks"),
     *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_local_tensor", "_version"),
+)
+# The attributes in which a module keeps its hooks, each under its handle's number.
+HOOK_TABLES = (
+    *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+    *("_state_dict_hooks", "_state_dict_pre_hooks"),
+    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
 )
 # Methods of ProcessGroup that the backend overrides where torch has no public name for them.
 FORMER_NAMES = ("_allgather_base", "_reduce_scatter_base")

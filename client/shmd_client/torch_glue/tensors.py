@@ -50,6 +50,17 @@ def storage_with(data: Any, device: str = "cpu") -> torch.UntypedStorage:
     return storage
 
 
+def owns_its_bytes(storage: torch.UntypedStorage) -> bool:
+    """Whether they came from torch's allocator and end with it. No other thread may be using it."""
+    try:
+        # It copies nothing, and refuses bytes that are borrowed, mapped or pinned. Not `resizable`,
+        # which is false for all that `torch.load` gives.
+        torch_private.lazy_clone(bytes_of(storage, 0, 1))
+    except RuntimeError:
+        return False
+    return True
+
+
 def uninitialised(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
     """On the CPU, whatever the default device is."""
     return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=_CPU)

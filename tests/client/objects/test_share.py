@@ -1,6 +1,8 @@
 """share and private_bytes."""
 
+import contextlib
 import mmap
+import sqlite3
 import threading
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 import shmd
 from shmd_client.memory import copying
 from tests.harness.memory import memory_of
+from tests.harness.needs import need_library
 from tests.harness.rank import context
 
 MIB = 1 << 20
@@ -141,6 +144,22 @@ def test_private_bytes_takes_what_pickle_does_not_and_leaves_no_ticket(daemon):
     with daemon.client().channel("c") as model.channel:
         assert shmd.private_bytes(model) == 440
     daemon.wait_until_empty()
+
+
+def test_private_bytes_counts_or_refuses_what_native_code_holds(client):
+    need_library("faiss", "polars")
+    import faiss
+    import polars
+
+    for rows in (100, 10_000):
+        index = faiss.IndexFlatL2(64)
+        index.add(np.ones((rows, 64), "f"))
+        for obj in (index, polars.DataFrame({"a": np.arange(32.0 * rows)})):
+            assert 256 * rows <= shmd.private_bytes({"held": obj}) < 300 * rows
+    with contextlib.closing(sqlite3.connect(":memory:")) as database:
+        for opaque in (index.this, database):
+            with pytest.raises(shmd.InvalidRequest, match="cannot measure"):
+                shmd.private_bytes([torch.ones(1), opaque])
 
 
 def test_a_handle_stays_usable_in_the_copy_and_a_failure_leaves_no_ticket(start_daemon):

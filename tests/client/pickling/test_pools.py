@@ -2,6 +2,7 @@
 
 import copyreg
 import importlib
+import mmap
 import pickle
 import sys
 from multiprocessing.reduction import ForkingPickler
@@ -13,6 +14,7 @@ import pytest
 import torch
 
 import shmd
+from shmd_client.memory import cpu
 from shmd_client.spawn.child import Carried, Payload
 from tests.harness.programs import run
 
@@ -200,15 +202,58 @@ def test_an_ordinary_masked_array_goes_as_pickle_sends_it(client, send):
     assert (got.mask.shape, got.astype("f4").fill_value) == ((2,), 999999)
 
 
-@pytest.mark.parametrize("send", [by_joblib, by_multiprocess], indirect=True)
-@pytest.mark.parametrize("ones", [np.ones, torch.ones])
-def test_a_pool_that_used_to_copy_still_shows_writes_to_a_read_only_load(client, send, ones):
-    loaded = client.load("x", lambda: [ones(1 << 16) for _ in range(3)])
-    # In the segment's order: the written one may share a page with the next, but not with the last.
-    loaded.sort(key=lambda array: np.asarray(array).ctypes.data)
-    loaded[0] *= 5
-    written, _, untouched = send(loaded)
-    assert (written.sum(), shmd.private_bytes(untouched)) == (5 << 16, 0)
+WRITES = {
+    "in place": lambda tensor: tensor.add_(1),
+    "through data": lambda tensor: tensor.data.add_(1),
+    "through NumPy": lambda tensor: np.add(tensor.numpy(), 1, out=tensor.numpy()),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_what_this_process_changed_arrives_changed_and_the_rest_shared(client, send, write):
+    def build():
+        tied = torch.ones(9)
+        return [
+            torch.ones(70_000),
+            tied,
+            tied[:],
+            np.ones(70_000),
+            torch.ones(70_001),
+            np.ones(40_000),
+        ]
+
+    large, tied, alias, array, *rest = loaded = client.load("x", build)
+    for tensor in (large[-5:], tied, torch.from_numpy(array)[:5]):
+        write(tensor)
+    got = send([*loaded, large[-9:], large[:9]])
+    assert [float(part.sum()) for part in got] == [70_005, 18, 18, 70_005, 70_001, 40_000, 14, 9]
+    assert shmd.private_bytes([*got[4:6], got[7]]) == 0
+    # Nothing of the sender's has moved, and the receiver's writes are its own.
+    got[0] += 1
+    assert (large.sum(), alias.sum(), shmd.private_bytes(rest)) == (70_005, 18, 0)
+    assert shmd.private_bytes(large) <= 2 * mmap.PAGESIZE
+
+
+def test_a_changed_model_keeps_its_ties_and_its_other_weights_shared(client, send):
+    def build():
+        model = torch.nn.Sequential(*(torch.nn.Linear(300, 300, bias=False) for _ in range(3)))
+        model[2].weight = model[0].weight
+        return model
+
+    model = client.load("x", build)
+    model[0].weight.data.zero_()
+    got = send(model)
+    assert got[2].weight is got[0].weight and not got[0].weight.any()
+    assert shmd.private_bytes(got[1]) == 0
+
+
+def test_a_process_that_cannot_see_its_writes_sends_a_copy(client, send, monkeypatch):
+    def refuse(*arguments, **options):
+        raise PermissionError(13, "Permission denied")
+
+    loaded = client.load("x", lambda: torch.ones(4)).add_(1)
+    monkeypatch.setattr(cpu, "open", refuse, raising=False)
+    assert send(loaded).sum() == 8
 
 
 def test_views_of_one_load_arrive_over_one_mapping_and_another_load_does_not(client, send):

@@ -18,8 +18,14 @@ SOURCES = {path: ast.parse(path.read_text()) for path in CLIENT.rglob("*.py")}
 del SOURCES[CLIENT / "former_names.py"]  # which has shmd's own old names
 LISTED = {part for name in {*torch_private.NAMES, *patches.NAMES} for part in name.split(".")}
 LISTED |= {*torch_private.TYPED_STORAGE_NAMES, *torch_private.FORMER_NAMES}
-LISTED |= {*torch_private.MODULE_NAMES, *torch_private.COMPILER_NAMES}
+LISTED |= {*torch_private.MODULE_NAMES, *torch_private.COMPILER_NAMES, *torch_private.HOOK_TABLES}
 NOT_TORCHS = {
+    "_attn_implementation",
+    "_attn_implementation_internal",
+    "_auto_class",
+    "_can_record_outputs",
+    "_experts_implementation",
+    "_experts_implementation_internal",
     "_DupFd",
     "_args_from_interpreter_flags",
     "_core",
