@@ -25,6 +25,7 @@ from tests.harness.memory import memory_of
 from tests.harness.rank import Rank
 
 SAMPLES, BATCH, WORKERS = 512, 32, 2
+ROWS = 16_384
 SAMPLE_BYTES = 224 * 224 * 3
 
 
@@ -102,6 +103,20 @@ class InMemmap(Photos):
         return torch.from_numpy(self.array[index]), index
 
 
+class Rows(torch.utils.data.Dataset):
+    """Views of the rows of a file, each of 128 floats."""
+
+    def __init__(self, path: Path) -> None:
+        np.random.default_rng(0).random((ROWS, 128), np.float32).tofile(path)
+        self.array = np.asarray(np.memmap(path, np.float32, "c", shape=(ROWS, 128)))
+
+    def __len__(self) -> int:
+        return ROWS
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return torch.from_numpy(self.array[index]), index
+
+
 def epoch_of(dataset: torch.utils.data.Dataset, **options: object) -> Callable[[], None]:
     options = {"shuffle": True, "num_workers": WORKERS, **options}
     loader = shmd.DataLoader(dataset, BATCH, multiprocessing_context="fork", **options)
@@ -122,6 +137,7 @@ def rows() -> Iterator[Row]:
         make_photos(folder := Path(scratch))
         yield from first_epoch(folder)
         yield from warm_epoch(folder)
+        yield from warm_epoch_of_rows(folder)
         yield from copies(daemon, folder)
         yield from half(folder)
         yield from hits()
@@ -147,7 +163,7 @@ def warm_epoch(folder: Path) -> Iterator[Row]:
         "LMDB of pickles": (InLmdb(folder), 1),
         "LMDB of raw pixels, copied": (RawInLmdb(folder), 1),
         "views of LMDB, decoded beforehand, under shmd's loader": (ViewsOfLmdb(folder), None),
-        "views of `np.memmap`, decoded beforehand, under shmd's loader": (InMemmap(folder), None),
+        "views of `np.memmap`, decoded beforehand, under shmd's loader": (InMemmap(folder), 1),
         "a dict in each worker": (InDict(folder), None),
     }
     sources = [source for source, _ in peers.values()]
@@ -169,6 +185,17 @@ def warm_epoch(folder: Path) -> Iterator[Row]:
     ours, *times = medians(cached, *others, rounds=31)
     for (peer, (_, target)), theirs in zip(peers.items(), times, strict=True):
         yield faster(work, ours, peer, theirs, target)
+    dataset.cache.close()
+
+
+def warm_epoch_of_rows(folder: Path) -> Iterator[Row]:
+    plain = Rows(folder / "rows")
+    dataset = shmd.CachedDataset(plain, "rows", "1GiB")
+    assert checksum(dataset) == checksum(dataset) == checksum(plain)
+    epochs = (epoch_of(source, persistent_workers=True) for source in (dataset, plain))
+    ours, theirs = medians(*epochs, rounds=15)
+    work = f"Warm epoch of {ROWS:,} cached rows of 512 bytes"
+    yield faster(work, ours, "views of `np.memmap`, under shmd's loader", theirs, 1)
     dataset.cache.close()
 
 

@@ -19,6 +19,7 @@ from shmd_protos.advice import removal
 from shmd_protos.errors import InvalidRequest, Mismatch, ShmdError
 
 _ABSENT = object()
+_READERS = ("__getitem__", "__getitems__")
 
 
 class CachedDataset(torch.utils.data.Dataset[Any]):
@@ -101,6 +102,15 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
     def __getstate__(self) -> dict[str, Any]:
         """Without the cache, since the pickle may be stored, as among a checkpoint's arguments."""
         return {name: value for name, value in vars(self).items() if name != "cache"}
+
+    def _gather_from_cache(self, indices: Sequence[Key], join: Callable[..., Any]) -> Any:
+        """For shmd's loader: `Cache.gather`, or None unless the stored samples are the batch's."""
+        kind = type(self)
+        inherits = all(getattr(kind, name) is getattr(CachedDataset, name) for name in _READERS)
+        own_keys = self._reads_batches and _overrides_getitem_alone(type(self.dataset))
+        if self.transform is None and inherits and not own_keys and isinstance(self.cache, Cache):
+            return self.cache.gather(indices, join)
+        return None
 
     def _open(self, client: Client) -> Cache:
         length = len(self.dataset)

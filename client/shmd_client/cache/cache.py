@@ -164,6 +164,10 @@ class Cache(Handle):
         table = self._table
         return [default if value is table else value for value in map(table.hit, keys)]
 
+    def gather(self, keys: Sequence[Key], join: Callable[[list[bytes], list[int]], Any]) -> Any:
+        """For shmd's loader, which copies a batch's arrays itself. See `CacheTable.gather`."""
+        return self._table.gather(tuple(keys), join)
+
     def stats(self) -> CacheStats:
         """The hits, misses, items and bytes so far, of all processes together."""
         return CacheStats(*self._table.counts(), self.capacity)

@@ -17,6 +17,8 @@ DATASET_LENGTH, WARNED, WARNED_WORDS = 16, 24, 61
 # The epoch and the end of the usable memory, and the stripes that count hits and show writers.
 BOUNDS, _STRIPES, _STRIPE_BYTES = 648, 768, 128
 _WRITERS = range(16, _STRIPE_BYTES, 8)
+# What the top of the index takes for each stripe.
+_ROOT_BYTES = 64
 
 _MAX_KEY = 16 << 20
 
@@ -28,7 +30,7 @@ def stripes_for(capacity: int) -> int:
 
 def first_piece(capacity: int) -> int:
     """The header's pages, which the cache has from the start."""
-    return round_up(_STRIPES + _STRIPE_BYTES * stripes_for(capacity), mmap.PAGESIZE)
+    return round_up(_STRIPES + (_STRIPE_BYTES + _ROOT_BYTES) * stripes_for(capacity), mmap.PAGESIZE)
 
 
 def writer_words(capacity: int) -> list[int]:

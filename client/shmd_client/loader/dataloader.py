@@ -4,7 +4,9 @@ from typing import Any, TypeVar
 
 import torch.utils.data
 
+from shmd_client.loader import gathering
 from shmd_client.loader.context import loader_context
+from shmd_client.torch_glue import private as torch_private
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -18,6 +20,12 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     Its `multiprocessing_context` is `loader_context` of the one that it was given. torch's iterator
     reads that attribute, and so does a framework that builds a loader of its own from this one.
     """
+
+    def __iter__(self) -> Any:
+        iterator = super().__iter__()
+        if not self.num_workers and gathering.is_cached(self.dataset):
+            torch_private.replace_fetcher(iterator, gathering.Fetcher)
+        return iterator
 
     @property
     def multiprocessing_context(self) -> Any:

@@ -15,7 +15,7 @@ import torch
 
 from shmd_client import native, process
 from shmd_client.link import link as links
-from shmd_client.loader import batches
+from shmd_client.loader import batches, gathering
 from shmd_client.loader.batches import Arena
 from shmd_client.loader.dataset_transfer import Wrapped
 from shmd_client.loader.framing import FramedSocket, Unbuffered
@@ -25,8 +25,6 @@ from shmd_client.torch_glue.tensors import tensor_over
 
 # How long a worker that is stuck in the dataset's code outlives the main process.
 _ORPHAN_SECONDS = 2.0
-# A batch of this size does not stay in a core's cache, so writing around the cache is faster.
-_STREAM_FROM = 4 << 20
 
 
 def main(end: socket.socket, done: socket.socket, call: Wrapped) -> None:
@@ -119,6 +117,8 @@ def _collate_into(arena: Arena) -> None:
             thread.overwrites = False
 
     torch_private.replace_new_shared(new_shared)
+    fetch = functools.partial(gathering.fetch, arena.storage)
+    patches.around("torch.utils.data._utils.fetch._MapDatasetFetcher.fetch", fetch)
     # A function that the user has registered for tensors stays.
     by_type = patches.in_place("torch.utils.data._utils.collate.default_collate_fn_map")
     if by_type[torch.Tensor] is torch_private.collate_tensor_fn:
@@ -127,7 +127,7 @@ def _collate_into(arena: Arena) -> None:
 
 def _can_stream(samples: Sequence[torch.Tensor]) -> bool:
     first = samples[0]
-    if not batches.is_plain(first) or first.nbytes < max(16 << 10, _STREAM_FROM / len(samples)):
+    if not batches.is_plain(first) or not gathering.is_large(len(samples), first.nbytes):
         return False
     dtype, shape = first.dtype, first.shape
     return all(

@@ -29,7 +29,7 @@
 #include <sched.h>
 
 enum {
-    ROOTS = 16,
+    ROOTS_PER_STRIPE = 8,
     CHILDREN = 4,
     /* The low bits of `bounds` and of an entry's `extent` are a number of bytes. */
     BYTE_BITS = 45,
@@ -56,7 +56,8 @@ typedef _Atomic uint64_t word;
 struct header {
     /* Words that only Python uses. cache/layout.py has their offsets, and a few of the others. */
     char reserved[4 * SHMD_LINE];
-    alignas(SHMD_LINE) word root[ROOTS];
+    /* Only in layout 1. The slots at the top of the tree come after the stripes. */
+    alignas(SHMD_LINE) word first_node[16];
     /* Where the free room starts. */
     alignas(SHMD_LINE) word top;
     word bounds;
@@ -93,7 +94,8 @@ typedef struct {
     PyObject_HEAD
     char *base;
     struct header *header;
-    unsigned layout, stripes;
+    word *roots;
+    unsigned layout, stripes, root_count;
     /* The constructor's, which own the functions and keep the segment mapped during any call. */
     PyObject *arguments;
     PyObject *loads[KINDS], *encode_key;
@@ -156,7 +158,7 @@ enum {
     HASH_DIGITS = 16,
     /* In a slot, whose other bits are an offset in the segment. */
     IS_NODE = 1,
-    NODE_SIZE = ROOTS * sizeof(word),
+    NODE_SIZE = 16 * sizeof(word),
     /* Entries leave this much of the usable memory to nodes. During a large value's copy, others
      * may fill its slot and use up the rest, and the value would be lost for want of a node. */
     FOR_NODES = 4 * NODE_SIZE,
@@ -175,7 +177,7 @@ static unsigned digit(const unsigned char *key, uint64_t hash, size_t depth)
 static struct place descend_nodes(Table *self, const unsigned char *key, size_t *depth)
 {
     uint64_t hash = hash_of(key);
-    word *node = self->header->root;
+    word *node = self->header->first_node;
     for (*depth = 0;; ++*depth) {
         word *slot = node + digit(key, hash, *depth);
         uint64_t held = atomic_load(slot);
@@ -234,7 +236,7 @@ static inline struct place descend(Table *self, const unsigned char *key, uint64
         return (struct place){place.slot, found ? place.held : 0};
     }
     uint64_t hash = hash_of(key);
-    word *slot = self->header->root + hash % ROOTS;
+    word *slot = self->roots + (hash & (self->root_count - 1));
     for (;; hash = hash << 2 | hash >> 62) {
         uint64_t held = atomic_load(slot), extent = extent_at(self, held, seen);
         if (!extent)
@@ -306,7 +308,7 @@ struct census {
 
 static uint64_t first_offset(Table *self)
 {
-    return sizeof(struct header) + self->stripes * sizeof(struct stripe);
+    return (uint64_t)((char *)(self->roots + self->root_count) - self->base);
 }
 
 static uint64_t aligned(uint64_t size)
@@ -314,7 +316,8 @@ static uint64_t aligned(uint64_t size)
     return size + -size % alignof(struct entry);
 }
 
-static void walk(Table *self, word *slots, int count, uint64_t seen, bool mends, struct census *sum)
+static void walk(Table *self, word *slots, unsigned count, uint64_t seen, bool mends,
+                 struct census *sum)
 {
     for (word *slot = slots; slot < slots + count; slot++) {
         uint64_t held = atomic_load(slot), extent = extent_at(self, held, seen);
@@ -334,7 +337,7 @@ static struct census survey(Table *self, uint64_t seen, bool mends)
 {
     struct census sum = {0, first_offset(self)};
     Py_BEGIN_ALLOW_THREADS
-    walk(self, self->header->root, ROOTS, seen, mends, &sum);
+    walk(self, self->roots, self->root_count, seen, mends, &sum);
     Py_END_ALLOW_THREADS
     return sum;
 }
@@ -496,6 +499,8 @@ static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     }
     self->base = (char *)address;
     self->header = (struct header *)address;
+    self->roots = (word *)(self->header->stripes + self->stripes);
+    self->root_count = self->layout > 1 ? self->stripes * ROOTS_PER_STRIPE : 0;
     self->arguments = Py_NewRef(args);
     /* Whoever comes first does this, so a new segment needs nothing but its zeros. */
     atomic_compare_exchange_strong(&self->header->top, &(uint64_t){0}, first_offset(self));

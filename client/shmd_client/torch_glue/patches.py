@@ -51,7 +51,11 @@ TABLE = [
     # In a rank of shmd.spawn, these would use GPU 0 before the rank has chosen its own.
     ["torch.cuda.Stream.__new__", "torch.Tensor.pin_memory"],
     # A worker of shmd.DataLoader collates straight into a segment.
-    ["torch.UntypedStorage._new_shared", "torch.utils.data._utils.collate.default_collate_fn_map"],
+    [
+        "torch.UntypedStorage._new_shared",
+        "torch.utils.data._utils.collate.default_collate_fn_map",
+        "torch.utils.data._utils.fetch._MapDatasetFetcher.fetch",
+    ],
     # Give NCCL the GPU tensors of batch_isend_irecv, and keep the Work of a Join alive.
     [
         "torch.distributed.distributed_c10d._check_p2p_op_list",

@@ -64,6 +64,8 @@ _FEATURES = {
     _LOADER: {
         "ExceptionWrapper": "torch._utils.ExceptionWrapper",
         "default_collate_fn_map": "torch.utils.data._utils.collate.default_collate_fn_map",
+        "collate": "torch.utils.data._utils.collate.collate",
+        "fetch": "torch.utils.data._utils.fetch._MapDatasetFetcher.fetch",
         "collate_tensor_fn": "torch.utils.data._utils.collate.collate_tensor_fn",
         "new_shared": "torch.UntypedStorage._new_shared",
     },
@@ -102,8 +104,9 @@ _ALIASES = {alias: name for names in _FEATURES.values() for alias, name in names
 NAMES = {name: feature for feature, names in _FEATURES.items() for name in names.values()}
 # Of a TypedStorage: an attribute and an argument, which its class does not show.
 TYPED_STORAGE_NAMES = ("_untyped_storage", "_internal")
-# Attributes of modules, optimizers and DTensors, which their classes do not show.
+# Attributes of modules, optimizers, loaders and DTensors, which their classes do not show.
 MODULE_NAMES = (
+    "_dataset_fetcher",
     *("_non_persistent_buffers_set", "_modules", "_parameters", "_buffers", "_c"),
     "_packed_params",
     *("_state_dict_pre_hooks", "_state_dict_hooks", "_optimizer_load_state_dict_pre_hooks"),
@@ -182,6 +185,11 @@ def script_attributes(module: Any) -> list[Any]:
     """Those of a TorchScript module and of all its children, without the children themselves."""
     found = find(_ALIASES["module_iterators"])(module._c)["named_attributes_r"]
     return [value for _, value in found if not isinstance(value, torch.ScriptModule)]
+
+
+def replace_fetcher(iterator: Any, wrap: Callable[[Any], Any]) -> None:
+    """Of a loader with no workers. The fetcher reads a batch's samples and collates them."""
+    iterator._dataset_fetcher = wrap(iterator._dataset_fetcher)
 
 
 def replace_new_shared(allocate: Callable[[int], torch.UntypedStorage]) -> None:

@@ -72,7 +72,7 @@ def test_it_gives_what_is_needed_serves_the_rest_and_fills_again(start_daemon, l
     daemon.replace_server()
     del tensor
     wait_for(lambda: epoch(cache, count, size) == full)
-    client.acquire("nearly all", 16 * MIB - 50_000, torch.uint8)
+    client.acquire("nearly all", 16 * MIB - 70_000, torch.uint8)
     assert len(cache) < 20 and sizes(client) == {"c": 0}
     wait_for(lambda: epoch(cache, count, size) > full)
 
