@@ -59,7 +59,9 @@ static int open_segment(const char *folder, const char *name, const char *versio
     int daemon = socket(AF_UNIX, SOCK_SEQPACKET, 0);
     if (connect(daemon, (struct sockaddr *)&address, sizeof address))
         err(1, "%s", address.sun_path);
-    Message empty = {0}, acquire = {0}, open = {2, {2 << 3, 1}}; /* readonly = true */
+    Message empty = {0};
+    Message acquire = {3, {20 << 3, 1, 1}}; /* choosing = true, for the newest copy */
+    Message open = {2, {2 << 3, 1}};        /* readonly = true */
     put(&acquire, 2, name, strlen(name));
     put(&acquire, 3, version, strlen(version));
     put(&open, 1, acquire.data, acquire.size);

@@ -128,6 +128,7 @@ def test_flags_override_the_file_and_the_file_the_environment(read, monkeypatch)
         ("[users.alice.b]\nquota = '1g'", 'Did you mean [users."alice.b"]?'),
         ('[users."a\\u0000"]', "users: 'a\\x00' is neither a user's name nor a uid"),
         ("[pools.gpu]\ngpu_quota = '1g'", "'gpu_quota' under [users.NAME]"),
+        ("publishers = 'alice'", "publishers: 'alice' is not a list of users"),
         ("[limits]\nwaiters = 0", "limits.waiters: 0 is not a whole number"),
         ("log_level = 'warn'", "log_level: 'warn' is not one of"),
         ("log_level = 'warn'", "Did you mean 'warning'?"),

@@ -100,13 +100,15 @@ def test_writes_are_private_and_tensors_travel_by_reference(daemon, rank, tmp_pa
 def test_files_that_change_get_a_new_copy(daemon, tmp_path):
     folder, paths = snapshot(tmp_path, {"a": torch.zeros(4)}, {"b": torch.zeros(4)})
     client = daemon.client()
-    old = client.weights(folder)
+    old = client.weights(folder, keep="forever")
     before = paths[1].stat()
     with paths[1].open("r+b") as file:
         file.seek(-4, os.SEEK_END)
         file.write(struct.pack("<f", 7))
     os.utime(paths[1], ns=(before.st_atime_ns, before.st_mtime_ns))
     assert (client.weights(folder)["b"][3], old["b"][3]) == (7, 0)
+    del old
+    daemon.wait_until_empty()
 
 
 def with_header(header, data=b""):
