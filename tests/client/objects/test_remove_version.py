@@ -34,6 +34,17 @@ def test_one_version_goes_and_the_others_stay(daemon, way):
     daemon.wait_until_empty()
 
 
+@pytest.mark.filterwarnings("ignore::shmd.StaleWarning")
+def test_every_copy_of_the_version_goes(client):
+    def load(version, size):
+        return client.load("m", lambda: torch.ones(size), version=version)
+
+    held = [load(1, 1), load(1, 2), load(2, 3)]
+    assert live(client) == ["1", "1", "2"]
+    client.remove("m", version=1)
+    assert (live(client), [tensor.sum() for tensor in held]) == (["2"], [1, 2, 3])
+
+
 def test_a_version_that_is_being_built_is_not_published(client):
     with pytest.raises(shmd.NotFound, match="removed"):
         client.load("m", lambda: client.remove("m", version=1), version=1, keep="forever")

@@ -1,16 +1,21 @@
 """A new version waits for the room that an older one is about to give up."""
 
+import contextlib
 import gc
 import os
+import warnings
 
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 
 import shmd
 from shmd_client.memory import backing
 from shmd_protos.errors import out_of_memory
+from tests.harness import cgroup
 from tests.harness.daemon import Daemon
+from tests.harness.group import World
 from tests.harness.waiting import wait_for
 
 MIB = 1 << 20
@@ -74,6 +79,26 @@ def test_it_builds_once_and_evicts_only_when_the_old_copy_has_gone(
         assert worker.run(lambda me: np.unique(me.held[0][::999]).tolist()) == [2]
         worker.exit()
     assert log.read_text() == "built\n"
+
+
+def test_it_waits_for_a_copy_of_a_file_that_has_changed(daemon, rank, tmp_path):
+    def load(me):
+        def build():
+            return np.full(8 * MIB, len(path.read_text()), np.uint8)
+
+        warnings.simplefilter("ignore", shmd.StaleWarning)
+        me.held = me.client.load("m", build, keep="forever", timeout=60)
+        return me.held[-1]
+
+    path, old, before = tmp_path / "file", rank(), refusals(daemon)
+    path.write_text("a")
+    assert old.run(load) == 1
+    path.write_text("bb")
+    new = rank().start(load)
+    wait_for(lambda: refusals(daemon) >= before + 2)
+    old.exit()
+    assert new.result() == 2
+    new.exit()
 
 
 def test_weights_wait_for_those_of_other_files(daemon, rank, tmp_path):
@@ -143,3 +168,35 @@ def test_records_that_are_half_moved_are_not_moved_again(daemon, monkeypatch):
     with pytest.raises(shmd.OutOfMemory, match="the cgroup is full"):
         get(daemon.client(), 2, "records", mib=2, timeout=20)
     del held
+
+
+def test_a_node_that_gets_its_copy_from_another_waits_too(daemon, start_daemon):
+    def load(me):
+        hold(me, 2, group=torch.distributed.group.WORLD, timeout=60)
+        return me.held[0][-1]
+
+    held, before = get(daemon.client(), 1), refusals(daemon)
+    with World([start_daemon(), daemon], "gloo") as world:
+        ranks = [world[index].start(load) for index in (0, 1)]
+        wait_for(lambda: refusals(daemon) >= before + 2)
+        del held
+        assert [rank.result() for rank in ranks] == [2, 2]
+
+
+def test_it_waits_for_room_in_its_cgroup(start_daemon, rank):
+    def publish(me):
+        me.channel = me.client.channel("c")
+        return me.channel.publish(np.zeros(48 * MIB, np.uint8), timeout=60)
+
+    daemon = start_daemon()
+    channel = daemon.client().channel("c")
+    with cgroup.memory_cgroup(144 * MIB) as limited, contextlib.closing(rank(daemon)) as publisher:
+        cgroup.enter(limited, publisher.pid)
+        held = channel.get(publisher.run(publish))
+        publisher.run(publish)
+        before = daemon.metric("shmd_acquires_total", result="allocated")
+        publisher.start(publish)
+        wait_for(lambda: daemon.metric("shmd_acquires_total", result="allocated") > before + 2)
+        del held
+        assert publisher.result() == 3 and not cgroup.oom_kills(limited)
+        channel.close()
