@@ -8,6 +8,7 @@ import os
 import pickle
 import signal
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
 
@@ -276,3 +277,24 @@ def test_an_item_that_an_older_getter_cannot_read_stays_in_the_queue(daemon, old
         queue.put(item)
         old.run(refused)
         assert type(queue.get_nowait()) is type(item)
+
+
+def test_an_older_jobs_cache_is_never_cut_and_gets_no_value_that_it_cannot_read(
+    version, start_daemon, old_rank
+):
+    def read(me, keys):
+        cache = me.client.cache("/cache", "1GiB")
+        samples = (cache.get(k, lambda k=k: (torch.full((10_000,), k), k)) for k in keys)
+        return [(int(tensor[-1]), label) for tensor, label in samples], cache.stats().hits
+
+    if "cache" not in sample_names(version):
+        pytest.skip(f"{version} has no caches")
+    daemon = start_daemon("--capacity", "16MiB")
+    old, new = old_rank(daemon), types.SimpleNamespace(client=daemon.client())
+    right = [(key, key) for key in range(100)]
+    assert old.run(read, range(80)) == (right[:80], 0)
+    with pytest.raises(shmd.OutOfMemory):
+        new.client.acquire("large", 12 << 20, torch.uint8)
+    assert read(new, range(100)) == (right, 80)
+    assert read(new, range(100)) == (right, 180)
+    assert old.run(read, range(100)) == (right, 260)

@@ -7,7 +7,7 @@ from shmd_protos.v1 import shmd_pb2 as pb
 MIB = 1 << 20
 
 
-def test_a_charge_only_rises_and_stays_within_the_segment_and_the_quota(start_daemon):
+def test_a_charge_rises_and_stays_within_the_segment_and_the_quota(start_daemon):
     daemon = start_daemon(config='[pools.cpu]\ncapacity = "64MiB"\nquota = "8MiB"\n')
     link = daemon.client()._link
 
@@ -29,6 +29,9 @@ def test_a_charge_only_rises_and_stays_within_the_segment_and_the_quota(start_da
     for bad in ({"nbytes": 2**63}, {"nbytes": 0}, {"nbytes": MIB, "recycle": True}):
         with pytest.raises(shmd.InvalidRequest, match="a sparse segment"):
             allocate(sparse=1, **bad)
+    for offset in (4, MIB - 8):
+        with pytest.raises(shmd.InvalidRequest, match="bounds_at"):
+            allocate(nbytes=MIB, sparse=MIB, bounds_at=offset)
     assert grow(sparse, 7 * MIB) == 8
     del sparse, plain, mapping
     daemon.wait_until_empty()
