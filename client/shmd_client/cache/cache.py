@@ -81,9 +81,17 @@ class Cache(Handle):
         # A core dump would give a page to every hole.
         libc.madvise(mapping.address, mapping.segment.size, libc.MADV_DONTDUMP)
         self.layout = handle.layout_of(mapping)
-        shape = (self.layout, layout.stripes_for(self.capacity), layout.first_piece(self.capacity))
-        callbacks = (pickle.loads, values.loads_with_arrays, values.loads_plain, layout.encode_key)
-        self._table = native.core.CacheTable(mapping, mapping.address, *shape, *callbacks)
+        self._table = native.core.CacheTable(
+            mapping,
+            mapping.address,
+            self.layout,
+            layout.stripes_for(self.capacity),
+            layout.first_piece(self.capacity),
+            pickle.loads,
+            values.loads_with_arrays,
+            values.loads_plain,
+            layout.encode_key,
+        )
         self._growth = Growth(mapping, self._table)
         # Forked and unpickled copies keep this, so that a loader's workers warn once among them.
         self.opener = mapping.link.presence.key

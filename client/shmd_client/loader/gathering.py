@@ -55,7 +55,8 @@ def fetch(allocate: Allocate, theirs: Callable[..., Any], fetcher: Any, indices:
     if is_cached(fetcher.dataset) and fetcher.auto_collation and _is_default(fetcher.collate_fn):
         dataset, keys = fetcher.dataset, (indices := list(indices))
         while type(dataset) is Subset:
-            dataset, keys = dataset.dataset, [dataset.indices[key] for key in keys]
+            keys = [dataset.indices[key] for key in keys]
+            dataset = dataset.dataset
         if keys and (batch := dataset._gather_from_cache(keys, functools.partial(_join, allocate))):
             return batch[0]
     return theirs(fetcher, indices)

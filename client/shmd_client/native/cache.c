@@ -270,7 +270,8 @@ static PyObject *table_put(Table *self, PyObject *args)
         !encode(self->encode_key, given, &key))
         return NULL;
     struct shmd_parts *parts = shmd_parse_parts(list);
-    PyObject *end = parts ? PyLong_FromUnsignedLong(put(self, key.bytes, kind, parts, token)) : NULL;
+    PyObject *end =
+        parts ? PyLong_FromUnsignedLong(put(self, key.bytes, kind, parts, token)) : NULL;
     PyMem_Free(parts);
     Py_XDECREF(key.owner);
     return end;
@@ -285,8 +286,8 @@ static PyObject *table_discard(Table *self, PyObject *given)
     do {
         uint64_t offset = look_up(self, key.bytes, seen = atomic_load(&self->header->bounds));
         uint64_t extent = self->layout > 1 ? extent_at(self, offset, seen) : 0;
-        if (extent >= LIVE &&
-            atomic_compare_exchange_strong(&branch_at(self, offset)->extent, &extent, extent - LIVE))
+        word *stored = extent >= LIVE ? &branch_at(self, offset)->extent : NULL;
+        if (stored && atomic_compare_exchange_strong(stored, &extent, extent - LIVE))
             atomic_fetch_add(&self->header->discarded, 1);
     } while (is_outdated(self, seen));
     Py_XDECREF(key.owner);

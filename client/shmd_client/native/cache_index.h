@@ -1,4 +1,4 @@
-/* A cache's layout, its index, and the mending of that. It is part of cache.c, which explains it. */
+/* A cache's layout, its index and their mending. It is part of cache.c, which explains it. */
 #include "cache_keys.h"
 
 #include <sched.h>
@@ -86,7 +86,7 @@ static struct branch *branch_at(Table *self, uint64_t offset)
     return (struct branch *)(self->base + offset) - 1;
 }
 
-/* `seen` is an earlier value of `bounds`. Unless it is outdated, all that was read since is true. */
+/* `seen` is an earlier value of `bounds`. Unless it is outdated, what was read since holds. */
 static bool is_outdated(Table *self, uint64_t seen)
 {
     atomic_thread_fence(memory_order_acquire);
