@@ -105,10 +105,12 @@ class Flat:
     def _shape(self, root: tuple[Any, ...], before: Shape | None) -> Shape:
         simple, met, names = self._simple, self._met, list(self._arrays)
         numbers = [met.setdefault(id(tensor), (len(met), tensor))[0] for tensor in simple]
-        found = arrays.overlaps_among(list(self._arrays.values()), simple)
+        sharded = {n: _form_of_dtensor(t) for n, t in enumerate(simple) if type(t) is DTensor}
+        dense = list(map(arrays.local_part, simple)) if sharded else simple
+        found = arrays.overlaps_among(list(self._arrays.values()), dense)
         entangled = dict(self._entangled())
         joint = self._pickled(entangled, ("shmd_entangled",)) if entangled else ""
-        forms = list(map(_FORM, simple)), list(map(torch.Tensor.stride, simple))
+        forms = list(map(_FORM, dense)), list(map(torch.Tensor.stride, dense)), sharded
         generators = {
             met[leaf][0]: ids
             for leaf, contents in self._contents.items()
@@ -117,12 +119,12 @@ class Flat:
         }
         facts = root, dict(self._entries), numbers, forms, found, set(entangled), generators
         if before and before.facts == facts:
-            self.pieces += [simple[index] for index in before.distinct]
+            self.pieces += [dense[index] for index in before.distinct]
             return before
         nodes, distinct = [], []
         for index, (path, key) in enumerate(self._simple_paths):
-            count = len(self.pieces)
-            nodes.append(self._dense(simple[index], (*path, key), numbers[index]))
+            count, describe = len(self.pieces), self._sharded if index in sharded else self._dense
+            nodes.append(describe(simple[index], (*path, key), numbers[index]))
             distinct += [index] * (len(self.pieces) - count)
         names += [node[2] for node in nodes]
         overlaps = {names[index]: tuple(overlap) for index, overlap in found.items()}
@@ -132,7 +134,7 @@ class Flat:
         return Shape(outline, self._entries, distinct, facts)
 
     def _child(self, value: Any, path: Path, key: Any, bare: bool) -> Any:
-        if arrays.is_simple(value):
+        if arrays.is_simple(value) or _is_simple_dtensor(value):
             self._simple.append(value)
             self._simple_paths.append((path, key))
             return len(self._simple) - 1
@@ -151,12 +153,9 @@ class Flat:
         new = len(self._met), value
         number, _ = known = self._met.setdefault(id(value), new)
         if arrays.is_dense(value) and not (value.is_conj() or value.is_neg()):
-            self.tensors.append(value)
-            node = self._dense(value, path, number)
-            self._arrays[node[2]] = value
-            return node
+            return self._not_simple(self._dense(value, path, number), value)
         if kind is not dict and arrays.is_sharded(value) and not arrays.is_partial(value):
-            return "sharded", number, *self._sharded(value, path)
+            return self._not_simple(self._sharded(value, path, number), value)
         is_mapping, again = isinstance(value, (dict, Mapping)), known is not new
         if not (is_mapping or _is_taken_apart(value, bare)):
             return "pickled", number, self._pickled(value, path)
@@ -175,6 +174,11 @@ class Flat:
         shell = None if kind in (dict, list) else _dumps(value, path, items)
         return "dict" if is_mapping else "list", number, "", shell, keys, children
 
+    def _not_simple(self, node: tuple[Any, ...], value: Any) -> tuple[Any, ...]:
+        self._arrays[node[2]] = value
+        self.tensors += [value] * arrays.is_dense(arrays.local_part(value))
+        return node
+
     def _keys(self, mapping: Mapping[Any, Any], path: Path) -> bytes:
         keys = list(mapping)
         return pickle.dumps(keys) if ATOMS.issuperset(map(type, keys)) else _dumps(keys, path, [])
@@ -185,7 +189,7 @@ class Flat:
         name = self._add(path, form, ((offsets, form[1], self._place_of(tensor, path)),))
         return "dense", number, name, detail
 
-    def _sharded(self, value: Any, path: Path) -> tuple[str, object]:
+    def _sharded(self, value: Any, path: Path, number: int) -> tuple[Any, ...]:
         local = value._local_tensor if type(value) is DTensor else None
         if type(local) is torch.Tensor:
             # It takes longer to work out a shard's place than to copy most shards.
@@ -195,7 +199,6 @@ class Flat:
             spans, form, holders, detail = known
             chunks = [(*span, self._place_of(local, path)) for span in spans]
             detail = *detail, value.requires_grad, isinstance(value, torch.nn.Parameter)
-            self.tensors.append(value)
         else:
             (planner := dcp.DefaultSavePlanner()).set_up_planner({"": value})
             with torch.no_grad():
@@ -204,7 +207,7 @@ class Flat:
             chunks = [(c.offsets, c.sizes, self._place_of(t, path)) for c, t in shards if t.numel()]
             form = value.dtype, value.size(), torch.strided, type(value).__name__
             holders, detail = "all", None
-        return self._add(path, form, tuple(chunks), value, holders), detail
+        return "sharded", number, self._add(path, form, tuple(chunks), None, holders), detail
 
     def _place_of(self, tensor: torch.Tensor, path: Path) -> int:
         """Tied weights are one piece."""
@@ -271,6 +274,23 @@ class Flat:
 
 def holds_objects(value: object) -> bool:
     return any(map(is_stateful, arrays.leaves_of(value)))
+
+
+def _is_simple_dtensor(value: Any) -> bool:
+    whole = type(value) is DTensor and not arrays.is_partial(value)
+    return whole and arrays.is_simple(value._local_tensor)
+
+
+def _form_of_dtensor(tensor: DTensor) -> object:
+    """Not with the mesh itself, which would keep its process groups."""
+    sharding = (
+        id(mesh := tensor.device_mesh),
+        hash(mesh),
+        tensor.placements,
+        tensor.shape,
+        tensor.stride(),
+    )
+    return *sharding, tensor.requires_grad, isinstance(tensor, torch.nn.Parameter)
 
 
 def _is_taken_apart(value: object, bare: bool) -> bool:

@@ -17,6 +17,8 @@ from shmd_client.memory.sizes import round_up
 from shmd_client.torch_glue.tensors import bytes_of
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
 
+_SHORT = 4096
+
 
 class Image:
     """A file's plan. Dense tensors and storages are not read until `write`."""
@@ -25,7 +27,7 @@ class Image:
         self.nbytes = 0
         # A row for each gap. It follows the file's bytes in the segment.
         self.table: list[bytes] = []
-        self._frames: list[tuple[int, bytes]] = []
+        self._frames = [(0, b"")]
         # Where each gap is, and the tensor that goes there.
         self._gaps: list[int] = []
         self._tensors: list[torch.Tensor] = []
@@ -60,9 +62,14 @@ class Image:
 
     def _add(self, laid_out: archive.Archive, contents: list[torch.Tensor]) -> tuple[int, int]:
         start = round_up(self.nbytes, archive.ALIGNMENT)
-        (_, head), *rest = laid_out.frames
-        self._frames.append((self.nbytes, bytes(start - self.nbytes) + head))
-        self._frames += [(start + offset, frame) for offset, frame in rest]
+        padding = -(start - self.nbytes), bytes(start - self.nbytes)
+        for offset, frame in (padding, *laid_out.frames):
+            at, last = self._frames[-1]
+            # Short neighbours are joined, since each frame costs more than its bytes.
+            if at + len(last) == start + offset and len(last) + len(frame) <= _SHORT:
+                self._frames[-1] = at, last + frame
+            else:
+                self._frames.append((start + offset, frame))
         for (offset, length, first, second), content in zip(laid_out.gaps, contents, strict=False):
             row = ROW.pack(start, start + offset, length, start + first, start + second)
             self.table.append(row)
@@ -98,11 +105,8 @@ class Image:
 
 def pin(mapping: SegmentMapping, gpus: set[torch.device]) -> None:
     """Pinning only makes a copy faster. A driver may refuse it, and ROCm has no cuInit."""
-    if gpus:
-        with (
-            torch.cuda.device(next(iter(gpus))),
-            contextlib.suppress(DeviceUnavailable, OutOfMemory),
-        ):
+    for gpu in list(gpus)[:1]:
+        with torch.cuda.device(gpu), contextlib.suppress(DeviceUnavailable, OutOfMemory):
             pinning.pin(mapping)
 
 

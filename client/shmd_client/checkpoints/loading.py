@@ -186,7 +186,8 @@ class StepReader(dcp.StorageReader):
         moves, held = [], []
         for item in items:
             place = self._place_of(item)
-            values = None if item.type == LoadItemType.BYTE_IO else self._source.values(place)
+            whole = item.type == LoadItemType.BYTE_IO or self._is_sent(self._source, place)
+            values = None if whole else self._source.values(place)
             if values is None:
                 _load(item, self._content(place), planner)
                 continue

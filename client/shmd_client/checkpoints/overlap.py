@@ -86,7 +86,7 @@ class Overlap:
             finally:
                 self._end()
 
-        _hook_optimizers()
+        _hook_torch()
         if self._gpus:
             _hook_graphs()
         _copying.append(self)
@@ -97,7 +97,7 @@ class Overlap:
     def check(self) -> None:
         self._let_caller_finish_operation()
         for tensor, version, address in self._watched:
-            if tensor._version != version or not arrays.local_part(tensor).data_ptr():
+            if tensor._version != version:
                 place = self._later[address]
                 names = (n for n, e in self._entries.items() for c in e.chunks if c[2] == place)
                 raise CheckpointError(
@@ -129,24 +129,28 @@ def _wait_for_copies(*_: object) -> None:
     background.wait(only_while=lambda: _copying)
 
 
+def _after_copies(theirs: Any, subject: Any, *arguments: Any, **keywords: Any) -> Any:
+    # FSDP resizes storages in each forward pass, but not those that are saved.
+    if not isinstance(subject, torch.UntypedStorage) or subject in _volatile:
+        _wait_for_copies()
+    return theirs(subject, *arguments, **keywords)
+
+
 @functools.cache
-def _hook_optimizers() -> None:
+def _hook_torch() -> None:
     register_optimizer_step_pre_hook(_wait_for_copies)
+    # These free the memory that is being read.
+    for name in ("Tensor.resize_", "UntypedStorage.resize_", "UntypedStorage.share_memory_"):
+        patches.around(f"torch.{name}", _after_copies)
 
 
 @functools.cache
 def _hook_graphs() -> None:
     """A replay may have an optimizer's step in it, with no hook. A copy would ruin a capture."""
-
-    def after_saves(theirs: Any, *arguments: Any, **keywords: Any) -> Any:
-        _wait_for_copies()
-        return theirs(*arguments, **keywords)
-
     second = ["torch.accelerator.Graph"] if hasattr(torch.accelerator, "Graph") else []
-    for graph, name in itertools.product(
-        ["torch.cuda.CUDAGraph", *second], ("capture_begin", "replay")
-    ):
-        patches.around(f"{graph}.{name}", after_saves)
+    for graph in ["torch.cuda.CUDAGraph", *second]:
+        patches.around(f"{graph}.replay", _after_copies)
+        patches.around(f"{graph}.capture_begin", _after_copies)
 
 
 def _is_in_a_step() -> bool:

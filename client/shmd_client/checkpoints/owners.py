@@ -38,11 +38,9 @@ class Owner:
         # A module's parameters and buffers by key, in the order in which it loads them.
         self.tensors: dict[str, torch.Tensor] = {}
         # The prefixes of the keys of its submodules that load in their own way.
-        self._custom: tuple[str, ...] = ()
+        self._custom = set() if isinstance(live, Module) else {""}
         if isinstance(live, Module):
             self._survey(live, "")
-        else:
-            self._custom = ("",)
         # The live tensors to read into just before it loads, by their names in dcp.
         self.targets: dict[str, Any] = {}
         # Gives its saved state, once that has been read.
@@ -51,7 +49,10 @@ class Owner:
 
     def only_copies(self, key: object) -> bool:
         """Whether torch's own code loads this key of a module."""
-        return isinstance(key, str) and not key.startswith(self._custom)
+        if not (isinstance(key, str) and self._custom):
+            return isinstance(key, str)
+        prefixes = itertools.accumulate(key.split(".")[:-1], "{}{}.".format, initial="")
+        return self._custom.isdisjoint(prefixes)
 
     def has_loaded(self, state: Any) -> bool:
         """Whether `state` is the very tensors of a module that only copies as it loads."""
@@ -107,7 +108,7 @@ class Owner:
         kind, own = type(module), vars(module)
         overrides = (n in own or getattr(kind, n) is not getattr(Module, n) for n in _METHODS)
         if any(overrides) or any(own.get(name) for name in _HOOKS):
-            self._custom = (*self._custom, prefix)
+            self._custom.add(prefix)
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and name not in module._non_persistent_buffers_set:
                 self.tensors[prefix + name] = tensor

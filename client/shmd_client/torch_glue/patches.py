@@ -44,8 +44,10 @@ TABLE = [
     ],
     # Make no driver call while a CUDA graph is being captured.
     _each("torch.cuda.CUDAGraph torch.accelerator.Graph", "capture_begin capture_end"),
-    # A replay may change what a save is still copying.
-    _each("torch.cuda.CUDAGraph torch.accelerator.Graph", "capture_begin replay"),
+    # These may free or change what a save with overlap is still copying.
+    _each("torch.UntypedStorage", "resize_ share_memory_")
+    + _each("torch.Tensor", "resize_")
+    + _each("torch.cuda.CUDAGraph torch.accelerator.Graph", "capture_begin replay"),
     # cudaMallocAsync's allocator asserts on memory that is not its own.
     ["torch.Tensor.record_stream"],
     # In a rank of shmd.spawn, these would use GPU 0 before the rank has chosen its own.

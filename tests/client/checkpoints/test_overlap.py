@@ -136,6 +136,17 @@ def test_a_change_drops_the_step_and_the_next_call_raises(checkpoints, folder):
     assert not live["y"].any()
 
 
+def test_memory_is_not_freed_under_the_copy(checkpoints):
+    for free in (
+        lambda x: x.resize_(64 * LARGE),
+        lambda x: x.untyped_storage().resize_(0),
+        torch.Tensor.share_memory_,
+    ):
+        checkpoints.save(1, {"state": Holder(x := torch.ones(LARGE))}, persist=False, overlap=True)
+        free(x)
+        assert saved_by(checkpoints, 1) == described(torch.ones(LARGE))
+
+
 def test_a_change_that_outlasts_the_copy_is_seen(client, folder):
     checkpoints, x = shmd.Checkpoints(folder, client=client), torch.full((4 << 20,), 0.5)
     for step in range(3):

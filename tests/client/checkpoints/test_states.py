@@ -210,6 +210,12 @@ def test_a_dtensor_that_was_one_is_one_again(daemon, folder):
             assert first is second and first.to_local().equal(one.to_local())
             assert live["trained"] is own and own.requires_grad
             assert own.to_local().equal(trained.to_local())
+        for placement in (Shard(0), Shard(1), Shard(1), Replicate()):
+            saved = DTensor.from_local(torch.rand(2, 2), mesh, [placement])
+            checkpoints.save(2, {"x": saved}, persist=False)
+            checkpoints.load(live := {"x": None})
+            assert live["x"].placements == (placement,)
+            assert live["x"].to_local().equal(saved.to_local())
 
     with World([daemon] * 2, "gloo") as world:
         world.run(job)
