@@ -47,6 +47,8 @@ SIZES = (
     _without("(?<!ffn)_dim$|^dim|hidden_size|head|^d_[mke]|embd|embed|_size$(?<!te_size)|mamba")
     | {"vocab_size": 64},
 )
+# Some configurations have no default for these.
+_REQUIRED = ("vocab_size", "num_experts_per_tok")
 _STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
 _NO_SUPPRESSION = {"suppress_tokens": None, "begin_suppress_tokens": None}
 EXTRA = {
@@ -84,12 +86,15 @@ def _shrunk(config, sizes):
     values = vars(config)
     keys = {config.attribute_map.get(key, key): size for key, size in sizes.items()}
     small = {key: size for key, size in keys.items() if type(values.get(key)) is int}
+    small |= {key: sizes[key] for key in _REQUIRED if values.get(key, 0) is None}
     for key, value in values.items():
         if isinstance(value, transformers.PreTrainedConfig):
             small[key] = {"model_type": value.model_type, **_shrunk(value, sizes)}
         elif key in ("layer_types", "mlp_layer_types") and value:
             kinds = list(dict.fromkeys(value))
             small[key] = (kinds * 4)[: sizes["num_hidden_layers"]]
+        elif key == "rope_parameters" and type(config).__name__.startswith("Glm4"):
+            small[key] = {**value, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
         elif key == "conv_dim":
             small[key] = [16] * len(value)
     return small

@@ -145,6 +145,10 @@ def mapping(
     return shipment.receive(shipment.Ticket(route, segment_id, ticket, readonly))
 
 
+def as_sent(over: SegmentMapping, start: int, stop: int) -> SegmentMapping:
+    return shipment.as_sent(over, start, stop)
+
+
 def handle(kind: Any, ticket: tuple[Any, ...], timeout: float) -> Any:
     return kind._received(mapping(*ticket), timeout)
 

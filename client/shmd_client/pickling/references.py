@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import pickle
 import sys
-import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
@@ -20,15 +19,16 @@ from shmd_client.memory.mapping import SegmentMapping, containing
 from shmd_client.pickling import rebuild, spans
 from shmd_client.pickling.by_value import Call
 from shmd_client.pickling.pack import Packer, as_view, form_of, has_own_pickling
-from shmd_client.pickling.shipment import Shipment
+from shmd_client.pickling.shipment import Shipment, has_changed
 from shmd_client.pickling.unpicklable import attributes_of
-from shmd_protos.errors import ShmdError
 
 if TYPE_CHECKING:
     import torch
 
 # How multiprocessing pickles its pipes and sockets, and torch its own shared memory.
 REGISTERED: dict[type, Callable[[Any], Any]] = vars(ForkingPickler)["_extra_reducers"]
+# A view of a read-only storage is sent apart from the rest only if that has this many bytes.
+_WORTH_SPARING = 64 << 10
 
 
 class Sender(Packer):
@@ -37,8 +37,6 @@ class Sender(Packer):
     used_in_place = False
     # Whether a storage that torch shares, as after `share_memory_()`, goes in torch's way.
     keeps_dev_shm = False
-    # What stands for each read-only storage, for as long as the pickler's memo has it.
-    _stand_ins: weakref.WeakValueDictionary[tuple[int, int, bool], Call] | None = None
 
     def __init__(self, shipment: Shipment) -> None:
         super().__init__()
@@ -69,14 +67,15 @@ class Sender(Packer):
 
     def array(self, array: npt.NDArray[Any]) -> Any:
         address = spans.address_of(array)
-        mapping = self.mapping_at(address)
+        over: object = (mapping := self.mapping_at(address))
         if mapping and mapping.readonly:
             span = spans.of_array(array)
-            mapping = None if _has_changed(mapping, span.start, span.stop) else mapping
-        if not mapping:
+            changed = has_changed(mapping, span.start, span.stop)
+            over = None if changed else _unchanged(mapping, span.start, span.stop)
+        if not (mapping and over):
             return array.__reduce__()  # with protocol 5, a read-only array would arrive read-only
         view = (array.shape, array.dtype, address - mapping.address, array.strides)
-        return rebuild.mapped_array, (mapping, *view, array.flags.writeable)
+        return rebuild.mapped_array, (over, *view, array.flags.writeable)
 
     def array_subclass(self, array: npt.NDArray[Any]) -> Any:
         if not has_own_pickling(type(array)):
@@ -88,39 +87,28 @@ class Sender(Packer):
 
     def tensor(self, tensor: torch.Tensor) -> Any:
         storage, offset, form = tensor.untyped_storage(), tensor.storage_offset(), form_of(tensor)
-        mapping = self.mapping_at(storage.data_ptr()) if form[0] else None
-        if not (mapping and mapping.readonly):
+        small = tensor.is_cpu and 0 < form[0] < storage.nbytes() - _WORTH_SPARING
+        mapping = self.mapping_at(storage.data_ptr()) if small else None
+        if not (mapping and mapping.readonly and 4 * form[0] < storage.nbytes()):
             # Pickle remembers the storage, so tensors that share one still do.
             return rebuild.view, (storage, offset, form)
         # Only its own bytes count: it may be one row of a very large matrix.
-        start = tensor.data_ptr()
-        changed = _has_changed(mapping, start, start + form[0])
-        if changed and 4 * form[0] < storage.nbytes():
-            storage, offset = mapping.storage(start - mapping.address, form[0]), 0
-        return rebuild.view, (self._stand_in(storage, mapping, changed), offset, form)
+        start, stop = tensor.data_ptr(), tensor.data_ptr() + form[0]
+        if has_changed(mapping, start, stop):
+            own = mapping.storage(start - mapping.address, form[0])
+            return rebuild.view, (Call(*self.ordinary_storage(own)), 0, form)
+        whole = Call(*_reference(storage, mapping, _unchanged(mapping, start, stop)))
+        return rebuild.view, (whole, offset, form)
 
     def storage(self, storage: torch.UntypedStorage) -> Any:
         address, nbytes = storage.data_ptr(), storage.nbytes()
         if nbytes and (mapping := self.mapping_at(address)):
-            if not mapping.readonly:
-                return _reference(storage, mapping)
-            changed = _has_changed(mapping, address, address + nbytes)
-            return rebuild.same, (self._stand_in(storage, mapping, changed),)
+            if has_changed(mapping, address, address + nbytes):
+                return self.ordinary_storage(storage)
+            return _reference(storage, mapping, _unchanged(mapping, address, address + nbytes))
         if self.keeps_dev_shm and nbytes and storage.device.type == "cpu" and storage.is_shared():
             return REGISTERED[type(storage)](storage)
         return self.ordinary_storage(storage)
-
-    def _stand_in(
-        self, storage: torch.UntypedStorage, mapping: SegmentMapping, changed: bool
-    ) -> Call:
-        if self._stand_ins is None:
-            self._stand_ins = weakref.WeakValueDictionary()
-        key = storage.data_ptr(), storage.nbytes(), changed
-        if found := self._stand_ins.get(key):
-            return found
-        reduced = self.ordinary_storage(storage) if changed else _reference(storage, mapping)
-        found = self._stand_ins[key] = Call(*reduced)
-        return found
 
     def ordinary_storage(self, storage: torch.UntypedStorage) -> Any:
         from shmd_client.torch_glue.tensors import host_bytes
@@ -160,13 +148,12 @@ class Sender(Packer):
         return array if array is not None and self.mapping_at(array.ctypes.data) else value
 
 
-def _reference(storage: torch.UntypedStorage, mapping: SegmentMapping) -> tuple[Any, ...]:
+def _reference(storage: torch.UntypedStorage, mapping: SegmentMapping, over: object) -> Any:
     place = storage.data_ptr() - mapping.address, storage.nbytes(), mapping.reached_through(storage)
-    return rebuild.mapped_storage, (mapping, *place)
+    return rebuild.mapped_storage, (over, *place)
 
 
-def _has_changed(mapping: SegmentMapping, start: int, stop: int) -> bool:
-    try:
-        return mapping.written(start, stop) > 0
-    except ShmdError:
-        return True  # the kernel does not say, and a copy is right either way
+def _unchanged(mapping: SegmentMapping, start: int, stop: int) -> object:
+    """Stands for the mapping, with none of the receiver's own writes between these addresses."""
+    offsets = start - mapping.address, stop - mapping.address
+    return mapping if mapping.reusable else Call(rebuild.as_sent, (mapping, *offsets))

@@ -9,7 +9,7 @@ from shmd_client.link.link import Link, link_to
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_protos.address import Address
-from shmd_protos.errors import NotFound
+from shmd_protos.errors import NotFound, ShmdError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -80,6 +80,9 @@ class Shipment:
 in_progress = contextvars.ContextVar[Shipment]("shipment")
 # By the sender's mapping, so that all that comes from one shares one here, and no other load does.
 _received = weakref.WeakValueDictionary[tuple[int, str], SegmentMapping]()
+# Those that a second message has come over, and for each the one that is used where it has changed.
+_reused = weakref.WeakSet[SegmentMapping]()
+_replacements = weakref.WeakValueDictionary[str, SegmentMapping]()
 _held_early = weakref.WeakValueDictionary[str, SegmentMapping]()
 
 
@@ -102,6 +105,26 @@ def hold(ticket: Ticket) -> SegmentMapping:
     return mapping
 
 
+def as_sent(mapping: SegmentMapping, start: int, stop: int) -> SegmentMapping:
+    """The mapping, or another if this process has written to it between these offsets."""
+    if mapping not in _reused:
+        return mapping
+    for found in (mapping, _replacements.get(mapping.label)):
+        if found and not has_changed(found, found.address + start, found.address + stop):
+            return found
+    fresh = segments.redeem(mapping.link, mapping.segment.id, "", readonly=True)
+    _replacements[mapping.label] = fresh
+    return fresh
+
+
+def has_changed(mapping: SegmentMapping, start: int, stop: int) -> bool:
+    """Whether this process has private writes between two addresses."""
+    try:
+        return mapping.written(start, stop) > 0
+    except ShmdError:
+        return True  # the kernel does not say, and a copy is right either way
+
+
 def _map(ticket: Ticket, to_end: str) -> SegmentMapping:
     link = link_by(ticket.route)
     if daemon_id := segments.daemon_of(ticket.id):
@@ -111,6 +134,8 @@ def _map(ticket: Ticket, to_end: str) -> SegmentMapping:
     mapping = segments.redeem(
         link, ticket.segment_id, to_end, ticket.readonly, known, daemon_id=daemon_id
     )
+    if known:
+        _reused.add(known)
     if not mapping.reusable and not mapping.segment.generation:
         _received[origin] = mapping
     return mapping

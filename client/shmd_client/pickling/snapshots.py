@@ -4,21 +4,22 @@ Plain pickle copies an array as it meets it, and shmd copies them all afterwards
 `__getstate__` or `__reduce__` may fill the same buffer again, or resize it. So just before such a
 hook runs, the spans so far are copied, and a copy takes the place of any that changes.
 
-Copying large arrays would double the memory. One that is not copied is suspect only if it moves, or
-if a later span overlaps it. The object is then walked again, with copies of just those.
+Copying large arrays would double the memory, so of those only a checksum is taken. If one changes,
+the object is walked again with a copy of it, which must have the first walk's checksum.
 """
 
 import functools
 import pickle
 import sys
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from shmd_client.pickling import spans
 from shmd_client.pickling.spans import Packed, Span
+from shmd_protos.errors import InvalidRequest
 
 _HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__")
 # The pickling code of these changes no array.
@@ -39,26 +40,27 @@ def has_hooks(reference: Callable[[], Any], registered: bool) -> bool:
 
 
 class Snapshots:
-    """For one walk. It copies up to `budget` bytes, and the spans that `must_copy` picks."""
+    """For one walk. It copies up to `budget` bytes, and the spans that the last walk saw change.
 
-    def __init__(self, budget: float, must_copy: Callable[[Span], bool] | None = None) -> None:
-        self._budget, self._must_copy = budget, must_copy
-        self._copies: dict[Span, bytearray] = {}
-        # For each span that a hook has followed, how many spans there were when the hook ran.
-        self._followed_at: dict[Span, int] = {}
+    `expected` has the checksum of each of those, by its place in the walk.
+    """
+
+    def __init__(self, budget: float, expected: dict[int, int] | None = None) -> None:
+        self._budget, self._expected = budget, expected or {}
+        # By place, for each span that a hook has followed: a copy of its bytes, or their checksum.
+        self._saved: list[bytearray | int] = []
         self._frozen = 0
 
     def take(self, packed: Packed) -> None:
         """Call it before each hook."""
-        found, chunks = packed.spans, packed.chunks
-        if new := found[len(self._followed_at) :]:
-            spans.wait_for_writers(span for span in new if self._must_copy or span.device == "cpu")
+        chunks = packed.chunks
+        if new := packed.spans[len(self._saved) :]:
+            spans.wait_for_writers(new)
         for span in new:
-            self._followed_at[span] = len(found)
             cheap = span.device == "cpu" and len(span) <= self._budget
-            if span and (cheap or (self._must_copy and self._must_copy(span))):
-                self._budget -= len(span) if cheap else 0
-                self._copies[span] = bytearray(span.host_bytes())
+            self._budget -= len(span) if cheap else 0
+            save: Any = bytearray if cheap or len(self._saved) in self._expected else _checksum
+            self._saved.append(save(span.host_bytes()) if span else bytearray())
         # pickle passes a large buffer on as a piece of its output, without a copy.
         for index in range(self._frozen, len(chunks)):
             if type(chunks[index]) is not bytes:
@@ -67,27 +69,29 @@ class Snapshots:
 
     def restore(self, found: Sequence[Span]) -> "Snapshots | None":
         """Points changed spans at their copies. Returns those for another walk, if needed."""
-        spans.wait_for_writers(self._copies)
-        for span, copy in self._copies.items():
-            if _has_moved(span) or copy != span.host_bytes():
-                span.move_to(_span_of(copy, span.device))
-        unsaved = {span for span in self._followed_at if span and span not in self._copies}
-        if any(map(_has_moved, unsaved)):
-            return Snapshots(0, lambda span: True)
-        if self._must_copy or not unsaved:
-            return None
-        suspects = {
-            _extent_of(span): span
-            for region in spans.regions_of(found)
-            if len({self._followed_at.get(span) for span in region.spans}) > 1
-            for span in unsaved.intersection(region.spans)
+        spans.wait_for_writers(found[: len(self._saved)])
+        changed, lost = {}, False
+        for place, (span, saved) in enumerate(zip(found, self._saved, strict=False)):
+            if span and (_has_moved(span) or _differs(span.host_bytes(), saved)):
+                lost |= isinstance(saved, int)
+                changed[place] = saved if isinstance(saved, int) else _checksum(saved)
+                if isinstance(saved, bytearray):
+                    span.move_to(_span_of(saved, span.device))
+        if not self._expected:
+            return Snapshots(0, changed) if lost else None
+        again = {
+            p: _checksum(copy) for p, copy in enumerate(self._saved) if type(copy) is bytearray
         }
-        final = {extent: _checksum(span) for extent, span in suspects.items()}
+        if lost or not self._expected.items() <= again.items():
+            raise InvalidRequest(
+                "an object's __reduce__ or __getstate__ overwrote an array that had been pickled "
+                "already, and was too large to copy beforehand. Have it work on a copy."
+            )
+        return None
 
-        def will_change(span: Span) -> bool:
-            return _extent_of(span) in final and _checksum(span) != final[_extent_of(span)]
 
-        return Snapshots(self._budget + sum(map(len, self._copies)), will_change) if final else None
+def _differs(now: memoryview, saved: bytearray | int) -> bool:
+    return saved != (_checksum(now) if isinstance(saved, int) else now)
 
 
 def _has_moved(span: Span) -> bool:
@@ -104,10 +108,5 @@ def _span_of(copy: bytearray, device: str) -> Span:
     return spans.of_storage(storage_with(copy, device))
 
 
-def _checksum(span: Span) -> int:
-    spans.wait_for_writers([span])
-    return zlib.crc32(span.host_bytes())
-
-
-def _extent_of(span: Span) -> tuple[str, int, int]:
-    return span.device, span.start, span.stop
+def _checksum(data: Any) -> int:
+    return xxhash.xxh3_64_intdigest(data)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import shmd
 from shmd_client.pickling.pack import Packer
 from tests.client.pickling.test_borrowed_bytes import CALLS
 from tests.client.pickling.test_policies import as_batch, as_dataset
@@ -63,6 +64,18 @@ def test_a_reused_buffer_that_is_too_large_to_copy_on_a_guess(client, monkeypatc
         return [Refills(buffer, value) for value in (1, 2, 3)]
 
     assert [set(part) for part in call(client, build)] == [{1}, {2}, {3}]
+
+
+@pytest.mark.parametrize("make", [torch.ones, np.ones])
+@pytest.mark.parametrize("call", CALLS)
+def test_one_too_large_to_copy_that_is_lost_for_good_is_an_error(client, monkeypatch, call, make):
+    monkeypatch.setattr(Packer, "snapshot_bytes", 100)
+    try:
+        got, _ = call(client, lambda: [array := make(100_000), Overwrites(array)])
+    except shmd.InvalidRequest as error:
+        assert "overwrote an array" in str(error)
+    else:
+        assert "queue" in call.__name__ and set(np.asarray(got)) == {1}  # which copies them all
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -247,6 +247,16 @@ def test_a_changed_model_keeps_its_ties_and_its_other_weights_shared(client, sen
     assert shmd.private_bytes(got[1]) == 0
 
 
+@pytest.mark.parametrize("ones", [np.ones, torch.ones])
+def test_a_receivers_writes_to_one_arrival_are_not_in_the_next(client, send, ones):
+    loaded, arrivals = client.load("x", lambda: ones((8, 9000))), []
+    for sent in (loaded, loaded, loaded[0], loaded[0], loaded):
+        arrivals.append(got := send(sent))
+        assert (got == 1).all() and shmd.private_bytes(got) == 0
+        got += 1
+    assert (loaded == 1).all()
+
+
 def test_a_process_that_cannot_see_its_writes_sends_a_copy(client, send, monkeypatch):
     def refuse(*arguments, **options):
         raise PermissionError(13, "Permission denied")
