@@ -25,6 +25,7 @@ import transformers.dynamic_module_utils
 import transformers.modeling_utils
 
 import shmd
+from shmd_client.objects import objects
 from tests.harness.daemon import Daemon
 from tests.models import libraries, tiny
 
@@ -92,10 +93,11 @@ def judge(name, build, outputs):
         client.load(f"{name}/used", used, keep=_SECONDS)
         return shmd.private_bytes(fresh), outputs(fresh)
 
-    def reader(name):
+    def reader(name, build=None):
         before, records = _state_of_process(), logging.handlers.BufferingHandler(9)
         logging.root.addHandler(records)
-        model = shmd.Client().load(name, _never)
+        objects._store = _never
+        model = shmd.Client().load(name, build)
         assert (_state_of_process(), records.buffer) == (before, []), "the load left traces"
         # As a pool's worker would get it.
         message = bytes(ForkingPickler.dumps(model))
@@ -104,7 +106,7 @@ def judge(name, build, outputs):
     try:
         private, built = in_new_process(builder)
         results = {"the builder": built}
-        with new_process(functools.partial(reader, name)) as (results["a reader"], message):
+        with new_process(functools.partial(reader, name, build)) as (results["a reader"], message):
             results["a worker"] = in_new_process(lambda: outputs(ForkingPickler.loads(message)))
         results["a reader of a used one"] = in_new_process(lambda: reader(f"{name}/used"))[0]
     except Failed as error:
@@ -127,7 +129,7 @@ def _state_of_process():
     return generators, defaults, logging.root.manager.disable
 
 
-def _never():
+def _never(*arguments):
     raise AssertionError("a reader was asked to build")
 
 

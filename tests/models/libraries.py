@@ -1,7 +1,7 @@
 """What the judge is given besides transformers' own architectures: a `build` and its `outputs`."""
 
 import functools
-import json
+import os
 from pathlib import Path
 
 import torch
@@ -77,10 +77,11 @@ def sentence_transformers():
     from sentence_transformers import SentenceTransformer
 
     def build():
-        tiny.build("bert").save_pretrained("bert")
-        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "one", "two"]
-        vocabulary = {word: number for number, word in enumerate(words)}
-        transformers.BertTokenizer(vocab=vocabulary).save_pretrained("bert")
+        if not Path("bert").exists():
+            tiny.build("bert").save_pretrained("bert")
+            words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "one", "two"]
+            vocabulary = {word: number for number, word in enumerate(words)}
+            transformers.BertTokenizer(vocab=vocabulary).save_pretrained("bert")
         return SentenceTransformer("bert", config_kwargs={"output_hidden_states": True})
 
     def outputs(model):
@@ -110,20 +111,17 @@ class Mine(transformers.BertModel):
 
 
 def with_remote_code():
-    (folder := Path("remote")).mkdir(exist_ok=True)
-    tiny.build("bert").save_pretrained(folder)
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(
-        json.dumps(config | {"auto_map": {"AutoModel": "mine.Mine"}})
-    )
-    (folder / "mine.py").write_text(_REMOTE_CODE)
-    (folder / "scales.py").write_text("SCALES = {}")
+    if not (folder := Path("remote")).exists():
+        (model := tiny.build("bert")).config.auto_map = {"AutoModel": "mine.Mine"}
+        model.save_pretrained(folder)
+        (folder / "mine.py").write_text(_REMOTE_CODE)
+        (folder / "scales.py").write_text("SCALES = {}")
     return transformers.AutoModel.from_pretrained(folder, trust_remote_code=True)
 
 
 def outputs_and_saved_files(model):
-    model.save_pretrained("saved")
-    return tiny.outputs(model) | {"/files": sorted(file.name for file in Path("saved").iterdir())}
+    model.save_pretrained(saved := Path(f"saved-{os.getpid()}"))
+    return tiny.outputs(model) | {"/files": sorted(file.name for file in saved.iterdir())}
 
 
 def with_own_attention():
@@ -138,7 +136,8 @@ def with_own_attention():
 
 def with_a_quantiser():
     """Its kernel is a variable that only preparing a model sets, as with mxfp4 and eetq."""
-    tiny.build("llama").save_pretrained("llama")
+    if not Path("llama").exists():
+        tiny.build("llama").save_pretrained("llama")
     return transformers.AutoModelForCausalLM.from_pretrained("llama", quantization_config=Halving())
 
 

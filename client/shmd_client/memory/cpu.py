@@ -73,18 +73,7 @@ class CpuMapping(SegmentMapping):
 
     def written(self, start: int, stop: int) -> int:
         """A write to a copy-on-write mapping replaces the file's page with an anonymous one."""
-        if self.protected or not self.readonly:
-            return 0
-        first, last = start // mmap.PAGESIZE, -(-stop // mmap.PAGESIZE)
-        total = 0
-        with _open_pagemap() as pagemap:
-            for page in range(first, last, _PAGES_AT_ONCE):
-                count = min(_PAGES_AT_ONCE, last - page)
-                entries = np.frombuffer(os.pread(pagemap.fileno(), 8 * count, 8 * page), np.uint64)
-                own = (entries & (_PRESENT | _SWAPPED) != 0) & (entries & _FILE == 0)
-                starts = (np.flatnonzero(own) + page) * mmap.PAGESIZE
-                total += int((np.minimum(starts + mmap.PAGESIZE, stop) - starts.clip(start)).sum())
-        return total
+        return 0 if self.protected or not self.readonly else anonymous_bytes(start, stop)
 
     def prepare(self, descriptor: int, room: Reservation) -> None:
         size = self.segment.charged or self.segment.size
@@ -106,6 +95,20 @@ def is_in_a_file(address: int) -> bool:
         entry = os.pread(pagemap.fileno(), 8, 8 * (address // mmap.PAGESIZE))
         return bool(np.frombuffer(entry, np.uint64)[0] & _FILE)
     return True
+
+
+def anonymous_bytes(start: int, stop: int) -> int:
+    """How many between these addresses are in pages that this process has and no file has."""
+    first, last = start // mmap.PAGESIZE, -(-stop // mmap.PAGESIZE)
+    total = 0
+    with _open_pagemap() as pagemap:
+        for page in range(first, last, _PAGES_AT_ONCE):
+            count = min(_PAGES_AT_ONCE, last - page)
+            entries = np.frombuffer(os.pread(pagemap.fileno(), 8 * count, 8 * page), np.uint64)
+            own = (entries & (_PRESENT | _SWAPPED) != 0) & (entries & _FILE == 0)
+            starts = (np.flatnonzero(own) + page) * mmap.PAGESIZE
+            total += int((np.minimum(starts + mmap.PAGESIZE, stop) - starts.clip(start)).sum())
+    return total
 
 
 def _open_pagemap() -> BinaryIO:

@@ -7,6 +7,7 @@ object, or a view of a part, keeps it whole, and a failure or a Ctrl-C leaves no
 import collections
 import contextlib
 import copyreg
+import itertools
 import mmap
 import sys
 import weakref
@@ -17,6 +18,7 @@ import numpy as np
 
 from shmd_client.link.link import Link
 from shmd_client.memory import backing, copying
+from shmd_client.memory.cpu import anonymous_bytes
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.reservations import Reservation
 from shmd_client.memory.sizes import HUGE_PAGE, round_up
@@ -25,6 +27,7 @@ from shmd_client.pickling import layout
 from shmd_client.pickling.snapshots import has_hooks
 from shmd_client.pickling.spans import Packed, Region
 from shmd_client.process import libc
+from shmd_protos.errors import ShmdError
 from shmd_protos.v1 import shmd_pb2 as pb
 
 # The segment gets its pages in this many steps, and the peak is one step above one copy.
@@ -60,7 +63,7 @@ class Move:
         building.free_garbage_if_there_is_room(link)
         alone = _held_only_by(self._roots)
         ours = set(filter(self._can_discard, alone))
-        freed = sum(len(r) for r in self._pending if all(s.owner in alone for s in r.spans))
+        freeable = (r for r in self._pending if all(span.owner in alone for span in r.spans))
 
         def move(mapping: SegmentMapping, descriptor: int) -> None:
             with contextlib.closing(Reservation(link)) as room:
@@ -69,9 +72,9 @@ class Move:
                     backing.in_stages(room, descriptor, mapping.address, stop, start)(stop)
                     self._copy(mapping.address, start, stop, ours, report)
 
-        if freed > self.size // _STEPS:
+        if _frees_more_than(freeable, self.size // _STEPS):
             mapping = building.allocate(link, like, self.size, what, prepare=move)
-        else:  # It needs room for a second copy, and should find that out before it evicts.
+        else:  # It needs room for all of the segment, and should find that out before it evicts.
             mapping = building.allocate(link, like, self.size, what)
             self._copy(mapping.address, 0, self.size, set(), report)
         if self._lenders:
@@ -116,6 +119,15 @@ class Move:
         from shmd_client.torch_glue.tensors import owns_its_bytes
 
         return owns_its_bytes(root)
+
+
+def _frees_more_than(regions: Iterator[Region], nbytes: int) -> bool:
+    """Weights that are mapped from a file take no room, and so give none back."""
+    totals = itertools.accumulate(anonymous_bytes(region.start, region.stop) for region in regions)
+    try:
+        return any(total > nbytes for total in totals)
+    except ShmdError:  # the kernel does not say
+        return True
 
 
 def _root_of(owner: Any) -> Any:
