@@ -15,7 +15,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor
 
-from shmd_client.checkpoints import arrays, filling, flattening, outline, owners
+from shmd_client.checkpoints import arrays, filling, flattening, outline, owners, pickles
 from shmd_client.checkpoints.arrays import Overlap
 from shmd_client.checkpoints.filling import Filler, item_of
 from shmd_client.checkpoints.outline import Node, Outline, Unfit
@@ -293,12 +293,12 @@ class Fit:
         node, values = found[0][1], list(items.values())
         if not node.detail:
             return items if node.kind == "dict" else values
-        shells = [flattening.loads(d, _nothing) for d in {n.detail for _, n in found[1:]} if d]
+        shells = [pickles.loads(d, _nothing) for d in {n.detail for _, n in found[1:]} if d]
         if len(items) == len(node.children) and all(n.keys == node.keys for _, n in found):
             if shells:
-                self._check_equal([flattening.loads(node.detail, _nothing), *shells], place)
-            return flattening.loads(node.detail, values.__getitem__)
-        container = flattening.loads(node.detail, _nothing)
+                self._check_equal([pickles.loads(node.detail, _nothing), *shells], place)
+            return pickles.loads(node.detail, values.__getitem__)
+        container = pickles.loads(node.detail, _nothing)
         for shell in shells:  # a module's state has the versions of its submodules there
             getattr(container, "_metadata", {}).update(getattr(shell, "_metadata", {}))
         return filling.retyped(container, items, deep=False)

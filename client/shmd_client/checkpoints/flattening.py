@@ -1,45 +1,33 @@
 """Takes one rank's state apart, into the leaves that dcp would store and their outline."""
 
-import contextlib
 import enum
 import functools
 import io
 import operator
 import pickle
 import random
-import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor
 
-from shmd_client.checkpoints import archive, arrays
+from shmd_client.checkpoints import archive, arrays, pickles
 from shmd_client.checkpoints.arrays import ATOMS
 from shmd_client.checkpoints.filling import GENERATORS
 from shmd_client.checkpoints.outline import is_stateful, is_stateful_entry
 from shmd_client.checkpoints.owners import Owner
-from shmd_client.checkpoints.random_state import RandomState
-from shmd_client.pickling.handle import Handle
-from shmd_protos.errors import InvalidRequest
+from shmd_client.checkpoints.pickles import Path
 
 _MAX_DEPTH = 100
 # dcp has a key for each way to a leaf, so containers that share containers multiply the keys.
 # This many may be met again within one that is met again, and one more for each node.
 _MAX_REPEATS = 5000
-# What a pickle names, and does not copy.
-_NAMED = type, types.FunctionType, types.BuiltinFunctionType, torch.dtype, torch.qscheme
 # It makes no difference whether two leaves have one of these in common, or one each.
-_IMMUTABLE = *_NAMED, *ATOMS, tuple, frozenset, enum.Enum, np.dtype, np.generic, torch.device
+_IMMUTABLE = *pickles.NAMED, *ATOMS, tuple, frozenset, enum.Enum, np.dtype, np.generic, torch.device
 _FORM = operator.attrgetter("dtype", "shape", "device", "requires_grad", "__class__")
-
-# The sets of classes and functions of which a pickle has been seen to load.
-_loadable: set[frozenset[object]] = set()
-
-Path = tuple[str | int, ...]
 
 
 class Entry(NamedTuple):
@@ -160,10 +148,12 @@ class Flat:
         if not (is_mapping or _is_taken_apart(value, bare)):
             return "pickled", number, self._pickled(value, path)
         if id(value) in self._open:
-            raise _refusal(path, "it contains itself")
+            raise pickles.refusal(path, "it contains itself")
         self._repeats += again and any(self._open.values())
         if len(path) > _MAX_DEPTH or self._repeats > _MAX_REPEATS + len(self._met):
-            raise _refusal(path[:3], "its containers are nested too deeply, or repeat too often")
+            raise pickles.refusal(
+                path[:3], "its containers are nested too deeply, or repeat too often"
+            )
         self._open[id(value)] = again
         keys = self._keys(value, path) if is_mapping else ()
         steps: Any = map(str, value) if is_mapping else range(len(value))
@@ -171,7 +161,7 @@ class Flat:
         pairs = zip(steps, items, strict=True)
         children = tuple([self._child(item, path, step, bare) for step, item in pairs])
         del self._open[id(value)]
-        shell = None if kind in (dict, list) else _dumps(value, path, items)
+        shell = None if kind in (dict, list) else pickles.dumps(value, path, items)
         return "dict" if is_mapping else "list", number, "", shell, keys, children
 
     def _not_simple(self, node: tuple[Any, ...], value: Any) -> tuple[Any, ...]:
@@ -181,10 +171,14 @@ class Flat:
 
     def _keys(self, mapping: Mapping[Any, Any], path: Path) -> bytes:
         keys = list(mapping)
-        return pickle.dumps(keys) if ATOMS.issuperset(map(type, keys)) else _dumps(keys, path, [])
+        return (
+            pickle.dumps(keys)
+            if ATOMS.issuperset(map(type, keys))
+            else pickles.dumps(keys, path, [])
+        )
 
     def _dense(self, tensor: torch.Tensor, path: Path, number: int) -> tuple[Any, ...]:
-        attributes = _dumps(vars(tensor), path, []) if vars(tensor) else None
+        attributes = pickles.dumps(vars(tensor), path, []) if vars(tensor) else None
         form, offsets, detail = _described(_FORM(tensor), tensor.stride(), attributes)
         name = self._add(path, form, ((offsets, form[1], self._place_of(tensor, path)),))
         return "dense", number, name, detail
@@ -215,7 +209,7 @@ class Flat:
             self.pieces.append(archive.to_bytes(tensor.detach().cpu())[0])
             return len(self.pieces) - 1
         if not tensor.data_ptr() and tensor.numel():
-            raise _refusal(path, "it has no values, as on the meta device")
+            raise pickles.refusal(path, "it has no values, as on the meta device")
         place = self._places.setdefault(arrays.identity_of(tensor), len(self.pieces))
         if place == len(self.pieces):
             self.pieces.append(tensor)
@@ -228,11 +222,15 @@ class Flat:
             if type(value) in (type(None), bool, int, float):
                 self.pieces.append(_archive_of(pickle.dumps(value)))
             else:
-                with _refusing(path):
+                with pickles.refusing(path):
                     # dcp reads a tensor only in protocol 2, where an array is slow and under 4 GiB.
                     protocol = 4 if isinstance(value, np.ndarray) else 2
-                    content, met, storages = archive.to_bytes(value, protocol, _refuse_handle)
-                    _try(met, lambda: torch.load(io.BytesIO(content), "cpu", weights_only=False))
+                    content, met, storages = archive.to_bytes(
+                        value, protocol, pickles.refuse_handle
+                    )
+                    pickles.try_loading(
+                        met, lambda: torch.load(io.BytesIO(content), "cpu", weights_only=False)
+                    )
                 self.pieces.append(content)
                 self._contents[id(value)] = {
                     **{id(obj): obj for obj in met if not isinstance(obj, _IMMUTABLE)},
@@ -346,75 +344,3 @@ def _archive_of(number: bytes) -> bytes:
 
 def _key_of(storage: torch.UntypedStorage) -> tuple[object, int]:
     return storage.device, storage.data_ptr()
-
-
-def _dumps(value: object, path: Path, children: list[Any]) -> bytes:
-    """A pickle in which each of `children` is only its place among them."""
-    places = {id(child): place for place, child in enumerate(children)}
-
-    def dump(base: Any) -> tuple[bytes, list[object]]:
-        class Pickler(base):  # type: ignore[misc]
-            def persistent_id(self, obj: object) -> int | None:
-                return places.get(id(obj))
-
-            def reducer_override(self, obj: object) -> object:
-                _refuse_handle(obj)
-                return NotImplemented if base is pickle.Pickler else super().reducer_override(obj)
-
-        (pickler := Pickler(file := io.BytesIO())).dump(value)
-        return file.getvalue(), [obj for _, obj in pickler.memo.copy().values()]
-
-    with _refusing(path):
-        try:
-            content, met = dump(pickle.Pickler)
-        except (pickle.PicklingError, AttributeError, TypeError):  # as for a defaultdict's lambda
-            content, met = dump(cloudpickle.Pickler)
-        _try(met, lambda: loads(content, children.__getitem__))
-    places.clear()  # the class has it, and lasts until a collection
-    return content
-
-
-def loads(content: bytes, child: Callable[[int], object]) -> Any:
-    """The reverse of `_dumps`."""
-    unpickler = _Unpickler(io.BytesIO(content))
-    unpickler.child = child
-    return unpickler.load()
-
-
-class _Unpickler(pickle.Unpickler):
-    child: Callable[[int], object]
-
-    def persistent_load(self, place: int) -> object:
-        return self.child(place)
-
-
-def _try(met: list[object], load: Callable[[], object]) -> None:
-    """Many a class can be pickled but not unpickled. That is found out once for each."""
-    named = frozenset(obj for obj in met if isinstance(obj, _NAMED))
-    if named and named not in _loadable:
-        generators = RandomState().state_dict()
-        try:
-            load()
-        finally:
-            RandomState().load_state_dict(generators)  # a constructor may have drawn from them
-        _loadable.add(named)
-
-
-def _refuse_handle(obj: object) -> None:
-    if isinstance(obj, Handle):
-        raise TypeError(f"{obj} lasts only as long as its daemon, so save its contents")
-
-
-@contextlib.contextmanager
-def _refusing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:
-        why = f"it does not survive pickling ({type(error).__name__}: {error})"
-        raise _refusal(path, why) from error
-
-
-def _refusal(path: Path, why: str) -> InvalidRequest:
-    return InvalidRequest(f'"{".".join(map(str, path))}" cannot be saved: {why}')

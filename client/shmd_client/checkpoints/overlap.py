@@ -28,6 +28,7 @@ from shmd_client.checkpoints import arrays, background
 from shmd_client.checkpoints.disk import CheckpointError
 from shmd_client.checkpoints.flattening import Flat
 from shmd_client.checkpoints.owners import Owner
+from shmd_client.memory.cuda import pending
 from shmd_client.process import greenlets
 from shmd_client.process.tracebacks import clear_frames
 from shmd_client.torch_glue import patches
@@ -147,8 +148,7 @@ def _hook_torch() -> None:
 @functools.cache
 def _hook_graphs() -> None:
     """A replay may have an optimizer's step in it, with no hook. A copy would ruin a capture."""
-    second = ["torch.accelerator.Graph"] if hasattr(torch.accelerator, "Graph") else []
-    for graph in ["torch.cuda.CUDAGraph", *second]:
+    for graph in pending.graph_classes():
         patches.around(f"{graph}.replay", _after_copies)
         patches.around(f"{graph}.capture_begin", _after_copies)
 

@@ -148,7 +148,7 @@ def test_memory_is_not_freed_under_the_copy(checkpoints):
 
 
 def test_a_change_that_outlasts_the_copy_is_seen(client, folder):
-    checkpoints, x = shmd.Checkpoints(folder, client=client), torch.full((4 << 20,), 0.5)
+    checkpoints, x = shmd.Checkpoints(folder, client=client), torch.full((1 << 20,), 0.5)
     for step in range(3):
         before = x.clone()
         checkpoints.save(step, {"x": x}, persist=False, overlap=True)
@@ -178,8 +178,10 @@ def test_a_kill_shows_no_torn_step_and_a_save_needs_no_further_call(daemon, rank
 
 EXITING = """
 import os, sys, torch, shmd
-from tests.client.checkpoints.test_overlap import hold_up_copies
-hold_up_copies()
+from shmd_client.checkpoints import background, image
+from tests.harness.waiting import wait_for
+write = image.Image.write
+image.Image.write = lambda *arguments: (wait_for(lambda: background.waiting), write(*arguments))
 checkpoints, weight = shmd.Checkpoints(sys.argv[1]), torch.nn.Parameter(torch.ones(1 << 16))
 optimizer = torch.optim.SGD([weight])
 checkpoints.save(1, {"weight": weight}, overlap=True)
@@ -191,7 +193,7 @@ assert os.wait()[1] == 0
 
 
 def test_a_fork_leaves_the_save_to_its_parent_whose_exit_keeps_the_step(daemon, folder):
-    run([sys.executable, "-c", EXITING, folder], daemon.env)
+    run([sys.executable, "-W", "ignore", "-c", EXITING, folder], daemon.env)
     dcp.load(live := {"weight": torch.zeros(LARGE)}, checkpoint_id=folder / "step-1")
     assert live["weight"].all()
 

@@ -119,12 +119,16 @@ def release(undo: Callable[[], None], *, needs_idle_gpus: bool = False) -> None:
 @functools.cache
 def watch() -> None:
     """Call this before making anything that needs `release`."""
-    # Newer releases have a second way to capture, which does not go through the first.
-    second = ["torch.accelerator.Graph"] if hasattr(torch.accelerator, "Graph") else []
-    for graph in ["torch.cuda.CUDAGraph", *second]:
+    for graph in graph_classes():
         patches.around(f"{graph}.capture_begin", _capture_begin)
         patches.around(f"{graph}.capture_end", _capture_end)
     process.register(process.AtExit.FINISH_GPU_WORK, _finish_at_exit)
+
+
+def graph_classes() -> list[str]:
+    """Newer releases have a second way to capture, which does not go through the first."""
+    second = ["torch.accelerator.Graph"] if hasattr(torch.accelerator, "Graph") else []
+    return ["torch.cuda.CUDAGraph", *second]
 
 
 def _capture_begin(theirs: Callable[..., T], graph: Any, *args: Any, **keywords: Any) -> T:
