@@ -20,8 +20,9 @@ hypothesis.settings.register_profile("seeded", derandomize=True, database=None, 
 hypothesis.settings.load_profile("seeded")
 
 for variable in list(os.environ):
-    if variable.startswith(("SHMD_", "SLURM_", "TORCHELASTIC_")):
+    if variable.startswith(("SHMD_", "SLURM_", "TORCHELASTIC_", "AWS_", "FSSPEC_")):
         del os.environ[variable]
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Or each of the suite's hundreds of daemons would compile its source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # A shell starts a background job with SIGINT ignored, which every process of a test would inherit.

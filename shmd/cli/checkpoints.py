@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from shmd.cli import output
-from shmd_client.checkpoints import disk, parts
+from shmd_client.checkpoints import buckets, disk, parts
 from shmd_client.checkpoints.parts import Part
 from shmd_protos.names import GUARD_KIND
 from shmd_protos.units import format_size
@@ -42,7 +42,7 @@ def steps_among(entries: Iterable[pb.Entry]) -> list[Step]:
             step.labels.append(entry)
             step.nbytes += part.nbytes
     for step in steps.values():
-        step.on_disk = _on_disk(step.part) if parts.is_own(step.labels[0]) else "unknown"
+        step.on_disk = _on_disk(step) if parts.is_own(step.labels[0]) else "unknown"
     return [steps[key] for key in sorted(steps)]
 
 
@@ -73,7 +73,10 @@ def unwritten_among(entries: Collection[pb.Entry]) -> set[int]:
     return ids
 
 
-def _on_disk(part: Part) -> str:
+def _on_disk(step: Step) -> str:
+    if buckets.is_url((part := step.part).folder):  # only its job has the keys
+        pending = any(label.unevictable for label in step.labels)
+        return "pending" if pending else "sent" if part.persist else "unknown"
     try:
         if part.run and disk.Folder(part.folder).run() != part.run:
             return "deleted" if disk.run_was_deleted(part) or not part.volume else "unknown"

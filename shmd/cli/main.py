@@ -75,6 +75,17 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     top.add_argument("-n", "--interval", default="2s", metavar="TIME", help=between)
     switch(top, "--once", "Print one view and exit, as into a pipe.")
 
+    export = command(
+        "export",
+        "Write a checkpoint's model as one safetensors file.",
+        "Its tensors are whole, and have no prefix of DDP, FSDP or torch.compile.",
+    )
+    export.add_argument("folder", metavar="FOLDER", help="A run's folder or URL.")
+    export.add_argument("out", metavar="OUT.safetensors")
+    export.add_argument("--step", type=int, metavar="N", help="Default: the newest.")
+    entry = 'The entry of the state, or "" for all of it. Default: model.'
+    export.add_argument("--key", default="model", help=entry)
+
     doctor = command(
         "doctor",
         "Check the daemon, this shell's limits and the GPUs.",
@@ -96,7 +107,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     for parser in (ls, status, doctor):
         switch(parser, "--json", "Print JSON instead of a table.")
     where = "The daemon's socket folder. Default: $SHMD_ADDRESS, /run/shmd, or your own daemon."
-    for parser in (ls, rm, preload, status, top, doctor):
+    for parser in (ls, rm, preload, status, top, export, doctor):
         parser.add_argument("--address", metavar="DIR", help=where)
     return root, commands.choices
 
@@ -160,6 +171,10 @@ def _run(command: str, given: argparse.Namespace) -> None:
     link = link_to(find_daemon(given.address)[0])
     if command == "rm":
         return rm.rm(link, given.names, given.prefix, given.user, given.version)
+    if command == "export":
+        from shmd_client.checkpoints.export import export
+
+        return export(link, given.folder, given.out, given.step, given.key)
     if command == "top":
         from shmd.cli.top import top
 

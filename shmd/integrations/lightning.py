@@ -13,13 +13,16 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+import fsspec
+
+from shmd_client.checkpoints import buckets, mounts, parts
 from shmd_client.checkpoints.files import Files
 from shmd_client.checkpoints.steps import MAX_HISTORY
 from shmd_client.client import Client
 from shmd_client.memory import arguments
 from shmd_client.memory.arguments import parse_count
 from shmd_client.torch_glue import patches
-from shmd_protos.errors import NotFound
+from shmd_protos.errors import InvalidRequest, NotFound
 
 __all__ = ["CheckpointIO"]
 
@@ -40,7 +43,8 @@ class CheckpointIO(_Base):  # type: ignore[misc]
     """A plug-in for the Trainer of `lightning` or `pytorch_lightning`.
 
     Each checkpoint is copied to shared memory, and another process writes an ordinary `.ckpt` at
-    the path that Lightning chose. URLs go to Lightning's own code. Making the plug-in finishes the
+    the path that Lightning chose. That may be a bucket's URL, which both reach with fsspec's own
+    settings. Making the plug-in finishes the
     writes that this user's dead jobs left on the node.
 
     Args:
@@ -57,7 +61,7 @@ class CheckpointIO(_Base):  # type: ignore[misc]
         history, keep = parse_count(history, "history", 1, MAX_HISTORY), arguments.parse_keep(keep)
         self._options: dict[str, Any] = {"history": history, "keep": keep, "client": client}
         self._files = Files(client._link, history, keep, client.timeout)
-        self._at_once = False
+        self._at_once, self._folders = False, set[str]()
         # The running Trainer, once it has saved. Every rank notes it, though only one writes.
         self._trainer: Any = None
         for package in filter(sys.modules.get, _PACKAGES):
@@ -72,28 +76,30 @@ class CheckpointIO(_Base):  # type: ignore[misc]
 
         Raises `OutOfMemory` if the pool is full, and `CheckpointError` if a write has failed.
         """
-        if _is_remote(path) or storage_options is not None:
+        if _is_foreign(path) or storage_options is not None:
             super().save_checkpoint(checkpoint, path, storage_options)
             return
         self._files.save(checkpoint, os.fspath(path))
+        self._folders.add(os.path.dirname(path))
         if self._at_once:
-            self._files.wait()
+            self.wait()
 
     def load_checkpoint(
         self, path: Any, map_location: Any = lambda storage, _: storage, **options: Any
     ) -> Any:
         """As `torch.load`. It reads from memory, unless the file has been deleted or replaced."""
-        if not _is_remote(path):
+        if not _is_foreign(path):
             # Before 2.6 Lightning has no such option, and its own loader uses False.
             theirs = inspect.signature(super().load_checkpoint).parameters
             given = options if "weights_only" in theirs else {"weights_only": False, **options}
             with contextlib.suppress(NotFound):
                 return self._files.load(os.fspath(path), map_location=map_location, **given)
+        _forget_listings(path)
         return super().load_checkpoint(path, map_location, **options)
 
     def remove_checkpoint(self, path: Any) -> None:
         """Delete the file, once every checkpoint that was saved before this call is on disk."""
-        if _is_remote(path) or (os.path.isdir(path) and not os.path.islink(path)):
+        if _is_foreign(path) or (os.path.isdir(path) and not os.path.islink(path)):
             super().remove_checkpoint(path)
         else:
             self._files.remove(os.fspath(path))
@@ -105,11 +111,13 @@ class CheckpointIO(_Base):  # type: ignore[misc]
         a write has failed.
         """
         self._files.wait(None if timeout is None else arguments.parse_timeout(timeout))
+        _forget_listings(*self._folders)
 
     def teardown(self) -> None:
         """Wait for the disk, and let go of the memory. Lightning calls this as `fit` ends."""
         trainer, self._trainer = self._trainer, None
         self._files.close()
+        _forget_listings(*self._folders)
         # The other ranks may open the files next. After an exception, they might never come.
         if trainer and trainer.state.status == "running":
             trainer.strategy.barrier()
@@ -118,8 +126,17 @@ class CheckpointIO(_Base):  # type: ignore[misc]
         return functools.partial(type(self), **self._options), ()
 
 
-def _is_remote(path: object) -> bool:
-    return "://" in str(path)
+def _is_foreign(path: object) -> bool:
+    """Whether it is a URL that is left to Lightning, as one of `http` or `memory` is."""
+    with contextlib.suppress(InvalidRequest):
+        return buckets.is_url(str(path)) and not buckets.is_url(parts.real_path(str(path)))
+    return buckets.is_url(str(path))
+
+
+def _forget_listings(*paths: object) -> None:
+    """Lightning's fsspec remembers them, and does not know what the writer has done since."""
+    for url in filter(buckets.of, map(str, paths)):
+        fsspec.url_to_fs(url)[0].invalidate_cache()
 
 
 def _plugin_of(trainer: Any) -> CheckpointIO | None:
@@ -138,6 +155,12 @@ def _is_lightnings_own(caller: object) -> bool:
     return any(kind.__name__ == "ModelCheckpoint" for kind in kinds) and methods <= {"__init__"}
 
 
+def _exists(path: str) -> bool:
+    with contextlib.suppress(OSError):  # nothing has been saved to that bucket yet
+        return mounts.is_file(path)
+    return False
+
+
 def _is_needed_at_once(trainer: Any, path: str, caller: object) -> bool:
     """Whether something is about to look for this file, or would miss it after a crash."""
     name, callbacks = os.path.basename(path), trainer.checkpoint_callbacks
@@ -147,7 +170,7 @@ def _is_needed_at_once(trainer: Any, path: str, caller: object) -> bool:
         not _is_lightnings_own(caller)
         or trainer.state.status != "running"
         # Until there is a last.ckpt, a job on another node would start again from step 0.
-        or (name.startswith(last) and not os.path.exists(path))
+        or (name.startswith(last) and not _exists(path))
         # Such a job would also start again if last.ckpt were a link to a missing file.
         or any(getattr(callback, "save_last", None) == "link" for callback in callbacks)
         # These loggers upload it.
@@ -174,8 +197,9 @@ def _patch(package: str) -> None:
     def looking(theirs: Any) -> Any:
         def file_exists(self: Any, filepath: Any, trainer: Any) -> Any:
             # By this, ModelCheckpoint chooses between name.ckpt and name-v1.ckpt.
-            if (plugin := _plugin_of(trainer)) and not _is_remote(filepath):
+            if (plugin := _plugin_of(trainer)) and not _is_foreign(filepath):
                 plugin._files.settle(os.fspath(filepath))
+                _forget_listings(filepath)
             return theirs(self, filepath, trainer)
 
         return file_exists

@@ -92,6 +92,10 @@ def load(me, folder):
 
 
 def test_a_job_of_two_ranks_goes_on_with_two_or_three(daemon, tmp_path, monkeypatch):
+    from safetensors.torch import load_file
+
+    from shmd_client.checkpoints.export import export
+
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     (tree := tmp_path / "release").mkdir()
     check_out("0.3.0", tree)
@@ -105,6 +109,12 @@ def test_a_job_of_two_ranks_goes_on_with_two_or_three(daemon, tmp_path, monkeypa
     client = daemon.client()
     with World([daemon] * 2, "gloo") as two, World([daemon] * 3, "gloo") as three:
         for _ in ("memory", "disk"):
+            for key, count in (("sharded", 1), ("model", 9)):
+                export(client._link, str(tmp_path / "run"), str(tmp_path / key), None, key)
+                assert len(load_file(tmp_path / key)) == count
+            assert load_file(tmp_path / "sharded")["0"].shape == (5, 2)
+            found = load_file(tmp_path / "model")
+            assert found["0.weight"].equal(found["2.weight"])
             assert two.run(load, tmp_path) + three.run(load, tmp_path) == [expected] * 5
             for segment in client.list("/shmd.checkpoints/"):
                 client.remove(segment.name, missing_ok=True)

@@ -1,7 +1,8 @@
 """A job's hold on its run's file `id`, by which it keeps other savers out.
 
 The claim is a lock of the kernel's, as a lease is, so it ends with its process. NFS and other
-shared file systems show it to all nodes. A bucket's mount shows it only to its own.
+shared file systems show it to all nodes. A bucket's mount shows it only to its own. A URL has no
+locks, so there the latest saver takes the run over, and the one before it is refused from then on.
 """
 
 import contextlib
@@ -27,7 +28,8 @@ class OpenRun:
     def __init__(self, folder: Folder, key: int) -> None:
         self._path, self._key, self.claimed = folder.path, key, False
         with open(folder.id_file, "rb") as file:
-            self.home, self._file = disk.home_in(file, folder.path), Descriptor(file.fileno())
+            self.home = disk.home_in(file.read(100), os.fstat(file.fileno()).st_ino, folder.path)
+            self._file = Descriptor(file.fileno())
 
     @property
     def deleted(self) -> bool:
@@ -45,6 +47,8 @@ class OpenRun:
 
     def claim(self) -> None:
         """Each saver locks a byte of its own and then looks for others, so two never both win."""
+        if self.claimed:
+            return
         for _ in mounts.attempts():
             if not (others := self.other_savers()):
                 with contextlib.suppress(OSError):
@@ -58,3 +62,25 @@ class OpenRun:
             f"another job is saving to {self._path}, as pid {locks.pid_of(others.pop())} on its "
             "node. End that job, or give this one a folder of its own.",
         )
+
+
+class OpenUrl(OpenRun):
+    deleted = True  # if its id is missing, since a bucket that is away raises
+
+    def __init__(self, folder: Folder, key: int) -> None:
+        self._path, self._key, self.claimed, self.home = folder.path, key, False, folder.home()
+        self._saver = os.path.join(os.path.dirname(folder.id_file), "saver")
+
+    def other_savers(self) -> set[int]:
+        return set()  # a live one cannot be told from a dead one
+
+    def claim(self) -> None:
+        if not self.claimed:
+            mounts.write(self._saver, b"%d" % self._key)
+            self.claimed = True
+        elif mounts.tail(self._saver, 100) not in (b"", b"%d" % self._key):
+            raise CheckpointError(errno.EBUSY, f"another job has begun saving to {self._path}")
+
+
+def open_run(folder: Folder, key: int) -> OpenRun:
+    return (OpenUrl if folder.is_url else OpenRun)(folder, key)

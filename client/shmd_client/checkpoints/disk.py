@@ -11,7 +11,10 @@ sees all the files commits the step, by renaming `files`.
 
 A bucket may rename no folder. The files then move one by one, and the metadata commits the step, as
 in dcp. Where not even a file can be renamed, an empty `<name>.done` says that `<name>.partial` is
-whole.
+whole. At a URL a move is a copy, so data goes straight into a `step-8` that was empty at the save.
+
+Whoever commits a step then deletes those that have expired, and only then its staging folder. So
+that is done again if it was cut short.
 """
 
 import contextlib
@@ -19,29 +22,24 @@ import errno
 import glob
 import os
 import re
-import shutil
 import zlib
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
-from shmd_client.checkpoints import mounts, stamps
+from shmd_client.checkpoints import buckets, mounts, stamps
+from shmd_client.checkpoints.errors import CheckpointError as CheckpointError
+from shmd_client.checkpoints.errors import Vanished
+from shmd_client.checkpoints.errors import damaged as damaged
+from shmd_client.checkpoints.errors import explained as explained
 from shmd_client.checkpoints.parts import Part
-from shmd_protos.errors import ShmdError
+from shmd_client.checkpoints.retention import Rule
+from shmd_client.process import threads
 
 # Of `shmd-run`. A step has its own, in its stamp.
 FORMAT = 1
 METADATA = ".metadata"
 # Not hidden, so that `rm -r folder/*` ends the run too.
 _RUN = "shmd-run"
-
-
-class CheckpointError(ShmdError, OSError):
-    """A checkpoint cannot be written, or what is on disk is damaged or is no checkpoint.
-
-    It is an `OSError`, whose `errno` is the file system's if that was the cause. After a failed
-    write the step stays in memory, and the next call tries again. After a failed load the state is
-    as it was.
-    """
 
 
 class Save(NamedTuple):
@@ -91,37 +89,20 @@ def file_of(rank: int) -> str:
     return f"__{rank}_0.distcp"
 
 
-def damaged(path: str, why: object) -> CheckpointError:
-    return CheckpointError(
-        f"{path} is damaged, or is not a checkpoint: {why}. Nothing was loaded. Move it away to "
-        "go on without it."
-    )
-
-
-@contextlib.contextmanager
-def explained(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if isinstance(error, ShmdError) or error.errno is None:
-            raise
-        raise CheckpointError(error.errno, f"cannot {doing}: {error.strerror}") from error
-
-
 def delete(path: str) -> None:
-    with explained(f"delete {path}"), contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
+    with explained(f"delete {path}"):
+        mounts.unlink(path)
 
 
-def home_in(file: BinaryIO, path: str) -> Home:
-    """`file` is the `id` of the run at `path`."""
-    found, path = re.fullmatch(rb"(\d+) (\w+)\s*", file.read(100)), os.path.join(path, _RUN)
+def home_in(content: bytes, inode: int, path: str) -> Home:
+    """`content` is that of the file `id` of the run at `path`."""
+    found, path = re.fullmatch(rb"(\d+) (\w+)\s*", content), os.path.join(path, _RUN)
     if found and int(found[1]) > FORMAT:
         raise CheckpointError(f"{path}/id has format {int(found[1])}, which needs a later shmd")
     run = found[2].decode() if found else ""
     if len(run) != 16 and run != _with_checksum(run[:16]):  # those of 0.3.0 have none
         raise damaged(path, "its file `id` has no id")
-    return Home(run, os.fstat(file.fileno()).st_ino)
+    return Home(run, inode)
 
 
 def _with_checksum(run: str) -> str:
@@ -136,7 +117,7 @@ def run_was_deleted(part: Part) -> bool:
     except OSError:
         return False
     parent = os.path.dirname(part.folder)
-    for path in glob.glob(f"*/{_RUN}", root_dir=parent):
+    for path in [] if buckets.is_url(parent) else glob.glob(f"*/{_RUN}", root_dir=parent):
         with contextlib.suppress(OSError):
             if Folder(os.path.join(parent, os.path.dirname(path))).home() == (part.run, part.inode):
                 return False
@@ -176,14 +157,11 @@ def is_committed(part: Part) -> bool:
 
 def save_at(path: str) -> str:
     """The id of a file that stands alone, or nothing. Another program's gets one by its time."""
-    try:
-        # 0.3.0 made the id the name of the archive's folder.
-        with contextlib.suppress(PermissionError), open(path, "rb") as file:
-            if root := re.search(rb"([0-9a-f]{24})/data\.pkl", file.read(64)):
-                return root[1].decode()
-        return stamps.id_at_end(path) or f"{max(os.stat(path).st_mtime_ns, 0):016x}"
-    except FileNotFoundError:
-        return ""
+    # 0.3.0 made the id the name of the archive's folder.
+    with contextlib.suppress(PermissionError, FileNotFoundError), open(path, "rb") as file:
+        if root := re.search(rb"([0-9a-f]{24})/data\.pkl", file.read(64)):
+            return root[1].decode()
+    return stamps.id_at_end(path) or ("" if (at := mounts.modified(path)) is None else f"{at:016x}")
 
 
 def is_due(part: Part) -> bool:
@@ -195,7 +173,7 @@ class Folder:
     def __init__(self, path: str, through: str = "") -> None:
         self.path, self._root, self.is_pinned = path, through or path, bool(through)
         self._run = os.path.join(self._root, _RUN)
-        self.id_file = os.path.join(self._run, "id")
+        self.id_file, self.is_url = os.path.join(self._run, "id"), buckets.is_url(path)
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator["Folder"]:
@@ -205,18 +183,22 @@ class Folder:
         """
         with contextlib.ExitStack() as stack:
             number = -1
-            if mounts.exists(self.path):
+            if not self.is_url and mounts.exists(self.path):
                 with contextlib.suppress(FileNotFoundError):
                     number = os.open(self.path, os.O_PATH | os.O_DIRECTORY)
                     stack.callback(os.close, number)
-            yield Folder(self.path, f"/proc/self/fd/{number}")
+            yield Folder(self.path, self.path if self.is_url else f"/proc/self/fd/{number}")
 
     def home(self) -> Home:
         """Empty if there has been no save since the folder was made."""
-        with contextlib.suppress(FileNotFoundError):
-            if mounts.exists(self.id_file):
-                with open(self.id_file, "rb") as file:
-                    return home_in(file, self.path)
+        if bucket := buckets.of(self.path):
+            if content := bucket.tail(self.id_file, 100):  # a copy has another URL or server
+                place = zlib.crc32(os.fsencode(bucket.volume + self.path))
+                return home_in(content, place, self.path)
+            bucket.check()
+        elif mounts.exists(self.id_file):
+            with contextlib.suppress(FileNotFoundError), open(self.id_file, "rb") as file:
+                return home_in(file.read(100), os.fstat(file.fileno()).st_ino, self.path)
         return Home()
 
     def run(self) -> str:
@@ -225,9 +207,12 @@ class Folder:
     def start_run(self) -> None:
         """Of two jobs that do so at once, the first gives the run its id."""
         run = _with_checksum(os.urandom(8).hex())
-        os.makedirs(self._run, exist_ok=True)
+        mounts.makedirs(self._run)
+        content = f"{FORMAT} {run}\n".encode()
+        if self.is_url:
+            return mounts.write(self.id_file, content)
         try:
-            mounts.write(partial := f"{self.id_file}.{run}", f"{FORMAT} {run}\n".encode())
+            mounts.write(partial := f"{self.id_file}.{run}", content)
             try:
                 os.link(partial, self.id_file)
             except OSError:
@@ -247,27 +232,59 @@ class Folder:
 
     def save_of(self, step: int) -> Save | None:
         """None for a step that is absent or has no stamp."""
-        stamp = stamps.stamp_of(os.path.join(self.step(step), METADATA))
-        return Save(stamp["save"], step, stamp["ranks"]) if stamp else None
+        return Save(stamp["save"], step, stamp["ranks"]) if (stamp := self._stamp(step)) else None
+
+    def _stamp(self, step: int) -> dict[str, Any]:
+        return stamps.stamp_of(os.path.join(self.step(step), METADATA)) or {}
+
+    def _has_metadata(self, step: int) -> bool:
+        return any(name.endswith(METADATA) for name in self.names_of(step))
+
+    def names_of(self, step: int) -> list[str]:
+        """What cannot be listed counts as having one file, with no name."""
+        with contextlib.suppress(NotADirectoryError, PermissionError):
+            return mounts.names_in(self.step(step))
+        return [""]
+
+    def has(self, step: int) -> bool:
+        """At a URL, what has no metadata is unfinished or half deleted. Elsewhere it is damaged."""
+        return self._has_metadata(step) if self.is_url else os.path.exists(self.step(step))
 
     def id_of(self, step: int) -> str:
         """A step's data gives its id even if its metadata is damaged."""
-        save = self.save_of(step)
-        return save.id if save else stamps.id_at_end(os.path.join(self.step(step), file_of(0)))
+        if save := self.save_of(step):
+            return save.id
+        return stamps.id_at_end(f"{self.step(step)}/{file_of(0)}") if self.has(step) else ""
 
     def steps(self) -> list[int]:
         names = mounts.names_in(self._root)
         found = (re.fullmatch(r"step-(0|[1-9][0-9]*)", name) for name in names)
         return sorted(int(name[1]) for name in found if name)
 
-    def committed(self) -> list[Save]:
-        """A step that shmd did not write counts as just after those with lower numbers."""
-        saves: list[Save] = []
-        newest = ""
-        for step in self.steps():
-            saves.append(self.save_of(step) or Save(self.id_of(step) or newest, step, 0))
-            newest = max(newest, saves[-1].id)
+    def committed(self) -> dict[Save, dict[str, Any]]:
+        """With their stamps. A step with none counts as just after those with lower numbers."""
+        found, saves, newest = {step: dict[str, Any]() for step in self.steps()}, {}, ""
+        at_once = buckets.THREADS if self.is_url else 1
+        threads.for_each(lambda step: found.update({step: self._stamp(step)}), found, at_once)
+        for step, stamp in found.items():
+            if stamp or not self.is_url or self.has(step):
+                own = stamp.get("save") or self.id_of(step) or newest
+                saves[Save(own, step, stamp.get("ranks", 0))], newest = stamp, max(newest, own)
         return saves
+
+    def expired(self) -> list[Save]:
+        """By the rule of the newest step, if that is whole."""
+        found = dict(sorted(self.committed().items()))
+        newest = max((save for save in found if save.ranks), default=None)
+        if not (newest and found[newest].get("keep")):
+            return []
+        if not newest.files <= set(self.names_of(newest.step)):
+            return []
+        saves = {
+            s.step: s for s in found if s <= newest and (s.ranks or self._has_metadata(s.step))
+        }
+        losses = {step: found[save].get("loss") for step, save in saves.items()}
+        return [saves[step] for step in Rule(*found[newest]["keep"]).expired(losses)]
 
     def staged(self) -> dict[Save, set[str]]:
         """The saves that are being written, and the files that each has so far."""
@@ -276,7 +293,7 @@ class Folder:
 
     def files_of(self, save: Save) -> set[str]:
         names = {name.removesuffix(".done") for name in mounts.names_in(self.staging(save))}
-        if METADATA in names and mounts.exists(target := self.step(save.step)):
+        if METADATA in names and not self.is_url and mounts.exists(target := self.step(save.step)):
             moved = (n for n in save.files - names if stamps.id_at_end(f"{target}/{n}") == save.id)
             names |= set(moved)
         return names & save.files
@@ -287,6 +304,13 @@ class Folder:
             f"{path}.partial" if not mounts.exists(path) and mounts.exists(f"{path}.done") else path
         )
 
+    def place_for(self, save: Save, name: str) -> str:
+        """Where a file is to be uploaded. Nowhere once its save is committed or given up."""
+        names = mounts.names_in(staging := self.staging(save))
+        if "direct" in names and name != METADATA and not self._has_metadata(save.step):
+            return os.path.join(self.step(save.step), name)
+        return os.path.join(staging, f"{name}.partial") if {"direct", "staged"} & {*names} else ""
+
     def deletions(self) -> list[Deletion]:
         names = (name.split("-") for name in mounts.names_in(self._run))
         return [Deletion(*name[1:]) for name in names if name[0] == "deleted" and len(name) == 4]
@@ -295,14 +319,23 @@ class Folder:
         """For a save that was sent to disk: False if it has been deleted behind shmd's back."""
         staged = mounts.exists(self.staging(save))  # first, so that a commit is not missed
         there = staged or self.id_of(save.step) >= save.id
-        return there or any(deletion.covers(save) for deletion in self.deletions())
+        if there or any(deletion.covers(save) for deletion in self.deletions()):
+            return True
+        return any(s > save and stamp.get("keep") for s, stamp in self.committed().items())
+
+    def is_replaced(self, step: int) -> bool:
+        """Whether a save of that number is on its way."""
+        saves = map(Save.named, mounts.names_in(self._run))
+        return any(save and save.step == step for save in saves)
 
     def stage(self, save: Save) -> None:
-        self._check_replaceable(save.step)
-        if not os.access(self._root, os.W_OK):  # only the commit would find that out
+        empty = self._check_replaceable(save.step)
+        if not (self.is_url or os.access(self._root, os.W_OK)):  # or only the commit would find out
             raise PermissionError(errno.EACCES, "it is read-only for this user")
-        os.makedirs(self.staging(save), exist_ok=True)
-        mounts.touch(os.path.join(self.staging(save), "staged"))  # a bucket has no empty folders
+        direct = self.is_url and empty and not self.is_replaced(save.step)
+        mounts.makedirs(self.staging(save))
+        # A bucket has no empty folders.
+        mounts.touch(os.path.join(self.staging(save), "direct" if direct else "staged"))
 
     def commit(self, save: Save) -> None:
         """If it has all its files. Any number of processes may try at once, and be killed."""
@@ -310,14 +343,38 @@ class Folder:
         if whole and not (there and there.id >= save.id):
             self._check_replaceable(save.step)
             try:
-                if not self._rename_into_place(save):
+                if self.is_url or not self._rename_into_place(save):
                     self._move_into_place(save)
-            except FileNotFoundError:  # another process is doing it, or has given it up
+            except (FileNotFoundError, Vanished):  # another process is doing it, or has given it up
                 return
         elif not (whole or there == save):  # whoever committed it may have got no further
             return
         mounts.sync(self._root)
+        if self._stamp(save.step).get("keep"):
+            with explained(f"delete old steps of {self.path}"):
+                self._prune()
         self.discard(save)
+
+    def _prune(self) -> None:
+        """This commits and then looks for a deletion. `rewind` does the reverse, so one sees it."""
+        expired, deletions = self.expired(), self.deletions()
+        if deletions and any(d.covers(s) for s in sorted(self.committed())[-1:] for d in deletions):
+            return
+        for save in expired:
+            if not self.is_replaced(save.step):
+                self._remove_step(save)
+        self.clear_remains()
+
+    def clear_remains(self) -> None:
+        """Where no folder is renamed, a write or a deletion may leave data with no metadata."""
+        whole = {save.step for save, stamp in self.committed().items() if stamp}
+        for step in set(self.steps()) - whole:
+            names, path = self.names_of(step), self.step(step)
+            ours = names and all(name.endswith(".distcp") for name in names)
+            # In this order, since a step's data is never without either staging or metadata.
+            if ours and stamps.id_at_end(f"{path}/{names[0]}") and not self.is_replaced(step):  # noqa: SIM102
+                if not self._has_metadata(step):
+                    self._remove(path)
 
     def _rename_into_place(self, save: Save) -> bool:
         files, target = self.staging(save), self.step(save.step)
@@ -339,12 +396,12 @@ class Folder:
 
     def _move_into_place(self, save: Save) -> None:
         """The metadata stays staged, so the step is whole at every moment, in one place or two."""
-        with open(self.staged_file(save, METADATA), "rb") as file:
-            metadata = file.read()
-        os.makedirs(target := self.step(save.step), exist_ok=True)
+        metadata = bytes(mounts.view(self.staged_file(save, METADATA))[:])
+        mounts.makedirs(target := self.step(save.step))
+        there = set(mounts.names_in(target))  # first, so as not to delete what a rival commits
         if self.save_of(save.step) == save:
             return
-        for name in sorted(set(mounts.names_in(target)) - (save.files - {METADATA})):
+        for name in sorted(there - (save.files - {METADATA})):
             delete(os.path.join(target, name))
         for name in save.files - {METADATA}:
             if stamps.id_at_end(path := os.path.join(target, name)) != save.id:
@@ -353,52 +410,71 @@ class Folder:
         mounts.sync(target)
 
     def discard(self, save: Save) -> None:
+        if bucket := buckets.of(self.path):
+            for path in (self.staging(save), self.step(save.step)):
+                bucket.abort_uploads(path)
         self._remove(os.path.dirname(self.staging(save)))
 
-    def delete(self, saves: list[Save], deletion: Deletion | None) -> None:
-        """These saves, staged or committed. The record comes first, unless the disk is full."""
+    def delete(
+        self, saves: list[Save], deletion: Deletion | None, keep: Save | None = None
+    ) -> bool:
+        """These saves, staged or committed. False, with nothing done, if `keep` has expired.
+
+        The record comes first, unless the disk is full.
+        """
         record = deletion and os.path.join(self._run, "-".join(["deleted", *deletion]))
         with contextlib.suppress(OSError):
             if record:
                 mounts.touch(record)
+        if record and keep:
+            expired, staged = self.expired(), mounts.exists(self.staging(keep))
+            if keep in expired or not (staged or self.has(keep.step)):
+                delete(record)
+                return False
         for save in sorted(saves, reverse=True):
             self.discard(save)
-            if not save.ranks or self.id_of(save.step) == save.id:
-                self._remove(self.step(save.step))
+            self._remove_step(save)
+        if self.is_url:
+            self.clear_remains()
         if record:
             mounts.touch(record)
             mounts.sync(self._run)
         mounts.sync(self._root)
+        return True
+
+    def _remove_step(self, save: Save) -> None:
+        if not save.ranks or self.id_of(save.step) == save.id:
+            self._remove(self.step(save.step))
 
     def _remove(self, path: str) -> None:
         """All at once, where a folder can be renamed."""
-        parent = self._run if mounts.exists(self._run) else self._root
+        parent = self._run if self.is_url or mounts.exists(self._run) else self._root
         bin_ = os.path.join(parent, f"{os.urandom(8).hex()}.discarded")
         with contextlib.suppress(FileNotFoundError):
             if os.path.islink(path) or os.path.isfile(path):
                 os.unlink(path)
             elif mounts.rename(path, bin_, or_if_full=True):
-                shutil.rmtree(bin_, ignore_errors=True)
+                mounts.rmtree(bin_)
             else:
                 delete(os.path.join(path, METADATA))
-                shutil.rmtree(path, ignore_errors=True)
+                mounts.rmtree(path)
 
     def commit_all(self) -> None:
         """Finish what processes that were killed in `discard` or `commit` began."""
         for name in mounts.names_in(self._run):
             if name.endswith(".discarded"):
-                shutil.rmtree(os.path.join(self._run, name), ignore_errors=True)
+                mounts.rmtree(os.path.join(self._run, name))
         deletions = self.deletions()
         for save in self.staged():
             given_up = any(deletion.covers(save) for deletion in deletions)
             (self.discard if given_up else self.commit)(save)
 
-    def _check_replaceable(self, step: int) -> None:
-        """Saving a step again replaces a checkpoint, but nothing else of the user's."""
-        path = self.step(step)
-        names = [""] if os.path.isfile(path) else mounts.names_in(path)
+    def _check_replaceable(self, step: int) -> bool:
+        """A checkpoint is replaced, but nothing else of the user's. True if there is nothing."""
+        names = self.names_of(step)
         if not all(METADATA in name or name.endswith(".distcp") for name in names):
             raise CheckpointError(
                 f"cannot save step {step}: {self.path}/step-{step} holds something other than a "
                 "checkpoint, and would be replaced. Move it away."
             )
+        return not names

@@ -19,9 +19,9 @@ log = logging.getLogger("shmd")
 
 
 class _Ending:
-    def __init__(self, store: Store, last: list[Part], follows: bool) -> None:
+    def __init__(self, store: Store, last: list[Part]) -> None:
         self.pid, self.store, self._new_store = os.getpid(), weakref.ref(store), store.another
-        self.last, self._follows = [p for p in last if p.after and not p.persist], follows
+        self.last = [part for part in last if part.after and not part.persist]
         self.link = store.link
         # Their writes are tried again, in case they have failed.
         self.pending = store.queue.pending
@@ -44,7 +44,7 @@ class _Ending:
     def _write(self, folder: Folder, wait: bool) -> None:
         staged = folder.staged()
         due = [p for p in self.pending if p.file not in staged.get(Save.of(p), {p.file})]
-        last = [part for part in self.last if self._is_due(folder, part)]
+        last = [part for part in self.last if _is_due(folder, Save.of(part))]
         if not (due or last):
             return
         if os.path.isabs(address := self.link.address.location) and not os.path.exists(address):
@@ -58,31 +58,24 @@ class _Ending:
         if wait:
             store.queue.wait()
 
-    def _is_due(self, folder: Folder, part: Part) -> bool:
-        """Not if the user has since deleted the step before it, which may mean to go back."""
-        save, after = Save.of(part), Save.named(part.after)
-        if folder.id_of(save.step) >= save.id or any(d.covers(save) for d in folder.deletions()):
-            return False
-        if self._follows and after and not folder.accounts_for(after):
-            text = "step %d of %s stays only in memory, since step %d was deleted from the folder"
-            log.warning(text, save.step, part.folder, after.step)
-            return False
-        return True
+
+def _is_due(folder: Folder, save: Save) -> bool:
+    return folder.id_of(save.step) < save.id and not any(d.covers(save) for d in folder.deletions())
 
 
 # By folder.
 _endings: dict[str, _Ending] = {}
 
 
-def note(folder: str, store: Store, last: list[Part], follows: bool = True) -> None:
-    """`last` is this rank's parts of the run's newest step. `follows` is as in an `Order`."""
+def note(folder: str, store: Store, last: list[Part]) -> None:
+    """`last` is this rank's parts of the run's newest step."""
     if folder not in _endings:
         # A process that goes from run to run must not hold a step of each.
         dropped = [
             f for f, old in list(_endings.items()) if old.link is store.link and not old.store()
         ]
         _carry_out(dropped, wait=False)
-    _endings[folder] = _Ending(store, last, follows)
+    _endings[folder] = _Ending(store, last)
 
 
 def note_written(folder: str) -> None:

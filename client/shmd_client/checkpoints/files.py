@@ -1,17 +1,17 @@
 """Checkpoints that are single files of `torch.save`, at paths that a framework chooses."""
 
 import contextlib
-import glob
 import itertools
 import logging
 import os
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from shmd_client.checkpoints import disk, mounts, parts, stamps
+from shmd_client.checkpoints import buckets, disk, mounts, parts, stamps
 from shmd_client.checkpoints.call_lock import CallLock
 from shmd_client.checkpoints.image import Image, Window
 from shmd_client.checkpoints.parts import Part
@@ -53,6 +53,7 @@ class Files:
     @releasing_on_failure
     def save(self, obj: object, path: str) -> None:
         folder, name = _split(path)
+        bucket = mounts.connect(folder)
         with self._call() as store:
             store.queue.check()
             found = self._in_memory(folder)
@@ -67,9 +68,12 @@ class Files:
             part, image = part._replace(volume=mounts.volume_of(folder)), Image()
             image.add_object(obj, stamps.ending(part.save))
             with disk.explained(f"write {path}"):
-                os.makedirs(folder, exist_ok=True)
+                mounts.makedirs(folder)
                 self._sweep(folder, older)
-                open(disk.staging_of(part), "x").close()
+                if bucket:  # the name says which upload to abort if this save is abandoned
+                    bucket.write(disk.staging_of(part), os.fsencode(name))
+                else:
+                    mounts.touch(disk.staging_of(part))
             try:
                 part = store.put(part, image)
             except BaseException:
@@ -95,6 +99,7 @@ class Files:
 
     def remove(self, path: str) -> None:
         folder, name = _split(path)
+        mounts.connect(folder)
         with self._call() as store:
             copies = [part for part in self._in_memory(folder) if part.file == name]
             store.adopt([p._replace(protected=True) for p in copies if disk.is_staged(p)], ())
@@ -108,7 +113,7 @@ class Files:
         """Wait until whether the file exists is as it will be once the queue is done."""
         with self._call() as store:
             jobs = self._jobs_for(path)
-            if jobs and not (os.path.exists(path) and all(job.save for job in jobs)):
+            if jobs and not (mounts.is_file(path) and all(job.save for job in jobs)):
                 store.queue.wait(jobs)
 
     def wait(self, timeout: float | None = None) -> None:
@@ -129,7 +134,7 @@ class Files:
 
     def _in_memory(self, folder: str) -> list[Part]:
         """Not those of another container, which has another volume at that path."""
-        found = [part for part in self._store.find(folder) if not part.run]
+        found = [part for part in self._store.find(folder) if not part.run and _reach(part)]
         return [part for part in found if part.label in self._store.own or _is_ours(part)]
 
     def _jobs_for(self, path: str) -> list[Part]:
@@ -139,11 +144,23 @@ class Files:
     def _sweep(self, folder: str, known: list[Part]) -> None:
         if folder not in self._swept:
             self._swept.add(folder)
-            pattern = disk.staging_of(Part("[0-9a-f]" * 24, glob.escape(folder), ""))
-            for path in set(glob.glob(pattern)) - set(map(disk.staging_of, known)):
+            names = (n for n in mounts.names_in(folder) if re.fullmatch(r"shmd-\w{24}\.partial", n))
+            for path in {f"{folder}/{n}" for n in names} - set(map(disk.staging_of, known)):
                 with contextlib.suppress(OSError):
-                    if os.path.getmtime(path) < time.time() - _ABANDONED_SECONDS:
-                        os.unlink(path)
+                    if (mounts.modified(path) or 0) / 1e9 < time.time() - _ABANDONED_SECONDS:
+                        if bucket := buckets.of(folder):
+                            bucket.abort_uploads(f"{folder}/{os.fsdecode(bucket.tail(path, 1024))}")
+                        mounts.unlink(path)
+
+
+def _reach(part: Part) -> bool:
+    """False for a URL that this process's settings of fsspec would send to another server."""
+    if buckets.is_url(part.folder) and not buckets.of(part.folder):
+        with contextlib.suppress(ShmdError):
+            if (bucket := buckets.Bucket(part.folder, None)).volume == part.volume:
+                buckets.known[part.folder] = bucket
+        return part.folder in buckets.known
+    return True
 
 
 def _is_ours(part: Part) -> bool:
@@ -155,6 +172,8 @@ def _is_ours(part: Part) -> bool:
 
 
 def _is_waiting(part: Part) -> bool:
+    if buckets.is_url(part.folder):  # the writer asks the bucket, which may not answer
+        return part.protected and _reach(part)
     return os.path.exists(disk.staging_of(part))
 
 

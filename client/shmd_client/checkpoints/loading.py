@@ -201,7 +201,7 @@ class StepReader(dcp.StorageReader):
                 held.append((target, values))
             else:
                 _copy(item, image.tensor_at(source.host_bytes(), 0, dtype, shape), target, planner)
-        copying.copy(moves)
+        copying.copy(moves, self._step.progress.copying(sum(move[2] for move in moves)))
         for target, _ in held:
             if not target.is_inference():
                 torch.autograd.graph.increment_version(target)

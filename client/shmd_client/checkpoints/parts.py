@@ -14,6 +14,7 @@ Under a 0.3.0 daemon, whose protection does not stop a name expiring, a guard ke
 import hashlib
 import json
 import os
+import re
 import struct
 import time
 from collections.abc import Iterable, Iterator
@@ -35,6 +36,7 @@ _KNOWN_LAYOUTS = ("layout=1", LAYOUT)
 ROW = struct.Struct("=5q")
 # The path has to fit in a label's note.
 _MAX_PATH_BYTES = 3000
+_URL = re.compile(r"(?!memory:|http)[a-z][\w+.-]*://[\w.@-]+(:\d+)?(/[^/?]+)*")
 
 
 class Part(NamedTuple):
@@ -86,11 +88,16 @@ def new_save(after: str = "") -> str:
 
 def real_path(given: "str | os.PathLike[str]") -> str:
     path = os.fsdecode(given) if isinstance(given, (str, bytes, os.PathLike)) else ""
-    if not path or "\0" in path or "://" in path:
+    path = re.sub(r"^(file|local)://", "", path)
+    if not path or "\0" in path:
+        raise InvalidRequest(f"checkpoints need a folder's path or URL, not {given!r}")
+    if "://" not in path:
+        path = os.path.realpath(os.path.expanduser(path))
+    elif not _URL.fullmatch(path := path.rstrip("/")):  # not shown, since it may hold a secret
         raise InvalidRequest(
-            f"checkpoints need the path of a local or mounted folder, not {given!r}"
+            "a URL for checkpoints is like s3://bucket/run, in storage that other processes can "
+            "write to. It has no query or password: those go in storage_options."
         )
-    path = os.path.realpath(os.path.expanduser(path))
     if len(json.dumps(path, ensure_ascii=False).encode(errors="surrogateescape")) > _MAX_PATH_BYTES:
         raise InvalidRequest(f"the path {path[:60]}... is too long for a checkpoint's")
     return path

@@ -2,20 +2,20 @@
 
 import contextlib
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from shmd_client.checkpoints import disk, mounts, parts
+from shmd_client.checkpoints import claim, disk, mounts, parts
 from shmd_client.checkpoints.call_lock import CallLock
-from shmd_client.checkpoints.claim import OpenRun
 from shmd_client.checkpoints.disk import CheckpointError, Deletion, Folder, Home, Save
 from shmd_client.checkpoints.parts import Part
 from shmd_client.checkpoints.ranks import Ranks
+from shmd_client.checkpoints.retention import Rule
 from shmd_client.checkpoints.store import Store
 from shmd_client.checkpoints.survey import Held, Inventory, Survey, Verdict, latest_of_each_step
-from shmd_protos.errors import InvalidRequest
+from shmd_client.objects.progress import Progress
+from shmd_protos.errors import InvalidRequest, NotFound
 
 log = logging.getLogger("shmd")
 
@@ -25,25 +25,26 @@ class Order(NamedTuple):
 
     part: Part
     verdict: Verdict
-    # Whether the step that `part.after` names was still in the folder.
-    follows: bool
 
 
 class Run:
-    def __init__(self, folder: Folder, store: Store, history: int, key: int) -> None:
+    def __init__(self, folder: Folder, store: Store, history: int, key: int, rule: Rule) -> None:
         self.folder, self.store, self.history, self.lock = folder, store, history, CallLock()
-        self.key, self.volume = key, ""
+        self.key, self.volume, self.rule = key, "", rule
+        self.progress = Progress(folder.path)
         # The saves in memory that this job made. Each rank drops its own parts of these.
         self.saves: set[str] = set()
         # The run that this rank last saved to, and whether it has parts from before a move.
         self._home, self._moved = Home(), False
         # Only rank 0 has the rest.
-        self._open: OpenRun | None = None
+        self._open: claim.OpenRun | None = None
         # The greatest id so far, and whether a save has read the whole folder.
         self._newest, self._has_read = "", False
         # The last save that was sent to disk, and the run's id at the last that this job sent.
         self._after: Save | None = None
         self._persisted_in = ""
+        # No step on disk, or on its way there, has a greater number.
+        self._highest = -1
 
     def look(self, saving: bool = False) -> list[Part]:
         """The parts on this node. Most saves need only look at those of this path."""
@@ -87,7 +88,7 @@ class Run:
             asked, inventories = map(list, zip(*sent, strict=True))
             if any(one != asked[0] for one in asked):
                 raise InvalidRequest(f"all ranks must give the same arguments, not {asked}")
-            with disk.explained(f"use {self.folder.path}"), self._reach() as (folder, home):
+            with disk.explained(f"use {self.folder.path}"), self.reach() as (folder, home):
                 # The last writer may have been killed just short of this. A load can do without.
                 with contextlib.suppress(OSError):
                     if resume:
@@ -166,28 +167,33 @@ class Run:
 
     def begin(self, step: int, persist: bool, inventories: list[Inventory]) -> Order:
         """The order's part has what all of a new save's parts have in common."""
-        try:
-            with disk.explained(f"save checkpoints in {self.folder.path}"):
-                if (not self._open or self._open.deleted) and not self.folder.run():
-                    self.folder.start_run()
-                with self._reach(patient=persist or not self._claimed) as (folder, home):
-                    survey = self._lead(folder, home, inventories)
-                    # Or the old step of this number would be back once the new one left memory.
-                    staged = any(save.step == step for save in survey.staged)
-                    to_disk = persist or staged or os.path.exists(folder.step(step))
-                    order = self._order(survey, step, to_disk, len(inventories))
-                    if to_disk:
-                        folder.stage(Save.of(order.part))
-                        self._persisted_in = home.run
-                    return order
-        except CheckpointError:
-            if persist or not (self._open and self._claimed):
-                raise
-            survey = Survey(self.folder, self._open.home, inventories)
-            return self._order(survey, step, persist, len(inventories))
+        # A bucket is slow to ask, and slower to give up on.
+        if persist or not (self.folder.is_url and self._has_read and step > self._highest):
+            try:
+                with disk.explained(f"save checkpoints in {self.folder.path}"):
+                    return self._begin_in_folder(step, persist, inventories)
+            except CheckpointError:
+                if persist or not self._claimed:
+                    raise
+        assert self._open
+        survey = Survey(self.folder, self._open.home, inventories)
+        return self._order(survey, step, False, len(inventories))
+
+    def _begin_in_folder(self, step: int, persist: bool, inventories: list[Inventory]) -> Order:
+        if (not self._open or self._open.deleted) and not self.folder.run():
+            self.folder.start_run()
+        with self.reach(patient=persist or not self._claimed) as (folder, home):
+            survey = self._lead(folder, home, inventories)
+            # Or the old step of this number would be back once the new one left memory.
+            to_disk = persist or any(s.step == step for s in survey.staged) or folder.has(step)
+            order = self._order(survey, step, to_disk, len(inventories))
+            if to_disk:
+                folder.stage(Save.of(order.part))
+                self._persisted_in = home.run
+            return order
 
     def sent_to_disk(self, save: Save) -> None:
-        self._after = max(save, self._after or save)
+        self._after, self._highest = max(save, self._after or save), max(save.step, self._highest)
 
     def read_again(self) -> None:
         """After a call by which the job may have gone back, its next save reads the folder."""
@@ -215,15 +221,17 @@ class Run:
     def rewind(self, survey: Survey, step: int) -> None:
         last, folder = survey.find(step).save, survey.folder
         saves = {s for s in (*survey.committed, *survey.held, *survey.staged) if s[:2] > last[:2]}
-        claim = self._open and OpenRun(folder, self.key)
-        if claim:  # only for this call: whoever rewinds may then launch the job
-            claim.claim()
-        self._delete(folder, saves, Deletion(last.id or "0", survey.new_id(), "all"))
+        held = self._open and claim.open_run(folder, self.key)
+        if held:  # only for this call: whoever rewinds may then launch the job
+            held.claim()
+        deletion = Deletion(last.id or "0", survey.new_id(), "all")
+        if not self._delete(folder, saves, deletion, last if last in survey.persisted else None):
+            raise NotFound(f"step {step} of {folder.path} has just expired. Nothing was deleted.")
 
     def confirm(self) -> None:
         """Once every rank's writer is done: raise unless all that was to persist is on disk."""
         path = self.folder.path
-        with disk.explained(f"write checkpoints in {path}"), self._reach() as (folder, home):
+        with disk.explained(f"write checkpoints in {path}"), self.reach() as (folder, home):
             run, self._persisted_in = self._persisted_in, ""
             if run and run != home.run:
                 raise CheckpointError(f"{path} was deleted, with the steps saved in it")
@@ -240,7 +248,7 @@ class Run:
         return bool(self._open and self._open.claimed)
 
     @contextlib.contextmanager
-    def _reach(self, patient: bool = True) -> Iterator[tuple[Folder, Home]]:
+    def reach(self, patient: bool = True) -> Iterator[tuple[Folder, Home]]:
         """The pinned folder. Raises if the run that this job has been using is away."""
         for _ in mounts.attempts(patient):
             with self.folder.pinned() as folder:
@@ -250,7 +258,7 @@ class Run:
                 if known and other and not known.deleted:
                     continue
                 if not known or home != known.home:
-                    self._open = OpenRun(folder, self.key) if home.run else None
+                    self._open = claim.open_run(folder, self.key) if home.run else None
                     self.read_again()
                 yield folder, home
                 return
@@ -260,8 +268,7 @@ class Run:
         """Become the run's one saver, and at first clear up after the last."""
         if not self._open:
             raise disk.away(folder.path)
-        if not self._open.claimed:
-            self._open.claim()
+        self._open.claim()
         survey = Survey(folder, home, inventories)
         if not self._has_read:
             with contextlib.suppress(OSError):  # a save to memory can do without
@@ -269,7 +276,10 @@ class Run:
                     if save.id not in self.saves:
                         folder.discard(save)  # a rank died in the middle of it, or a node was lost
                 folder.commit_all()
+                if folder.is_url:
+                    folder.clear_remains()
             survey = Survey(folder, home, inventories)
+            self._highest = max((save.step for save in survey.persisted), default=-1)
             self._after = max((save for save in survey.persisted if save.ranks), default=None)
             self._newest, self._has_read = max(self._newest, survey.new_id()), True
         return survey
@@ -279,11 +289,11 @@ class Run:
         self._newest, folder, after = parts.new_save(max(ids)), survey.folder, self._after
         run, inode = survey.verdict.home
         part = Part(self._newest, folder.path, "", persist, run, step, ranks, inode=inode)
-        follows = bool(after and folder.is_pinned and not persist and folder.accounts_for(after))
-        return Order(part._replace(after=after.name if after else ""), survey.verdict, follows)
+        return Order(part._replace(after=after.name if after else ""), survey.verdict)
 
-    def _delete(self, folder: Folder, saves: set[Save], deletion: Deletion | None) -> None:
-        if not self._open:  # only dcp has saved here, so no node has anything in memory
-            deletion = None
-        folder.delete(list(saves), deletion)
+    def _delete(
+        self, folder: Folder, saves: set[Save], deletion: Deletion | None, keep: Save | None = None
+    ) -> bool:
         self.read_again()
+        # If only dcp has saved here, no node has anything in memory.
+        return folder.delete(list(saves), deletion if self._open else None, keep)

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from shmd_client.checkpoints import disk, ending, mounts, saving, stamps
+from shmd_client.checkpoints import disk, ending, mounts, retention, saving, stamps
 from shmd_client.checkpoints.disk import Save
 from shmd_client.checkpoints.image import Image
 from shmd_client.checkpoints.overlap import Overlap
@@ -35,22 +35,24 @@ class _Request(NamedTuple):
     persist: bool
     folder: str
     inventory: Inventory
+    loss: float | None
 
 
 class Saver:
     """One rank's side of one save. Its methods are in the order in which they are called."""
 
-    def __init__(self, run: Run, step: int, persist: bool) -> None:
-        self.run, self.step, self._persist = run, step, bool(persist)
+    def __init__(self, run: Run, step: int, persist: bool, loss: Any = None) -> None:
+        self.run, self.step, self._persist, self.loss = run, step, bool(persist), loss
         self._found: list[Part] = []
         self._order: Order | None = None
         # If there is one, the writer does not start on this save until it is closed.
         self.delay: contextlib.ExitStack | None = None
 
     def request(self) -> _Request:
-        step = parse_step(self.step)
+        step, loss = parse_step(self.step), retention.parse_loss(self.loss)
         self._found = self.run.look(saving=True)
-        return _Request(step, self._persist, self.run.folder.path, self.run.inventory(self._found))
+        inventory = self.run.inventory(self._found)
+        return _Request(step, self._persist, self.run.folder.path, inventory, loss)
 
     def answer(self, requests: list[_Request]) -> list[Order]:
         """On rank 0."""
@@ -61,6 +63,7 @@ class Saver:
                     "all ranks must save the same step, with the same `persist`, to one folder: "
                     f"rank 0 has {first[:3]}, and rank {rank} has {request[:3]}"
                 )
+        self.loss = retention.mean_of(request.loss for request in requests)
         order = self.run.begin(first.step, first.persist, [r.inventory for r in requests])
         files = map(disk.file_of, range(len(requests)))
         return [order._replace(part=order.part._replace(file=file)) for file in files]
@@ -88,7 +91,8 @@ class Saver:
         """On rank 0, once every rank has written."""
         assert self._order
         part, image = self._order.part._replace(file=disk.METADATA), Image()
-        image.add_bytes(stamps.stamped(metadata, part.save, part.ranks))
+        keep = self.run.rule if self.run.rule != retention.Rule() else None
+        image.add_bytes(stamps.stamped(metadata, part.save, part.ranks, loss=self.loss, keep=keep))
         staying = self.run.staying(self._order.verdict.whole) | {part.save}
         unwanted = [old for old in self.run.store.queue.pending if old.save not in staying]
         self.run.store.put(part, image, self.delay, unwanted)
@@ -97,9 +101,9 @@ class Saver:
 
     def note_as_last(self) -> None:
         assert self._order
-        (part, _, follows), store = self._order, self.run.store
+        part, store = self._order.part, self.run.store
         last = [own for own in store.own.values() if own.save == part.save]
-        ending.note(part.folder, store, last, follows)
+        ending.note(part.folder, store, last)
 
     def trim(self) -> None:
         """Once all ranks know that the save is whole. What is not yet written stays for now."""
@@ -118,10 +122,10 @@ class Saver:
         self.run.saves.discard(part.save)
         with contextlib.suppress(ShmdError, OSError):  # the next save would do it too
             store.drop([own for own in store.own.values() if own.save == part.save])
-        with contextlib.suppress(OSError):
-            self.run.folder.discard(Save.of(part))
-        if part.persist:  # if the folder is away, a later save clears this one up
-            self.run.read_again()
+        if part.persist:
+            with contextlib.suppress(OSError):
+                self.run.folder.discard(Save.of(part))
+            self.run.read_again()  # if the folder is away, a later save clears this one up
 
     def _check_folder(self, part: Part) -> None:
         with disk.explained(f"save checkpoints in {part.folder}"):
@@ -143,6 +147,7 @@ def start(saver: Saver, state: dict[str, Any], planner: Planner, ranks: Ranks) -
     taken: list[tuple[int, Overlap]] = []
 
     def take() -> None:
+        saver.loss = retention.parse_loss(saver.loss)  # now, since a tensor may change
         taken.append((parse_step(saver.step), Overlap(planner.take(state))))
 
     def agree(sent: list[Any]) -> list[str]:

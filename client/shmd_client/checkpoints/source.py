@@ -2,29 +2,25 @@
 
 import bisect
 import contextlib
-import glob
 import logging
 import os
 import pickle
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch.distributed.checkpoint as dcp
 
 from shmd_client.checkpoints import disk, mounts, stamps, store
 from shmd_client.checkpoints.disk import Save
+from shmd_client.checkpoints.errors import Vanished as Vanished
 from shmd_client.checkpoints.parts import Part
 from shmd_client.checkpoints.ranks import Ranks
 from shmd_client.checkpoints.run import Run
 from shmd_client.checkpoints.survey import Placement
-from shmd_client.process import address_space
-from shmd_protos.errors import NotFound, ShmdError
+from shmd_protos.errors import ShmdError
+from shmd_protos.units import format_size
 
 log = logging.getLogger("shmd")
-
-
-class Vanished(NotFound):
-    """Another job has dropped or replaced a step since it was chosen. Nothing was loaded."""
 
 
 class Source:
@@ -36,7 +32,10 @@ class Source:
         opened = store.open_images(run.store.link, wanted)
         self._images = {part.file: (part, mapping) for part, mapping in opened.items()}
         self._gaps: dict[str, dict[int, memoryview]] = {}
-        self._files: dict[str, memoryview] = {}
+        # The length of each item that has been asked for, by its file and offset.
+        self._asked = asked = dict[object, int]()
+        run.progress.show(lambda: f"read {format_size(sum(list(asked.values())))}")
+        self._files: dict[str, mounts.View] = {}
         self._checksums: dict[str, stamps.Checksums] = {}
 
     def in_memory(self, name: str) -> bool:
@@ -47,34 +46,33 @@ class Source:
         self.content(name)
         return name in self._checksums and bool(self._checksums[name].rows)
 
-    def content(self, name: str) -> memoryview:
+    def content(self, name: str) -> mounts.View:
         if name in self._images:
             part, mapping = self._images[name]
             return mapping.whole().data[: part.nbytes]
         if name not in self._files:
-            with self._open(name) as file:
-                empty = not os.fstat(file.fileno()).st_size
-                mapped = b"" if empty else address_space.map_file(file.fileno(), file.name)
-            ending = stamps.ending(self._save.id)
+            mapped, ending = self._open(name), stamps.ending(self._save.id)
             if self._save.ranks and name != disk.METADATA and mapped[-len(ending) :] != ending:
                 raise disk.damaged(self.path, f"{name} is cut short, or is from another save")
-            self._files[name] = memoryview(mapped)
+            self._files[name] = mapped
             self._checksums[name] = stamps.Checksums(self._files[name])
         return self._files[name]
 
     def metadata(self) -> list[bytes]:
         """One, or one for each rank if `dcp.save` wrote the step with `use_collectives=False`."""
         names = [disk.METADATA]
-        if not (self._save.ranks or os.path.exists(os.path.join(self.path, disk.METADATA))):
-            count = len(glob.glob(f"__*{disk.METADATA}", root_dir=self.path))
+        if not (self._save.ranks or mounts.is_file(os.path.join(self.path, disk.METADATA))):
+            there = self._folder.names_of(self._save.step)
+            count = sum(name.endswith(disk.METADATA) for name in there)
             names = [f"__{rank}{disk.METADATA}" for rank in range(count)] or names
         with as_damage(self.path, disk.METADATA):
-            return [bytes(self.content(name)) for name in names]
+            return [bytes(self.content(name)[:]) for name in names]
 
     def item(self, place: Any, check: bool = True) -> memoryview:
         found = self.content(place.relative_path)[place.offset : place.offset + place.length]
         if len(found) != place.length:
             raise disk.damaged(self.path, f"{place.relative_path} is cut short")
+        self._asked[place.relative_path, place.offset] = place.length
         checksums = self._checksums.get(place.relative_path)
         if check and checksums and not checksums.hold(place.offset, place.offset + place.length):
             raise disk.damaged(self.path, f"{place.relative_path} fails its checksum")
@@ -93,14 +91,13 @@ class Source:
         ends = [end - place.offset for end, _ in rows[index : index + 2]]
         return item[ends[0] : ends[1]] if len(ends) == 2 and ends[1] < place.length else None
 
-    def _open(self, name: str) -> BinaryIO:
+    def _open(self, name: str) -> mounts.View:
         folder, save = self._folder, self._save
         if save.ranks:
             with contextlib.suppress(FileNotFoundError):
-                return open(folder.staged_file(save, name), "rb")
+                return mounts.view(folder.staged_file(save, name))
         try:
-            mounts.exists(path := os.path.join(self.path, name))  # this node may not know yet
-            return open(path, "rb")
+            return mounts.view(os.path.join(self.path, name))
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             raise disk.damaged(self.path, f"it has no file {name}") from None
         finally:
@@ -164,7 +161,7 @@ class OpenStep:
         """Collective. `found` is what this node had in memory."""
         self._run, self._placement, self.ranks = run, placement, ranks
         self._parts = [part for part in found if Save.of(part) == placement.save]
-        self.path = run.folder.step(placement.save.step)
+        self.path, self.progress = run.folder.step(placement.save.step), run.progress
         # Whether some rank has to get a file from another node.
         self.needs_sending = placement.needs_sending
         holder = placement.holders.get(disk.METADATA, 0)

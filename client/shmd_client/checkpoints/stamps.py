@@ -1,6 +1,7 @@
 """What shmd adds at the ends of a step's files, past where dcp stops reading.
 
-    .metadata       the pickle, and a stamp: the step's format, its save and the pickle's CRC-32
+    .metadata       the pickle, and a stamp: the step's format, its save, the pickle's CRC-32,
+                    and any loss and rule of retention
     __0_0.distcp    the items, the save's id, a table of checksums, and the id again
 
 The table came with format 2. Each row has the end of a span and its CRC-32, and the spans cover all
@@ -10,7 +11,6 @@ that is before the table. An archive's own checksums leave out its headers, whic
 import bisect
 import contextlib
 import json
-import os
 import re
 import struct
 import zlib
@@ -23,8 +23,8 @@ ROW = struct.Struct("<QI")
 _MARK, _TAIL_BYTES = b"\nshmd ", 256
 
 
-def stamped(metadata: bytes, save: str, ranks: int) -> bytes:
-    stamp = {"format": FORMAT, "save": save, "ranks": ranks, "crc": zlib.crc32(metadata)}
+def stamped(metadata: bytes, save: str, ranks: int, **more: object) -> bytes:
+    stamp = {"format": FORMAT, "save": save, "ranks": ranks, "crc": zlib.crc32(metadata), **more}
     text = json.dumps(stamp).encode()
     return b"%b%b%b %08x\n" % (metadata, _MARK, text, zlib.crc32(text))
 
@@ -66,7 +66,7 @@ def table_of(rows: bytes, save: str) -> bytes:
 class Checksums:
     """Those of one file of data. There are no `rows` in one that 0.3.0 or dcp wrote."""
 
-    def __init__(self, content: memoryview) -> None:
+    def __init__(self, content: mounts.View) -> None:
         self._content, self._good = content, set[int]()
         self.rows: list[tuple[int, int]] = []
         tail = bytes(content[-_TAIL_BYTES:])
@@ -89,9 +89,6 @@ class Checksums:
 
 
 def _tail_of(path: str) -> bytes:
-    with contextlib.suppress(FileNotFoundError, IsADirectoryError, PermissionError):
-        if mounts.exists(path):
-            with open(path, "rb") as file:
-                file.seek(max(os.fstat(file.fileno()).st_size - _TAIL_BYTES, 0))
-                return file.read()
+    with contextlib.suppress(PermissionError):
+        return mounts.tail(path, _TAIL_BYTES)
     return b""

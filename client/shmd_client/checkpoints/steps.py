@@ -11,18 +11,20 @@ from typing import Any, cast
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from shmd_client.checkpoints import claim, ending, parts, saver, saving, source
+from shmd_client.checkpoints import buckets, claim, ending, mounts, parts, saver, saving, source
 from shmd_client.checkpoints.disk import CheckpointError as CheckpointError
 from shmd_client.checkpoints.disk import Folder, Save
 from shmd_client.checkpoints.loading import StepReader
 from shmd_client.checkpoints.overlap import Overlap
 from shmd_client.checkpoints.ranks import Ranks
+from shmd_client.checkpoints.retention import Rule, parse_loss
 from shmd_client.checkpoints.run import Run
 from shmd_client.checkpoints.saver import Saver, parse_step
 from shmd_client.checkpoints.store import Store
 from shmd_client.checkpoints.survey import Placement, Survey
 from shmd_client.client import Client
 from shmd_client.memory import arguments
+from shmd_client.objects.progress import Progress
 from shmd_client.process.collector import without_collection
 from shmd_client.process.tracebacks import releasing_on_failure
 from shmd_client.torch_glue import private as torch_private
@@ -43,11 +45,21 @@ class Checkpoints:
     step of the run is on disk, a process that exits cleanly also writes the last that it saved.
 
     Args:
-        folder: A local or mounted folder that all nodes share. One job at a time may save to it.
+        folder: A folder that all nodes share, or an fsspec URL such as `s3://bucket/run`. One job
+            at a time may save to it.
         history: How many steps stay in memory, from 1 to 1,000. A running job has one copy more.
         keep: Seconds that they stay there after the job's end. None is 0, and "forever" has no end.
         group: The process group. By default the default group, if there is one.
         client: The `Client` whose daemon and timeout are used. By default a new one.
+        keep_last: So many of the steps on disk that were saved last stay there.
+        keep_every: Steps whose number is a multiple of this stay on disk.
+        keep_best: So many of the steps on disk with the lowest `loss` stay there. With any of these
+            three, all other steps but the newest are deleted each time that one has been written.
+        storage_options: For fsspec, if `folder` is a URL.
+
+    Raises:
+        InvalidRequest: An argument is bad, or the package for the URL is not installed.
+        CheckpointError: The URL's bucket is missing, refuses the key, or does not answer.
     """
 
     def __init__(
@@ -58,6 +70,10 @@ class Checkpoints:
         keep: float | str | None = 3600,
         group: "dist.ProcessGroup | None" = None,
         client: Client | None = None,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        storage_options: dict[str, Any] | None = None,
     ) -> None:
         self._folder = Folder(parts.real_path(folder))
         self._history = arguments.parse_count(history, "history", 1, MAX_HISTORY)
@@ -66,6 +82,11 @@ class Checkpoints:
             raise InvalidRequest(f"group is a process group that this rank is in, not {group!r}")
         if not (client is None or isinstance(client, Client)):
             raise InvalidRequest(f"client is a shmd.Client, not {client!r}")
+        counts = zip(Rule._fields, (keep_last, keep_every, keep_best), (0, 1, 0), strict=True)
+        parse = functools.partial(arguments.parse_count, most=2**63 - 1)
+        self._rule = Rule(*(n if n is None else parse(n, name, least) for name, n, least in counts))
+        self._storage_options = {} if storage_options is None else storage_options
+        self._bucket = mounts.connect(self.folder, self._storage_options)
         self._client = Client() if client is None else client
         # Its copies in other processes count as the same saver.
         self._key = claim.own_key()
@@ -73,7 +94,7 @@ class Checkpoints:
 
     def _start(self) -> None:
         store = Store(self._client._link, self._keep, self._client.timeout)
-        self._run = Run(self._folder, store, self._history, self._key)
+        self._run = Run(self._folder, store, self._history, self._key, self._rule)
         # Whether the job may be training without calling `save`, or have no step left to save.
         self._trains = False
         # The planner of the last save, if that succeeded, by its group. A strong reference would
@@ -83,12 +104,18 @@ class Checkpoints:
 
     @property
     def folder(self) -> str:
-        """The folder's real path."""
+        """The folder's real path, or its URL."""
         return self._folder.path
 
     @releasing_on_failure
     def save(
-        self, step: int, state: dict[str, Any], *, persist: bool = True, overlap: bool = False
+        self,
+        step: int,
+        state: dict[str, Any],
+        *,
+        persist: bool = True,
+        loss: Any = None,
+        overlap: bool = False,
     ) -> None:
         """Copy `state` to shared memory. With `persist`, another process then writes it to disk.
 
@@ -96,6 +123,9 @@ class Checkpoints:
         if it is there. `state` is a dict of tensors, DTensors, objects with `state_dict` and
         `load_state_dict`, and values that can be pickled. Each rank gets its own back, and what
         ranks agree on is stored once.
+
+        `loss` is a number or a tensor of one, for `keep_best`. The mean over the ranks that give
+        one counts. A step with none, or with NaN, is never among the best.
 
         With `overlap`, it returns before tensors of 128 KiB or more are copied, except for modules'
         buffers and whatever has no version counter. The next step of any optimizer waits for the
@@ -116,7 +146,7 @@ class Checkpoints:
             group = ranks.group and weakref.ref(ranks.group)
             planner, self._planners = self._planners.get(group) or saving.Planner(), {}
             save = saver.start if overlap else saver.save
-            self._overlap = save(Saver(self._run, step, persist), state, planner, ranks)
+            self._overlap = save(Saver(self._run, step, persist, loss), state, planner, ranks)
             self._planners = {group: planner}
 
     @releasing_on_failure
@@ -133,7 +163,8 @@ class Checkpoints:
             CheckpointError: The step is damaged, or is no checkpoint. Or the newest step is only in
                 memory, and the one before it was deleted from the folder. Nothing was loaded.
         """
-        with self._call() as ranks:
+        with self._call() as ranks, Progress(self.folder) as self._run.progress:
+            self._run.progress.show(lambda: "looking for the step")
             attempt = functools.partial(self._load, state, step, ranks)
             for _ in range(_ATTEMPTS - 1):
                 with contextlib.suppress(source.Vanished):
@@ -229,7 +260,7 @@ class Checkpoints:
         self._change(Run.rewind, step)
         self._change(settle_doubt, step)
 
-    def writer(self, step: int, *, persist: bool = True) -> dcp.StorageWriter:
+    def writer(self, step: int, *, persist: bool = True, loss: Any = None) -> dcp.StorageWriter:
         """For `dcp.save(state, storage_writer=...)`, which then saves that step as `save` does.
 
         Give `dcp.save` the same process group. It wraps errors in its `CheckpointException`.
@@ -237,10 +268,10 @@ class Checkpoints:
         """
         torch_private.let_any_group_save()
         with self._call() as ranks:
-            self._trains, step = True, parse_step(step)
-            options = self.folder, self._history, self._keep, self._key, self._client
-            again = _writer_in_another_process, (*options, step, persist)
-            return saver.StepWriter(Saver(self._run, step, persist), ranks, again)
+            self._trains, step, loss = True, parse_step(step), parse_loss(loss)
+            made = self.folder, self._options(), self._key
+            again = _writer_in_another_process, (*made, step, persist, loss)
+            return saver.StepWriter(Saver(self._run, step, persist, loss), ranks, again)
 
     def reader(self, step: int) -> dcp.StorageReader:
         """For `dcp.load(state, storage_reader=...)`, which can load part of any whole step.
@@ -254,9 +285,12 @@ class Checkpoints:
             return StepReader(source.OpenStep(self._run, placement, found, ranks))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        options: Any = {"history": self._history, "keep": self._keep, "group": self._group}
-        make = functools.partial(type(self), client=self._client, **options)
+        make = functools.partial(type(self), group=self._group, **self._options())
         return make, (self.folder,), self._key
+
+    def _options(self) -> dict[str, Any]:
+        options = {"history": self._history, "keep": self._keep, "client": self._client}
+        return {**options, **self._rule._asdict(), "storage_options": self._storage_options}
 
     def __setstate__(self, key: int) -> None:
         self._key = self._run.key = key
@@ -272,6 +306,8 @@ class Checkpoints:
             if self._overlap and self._overlap.errors:
                 self._planners = {}
                 raise self._overlap.errors.pop()
+            if self._bucket:  # another object may have this URL on another server
+                buckets.known[self.folder] = self._bucket
             yield Ranks(self._group)
 
     def _load(self, state: dict[str, Any], step: int | None, ranks: Ranks) -> int | None:
@@ -315,7 +351,8 @@ class Checkpoints:
         """The whole saves in memory, and the run's newest, if this job may end with it."""
         whole = survey.verdict.whole
         newest = max([*whole, *survey.committed], default=None)
-        return whole, newest if newest in whole and self._run.may_finish() else None
+        settled = newest in whole and (newest.id in self._run.saves or not survey.doubt())
+        return whole, newest if settled and self._run.may_finish() else None
 
     def _end_with(self, save: Save | None, found: list[parts.Part]) -> None:
         last = [part for part in self._run.ours_among(found) if Save.of(part) == save]
@@ -327,11 +364,9 @@ _in_this_process: dict[tuple[str, int], Checkpoints] = {}
 
 
 def _writer_in_another_process(
-    folder: str, history: int, keep: float, key: int, client: Client, step: int, persist: bool
+    folder: str, options: dict[str, Any], key: int, step: int, persist: bool, loss: float | None
 ) -> dcp.StorageWriter:
     if (folder, key) not in _in_this_process:
-        _in_this_process[folder, key] = Checkpoints(
-            folder, history=history, keep=keep, client=client
-        )
+        _in_this_process[folder, key] = Checkpoints(folder, **options)
         _in_this_process[folder, key].__setstate__(key)
-    return _in_this_process[folder, key].writer(step, persist=persist)
+    return _in_this_process[folder, key].writer(step, persist=persist, loss=loss)

@@ -5,12 +5,11 @@ staged nor committed there, has been deleted, and no longer counts in memory.
 """
 
 import functools
-import os
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from shmd_client.checkpoints import disk, parts
+from shmd_client.checkpoints import disk, mounts, parts
 from shmd_client.checkpoints.disk import CheckpointError, Folder, Home, Save
 from shmd_protos.errors import NotFound
 
@@ -90,7 +89,7 @@ class Survey:
     @functools.cached_property
     def committed(self) -> list[Save]:
         """They have not been checked for damage."""
-        return self.folder.committed()
+        return list(self.folder.committed())
 
     @functools.cached_property
     def steps(self) -> list[Placement]:
@@ -99,7 +98,7 @@ class Survey:
         saves = latest_of_each_step(
             [*self.whole, *(s for s in self.committed if s[:2] not in known)]
         )
-        if not saves and os.path.exists(os.path.join(self.folder.path, disk.METADATA)):
+        if not saves and mounts.is_file(f"{self.folder.path}/{disk.METADATA}"):
             raise CheckpointError(
                 f"{self.folder.path} is itself a checkpoint. Give the folder that has step-<N> "
                 "in it."
@@ -129,8 +128,10 @@ class Survey:
         if newest not in self.held or newest in self.persisted:
             return ""
         assert newest
-        gone = [save for save in self.held if save.id in self.verdict.missing]
-        if (after := Save.named(self.held[newest].after)) and not self.folder.accounts_for(after):
+        # Only the last that was sent to disk counts. An earlier one may well have expired.
+        after = Save.named(self.held[newest].after)
+        gone = [s for s in self.held if s.id in self.verdict.missing and s >= (after or s)]
+        if after and not self.folder.accounts_for(after):
             gone.append(after)
         if not (gone := [save for save in gone if persisted < [save] < [newest]]):
             return ""

@@ -3,9 +3,9 @@
 import contextlib
 import errno
 import itertools
-import json
 import logging
 import os
+import pickle
 import shutil
 import socket
 import subprocess
@@ -14,18 +14,19 @@ import weakref
 from collections.abc import Collection
 
 from shmd_client import process
-from shmd_client.checkpoints import disk, parts, writer_main
+from shmd_client.checkpoints import buckets, disk, parts, writer_main
 from shmd_client.checkpoints.disk import CheckpointError
 from shmd_client.checkpoints.parts import Part
 from shmd_client.link.link import Link
 from shmd_client.link.sockets import Descriptor
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.segments import REMINDER_SECONDS
+from shmd_client.objects.progress import Progress
 from shmd_client.process import children, greenlets
 from shmd_client.process.clock import Deadline
 from shmd_protos.errors import NotFound, Timeout
 from shmd_protos.system import memfd
-from shmd_protos.units import format_duration
+from shmd_protos.units import format_duration, format_size
 
 log = logging.getLogger("shmd")
 
@@ -102,7 +103,14 @@ class WriteQueue:
 
     def wait(self, wanted: Collection[Part] | None = None, timeout: float | None = None) -> None:
         """Until those parts, or all, are on disk. Only a failure that is met anew is raised."""
-        deadline = Deadline(self._timeout if timeout is None else timeout)
+        if left := self._among(wanted):
+            with Progress(left[0].folder) as progress:
+                progress.show(lambda: writer.doing() if (writer := self._writer) else "writing")
+                self._wait(wanted, Deadline(self._timeout if timeout is None else timeout))
+        if wanted is None:
+            self._raise_for_lost()
+
+    def _wait(self, wanted: Collection[Part] | None, deadline: Deadline) -> None:
         reminder, starts = Deadline(REMINDER_SECONDS), 0
         while left := self._among(wanted):
             target = disk.target_of(left[0])
@@ -121,8 +129,6 @@ class WriteQueue:
                 if reminder.expired:
                     reminder = Deadline(REMINDER_SECONDS)
                     log.warning("%s %s", text, format_duration(deadline.spent))
-        if wanted is None:
-            self._raise_for_lost()
 
     def _among(self, wanted: Collection[Part] | None) -> list[Part]:
         places = {part[:3] for part in wanted or ()}
@@ -179,6 +185,8 @@ class WriteQueue:
     def _surely_fits(self, part: Part) -> bool:
         """A guess, which takes the other ranks to have as much to write."""
         queued = sum(earlier.nbytes for earlier in self.pending)
+        if buckets.is_url(part.folder):
+            return True
         try:
             total, _, free = shutil.disk_usage(part.folder)
         except OSError:
@@ -198,6 +206,7 @@ class _Writer:
         self._patience, self.parent = patience, os.getpid()
         # Not our stderr: whoever reads that through a pipe would wait for the writer too.
         self._stderr = open(memfd.create("shmd-stderr"), errors="replace")  # noqa: SIM115
+        self._report = open(memfd.create("shmd-progress"), "rb", 0)  # noqa: SIM115
         search_path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
         with process.no_fork:
             self._socket, far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -210,7 +219,7 @@ class _Writer:
                     env={**os.environ, "PYTHONPATH": search_path},
                     cwd="/",
                     pass_fds=[far_end.fileno()],
-                    stdout=subprocess.DEVNULL,
+                    stdout=self._report,
                     stderr=self._stderr,
                     start_new_session=True,
                 )
@@ -223,7 +232,8 @@ class _Writer:
 
     def send(self, number: int, part: Part, image: Descriptor | None) -> bool:
         """False if it has ended or its socket is full. A queued descriptor holds its segment."""
-        message, descriptors = json.dumps([number, *part]).encode(), [image.number] if image else []
+        message = pickle.dumps((number, part, buckets.of(part.folder)))
+        descriptors = [image.number] if image else []
         try:
             socket.send_fds(self._socket, [message], descriptors, socket.MSG_NOSIGNAL)
         except OSError as error:
@@ -233,6 +243,12 @@ class _Writer:
             return False
         self.sent = number
         return True
+
+    def doing(self) -> str:
+        with contextlib.suppress(ValueError):  # it has ended, or has yet to begin
+            done, total = map(int, os.pread(self._report.fileno(), 40, 0).split())
+            return f"wrote {format_size(done)} of {format_size(total)}"
+        return "writing"
 
     def listen(self, seconds: float) -> bool:
         """Wait that long for an answer, and update `done`. False once the writer has ended."""
@@ -251,7 +267,7 @@ class _Writer:
         self._socket.close()
         status = self.process.wait(timeout)
         _running.remove(self)
-        with self._stderr:
+        with self._stderr, self._report:
             self._stderr.seek(0)
             said = self._stderr.read()[-4000:].strip()
         if status > writer_main.FAILED:
@@ -260,7 +276,10 @@ class _Writer:
 
     def finish(self) -> None:
         try:
-            if failure := self.end(min(self._patience, 1e6)):
+            with Progress("checkpoints") as progress:
+                progress.show(self.doing)
+                failure = self.end(min(self._patience, 1e6))
+            if failure:
                 log.warning("%s. It stays in memory, to be tried again.", failure)
         except subprocess.TimeoutExpired:
             log.warning("leaving the checkpoint writer, pid %d, to finish alone", self.process.pid)

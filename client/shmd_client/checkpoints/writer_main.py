@@ -3,22 +3,24 @@
 It reads jobs from a socket, with a descriptor of each image, and answers each with its number,
 which is negated if the file's place had been deleted. It ends when the socket is closed and
 drained, or at the first failure: a later job may be to delete the file that this one was to
-succeed. It imports neither torch nor NumPy.
+succeed. Its standard output is a file that says how far it has got. It imports neither torch nor
+NumPy.
 """
 
 import contextlib
 import errno
 import fcntl
-import json
+import gc
 import os
+import pickle
 import signal
 import socket
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from shmd_client.checkpoints import disk, mounts, parts, stamps
+from shmd_client.checkpoints import buckets, disk, mounts, parts, stamps
 from shmd_client.checkpoints.parts import Part
 from shmd_client.link.link import Link, link_to
 from shmd_client.process import address_space
@@ -27,7 +29,7 @@ from shmd_protos.errors import OutOfMemory, ShmdError
 
 # The exit status after a failure to write is this plus the errno, with the message on stderr.
 FAILED = 100
-_MAX_JOB_BYTES = 1 << 16
+_MAX_JOB_BYTES = 1 << 18
 _CHUNK = 16 << 20
 
 
@@ -46,13 +48,20 @@ def main() -> None:
             continue  # it died with answers unread. Linux says so first, and still has its jobs
         if not message:
             return
-        number, *fields = json.loads(message)
-        part = Part(*fields)
+        number, part, bucket = pickle.loads(message)
+        buckets.known.clear()
+        if bucket:
+            buckets.known[bucket.url] = bucket
+            with contextlib.suppress(OSError):
+                os.chdir(bucket.cwd)  # an option may name a file of keys
         try:
             if part.save:
                 number *= 1 if _persist(link, part, images[0]) else -1
                 _unprotect(link, part)
+                fcntl.flock(images[0], fcntl.LOCK_UN)
                 os.close(images[0])
+                if bucket:
+                    gc.collect()  # asyncio's errors leave cycles, through which the image is mapped
             else:
                 disk.delete(disk.target_of(part))
         except disk.CheckpointError as error:
@@ -91,12 +100,15 @@ def _write_to_step(folder: disk.Folder, part: Part, image: int) -> bool:
     path = os.path.join(folder.staging(save), part.file)
     try:
         if part.file not in folder.files_of(save):
-            _write(part, image, f"{path}.partial", os.O_CREAT)
+            if folder.is_url:
+                _upload(part, image, lambda: folder.place_for(save, part.file))
+            else:
+                _write(part, image, f"{path}.partial", os.O_CREAT)
             if not mounts.rename(f"{path}.partial", path):
                 mounts.touch(f"{path}.done")
     except OSError as error:
         # NFS has an error of its own for what has been deleted, so look rather than ask errno.
-        if mounts.exists(folder.staging(save)) or isinstance(error, PermissionError):
+        if isinstance(error, (PermissionError, ShmdError)) or mounts.exists(folder.staging(save)):
             raise
         if not folder.accounts_for(save):
             return False
@@ -107,13 +119,18 @@ def _write_to_step(folder: disk.Folder, part: Part, image: int) -> bool:
 def _write_alone(part: Part, image: int) -> bool | None:
     """None if its folder is away."""
     staging, target = disk.staging_of(part), disk.target_of(part)
+    if bucket := buckets.of(target):
+        with contextlib.suppress(FileNotFoundError):
+            _upload(part, image, lambda: target if disk.is_due(part) else "")
+        mounts.unlink(staging)
+        bucket.check()
+        return disk.save_at(target) >= part.save
     try:
         _write(part, image, staging, 0)
         if disk.is_due(part):
             mounts.move(staging, target)
             mounts.sync(part.folder)
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(staging)
+        mounts.unlink(staging)
     except OSError as error:
         if not isinstance(error, FileNotFoundError) and os.path.exists(staging):
             raise
@@ -127,26 +144,23 @@ def _is_unmounted(part: Part) -> bool:
     return part.volume not in ("", mounts.volume_of(part.folder))
 
 
+def _upload(part: Part, image: int, place: Callable[[], str]) -> None:
+    """`place` gives the URL for as long as the file is wanted."""
+    if not (bucket := buckets.of(path := place())):
+        raise FileNotFoundError(errno.ENOENT, "it was given up")
+    bucket.upload(path, part.nbytes, lambda: _chunks(part, image), lambda: place() == path)
+
+
 def _write(part: Part, image: int, path: str, flags: int) -> None:
-    """From start to end, since a bucket may allow nothing else."""
-    try:
-        # Unmapped when it is collected: closing it would fail while a traceback has a view.
-        memory = memoryview(address_space.map_file(image, "its image"))
-    except OutOfMemory as error:  # the trainer hears of a failure by its errno
-        raise OSError(errno.ENOMEM, str(error)) from error
+    """From start to end, since a bucket's mount may allow nothing else."""
     descriptor, done, advised = os.open(path, os.O_WRONLY | os.O_TRUNC | flags, 0o666), 0, 0
     try:
         with open(descriptor, "wb", 1 << 16, closefd=False) as file:
-            for piece in _pieces(part, memory):
-                for start in range(0, len(piece), _CHUNK):
-                    if (
-                        done := done + file.write(piece[start : start + _CHUNK])
-                    ) >= advised + _CHUNK:
-                        # This starts the write-back, so that the disk works while we copy.
-                        os.posix_fadvise(
-                            descriptor, advised, done - advised, os.POSIX_FADV_DONTNEED
-                        )
-                        advised = done
+            for chunk in _chunks(part, image):
+                if (done := done + file.write(chunk)) >= advised + _CHUNK:
+                    # This starts the write-back, so that the disk works while we copy.
+                    os.posix_fadvise(descriptor, advised, done - advised, os.POSIX_FADV_DONTNEED)
+                    advised = done
         os.fsync(descriptor)
     except OSError:
         with contextlib.suppress(OSError):
@@ -154,6 +168,22 @@ def _write(part: Part, image: int, path: str, flags: int) -> None:
         raise
     finally:
         os.close(descriptor)
+
+
+def _chunks(part: Part, image: int) -> Iterator[bytes | memoryview]:
+    try:
+        # Unmapped when it is collected: closing it would fail while a traceback has a view.
+        memory = memoryview(address_space.map_file(image, "its image"))
+    except OutOfMemory as error:  # the trainer hears of a failure by its errno
+        raise OSError(errno.ENOMEM, str(error)) from error
+    done, reported = 0, -_CHUNK
+    for piece in _pieces(part, memory):
+        for start in range(0, len(piece), _CHUNK):
+            if done >= reported + _CHUNK:
+                os.lseek(1, 0, os.SEEK_SET)
+                os.write(1, b"%20d%20d" % (reported := done, part.nbytes))
+            yield (chunk := piece[start : start + _CHUNK])
+            done += len(chunk)
 
 
 def _pieces(part: Part, memory: memoryview) -> Iterator[bytes | memoryview]:

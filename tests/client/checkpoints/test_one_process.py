@@ -261,7 +261,7 @@ def test_an_optimizer_with_other_groups_is_found_before_the_model_is_loaded(
 def test_bad_arguments(client, folder):
     checkpoints = shmd.Checkpoints(folder, client=client)
     for call in (
-        *(lambda f=f: shmd.Checkpoints(f) for f in ("", None, "s3://a/b", "a\0", "a/" * 2000)),
+        *(lambda f=f: shmd.Checkpoints(f) for f in ("", None, "memory://a", "a\0", "a/" * 2000)),
         lambda: shmd.Checkpoints(folder, history=0),
         lambda: shmd.Checkpoints(folder, keep=-1),
         lambda: shmd.Checkpoints(folder, group="gloo"),

@@ -1,0 +1,143 @@
+"""`shmd export`: one entry of a step as a safetensors file, a tensor at a time."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata, MetadataIndex
+
+from shmd_client.checkpoints import disk, mounts, outline, parts, source
+from shmd_client.checkpoints.image import Window
+from shmd_client.checkpoints.ranks import Ranks
+from shmd_client.checkpoints.retention import Rule
+from shmd_client.checkpoints.run import Run
+from shmd_client.checkpoints.store import Store
+from shmd_client.checkpoints.survey import Survey
+from shmd_client.link.link import Link
+from shmd_client.objects.progress import Progress
+from shmd_protos.errors import DaemonUnavailable, InvalidRequest, NotFound
+from shmd_protos.units import format_size
+
+_DTYPES = {
+    **{f"torch.float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"torch.int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"torch.uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    "torch.bool": "BOOL",
+    "torch.bfloat16": "BF16",
+    "torch.complex64": "C64",
+    "torch.float8_e4m3fn": "F8_E4M3",
+    "torch.float8_e5m2": "F8_E5M2",
+    "torch.float8_e8m0fnu": "F8_E8M0",
+}
+_WRAPPERS = "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
+# Files keep what has been read of them in memory, so they are opened again after so much.
+_HELD_BYTES = 64 << 20
+
+
+def export(link: Link, folder: str, out: str, number: int | None, key: str) -> None:
+    """It changes nothing in the run, and needs no daemon. Tied weights are under each name."""
+    if "://" in out or (os.path.exists(out) and not os.path.isfile(out)):
+        raise InvalidRequest("the output must be the path of a file")
+    step = _open(link, parts.real_path(folder), number)
+    names = _names(step.metadata[0], key, step.path)
+    saved: dict[str, Any] = {n: step.metadata[0].state_dict_metadata[names[n]] for n in names}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    # The widest first, so that each is aligned.
+    order, size = sorted(saved, key=lambda name: -saved[name].properties.dtype.itemsize), 0
+    for name in order:
+        dtype, shape = saved[name].properties.dtype, saved[name].size
+        if not outline.is_dense(saved[name]) or str(dtype) not in _DTYPES:
+            raise InvalidRequest(f'safetensors cannot hold "{name}": it is sparse, or of {dtype}')
+        span = size, (size := size + shape.numel() * dtype.itemsize)
+        header[name] = {"dtype": _DTYPES[str(dtype)], "shape": shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    partial = f"{(target := os.path.realpath(out))}.{os.getpid()}.partial"
+    with disk.explained(f"write {out}"), contextlib.ExitStack() as stack:
+        copied = stack.enter_context(Progress(out)).copying(size)
+        stack.callback(mounts.unlink, partial)
+        with open(partial, "wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for tensor in _tensors(step, [names[name] for name in order]):
+                copied(file.write(tensor.reshape(-1).view(torch.uint8).numpy().data))
+        mounts.sync(partial)
+        mounts.move(partial, target)
+    print(f"Wrote {len(order)} tensors, {format_size(size)}, from {step.path} to {out}")
+
+
+def _open(link: Link, path: str, number: int | None) -> source.OpenStep:
+    if number is None and (named := re.fullmatch(r"(.+)/step-(\d+)", path)):
+        path, number = named[1], int(named[2])
+    mounts.connect(path)
+    run, found = Run(disk.Folder(path), Store(link, 0, 0), 1, 0, Rule()), []
+    with contextlib.suppress(DaemonUnavailable):
+        found = run.look()
+    with disk.explained(f"read {path}"), run.reach() as (folder, home):
+        survey = Survey(folder, home, [run.inventory(found)])
+        if number is None and not survey.steps:
+            raise NotFound(f"{path} has no whole step")
+        if number is None and survey.doubt():
+            raise disk.CheckpointError(f"a step was deleted from {path}: choose one with --step")
+        placement = survey.steps[-1] if number is None else survey.find(number)
+    step = source.OpenStep(run, placement, found, Ranks(None))
+    if len(step.metadata) > 1:
+        raise InvalidRequest(f"{step.path} was saved with use_collectives=False")
+    return step
+
+
+def _names(metadata: Metadata, key: str, what: str) -> dict[str, str]:
+    """Each tensor's name in the file, and in the step."""
+    saved, paths = metadata.state_dict_metadata, metadata.planner_data or {}
+    # Another rank's value is under `<name>@<rank>`.
+    extra = {name: base for name in saved if (base := name.partition("@")[0]) != name}
+    extra = {name: base for name, base in extra.items() if base in saved}
+    found, others = dict[str, str](), list[str]()
+    for name in saved:
+        path = list(map(str, paths.get(name, [name])))
+        within = (path[n:] for n in range(len(path)) if ".".join(path[:n]) == key)
+        if (rest := next(within, None)) and name not in extra:
+            words = [word for word in ".".join(rest).split(".") if word not in _WRAPPERS]
+            if isinstance(saved[name], BytesStorageMetadata):
+                others.append(name)
+            elif found.setdefault(".".join(words), name) != name:
+                raise InvalidRequest(f'two tensors of {what} would be named "{".".join(words)}"')
+    if not found:
+        keys = list(dict.fromkeys(str(paths.get(name, [name])[0]) for name in saved))[:10]
+        raise NotFound(f'{what} has no tensors under "{key}". Give --key one of {keys}, or "".')
+    _note("these are not tensors, and are left out", others)
+    differed = sorted({*extra.values()} & {*found.values()})
+    _note("ranks differed, so these are the first rank's", differed)
+    if all(name.startswith("module.") for name in found):  # DDP's
+        return {name.removeprefix("module."): stored for name, stored in found.items()}
+    return found
+
+
+def _note(text: str, names: list[str]) -> None:
+    if names:
+        print(f"shmd: {text}: {', '.join(names[:5])}{', ...' * (len(names) > 5)}", file=sys.stderr)
+
+
+def _tensors(step: source.OpenStep, names: list[str]) -> Iterator[torch.Tensor]:
+    metadata, held = step.metadata[0], _HELD_BYTES
+    places: Any = metadata.storage_data
+    wanted = {place.relative_path for place in places.values()}
+    for name in names:
+        saved: Any = metadata.state_dict_metadata[name]
+        if sum(chunk.sizes.numel() for chunk in saved.chunks) != saved.size.numel():
+            raise InvalidRequest(f'{step.path} has only some shards of "{name}"')
+        whole = torch.empty(saved.size, dtype=saved.properties.dtype)
+        for chunk in filter(lambda chunk: chunk.sizes.numel(), saved.chunks):
+            if held >= _HELD_BYTES:
+                files, held = step.open(wanted), 0
+            place = places[MetadataIndex(name, chunk.offsets)]
+            region = tuple(slice(a, a + n) for a, n in zip(chunk.offsets, chunk.sizes, strict=True))
+            with source.as_damage(step.path, place.relative_path):
+                window: Any = Window(files.item(place))
+                whole[region] = torch.load(window, "cpu", weights_only=True).detach()
+            held += place.length
+        yield whole
