@@ -71,12 +71,12 @@ def of_dense(dtype: torch.dtype, shape: torch.Size) -> Archive:
         return of_object(tensor_over(storage, dtype, shape))[0]  # which never touches the storage
     # torch's own takes 1.5 KiB more than the values. This has only what `torch.load` reads.
     theirs = zipfile.ZipFile(io.BytesIO(to_bytes(tensor_over(storage, dtype, shape))[0]))
-    values = zipfile.ZipInfo("t/data/0")
-    values.extra = b"FB\x16\0" + bytes(22)  # padding, as torch's, up to ALIGNMENT
+    values = zipfile.ZipInfo("archive/data/0")
+    values.extra = b"FB\x10\0" + bytes(16)  # padding, as torch's, up to ALIGNMENT
     with zipfile.ZipFile(file := io.BytesIO(), "w") as ours:
         ours.writestr(values, bytes(nbytes))
-        for name in ("data.pkl", "byteorder", "version"):
-            ours.writestr(zipfile.ZipInfo(f"t/{name}"), theirs.read(f"archive/{name}"))
+        for name in ("archive/data.pkl", "archive/byteorder", "archive/version"):
+            ours.writestr(zipfile.ZipInfo(name), theirs.read(name))
     whole, end = file.getvalue(), ALIGNMENT + nbytes
     gap = ALIGNMENT, nbytes, _CRC_IN_HEADER, ours.start_dir + _CRC_IN_ENTRY
     return Archive(len(whole), [(0, whole[:ALIGNMENT]), (end, whole[end:])], [gap])

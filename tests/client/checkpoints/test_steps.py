@@ -232,7 +232,7 @@ def test_a_flipped_bit_in_an_archives_directory_is_found(client, folder):
     checkpoints = saved(client, folder, [1])
     forget(client)
     good = (path := folder / "step-1/__0_0.distcp").read_bytes()
-    entry = good.rindex(b"t/data/0") - 46
+    entry = good.rindex(b"archive/data/0") - 46
     for at in range(entry + 2, entry + 46, 4):
         path.write_bytes(good[:at] + bytes([good[at] ^ 0x10]) + good[at + 1 :])
         with pytest.raises(shmd.CheckpointError, match="fails its checksum"):
