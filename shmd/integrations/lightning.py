@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any
 import fsspec
 
 from shmd_client.checkpoints import buckets, mounts, parts
-from shmd_client.checkpoints.files import Files
+from shmd_client.checkpoints.files import Files, warn_once
 from shmd_client.checkpoints.steps import MAX_HISTORY
 from shmd_client.client import Client
 from shmd_client.memory import arguments
 from shmd_client.memory.arguments import parse_count
 from shmd_client.torch_glue import patches
-from shmd_protos.errors import InvalidRequest, NotFound
+from shmd_protos.errors import InvalidRequest, NotFound, OutOfMemory
 
 __all__ = ["CheckpointIO"]
 
@@ -74,12 +74,17 @@ class CheckpointIO(_Base):  # type: ignore[misc]
     ) -> None:
         """Return once it is in memory, or on disk if something needs the file at once.
 
-        Raises `OutOfMemory` if the pool is full, and `CheckpointError` if a write has failed.
+        If the pool is full, Lightning writes it. Raises `CheckpointError` if a write has failed.
         """
         if _is_foreign(path) or storage_options is not None:
             super().save_checkpoint(checkpoint, path, storage_options)
             return
-        self._files.save(checkpoint, os.fspath(path))
+        try:
+            self._files.save(checkpoint, os.fspath(path))
+        except OutOfMemory as error:
+            warn_once(error)
+            self._files.wait()
+            super().save_checkpoint(checkpoint, path)
         self._folders.add(os.path.dirname(path))
         if self._at_once:
             self.wait()

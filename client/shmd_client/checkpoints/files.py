@@ -1,7 +1,6 @@
 """Checkpoints that are single files of `torch.save`, at paths that a framework chooses."""
 
 import contextlib
-import itertools
 import logging
 import os
 import re
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 
-from shmd_client.checkpoints import buckets, disk, mounts, parts, stamps
+from shmd_client.checkpoints import buckets, disk, mounts, parts, staging, stamps
 from shmd_client.checkpoints.call_lock import CallLock
 from shmd_client.checkpoints.image import Image, Window
 from shmd_client.checkpoints.parts import Part
@@ -22,8 +21,14 @@ from shmd_protos.errors import NotFound, ShmdError
 
 log = logging.getLogger("shmd")
 
-# A staged file that no part on this node is for, and that is untouched for so long, is deleted.
-_ABANDONED_SECONDS = 3600
+_warned = set[str]()
+
+
+def warn_once(why: object) -> None:
+    """That the framework's own code saves instead. Errors of one class count as one reason."""
+    if (reason := why if isinstance(why, str) else type(why).__name__) not in _warned:
+        _warned.add(reason)
+        log.warning("saving straight to disk: %s", why)
 
 
 class Files:
@@ -34,21 +39,28 @@ class Files:
         self._store, self._lock = Store(link, keep, timeout), CallLock()
         self._swept: set[str] = set()
 
-    def finish_earlier_jobs(self) -> None:
-        """Write whatever files this user has waiting on this node, in whichever folder."""
+    def finish_earlier_jobs(self, needed: str = "") -> list[Part]:
+        """Write whatever this user has waiting on this node, and return all that is in memory.
+
+        A failure is raised only for a checkpoint in the folder `needed`.
+        """
         found = [part for part in parts.find(self._link, everywhere=True) if not part.run]
         waiting = list(filter(_is_waiting, found))
         for part in found:
             if part.protected and part not in waiting and _is_ours(part):
                 parts.unprotect(self._link, part)  # it was written, or its folder has gone
-        waiting.sort(key=lambda part: part.folder)
-        for _, in_folder in itertools.groupby(waiting, lambda part: part.folder):
+        for folder in sorted({part.folder for part in found}):
             store = Store(self._link, 0, self._timeout)
             try:
-                store.adopt([part._replace(protected=True) for part in in_folder], ())
+                store.adopt([p._replace(protected=True) for p in waiting if p.folder == folder], ())
                 store.queue.wait()
-            except ShmdError as error:  # it may well be another run's
-                log.warning("%s", error)
+                if staging.is_work(folder):
+                    staging.commit(folder, left_over=True)
+            except ShmdError as error:
+                if os.path.dirname(folder) == needed:
+                    raise
+                log.warning("%s", error)  # it may well be another run's
+        return found
 
     @releasing_on_failure
     def save(self, obj: object, path: str) -> None:
@@ -65,20 +77,12 @@ class Files:
             with disk.explained(f"write {path}"):
                 there = disk.save_at(os.path.join(folder, name))
             part = Part(parts.new_save(max([there, *(old.save for old in older)])), folder, name)
-            part, image = part._replace(volume=mounts.volume_of(folder)), Image()
+            image = Image()
             image.add_object(obj, stamps.ending(part.save))
             with disk.explained(f"write {path}"):
                 mounts.makedirs(folder)
                 self._sweep(folder, older)
-                if bucket:  # the name says which upload to abort if this save is abandoned
-                    bucket.write(disk.staging_of(part), os.fsencode(name))
-                else:
-                    mounts.touch(disk.staging_of(part))
-            try:
-                part = store.put(part, image)
-            except BaseException:
-                disk.delete(disk.staging_of(part))
-                raise
+            part = self._stage(store, part, image)
             store.drop_written([*older[-self._history :], part][: -self._history])
 
     @releasing_on_failure
@@ -132,6 +136,21 @@ class Files:
         with self._lock.held():
             yield self._store
 
+    def _stage(self, store: Store, part: Part, image: Image, **options: Any) -> Part:
+        """As `Store.put`, with the empty file that shows that the part is wanted on disk."""
+        part = part._replace(volume=mounts.volume_of(part.folder))
+        with disk.explained(f"write {disk.target_of(part)}"):
+            if bucket := buckets.of(part.folder):
+                # The name says which upload to abort if this save is abandoned.
+                bucket.write(disk.staging_of(part), os.fsencode(part.file))
+            else:
+                mounts.touch(disk.staging_of(part))
+        try:
+            return store.put(part, image, **options)
+        except BaseException:
+            disk.delete(disk.staging_of(part))
+            raise
+
     def _in_memory(self, folder: str) -> list[Part]:
         """Not those of another container, which has another volume at that path."""
         found = [part for part in self._store.find(folder) if not part.run and _reach(part)]
@@ -147,7 +166,7 @@ class Files:
             names = (n for n in mounts.names_in(folder) if re.fullmatch(r"shmd-\w{24}\.partial", n))
             for path in {f"{folder}/{n}" for n in names} - set(map(disk.staging_of, known)):
                 with contextlib.suppress(OSError):
-                    if (mounts.modified(path) or 0) / 1e9 < time.time() - _ABANDONED_SECONDS:
+                    if (mounts.modified(path) or 0) / 1e9 < time.time() - staging.ABANDONED_SECONDS:
                         if bucket := buckets.of(folder):
                             bucket.abort_uploads(f"{folder}/{os.fsdecode(bucket.tail(path, 1024))}")
                         mounts.unlink(path)

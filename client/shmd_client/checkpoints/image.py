@@ -60,6 +60,13 @@ class Image:
         self._owners.append(owner)
         return self._add(laid_out, [bytes_of(storage, 0, storage.nbytes()) for storage in storages])
 
+    def add_raw(self, header: bytes, tensors: list[torch.Tensor]) -> None:
+        """The header, and then the bytes of each dense tensor, with nothing between them."""
+        self.add_bytes(header)
+        for tensor in filter(torch.Tensor.numel, tensors):
+            self._tensors.append((self.nbytes, tensor))
+            self.nbytes += tensor.nbytes
+
     def _add(self, laid_out: archive.Archive, contents: list[torch.Tensor]) -> tuple[int, int]:
         start = round_up(self.nbytes, archive.ALIGNMENT)
         padding = -(start - self.nbytes), bytes(start - self.nbytes)

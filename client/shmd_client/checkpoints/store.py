@@ -64,6 +64,7 @@ class Store:
         image: Image,
         delay: contextlib.ExitStack | None = None,
         unwanted: Collection[Part] = (),
+        promised: bool = True,
     ) -> Part:
         """Copy the image into shared memory, label it, and queue it. Returns the finished part.
 
@@ -92,7 +93,7 @@ class Store:
                 delay.enter_context(contextlib.closing(file))
                 with contextlib.suppress(BlockingIOError):  # the writer begins by taking this lock
                     fcntl.flock(file.number, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self.queue.add(part, promised=True)
+            self.queue.add(part, promised)
         return part
 
     def make_spare(self, like: Part, gpus: set[Any]) -> None:

@@ -22,6 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from shmd_client.checkpoints import buckets, disk, mounts, parts, stamps
 from shmd_client.checkpoints.parts import Part
+from shmd_client.checkpoints.staging import conclude, is_work
 from shmd_client.link.link import Link, link_to
 from shmd_client.process import address_space
 from shmd_protos.address import Address
@@ -62,6 +63,8 @@ def main() -> None:
                 os.close(images[0])
                 if bucket:
                     gc.collect()  # asyncio's errors leave cycles, through which the image is mapped
+            elif is_work(part.folder):
+                number *= 1 if conclude(part.folder, disk.target_of(part)) else -1
             else:
                 disk.delete(disk.target_of(part))
         except disk.CheckpointError as error:
@@ -136,7 +139,9 @@ def _write_alone(part: Part, image: int) -> bool | None:
             raise
     if disk.save_at(target) >= part.save:
         return True
-    away = os.path.exists(staging) or not os.path.isdir(part.folder) or _is_unmounted(part)
+    # A work folder is gone once another process has committed it.
+    home = os.path.dirname(part.folder) if is_work(part.folder) else part.folder
+    away = os.path.exists(staging) or not os.path.isdir(home) or _is_unmounted(part)
     return None if away else False
 
 

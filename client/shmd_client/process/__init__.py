@@ -55,6 +55,8 @@ class AtExit(enum.Enum):
     # An exit cuts kernels short, and others may go on to read what they write. This comes after
     # multiprocessing's queues have flushed, at -5, since that may send tensors.
     FINISH_GPU_WORK = -900
+    # A trainer's last folder gets a new writer if its own was killed.
+    WAIT_FOR_FOLDERS = -940
     # A scheduler or a container ends what a job leaves running, a checkpoint's writer included.
     FINISH_CHECKPOINTS = -950
     # The daemon counts an end with no goodbye as a crash.

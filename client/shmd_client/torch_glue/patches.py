@@ -4,10 +4,12 @@ docs/patches.md has a row for each entry of the table, which says when the patch
 This module imports none of the libraries.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shmd_protos.errors import ShmdError
@@ -72,6 +74,10 @@ TABLE = [
         "lightning.pytorch pytorch_lightning",
         "Trainer.save_checkpoint callbacks.ModelCheckpoint.file_exists",
     ),
+    # Send a trainer's files to memory, and read them from there.
+    ["torch.save", "torch.load", "safetensors.torch.save_file", "safetensors.safe_open"],
+    # Have a trainer's folder on disk before anything looks for it.
+    ["os.stat", "os.lstat", "pathlib.Path.stat"],
 ]
 NAMES = frozenset(name for names in TABLE for name in names)
 
@@ -97,6 +103,18 @@ def wrap(name: str, replace: Callable[[Any], Any], *, owner: object = None) -> N
 def around(name: str, ours: Callable[..., Any]) -> None:
     """As `wrap`, for a function or method. Each call becomes `ours(theirs, *its arguments)`."""
     wrap(name, lambda theirs: lambda *args, **keywords: ours(theirs, *args, **keywords))
+
+
+@contextlib.contextmanager
+def also_where_imported(*names: str) -> Iterator[None]:
+    """Carry the patches of these into each module that has imported one, under whatever name."""
+    before = list(map(_find, names))
+    yield
+    ours = {id(theirs): _find(name) for name, theirs in zip(names, before, strict=True)}
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), types.ModuleType):
+            attributes = object.__getattribute__(module, "__dict__")  # a lazy one stays unloaded
+            attributes |= {k: ours[id(v)] for k, v in list(attributes.items()) if id(v) in ours}
 
 
 def in_place(name: str) -> Any:

@@ -50,6 +50,7 @@ _FEATURES = {
         "cuda_tensor_over": "torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata",
     },
     "checkpoints": {
+        "default_store": "torch.distributed.distributed_c10d._get_default_store",
         # A checkpoint's metadata has one for each item, and dcp's reader expects no other class.
         "StorageInfo": "torch.distributed.checkpoint.filesystem._StorageInfo",
         # A module that overrides neither of these only copies as it loads.

@@ -1,0 +1,108 @@
+"""A Trainer whose checkpoints go to shared memory, and to disk behind."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import transformers
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from shmd.integrations._modes import is_known
+from shmd_client.checkpoints import folders
+
+__all__ = ["Trainer"]
+
+if TYPE_CHECKING:
+    _Base = Any
+else:
+    _Base = transformers.Trainer
+
+
+class Trainer(_Base):  # type: ignore[misc]
+    """transformers' `Trainer`, with the same arguments and the same `checkpoint-N` folders.
+
+    A save returns once its tensors are in shared memory. Another process writes the folder, which
+    appears whole, and then deletes those that `save_total_limit` drops. `train` returns once all
+    are on disk. A write that failed raises `CheckpointError` from the next save, or from `train`.
+
+    For another subclass, put that first: `class Mine(trl.SFTTrainer, Trainer)`.
+    """
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        folders.finish_earlier_jobs()
+        super().__init__(*args, **options)
+
+    def train(self, *args: Any, **options: Any) -> Any:
+        """As transformers' own. It resumes from memory if the checkpoint is still there."""
+        if not self._saves_behind():
+            return super().train(*args, **options)
+        with folders.shared().loading(self.args.output_dir, *self._rank_and_ranks()):
+            return super().train(*args, **options)
+
+    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **options: Any) -> None:
+        if not self._saves_behind():
+            super()._save_checkpoint(model, trial, *args, **options)
+            return
+        place, state = self._get_output_dir(trial=trial), self.state
+        name, pushes = f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}", list[str]()
+        rotates = bool(self.args.save_total_limit or state.best_global_step)
+        with folders.shared().saving(place, name, *self._rank_and_ranks(), rotates) as staged:
+            with self._sent_to(place, staged, pushes):
+                super()._save_checkpoint(model, trial, *args, **options)
+            if state.best_model_checkpoint and self.args.should_save:
+                with contextlib.suppress(FileNotFoundError):  # the limit has dropped this one
+                    state.save_to_json(os.path.join(staged, name, TRAINER_STATE_NAME))
+        if pushes:
+            self._push_from_checkpoint(os.path.join(place, name))
+        # These may tell another process of the folder. transformers' own only read it themselves.
+        homes = (getattr(c.on_save, "__module__", "") for c in self.callback_handler.callbacks)
+        if not all(str(home).startswith("transformers.") for home in homes):
+            folders.shared().wait()
+
+    def _finalize_training(self, *args: Any, **options: Any) -> Any:
+        if self._saves_behind():
+            folders.shared().close()
+        return super()._finalize_training(*args, **options)
+
+    @contextlib.contextmanager
+    def _sent_to(self, place: str, staged: str, pushes: list[str]) -> Iterator[None]:
+        """The stock code takes `staged` for `place`, and only notes what it would upload."""
+
+        def move_best(old: str, new: str) -> None:
+            best = self.state.best_model_checkpoint
+            if best and best == os.path.join(old, name := os.path.basename(best)):
+                self.state.best_model_checkpoint = os.path.join(new, name)
+
+        # On the instance, so that they come before those of any subclass.
+        ours = {"_get_output_dir": lambda trial: staged, "_push_from_checkpoint": pushes.append}
+        theirs = {name: vars(self)[name] for name in ours.keys() & vars(self).keys()}
+        vars(self).update(ours)
+        move_best(place, staged)
+        try:
+            yield
+        finally:
+            move_best(staged, place)
+            for name in ours:
+                delattr(self, name)
+            vars(self).update(theirs)
+
+    def _rank_and_ranks(self) -> tuple[int, int]:
+        return self.args.process_index, self.args.world_size
+
+    def _saves_behind(self) -> bool:
+        modes = {
+            "XLA": transformers.is_torch_xla_available(),
+            "SageMaker": transformers.utils.is_sagemaker_mp_enabled(),
+            "FSDP": self.is_fsdp_enabled,
+            "DeepSpeed": self.is_deepspeed_enabled,
+            "a model sharded by transformers": vars(self).get(
+                "is_distributed_loading_by_transformers"
+            ),
+            "save_on_each_node": self.args.save_on_each_node and self.args.world_size > 1,
+        }
+        return is_known(transformers, self.accelerator, modes)
+
+
+folders.finish_earlier_jobs()
