@@ -9,6 +9,7 @@ import abc
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import logging
 import math
@@ -100,7 +101,9 @@ class Folders(Files):
         save = self._current = _Save(target, work, os.path.join(work, staging.FILES, name))
         try:
             stand_ins = self._mirror(save, Path(real, name).parent) if rotates else []
-            with meeting.leading(target, work, ranks - 1) if ranks > 1 else contextlib.nullcontext():
+            with (
+                meeting.leading(target, work, ranks - 1) if ranks > 1 else contextlib.nullcontext()
+            ):
                 yield f"{work}/{staging.FILES}"
             self._seal(save, name, stand_ins)
         except BaseException:
@@ -159,7 +162,9 @@ class Folders(Files):
                 store.queue.wait_for_room(older[: 1 - _HISTORY])
                 store.drop_written(older[:1])  # its pages are filled again
                 unwritten = [old for old in older if old.label in store.own]
-                part = self._stage(store, part, image, delay=save.delay, unwanted=unwritten, promised=False)
+                part = self._stage(
+                    store, part, image, delay=save.delay, unwanted=unwritten, promised=False
+                )
             except disk.CheckpointError:
                 raise
             except ShmdError as error:
@@ -220,7 +225,9 @@ class Folders(Files):
     def _drop_replaced(self, store: Store, save: _Save) -> None:
         """Earlier jobs' parts for this place, and those of ours that no save will fill again."""
         if names := {self._names[part.label] for part in save.parts.values()}:
-            store.drop_written(p for p in store.own.values() if self._names.get(p.label) not in names)
+            store.drop_written(
+                p for p in store.own.values() if self._names.get(p.label) not in names
+            )
             self._names = {label: self._names.get(label, "") for label in store.own}
             for part in store.find("", everywhere=True):
                 here = os.path.dirname(part.folder) == os.path.dirname(save.work)
@@ -280,7 +287,7 @@ def _is_plain(tensors: Any) -> bool:
     if not (isinstance(tensors, dict) and all(map(is_dense, tensors.values()))):
         return False
     spans = sorted((t.data_ptr(), t.nbytes) for t in tensors.values() if t.nbytes)
-    apart = all(a + size <= b for (a, size), (b, _) in zip(spans, spans[1:], strict=False))
+    apart = all(a + size <= b for (a, size), (b, _) in itertools.pairwise(spans))
     return apart and not any(
         t.is_meta or not t.is_contiguous() or str(t.dtype).endswith("_x2") for t in tensors.values()
     )
@@ -326,7 +333,7 @@ def _patch(folders: Folders) -> None:
         return theirs(f, *args, **options)
 
     def opening(theirs: Any) -> type:
-        class safe_open(abc.ABC):  # noqa: B024, N801
+        class safe_open(abc.ABC):  # noqa: B024
             def __new__(cls, filename: Any, *args: Any, **options: Any) -> Any:
                 if not (memory := folders._image_of(filename)):
                     return theirs(filename, *args, **options)

@@ -64,7 +64,8 @@ class Image:
         """The header, and then the bytes of each dense tensor, with nothing between them."""
         self.add_bytes(header)
         for tensor in filter(torch.Tensor.numel, tensors):
-            self._tensors.append((self.nbytes, tensor))
+            self._gaps.append(self.nbytes)
+            self._tensors.append(tensor)
             self.nbytes += tensor.nbytes
 
     def _add(self, laid_out: archive.Archive, contents: list[torch.Tensor]) -> tuple[int, int]:

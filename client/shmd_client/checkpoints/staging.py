@@ -47,7 +47,9 @@ def start(place: str, name: str, in_use: list[str]) -> str | None:
     """A work folder for `name`, which may have slashes, unless none can be renamed to it."""
     ending, target = f"-{zlib.crc32(os.fsencode(name)):08x}", Path(place, name)
     for old, changed in found_in(place).items():
-        if old not in in_use and (old.endswith(ending) or changed < time.time() - ABANDONED_SECONDS):
+        if old not in in_use and (
+            old.endswith(ending) or changed < time.time() - ABANDONED_SECONDS
+        ):
             discard(old)
     with contextlib.suppress(OSError):
         os.makedirs(place, exist_ok=True)

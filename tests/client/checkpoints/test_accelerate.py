@@ -111,7 +111,9 @@ def test_hooks_and_every_kind_of_tensor_give_the_stock_files(rank, tmp_path):
         safetensors.torch.save_file(tensors, f"{inner}/kinds.safetensors", {"by": "hook"})
         safetensors.torch.save_file({}, f"{inner}/none.safetensors")
         for bad in ({"a": torch.ones(2, 2).t()}, dict.fromkeys("ab", torch.ones(1)), {"a": 1}):
-            with pytest.raises((ValueError, RuntimeError), match=r"contiguous|share memory|invalid"):
+            with pytest.raises(
+                (ValueError, RuntimeError), match=r"contiguous|share memory|invalid"
+            ):
                 safetensors.torch.save_file(bad, f"{inner}/bad.safetensors")
         for value in (1, 2):
             torch.save(value, f"{inner}/twice.pt")

@@ -41,7 +41,7 @@ def make(folder, ours=True, before_step=None, wrap=lambda model: model, **option
 
     kind = transformers.Trainer
     if ours:
-        from shmd.integrations.transformers import Trainer as kind  # noqa: N813
+        from shmd.integrations.transformers import Trainer as kind
 
     class Hook(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
@@ -149,7 +149,8 @@ def test_a_killed_job_resumes_exactly(start_daemon, rank, tmp_path, folder, lost
         daemon.kill_everything()
         daemon = start_daemon()
     done, job = 4 if lost == "writer" else 2, rank(daemon)
-    assert job.run(look) == str(last := folder / f"checkpoint-{done}")
+    last = folder / f"checkpoint-{done}"
+    assert job.run(look) == str(last)
     copy = shutil.copytree(last, tmp_path / "copy")
     assert rank(daemon).run(train, tmp_path / "stock", {"ours": False}, str(copy))[1] == expected
     if lost == "writer":
