@@ -14,6 +14,8 @@ from shmd_client.checkpoints import folders
 
 __all__ = ["Trainer"]
 
+_LOADED_SHARDED = "is_distributed_loading_by_transformers"
+
 if TYPE_CHECKING:
     _Base = Any
 else:
@@ -78,7 +80,7 @@ class Trainer(_Base):  # type: ignore[misc]
         # On the instance, so that they come before those of any subclass.
         ours = {"_get_output_dir": lambda trial: staged, "_push_from_checkpoint": pushes.append}
         theirs = {name: vars(self)[name] for name in ours.keys() & vars(self).keys()}
-        vars(self).update(ours)
+        self.__dict__.update(ours)
         move_best(place, staged)
         try:
             yield
@@ -86,7 +88,7 @@ class Trainer(_Base):  # type: ignore[misc]
             move_best(staged, place)
             for name in ours:
                 delattr(self, name)
-            vars(self).update(theirs)
+            self.__dict__.update(theirs)
 
     def _rank_and_ranks(self) -> tuple[int, int]:
         return self.args.process_index, self.args.world_size
@@ -97,9 +99,7 @@ class Trainer(_Base):  # type: ignore[misc]
             "SageMaker": transformers.utils.is_sagemaker_mp_enabled(),
             "FSDP": self.is_fsdp_enabled,
             "DeepSpeed": self.is_deepspeed_enabled,
-            "a model sharded by transformers": vars(self).get(
-                "is_distributed_loading_by_transformers"
-            ),
+            "a model sharded by transformers": getattr(self, _LOADED_SHARDED, False),
             "save_on_each_node": self.args.save_on_each_node and self.args.world_size > 1,
         }
         return is_known(transformers, self.accelerator, modes)

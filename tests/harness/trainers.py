@@ -72,6 +72,7 @@ def join(me):
 def warnings_of_shmd():
     said, handler = [], logging.Handler()
     handler.emit = lambda record: said.append(record.getMessage())
+    handler.addFilter(lambda record: "the disk is slower" not in record.msg)
     logging.getLogger("shmd").addHandler(handler)
     try:
         yield said

@@ -65,7 +65,7 @@ class Files:
     @releasing_on_failure
     def save(self, obj: object, path: str) -> None:
         folder, name = _split(path)
-        bucket = mounts.connect(folder)
+        mounts.connect(folder)
         with self._call() as store:
             store.queue.check()
             found = self._in_memory(folder)

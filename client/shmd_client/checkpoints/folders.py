@@ -289,7 +289,7 @@ def _is_plain(tensors: Any) -> bool:
     spans = sorted((t.data_ptr(), t.nbytes) for t in tensors.values() if t.nbytes)
     apart = all(a + size <= b for (a, size), (b, _) in itertools.pairwise(spans))
     return apart and not any(
-        t.is_meta or not t.is_contiguous() or str(t.dtype).endswith("_x2") for t in tensors.values()
+        t.is_meta or not t.is_contiguous() or "float4" in str(t.dtype) for t in tensors.values()
     )
 
 

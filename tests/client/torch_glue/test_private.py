@@ -35,6 +35,7 @@ NOT_TORCHS = {
     "_get_hub",
     "_getframe",
     "_current_frames",
+    "_inheriting",
     "_is_owned",
     "_make",
     "_pa_array",
