@@ -1,5 +1,8 @@
 """A dataset whose samples are read once on a node, by whichever process needs each first."""
 
+import contextlib
+import copy
+import itertools
 import operator
 import pickle
 import reprlib
@@ -13,28 +16,39 @@ import torch.utils.data
 from shmd_client import native
 from shmd_client.cache.cache import Cache, CacheFullWarning, Key
 from shmd_client.cache.layout import DATASET_LENGTH
+from shmd_client.cache.opening import Opening, note_for
 from shmd_client.client import Client
+from shmd_client.inputs.samples import Reader
+from shmd_client.inputs.snapshot import Snapshot
 from shmd_client.process import libc
 from shmd_protos.advice import removal
-from shmd_protos.errors import InvalidRequest, Mismatch, ShmdError
+from shmd_protos.errors import InvalidRequest, Mismatch, NotFound, ShmdError
 
 _ABSENT = object()
 _READERS = ("__getitem__", "__getitems__")
+# Each sample of a batch is stored with the stamps of all the files that the batch opened. A dataset
+# that opens more is asked for one sample at a time.
+_FILES_PER_BATCH = 8
 
 
 class CachedDataset(torch.utils.data.Dataset[Any]):
     """A map-style dataset whose item `i` is `transform(cache.get(i, lambda: dataset[i]))`.
 
-    `dataset` must give the same sample for an index every time and in every job, so random
-    augmentation belongs in `transform`. If it has `__getitems__`, that is called once a batch,
-    with the missing indices. An index is a key of the cache, so it cannot be a slice or a list.
+    Each sample is what `dataset` would give. It shares a cache only with datasets of the same code,
+    attributes and files, and otherwise starts another, with a StaleWarning that names the input. A
+    sample whose own file has changed is read again. To tell, it reads a few samples twice when it
+    is made. With `check=False` it takes whatever cache has that name and version.
+
+    Random augmentation belongs in `transform`. If the dataset has `__getitems__`, that is called
+    once a batch, with the missing indices. An index is a key, so it cannot be a slice or a list.
 
     `name`, `capacity`, `version` and `keep` are those of `Client.cache`, and `client` is a new
     `Client()` by default. The attributes `dataset`, `transform` and `cache` hold those three,
     and any other is the dataset's. A pickled or copied one opens its cache again at first use, by
     name, on this process's daemon if the original's has gone.
 
-    Raises Mismatch if that name and version has a dataset of another length, or another capacity.
+    Raises InvalidRequest for a dataset that is random. Raises Mismatch if its cache has another
+    capacity, or with `check=False`, is of a dataset of another length.
     """
 
     def __init__(
@@ -47,6 +61,7 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
         version: str | int = "",
         keep: float | str | None = None,
         client: Client | None = None,
+        check: bool = True,
     ) -> None:
         streams = isinstance(dataset, torch.utils.data.IterableDataset)
         if streams or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
@@ -59,18 +74,22 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
                 f"transform is a function of one sample, not {reprlib.repr(transform)}"
             )
         self.dataset, self.transform = dataset, transform
-        self._reads_batches = callable(getattr(dataset, "__getitems__", None))
+        self._reads_batches = _reads_batches(dataset)
         self._name, self._capacity, self._version, self._keep = name, capacity, version, keep
+        self._checks, self._reads_singly = bool(check), False
+        self._opening: Opening | None = None
         self.cache = self._open(client := client or Client())
         # Pickled, since unpickling a client looks for its daemon.
         self._name, self._client = self.cache.name, pickle.dumps(client)
         self._opener = self.cache.opener
 
     def __len__(self) -> int:
+        if "cache" in vars(self):
+            self._checked(())  # a sampler asks before each epoch, and in the workers' parent
         return len(self.dataset)
 
     def __getitem__(self, index: Key) -> Any:
-        sample = self.cache.get(index, lambda: self.dataset[_plain(index)])
+        sample = self._checked((index,)).get_noted(index, partial(self._read, index))
         return sample if self.transform is None else self.transform(sample)
 
     def __getitems__(self, indices: Sequence[Key]) -> list[Any]:
@@ -84,11 +103,11 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
         if self._reads_batches and _overrides_getitem_alone(type(self.dataset)):
             # Its two methods may give different samples for one index.
             keys = [(b"batch", *(key if isinstance(key, tuple) else (key,))) for key in keys]
-        samples = self.cache.get_stored(keys, _ABSENT)
+        samples = (cache := self._checked(keys)).get_stored(keys, _ABSENT)
         if places := [place for place, sample in enumerate(samples) if sample is _ABSENT]:
             readers = self._readers([_plain(indices[place]) for place in places])
             for place, read in zip(places, readers, strict=True):
-                samples[place] = self.cache.get(keys[place], read)
+                samples[place] = cache.get_noted(keys[place], read)
         return samples if self.transform is None else [self.transform(s) for s in samples]
 
     def __getattr__(self, name: str) -> Any:
@@ -101,46 +120,99 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the cache, since the pickle may be stored, as among a checkpoint's arguments."""
-        return {name: value for name, value in vars(self).items() if name != "cache"}
+        state = {name: value for name, value in vars(self).items() if name != "cache"}
+        if self._opening and self._opening.is_edited():
+            state["_opening"] = None
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._opening:
+            # A shallow copy would otherwise share its original's.
+            self._opening = copy.copy(self._opening)
+            self._opening.snapshot = Snapshot([self.dataset])
 
     def _gather_from_cache(self, indices: Sequence[Key], join: Callable[..., Any]) -> Any:
         """For shmd's loader: `Cache.gather`, or None unless the stored samples are the batch's."""
         kind = type(self)
         inherits = all(getattr(kind, name) is getattr(CachedDataset, name) for name in _READERS)
         own_keys = self._reads_batches and _overrides_getitem_alone(type(self.dataset))
-        if self.transform is None and inherits and not own_keys and isinstance(self.cache, Cache):
-            return self.cache.gather(indices, join)
+        if self.transform is None and inherits and not own_keys:
+            return self._checked(indices).gather(indices, join)
         return None
 
     def _open(self, client: Client) -> Cache:
-        length = len(self.dataset)
-        cache = client.cache(self._name, self._capacity, version=self._version, keep=self._keep)
+        length, inputs, opening = len(self.dataset), None, None
+        if self._checks:
+            inputs, snapshot = (reader := Reader(self.dataset)).examine()
+            opening = Opening(length, reader, snapshot)
+        cache = client._cache(self._name, self._capacity, self._version, self._keep, inputs)
         _agree_on_length(cache, length)
+        self._opening, self._segment = opening, cache.mapping.segment.id
+        return cache
+
+    def _join(self, client: Client) -> Cache:
+        """The original's cache, while that is open. A worker need not read all the inputs again."""
+        opening = self._opening
+        if opening and not opening.is_edited() and opening.join():
+            with contextlib.suppress(NotFound):
+                return Cache.by_id(client._link, self._segment, client.timeout)
+        return self._open(client)
+
+    def _checked(self, keys: Sequence[Key]) -> Cache:
+        """The cache, once it has nothing under these keys that the dataset would not give now."""
+        cache, opening = self.cache, self._opening
+        if opening and opening.is_edited():
+            earlier, edits = self._segment, opening.harmless + opening.edits()
+            self._opening = None
+            del self.cache
+            cache, opening = self.cache, self._opening
+            if opening and earlier == self._segment:
+                opening.harmless = edits
+        if opening:
+            opening.check(cache, keys)
         return cache
 
     def _reopen(self) -> "Cache | _NoCache":
         """On the original's daemon, else on this process's own, else not at all."""
         for find_client in (partial(pickle.loads, self._client), Client):
             try:
-                cache = self._open(find_client())
+                cache = self._join(find_client())
             except ShmdError as error:
                 reason = str(error)
             else:
                 cache.opener = self._opener
                 return cache
+        self._opening = None
         problem = f'cache "{self._name}" cannot be opened, so samples will be read each time'
         warnings.warn(f"{problem}: {reason}", CacheFullWarning, stacklevel=4)
         return _NoCache()
 
-    def _readers(self, indices: list[Key]) -> list[Callable[[], Any]]:
-        """For each index, a function that gives the dataset's sample."""
-        if self._reads_batches:
-            samples = self.dataset.__getitems__(indices)
+    def _read(self, index: Key) -> tuple[Any, bytes]:
+        """The dataset's sample, and the note to store it with."""
+        read = partial(operator.getitem, self.dataset, index := _plain(index))
+        sample, stamps = self._opening.read(read, [index]) if self._opening else (read(), {})
+        return sample, note_for(stamps)
+
+    def _readers(self, indices: list[Key]) -> list[Callable[[], tuple[Any, bytes]]]:
+        """For each index, a function that gives what `_read` does."""
+        size = 1 if self._reads_singly else len(indices)
+        noted: list[tuple[Any, bytes]] = []
+        for part in (indices[at : at + size] for at in range(0, len(indices), size)):
+            if not self._reads_batches:
+                break
+            read = partial(self.dataset.__getitems__, part)
+            samples, stamps = self._opening.read(read, part) if self._opening else (read(), {})
             # If it has collated them, there is no telling which part of that is which sample.
-            self._reads_batches = isinstance(samples, list) and len(samples) == len(indices)
+            self._reads_batches = isinstance(samples, list) and len(samples) == len(part)
+            if len(part) > 1 and len(stamps) > _FILES_PER_BATCH:
+                self._reads_singly = True
+                return self._readers(indices)
             if self._reads_batches:
-                return [partial(samples.__getitem__, place) for place in range(len(samples))]
-        return [partial(operator.getitem, self.dataset, index) for index in indices]
+                noted += zip(samples, itertools.repeat(note_for(stamps)))
+        if self._reads_batches:
+            return [partial(noted.__getitem__, place) for place in range(len(noted))]
+        return [partial(self._read, index) for index in indices]
 
 
 class _NoCache:
@@ -149,8 +221,21 @@ class _NoCache:
     def get(self, key: Key, build: Callable[[], Any]) -> Any:
         return build()
 
+    def get_noted(self, key: Key, build: Callable[[], tuple[Any, bytes]]) -> Any:
+        return build()[0]
+
     def get_stored(self, keys: Sequence[Key], default: Any) -> list[Any]:
         return [default] * len(keys)
+
+    def gather(self, keys: Sequence[Key], join: Callable[..., Any]) -> None:
+        return None
+
+
+def _reads_batches(dataset: Any) -> bool:
+    """A Subset has the method whether or not its dataset does."""
+    while type(dataset) is torch.utils.data.Subset:
+        dataset = dataset.dataset
+    return callable(getattr(dataset, "__getitems__", None))
 
 
 def _overrides_getitem_alone(kind: type) -> bool:

@@ -14,6 +14,8 @@ from shmd_client import native
 from shmd_client.cache import layout
 from shmd_client.cache.growth import Growth
 from shmd_client.inputs.choosing import Choice
+from shmd_client.link.link import Link
+from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.pickling import handle, values
 from shmd_client.pickling.handle import Handle
@@ -124,7 +126,14 @@ class Cache(Handle):
             with contextlib.suppress(NotFound):  # its daemon has been replaced
                 link.keep(earlier.segment.id, 0)
         handle.hold(link, request.name, request.variant, mapping)
+        choice.warn_if_stale()
         return cls._received(mapping, timeout)
+
+    @classmethod
+    def by_id(cls, link: Link, segment: int, timeout: float) -> "Cache":
+        """One that another process holds, whatever has become of its name."""
+        link.redeem_mapped(segment)  # this process may still have it from a daemon that has gone
+        return cls._received(segments.redeem(link, segment, "", readonly=False), timeout)
 
     def get(self, key: Key, build: Callable[[], T]) -> T:
         """A private copy of the key's value, or if it has none, of what `build()` returns.

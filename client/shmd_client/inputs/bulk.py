@@ -14,13 +14,15 @@ import numpy as np
 import xxhash
 
 from shmd_client.inputs import code, files
+from shmd_client.process.collector import without_collection
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 # A longer sequence is read a column at a time, with no call of a Python function for each item.
 FEW = 64
 
 _MAX_DEPTH = 6
-_LARGE = 1 << 20
+_HEAP_TYPE = 1 << 9
+LARGE = 1 << 20
 _PIECE = 16 << 20
 
 
@@ -57,7 +59,8 @@ class Memo:
         """Of a list, a tuple or a dict."""
         if (key := (id(items), len(items))) not in self._known:
             parts = (list(items), list(items.values())) if isinstance(items, dict) else (items,)
-            self._known[key] = items, digest([self._column(part, walk, 0) for part in parts])
+            found = without_collection(lambda: [self._column(part, walk, 0) for part in parts])
+            self._known[key] = items, digest(found)
         return self._known[key][1]
 
     def _column(self, items: Sequence[Any], walk: Walk, depth: int) -> str:
@@ -65,7 +68,8 @@ class Memo:
         if kinds <= ATOMS:
             if str in kinds:
                 self.columns.append(items)
-            return digest(items)
+            # A few at a time, since they may be a whole dataset's encoded images.
+            return digest([digest(items[at : at + FEW]) for at in range(0, len(items), FEW)])
         if len(kinds) > 1 and depth < _MAX_DEPTH:
             order = list(dict.fromkeys(map(type, items)))
             places = list(map({kind: n for n, kind in enumerate(order)}.get, map(type, items)))
@@ -89,7 +93,7 @@ class Memo:
         kind, torch = type(value), sys.modules.get("torch")
         if kind in (np.ndarray, np.memmap, np.recarray):
             form, array = ascii((value.dtype.descr, value.shape)), value
-        elif kind in (bytearray, memoryview, pickle.PickleBuffer):
+        elif kind in (bytes, bytearray, memoryview, pickle.PickleBuffer):
             form, array = "bytes", np.asarray(memoryview(value))
         elif torch and issubclass(kind, (torch.UntypedStorage, torch.TypedStorage)):
             whole = value if issubclass(kind, torch.UntypedStorage) else value._untyped_storage
@@ -99,7 +103,7 @@ class Memo:
         else:
             return None
         found = digest(form, self._contents(array, walk))
-        if array.nbytes >= _LARGE:
+        if array.nbytes >= LARGE:
             self._known[key] = value, found
         return found
 
@@ -116,7 +120,7 @@ class Memo:
             return walk.plain(array.ravel().tolist())
         if array.dtype.kind == "U" and array.ndim == 1:
             self.columns.append(array)
-        if array.nbytes >= _LARGE:
+        if array.nbytes >= LARGE:
             # It may be far larger than memory. The file's stamp stands for what is in it.
             start = array.__array_interface__["data"][0]
             for addresses, shared, offset, path in files.mappings():
@@ -141,11 +145,14 @@ def _columns_of(items: Sequence[Any], kind: type) -> list[Sequence[Any]] | None:
         return None
     keys = list(itertools.chain.from_iterable(items))
     values = list(itertools.chain.from_iterable(map(dict.values, items))) if kind is dict else []
-    return [lengths, keys, values]
+    # Rows of one length are split by place, which keeps each type to itself.
+    step = lengths[0] if min(lengths) == max(lengths) else 1
+    return [lengths, *(part[at::step] for part in (keys, values) for at in range(step))]
 
 
 def _has_only_attributes(kind: type) -> bool:
-    plain = kind is types.SimpleNamespace or kind.__new__ is object.__new__
+    written_in_python = all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1])
+    plain = kind is types.SimpleNamespace or written_in_python
     slots = any(vars(base).get("__slots__") for base in kind.__mro__)
     return plain and bool(kind.__dictoffset__) and not slots
 

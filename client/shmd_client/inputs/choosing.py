@@ -8,13 +8,16 @@ ends with it.
 import base64
 import contextlib
 import functools
+import inspect
+import itertools
 import json
+import traceback
 import warnings
 import zlib
 from collections.abc import Callable
 from typing import TypeVar
 
-from shmd_client.inputs import files
+from shmd_client.inputs import code, files
 from shmd_client.inputs.record import Difference, Inputs, Record
 from shmd_client.link import marks
 from shmd_client.link.link import Link
@@ -115,11 +118,13 @@ class Choice:
                 note["inputs"] = overflow.segment.id
         self.request.spec.note = json.dumps(note).encode()
 
-    def warn_if_stale(self, stacklevel: int = 4) -> None:
-        """The default is for `load` and `records`, each behind a wrapper and a Client's method."""
+    def warn_if_stale(self) -> None:
         if self.created and self._refusal:
             advice = "This call made a new copy. If the difference is harmless, pass check=False."
-            warnings.warn(f"{self._refusal} {advice}", StaleWarning, stacklevel=stacklevel + 1)
+            frames = traceback.walk_stack(inspect.currentframe())
+            modules = (frame.f_globals.get("__name__") for frame, _ in frames)
+            ours = len(list(itertools.takewhile(code.is_ours, modules)))
+            warnings.warn(f"{self._refusal} {advice}", StaleWarning, stacklevel=ours + 1)
 
     def _made_by(self, build: Callable[[], SegmentMapping]) -> SegmentMapping:
         return self._adopt(build())

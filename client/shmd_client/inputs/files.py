@@ -199,4 +199,4 @@ def _listing(folder: str, endings: list[str]) -> str:
             if entry.name != "__pycache__"
             if _ALL in endings or (_FOLDERS if entry.is_dir() else ending_of(entry.name)) in endings
         )
-    return xxhash.xxh3_64_hexdigest(os.fsencode("/".join(names)))
+    return xxhash.xxh3_64_hexdigest(os.fsencode("/".join(names))) if names else ""

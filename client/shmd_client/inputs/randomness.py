@@ -1,12 +1,18 @@
 """Tells whether reading a sample draws random numbers that the dataset has not seeded itself."""
 
+import ctypes
 import pickle
 import random
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+import torch
+
 T = TypeVar("T")
+
+# 624 words, and the place in them.
+_MT19937_BYTES = 4 * 625
 
 
 class Generators:
@@ -14,10 +20,8 @@ class Generators:
 
     def __init__(self, own: Mapping[str, Any]) -> None:
         self._all: dict[str, Any] = {"Python's global generator": random}
-        if numpy := sys.modules.get("numpy.random"):
-            self._all["NumPy's global generator"] = numpy
-        if torch := sys.modules.get("torch"):
-            self._all["torch's global generator"] = torch.default_generator
+        self._all["NumPy's global generator"] = np.random
+        self._all["torch's global generator"] = torch.default_generator
         self._all |= {f"the generator `{label}`": one for label, one in own.items()}
 
     def states(self) -> list[Any]:
@@ -46,12 +50,22 @@ class Generators:
         return results[0], results[1], ""
 
 
+def global_states() -> object:
+    """As `Generators({}).states()`, but only for comparing, and quick enough for every sample."""
+    bits = np.random.get_bit_generator()
+    if type(bits) is np.random.MT19937:
+        numpy = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+    else:
+        numpy = _state(np.random)
+    return random.getstate(), numpy, _state(torch.default_generator)
+
+
 def _state(generator: Any) -> Any:
     if hasattr(generator, "getstate"):
         return generator.getstate()
-    if hasattr(generator, "bit_generator"):
+    if isinstance(generator, np.random.Generator):
         return pickle.dumps(generator.bit_generator.state)
-    if hasattr(generator, "manual_seed"):
+    if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
     return pickle.dumps(generator.get_state(legacy=False))
 
@@ -59,17 +73,16 @@ def _state(generator: Any) -> Any:
 def _set_state(generator: Any, state: Any) -> None:
     if hasattr(generator, "getstate"):
         generator.setstate(state)
-    elif hasattr(generator, "bit_generator"):
+    elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = pickle.loads(state)
-    elif hasattr(generator, "manual_seed"):
-        torch = sys.modules["torch"]
+    elif isinstance(generator, torch.Generator):
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     else:
         generator.set_state(pickle.loads(state))
 
 
 def _advance(generator: Any) -> None:
-    if hasattr(generator, "manual_seed"):
-        sys.modules["torch"].rand((), generator=generator, device=generator.device)
+    if isinstance(generator, torch.Generator):
+        torch.rand((), generator=generator, device=generator.device)
     else:
         generator.random()

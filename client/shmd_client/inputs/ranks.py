@@ -30,7 +30,7 @@ def tells_apart(name: str, value: object) -> bool:
 
 
 def is_certain(name: str, value: object) -> bool:
-    """If it is not, `both_own` decides."""
+    """If it is not, `are_ranks` decides."""
     if _DEVICE_NAME.fullmatch(name):
         parts = value.values() if type(value) is dict else value if type(value) is list else [value]
         return all(type(part) is int or _DEVICES.fullmatch(_text(part)) for part in parts)
@@ -53,21 +53,24 @@ def _text(value: object) -> str:
     return str(value) if small or type(value) is str else "?"
 
 
-def own_numbers() -> list[int]:
-    """The numbers that this process has from its launcher, its process group or its parent."""
+def own_numbers() -> tuple[list[int], bool]:
+    """The numbers that this process goes by, and whether a launcher or a process group gave them.
+
+    Otherwise they are only its place among its parent's children, and its arguments.
+    """
     found: list[object] = [os.environ[key] for key in filter(_LAUNCHERS.fullmatch, os.environ)]
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         found.append(distributed.get_rank())
-    if not found:
+    if not (launched := bool(found)):
         me = vars(multiprocessing.current_process())
         found = [*me.get("_args", ()), *(number - 1 for number in me.get("_identity", ())[-1:])]
-    return sorted(set(map(number_in, found)) - {-1})
+    return sorted(set(map(number_in, found)) - {-1}), launched
 
 
-def both_own(one: int, ones: list[int], other: int, others: list[int]) -> bool:
-    """Whether two processes' values are their ranks, given the `own_numbers` of each."""
-    if ones and others:
-        return one in ones and other in others
-    unclaimed = [n for n, own in ((one, ones), (other, others)) if n not in own]
-    return min(unclaimed, default=0) == 0 or max(unclaimed) < _FEW
+def are_ranks(*values: tuple[int, list[int], bool]) -> bool:
+    """Whether values are their processes' ranks. Each comes with that process's `own_numbers`."""
+    if any(launched and number not in own for number, own, launched in values):
+        return False
+    numbers = [number for number, _, _ in values]
+    return 0 in numbers or all(number < _FEW or number in own for number, own, _ in values)

@@ -41,7 +41,7 @@ class Record:
     # The labels that reading a dataset changes, such as a file that it opens at first use.
     volatile: list[str] = field(default_factory=list)
     ranks: dict[str, Any] = field(default_factory=dict)
-    own_numbers: list[int] = field(default_factory=list)
+    own_numbers: tuple[list[int], bool] = ([], False)
     thread: str = ""
     folder: str = ""
     files: dict[str, str] = field(default_factory=dict)
@@ -82,7 +82,9 @@ class Record:
             (mine, certain), (other, _) = self.ranks[label], theirs.ranks[label]
             if mine == other:
                 continue
-            own = certain or ranks.both_own(mine, self.own_numbers, other, theirs.own_numbers)
+            own = certain or ranks.are_ranks(
+                (mine, *self.own_numbers), (other, *theirs.own_numbers)
+            )
             if self.thread == theirs.thread or not own or _has_own_file(theirs, other, mine):
                 return _differ([label])
         return ""
@@ -107,7 +109,8 @@ class Inputs:
         self.record = Record(values=self.values.digests, ranks=self.values.ranks)
         # The values once `recording` has ended.
         self.after: dict[str, str] = {}
-        self.record.own_numbers = ranks.own_numbers() if self.values.ranks else []
+        if self.values.ranks:
+            self.record.own_numbers = ranks.own_numbers()
         self.record.thread = f"{_PROCESS}.{os.getpid()}.{threading.get_ident()}"
         with contextlib.suppress(FileNotFoundError):
             self.record.folder = os.getcwd()

@@ -16,7 +16,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from shmd_client.inputs import files, folders
 from shmd_client.inputs.bulk import digest
-from shmd_client.inputs.randomness import Generators
+from shmd_client.inputs.randomness import Generators, global_states
 from shmd_client.inputs.record import Inputs
 from shmd_client.inputs.snapshot import Snapshot
 from shmd_client.inputs.values import Values
@@ -74,10 +74,10 @@ class Reader:
         """Calls `read`, which reads these samples. A dataset may be random at only some indices."""
         # Among threads there is no telling which of them drew.
         watched = not self._seeds_itself and threading.current_thread() is threading.main_thread()
-        generators = Generators({})
-        before = watched and generators.states()
+        before = watched and global_states()
         result, stamps = self._with_files(read, indices)
-        if watched and (after := generators.states()) != before:
+        if watched and global_states() != before:
+            after = (generators := Generators({})).states()
             if name := generators.read_twice(read)[2]:
                 raise _refusal(f"draws from {name}", result)
             generators.restore(after)

@@ -1,6 +1,6 @@
 """A shallow picture of a dataset's attributes and variables, to undo changes or to notice them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shmd_client.inputs import code
@@ -50,14 +50,18 @@ class Snapshot:
         except (ValueError, RuntimeError):  # from comparing two arrays
             return False
 
-    def has_only_gained(self) -> bool:
-        """Whether all that has changed is attributes that were None or absent."""
-        return all(
-            all(old is None or live.get(key) is old for key, old in saved.items())
-            if type(live) is dict
-            else list(map(id, live)) == list(map(id, saved))
-            for live, saved in zip(self._live, self._saved, strict=True)
-        )
+    def changes(self) -> Iterator[tuple[object, bool]]:
+        """Each place that holds another object now, and whether it held one before."""
+        for live, saved in zip(self._live, self._saved, strict=True):
+            if type(live) is dict:
+                for key in live.keys() | saved.keys():
+                    if live.get(key) is not saved.get(key):
+                        yield (id(live), key), saved.get(key) is not None
+            elif list(map(id, live)) != list(map(id, saved)):
+                yield id(live), bool(saved)
+        for scope, name, value in zip(self._scopes, self._names, self._values, strict=True):
+            if scope.get(name) is not value:
+                yield (id(scope), name), value is not None
 
     def restore(self) -> None:
         for live, saved in zip(self._live, self._saved, strict=True):

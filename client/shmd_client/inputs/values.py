@@ -91,7 +91,7 @@ class Values:
             text = str(value)
             self.texts.setdefault(text, False)
             return "device" if ranks.is_device(text) else digest(isinstance(value, str), text)
-        if kind in ATOMS:
+        if kind in ATOMS and not (kind is bytes and len(value) > bulk.LARGE):
             return digest(value)
         if known := self._seen.get(key := (id(value),)):
             return known[1]
