@@ -49,9 +49,9 @@ def augment(sample: tuple[torch.Tensor, int]) -> tuple[torch.Tensor, int]:
 
 
 def cached(folder: Path) -> shmd.CachedDataset:
-    # A name that starts with a slash is the same in every job. The version says what is stored.
+    # A name that starts with a slash is the same in every job.
     name = f"/decoded{folder.resolve()}"
-    return shmd.CachedDataset(ImageFolder(folder), name, "8GiB", transform=augment, version=SIDE)
+    return shmd.CachedDataset(ImageFolder(folder), name, "8GiB", transform=augment)
 
 
 def job(folder: Path, rate: float) -> None:

@@ -30,7 +30,7 @@ def build() -> torch.nn.Module:
 
 # One worker runs `build` and the others wait for it. If it dies, another takes over.
 # The copy outlives the last worker by a minute, so that a restarted server finds it.
-model = shmd.Client().load(f"/models/{MODEL}", build, version="bfloat16", device=DEVICE, keep=60)
+model = shmd.Client().load(f"/models/{MODEL}", build, device=DEVICE, keep=60)
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 
 

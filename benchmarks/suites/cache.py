@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 import shmd
-from benchmarks.measure import Row, faster, medians, memory, within
+from benchmarks.measure import Row, duration, faster, medians, memory, within
 from benchmarks.peers import keep_freed_pages
 from benchmarks.photos import FILES, Photos, make_photos
 from tests.harness.daemon import Daemon
@@ -117,6 +117,21 @@ class Rows(torch.utils.data.Dataset):
         return torch.from_numpy(self.array[index]), index
 
 
+class Listed(torch.utils.data.Dataset):
+    """Paths and labels, as ImageFolder has them. A few files stand for them all."""
+
+    def __init__(self, folder: Path, count: int) -> None:
+        names = sorted(path.name for path in folder.glob("*.jpg"))
+        self.samples = [(f"{folder}/{names[n % len(names)]}", n) for n in range(count)]
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> tuple[bytes, int]:
+        path, label = self.samples[index]
+        return Path(path).read_bytes(), label
+
+
 def epoch_of(dataset: torch.utils.data.Dataset, **options: object) -> Callable[[], None]:
     options = {"shuffle": True, "num_workers": WORKERS, **options}
     loader = shmd.DataLoader(dataset, BATCH, multiprocessing_context="fork", **options)
@@ -140,6 +155,7 @@ def rows() -> Iterator[Row]:
         yield from warm_epoch_of_rows(folder)
         yield from copies(daemon, folder)
         yield from half(folder)
+        yield from opening(folder)
         yield from hits()
         yield from many_items()
 
@@ -248,6 +264,17 @@ def half(folder: Path) -> Iterator[Row]:
         epoch()
         rate = (cache.stats().hits - before) / SAMPLES
     yield Row("Capacity for half the data", "", "", f"{rate:.1%} hits", ">= 48%", rate >= 0.48)
+
+
+def opening(folder: Path) -> Iterator[Row]:
+    def open_with(count: int) -> Callable[[], object]:
+        dataset = Listed(folder, count)
+        return lambda: shmd.CachedDataset(dataset, f"listed-{count}", "1GiB").cache.close()
+
+    many, few = medians(open_with(1_000_000), open_with(100_000), rounds=3)
+    work = "Open a cache over a million paths"
+    yield Row(work, duration(many), "", "", "< 1 s", many < 1)
+    yield within(work, many, "over 100,000", few, 12)
 
 
 def hits() -> Iterator[Row]:

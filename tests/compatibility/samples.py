@@ -27,6 +27,7 @@ version = 1
 socket_dir = "/srv/shmd"
 metrics = "127.0.0.1:9900"
 log_level = "debug"
+publishers = ["54321"]
 
 [pools.cpu]
 capacity = "64MiB"
@@ -103,7 +104,7 @@ def assert_whole(found):
 
 
 def giving(value):
-    """A build with no code, so that it is never stale and its note names no file."""
+    """A build with no code, so that its note names no file."""
     return [value].pop
 
 
@@ -121,7 +122,8 @@ class Object:
         client.load(name, giving(arrays()), version=3, **KEPT)
 
     def check(client, name):
-        assert_whole(client.load(name, giving(None), version=3))
+        assert_whole(client.load(name))
+        assert_whole(client.load(name, giving(None), version=3, check=False))
 
 
 class Records:
@@ -129,7 +131,7 @@ class Records:
         client.records(name, giving([*arrays().values(), arrays()]), **KEPT)
 
     def check(client, name):
-        *items, aliased = client.records(name, giving([]))
+        *items, aliased = client.records(name)
         for found, expected in zip(items, arrays().values(), strict=True):
             assert_same(found, expected)
         assert_whole(aliased)
@@ -175,7 +177,7 @@ class Cache:
         cache.get("next", giving(bytes(2 << 20)))
         assert (cache.get("next", None), len(cache)) == (bytes(2 << 20), 309)
         with pytest.raises(shmd.Mismatch, match="dataset of 300"):
-            shmd.CachedDataset(range(3), name, "3MiB", version=2, client=client)
+            shmd.CachedDataset(range(3), name, "3MiB", version=2, client=client, check=False)
 
 
 class Checkpoints:
@@ -209,7 +211,7 @@ class Checkpoints:
     def check(client, name):
         import torch.distributed.checkpoint as dcp
 
-        folder, files = client.load(name, giving(None))
+        folder, files = client.load(name)
         with contextlib.ExitStack() as stack:
             # Its path identifies a run, so test runs on one machine have to take turns at it.
             stack.callback(os.close, turn := os.open(os.path.dirname(folder), os.O_RDONLY))

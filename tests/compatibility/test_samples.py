@@ -76,6 +76,7 @@ def test_the_config_file_means_what_it_did(release):
     assert settings.pool("GPU-other") == config.PoolSettings(Size(share=0.9), Size(8 * 10**9), 5400)
     if "[users." in STORED[release]["config"]:
         assert settings.users == {"54321": {"quota": Size(1 << 20), "gpu_quota": Size(share=0.1)}}
+        assert list(settings.publishers) == ["54321"]
     assert settings.pool(samples.GPU).capacity == Size(16 << 30)
     limits = ("segments", "clients", "connections", "waiters", "tickets")
     assert [settings.limits[key] for key in limits] == [1001, 1002, 1003, 1004, 1005]

@@ -164,12 +164,15 @@ def _is_dense(tensor: Any, torch: Any) -> bool:
 
 
 def _as_numpy(tensor: Any) -> Any:
-    """As integers, since NumPy lacks some of torch's dtypes."""
-    import torch
-
-    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-    plain = tensor.as_subclass(torch.Tensor)
-    return plain.view(integers.get(plain.itemsize, plain.dtype)).numpy()
+    """Not by `numpy()`, which lacks some dtypes, and leaves the tensor unable to be resized."""
+    interface = {
+        "data": (tensor.data_ptr(), True),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()) or None,
+        "typestr": {16: "<c16"}.get(tensor.itemsize, f"<i{tensor.itemsize}"),
+        "version": 3,
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=tensor))
 
 
 def _hash(pieces: Any) -> str:

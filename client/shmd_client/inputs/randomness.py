@@ -52,7 +52,7 @@ class Generators:
 
 def global_states() -> object:
     """As `Generators({}).states()`, but only for comparing, and quick enough for every sample."""
-    bits = np.random.get_bit_generator()
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is np.random.MT19937:
         numpy = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
     else:

@@ -32,7 +32,7 @@ class Difference(NamedTuple):
 
 @dataclasses.dataclass
 class Record:
-    """Plain data, which is stored as JSON. docs/contributing/formats.md describes it."""
+    """Plain data, which is stored as JSON. `choosing.FORMAT` is its version."""
 
     python: str = str(sys.implementation.cache_tag)
     values: dict[str, str] = field(default_factory=dict)
