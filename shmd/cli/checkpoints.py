@@ -33,7 +33,7 @@ class Step:
         return self.part.step if self.part.run else self.part.file
 
 
-def steps_among(entries: Iterable[pb.Entry]) -> list[Step]:
+def steps_among(entries: Collection[pb.Entry]) -> list[Step]:
     steps: dict[tuple[str, str], Step] = {}
     for entry in entries:
         part = parts.described_by(entry.segment.spec)
@@ -41,7 +41,11 @@ def steps_among(entries: Iterable[pb.Entry]) -> list[Step]:
             step = steps.setdefault((part.folder, part.save), Step(part))
             step.labels.append(entry)
             step.nbytes += part.nbytes
+    marked = {entry.parent for entry in entries}
     for step in steps.values():
+        step.part = step.part._replace(
+            persist=step.part.persist or step.labels[0].segment.id in marked
+        )
         step.on_disk = _on_disk(step) if parts.is_own(step.labels[0]) else "unknown"
     return [steps[key] for key in sorted(steps)]
 
@@ -76,7 +80,7 @@ def unwritten_among(entries: Collection[pb.Entry]) -> set[int]:
 def _on_disk(step: Step) -> str:
     if buckets.is_url((part := step.part).folder):  # only its job has the keys
         pending = any(label.unevictable for label in step.labels)
-        return "pending" if pending else "sent" if part.persist else "unknown"
+        return "pending" if pending else "sent" if part.persist else "no"
     try:
         if part.run and disk.Folder(part.folder).run() != part.run:
             return "deleted" if disk.run_was_deleted(part) or not part.volume else "unknown"

@@ -23,7 +23,7 @@ import glob
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from shmd_client.checkpoints import buckets, mounts, stamps
@@ -263,25 +263,29 @@ class Folder:
 
     def committed(self) -> dict[Save, dict[str, Any]]:
         """With their stamps. A step with none counts as just after those with lower numbers."""
-        found, saves, newest = {step: dict[str, Any]() for step in self.steps()}, {}, ""
-        at_once = buckets.THREADS if self.is_url else 1
-        threads.for_each(lambda step: found.update({step: self._stamp(step)}), found, at_once)
+        found, before, saves, newest = dict[int, Any](), None, {}, ""
+        # A step may have expired since the listing, and then its successor is not in that.
+        while before is None or (found != before and not all(found.values())):
+            before, found = found, {step: found.get(step, {}) for step in self.steps()}
+            unread, at_once = [s for s in found if not found[s]], self.is_url * buckets.THREADS
+            threads.for_each(lambda s: found.update({s: self._stamp(s)}), unread, at_once)  # noqa: B023
         for step, stamp in found.items():
             if stamp or not self.is_url or self.has(step):
                 own = stamp.get("save") or self.id_of(step) or newest
                 saves[Save(own, step, stamp.get("ranks", 0))], newest = stamp, max(newest, own)
         return saves
 
-    def expired(self) -> list[Save]:
+    def _expired(self, found: dict[Save, dict[str, Any]]) -> list[Save]:
         """By the rule of the newest step, if that is whole."""
-        found = dict(sorted(self.committed().items()))
         newest = max((save for save in found if save.ranks), default=None)
         if not (newest and found[newest].get("keep")):
             return []
         if not newest.files <= set(self.names_of(newest.step)):
             return []
         saves = {
-            s.step: s for s in found if s <= newest and (s.ranks or self._has_metadata(s.step))
+            s.step: s
+            for s in sorted(found)
+            if s <= newest and (s.ranks or self._has_metadata(s.step))
         }
         losses = {step: found[save].get("loss") for step, save in saves.items()}
         return [saves[step] for step in Rule(*found[newest]["keep"]).expired(losses)]
@@ -315,11 +319,14 @@ class Folder:
         names = (name.split("-") for name in mounts.names_in(self._run))
         return [Deletion(*name[1:]) for name in names if name[0] == "deleted" and len(name) == 4]
 
+    def was_deleted(self, save: Save) -> bool:
+        """By `delete` or `rewind`."""
+        return any(deletion.covers(save) for deletion in self.deletions())
+
     def accounts_for(self, save: Save) -> bool:
         """For a save that was sent to disk: False if it has been deleted behind shmd's back."""
         staged = mounts.exists(self.staging(save))  # first, so that a commit is not missed
-        there = staged or self.id_of(save.step) >= save.id
-        if there or any(deletion.covers(save) for deletion in self.deletions()):
+        if staged or self.id_of(save.step) >= save.id or self.was_deleted(save):
             return True
         return any(s > save and stamp.get("keep") for s, stamp in self.committed().items())
 
@@ -357,18 +364,16 @@ class Folder:
 
     def _prune(self) -> None:
         """This commits and then looks for a deletion. `rewind` does the reverse, so one sees it."""
-        expired, deletions = self.expired(), self.deletions()
-        if deletions and any(d.covers(s) for s in sorted(self.committed())[-1:] for d in deletions):
-            return
-        for save in expired:
-            if not self.is_replaced(save.step):
-                self._remove_step(save)
-        self.clear_remains()
+        expired = self._expired(found := self.committed())
+        if expired and not self.was_deleted(max(found)):
+            for save in expired:
+                if not self.is_replaced(save.step):
+                    self._remove_step(save)
+        self.clear_remains(found)
 
-    def clear_remains(self) -> None:
+    def clear_remains(self, committed: Iterable[Save]) -> None:
         """Where no folder is renamed, a write or a deletion may leave data with no metadata."""
-        whole = {save.step for save, stamp in self.committed().items() if stamp}
-        for step in set(self.steps()) - whole:
+        for step in set(self.steps()) - {save.step for save in committed if save.ranks}:
             names, path = self.names_of(step), self.step(step)
             ours = names and all(name.endswith(".distcp") for name in names)
             # In this order, since a step's data is never without either staging or metadata.
@@ -408,6 +413,9 @@ class Folder:
                 mounts.move(self.staged_file(save, name), path)
         mounts.write(os.path.join(target, METADATA), metadata)
         mounts.sync(target)
+        # A `delete` that came meanwhile saw no step to remove.
+        if not mounts.exists(self.staging(save)) and self.was_deleted(save):
+            self._remove_step(save)
 
     def discard(self, save: Save) -> None:
         if bucket := buckets.of(self.path):
@@ -427,7 +435,7 @@ class Folder:
             if record:
                 mounts.touch(record)
         if record and keep:
-            expired, staged = self.expired(), mounts.exists(self.staging(keep))
+            expired, staged = self._expired(self.committed()), mounts.exists(self.staging(keep))
             if keep in expired or not (staged or self.has(keep.step)):
                 delete(record)
                 return False
@@ -435,7 +443,7 @@ class Folder:
             self.discard(save)
             self._remove_step(save)
         if self.is_url:
-            self.clear_remains()
+            self.clear_remains(self.committed())
         if record:
             mounts.touch(record)
             mounts.sync(self._run)
@@ -464,10 +472,8 @@ class Folder:
         for name in mounts.names_in(self._run):
             if name.endswith(".discarded"):
                 mounts.rmtree(os.path.join(self._run, name))
-        deletions = self.deletions()
         for save in self.staged():
-            given_up = any(deletion.covers(save) for deletion in deletions)
-            (self.discard if given_up else self.commit)(save)
+            (self.discard if self.was_deleted(save) else self.commit)(save)
 
     def _check_replaceable(self, step: int) -> bool:
         """A checkpoint is replaced, but nothing else of the user's. True if there is nothing."""

@@ -44,7 +44,8 @@ class _Ending:
     def _write(self, folder: Folder, wait: bool) -> None:
         staged = folder.staged()
         due = [p for p in self.pending if p.file not in staged.get(Save.of(p), {p.file})]
-        last = [part for part in self.last if _is_due(folder, Save.of(part))]
+        last = [p for p in self.last if folder.id_of(p.step) < p.save]
+        last = [part for part in last if not folder.was_deleted(Save.of(part))]
         if not (due or last):
             return
         if os.path.isabs(address := self.link.address.location) and not os.path.exists(address):
@@ -57,10 +58,6 @@ class _Ending:
         store.adopt(found, {save.id for save in folder.staged()})
         if wait:
             store.queue.wait()
-
-
-def _is_due(folder: Folder, save: Save) -> bool:
-    return folder.id_of(save.step) < save.id and not any(d.covers(save) for d in folder.deletions())
 
 
 # By folder.

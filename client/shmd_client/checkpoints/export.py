@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata, MetadataIndex
+from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata
 
 from shmd_client.checkpoints import disk, mounts, outline, parts, source
-from shmd_client.checkpoints.image import Window
+from shmd_client.checkpoints.loading import Planner, StepReader
 from shmd_client.checkpoints.ranks import Ranks
 from shmd_client.checkpoints.retention import Rule
 from shmd_client.checkpoints.run import Run
@@ -35,8 +35,7 @@ _DTYPES = {
     "torch.float8_e8m0fnu": "F8_E8M0",
 }
 _WRAPPERS = "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
-# Files keep what has been read of them in memory, so they are opened again after so much.
-_HELD_BYTES = 64 << 20
+_BATCH_BYTES = 32 << 20
 
 
 def export(link: Link, folder: str, out: str, number: int | None, key: str) -> None:
@@ -123,21 +122,16 @@ def _note(text: str, names: list[str]) -> None:
 
 
 def _tensors(step: source.OpenStep, names: list[str]) -> Iterator[torch.Tensor]:
-    metadata, held = step.metadata[0], _HELD_BYTES
-    places: Any = metadata.storage_data
-    wanted = {place.relative_path for place in places.values()}
+    """A few at a time, since a reader keeps what it has read in memory."""
+    reader, batch, held = StepReader(step), {}, 0
     for name in names:
-        saved: Any = metadata.state_dict_metadata[name]
-        if sum(chunk.sizes.numel() for chunk in saved.chunks) != saved.size.numel():
-            raise InvalidRequest(f'{step.path} has only some shards of "{name}"')
-        whole = torch.empty(saved.size, dtype=saved.properties.dtype)
-        for chunk in filter(lambda chunk: chunk.sizes.numel(), saved.chunks):
-            if held >= _HELD_BYTES:
-                files, held = step.open(wanted), 0
-            place = places[MetadataIndex(name, chunk.offsets)]
-            region = tuple(slice(a, a + n) for a, n in zip(chunk.offsets, chunk.sizes, strict=True))
-            with source.as_damage(step.path, place.relative_path):
-                window: Any = Window(files.item(place))
-                whole[region] = torch.load(window, "cpu", weights_only=True).detach()
-            held += place.length
-        yield whole
+        saved: Any = reader.metadata.state_dict_metadata[name]
+        batch[name] = torch.empty(saved.size, dtype=saved.properties.dtype)
+        if (held := held + batch[name].nbytes) >= _BATCH_BYTES or name == names[-1]:
+            (planner := Planner()).set_up_planner(batch, reader.metadata)
+            try:
+                reader.read_data(reader.prepare_local_plan(planner.create_local_plan()), planner)
+            except outline.Unfit as why:
+                raise InvalidRequest(f"{step.path} cannot be exported: {why}") from None
+            yield from map(batch.pop, list(batch))
+            held = 0

@@ -277,7 +277,7 @@ class Run:
                         folder.discard(save)  # a rank died in the middle of it, or a node was lost
                 folder.commit_all()
                 if folder.is_url:
-                    folder.clear_remains()
+                    folder.clear_remains(survey.committed)
             survey = Survey(folder, home, inventories)
             self._highest = max((save.step for save in survey.persisted), default=-1)
             self._after = max((save for save in survey.persisted if save.ranks), default=None)

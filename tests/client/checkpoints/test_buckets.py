@@ -7,13 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 import shmd
-from shmd_client.checkpoints import disk, mounts
+from shmd_client.checkpoints import disk, mounts, stamps
 from tests.client.checkpoints.test_one_process import begin, filled, forget, loaded, save
 from tests.harness import training
 from tests.harness.clock import driven
@@ -168,11 +169,30 @@ for step in (1, 2):
     assert (done.stderr, steps_in(s3, url)) == ("", [2])
 
 
+def test_a_deletion_that_overtakes_a_commit_leaves_no_step(s3, url, monkeypatch):
+    mounts.connect(url, s3.options)
+    folder, save, write = disk.Folder(url), disk.Save("1" * 24, 1, 1), mounts.write
+    folder.stage(save)
+    write(folder.place_for(save, disk.file_of(0)), stamps.ending(save.id))
+    write(f"{folder.staging(save)}/{disk.file_of(0)}.done", b"")
+    write(f"{folder.staging(save)}/{disk.METADATA}", stamps.stamped(b"", save.id, 1))
+
+    def overtaken(*arguments):
+        folder.delete([save], disk.Deletion("0", save.id, "1"))
+        write(*arguments)
+
+    monkeypatch.setattr(mounts, "write", overtaken)
+    folder.commit(save)
+    assert steps_in(s3, url) == []
+
+
 def test_what_is_missing_is_said_at_once(s3, url, client):
+    fsspec.register_implementation("absent", "absent.FileSystem", True, "Install absent")
     for target, options, kind, words in (
         ("s3://absent/run", s3.options, shmd.CheckpointError, "no such bucket"),
         (url, s3.options | {"secret": "wrong-secret"}, shmd.CheckpointError, "PermissionError"),
         (url, s3.options | {"key": lambda: 0}, shmd.InvalidRequest, "storage_options"),
+        ("absent://bucket/run", {}, shmd.InvalidRequest, r"shmd\[s3\].*Install absent"),
         ("nothing://bucket/run", {}, shmd.InvalidRequest, "not known"),
         (
             "s3://me:wrong-secret@bucket/run",
@@ -203,7 +223,6 @@ def test_lightning(daemon, s3, url, rank, tmp_path):
     options = s3.options
 
     def fit(me, steps, stopped):
-        import fsspec
         import lightning
         from lightning.pytorch.callbacks import ModelCheckpoint
         from lightning.pytorch.demos.boring_classes import BoringModel

@@ -169,6 +169,19 @@ def test_a_rewind_that_meets_a_commit_leaves_a_step(client, folder, staged, monk
     assert loaded(checkpoints) == 2
 
 
+def test_a_reader_that_a_commit_overtakes_finds_the_successor(client, folder, staged, monkeypatch):
+    other, steps = staged(), Folder.steps
+
+    def overtaken(self):
+        monkeypatch.setattr(Folder, "steps", steps)
+        listed = steps(self)
+        other.commit_all()
+        return listed
+
+    monkeypatch.setattr(Folder, "steps", overtaken)
+    assert [(save.step, save.ranks) for save in Folder(str(folder)).committed()] == [(2, 1)]
+
+
 def test_a_clean_exit_writes_the_last_step_though_the_one_before_was_deleted(rank, folder):
     trainer = rank()
     trainer.run(begin, folder)
