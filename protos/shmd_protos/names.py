@@ -1,7 +1,5 @@
-"""The names of segments, pools and users."""
+"""The names of segments and pools."""
 
-import functools
-import pwd
 import reprlib
 
 from shmd_protos.errors import InvalidRequest
@@ -46,19 +44,3 @@ def is_version(variant: str, pool: str, version: str) -> bool:
 
 def is_gpu_pool(name: str) -> bool:
     return name.startswith(("GPU-", "MIG-"))
-
-
-def uid_of(user: str) -> int | None:
-    """Of a name, or of a uid in digits, which needs no account. None if no such name is found."""
-    try:
-        return int(user) if user.isdecimal() and int(user) < 2**32 else pwd.getpwnam(user).pw_uid
-    except (KeyError, ValueError):
-        return None
-
-
-@functools.lru_cache(maxsize=4096)
-def user_name(uid: int) -> str:
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)

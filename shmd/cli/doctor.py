@@ -28,10 +28,10 @@ from shmd_client.process import libc
 from shmd_protos.address import DESCRIPTOR_SOCKET, SYSTEM_FOLDER, Address
 from shmd_protos.advice import SEE_DOCTOR
 from shmd_protos.errors import PermissionDenied, ShmdError
-from shmd_protos.names import user_name
 from shmd_protos.system import headroom, memfd
 from shmd_protos.system.cuda_driver import NOT_READY
 from shmd_protos.units import format_size
+from shmd_protos.users import user_name
 from shmd_protos.v1 import shmd_pb2 as pb
 from shmd_protos.version import __version__
 

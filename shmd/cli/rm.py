@@ -6,7 +6,8 @@ import sys
 from shmd_client.link.discovery import find_namespace
 from shmd_client.link.link import Link
 from shmd_protos.errors import InvalidRequest, NotFound, PermissionDenied
-from shmd_protos.names import MAX_NAME_BYTES, check_text, full_name, uid_of, user_name
+from shmd_protos.names import MAX_NAME_BYTES, check_text, full_name
+from shmd_protos.users import uid_of, user_name
 
 
 def rm(link: Link, names: list[str], prefix: bool, user: str | None, version: str | None) -> None:

@@ -19,8 +19,8 @@ from shmd.daemon.config import parse_duration
 from shmd_client.link import listing
 from shmd_client.link.link import Link
 from shmd_protos.errors import DaemonUnavailable, InvalidRequest
-from shmd_protos.names import user_name
 from shmd_protos.units import format_size
+from shmd_protos.users import user_name
 from shmd_protos.v1 import shmd_pb2 as pb
 
 _ONCE_HEIGHT = 50

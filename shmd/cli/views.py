@@ -10,8 +10,9 @@ from shmd_client.link import listing
 from shmd_client.link.discovery import find_namespace
 from shmd_client.link.link import Link
 from shmd_client.link.listing import SegmentInfo
-from shmd_protos.names import IMAGE_KIND, full_name, user_name
+from shmd_protos.names import IMAGE_KIND, full_name
 from shmd_protos.units import format_duration, format_size
+from shmd_protos.users import user_name
 from shmd_protos.v1 import shmd_pb2 as pb
 
 POOL_FIGURES = ("USED", "CACHED", "CAPACITY", "USE")

@@ -2,10 +2,14 @@
 
 import os
 import signal
+import threading
+import time
+from unittest import mock
 
 import pytest
 
 import shmd
+from shmd_protos import users
 from tests.harness.needs import need_program, need_root
 from tests.harness.waiting import wait_for
 
@@ -105,3 +109,28 @@ def test_a_gpu_quota_holds_on_a_gpu_and_not_on_the_cpu(gpus):
     process.hold("fits", 4 * MIB, "uint8", device="cuda:0")
     with pytest.raises(shmd.OutOfMemory, match=r"0 B of 4\.0 MiB free.* your gpu_quota"):
         process.hold("more", 1, device="cuda:0")
+
+
+def test_a_name_service_that_fails_or_hangs_only_delays_the_names(rank):
+    def ask(me):
+        answering, asked = threading.Event(), []
+
+        def hang(uid):
+            asked.append(uid)
+            answering.wait()
+            return mock.Mock(pw_name=f"user{uid}")
+
+        uids = range(54400, 54410)
+        with mock.patch("pwd.getpwuid", side_effect=KeyError) as failing:
+            assert [users.user_name(54399) for _ in range(3)] == ["54399"] * 3
+            assert failing.call_count == 1
+        with mock.patch("pwd.getpwuid", hang), mock.patch.object(users, "_LOOKUP_SECONDS", 0.05):
+            assert list(map(users.user_name, uids)) == list(map(str, uids))
+            wait_for(lambda: asked == [54400])
+            answering.set()
+            wait_for(lambda: all(users.user_name(uid) == f"user{uid}" for uid in uids))
+            later = time.monotonic() + 61
+            with mock.patch.object(users, "time", mock.Mock(monotonic=lambda: later)):
+                wait_for(lambda: users.user_name(54399) == "user54399")
+
+    rank().run(ask)

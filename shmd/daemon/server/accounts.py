@@ -11,7 +11,7 @@ import logging
 from shmd.daemon.config import Settings
 from shmd.daemon.errors import CannotStart
 from shmd.daemon.server.runtime import Runtime
-from shmd_protos.names import uid_of
+from shmd_protos.users import uid_of
 
 log = logging.getLogger(__name__)
 

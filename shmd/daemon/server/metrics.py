@@ -23,7 +23,8 @@ from shmd.daemon.registry.listing import users_of
 from shmd.daemon.registry.state import Reason
 from shmd.daemon.server.gpus import Gpus
 from shmd.daemon.server.runtime import Runtime
-from shmd_protos.names import CACHE_KIND, user_name
+from shmd_protos.names import CACHE_KIND
+from shmd_protos.users import user_name
 from shmd_protos.v1 import shmd_pb2 as pb
 from shmd_protos.version import __version__
 
