@@ -25,6 +25,7 @@ def test_a_preloaded_copy_stays_for_weights_until_it_is_removed(command, daemon,
     weights = client.weights(model.parent, dtype=torch.bfloat16)
     assert bits_of(weights) == bits_of(plainly(model, dtype=torch.bfloat16))
     assert [found.id for found in client.list()] == [info.id]
+    assert command("preload", str(model), "--dtype", "bfloat16", "--keep", "1h").out == done.out
     assert command("rm", info.name).status == 0
     del weights
     daemon.wait_until_empty()
@@ -48,10 +49,12 @@ def test_bad_arguments_get_one_line(command, daemon, model):
 def test_a_list_goes_on_past_its_bad_lines(command, daemon, model, tmp_path):
     lines = ["\ufeff# Bob's", "/absent", "", "'open", "x --colour", f'"{model}" --keep 1h  # one ']
     listed = tmp_path / "list"
-    listed.write_text("\r\n".join([*lines, f"'{model}' --dtype float16"]), newline="")
+    (tmp_path / "run#2").symlink_to(model)
+    lines += [f"{tmp_path}/run#2 --dtype float16 #Bob's", "--public"]
+    listed.write_text("\r\n".join(lines), newline="")
     done = command("preload", "--list", str(listed), "--keep", "2h")
     assert done.status == 1
-    assert [n for n in range(8) if f"{listed}, line {n}:" in done.err] == [2, 4, 5]
+    assert [n for n in range(9) if f"{listed}, line {n}:" in done.err] == [2, 4, 5, 8]
     assert sorted(info.keep for info in daemon.client().list()) == [3600, 7200]
 
 
