@@ -16,6 +16,7 @@ import shmd
 from tests.harness.memory import memory_of
 from tests.harness.needs import need_library
 from tests.harness.programs import EXAMPLES, ROOT, run
+from tests.harness.weights import bits_of
 
 pytestmark = pytest.mark.integration
 
@@ -215,8 +216,11 @@ def test_transformers(start_daemon, rank, tmp_path):
             # transformers copies the bias of a tied output layer.
             bias = model.get_output_embeddings().bias
             assert shmd.private_bytes([p for p in model.parameters() if p is not bias]) == 0, folder
-        with pytest.raises(ValueError, match="unrounded"):
-            open_shared(str(tmp_path / "t5"), torch.float16)
+        model = open_shared(folder := str(tmp_path / "t5"), torch.float16)
+        plain = type(model).from_pretrained(folder, dtype=torch.float16)
+        assert {p.dtype for p in plain.parameters()} == {torch.float16, torch.float32}
+        assert bits_of(model.state_dict()) == bits_of(plain.state_dict())
+        assert shmd.private_bytes(list(model.parameters())) == 0
 
     daemon = start_daemon()
     for folder in folders:
@@ -224,7 +228,7 @@ def test_transformers(start_daemon, rank, tmp_path):
     made = {info.id for info in daemon.client().list()}
     reader = rank(daemon)
     reader.run(check)
-    assert len({info.id for info in daemon.client().list()} - made) == 1  # T5's
+    assert len({info.id for info in daemon.client().list()} - made) == 2  # T5's
 
     def as_a_program(me):
         sys.argv[1:] = folders[:1]

@@ -16,13 +16,23 @@ import shmd
 
 
 def open_shared(folder, dtype=torch.bfloat16):
+    client = shmd.Client()
     config = transformers.AutoConfig.from_pretrained(folder)
-    weights = shmd.Client().weights(folder, dtype=dtype, keep=60)
+    weights = client.weights(folder, dtype=dtype, keep=60)
     model_class = getattr(transformers, config.architectures[0])
     model = model_class.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
 
-    if any(t.is_floating_point() and t.dtype != dtype for t in model.state_dict().values()):
-        raise ValueError(f"{model_class.__name__} needs some weights unrounded: use client.load")
+    # Some models keep a few weights in float32, as T5 does under float16. Those must not be rounded
+    # on the way, so one process takes them from the usual call.
+    kept = [n for n, t in model.state_dict().items() if t.is_floating_point() and t.dtype != dtype]
+    if kept:
+
+        def unrounded():
+            usual = model_class.from_pretrained(folder, dtype=dtype).state_dict()
+            return {name: usual[name] for name in kept}
+
+        exact = client.load(f"unrounded/{folder}", unrounded, version=str(dtype), keep=60)
+        model.load_state_dict(exact, strict=False, assign=True)
     if model.can_generate():
         model.generation_config = generation_config(Path(folder))
     return model
