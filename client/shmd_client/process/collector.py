@@ -6,9 +6,11 @@ the program had turned the collector off meanwhile, and would turn it back on.
 
 import gc
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 from shmd_client import process
+
+T = TypeVar("T")
 
 # So many more objects must be made than freed before a collection begins.
 _PAUSED = 1 << 24
@@ -16,7 +18,7 @@ _PAUSED = 1 << 24
 _usual = gc.get_threshold()[0]
 
 
-def without_collection(work: Callable[[], Any]) -> Any:
+def without_collection(work: Callable[[], T]) -> T:
     """For work that makes many objects and no garbage, which would be scanned again and again."""
     global _usual
     if not 0 < (usual := gc.get_threshold()[0]) < _PAUSED:

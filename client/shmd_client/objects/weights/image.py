@@ -46,7 +46,7 @@ _PIECE = 1 << 20
 _GRAIN = 32768
 
 
-@dataclass
+@dataclass(slots=True)
 class _Run:
     """Elements that lie end to end both in a file and in the segment."""
 
@@ -56,17 +56,23 @@ class _Run:
     stored: torch.dtype
     wanted: torch.dtype
 
-    def is_followed_by(self, run: "_Run") -> bool:
-        return self.part(self.count, 0) == run.part(0, 0)
+    def offsets_of(self, element: int) -> tuple[int, int]:
+        """In the file, and in the segment."""
+        source, target = element * self.stored.itemsize, element * self.wanted.itemsize
+        return self.source + source, self.target + target
 
-    def part(self, start: int, count: int) -> "_Run":
-        source = self.source + start * self.stored.itemsize
-        target = self.target + start * self.wanted.itemsize
-        return _Run(source, target, min(count, self.count - start), self.stored, self.wanted)
+    def is_followed_by(self, run: "_Run") -> bool:
+        alike = self.stored == run.stored and self.wanted == run.wanted
+        return alike and self.offsets_of(self.count) == (run.source, run.target)
 
     def split(self, nbytes: int) -> list["_Run"]:
         step = nbytes // max(self.stored.itemsize, self.wanted.itemsize)
-        return [self.part(start, step) for start in range(0, self.count, step)]
+        if self.count <= step:
+            return [self]
+        return [
+            _Run(*self.offsets_of(start), min(step, self.count - start), self.stored, self.wanted)
+            for start in range(0, self.count, step)
+        ]
 
 
 class Image:
@@ -75,19 +81,20 @@ class Image:
     def __init__(self, source: Source, code: str, on_cpu: bool) -> None:
         self._tensors, metadata = _contents(source)
         self._entries: dict[str, Any] = {}
-        sizes = {}
-        for name, (shard, tensor) in self._tensors.items():
-            if code and tensor.code == PAIRED:
-                raise InvalidRequest(f"torch cannot convert {name!r} in {shard.path} from {PAIRED}")
-            wanted = code if code and is_floating(tensor.code) else tensor.code
-            self._entries[name] = {"dtype": wanted, "shape": tensor.shape}
-            sizes[name] = size_of(wanted, tensor.shape)
+        entries, sizes = self._entries, {}
+        for shard, found in self._tensors.items():
+            for name, stored, shape, _, _ in found:
+                if code and stored == PAIRED:
+                    raise InvalidRequest(f"torch cannot convert {name!r} in {shard.path} from F4")
+                wanted = code if code and is_floating(stored) else stored
+                entries[name] = {"dtype": wanted, "shape": shape}
+                sizes[name] = size_of(wanted, shape)
         end = 0
         # The roundest sizes come last, so each tensor is as well aligned as its own size is.
         for name in sorted(sizes, key=lambda name: min(sizes[name] & -sizes[name], CPU_ALIGNMENT)):
-            self._entries[name]["data_offsets"] = end, end + sizes[name]
+            entries[name]["data_offsets"] = end, end + sizes[name]
             end += round_up(sizes[name], 1 if on_cpu else GPU_ALIGNMENT)
-        described = {_METADATA: metadata, **self._entries} if metadata else self._entries
+        described = {_METADATA: metadata, **entries} if metadata else entries
         text = json.dumps(described, separators=(",", ":"), ensure_ascii=False).encode()
         self.size = round_up(_LENGTH.size + len(text) + end, mmap.PAGESIZE)
         length = self.size - end - _LENGTH.size
@@ -95,18 +102,19 @@ class Image:
 
     def write(self, mapping: SegmentMapping, report: Report) -> None:
         copy_in(mapping, [region_of(self._header)], report)
-        size = _JOB if mapping.device == "cpu" else _GPU_JOB
-        for shard, runs in self._runs().items():
-            jobs = [job for run in runs for job in run.split(size)]
+        memory = mapping.whole().data if mapping.device == "cpu" else None
+        size = _JOB if memory else _GPU_JOB
+        for shard in self._tensors:
+            jobs = [job for run in self._runs(shard) for job in run.split(size)]
             with shard.reading() as file:
-                work = functools.partial(_read_job, file, mapping, report)
+                work = functools.partial(_read_job, file, memory or mapping, report)
                 threads.for_each(work, jobs, worth=shard.status.st_size // size)
         mapping.finish()
 
-    def _runs(self) -> dict[Shard, list[_Run]]:
-        found: dict[Shard, list[_Run]] = {}
-        for name, (shard, tensor) in self._tensors.items():
-            entry, runs = self._entries[name], found.setdefault(shard, [])
+    def _runs(self, shard: Shard) -> list[_Run]:
+        runs: list[_Run] = []
+        for tensor in self._tensors[shard]:
+            entry = self._entries[tensor.name]
             stored, wanted = DTYPES[tensor.code], DTYPES[entry["dtype"]]
             if stored == wanted:
                 stored = wanted = torch.uint8
@@ -114,9 +122,9 @@ class Image:
             run = _Run(tensor.offset, target, tensor.nbytes // stored.itemsize, stored, wanted)
             if runs and runs[-1].is_followed_by(run):
                 runs[-1].count += run.count
-            else:
+            elif run.count:
                 runs.append(run)
-        return found
+        return runs
 
 
 def tensors_in(mapping: SegmentMapping) -> dict[str, torch.Tensor]:
@@ -142,52 +150,51 @@ def tensors_in(mapping: SegmentMapping) -> dict[str, torch.Tensor]:
     return found
 
 
-def _contents(source: Source) -> tuple[dict[str, tuple[Shard, Stored]], dict[str, str]]:
-    """Each tensor with its shard, and the metadata. Where shards differ, the first one's counts."""
-    found: dict[str, tuple[Shard, Stored]] = {}
+def _contents(source: Source) -> tuple[dict[Shard, list[Stored]], dict[str, str]]:
+    """Each shard's tensors, and the metadata. Where shards differ, the first one's counts."""
+    tensors: dict[Shard, list[Stored]] = {}
+    homes: dict[str, Shard] = {}
     metadata: dict[str, str] = {}
     for shard in source.shards:
-        tensors, more = shard.contents()
+        tensors[shard], more = shard.contents()
         metadata = more | metadata
-        for tensor in tensors:
-            if (first := found.setdefault(tensor.name, (shard, tensor))[0]) is not shard:
+        for tensor in tensors[shard]:
+            if (first := homes.setdefault(tensor.name, shard)) is not shard:
                 raise InvalidRequest(f"{tensor.name!r} is in both {first.path} and {shard.path}")
     for name, file in source.index.items():
-        if name not in found:
+        if name not in homes:
             raise InvalidRequest(f"{source.path} says that {name!r} is in {file}, which lacks it")
-    return found, metadata
+    return tensors, metadata
 
 
-def _read_job(file: int, mapping: SegmentMapping, report: Report, job: _Run) -> None:
-    storage = mapping.storage(job.target, job.count * job.wanted.itemsize)
-    target = tensor_over(storage, job.wanted, (job.count,))
-    if mapping.device == "cpu":
-        _fill(target, file, job)
+def _read_job(file: int, into: memoryview | SegmentMapping, report: Report, job: _Run) -> None:
+    nbytes = job.count * job.wanted.itemsize
+    if isinstance(into, memoryview):
+        _fill(into[job.target : job.target + nbytes], file, job)
     else:
-        with torch.cuda.device(mapping.device):  # or pinning would make a context on another
+        with torch.cuda.device(into.device):  # or pinning would make a context on another
             pinned = torch.empty(job.count, dtype=job.wanted, device="cpu", pin_memory=True)
-        _fill(pinned, file, job)
-        target.copy_(pinned)
-    report(target.nbytes)
+        _fill(host_bytes(pinned.untyped_storage(), 0, nbytes).data, file, job)
+        tensor_over(into.storage(job.target, nbytes), job.wanted, (job.count,)).copy_(pinned)
+    report(nbytes)
 
 
-def _fill(target: torch.Tensor, file: int, job: _Run) -> None:
+def _fill(target: memoryview, file: int, job: _Run) -> None:
     if job.stored == job.wanted:
-        return _read(file, job.source, _bytes_of(target))
-    step = _PIECE // job.stored.itemsize
-    scratch = torch.empty(min(step, job.count), dtype=job.stored, device="cpu")
-    into, sources, targets = _bytes_of(scratch), scratch.split(_GRAIN), target.split(_GRAIN)
-    for start in range(0, job.count, step):
-        if job.count - start < scratch.numel():
-            scratch = scratch[: job.count - start]
-            into, sources = _bytes_of(scratch), scratch.split(_GRAIN)
-        _read(file, job.source + start * job.stored.itemsize, into)
-        first = start // _GRAIN
-        torch_private.copy_each(targets[first : first + len(sources)], sources)
+        return _read(file, job.source, target)
+    nbytes = job.count * job.stored.itemsize
+    scratch, targets = bytearray(), _grains(target, job.wanted)
+    for done in range(0, nbytes, _PIECE):
+        if len(scratch) != (size := min(_PIECE, nbytes - done)):
+            sources = _grains(scratch := bytearray(size), job.stored)
+        _read(file, job.source + done, memoryview(scratch))
+        torch_private.copy_each(targets[: len(sources)], sources)
+        targets = targets[len(sources) :]
 
 
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    return host_bytes(tensor.untyped_storage(), 0, tensor.nbytes).data
+def _grains(memory: memoryview | bytearray, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    whole = torch.frombuffer(memory, dtype=dtype)
+    return whole.split(_GRAIN) if whole.numel() > _GRAIN else (whole,)
 
 
 def _read(file: int, offset: int, into: memoryview) -> None:
