@@ -250,7 +250,8 @@ class Client:
         and `timeout` are as in `acquire`.
 
         If `shmd preload --public` has loaded the same files and this process can read them, it
-        gets that copy, unless it asks to `pin`. Only its publisher decides how long that is kept.
+        gets that copy, whose publisher decides how long it is kept. If they have changed since, it
+        warns with StaleWarning.
 
         Raises NotFound, PermissionDenied or InvalidRequest, with its path, for a file that is
         missing, unreadable or damaged. Raises OutOfMemory if there is no room, and Timeout.

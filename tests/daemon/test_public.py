@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import fcntl
+import gc
 import mmap
 import os
 import pickle
@@ -13,6 +14,7 @@ import struct
 import tempfile
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -20,6 +22,7 @@ import torch
 
 import shmd
 from shmd_client.memory import segments
+from shmd_client.memory.cpu import is_in_a_file
 from shmd_protos import locks
 from shmd_protos.public import digest_of, stamp_of
 from shmd_protos.system import memfd
@@ -80,6 +83,11 @@ def hold(me, folder, dtype=None):
     return bits_of(me.weights)
 
 
+def regain_proc_files(me):
+    """A user's own program has them, but setuid clears PR_SET_DUMPABLE."""
+    ctypes.CDLL(None).prctl(4, 1)
+
+
 def open_by_hand(caller, request, files):
     reply = caller.call(open_public=request)
     for file in files:
@@ -114,9 +122,11 @@ def test_all_users_hold_the_publishers_one_copy_through_restarts(
         assert (holders(), daemon.used()) == (pids, size)
         assert daemon.metric("shmd_user_used_bytes", user=str(ALICE)) == size
         assert daemon.metric("shmd_saved_bytes") == 4 * size
+        assert root._link.status().segments == 1
     assert readers[0].run(lambda me: me.client.list()[0].holders) == pids
     assert readers[1].run(lambda me: me.client.list()) == []
 
+    readers[1].run(regain_proc_files)
     message = readers[1].run(lambda me: bytes(ForkingPickler.dumps(me.weights)))
     assert len(message) < 2000
     with pytest.raises(shmd.NotFound):
@@ -230,6 +240,12 @@ def test_a_copy_of_changed_files_is_not_served_and_preload_replaces_it(
         with Caller(me.client.address) as caller:
             return open_by_hand(caller, old, [os.open(p, os.O_RDONLY) for p in paths]).segment.id
 
+    def hold_own(me, folder):
+        with pytest.warns(shmd.StaleWarning, match="changed since its public copy") as caught:
+            bits = hold(me, folder)
+        assert [warning.filename for warning in caught] == [hold.__code__.co_filename]
+        return bits
+
     preload(daemon, "--public")
     old, before = model.request, model.paths[1].stat()
     with model.paths[1].open("r+b") as file:
@@ -238,13 +254,36 @@ def test_a_copy_of_changed_files_is_not_served_and_preload_replaces_it(
     os.utime(model.paths[1], ns=(before.st_atime_ns, before.st_mtime_ns))
     bob = rank(uid=BOB)
     assert bob.run(by_hand, model.paths) == 0
-    assert bob.run(hold, model.folder) == model.bits
+    assert bob.run(hold_own, model.folder) == model.bits
     bob.exit()
     preload(daemon, "--public")
     model.paths[0].chmod(0o444)
+    bob = rank(uid=BOB)
+    assert bob.run(hold_own, model.folder) == model.bits
+    bob.exit()
     preload(daemon, "--public")
     assert rank(uid=CAROL).run(hold, model.folder) == model.bits
     wait_for(lambda: [info.uid for info in daemon.client().list()] == [0])
+
+
+@pytest.mark.cuda
+def test_pinning_takes_the_public_copy_where_the_driver_can(gpus, model, preload):
+    def pin(me, folder, able):
+        from shmd_client.memory.cuda import pinning
+
+        able = able and pinning.can_be_read_only()
+        with mock.patch.object(pinning, "can_be_read_only", lambda: able):
+            me.weights = me.client.weights(folder, pin=True)
+        gc.collect()
+        assert all(t.is_pinned() and is_in_a_file(t.data_ptr()) for t in me.weights.values())
+        return able, bits_of({name: t.cuda() for name, t in me.weights.items()})
+
+    preload(gpus.daemon, "--public")
+    for wanted in (True, False):
+        reader = gpus.rank()
+        able, bits = reader.run(pin, model.folder, wanted)
+        (held,) = [info for info in gpus.daemon.client().list() if reader.pid in info.holders]
+        assert (bits, held.version) == (model.bits, "public" * able)
 
 
 def try_to_write(me, paths, request):
@@ -277,7 +316,7 @@ def try_to_write(me, paths, request):
         "open to truncate": lambda file: os.open(f"/proc/self/fd/{file}", os.O_RDWR | os.O_TRUNC),
         "seal": lambda file: fcntl.fcntl(file, memfd.F_ADD_SEALS, memfd.SEAL_WRITE),
     }
-    libc.prctl(4, 1)  # PR_SET_DUMPABLE, which setuid cleared, gives it back its own /proc files
+    regain_proc_files(me)
     files = [memory := lease_and_memory(me, paths, request)[1]]
     if os.geteuid():
         with pytest.raises(PermissionError):

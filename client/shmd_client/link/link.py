@@ -64,9 +64,8 @@ class Link(Session):
         call.readonly = readonly
         return self._exchange(request, use, timeout=wanted.wait)
 
-    def open_public(self, spec: pb.Spec, files: Sequence[Opener], use: Use[T]) -> T | None:
+    def open_public(self, call: wire.OpenPublic, files: Sequence[Opener], use: Use[T]) -> T | None:
         """Gets a public copy, by showing that this process can open its files."""
-        call = wire.OpenPublic(files=spec.public, parameters=spec.parameters)
         return self._exchange_with_files(wire.DescriptorRequest(open_public=call), files, use)
 
     def acquire(

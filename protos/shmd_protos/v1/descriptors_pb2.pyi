@@ -127,15 +127,17 @@ class Keep(_message.Message):
     def __init__(self, segment: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class OpenPublic(_message.Message):
-    __slots__ = ("files", "parameters")
+    __slots__ = ("files", "parameters", "name")
     FILES_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     files: bytes
     parameters: str
-    def __init__(self, files: _Optional[bytes] = ..., parameters: _Optional[str] = ...) -> None: ...
+    name: str
+    def __init__(self, files: _Optional[bytes] = ..., parameters: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
 
 class DescriptorReply(_message.Message):
-    __slots__ = ("code", "message", "welcome", "segment", "claimed", "published", "error", "eviction", "wants_file", "shrunk")
+    __slots__ = ("code", "message", "welcome", "segment", "claimed", "published", "error", "eviction", "wants_file", "outdated", "shrunk")
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -145,6 +147,7 @@ class DescriptorReply(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     EVICTION_FIELD_NUMBER: _ClassVar[int]
     WANTS_FILE_FIELD_NUMBER: _ClassVar[int]
+    OUTDATED_FIELD_NUMBER: _ClassVar[int]
     SHRUNK_FIELD_NUMBER: _ClassVar[int]
     code: int
     message: str
@@ -155,8 +158,9 @@ class DescriptorReply(_message.Message):
     error: _shmd_pb2.ErrorFields
     eviction: _shmd_pb2.Eviction
     wants_file: bool
+    outdated: bool
     shrunk: bool
-    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., segment: _Optional[_Union[_shmd_pb2.Segment, _Mapping]] = ..., claimed: bool = ..., published: _Optional[_Union[_shmd_pb2.PublishReply, _Mapping]] = ..., error: _Optional[_Union[_shmd_pb2.ErrorFields, _Mapping]] = ..., eviction: _Optional[_Union[_shmd_pb2.Eviction, _Mapping]] = ..., wants_file: bool = ..., shrunk: bool = ...) -> None: ...
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., segment: _Optional[_Union[_shmd_pb2.Segment, _Mapping]] = ..., claimed: bool = ..., published: _Optional[_Union[_shmd_pb2.PublishReply, _Mapping]] = ..., error: _Optional[_Union[_shmd_pb2.ErrorFields, _Mapping]] = ..., eviction: _Optional[_Union[_shmd_pb2.Eviction, _Mapping]] = ..., wants_file: bool = ..., outdated: bool = ..., shrunk: bool = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("token", "presence", "pid", "reply_to", "secret")

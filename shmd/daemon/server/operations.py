@@ -121,8 +121,10 @@ class Operations:
     def open_public(self, caller: Caller, request: wire.OpenPublic) -> Answer | None:
         proven, caller.proven = caller.proven, None
         with self._runtime.call(caller.token) as (client, _):
-            if not (copy := public.find(self._runtime, request)):
-                return None
+            copies = public.served(self._runtime, request.parameters)
+            if not (copy := next((c for c in copies if c.spec.public == request.files), None)):
+                outdated = any(other.name == request.name for other in copies)
+                return Answer(wire.DescriptorReply(outdated=True)) if outdated else None
             if proven != copy.spec.public:
                 caller.proven = proven or b""
                 return Answer(wire.DescriptorReply(wants_file=True))
@@ -226,12 +228,14 @@ class Operations:
         if client := self._registry.tokens.get(caller.token):
             await self._runtime.see_releases_of(client)
         with self._runtime.transaction():
+            proxies = (proxy for copy in self._registry.public for proxy in copy.proxies)
+            hidden = {*self._registry.condemned, *proxies}
             reply = pb.StatusReply(
                 version=__version__,
                 pid=os.getpid(),
                 clients=len(self._registry.clients),
                 waiters=len(self._runtime.waiters),
-                segments=len(self._registry.segments) - len(self._registry.condemned),
+                segments=len(self._registry.segments) - len(hidden),
                 gpu_problems=self._gpus.problems.values(),
                 cuda_status=self._gpus.cuda_status,
             )

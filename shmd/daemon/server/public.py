@@ -20,7 +20,6 @@ from shmd_protos.errors import PermissionDenied
 from shmd_protos.framing import MAX_REQUEST_BYTES
 from shmd_protos.public import stamp_of
 from shmd_protos.system import memfd
-from shmd_protos.v1 import descriptors_pb2 as wire
 
 _MAX_THREADS = 32
 
@@ -33,18 +32,17 @@ def check_publisher(runtime: Runtime, uid: int) -> None:
         )
 
 
-def find(runtime: Runtime, request: wire.OpenPublic) -> Segment | None:
-    """The oldest copy of those files that is whole, sealed, and from one who may still publish."""
-    for copy in runtime.registry.public:
-        if (
-            (copy.spec.public, copy.spec.parameters) == (request.files, request.parameters)
-            and copy.name
-            and not (copy.claim or copy.unnamed or copy.condemned)
-            and _may_publish(runtime, copy.user.uid)
-            and fcntl.fcntl(copy.files[0], memfd.F_GET_SEALS) & memfd.SEAL_WRITE
-        ):
-            return copy
-    return None
+def served(runtime: Runtime, parameters: str) -> list[Segment]:
+    """The copies that are whole, sealed, and from one who may still publish, oldest first."""
+    return [
+        copy
+        for copy in runtime.registry.public
+        if copy.spec.parameters == parameters
+        and copy.name
+        and not (copy.claim or copy.unnamed or copy.condemned)
+        and _may_publish(runtime, copy.user.uid)
+        and fcntl.fcntl(copy.files[0], memfd.F_GET_SEALS) & memfd.SEAL_WRITE
+    ]
 
 
 def _may_publish(runtime: Runtime, uid: int) -> bool:

@@ -42,13 +42,20 @@ def pin(mapping: SegmentMapping) -> None:
 def protected_view(of: SegmentMapping) -> SegmentMapping:
     """Another mapping of the same pages, pinned, in which a write faults.
 
-    An ordinary read-only mapping is copy-on-write, and Linux copies all of that to pin it.
+    An ordinary read-only mapping is copy-on-write, and Linux copies all of that to pin it. A public
+    copy is never writable, so it needs `can_be_read_only`.
     """
     if mapping := _protected.get(of.segment.id):
         return mapping
-    mapping = of.link.redeem(
-        of.segment.id, lambda _, files: CpuMapping(of.link, of.segment, False, files[0]), pin=True
-    )
+    link, segment, sealed = of.link, of.segment, bool(of.segment.spec.public)
+
+    def map_shared(_: object, files: list[int]) -> CpuMapping:
+        new = CpuMapping(link, segment, sealed, files[-1])
+        if sealed:
+            libc.share_read_only(new.address, segment.size, files[-1])
+        return new
+
+    mapping = link.redeem(segment.id, map_shared, readonly=sealed, pin=True)
     mapping.readonly = mapping.protected = True
     mapping.reusable = False
     mapping.mark = of  # not its mark: a builder pins before it has a name, and so before it has one
@@ -57,6 +64,12 @@ def protected_view(of: SegmentMapping) -> SegmentMapping:
     register(mapping)
     _protected[of.segment.id] = mapping
     return mapping
+
+
+def can_be_read_only() -> bool:
+    """Whether the driver can pin pages without the right to write to them."""
+    gpus = devices.driver().gpus
+    return all(devices.has_feature(gpu, "READ_ONLY_HOST_REGISTER_SUPPORTED") for gpu in gpus)
 
 
 def _lock_pages(mapping: CpuMapping) -> None:
@@ -72,8 +85,7 @@ def _register_once(mapping: CpuMapping) -> None:
     if mapping.pinned:
         return  # by another thread: only one at a time gets here
     gpus, size = [devices.by_ordinal(None), *devices.driver().gpus], mapping.segment.size
-    able = (devices.has_feature(gpu, "READ_ONLY_HOST_REGISTER_SUPPORTED") for gpu in gpus)
-    flags = _PORTABLE | (_READ_ONLY if mapping.protected and all(able) else 0)
+    flags = _PORTABLE | (_READ_ONLY if mapping.protected and can_be_read_only() else 0)
     with devices.context_on_one_of(gpus):
         try:
             starts = register_range(mapping.address, size, flags)

@@ -8,12 +8,13 @@ import mmap
 import os
 import reprlib
 import urllib.parse
+import warnings
 from typing import Any
 
 import torch
 
 from shmd_client.inputs import files
-from shmd_client.inputs.choosing import Choice
+from shmd_client.inputs.choosing import Choice, StaleWarning
 from shmd_client.inputs.record import Inputs
 from shmd_client.link.link import Link
 from shmd_client.memory import segments
@@ -24,12 +25,14 @@ from shmd_client.objects.progress import Progress
 from shmd_client.objects.weights.image import Image, tensors_in
 from shmd_client.objects.weights.source import DTYPES, PAIRED, Source, is_floating
 from shmd_client.process import libc
+from shmd_client.process.collector import without_collection
 from shmd_client.process.tracebacks import releasing_on_failure
 from shmd_client.torch_glue.tensors import dtype_name, find_dtype
 from shmd_protos.errors import InvalidRequest
 from shmd_protos.names import MAX_NAME_BYTES, WEIGHTS_KIND, WEIGHTS_PREFIX
 from shmd_protos.public import digest_of, stamp_of
 from shmd_protos.system import memfd
+from shmd_protos.v1 import descriptors_pb2 as wire
 from shmd_protos.v1 import shmd_pb2 as pb
 
 _TARGETS = {dtype: code for code, dtype in DTYPES.items() if is_floating(code) and code != PAIRED}
@@ -49,12 +52,13 @@ def name_of(source: Source) -> str:
 def weights(
     link: Link, request: pb.AcquireRequest, source: Source, dtype: Any, pin: bool
 ) -> dict[str, torch.Tensor]:
-    mapping = obtain(link, request, source, dtype, own=pin)
     if pin:
         from shmd_client.memory.cuda import pinning
 
+    mapping = obtain(link, request, source, dtype, own=pin and not pinning.can_be_read_only())
+    if pin:
         mapping = pinning.protected_view(mapping)
-    return tensors_in(mapping)
+    return without_collection(functools.partial(tensors_in, mapping))
 
 
 def obtain(
@@ -73,19 +77,15 @@ def obtain(
     if publish:
         spec.public = digest
         _remove_outdated(link, request)
-    elif spec.pool == "cpu" and not own:
-        wanted = pb.Spec(public=digest, parameters=spec.parameters)
-        use = functools.partial(receive, link, True)
-        received = link.open_public(wanted, [shard.open for shard in source.shards], use)
-        if received and received.mapping:
-            return received.mapping
+    elif spec.pool == "cpu" and not own and (found := _public_copy(link, request, source, digest)):
+        return found
     version = " ".join(filter(None, (code, "public" * publish)))
     request.variant = building.variant_of(version, spec.pool)
     stamps = {str(shard.real_path): files.stamp_of(shard.status) for shard in source.shards}
     choice = Choice(link, request, Inputs.of_files(stamps))
 
     def fill(progress: Progress) -> SegmentMapping:
-        image = Image(source, code, on_cpu=spec.pool == "cpu")
+        image = without_collection(lambda: Image(source, code, on_cpu=spec.pool == "cpu"))
         choice.describe()
         mapping = building.allocate(link, spec, image.size, str(source.path))
         if publish:  # a child that another thread forked meanwhile would stand in the seal's way
@@ -99,6 +99,26 @@ def obtain(
         return readable
 
     return building.once(choice, fill)
+
+
+def _public_copy(
+    link: Link, request: pb.AcquireRequest, source: Source, digest: bytes
+) -> SegmentMapping | None:
+    def use(reply: wire.DescriptorReply, sent: list[int]) -> tuple[SegmentMapping | None, bool]:
+        return receive(link, True, reply, sent).mapping, reply.outdated
+
+    call = wire.OpenPublic(files=digest, parameters=request.spec.parameters, name=request.name)
+    openers = [shard.open for shard in source.shards]
+    mapping, outdated = link.open_public(call, openers, use) or (None, False)
+    if outdated:
+        warnings.warn(
+            f"{source.path} has changed since its public copy was made, so this call uses a copy "
+            "of your own. Even chmod or a new hard link is a change. Ask its publisher to run "
+            "`shmd preload --public` again.",
+            StaleWarning,
+            stacklevel=6,
+        )
+    return mapping
 
 
 def _remove_outdated(link: Link, request: pb.AcquireRequest) -> None:
