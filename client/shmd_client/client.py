@@ -23,7 +23,7 @@ from shmd_client.link.link import link_to, within_timeout
 from shmd_client.memory import arguments, segments
 from shmd_client.memory.cpu import CpuMapping
 from shmd_client.memory.mapping import SegmentMapping
-from shmd_client.objects import building, objects, records
+from shmd_client.objects import building, objects, records, room
 from shmd_client.objects.channel import MAX_HISTORY, Channel
 from shmd_client.objects.records import Records
 from shmd_client.pickling import handle, shipment
@@ -46,6 +46,8 @@ T = TypeVar("T")
 
 Info = TypeVar("Info", listing.SegmentInfo, listing.PoolInfo)
 
+_DEFAULT_TIMEOUT = 600.0
+
 
 class Client:
     """The way to a node's daemon. It is cheap to make, and safe to use in threads, fork and pickle.
@@ -64,11 +66,12 @@ class Client:
         address: str | os.PathLike[str] | None = None,
         *,
         namespace: str | None = None,
-        timeout: float = 600.0,
+        timeout: float = _DEFAULT_TIMEOUT,
     ) -> None:
         self._link = link_to(*find_daemon(address))
         self._namespace = find_namespace(namespace)
         self._timeout = arguments.parse_timeout(timeout)
+        self._chose_timeout = timeout is not _DEFAULT_TIMEOUT
         array_kinds(torch_glue.is_imported())
 
     @property
@@ -216,6 +219,9 @@ class Client:
         `readonly=False` raises Mismatch. With `check=False` any copy of that version will do.
         With no `build`, it waits for the name as `attach` does, and gets its newest copy.
 
+        If older copies that are still held take the room that it needs, it waits for them for
+        `timeout`, or for the timeout that the client was given. With neither, it does not wait.
+
         With a `group`, all its ranks call this. One of them builds, unless a node has the object
         already, and each node that lacks it gets a copy over the network.
 
@@ -230,7 +236,8 @@ class Client:
                 pinning.check(False, spec.pool)
             request = self._request(name, spec, timeout, keep)
             choice = self._choice(request, version, build, check, group, writer=not readonly)
-            return cast(T, objects.load(choice, build, bool(readonly), pin, obtain))
+            with self._rollout(request, timeout):
+                return cast(T, objects.load(choice, build, bool(readonly), pin, obtain))
 
     def weights(
         self,
@@ -267,7 +274,8 @@ class Client:
             pinning.check(False, spec.pool)
         files = Source(source)
         request = self._request(copies.name_of(files), spec, timeout, keep)
-        return copies.weights(self._link, request, files, dtype, bool(pin))
+        with self._rollout(request, timeout):
+            return copies.weights(self._link, request, files, dtype, bool(pin))
 
     def records(
         self,
@@ -288,7 +296,8 @@ class Client:
             spec = pb.Spec(kind=records.KIND, pool="cpu")
             request = self._request(name, spec, timeout, keep)
             choice = self._choice(request, version, build, check, group)
-            return records.records(choice, build, obtain)
+            with self._rollout(request, timeout):
+                return records.records(choice, build, obtain)
 
     def cache(
         self,
@@ -408,6 +417,18 @@ class Client:
         request.create = build is not None
         request.any_variant = build is None and version == "" and group is None
         return Choice(self._link, request, building.inputs_of(build, check), writer)
+
+    def _rollout(
+        self, request: pb.AcquireRequest, timeout: float | None
+    ) -> contextlib.AbstractContextManager[None]:
+        """An older copy may never be dropped, so only a timeout that the user chose waits for one.
+
+        The client's does not wait for this process, which in `model = load(...)` cannot let go.
+        """
+        given = timeout is not None
+        return room.replacing(
+            request.name, request.wait if given or self._chose_timeout else 0, given
+        )
 
     def _cache(
         self, name: str, capacity: object, version: object, keep: Any, inputs: Inputs | None

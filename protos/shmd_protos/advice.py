@@ -30,6 +30,10 @@ def how_to_let_go(kind: str) -> str:
     return drop
 
 
-def removal(name: str) -> str:
-    """Both ways to remove a full name, fit to be pasted."""
-    return f"client.remove({name!r}) or `shmd rm {shlex.quote(name)}`"
+def removal(name: str, version: str = "") -> str:
+    """Both ways to remove a full name, or one version of it, fit to be pasted."""
+    keyword, flag = (
+        version and f", version={version!r}",
+        version and f" --version={shlex.quote(version)}",
+    )
+    return f"client.remove({name!r}{keyword}) or `shmd rm {shlex.quote(name)}{flag}`"

@@ -65,6 +65,8 @@ class OutOfMemory(ShmdError, MemoryError):
     needed: int | None = None
     free: int | None = None
     shortage = ""
+    # Bytes that holders must let go of, at the least, for the request to fit. 0 if not known.
+    lacking = 0
 
 
 class DeviceUnavailable(ShmdError, RuntimeError):
@@ -111,11 +113,14 @@ def limit_reached(limit: str, allowed: float | None, message: str) -> LimitReach
     return with_fields(LimitReached(message), limit=limit, allowed=allowed)
 
 
-def out_of_memory(subject: str, needed: int, free: int | None, shortage: str) -> OutOfMemory:
+def out_of_memory(
+    subject: str, needed: int, free: int | None, shortage: str, lacking: int = 0
+) -> OutOfMemory:
     """`subject` is what needs the memory, and may be empty if that has no name."""
     error = OutOfMemory(f"{subject or 'A new segment'} needs {format_size(needed)}, and {shortage}")
     # Rounding a request up to whole pages can take it past what the wire carries.
-    return with_fields(error, needed=min(needed, 2**64 - 1), free=free, shortage=shortage)
+    needed, lacking = (min(max(nbytes, 0), 2**64 - 1) for nbytes in (needed, lacking))
+    return with_fields(error, needed=needed, free=free, shortage=shortage, lacking=lacking)
 
 
 def from_status(code: int, message: str, **fields: object) -> ShmdError:

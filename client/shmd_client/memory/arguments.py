@@ -101,6 +101,8 @@ def parse_keep(keep: object) -> float:
 
 
 def parse_timeout(timeout: object) -> float:
+    if type(timeout) is int and not timeout:  # a poll
+        return 0.0
     return _seconds(timeout, "a timeout is math.inf, or seconds")
 
 

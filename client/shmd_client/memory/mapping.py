@@ -208,6 +208,11 @@ def mapped(segment_id: int, readonly: bool) -> SegmentMapping | None:
     return ref() if ref else None
 
 
+def mapped_ids() -> set[int]:
+    """Of all segments that this process maps, whether or not `mapped` would give them."""
+    return {mapping.segment.id for _, ref in _by_address if (mapping := ref())}
+
+
 def containing(address: int) -> SegmentMapping | None:
     global _in_use
     with no_fork:

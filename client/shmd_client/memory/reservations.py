@@ -156,7 +156,7 @@ class Reservation:
                     "are charged to the job that creates them: free some, or raise its memory "
                     "limit."
                 )
-                raise out_of_memory(self.what, size, max(level.free - taking, 0), shortage)
+                raise out_of_memory(self.what, size, max(level.free - taking, 0), shortage, -spare)
         return fits
 
     def _pause(self) -> None:

@@ -60,7 +60,7 @@ def once(
     obtain: Obtain | None = None,
 ) -> SegmentMapping:
     """`fill` runs only in the process that gets the claim, and is what calls `build`."""
-    with Progress(choice.request.name) as progress, room.for_request(choice.request):
+    with Progress(choice.request.name) as progress:
 
         def run() -> SegmentMapping:
             progress.show(lambda: "building")
@@ -85,7 +85,9 @@ def allocate(link: Link, like: pb.Spec, nbytes: int, what: str, **options: Any) 
             if error.needed is None:
                 raise
             # It has no name yet, so neither the daemon nor the check of the cgroup could give one.
-            raise out_of_memory(what, error.needed, error.free, error.shortage) from None
+            raise out_of_memory(
+                what, error.needed, error.free, error.shortage, error.lacking
+            ) from None
 
     return room.wait_for(link, spec, attempt, lambda: free_garbage_if_there_is_room(link))
 

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,8 +31,17 @@ _INSTANT = 1e-6
 _GRACE_SECONDS = 1.0
 _NO_NEWS = memoryview(bytes(news.SIZE)).cast("Q")
 
-# For each channel, what this process read last: all that a new handle or thread has to go by.
-_last_read: "weakref.WeakKeyDictionary[SegmentMapping, Identity]" = weakref.WeakKeyDictionary()
+# For each channel, the ids of the versions that this process has read lately, by number. With these
+# every reader in it is told of a rollback, whichever handle or thread it uses next.
+_ids: "weakref.WeakKeyDictionary[SegmentMapping, OrderedDict[int, int]]"
+_ids = weakref.WeakKeyDictionary()
+_REMEMBERED_IDS = 1024
+
+
+class _Reader(threading.local):
+    """What one thread read last, for when another has since read a new version of that number."""
+
+    seen: Identity = (0, 0)
 
 
 class NothingNewer(Timeout, NotFound):
@@ -57,8 +67,8 @@ class Channel(Handle):
         super().__init__(mapping, timeout)
         self._news = mapping.bytes(0, news.SIZE).data.cast("Q")
         self._kept = Kept()
-        # Its `seen` is what this thread read last. Each thread is told of a rollback once.
-        self._thread = threading.local()
+        self._thread = _Reader()
+        self._ids = _ids.setdefault(mapping, OrderedDict())
         # The ids of the requests that may be waiting, each with the pid that made it.
         self._waits: dict[str, int] = {}
 
@@ -117,7 +127,7 @@ class Channel(Handle):
         """The newest version's number and its object, once there is one above `after`.
 
         If version `after` is rolled back, it returns the newest whatever its number. For that,
-        `after` must be what this caller read last, or the newest at the time of the call.
+        this process must have read it, or it must be the newest at the time of the call.
 
         Raises Timeout after `timeout` seconds, by default the client's. With a timeout of 0 that
         error is also a NotFound, and takes no call to the daemon. Writes to the object go to pages
@@ -167,16 +177,24 @@ class Channel(Handle):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (*super().__reduce__(), {"history": self.history, **vars(self._thread)})
+        return (*super().__reduce__(), {"history": self.history, "seen": self._thread.seen})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.history, self._thread.seen = state["history"], state.get("seen", (0, 0))
 
     def _next(self, after: int, timeout: float | None) -> Version:
-        mapping, seconds = self.mapping, self._seconds(timeout)
-        newest_id, number = newest = news.decode(self._news)
-        seen = self._id_of(after, mapping, newest) if after else 0
-        if not seconds and newest_id and number <= (after if seen in (0, newest_id) else 0):
+        seconds = self._seconds(timeout)
+        if clock.now() > self._trusted_until:
+            self._revalidate(self.mapping)
+        newest_id, newest = news.decode(self._news)
+        # The id of the version that the caller means by `after`, or 0 if that is not known.
+        seen, number = self._thread.seen
+        if number != after:
+            if after == newest > 0 and after not in self._ids:
+                self._remember(newest_id, newest)
+            if seen := self._ids.get(after, 0):
+                self._thread.seen = seen, after
+        if not seconds and newest_id and newest <= (after if seen in (0, newest_id) else 0):
             raise NothingNewer(f'"{self.name}" has no version above {after}.')
         request = pb.AcquireRequest(request_id=new_id(), after=after, seen=seen)
         request.wait = max(seconds, _INSTANT)
@@ -189,18 +207,14 @@ class Channel(Handle):
             raise NothingNewer(str(error)) from None
         finally:
             self._waits.pop(request.request_id, None)
-        self._thread.seen = _last_read[mapping] = version.identity
+        self._thread.seen = version.identity
+        self._remember(*version.identity)
         return version
 
-    def _id_of(self, number: int, mapping: SegmentMapping, newest: Identity) -> int:
-        """The id of the version that the caller means by a number, or 0 if that is not known."""
-        seen: Identity = getattr(self._thread, "seen", (0, 0))
-        if seen[1] != number:
-            others = _last_read.get(mapping, newest), newest
-            if not (found := [other for other in others if other[1] == number]):
-                return 0
-            seen = self._thread.seen = found[0]
-        return seen[0]
+    def _remember(self, segment_id: int, number: int) -> None:
+        self._ids[number] = segment_id
+        if len(self._ids) > _REMEMBERED_IDS:
+            self._ids.popitem(last=False)
 
     @releasing_on_failure
     def _read(self, request: pb.AcquireRequest) -> Version:

@@ -7,6 +7,7 @@ object, or a view of a part, keeps it whole, and a failure or a Ctrl-C leaves no
 import collections
 import contextlib
 import copyreg
+import functools
 import itertools
 import mmap
 import sys
@@ -22,7 +23,7 @@ from shmd_client.memory.cpu import anonymous_bytes
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.reservations import Reservation
 from shmd_client.memory.sizes import HUGE_PAGE, round_up
-from shmd_client.objects import building
+from shmd_client.objects import building, room
 from shmd_client.pickling import layout
 from shmd_client.pickling.snapshots import has_hooks
 from shmd_client.pickling.spans import Packed, Region
@@ -66,10 +67,13 @@ class Move:
         freeable = (r for r in self._pending if all(span.owner in alone for span in r.spans))
 
         def move(mapping: SegmentMapping, descriptor: int) -> None:
-            with contextlib.closing(Reservation(link)) as room:
+            def back(start: int, stop: int) -> None:
+                reservation.set_aside(stop - start, self.size)
+                backing.in_stages(reservation, descriptor, mapping.address, stop, start)(stop)
+
+            with contextlib.closing(Reservation(link)) as reservation:
                 for start, stop in self._steps(mapping.size):
-                    room.set_aside(stop - start, self.size)
-                    backing.in_stages(room, descriptor, mapping.address, stop, start)(stop)
+                    room.wait_for(link, like, functools.partial(back, start, stop))
                     self._copy(mapping.address, start, stop, ours, report)
 
         if _frees_more_than(freeable, self.size // _STEPS):

@@ -19,9 +19,9 @@ from shmd_client.inputs.choosing import Choice
 from shmd_client.link.link import Link
 from shmd_client.memory import backing
 from shmd_client.memory.mapping import SegmentMapping
-from shmd_client.memory.reservations import reserve
+from shmd_client.memory.reservations import Reservation
 from shmd_client.memory.sizes import HUGE_PAGE, round_up
-from shmd_client.objects import building
+from shmd_client.objects import building, room
 from shmd_client.objects.progress import Progress
 from shmd_client.pickling import layout, placing, spans, values
 from shmd_client.process.tracebacks import releasing_on_failure
@@ -104,10 +104,10 @@ def records(
     link, request = choice.link, choice.request
 
     def fill(progress: Progress) -> SegmentMapping:
-        spool = _Spool(link, f'"{request.name}"')
+        spool = _Spool(link, request.spec, f'"{request.name}"')
         progress.show(lambda: f"{len(spool.starts):,} records, {format_size(spool.size)}")
         choice.run(build and (lambda: spool.extend(build())))
-        return spool.store(request.spec, progress)
+        return spool.store(progress)
 
     mapping = building.once(choice, fill, True, obtain)
     choice.warn_if_stale()
@@ -117,10 +117,10 @@ def records(
 class _Spool:
     """Holds the encoded items until their size is known, then moves them block by block."""
 
-    def __init__(self, link: Link, what: str) -> None:
+    def __init__(self, link: Link, like: pb.Spec, what: str) -> None:
         self.starts = array.array("Q")
         self.size = _HEADER.size
-        self._link, self._what = link, what
+        self._link, self._like, self._what = link, like, what
         self._blocks = collections.deque([io.BytesIO()])
 
     def extend(self, items: Any) -> None:
@@ -134,7 +134,7 @@ class _Spool:
             # Not map, which would take a StopIteration from the dataset for the end.
             items = (dataset[index] for index in range(len(dataset)))
         block, full = self._blocks[-1], self.size + _UNCHECKED
-        with contextlib.ExitStack() as reservation:
+        with contextlib.closing(Reservation(self._link, self._what)) as reservation:
             for number, item in enumerate(items):
                 self.starts.append(self.size)
                 encoded = values.encode_record(item, f"Item {number} of {self._what}")
@@ -145,12 +145,11 @@ class _Spool:
                     reservation.close()
                     step = min(self.size, _BLOCK)
                     # Twice, since a block is copied into the segment before it is freed.
-                    room = reserve(self._link, 2 * step, self.size + 2 * step, self._what)
-                    reservation.enter_context(room)
+                    self._patiently(reservation.set_aside, 2 * step, self.size + 2 * step)
                     block, full = io.BytesIO(), self.size + step
                     self._blocks.append(block)
 
-    def store(self, like: pb.Spec, progress: Progress) -> SegmentMapping:
+    def store(self, progress: Progress) -> SegmentMapping:
         index = round_up(self.size, 8)
         total = index + 8 * len(self.starts)
         header = _HEADER.pack(_MAGIC, layout.FORMAT, 0, len(self.starts), index)
@@ -171,12 +170,17 @@ class _Spool:
                 stop = offset + len(region)
                 if stop > backed:
                     end = min(round_up(stop, HUGE_PAGE), mapping.segment.size)
-                    backing.back(self._link, descriptor, mapping.address, end, "", backed)
+                    self._patiently(
+                        backing.back, self._link, descriptor, mapping.address, end, "", backed
+                    )
                     backed = end
                 placing.copy_in(mapping, [region], report)
                 offset = stop
 
-        return building.allocate(self._link, like, total, self._what, prepare=move)
+        return building.allocate(self._link, self._like, total, self._what, prepare=move)
+
+    def _patiently(self, take_memory: Callable[..., None], *arguments: object) -> None:
+        room.wait_for(self._link, self._like, lambda: take_memory(*arguments))
 
     def _check_pool(self) -> None:
         (pool,) = (p for p in self._link.status().pools if p.name == "cpu")

@@ -319,15 +319,17 @@ class GpuContext(_message.Message):
     def __init__(self, pid: _Optional[int] = ..., memory: _Optional[int] = ...) -> None: ...
 
 class ErrorFields(_message.Message):
-    __slots__ = ("limit", "allowed", "needed", "free", "shortage")
+    __slots__ = ("limit", "allowed", "needed", "free", "shortage", "lacking")
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     ALLOWED_FIELD_NUMBER: _ClassVar[int]
     NEEDED_FIELD_NUMBER: _ClassVar[int]
     FREE_FIELD_NUMBER: _ClassVar[int]
     SHORTAGE_FIELD_NUMBER: _ClassVar[int]
+    LACKING_FIELD_NUMBER: _ClassVar[int]
     limit: str
     allowed: float
     needed: int
     free: int
     shortage: str
-    def __init__(self, limit: _Optional[str] = ..., allowed: _Optional[float] = ..., needed: _Optional[int] = ..., free: _Optional[int] = ..., shortage: _Optional[str] = ...) -> None: ...
+    lacking: int
+    def __init__(self, limit: _Optional[str] = ..., allowed: _Optional[float] = ..., needed: _Optional[int] = ..., free: _Optional[int] = ..., shortage: _Optional[str] = ..., lacking: _Optional[int] = ...) -> None: ...

@@ -117,6 +117,14 @@ def spare_in(segments: Iterable[Segment]) -> int:
     return sum(segment.spare for segment in segments)
 
 
+def most_evictable(pool: Pool, user: User, shared: bool, now: float) -> int:
+    """An upper bound for the user's requests, however much of their own they free first."""
+    share = fair_share(pool.capacity, pool.used_by, user.uid) if shared else math.inf
+    idle = (s for s in pool.idle if s.user is user or pool.used_by[s.user.uid] > share)
+    victims = {victim for segment in idle for victim in _ending_with(segment, {}, now)}
+    return sum(victim.size - victim.spare for victim in victims if victim.pool is pool)
+
+
 def add_cuts(cuts: dict[Segment, int], segments: Iterable[Segment], nbytes: int) -> None:
     """For that many more bytes: from those that nobody holds, and then from the largest."""
     for segment in sorted(segments, key=lambda segment: (segment.held, -segment.spare)):

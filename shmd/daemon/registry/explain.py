@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from typing import TypeVar
 
 from shmd.daemon.registry.checks import past_limit
-from shmd.daemon.registry.eviction import fair_share, spare_in
+from shmd.daemon.registry.eviction import fair_share, most_evictable, spare_in
 from shmd.daemon.registry.state import Claim, Limits, Pool, Segment, User
 from shmd_protos import errors
 from shmd_protos.advice import how_to_let_go, removal
@@ -89,7 +89,8 @@ def out_of_memory(
         message += f" your {own_key}, in your table under [users]. {limits.how_to_change}"
     else:
         message += f" the pool's {setting}, under [pools.{table}]. {limits.how_to_change}"
-    return errors.out_of_memory(name and f'"{name}"', size, free, message.rstrip())
+    lacking = size - (limit - used + spare) - most_evictable(pool, user, setting == "capacity", now)
+    return errors.out_of_memory(name and f'"{name}"', size, free, message.rstrip(), lacking)
 
 
 def gpu_full(
@@ -228,7 +229,10 @@ def _way_out(segment: Segment, carries: bool) -> str:
     # What only a timer keeps gives way by itself.
     stays = segment.keep == math.inf or segment.unevictable or not steps
     if stays and segment.name and not segment.unnamed:
-        steps.append(f"remove its name with {removal(segment.name)}")
+        version = segment.variant.removesuffix(f"@{segment.pool.name}")
+        steps.append(
+            f"remove {'it' if version else 'its name'} with {removal(segment.name, version)}"
+        )
     return ", and ".join(steps) or how_to_let_go(kind)
 
 

@@ -100,7 +100,7 @@ def test_a_new_server_tells_the_news_that_the_last_one_did_not(daemon):
     assert channel.current() == has_news(channel, 1) == (2, "new")
 
 
-def test_every_kind_of_reader_notices_a_rollback_once(daemon, rank):
+def test_every_kind_of_reader_notices_a_rollback(daemon, rank):
     def publish(me, by, *steps):
         channel = me.client.channel("c", history=9)
         return [channel.publish(by, step) for step in steps]
@@ -123,14 +123,30 @@ def test_every_kind_of_reader_notices_a_rollback_once(daemon, rank):
     daemon.wait_for_waiters(1)
     channel.rewind(4)
     assert waiter.result() == channel.latest(after=6) == channel.current() == (4, "dead")
-    # Once it has been told, a higher number is again one to wait for.
-    assert not has_news(channel, 4) and not has_news(channel, 6)
+    # A number that it never read is one to wait for.
+    assert not has_news(channel, 4) and not has_news(channel, 7)
     channel.rewind(0)
     assert not has_news(channel, 4)
     with pytest.raises(shmd.Timeout, match="none yet"):
         channel.current(timeout=0.01)
     learner.run(publish, "afresh", 1)
     assert channel.latest(after=4) == channel.current() == (1, "afresh")
+
+
+def test_readers_that_share_a_handle_are_each_told_of_a_rollback(client):
+    channel = client.channel("c", history=9)
+    readers = [channel.latest(channel.publish("dropped") - 1)[0] for _ in range(4)] + [4]
+    assert channel.current()[0] == 4
+    channel.rewind(1)
+    assert channel.current()[0] == 1
+    with ThreadPoolExecutor(1) as thread:
+        for poll in (has_news, lambda *given: thread.submit(has_news, *given).result()):
+            assert [poll(channel, version) for version in readers] == [None] + [(1, "dropped")] * 4
+    # Once the numbers are in use again, they are ones to wait beyond.
+    for version in (2, 3, 4):
+        channel.publish("new")
+        assert has_news(channel, version - 1) == (version, "new")
+        assert not has_news(channel, version)
 
 
 def test_close_ends_the_waits_of_that_handle_alone(daemon):

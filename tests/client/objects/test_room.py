@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import warnings
 
@@ -11,11 +12,13 @@ import safetensors.numpy
 import torch
 
 import shmd
+from shmd_client.link.link import Link
 from shmd_client.memory import backing
 from shmd_protos.errors import out_of_memory
 from tests.harness import cgroup
 from tests.harness.daemon import Daemon
 from tests.harness.group import World
+from tests.harness.needs import need_root
 from tests.harness.waiting import wait_for
 
 MIB = 1 << 20
@@ -136,6 +139,45 @@ def test_it_fails_at_once_with_no_timeout_or_if_no_such_room_can_come(daemon, ol
     del held
 
 
+def test_the_clients_own_timeout_waits_for_other_processes_only(daemon, rank):
+    old, new, before = rank(), rank(), refusals(daemon)
+    old.run(hold, 1)
+    with pytest.raises(shmd.OutOfMemory, match=r'^"/default/m" needs'):
+        get(daemon.client(), 2)
+    client = daemon.client(timeout=600)
+    new.start(lambda me: vars(me).update(held=get(client, 2)))
+    wait_for(lambda: refusals(daemon) >= before + 3)
+    old.exit()
+    new.result()
+    with pytest.raises(shmd.OutOfMemory, match=r'^"/default/m" needs'):
+        new.run(lambda me: get(client, 3))
+    new.exit()
+
+
+def test_it_counts_what_another_user_would_lose(start_daemon, rank):
+    need_root()
+    daemon = start_daemon("--capacity", "24MiB")
+    other = rank(daemon, uid=54321)
+    other.run(lambda me: me.client.acquire_array("idle", 14 * MIB, "uint8", keep=600).size)
+    held, new = get(daemon.client(), 1), rank(daemon)
+    # Only without the old copy is the asker within its share, and so entitled to that room.
+    new.start(lambda me: hold(me, 2, mib=11, timeout=60))
+    wait_for(lambda: refusals(daemon) >= 2)
+    assert other.run(lambda me: len(me.client.list("idle"))) == 1
+    del held
+    new.result()
+
+
+def test_the_way_out_for_a_version_that_is_kept_forever_spares_the_others(daemon):
+    client = daemon.client()
+    get(client, 1, keep="forever")
+    get(client, 2, keep="forever", mib=1)
+    with pytest.raises(shmd.OutOfMemory, match=r"version='1'\) or `shmd rm") as caught:
+        get(client, 3, timeout=600)
+    daemon.run(*str(caught.value).partition("`shmd ")[2].partition("`")[0].split())
+    assert [info.version for info in client.list("m")] == ["2"]
+
+
 def test_it_says_what_it_waited_for(daemon):
     held = get(daemon.client(), 1)
     words = (
@@ -158,15 +200,24 @@ def test_it_does_not_wait_for_its_own_garbage(daemon):
         gc.enable()
 
 
-def test_records_that_are_half_moved_are_not_moved_again(daemon, monkeypatch):
-    def fail_once(*arguments):
-        monkeypatch.undo()
-        raise out_of_memory("", 2 * MIB, MIB, "the cgroup is full")
+@pytest.mark.parametrize("way", ["load", "records"])
+def test_what_is_half_moved_waits_where_it_is_and_is_never_moved_again(
+    start_daemon, monkeypatch, way
+):
+    def in_stages(*arguments, real=backing.in_stages):
+        if next(steps) in failing:
+            raise out_of_memory("", 99 * MIB, MIB, "the cgroup is full", lacking)
+        return real(*arguments)
 
-    held = get(daemon.client(), 1, "records", mib=2)
-    monkeypatch.setattr(backing, "back", fail_once)
+    client = start_daemon().client()
+    held = get(client, 1, way, mib=2)
+    monkeypatch.setattr(backing, "in_stages", in_stages)
+    steps, failing, lacking = itertools.count(), (1, 2), MIB
+    assert (get(client, 2, way, mib=40, timeout=20)[0] == 2).all() and next(steps) > 3
+    gc.collect()
+    steps, lacking = itertools.count(), 90 * MIB
     with pytest.raises(shmd.OutOfMemory, match="the cgroup is full"):
-        get(daemon.client(), 2, "records", mib=2, timeout=20)
+        get(client, 3, way, mib=40, timeout=20)
     del held
 
 
@@ -200,3 +251,38 @@ def test_it_waits_for_room_in_its_cgroup(start_daemon, rank):
         del held
         assert publisher.result() == 3 and not cgroup.oom_kills(limited)
         channel.close()
+
+
+@pytest.mark.parametrize("way", ["load", "records"])
+def test_a_build_is_not_killed_in_a_cgroup_with_room_for_one_version(start_daemon, rank, way):
+    def load(me, version, mib=160, timeout=60):
+        def build():
+            return [np.full(mib * MIB, version, np.uint8)] if way == "load" else rows()
+
+        def rows():
+            return (np.full(MIB, version, np.uint8) for _ in range(mib))
+
+        me.held = getattr(me.client, way)("m", build, version=version, timeout=timeout)
+        return me.held[-1][-1]
+
+    def list_calls(me):
+        real = Link.entries
+        Link.entries = lambda *given: (me.client.counter("lists").add(), real(*given))[1]
+
+    daemon = start_daemon()
+    lists = daemon.client().counter("lists")
+    with (
+        cgroup.memory_cgroup(300 * MIB) as limited,
+        contextlib.closing(rank(daemon)) as old,
+        contextlib.closing(rank(daemon)) as new,
+    ):
+        for worker in (old, new):
+            cgroup.enter(limited, worker.pid)
+        old.run(load, 1)
+        # One that is small enough is not refused for the old one's size.
+        assert new.run(load, 2, 1, 0.1) == 2
+        new.run(list_calls)
+        new.start(load, 3)
+        wait_for(lambda: lists.value > 4)
+        old.exit()
+        assert new.result() == 3 and not cgroup.oom_kills(limited)
