@@ -126,7 +126,7 @@ def find(link: "Link", folder: str = "", everywhere: bool = False) -> list[Part]
 
 
 def still_labelled(link: "Link", wanted: Iterable[Part]) -> set[str]:
-    prefix = os.path.commonprefix([part.label for part in wanted])  # noqa: RUF071
+    prefix = os.path.commonpath([part.label for part in wanted] or [""])
     return {entry.segment.name for entry in _own_entries(link, prefix)} if prefix else set()
 
 

@@ -95,6 +95,7 @@ def test_which_step_and_what_is_refused(client, folder, tmp_path, exported):
         exported(source=tmp_path / "absent")
     with pytest.raises(shmd.InvalidRequest, match="sparse"):
         exported("sparse", 2)
+    checkpoints.delete(3)
     forget(client)
     good = (path := folder / "step-2/__0_0.distcp").read_bytes()
     path.write_bytes(good.replace(bytes(396), b"\1" * 396, 1))
