@@ -92,6 +92,22 @@ def allocate(link: Link, like: pb.Spec, nbytes: int, what: str, **options: Any) 
     return room.wait_for(link, spec, attempt, lambda: free_garbage_if_there_is_room(link))
 
 
+def wait_to_build(link: Link, like: pb.Spec) -> None:
+    """In a rollout, waits until the cgroup has room for as much again as the older copy.
+
+    A `build` takes its memory without asking, so the kernel would kill it or a worker beside it.
+    The new object may be smaller, so the build goes ahead if that room does not come.
+    """
+
+    def attempt() -> None:
+        with reserve(link, size, size, ""):
+            pass
+
+    if size := room.largest_older(link, like):
+        with contextlib.suppress(OutOfMemory):
+            room.wait_for(link, like, attempt, lambda: free_garbage_if_there_is_room(link))
+
+
 def free_garbage(generation: int = 2) -> None:
     """Or a builder would keep a second copy: in cycles, in malloc's heap, in torch's cache."""
     gc.collect(generation)

@@ -12,7 +12,7 @@ from shmd_client.inputs.choosing import Choice
 from shmd_client.link.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Memory, PrivateMemory, SegmentMapping
-from shmd_client.objects import building, private, room
+from shmd_client.objects import building, private
 from shmd_client.objects.moving import Move
 from shmd_client.objects.progress import Progress
 from shmd_client.pickling import handle, layout, placing
@@ -119,7 +119,7 @@ def _store(
     link: Link, claimed: pb.Spec, build: Callable[[], object], what: str, progress: Progress
 ) -> SegmentMapping:
     if claimed.pool == "cpu":
-        room.wait_to_build(link, claimed, lambda: building.free_garbage_if_there_is_room(link))
+        building.wait_to_build(link, claimed)
         packed = pack(build(), what)
         large = sum(map(len, packed.spans)) >= _WORTH_COLLECTING
         if large and all(span.device == "cpu" for span in packed.spans):

@@ -104,6 +104,7 @@ def records(
     link, request = choice.link, choice.request
 
     def fill(progress: Progress) -> SegmentMapping:
+        building.wait_to_build(link, request.spec)
         spool = _Spool(link, request.spec, f'"{request.name}"')
         progress.show(lambda: f"{len(spool.starts):,} records, {format_size(spool.size)}")
         choice.run(build and (lambda: spool.extend(build())))

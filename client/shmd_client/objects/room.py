@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeVar
 from shmd_client.link.link import Link
 from shmd_client.memory.mapping import SegmentMapping, mapped_ids
 from shmd_client.memory.receiving import Prepare
-from shmd_client.memory.reservations import reserve
 from shmd_client.process import clock, greenlets
 from shmd_client.process.clock import Deadline
 from shmd_protos.errors import OutOfMemory, with_fields
@@ -77,20 +76,9 @@ def wait_for(
         older = _older(link, like)
 
 
-def wait_to_build(link: Link, like: pb.Spec, collect: Callable[[], object]) -> None:
-    """Waits until the cgroup has room for as much again as the largest older copy.
-
-    A `build` takes its memory without asking, so the kernel would kill it or a worker beside it.
-    The new object may be smaller, so the build goes ahead if that room does not come.
-    """
-
-    def attempt() -> None:
-        with reserve(link, size, size, ""):
-            pass
-
-    if size := max(map(_size, _older(link, like).values()), default=0):
-        with contextlib.suppress(OutOfMemory):
-            wait_for(link, like, attempt, collect)
+def largest_older(link: Link, like: pb.Spec) -> int:
+    """The size of the largest copy that `wait_for` would wait for, or 0."""
+    return max(map(_size, _older(link, like).values()), default=0)
 
 
 def ending_the_wait(prepare: Prepare) -> Prepare:

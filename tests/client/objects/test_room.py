@@ -253,14 +253,18 @@ def test_it_waits_for_room_in_its_cgroup(start_daemon, rank):
         channel.close()
 
 
-@pytest.mark.parametrize("way", ["load", "records"])
-def test_a_build_is_not_killed_in_a_cgroup_with_room_for_one_version(start_daemon, rank, way):
+# The last outgrows the old copy, and so runs short only in the middle of its stream.
+@pytest.mark.parametrize(
+    ("way", "scratch", "old_mib"), [("load", 0, 160), ("records", 1, 160), ("records", 0, 90)]
+)
+def test_a_build_waits_in_a_cgroup_with_room_for_one_version(
+    start_daemon, rank, way, scratch, old_mib
+):
     def load(me, version, mib=160, timeout=60):
         def build():
-            return [np.full(mib * MIB, version, np.uint8)] if way == "load" else rows()
-
-        def rows():
-            return (np.full(MIB, version, np.uint8) for _ in range(mib))
+            np.ones(scratch * mib * MIB, np.uint8)
+            rows = (np.full(MIB, version, np.uint8) for _ in range(mib))
+            return list(rows) if way == "load" else rows
 
         me.held = getattr(me.client, way)("m", build, version=version, timeout=timeout)
         return me.held[-1][-1]
@@ -278,7 +282,7 @@ def test_a_build_is_not_killed_in_a_cgroup_with_room_for_one_version(start_daemo
     ):
         for worker in (old, new):
             cgroup.enter(limited, worker.pid)
-        old.run(load, 1)
+        old.run(load, 1, old_mib)
         # One that is small enough is not refused for the old one's size.
         assert new.run(load, 2, 1, 0.1) == 2
         new.run(list_calls)
