@@ -74,7 +74,7 @@ def in_new_process(work):
         return result
 
 
-def judge(name, build, outputs):
+def judge(name, build, outputs, by_every_route=False):
     """Returns the verdict, which starts with "passed", "unusable" or "failed", and the outputs."""
     try:
         expected = in_new_process(lambda: outputs(build()))
@@ -109,6 +109,8 @@ def judge(name, build, outputs):
         with new_process(functools.partial(reader, name, build)) as (results["a reader"], message):
             results["a worker"] = in_new_process(lambda: outputs(ForkingPickler.loads(message)))
         results["a reader of a used one"] = in_new_process(lambda: reader(f"{name}/used"))[0]
+        if by_every_route:
+            results |= _by_other_routes(name, build, outputs)
     except Failed as error:
         return f"failed: {error}", expected
     finally:
@@ -117,6 +119,24 @@ def judge(name, build, outputs):
         if wrong := [key for key in expected | got if got.get(key) != expected.get(key)]:
             return f"failed: in {who}, {len(wrong)} outputs differ, such as {wrong[0]}", expected
     return f"passed with {private} private bytes", expected
+
+
+def _by_other_routes(name, build, outputs):
+    def send():
+        client, model = shmd.Client(), build()
+        client.channel(f"{name}/channel").publish(model)
+        for item in (model, client.share(model)):
+            client.queue(f"{name}/queue").put(item)
+
+    def get():
+        return outputs(shmd.Client().queue(f"{name}/queue").get())
+
+    def subscribe():
+        return outputs(shmd.Client().channel(f"{name}/channel").latest()[1])
+
+    routes = {"a subscriber": subscribe, "a queue's getter": get, "a getter of a share": get}
+    with new_process(send):
+        return {who: in_new_process(receive) for who, receive in routes.items()}
 
 
 def _state_of_process():
@@ -170,7 +190,7 @@ def _verdicts(names):
             yield name, architecture(name)
             continue
         for part, (build, outputs) in libraries.SUITES[name]().items():
-            yield f"{name}.{part}", judge(f"{name}.{part}", build, outputs)
+            yield f"{name}.{part}", judge(f"{name}.{part}", build, outputs, name == "extensions")
 
 
 def main(names):

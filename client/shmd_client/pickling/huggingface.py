@@ -31,6 +31,12 @@ _ATTENTION_TABLES = (
     (_MODELING, "AttentionInterface"),
     ("transformers.masking_utils", "AttentionMaskInterface"),
 )
+_KERNEL_LOADERS = (
+    "_check_and_adjust_attn_implementation",
+    "_check_and_adjust_experts_implementation",
+)
+# The ways to compute attention and experts that have nothing to load.
+_BUILT_IN = {"None", "eager", "sdpa", "grouped_mm", "batched_mm"}
 
 # By class, the ways in which this process has had it set up.
 _done = weakref.WeakKeyDictionary[type, set[object]]()
@@ -62,8 +68,7 @@ def prepare(kind: Any, config: Any, quantizer: Any, attention: list[Any], record
     if recorders:
         kind._can_record_outputs.update(recorders)
     if (kernels := _kernels_of(config)) not in (done := _done.setdefault(kind, set())):
-        with _undisturbed():
-            _run_base_constructor(kind, config)
+        _run_base_constructor(kind, config)
         done.add(kernels)
     if type(quantizer) not in done:
         # Constructing every layer takes as long as a whole load, so only where that can matter.
@@ -73,14 +78,17 @@ def prepare(kind: Any, config: Any, quantizer: Any, attention: list[Any], record
 
 
 def _run_base_constructor(kind: Any, config: Any) -> None:
-    initialise = sys.modules[_MODELING].PreTrainedModel.__init__
-    try:
-        initialise(kind.__new__(kind), copy.copy(config))
-    except (ValueError, ImportError):
-        # The kernel was chosen after construction, or is missing here, which `forward` will say.
-        plain = copy.copy(config)
-        plain._attn_implementation_internal = plain._experts_implementation_internal = "eager"
-        initialise(kind.__new__(kind), plain)
+    """On a blank instance, which skips the slow steps that would change only itself."""
+
+    def run(**skipped: Any) -> None:
+        vars(blank := kind.__new__(kind)).update(skipped, can_generate=bool)
+        sys.modules[_MODELING].PreTrainedModel.__init__(blank, copy.copy(config))
+
+    if not _BUILT_IN.issuperset(_kernels_of(config)):
+        # If the kernel is missing here, `forward` will say so.
+        with _undisturbed(), contextlib.suppress(ValueError, ImportError):
+            return run()
+    run(**dict.fromkeys(_KERNEL_LOADERS, lambda name, *more, **options: name))
 
 
 def _rehearse(kind: Any, config: Any, quantizer: Any) -> None:

@@ -21,11 +21,11 @@ LISTED |= {*torch_private.TYPED_STORAGE_NAMES, *torch_private.FORMER_NAMES}
 LISTED |= {*torch_private.MODULE_NAMES, *torch_private.COMPILER_NAMES, *torch_private.HOOK_TABLES}
 NOT_TORCHS = {
     "_attn_implementation",
-    "_attn_implementation_internal",
     "_auto_class",
     "_can_record_outputs",
+    "_check_and_adjust_attn_implementation",
+    "_check_and_adjust_experts_implementation",
     "_experts_implementation",
-    "_experts_implementation_internal",
     "_DupFd",
     "_args_from_interpreter_flags",
     "_abc_",
