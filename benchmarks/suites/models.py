@@ -136,9 +136,9 @@ def timed(me: Any, get: Get) -> float:
 
 
 def private_and_shared(pid: int) -> int:
-    """The process's private memory, and all of the machine's shared memory, mapped or not."""
-    text = Path(f"/proc/{pid}/status").read_text() + Path("/proc/meminfo").read_text()
-    return sum(map(int, re.findall(r"^(?:RssAnon|Shmem):\s*(\d+)", text, re.MULTILINE))) << 10
+    """Resident memory, without the pages of files, which the kernel can take back."""
+    text = Path(f"/proc/{pid}/status").read_text()
+    return sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", text))) << 10
 
 
 def forget(me: Any) -> None:

@@ -116,7 +116,8 @@ def with_remote_code():
         model.save_pretrained(folder)
         (folder / "mine.py").write_text(_REMOTE_CODE)
         (folder / "scales.py").write_text("SCALES = {}")
-    return transformers.AutoModel.from_pretrained(folder, trust_remote_code=True)
+    # Converted, since a queue, like pickle, realigns weights that are mapped from a file.
+    return transformers.AutoModel.from_pretrained(folder, trust_remote_code=True).double()
 
 
 def outputs_and_saved_files(model):
