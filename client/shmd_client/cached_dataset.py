@@ -1,5 +1,6 @@
 """A dataset whose samples are read once on a node, by whichever process needs each first."""
 
+import collections
 import contextlib
 import copy
 import itertools
@@ -44,8 +45,8 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
 
     `name`, `capacity`, `version` and `keep` are those of `Client.cache`, and `client` is a new
     `Client()` by default. The attributes `dataset`, `transform` and `cache` hold those three,
-    and any other is the dataset's. A pickled or copied one opens its cache again at first use, by
-    name, on this process's daemon if the original's has gone.
+    and any other is the dataset's, to read or set. A pickled or copied one opens its cache again
+    at first use, by name, on this process's daemon if the original's has gone.
 
     Raises InvalidRequest for a dataset that is random. Raises Mismatch if its cache has another
     capacity, or with `check=False`, is of a dataset of another length.
@@ -85,7 +86,8 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
 
     def __len__(self) -> int:
         if "cache" in vars(self):
-            self._checked(())  # a sampler asks before each epoch, and in the workers' parent
+            # A sampler asks before each epoch, and in the workers' parent.
+            self._checked((), between_epochs=True)
         return len(self.dataset)
 
     def __getitem__(self, index: Key) -> Any:
@@ -118,10 +120,24 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
             return vars(self).setdefault(name, self._reopen())
         return getattr(self.dataset, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Sets the dataset's own attributes there, and whatever a worker_init_fn adds."""
+        is_open = "_opener" in vars(self)
+        is_own = name.startswith("_") or name in ("dataset", "transform", "cache")
+        may_pass_on = is_open and not is_own and type(self) is CachedDataset
+        if may_pass_on and (hasattr(self.dataset, name) or torch.utils.data.get_worker_info()):
+            with contextlib.suppress(AttributeError):
+                return setattr(self.dataset, name, value)
+        if is_open and name == "dataset":
+            self._reads_batches = _reads_batches(value)
+            if self._checks:
+                self._forget_cache()
+        return super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         """Without the cache, since the pickle may be stored, as among a checkpoint's arguments."""
         state = {name: value for name, value in vars(self).items() if name != "cache"}
-        if self._opening and self._opening.is_edited():
+        if self._opening and self._opening.edits(between_epochs=True):
             state["_opening"] = None
         return state
 
@@ -154,24 +170,27 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
     def _join(self, client: Client) -> Cache:
         """The original's cache, while that is open. A worker need not read all the inputs again."""
         opening = self._opening
-        if opening and not opening.is_edited() and opening.join():
+        if opening and not opening.edits(between_epochs=True) and opening.join():
             with contextlib.suppress(NotFound):
                 return Cache.by_id(client._link, self._segment, client.timeout)
         return self._open(client)
 
-    def _checked(self, keys: Sequence[Key]) -> Cache:
+    def _checked(self, keys: Sequence[Key], between_epochs: bool = False) -> Cache:
         """The cache, once it has nothing under these keys that the dataset would not give now."""
         cache, opening = self.cache, self._opening
-        if opening and opening.is_edited():
-            earlier, edits = self._segment, opening.harmless + opening.edits()
-            self._opening = None
-            del self.cache
+        if opening and (edits := opening.edits(between_epochs)):
+            earlier, harmless = self._segment, opening.harmless + collections.Counter(edits)
+            self._forget_cache()
             cache, opening = self.cache, self._opening
             if opening and earlier == self._segment:
-                opening.harmless = edits
+                opening.harmless = harmless
         if opening:
             opening.check(cache, keys)
         return cache
+
+    def _forget_cache(self) -> None:
+        self._opening = None
+        vars(self).pop("cache", None)
 
     def _reopen(self) -> "Cache | _NoCache":
         """On the original's daemon, else on this process's own, else not at all."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import mmap
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from shmd_client.memory.sizes import HUGE_PAGE, round_up
 from shmd_client.pickling.values import Encoded
 from shmd_client.process import threads
 from shmd_client.process.clock import Deadline
+from shmd_client.process.interrupts import ignoring_os_errors
 from shmd_protos.errors import NotFound, OutOfMemory, ShmdError
 from shmd_protos.names import BOUNDS_EPOCH
 from shmd_protos.system import headroom
@@ -31,6 +33,8 @@ _SHORTEST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE = 0.01, 1.0, 60.0
 _BUSY = 1
 # Stands for a writer that no daemon knows, and whose death therefore cannot be seen.
 _UNKNOWN = (1 << 64) - 1
+# One that has yet to reach the daemon shows this bit, its pid namespace and its pid, not its key.
+_BY_PID, _PIDS = 1 << 63, 1 << 22
 
 
 class Growth:
@@ -60,7 +64,9 @@ class Growth:
     def _put(self, key: object, kind: int, parts: list[Any]) -> int:
         """How far the cache must grow first, or 0. It gives up if other writers are in the way."""
         presence = self._mapping.link.presence_if_prompt()
-        if not presence or presence.daemon_id != self._mapping.daemon_id or not presence.sees_locks:
+        if not presence:
+            end = self._table.put(key, kind, parts, _pid_namespace() | process.pid)
+        elif presence.daemon_id != self._mapping.daemon_id or not presence.sees_locks:
             end = self._table.put(key, kind, parts, _UNKNOWN)
         elif (end := self._table.put(key, kind, parts, presence.key)) == _BUSY:
             self._forget_dead_writers(presence)
@@ -72,7 +78,7 @@ class Growth:
             self._next_search = Deadline(_SHORTEST_PAUSE)
             for offset in layout.writer_words(self._mapping.segment.spec.nbytes):
                 writer = native.core.load(word := self._mapping.address + offset)
-                if writer not in (0, _UNKNOWN) and not presence.is_alive(writer):
+                if writer and _is_dead(writer, presence):
                     native.core.replace(word, writer, 0)
 
     def _bounds(self) -> tuple[int, int]:
@@ -147,6 +153,23 @@ class Growth:
         link.grow(segment.id, stop, receiving.cgroups_for(segment.spec))
         with contextlib.closing(link.file_of(segment.id)) as file:
             backing.back(link, file.number, self._mapping.address, stop, segment.name, start, True)
+
+
+def _pid_namespace() -> int:
+    with ignoring_os_errors():
+        return _BY_PID | os.stat("/proc/self/ns/pid").st_ino * _PIDS
+    return _UNKNOWN
+
+
+def _is_dead(writer: int, presence: Presence) -> bool:
+    if writer < _BY_PID:
+        return not presence.is_alive(writer)
+    if writer != _UNKNOWN and writer - writer % _PIDS == _pid_namespace():
+        try:
+            os.kill(writer % _PIDS, 0)
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+    return False
 
 
 def _check_spare_memory(size: int) -> None:

@@ -12,6 +12,7 @@ import torch.utils.data
 
 from shmd_client.cache.cache import Cache, Key
 from shmd_client.inputs import files
+from shmd_client.inputs.bulk import is_generator
 from shmd_client.inputs.choosing import StaleWarning
 from shmd_client.inputs.samples import Reader
 from shmd_client.inputs.snapshot import Snapshot
@@ -69,20 +70,20 @@ class Opening:
                     self._checked = mmap.mmap(file.fileno(), 0)
         return self._checked is not None
 
-    def is_edited(self) -> bool:
-        """Whether an attribute or a variable of the dataset has been set, other than by reading."""
-        if self.snapshot.is_current() or self._reading:
-            return False
-        if all(self.harmless[place] >= _FALSE_ALARMS for place in self.edits()):
-            self.snapshot.retake()
-            return False
-        return True
-
-    def edits(self) -> collections.Counter[object]:
-        # A worker_init_fn opens files, which were None or absent until then.
-        in_worker = torch.utils.data.get_worker_info() is not None
-        changes = self.snapshot.changes()
-        return collections.Counter(place for place, was in changes if was or not in_worker)
+    def edits(self, between_epochs: bool = False) -> list[object]:
+        """The places in the dataset that have been changed, other than by reading it."""
+        if self._reading or not (changes := self.snapshot.changes(between_epochs)):
+            return []
+        if torch.utils.data.get_worker_info():
+            # A worker_init_fn opens files, which were None or absent until then.
+            changes = [
+                c for c in changes if c[1] is not None or callable(c[2]) or is_generator(c[2])
+            ]
+        places: list[object] = [place for place, _, _ in changes]
+        if any(self.harmless[place] < _FALSE_ALARMS for place in places):
+            return places
+        self.snapshot.accept_changes()
+        return []
 
     def check(self, cache: Cache, keys: Sequence[Any]) -> None:
         """Drops the samples whose own files have changed."""
@@ -107,8 +108,7 @@ class Opening:
         try:
             return self.reader.read(read, indices)
         finally:
-            if not self.snapshot.is_current():
-                self.snapshot.retake()
+            self.snapshot.accept_read()
             self._reading -= 1
 
     def _check(self, cache: Cache, key: Key) -> None:

@@ -6,6 +6,7 @@ kinds apart, and shows whether the dataset is random.
 """
 
 import bisect
+import inspect
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -27,6 +28,9 @@ T = TypeVar("T")
 
 # So many samples are read at each opening, unless that takes longer than this.
 _TRIALS, _TRIAL_SECONDS = 4, 2.0
+# A generator that is made for one sample shows only in the result, perhaps as one toss of a coin.
+_MORE_TRIALS = 32
+_GENERATORS = {"default_rng", "RandomState", "Generator", "Random", "SystemRandom", "secrets"}
 
 
 class Reader:
@@ -37,6 +41,8 @@ class Reader:
         # The files in the dataset's record, which no sample need repeat.
         self._common: set[str] = set()
         self._seeds_itself = False
+        # How many misses are still to be read twice, where `examine` could not read a sample.
+        self._untried = 0
         # For each dataset inside this one: the attributes that list paths, each with its root.
         self._columns: dict[tuple[int, ...], list[tuple[str, str]]] = {}
 
@@ -48,10 +54,11 @@ class Reader:
         """
         inputs = Inputs("dataset", self._dataset)
         values, record, last = inputs.values, inputs.record, len(self._dataset) - 1
-        snapshot = Snapshot([self._dataset, *values.variables], values.globals)
+        snapshot = Snapshot([self._dataset, *values.variables], values.globals, values.code())
         generators = Generators(values.generators)
         states, own = generators.states(), {}
-        indices = sorted({last * n // (_TRIALS - 1) for n in range(_TRIALS) if last >= 0})
+        count = _MORE_TRIALS if any(map(_makes_generator, values.code())) else _TRIALS
+        indices = sorted({last * n // (count - 1) for n in range(count) if last >= 0})
         listed = [path for index in indices for path in self._listed_files(index)]
         try:
             with inputs.recording(listed) as watch:
@@ -61,13 +68,13 @@ class Reader:
                         own[index], sample = tried
                         record.samples[str(index)] = [digest(sorted(own[index].items())), sample]
         finally:
-            snapshot.restore()
+            snapshot.undo_reads()
             generators.restore(states)
         record.values_after = ""
         both = record.values | inputs.after
         record.volatile = [k for k in both if record.values.get(k) != inputs.after.get(k)]
         record.files = _common_files(inputs, watch, list(own.values()))
-        self._common = set(record.files)
+        self._common, self._untried = set(record.files), 0 if own else _TRIALS
         return inputs, snapshot
 
     def read(self, read: Callable[[], T], indices: list[Any]) -> tuple[T, files.Stamps]:
@@ -82,6 +89,10 @@ class Reader:
                 raise _refusal(f"draws from {name}", result)
             generators.restore(after)
             self._seeds_itself = True
+        if self._untried > 0:
+            if Values().plain(result) != Values().plain(read()):
+                raise _refusal(f"gave two different samples for index {indices[0]!r}", result)
+            self._untried -= 1
         return result, {path: old for path, old in stamps.items() if path not in self._common}
 
     def _with_files(self, read: Callable[[], T], indices: list[Any]) -> tuple[T, files.Stamps]:
@@ -128,6 +139,10 @@ class Reader:
             return [path for column in columns for path in _paths_at(dataset, index, *column)]
         except (LookupError, TypeError):
             return []
+
+
+def _makes_generator(function: object) -> bool:
+    return inspect.isfunction(function) and not _GENERATORS.isdisjoint(function.__code__.co_names)
 
 
 def _path_columns(dataset: Any, index: int) -> list[tuple[str, str]]:

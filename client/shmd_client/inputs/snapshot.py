@@ -1,75 +1,268 @@
-"""A shallow picture of a dataset's attributes and variables, to undo changes or to notice them."""
+"""Shallow copies of a dataset's attributes and variables, to undo changes or to notice them."""
 
-from collections.abc import Iterable, Iterator
+import argparse
+import collections
+import contextlib
+import functools
+import io
+import mmap
+import operator
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from shmd_client.inputs import code
-from shmd_client.inputs.bulk import FEW
+import numpy as np
+import torch
 
-_MAX_CONTAINERS = 200
+from shmd_client import process
+from shmd_client.inputs import code
+from shmd_client.inputs.bulk import ATOMS, FEW
+from shmd_client.inputs.values import Values
+from shmd_client.process.clock import Deadline
+
+# So many containers are compared at every read, and arrays of up to so many items.
+_QUICK_CONTAINERS, _QUICK_ITEMS = 200, 256
+# The items of a longer container are not looked into, and nor is anything past that many.
+_LONGEST, _MAX_CONTAINERS = 10_000, 50_000
+# Of a larger array, only evenly spaced rows are compared.
+_ARRAY_BYTES = 16 << 20
+# Comparing the rest takes one part in so many of the time, and this much more between epochs.
+_SHARE, _EXTRA_SECONDS = 100, 0.02
+
+_CONTAINERS = (dict, list, set, tuple, collections.OrderedDict, collections.defaultdict)
+_NAMESPACES = (argparse.Namespace, types.SimpleNamespace, threading.local)
+_CACHED_FUNCTION: type = type(functools.cache(len))
+_ABSENT: Any = object()
+
+# Where, what was there, and what is there now. None stands for nothing too.
+Change = tuple[tuple[int, object], object, object]
 
 
 class Snapshot:
-    """Of the datasets, the user's objects and the small containers that `roots` lead to.
+    """Of the datasets, transforms, user's objects, containers and arrays that `roots` lead to.
 
-    `variables` are globals, each as its module's dict and its name.
+    `variables` are globals, each as its module's dict and its name. Of `functions`, only those that
+    cache their results matter.
     """
 
     def __init__(
-        self, roots: Iterable[object], variables: Iterable[tuple[dict[str, Any], str]] = ()
+        self,
+        roots: Iterable[object],
+        variables: Iterable[tuple[dict[str, Any], str]] = (),
+        functions: Iterable[Any] = (),
     ) -> None:
-        self._scopes, self._names = [s for s, _ in variables], [name for _, name in variables]
-        self._live: list[Any] = []
-        pending, seen = list(roots), set()
-        for value in pending:
-            kind = type(value)
-            if kind in (dict, list, set, tuple):
-                container: Any = value if len(value) <= FEW else None  # type: ignore[arg-type]
-            else:
-                is_dataset = hasattr(kind, "__getitem__") and not hasattr(kind, "shape")
-                is_dataset &= any(base.__name__ == "Dataset" for base in kind.__mro__)
-                wanted = is_dataset or not code.is_library(kind.__module__)
-                container = getattr(value, "__dict__", None) if wanted else None
-            if type(container) in (dict, list, set, tuple) and id(container) not in seen:
-                seen.add(id(container))
-                pending += container.values() if type(container) is dict else container
-                if type(container) is not tuple and len(self._live) < _MAX_CONTAINERS:
-                    self._live.append(container)
-        self.retake()
+        self._variables = list(variables)
+        self._quick, self._slow = _Copies(), _Copies()
+        self._quick.probes += [functools.partial(s.get, name) for s, name in self._variables]
+        self._classes: dict[int, type] = {}
+        cached = (function for function in functions if type(function) is _CACHED_FUNCTION)
+        self._empty_caches = [function for function in cached if not function.cache_info().currsize]
+        self._positions: list[tuple[Any, int]] = []
+        pending, seen = [(root, True) for root in roots], set()
+        for value, near in pending:
+            if id(value) not in seen and len(self._slow.live) < _MAX_CONTAINERS:
+                seen.add(id(value))
+                parts = self._add(value, near)
+                near &= len(parts) <= FEW
+                pending += [(part, near) for part in parts if type(part) not in ATOMS]
+        self._quick.take()
+        self._slow.take()
+        self._debt, self._cost, self._pid = Deadline(0), 0.0, process.pid
+        self._slow_changed = False
 
-    def retake(self) -> None:
-        self._saved = [container.copy() for container in self._live]
-        self._values = list(map(dict.get, self._scopes, self._names))
+    def changes(self, between_epochs: bool = False) -> list[Change]:
+        """What is slow to compare is looked at only when that is due, or between epochs."""
+        found = [] if self._quick.is_current() else list(self._quick.changes())
+        if self._slow.live or self._slow.probes:
+            eager = between_epochs or self._pid != process.pid
+            if self._debt.left <= eager * _SHARE * (_EXTRA_SECONDS + self._cost):
+                timer = Deadline(0)
+                self._slow_changed = not self._slow.is_current()
+                self._cost, self._pid = timer.spent, process.pid
+                self._debt = Deadline(self._debt.left + _SHARE * self._cost)
+        return [*found, *self._slow.changes()] if self._slow_changed else found
+
+    def accept_changes(self) -> None:
+        self._quick.take()
+        if self._slow_changed:
+            self._slow.take()
+            self._slow_changed = False
+
+    def accept_read(self) -> None:
+        """What the dataset has just done to itself is no change."""
+        if not self._quick.is_current():
+            self._quick.take()
+
+    def undo_reads(self) -> None:
+        """Takes away what the first reads have opened, so that each worker opens its own.
+
+        A dataset that has only moved on in an open file, or has exchanged it for another, is left
+        as it is. Its old attributes would no longer agree with that file.
+        """
+        slow = [] if self._slow.is_current() else list(self._slow.changes())
+        before = [old for _, old, _ in (*self._quick.changes(), *slow)]
+        filled = [cached for cached in self._empty_caches if cached.cache_info().currsize]
+        opened = filled or any(old is None for old in before)
+        if opened and not any(isinstance(old, io.IOBase) and old.closed for old in before):
+            for copies in (self._quick, self._slow):
+                for live, saved in zip(copies.live, copies.saved, strict=True):
+                    _restore(live, saved, self._classes.get(id(live)))
+            for (scope, name), value in zip(self._variables, self._quick.probed, strict=False):
+                scope[name] = value
+            for cached in filled:
+                cached.cache_clear()
+            for file, position in self._positions:
+                with contextlib.suppress(OSError, ValueError):
+                    file.seek(position)
+        if slow:
+            self._slow.forget({place[0] for place, _, _ in slow})
+        self.accept_read()
+
+    def _add(self, value: Any, near: bool) -> list[object]:
+        """Returns the parts that are to be added in their turn."""
+        kind, copies = type(value), self._quick if near else self._slow
+        if kind in _CONTAINERS:
+            container = value
+        elif issubclass(kind, (np.ndarray, torch.Tensor)) or _is_table(kind):
+            self._add_array(value, copies)
+            return []
+        elif kind.__module__ == "multiprocessing.sharedctypes" and hasattr(kind, "value"):
+            copies.probes.append(lambda: value.value)
+            return []
+        elif issubclass(kind, io.IOBase):
+            with contextlib.suppress(OSError, ValueError):
+                self._positions += [] if value.writable() else [(value, value.tell())]
+            return []
+        elif (container := _attributes_of(value)) is None:
+            return []
+        elif issubclass(kind, type):
+            self._classes[id(container)] = value
+        if len(container) > _QUICK_ITEMS or len(copies.live) >= _QUICK_CONTAINERS:
+            copies = self._slow
+        if kind is not tuple:
+            copies.live.append(container)
+        if len(container) > _LONGEST:
+            return []
+        if kind in _CONTAINERS:
+            return list(container.values() if isinstance(container, dict) else container)
+        # A library's transform keeps its settings in public attributes, and much else in others.
+        hidden = "_" if _is_callable(kind) and _is_library(kind) else "__"
+        parts = [part for name, part in container.items() if not str(name).startswith(hidden)]
+        return [*parts, *(value.__bases__ if issubclass(kind, type) else [kind])]
+
+    def _add_array(self, array: Any, copies: "_Copies") -> None:
+        if isinstance(array, torch.Tensor):
+            if type(array) is not torch.Tensor or not array.is_cpu or array.layout != torch.strided:
+                return
+            if array.numel() <= FEW:
+                copies.probes.append(lambda: repr(array.tolist()))  # a NaN is unequal to itself
+                return
+        elif isinstance(base := array, np.ndarray):
+            while isinstance(base, np.ndarray):
+                base = base.base
+            if isinstance(base, mmap.mmap):
+                return  # its file counts instead
+            if array.size <= _QUICK_ITEMS:
+                copies.probes.append(array.tobytes)
+                return
+        step = getattr(array, "nbytes", 0) // _ARRAY_BYTES + 1 if not _is_table(type(array)) else 1
+        self._slow.probes.append(lambda: Values().plain(array[::step] if step > 1 else array))
+
+
+class _Copies:
+    """Containers with a copy of each, and functions with what each returned."""
+
+    def __init__(self) -> None:
+        self.live: list[Any] = []
+        self.probes: list[Callable[[], object]] = []
+
+    def take(self) -> None:
+        self.saved = [container.copy() for container in self.live]
+        self.probed = [probe() for probe in self.probes]
+
+    def forget(self, ids: set[int]) -> None:
+        """Those that reading changes. Other samples may change any small container like them."""
+        self.live = [live for live in self.live if id(live) not in ids and len(live) > FEW]
+        self.probes = [probe for probe in self.probes if id(probe) not in ids]
+        self.take()
 
     def is_current(self) -> bool:
         """Quick, since Python takes an object to be equal to itself without a look inside."""
         try:
-            return self._live == self._saved and (
-                not self._names or self._values == list(map(dict.get, self._scopes, self._names))
+            return self.live == self.saved and (
+                not self.probes or self.probed == [probe() for probe in self.probes]
             )
         except (ValueError, RuntimeError):  # from comparing two arrays
             return False
 
-    def changes(self) -> Iterator[tuple[object, bool]]:
-        """Each place that holds another object now, and whether it held one before."""
-        for live, saved in zip(self._live, self._saved, strict=True):
-            if type(live) is dict:
-                for key in live.keys() | saved.keys():
-                    if live.get(key) is not saved.get(key):
-                        yield (id(live), key), saved.get(key) is not None
-            elif list(map(id, live)) != list(map(id, saved)):
-                yield id(live), bool(saved)
-        for scope, name, value in zip(self._scopes, self._names, self._values, strict=True):
-            if scope.get(name) is not value:
-                yield (id(scope), name), value is not None
-
-    def restore(self) -> None:
-        for live, saved in zip(self._live, self._saved, strict=True):
-            if type(live) is list:
-                live[:] = saved
+    def changes(self) -> Iterator[Change]:
+        for live, saved in zip(self.live, self.saved, strict=True):
+            if _is_same(live, saved):
+                continue
+            if isinstance(saved, dict):
+                pairs = ((key, saved.get(key), live.get(key)) for key in live.keys() | saved.keys())
+                yield from (
+                    ((id(live), key), old, new) for key, old, new in pairs if old is not new
+                )
+            elif type(saved) is list and len(live) == len(saved):
+                at = next(n for n, old in enumerate(saved) if old is not live[n])
+                yield (id(live), None), saved[at], live[at]
             else:
-                for key in [key for key in live if key not in saved]:
-                    live.pop(key) if type(live) is dict else live.remove(key)
-                live.update(saved)
-        for scope, name, value in zip(self._scopes, self._names, self._values, strict=True):
-            scope[name] = value
+                yield (id(live), None), saved or None, live
+        for probe, old in zip(self.probes, self.probed, strict=True):
+            new = probe()
+            if new is not old and not (
+                type(new) is type(old) and type(new) in ATOMS and new == old
+            ):
+                yield (id(probe), None), old, new
+
+
+def _is_same(live: Any, saved: Any) -> bool:
+    """Whether two containers hold the very same objects."""
+    if len(live) != len(saved) or type(saved) is set:
+        return type(saved) is set and live == saved
+    if isinstance(saved, dict):
+        return all(live.get(key, _ABSENT) is old for key, old in saved.items())
+    return all(map(operator.is_, live, saved))
+
+
+def _restore(live: Any, saved: Any, owner: type | None) -> None:
+    """`owner` is the class whose attributes these are."""
+    if _is_same(live, saved):
+        return
+    if owner:
+        for name in live.keys() - saved.keys():
+            delattr(owner, name)
+        for name in [name for name, old in saved.items() if live.get(name, _ABSENT) is not old]:
+            setattr(owner, name, saved[name])
+    elif type(live) is list:
+        live[:] = saved
+    else:
+        for key in [key for key in live if key not in saved]:
+            live.remove(key) if type(live) is set else live.pop(key)
+        live.update(saved)
+
+
+def _attributes_of(value: Any) -> Any:
+    """None for a library's object whose attributes are neither a dataset's nor settings."""
+    kind = type(value)
+    if issubclass(kind, type):
+        return None if _is_library(value) else vars(value)
+    is_dataset = any(base.__name__ == "Dataset" for base in kind.__mro__)
+    wanted = is_dataset or issubclass(kind, _NAMESPACES) or _is_callable(kind)
+    attributes = getattr(value, "__dict__", None) if wanted or not _is_library(kind) else None
+    return attributes if type(attributes) is dict else None
+
+
+def _is_callable(kind: type) -> bool:
+    """As a transform or a tokenizer is. Functions and methods are of builtin classes."""
+    return kind.__module__ != "builtins" and any("__call__" in vars(base) for base in kind.__mro__)
+
+
+def _is_table(kind: type) -> bool:
+    return hasattr(kind, "iloc")
+
+
+def _is_library(kind: type) -> bool:
+    return code.is_library(kind.__module__)

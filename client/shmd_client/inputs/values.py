@@ -66,6 +66,11 @@ class Values:
                 self._named(f"${key}", key, os.environ[key], direct=True)
         return self
 
+    def code(self) -> list[object]:
+        """The functions and other callables that have been walked."""
+        walked = (v[0] if type(v) is tuple and v else v for v, _ in self._seen.values())
+        return list(filter(callable, walked))
+
     def _named(self, label: str, name: str, value: object, direct: bool = False) -> str:
         """Gives the value its own entry if it has a label, and otherwise returns its digest."""
         if name and ranks.tells_apart(name, value):
@@ -345,7 +350,7 @@ def _visible_state(value: Any, attributes: dict[str, Any]) -> dict[str, Any]:
         return {"code": getattr(value, "code", ""), **value.state_dict()}
     if isinstance(value, types.MappingProxyType):
         return {"items": dict(value)}
-    if isinstance(value, io.IOBase):
+    if issubclass(type(value), io.IOBase):
         name = getattr(value, "name", None)
         return {"name": name} if getattr(value, "mode", "")[:1] == "r" and type(name) is str else {}
     if not code.is_library(type(value).__module__):

@@ -174,10 +174,16 @@ def test_a_cut_between_a_grant_and_its_pages_does_not_extend_the_cache(daemon, m
     assert daemon.backed_bytes() == daemon.used() == 6 * MIB
 
 
-@pytest.mark.parametrize("end", [signal.SIGCONT, signal.SIGKILL])
-def test_room_is_not_handed_out_again_while_a_writer_is_stopped_in_a_put(daemon, rank, end):
+@pytest.mark.parametrize(
+    ("end", "is_known"), [(signal.SIGCONT, True), (signal.SIGKILL, True), (signal.SIGKILL, False)]
+)
+def test_room_is_not_handed_out_again_while_a_writer_is_stopped_in_a_put(
+    daemon, rank, end, is_known
+):
     def write(me):
         cache, value = me.client.cache("/c", "4GiB"), b"\xff" * (16 * MIB)
+        if not is_known:  # as in a forked worker, while the daemon does not answer
+            type(cache.mapping.link).presence_if_prompt = lambda link: None
         while True:
             cache.get("large", lambda: value)
             cache.discard("large")
@@ -197,6 +203,8 @@ def test_room_is_not_handed_out_again_while_a_writer_is_stopped_in_a_put(daemon,
         cut(client, daemon.used() - 2 * MIB)
         assert (epoch(cache, 100), daemon.backed_bytes()) == (10, 2 * MIB)
         writer.signal(end)
+    if not is_known:
+        writer.kill()  # its pid is taken until it has been waited for
     wait_for(lambda: epoch(cache, 100) and all(key in cache for key in range(100)))
     writer.kill()
     assert epoch(cache, 100) <= 101

@@ -144,6 +144,7 @@ def cached(client, body, setup="pass", **options):
         ("return self.rng.random() < 2", "self.rng = np.random.default_rng(0)", "`dataset.rng`"),
         ("return os.urandom(8)", "pass", "two different samples for index 0"),
         ("self.n += 1; return self.n", "self.n = 0", "two different samples"),
+        ("return i % 13 and np.random.default_rng().integers(2)", "pass", "two different samples"),
     ],
 )
 def test_a_random_dataset_is_refused_with_the_line_that_mends_it(client, body, setup, cause):
@@ -189,12 +190,119 @@ def test_a_source_that_nobody_can_watch_is_caught_by_reading_a_few_samples_again
         assert cached(client, body, setup)[7] == 1
 
 
+HANDLES = """
+opened = functools.cache(lambda: open(path, "rb", 0))
+class Samples:
+    shared = None
+    def __init__(self):
+        self.own, self.many, self.local = None, [None] * 20_000, threading.local()
+        self.recent = collections.OrderedDict()
+        self.shards = [types.SimpleNamespace(file=None) for _ in range(300)]
+    def __len__(self): return 40
+    def __getitem__(self, i):
+        fresh = functools.partial(open, path, "rb", 0)
+        self.own, self.many[5] = self.own or fresh(), self.many[5] or fresh()
+        Samples.shared = Samples.shared or fresh()
+        self.shards[-1].file = self.shards[-1].file or fresh()
+        for place in (vars(self.local), self.recent):
+            place["file"] = place.get("file") or fresh()
+        files = self.own, self.many[5], self.shared, self.shards[-1].file, opened()
+        if torch.utils.data.get_worker_info():
+            return [file.read(1)[0] for file in (*files, self.local.file, self.recent["file"])]
+"""
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
 def test_a_file_that_is_opened_at_first_use_is_still_opened_in_each_worker(client, tmp_path):
+    (path := tmp_path / "rows").write_bytes(bytes(range(40)))
+    plain = cells.run_cell(HANDLES, path=path)["Samples"]()
+    dataset = shmd.CachedDataset(plain, "d", "1MiB", client=client)
+    loader = DataLoader(dataset, None, num_workers=2, multiprocessing_context="fork")
+    assert list(loader) == [[i // 2] * 7 for i in range(40)], "each worker has its own position"
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("also", ["", "self.memo[i] = i; "])
+def test_one_that_keeps_track_of_its_place_in_a_file_is_not_put_out_of_step(client, tmp_path, also):
     (tmp_path / "rows").write_bytes(bytes(range(40)))
-    body = "self.f = self.f or open(self.path, 'rb', 0); self.f.seek(i); return self.f.read(1)[0]"
-    dataset = cached(client, body, f"self.f, self.path = None, '{tmp_path}/rows'")
-    assert dataset.f is None
-    assert list(map(int, DataLoader(dataset, None, num_workers=2))) == list(range(40))
+    body = f"{also}i == self.at or self.f.seek(i); self.at = i + 1; return self.f.read(1)[0]"
+    dataset = cached(
+        client, body, f"self.f, self.at, self.memo = open('{tmp_path}/rows', 'rb'), 0, {{}}"
+    )
+    assert [dataset[i] for i in range(40)] == list(range(40))
+
+
+def test_one_that_cannot_be_examined_is_refused_at_its_first_random_sample(client):
+    setup = "self.rng, self.rows = np.random.default_rng(0), {'a': 1}"
+    dataset = cached(client, "return self.rows[i] + self.rng.random()", setup)
+    with pytest.raises(shmd.InvalidRequest, match="two different samples for index 'a'"):
+        dataset["a"]
+
+
+def test_a_generator_from_a_worker_init_fn_is_not_frozen(client):
+    def seed(worker):
+        torch.utils.data.get_worker_info().dataset.rng = np.random.default_rng()
+
+    dataset = cached(client, "return self.rng.random() if self.rng else 0.0", "self.rng = None")
+    options = {"worker_init_fn": seed, "multiprocessing_context": "fork"}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", shmd.CacheFullWarning)
+        loader = DataLoader(dataset, 40, num_workers=1, **options)
+        assert len({*next(iter(loader)).tolist(), *next(iter(loader)).tolist()}) == 80
+
+
+EDITED = """
+import multiprocessing, pandas
+class Samples:
+    def __init__(self):
+        self.order, self.rows = list(range(20_000)), [{"y": i} for i in range(300)]
+        self.array, self.tensor, self.mean = np.arange(300), torch.arange(300), torch.zeros(3)
+        self.frame, self.args = pandas.DataFrame({"y": range(300)}), argparse.Namespace(size=1)
+        self.steps, self.epoch = [torch.nn.Hardtanh(0, 1000)], multiprocessing.Value("i", 0)
+        self.scale = 1
+    def __len__(self): return 300
+    def __getitem__(self, i):
+        numbers = self.order[i], self.rows[i]["y"], self.array[i], self.tensor[i], self.mean[0]
+        numbers += self.frame.y[i], self.args.size, self.epoch.value, self.scale
+        return [*map(int, numbers), int(self.steps[0](torch.tensor(float(i))))]
+"""
+
+
+@pytest.mark.filterwarnings("ignore::shmd.StaleWarning")
+def test_an_edit_in_place_between_epochs_gives_new_samples(client):
+    scope = cells.run_cell(EDITED)
+    scope["d"] = dataset = shmd.CachedDataset(scope["Samples"](), "d", "1MiB", client=client)
+    for edit in [
+        "pass",
+        "random.shuffle(d.order)",
+        "d.rows[5]['y'] = -1",
+        "d.array[5] = -1",
+        "d.tensor[5] = -1",
+        "d.mean += 1",
+        "d.frame.loc[5, 'y'] = -1",
+        "d.frame['y'] = 0",
+        "d.args.size = 2",
+        "d.steps[0].max_val = 4",
+        "d.epoch.value = 1",
+        "d.scale = 2",
+        "d.dataset = Samples()",
+    ]:
+        exec(edit, scope)
+        assert len(dataset) == 300
+        assert [dataset[i] for i in range(8)] == [dataset.dataset[i] for i in range(8)], edit
+        assert edit != "d.scale = 2" or dataset.dataset.scale == 2
+    # A Subset never asks for the length, so a new worker must look for itself.
+    dataset.array[5] = -2
+    part = torch.utils.data.Subset(dataset, [5])
+    loader = DataLoader(part, None, num_workers=1, multiprocessing_context="fork")
+    assert list(loader) == [dataset.dataset[5]]
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_an_open_archive_of_arrays_is_cached(client, tmp_path):
+    np.savez(tmp_path / "a.npz", *range(40))
+    dataset = cached(client, "return self.z[f'arr_{i}']", f"self.z = np.load('{tmp_path}/a.npz')")
+    assert [dataset[7], dataset[7], dataset.cache.stats().hits] == [7, 7, 1]
 
 
 def test_what_a_worker_init_fn_opens_does_not_split_the_cache(client):
