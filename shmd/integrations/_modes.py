@@ -19,6 +19,7 @@ def is_known(library: Any, accelerator: Any, modes: dict[str, object]) -> bool:
     unknown = {
         f"{library.__name__} {library.__version__}": not oldest <= release < (oldest[0] + 1,),
         mode: mode not in _MODES,
+        accelerator.device.type: accelerator.device.type not in ("cpu", "cuda"),
         "a sharded model": mesh is not None and set(mesh.mesh_dim_names) != {"dp_replicate"},
         **modes,
     }

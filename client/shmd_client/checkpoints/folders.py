@@ -70,7 +70,7 @@ class Folders(Files):
         self._names: dict[str, str] = {}
         # While a checkpoint is being loaded: the parts, by their files' times and sizes.
         self._loadable: dict[tuple[int, int], Part] = {}
-        process.register(process.AtExit.WAIT_FOR_FOLDERS, self.wait)
+        process.register(process.AtExit.WAIT_FOR_FOLDERS, super().wait)
 
     @contextlib.contextmanager
     def saving(self, place: str, name: str, rank: int, ranks: int, rotates: bool) -> Iterator[str]:
@@ -93,7 +93,7 @@ class Folders(Files):
             return
         with self._call() as store:
             store.queue.check()
-            self._sealed = [save for save in self._sealed if os.path.exists(save.work)]
+            self._sealed = [save for save in self._sealed if staging.is_pending(save.work)]
             work = staging.start(real, name, [save.work for save in self._sealed])
         if not work:
             yield place
@@ -119,9 +119,9 @@ class Folders(Files):
     def loading(self, place: str, rank: int, ranks: int) -> Iterator[None]:
         """Finish what is saved in `place`, and read from memory whichever files it still has."""
         _patch(self)
-        if rank:
-            _watch_rank_0()
         self.wait()
+        if rank:  # rank 0 may have saved alone
+            meeting.wait_until(lambda: not staging.is_pending(meeting.last_offer()[1]), place)
         with self._call():
             place = readers.real_path(place)
             found = self.finish_earlier_jobs(place) if _daemon_runs(self._link) else []
@@ -217,6 +217,7 @@ class Folders(Files):
         def wait() -> None:
             with self._call() as store:
                 store.queue.wait([job])
+            _wait_for_commit(save.target, save.work)  # a forked child has not got the queue
 
         for path in save.parts:
             readers.forget(path, save.work)
@@ -232,7 +233,8 @@ class Folders(Files):
             for part in store.find("", everywhere=True):
                 here = os.path.dirname(part.folder) == os.path.dirname(save.work)
                 over = here and staging.is_work(part.folder) and not os.path.exists(part.folder)
-                store.drop([part] if over and part.label not in store.own else [])
+                if over and not (part.protected or part.label in store.own):
+                    store.drop([part])
 
     def _image_of(self, file: Any) -> memoryview | None:
         readers.before_using(file)
@@ -278,8 +280,11 @@ def _daemon_runs(link: Link) -> bool:
 def _watch_rank_0() -> None:
     target, work = meeting.last_offer()
     if work:
-        wait = functools.partial(meeting.wait_until, lambda: not os.path.exists(work), target)
-        readers.unfinished[target] = work, wait
+        readers.unfinished[target] = work, functools.partial(_wait_for_commit, target, work)
+
+
+def _wait_for_commit(target: str, work: str) -> None:
+    meeting.wait_until(lambda: not staging.is_pending(work), target)
 
 
 def _is_plain(tensors: Any) -> bool:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from shmd_client import process
 from shmd_client.torch_glue import patches
 
 # Each real path, with a work folder whose end shows that it is done, and a way to wait for that.
@@ -67,7 +68,9 @@ def real_path(path: object) -> str:
 
 def wait_for(used: object = "/", rule: _Rule = lambda used, path: True) -> None:
     """By default, for everything."""
-    if unfinished and not getattr(_thread, "unwatched", False) and (real := real_path(used)):
+    # Nothing may block under `no_fork`, which shmd holds to start its own programs.
+    is_ours = getattr(_thread, "unwatched", False) or process.no_fork._is_owned()  # type: ignore[attr-defined]
+    if unfinished and not is_ours and (real := real_path(used)):
         with unwatched():
             for path, (work, wait) in unfinished.copy().items():
                 if not os.path.exists(work):

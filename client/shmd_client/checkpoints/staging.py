@@ -4,6 +4,7 @@
     out/_shmd-<save>-<name's CRC>/   the work folder of one save
         files/checkpoint-20/         the framework has saved to `files`, in place of `out`
         plan.json                    the save has returned. Some files may still be only in memory
+        0/, 1/                       the folders that it replaces, while they are being deleted
         whole                        every file is on disk, and they are being moved into `out`
 
 Any number of processes may commit at once. The underscore keeps a work folder out of the Trainer's
@@ -30,6 +31,11 @@ ABANDONED_SECONDS = 3600
 
 def is_work(path: str) -> bool:
     return bool(re.search(r"/_shmd-[0-9a-f]{24}-[0-9a-f]{8}\Z", path))
+
+
+def is_pending(work: str) -> bool:
+    """The work folder itself may stay: NFS keeps a deleted file that a process has open."""
+    return bool(work) and os.path.exists(os.path.join(work, FILES))
 
 
 def found_in(place: str) -> dict[str, float]:
@@ -91,7 +97,8 @@ def commit(work: str, left_over: bool = False) -> bool:
     with disk.explained(f"write {place / plan['name']}"):
         if not whole.exists():
             targets = (place / name for name in plan["sizes"])
-            if left_over and any(t.exists() and t.stat().st_mtime_ns > saved_at for t in targets):
+            later = (path.exists() and path.stat().st_mtime_ns > saved_at for path in targets)
+            if left_over and any(later) and not whole.exists():
                 discard(work)
                 return False
             with contextlib.suppress(FileNotFoundError):
@@ -121,7 +128,8 @@ def conclude(work: str, target: str) -> bool:
 def discard(work: str) -> None:
     with contextlib.suppress(OSError):
         os.unlink(os.path.join(work, "plan.json"))
-    shutil.rmtree(work, ignore_errors=True)
+    for path in (*Path(work).glob("[0-9]*"), work):  # the folders that it replaced go first
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _make_durable(work: str, times: dict[str, int]) -> None:

@@ -10,6 +10,7 @@ import threading
 import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -46,6 +47,8 @@ def make(me, ours=True, **project):
     if ours:
         from shmd.integrations.accelerate import Accelerator
 
+    # Before NumPy 1.25, accelerate cannot otherwise read its own file of generators.
+    torch.serialization.add_safe_globals([type(np.dtype("uint32"))])
     me.accelerator = Accelerator(cpu=True, project_config=ProjectConfiguration(**project))
     state = training.make()
     me.model, me.optimizer, me.scheduler = me.accelerator.prepare(*state.values())
@@ -140,6 +143,12 @@ def test_hooks_and_every_kind_of_tensor_give_the_stock_files(rank, tmp_path):
     assert contents(tmp_path / "ours") == contents(tmp_path / "theirs")
 
 
+def in_a_child(function, *args):
+    if not (pid := os.fork()):
+        os._exit(not function(*args))
+    return not os.waitpid(pid, 0)[1]
+
+
 def test_the_programs_next_use_of_the_folder_waits_and_nothing_else_does(rank, folder):
     uses = {
         "exists": lambda path: os.path.isfile(path / "optimizer.bin"),
@@ -154,6 +163,7 @@ def test_the_programs_next_use_of_the_folder_waits_and_nothing_else_does(rank, f
         "rename": lambda path: path.rename(folder / "renamed"),
         "delete older": lambda path: shutil.rmtree(folder / "first") is None,
         "program": lambda path: subprocess.check_output(["ls", path]),
+        "fork": lambda path: in_a_child(os.path.isdir, path),
         "wait": lambda path: accelerators[0].wait_for_saves() is None,
     }
     accelerators = []
@@ -207,6 +217,40 @@ def test_a_save_that_one_rank_fails_leaves_no_folder(daemon, folder):
     with World([daemon] * 2, "gloo") as world:
         world.run(job)
     assert not (folder / "state").exists()
+
+
+def test_the_offer_of_a_job_that_torchrun_has_restarted_holds_up_no_rank(daemon, rank, folder):
+    def job(me):
+        trainers.join(me)
+        accelerator = make(me)
+        accelerator.save_state(folder / "state")
+        accelerator.wait_for_saves()
+        accelerator.wait_for_everyone()
+        meeting.offer(str(folder / "cut short"), str(work))
+        accelerator.wait_for_everyone()
+        accelerator.load_state(folder / "state")
+
+    trainers.expect_death(rank().start(save, folder / "cut short", trainers.die))
+    (work,) = folder.iterdir()
+    with World([daemon] * 2, "gloo") as world:
+        world.run(job)
+
+
+def test_saves_go_on_when_the_daemon_is_lost_and_when_it_is_back(start_daemon, rank, folder):
+    def save_again(me, name):
+        step(me)
+        me.accelerator.save_state(folder / name)
+        me.accelerator.wait_for_saves()
+
+    job = rank(daemon := start_daemon())
+    job.run(save, folder / "first")
+    job.run(lambda me: me.accelerator.wait_for_saves())
+    daemon.kill_everything()
+    job.run(save_again, "lost")
+    daemon.start()
+    job.run(save_again, "back")
+    trainers.spoil(folder / "back/custom_checkpoint_0.pkl")
+    assert [rank(daemon).run(loaded_step, folder / name) for name in ("lost", "back")] == [1, 2]
 
 
 def save(me, path, then=lambda: None):

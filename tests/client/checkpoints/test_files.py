@@ -47,3 +47,27 @@ def test_a_file_of_release_0_3_is_placed_by_its_id_and_not_by_its_time(tmp_path)
     torch.save({}, path := tmp_path / f"{save}.ckpt")  # this names the archive's folder
     os.utime(path, (0, time.time() + 3600))
     assert disk.save_at(str(path)) == save
+
+
+@pytest.mark.cuda
+def test_a_folders_gpu_tensors_are_saved_as_the_libraries_save_them(gpus, folder):
+    def job(me):
+        import safetensors.torch
+
+        from shmd_client.checkpoints import folders
+
+        host = {
+            "a": torch.arange(3, dtype=torch.uint8),
+            "b": torch.arange(5.0),
+            "c": torch.ones(()),
+        }
+        tensors = {name: tensor.cuda() for name, tensor in host.items()}
+        with folders.shared().saving(str(folder), "step", 0, 1, rotates=False) as staged:
+            os.mkdir(f"{staged}/step")
+            safetensors.torch.save_file(tensors, f"{staged}/step/model.safetensors")
+            torch.save(tensors, f"{staged}/step/optimizer.pt")
+        assert (folder / "step/model.safetensors").read_bytes() == safetensors.torch.save(host)
+        torch.testing.assert_close(torch.load(folder / "step/optimizer.pt", "cpu"), host)
+        return len(me.client.list("/shmd.checkpoints/"))
+
+    assert gpus.rank().run(job) == 2

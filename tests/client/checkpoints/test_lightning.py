@@ -201,6 +201,15 @@ def test_loading_is_from_memory_unless_the_file_is_another(daemon, rank, folder)
     rank().run(job)
 
 
+def test_lightning_writes_what_the_pool_has_no_room_for(start_daemon, rank, folder):
+    job = rank(start_daemon("--capacity=1MiB"))
+    job.run(plug_in)
+    for value in ("small", "large" * (1 << 20)):
+        job.run(save, folder / "last.ckpt", value, False)
+    assert job.run(lambda me: me.plugin.load_checkpoint(folder / "last.ckpt")) == {"value": value}
+    assert os.listdir(folder) == ["last.ckpt"]
+
+
 DDP = """
 import importlib, logging, os, sys, warnings
 import torch
