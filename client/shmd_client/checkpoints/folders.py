@@ -70,6 +70,7 @@ class Folders(Files):
         self._names: dict[str, str] = {}
         # While a checkpoint is being loaded: the parts, by their files' times and sizes.
         self._loadable: dict[tuple[int, int], Part] = {}
+        # Only for this process's own. Rank 0 may have been killed.
         process.register(process.AtExit.WAIT_FOR_FOLDERS, super().wait)
 
     @contextlib.contextmanager
@@ -101,9 +102,7 @@ class Folders(Files):
         save = self._current = _Save(target, work, os.path.join(work, staging.FILES, name))
         try:
             stand_ins = self._mirror(save, Path(real, name).parent) if rotates else []
-            with (
-                meeting.leading(target, work, ranks - 1) if ranks > 1 else contextlib.nullcontext()
-            ):
+            with meeting.leading(target, work, ranks - 1):
                 yield f"{work}/{staging.FILES}"
             self._seal(save, name, stand_ins)
         except BaseException:
@@ -136,7 +135,10 @@ class Folders(Files):
             self._loadable = {}
 
     def wait(self, timeout: float | None = None) -> None:
-        super().wait(timeout)
+        with self._call() as store:
+            if self._current:  # a hook or another thread is asking
+                self._current.delay.close()
+            store.queue.wait(timeout=timeout)
         readers.wait_for()
 
     @releasing_on_failure

@@ -49,6 +49,9 @@ def offer(target: str = "", work: str = "") -> None:
 @contextlib.contextmanager
 def leading(target: str, work: str, others: int) -> Iterator[None]:
     """It ends once each rank that came has saved its files."""
+    if not others:
+        yield
+        return
     offer(target, work)
     try:
         yield

@@ -133,6 +133,8 @@ def test_hooks_and_every_kind_of_tensor_give_the_stock_files(rank, tmp_path):
             assert accelerator.save_state(f"{folder}/{name}/") == folder / name
         accelerator.save_state(folder / "pickled", safe_serialization=False)
         accelerator.register_save_state_pre_hook(hook)
+        if ours:
+            accelerator.register_save_state_pre_hook(lambda *_: accelerator.wait_for_saves())
         accelerator.save_state(folder / "hooked")
         step(me)
         accelerator.load_state(folder / "used")
