@@ -92,12 +92,7 @@ def forget(path: str, work: str) -> None:
 @functools.cache
 def watch() -> None:
     sys.addaudithook(_audit)
-    for name in ("stat", "lstat"):
-        theirs = getattr(os, name)
-        patches.wrap(f"os.{name}", lambda theirs: functools.partial(_stat, theirs))
-        for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-            functions.update([getattr(os, name)] * (theirs in functions))
-    patches.around("pathlib.Path.stat", _stat)  # Python 3.10's has kept the original
+    patches.before_stat(_stat, ("stat", "lstat"))
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -109,7 +104,6 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
                 wait_for("." if path is None else path, rule)
 
 
-def _stat(theirs: Any, path: Any, **options: Any) -> Any:
+def _stat(path: Any) -> None:
     if unfinished:
         before_using(path)
-    return theirs(path, **options)

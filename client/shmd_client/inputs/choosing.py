@@ -8,10 +8,7 @@ ends with it.
 import base64
 import contextlib
 import functools
-import inspect
-import itertools
 import json
-import traceback
 import warnings
 import zlib
 from collections.abc import Callable
@@ -121,10 +118,7 @@ class Choice:
     def warn_if_stale(self) -> None:
         if self.created and self._refusal:
             advice = "This call made a new copy. If the difference is harmless, pass check=False."
-            frames = traceback.walk_stack(inspect.currentframe())
-            modules = (frame.f_globals.get("__name__") for frame, _ in frames)
-            ours = len(list(itertools.takewhile(code.is_ours, modules)))
-            warnings.warn(f"{self._refusal} {advice}", StaleWarning, stacklevel=ours + 1)
+            warnings.warn(f"{self._refusal} {advice}", StaleWarning, stacklevel=len(code.callers()))
 
     def _made_by(self, build: Callable[[], SegmentMapping]) -> SegmentMapping:
         return self._adopt(build())

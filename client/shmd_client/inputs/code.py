@@ -5,9 +5,11 @@
 
 import dis
 import functools
+import inspect
 import os
 import re
 import sys
+import traceback
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -37,6 +39,8 @@ _ONLY_WRITTEN = re.compile(r"a|[KGV]s|(?:CA|[KGV]C+S)?KP")
 _INSTALLED = re.compile(r"/(site|dist)-packages/|^<frozen ")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
 _OUR_PACKAGES = ("shmd", "shmd_client", "shmd_protos")
+# The folders of installed packages that have turned out to be the user's own.
+_applications: tuple[str, ...] = ()
 
 
 class Uses(NamedTuple):
@@ -48,6 +52,8 @@ class Uses(NamedTuple):
     locals: dict[Path, None]
     texts: dict[str, None]
     imports: dict[str, None]
+    # Of all the globals and attributes that it names.
+    names: set[str]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -55,7 +61,7 @@ def uses_of(code: types.CodeType) -> Uses:
     """The digest leaves out files and lines, so that moving or copying code changes nothing."""
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     essence = code.co_code, code.co_names, arguments, _constant(code.co_consts)
-    uses = Uses(xxhash.xxh3_64_hexdigest(ascii(essence).encode()), {}, {}, {}, {})
+    uses = Uses(xxhash.xxh3_64_hexdigest(ascii(essence).encode()), {}, {}, {}, {}, {*code.co_names})
     steps = list(_steps(code, uses))
     letters = "".join(letter for letter, _ in steps)
     for use in _USE.finditer(letters):
@@ -70,6 +76,7 @@ def uses_of(code: types.CodeType) -> Uses:
             uses.globals.update(inner.globals)
             uses.texts.update(inner.texts)
             uses.imports.update(inner.imports)
+            uses.names.update(inner.names)
         for item in constant if isinstance(constant, tuple) else (constant,):
             if isinstance(item, str):
                 uses.texts[item] = None
@@ -77,8 +84,28 @@ def uses_of(code: types.CodeType) -> Uses:
 
 
 def is_installed(path: str) -> bool:
-    """Whether a file belongs to Python or to an installed package."""
-    return path.startswith(_STANDARD_LIBRARY) or bool(_INSTALLED.search(path))
+    """Whether a file belongs to Python or to an installed library."""
+    installed = path.startswith(_STANDARD_LIBRARY) or bool(_INSTALLED.search(path))
+    return installed and not path.startswith(_applications)
+
+
+def note_application(package: str) -> None:
+    """A package that calls shmd with a build of its own is the user's, even if pip installed it."""
+    global _applications
+    if callers()[-1].partition(".")[0] == package and is_library(package):
+        top = vars(sys.modules[package])
+        places = [f"{folder}/" for folder in top.get("__path__", ())] or [top["__file__"]]
+        _applications += tuple(filter(_INSTALLED.search, places))
+
+
+def callers() -> list[str]:
+    """The modules on the stack, from this function's caller to the first that is not shmd's."""
+    found = []
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        found.append(str(frame.f_globals.get("__name__")))
+        if not is_ours(found[-1]):
+            break
+    return found[1:]
 
 
 def is_ours(module: object) -> bool:

@@ -9,7 +9,7 @@ import os
 import stat
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import xxhash
@@ -23,6 +23,9 @@ TORN = "torn"
 # Stands among a listing's endings for the folders in it, and for every name.
 _FOLDERS, _ALL = "/", "*"
 _NOT_DATA = ("/proc/", "/sys/", "/etc/ssl/", "/etc/pki/", "/usr/lib/", "/memfd:", "/SYSV")
+_TRANSPORTS = ("/dev/shm/nccl", "/dev/shm/torch_", "/dev/shm/sem.")
+# Their readers change these, and a notebook changes its history with each cell.
+_LOCKS = (".lock", "lock.mdb", "-shm", "/history.sqlite")
 
 _recorders: list["Recorder"] = []
 _hooked = False
@@ -72,8 +75,8 @@ def describe(key: str) -> str:
 def is_data(path: str) -> bool:
     """Not the machine's state, and not code, which counts in other ways."""
     if path.startswith("/dev/"):
-        return path.startswith("/dev/shm/")
-    code = path.endswith((".pyc", ".so")) or ".so." in path or "/__pycache__/" in path
+        return path.startswith("/dev/shm/") and not path.startswith(_TRANSPORTS)
+    code = path.endswith((".pyc", ".so", *_LOCKS)) or ".so." in path or "/__pycache__/" in path
     return not (code or path.startswith(_NOT_DATA) or is_installed(path))
 
 
@@ -90,6 +93,16 @@ def mappings() -> Iterator[tuple[range, bool, int, str]]:
                 yield range(start, stop), access.endswith("s"), int(offset, 16), path
 
 
+def held_open() -> list[str]:
+    """The files that this process has open for reading, or has mapped."""
+    paths = {path for *_, path in mappings()} - {os.readlink("/proc/self/exe")}
+    for entry in list(os.scandir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if os.lstat(entry).st_mode & stat.S_IRUSR:
+                paths.add(os.readlink(entry))
+    return sorted(path for path in paths if is_data(path) and os.path.isfile(path))
+
+
 def pass_on(stamps: Stamps) -> None:
     """A build that takes another copy depends on that copy's files."""
     for recorder in _recorders.copy():
@@ -102,7 +115,8 @@ class Recorder:
     It uses an audit hook, which cannot be removed, and so is added only when it is first needed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_read: Callable[[str], None] | None = None) -> None:
+        self._on_read = on_read
         # Each as it was when it was first opened.
         self.read: Stamps = {}
         self.written: set[str] = set()
@@ -149,8 +163,10 @@ class Recorder:
             self.written.add(real := os.path.realpath(path))
             if flags & os.O_APPEND:
                 self._appended.add(real)
-        if not flags & (os.O_WRONLY | os.O_TRUNC) and is_data(path):
-            self.add([path])
+        if not flags & (os.O_WRONLY | os.O_TRUNC) and is_data(path) and path not in self.read:
+            self.read[path] = stamp(path)
+            if self._on_read:
+                self._on_read(path)
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:

@@ -3,28 +3,42 @@
 safetensors, Arrow, OpenCV and the like open files without Python's knowledge. The path must come
 from somewhere, though, so its folder is usually among the code's values. inotify then tells which
 files were read there. That matters, as the same folder may hold logs that change all the time.
+
+More is watched as the code runs: each file that it asks about, as libraries do before they hand a
+path to C, and the paths in the configuration files that it reads.
 """
 
 import collections
 import contextlib
+import functools
 import os
+import posix
 import re
+import stat
 import struct
 from collections.abc import Iterable, Iterator
 
 from shmd_client.inputs import files
 from shmd_client.process import libc
 from shmd_client.process.interrupts import ignoring_os_errors
+from shmd_client.torch_glue import patches
 
 # A path among the values may be a home or a whole dataset, so only the nearest part is watched.
 MAX_FILES, _MAX_FOLDERS = 50_000, 2_000
 _MAX_PATH = 4096
+_MAX_ASKED, _MAX_CONFIGS, _MAX_CONFIG_BYTES = 5_000, 16, 1 << 16
 
 _READ = 0x01 | 0x10  # IN_ACCESS, IN_CLOSE_NOWRITE
 _CHANGED = 0x02 | 0x80  # IN_MODIFY, IN_MOVED_TO
 _OVERFLOW, _IS_FOLDER = 0x4000, 0x40000000
 _EVENT = struct.Struct("iIII")
 _PATTERN = re.compile(r"[*?\[{%]")
+_CONFIGS = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".env", ".txt")
+_PATH_IN_CONFIG = re.compile(r"""(?<=["'])[^"'\n]+(?=["'])|[^\s"'=:,\[\]{}]+""")
+# Someone may be following a log, and inotify does not say who read. LevelDB's 000003.log is data.
+_NOT_READ_UNSEEN = re.compile(r"(\.py|(?<!\b0\d{5})\.log|\.out|\.err|\.tfevents\.[^/]*)$")
+
+_watches: list["Watch"] = []
 
 
 def as_path(text: str) -> str:
@@ -32,6 +46,10 @@ def as_path(text: str) -> str:
     if len(text) > _MAX_PATH or "\n" in text or "\0" in text or not text.strip("/"):
         return ""
     return os.path.expanduser(text.removeprefix("file://"))
+
+
+def may_be_read_unseen(path: str) -> bool:
+    return files.is_data(path) and not _NOT_READ_UNSEEN.search(path)
 
 
 class Watch:
@@ -44,7 +62,12 @@ class Watch:
         self.read: files.Stamps = {}
         self.changed: set[str] = set()
         self.listed: set[str] = set()
+        # What the code asked about and did not find.
+        self.missing: set[str] = set()
         self._texts, self._inotify = texts, -1
+        self._folders: set[str] = set()
+        self._asked: set[str] = set()
+        self._configs = 0
         # For each watch, the paths that led to its file, and that file's inode.
         self._watched: dict[int, dict[str, int]] = collections.defaultdict(dict)
         self._missed_some = False
@@ -52,12 +75,9 @@ class Watch:
     def __enter__(self) -> "Watch":
         self._inotify = libc.inotify_init(os.O_NONBLOCK | os.O_CLOEXEC)
         try:
-            for path in self._walk():
-                with ignoring_os_errors():
-                    inode = os.stat(path).st_ino
-                    watch = libc.inotify_watch(self._inotify, os.fsencode(path), _READ | _CHANGED)
-                    self._watched[watch][path] = inode
-                    self._missed_some |= watch < 0
+            _patch_stat()
+            self._watch(self._walk(self._texts))
+            _watches.append(self)
         except BaseException:
             self._close()
             raise
@@ -65,6 +85,7 @@ class Watch:
 
     def __exit__(self, *exception: object) -> None:
         try:
+            _watches.remove(self)
             torn: dict[str, bool] = {}
             for path, mask, replaced in self._events():
                 if mask & _IS_FOLDER:
@@ -82,17 +103,45 @@ class Watch:
         self.read = {
             path: files.TORN if is_torn else files.stamp(path)
             for path, is_torn in torn.items()
-            if not path.endswith((".py", ".pyc", ".so"))
+            if may_be_read_unseen(path)
         }
+
+    def follow(self, path: str) -> None:
+        """The code is about to read this file. If it is a configuration, watch what it names."""
+        if path.endswith(_CONFIGS) and self._configs < _MAX_CONFIGS and os.path.isfile(path):
+            self._configs += 1
+            with ignoring_os_errors(), open(path, "rb") as file:
+                words = _PATH_IN_CONFIG.findall(os.fsdecode(file.read(_MAX_CONFIG_BYTES)))
+                paths = {as_path(w) for w in words if w.strip("./~") and ("/" in w or "." in w)}
+                self._watch(self._walk([path for path in paths if os.access(path, os.F_OK)]))
+
+    def _asks_about(self, path: str) -> None:
+        if len(self._asked) < _MAX_ASKED and path not in self._asked and files.is_data(path):
+            self._asked.add(path)
+            try:
+                is_file = stat.S_ISREG(posix.stat(path).st_mode)
+            except FileNotFoundError:
+                self.missing.add(path)
+            else:
+                self.files += [path] * is_file
+                self._watch([path] * is_file)
+
+    def _watch(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            with ignoring_os_errors():
+                inode = posix.stat(path).st_ino
+                watch = libc.inotify_watch(self._inotify, os.fsencode(path), _READ | _CHANGED)
+                self._watched[watch][path] = inode
+                self._missed_some |= watch < 0
 
     def _close(self) -> None:
         if self._inotify >= 0:
             os.close(self._inotify)
 
-    def _walk(self) -> list[str]:
+    def _walk(self, texts: Iterable[str]) -> list[str]:
         """The folders, nearest first, and the links, whose files are in other folders."""
         pending: dict[str, bool] = {}
-        paths = dict.fromkeys(filter(None, map(as_path, self._texts)))
+        paths = dict.fromkeys(filter(None, map(as_path, texts)))
         # As in Path(__file__).parent / "weights" / name.
         joined = {path.strip("/").partition("/")[0] for path in paths}
         for path in paths:
@@ -103,29 +152,29 @@ class Watch:
             elif os.path.isdir(parent := os.path.dirname(start) or "."):
                 pending[parent] = pending.get(parent, False) or bool(wild and parent != ".")
         queue = collections.deque(({".": False} | pending).items())
-        seen: dict[str, None] = {}
-        links = []
+        seen, found = self._folders, []
         while queue and len(seen) < _MAX_FOLDERS:
             folder, deep = queue.popleft()
             if folder in seen or folder == "/" or folder.startswith(("/proc", "/sys")):
                 continue
-            seen[folder] = None
+            seen.add(folder)
+            found.append(folder)
             with ignoring_os_errors(), os.scandir(folder) as entries:
                 for entry in entries:
                     if len(self.files) >= MAX_FILES:
                         break
                     if entry.is_file():
                         self.files.append(entry.path.removeprefix("./"))
-                        links += self.files[-1:] if entry.is_symlink() else []
+                        found += self.files[-1:] if entry.is_symlink() else []
                     elif entry.name in joined or (deep and not entry.name.startswith((".", "__"))):
                         queue.append((entry.path.removeprefix("./"), True))
-        return [*seen, *links]
+        return found
 
     def _events(self) -> Iterator[tuple[str, int, bool]]:
         """Each path, what happened to it, and whether its folder or link now leads elsewhere."""
         replaced = set()
-        for paths in self._watched.values():
-            for path, inode in paths.items():
+        for paths in list(self._watched.values()):
+            for path, inode in list(paths.items()):
                 with ignoring_os_errors():
                     replaced |= {path} if os.stat(path).st_ino != inode else set()
         data = bytearray()
@@ -142,3 +191,15 @@ class Watch:
             for path in () if name and mask & _IS_FOLDER else self._watched.get(watch, ()):
                 whole = os.path.join(path, name).removeprefix("./") if name else path
                 yield whole, mask, path in replaced
+
+
+@functools.cache
+def _patch_stat() -> None:
+    patches.before_stat(_before_stat)
+
+
+def _before_stat(path: str) -> None:
+    for watch in _watches.copy():
+        # The call itself will raise these, or takes a descriptor.
+        with contextlib.suppress(TypeError, ValueError, OSError):
+            watch._asks_about(os.fsdecode(path))

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import re
 import sys
+import time
 
 _PREFIXES = "local|global|node|world|group|my|dist|ddp|process|proc|worker|gpu|dp|tp|pp"
 _RANK = re.compile(
@@ -16,12 +17,14 @@ _RANK = re.compile(
     re.IGNORECASE,
 )
 _DEVICE_NAME = re.compile(r"(?!n_|num_)(\w*_)?(device|gpu)(s|_ids?|_index|_map)?", re.IGNORECASE)
+_START = re.compile(r"(\w*_)?(t0|tic|start|started|begin)(_(t|time|at))?", re.IGNORECASE)
 _POSSIBLE = re.compile(r"(\w*_)?(rank|worker)", re.IGNORECASE)
 _DEVICE = re.compile(r"(cpu|cuda)(:\d+)?")
 _DEVICES = re.compile(r"(cuda:)?[\d,]+")
 _LAUNCHERS = re.compile(r"(\w+_)?RANK|SLURM_(PROC|LOCAL)ID")
 # With no launcher to ask, so small a number is taken for a process's.
 _FEW = 4
+_DAY = 86400
 
 
 def tells_apart(name: str, value: object) -> bool:
@@ -36,7 +39,24 @@ def is_certain(name: str, value: object) -> bool:
         return all(type(part) is int or _DEVICES.fullmatch(_text(part)) for part in parts)
     if name.lower().endswith(("pid", "hostname")):
         return _text(value) in (str(os.getpid()), str(os.getppid()), os.uname().nodename)
+    if type(value) is float and _START.fullmatch(name):
+        return 0 <= time.time() - value < _DAY  # a stopwatch
     return bool(_RANK.fullmatch(name))
+
+
+def is_certain_by_name(name: object) -> bool:
+    """For a library's property, which is not run."""
+    return isinstance(name, str) and (name == "device" or bool(_RANK.fullmatch(name)))
+
+
+def without_ranks(arguments: list[str]) -> list[str]:
+    """A command line less options such as `--local-rank=1` and `--device cuda:1`."""
+    kept = [part for word in arguments for part in word.split("=", word.startswith("-"))]
+    for place in reversed(range(len(kept) - 1)):
+        option, value = kept[place], "".join(kept[place + 1 : place + 2])
+        if option.startswith("-") and is_certain(option.strip("-").replace("-", "_"), value):
+            del kept[place : place + 1 + (not value.startswith("-"))]
+    return kept
 
 
 def is_device(text: str) -> bool:

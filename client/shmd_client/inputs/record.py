@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import re
@@ -11,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import field
 from typing import Any, NamedTuple
 
-from shmd_client.inputs import code, files, folders, ranks
+from shmd_client.inputs import attributes, code, files, folders, ranks
 from shmd_client.inputs.bulk import digest
 from shmd_client.inputs.values import Values
 
@@ -43,6 +44,8 @@ class Record:
     ranks: dict[str, Any] = field(default_factory=dict)
     own_numbers: tuple[list[int], bool] = ([], False)
     thread: str = ""
+    # What torch's generator was seeded with. A copy has it only if its build drew from that.
+    seed: int | None = None
     folder: str = ""
     files: dict[str, str] = field(default_factory=dict)
     # By index: a few of a dataset's samples, as the digests of their own files and of themselves.
@@ -59,6 +62,8 @@ class Record:
         outdated = stale is not None and (os.path.isabs(stale) or self.folder == theirs.folder)
         if reason := self.other_values(theirs) or self._other_rank(theirs):
             return Difference(reason, outdated)
+        if self._other_seed(theirs):
+            return Difference("torch's seed is different", outdated)
         if stale is not None:
             return Difference(f"{files.describe(stale)} has changed", outdated)
         return self._other_samples(theirs)
@@ -89,6 +94,12 @@ class Record:
                 return _differ([label])
         return ""
 
+    def _other_seed(self, theirs: "Record") -> bool:
+        """The ranks of a job may each have their own, so it counts only in a loop or a lone run."""
+        alone = not (self.own_numbers[0] or theirs.own_numbers[0])
+        differ = None not in (self.seed, theirs.seed) and self.seed != theirs.seed
+        return differ and (alone or self.thread == theirs.thread)
+
     def _other_samples(self, theirs: "Record") -> Difference | None:
         """One whose own files have changed is simply read again, unless that goes for them all."""
         pairs = {i: (s, theirs.samples[i]) for i, s in self.samples.items() if i in theirs.samples}
@@ -105,15 +116,29 @@ class Inputs:
 
     def __init__(self, label: str = "", subject: object = None) -> None:
         self._label, self._subject = label, subject
-        self.values = Values().add(label, subject) if label else Values()
+        if label == "build":
+            function = subject.func if isinstance(subject, functools.partial) else subject
+            code.note_application(attributes.package_of(function))
+        self.values = self._walk(Values()) if label else Values()
         self.record = Record(values=self.values.digests, ranks=self.values.ranks)
         # The values once `recording` has ended.
         self.after: dict[str, str] = {}
-        if self.values.ranks:
+        self.record.seed = _torch_generator()[0] if label == "build" else None
+        if self.values.ranks or self.record.seed is not None:
             self.record.own_numbers = ranks.own_numbers()
         self.record.thread = f"{_PROCESS}.{os.getpid()}.{threading.get_ident()}"
         with contextlib.suppress(FileNotFoundError):
             self.record.folder = os.getcwd()
+
+    def _walk(self, values: Values) -> Values:
+        values.add(self._label, self._subject)
+        if values.handles and self._label == "build":
+            # A handle such as h5py's does not say which file it reads, but it has that one open.
+            values.memo.mapped |= dict.fromkeys(held := files.held_open())
+            values.digests["open files"] = digest(held)
+            if len(held) > 1:
+                values.ranks |= {label: (number, True) for label, number in values.handles.items()}
+        return values
 
     @classmethod
     def of_files(cls, stamps: files.Stamps) -> "Inputs":
@@ -126,8 +151,11 @@ class Inputs:
         """Adds the files that the block reads, and what it has changed among the values."""
         values, modules, mapped = self.values, set(sys.modules), set(files.mappings())
         watch = folders.Watch([*values.texts, *more_texts, *self.listed_paths()])
-        with watch, files.Recorder() as recorder:
+        seed, state = _torch_generator()
+        with watch, files.Recorder(watch.follow) as recorder:
             yield watch
+        if (after := _torch_generator())[0] != seed or after[1] == state:
+            self.record.seed = None
         seen = set(map(os.path.realpath, recorder.read)) | recorder.written
         unseen = {p: old for p, old in watch.read.items() if os.path.realpath(p) not in seen}
         recorder.read |= unseen
@@ -140,13 +168,15 @@ class Inputs:
                 recorder.add([path])
         recorder.add(values.memo.mapped)
         recorder.add(self._imported(modules))
-        # The code may have asked whether they exist.
+        # C code may have asked whether these exist.
         direct = (text for text, is_direct in values.texts.items() if is_direct)
-        paths = filter(_LOOKS_LIKE_PATH.fullmatch, map(folders.as_path, direct))
+        paths = [*filter(_LOOKS_LIKE_PATH.fullmatch, map(folders.as_path, direct)), *watch.missing]
         recorder.add(p for p in paths if not os.path.exists(p) and files.is_data(p))
+        if values.has_cached_calls:  # which read these earlier
+            recorder.add(p for p in named if os.path.isfile(p) and folders.may_be_read_unseen(p))
         self.record.files = recorder.stamps()
         files.pass_on(self.record.files)
-        self.after = Values(values.memo).add(self._label, self._subject).digests
+        self.after = self._walk(Values(values.memo)).digests
         self.record.values_after = Record(values=self.after).digest
 
     def listed_paths(self) -> Iterator[str]:
@@ -167,6 +197,13 @@ class Inputs:
                 path = getattr(module, "__dict__", {}).get("__file__")
                 if isinstance(path, str) and files.is_data(path) and not code.is_ours(name):
                     yield path
+
+
+def _torch_generator() -> tuple[int | None, str]:
+    """Its seed, unless that is the large one that torch makes up, and a digest of its state."""
+    if (torch := sys.modules.get("torch")) and torch.initial_seed() < 1 << 32:
+        return torch.initial_seed(), Values().plain(torch.get_rng_state())
+    return None, ""
 
 
 def _differ(labels: list[str]) -> str:

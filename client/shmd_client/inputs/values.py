@@ -10,26 +10,30 @@ import collections
 import copyreg
 import functools
 import inspect
-import io
 import os
+import re
 import sys
 import types
 from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
-import numpy as np
-
-from shmd_client.inputs import bulk, code, ranks
+from shmd_client.inputs import attributes, bulk, code, ranks
+from shmd_client.inputs.attributes import MISSING
 from shmd_client.inputs.bulk import ATOMS, digest
-from shmd_protos.errors import InvalidRequest
 
 # Past this, further labels would only make the record large. Their values still count.
 _MAX_LABELS = 2000
-# Calling one of these tells the code nothing about the object.
-_OUTPUTS = {"append", "extend", "add", "put", "write", "flush", "print", "log", "info", "warning"}
+# A walk goes twice this deep on Python's stack, and keeps what is deeper in a list for later.
+_DEPTH = 20
+_STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+# Code that uses one of these may reach a global, a module or an option without naming that.
+_FIND_GLOBALS = {("globals",), ("eval",), ("exec",), ("sys", "modules")}
+_FIND_MODULES = {"import_module", "__import__"}
+_FIND_OPTIONS = {"parse_args", "parse_known_args", "parse_args_into_dataclasses"}
+# The other members that start with "__" are Python's and the decorators' own tables.
+_METHODS = (types.FunctionType, staticmethod, classmethod, type(functools.cache(int)))
 _NOT_VARIABLES = ("__name__", "__builtins__", "__doc__", "__package__", "__spec__")
-_MISSING: Any = object()
 
 
 class Values:
@@ -42,6 +46,10 @@ class Values:
         # Whatever may be a path, and whether the code names it itself.
         self.texts: dict[str, bool] = {}
         self.imports: dict[str, None] = {}
+        # The ids of the objects that may read a file, and do not say which.
+        self.handles: dict[str, int] = {}
+        # Whether a function will answer from what it has remembered, and so open no file.
+        self.has_cached_calls = False
         self.generators: dict[str, Any] = {}
         # The values of the variables that the code names, and where the global ones are.
         self.variables: list[object] = []
@@ -51,19 +59,24 @@ class Values:
         self._seen: dict[tuple[object, ...], tuple[object, str]] = {}
         self._repeats: collections.Counter[str] = collections.Counter()
         self._reads_environment = False
+        self._searched: dict[int, dict[str, Any]] = {}
         self._root: object = None
+        self._depth, self._deeper = 0, list[object]()
 
     def add(self, label: str, value: object) -> "Values":
         self._root = getattr(value, "__func__", value) if callable(value) else None
-        try:
-            self._named(label, "", value)
-        except RecursionError:
-            raise InvalidRequest(
-                f"The values of `{label}` are nested too deeply to be recorded. Pass check=False."
-            ) from None
-        if self._reads_environment:
-            for key in [text for text in self.texts if text.isidentifier() and text in os.environ]:
-                self._named(f"${key}", key, os.environ[key], direct=True)
+        self._named(label, "", value)
+        for scope in list(self._searched.values()):
+            for name in [text for text in self.texts if text in scope and text[:2] != "__"]:
+                self._named(name, name, scope[name], direct=True)
+        for text in self.texts:  # such as Hydra's "models.Net"
+            module, _, name = text.replace(":", ".").rpartition(".")
+            if callable(getattr(sys.modules.get(module), "__dict__", {}).get(name)):
+                self.imports[module] = None
+        for key in _variables_named(self.texts, self._reads_environment):
+            self._named(f"${key}", key, os.environ[key], direct=True)
+        if (torch := sys.modules.get("torch")) and torch.get_default_dtype() != torch.float32:
+            self.digests["torch.get_default_dtype()"] = str(torch.get_default_dtype())
         return self
 
     def code(self) -> list[object]:
@@ -100,8 +113,19 @@ class Values:
             return digest(value)
         if known := self._seen.get(key := (id(value),)):
             return known[1]
+        if self._depth == 2 * _DEPTH:
+            self._deeper.append(value)
+            return "deeper"
         self._seen[key] = value, label or "itself"
-        found = self._compound(value, label)
+        self._depth += 1
+        try:
+            found = self._compound(value, label)
+            while self._depth == _DEPTH and self._deeper:
+                found = digest(found, self.plain(self._deeper.pop()))
+        except Exception:
+            # Any of an object's methods may raise. What cannot be read is like nothing else.
+            found = os.urandom(8).hex()
+        self._depth -= 1
         self._seen[key] = value, digest(found, label) if label else found
         return found
 
@@ -125,7 +149,7 @@ class Values:
             state = {"at": value.gi_frame.f_lasti, **value.gi_frame.f_locals}
             return self._code(value.gi_code, value.gi_frame.f_globals, state, whole=state)
         if kind in (staticmethod, classmethod, property, functools.cached_property):
-            return self._digest(_function_in(value), "")
+            return self.plain(attributes.function_in(value))
         if value is os.environ:
             self._reads_environment = True
             return "environment"
@@ -164,10 +188,12 @@ class Values:
         state = state if type(state) is dict else {}
         if torch and kind is torch.device:
             return "device"
+        if attributes.package_of(kind) in ("logging", "tqdm"):
+            return self.plain(state.get("iterable"))
         if torch and issubclass(kind, torch.nn.Module):
             label = ""  # it has hundreds of attributes
         if "__wrapped__" in state and callable(value):
-            return digest(self._class(kind), self.plain(state["__wrapped__"]))
+            return digest(self._class(kind), self.plain(state["__wrapped__"]), self._cached(value))
         if code.is_ours(kind.__module__):
             wanted = ("name", "dataset", "transform", "_block")
             state = {name: state[name] for name in wanted if name in state}
@@ -176,7 +202,9 @@ class Values:
             reducer = copyreg.dispatch_table.get(kind)
             reduced: Any = reducer(value) if reducer else value.__reduce_ex__(5)
         except Exception:
-            reduced = None, (), _visible_state(value, state)
+            reduced = None, (), attributes.visible_state(value, state)
+            if reduced[2] is None:
+                self.handles[label or self._unique(kind.__name__)] = id(value)
         if isinstance(reduced, str):
             return digest(self._class(kind), reduced)
         _, arguments, stored, items, entries = (*reduced, None, None, None)[:5]
@@ -197,6 +225,17 @@ class Values:
             entries and self._entries(dict(entries), label, "[{!r}]"),
         )
 
+    def _cached(self, function: Any) -> str:
+        """What an `lru_cache` of no arguments has remembered, such as a program's settings."""
+        if type(function) is not _METHODS[-1] or not function.cache_info().currsize:
+            return ""
+        body = getattr(function.__wrapped__, "__code__", None)
+        if not body or code.is_installed(body.co_filename):
+            return ""
+        self.has_cached_calls = True
+        takes_some = body.co_argcount or body.co_kwonlyargcount or body.co_flags & _STARRED
+        return "" if takes_some else self.plain(function())
+
     def _module(self, module: types.ModuleType) -> str:
         """One of the user's that is passed around whole, as a configuration may be."""
         if code.is_library(name := module.__name__):
@@ -213,13 +252,20 @@ class Values:
         members = {
             name: member
             for name, member in sorted(vars(kind).items())
-            if isinstance(member, types.FunctionType) or not name.startswith(("__", "_abc_"))
+            if type(member) in _METHODS or not name.startswith(("__", "_abc_"))
+            if not name.startswith("__annotate")  # which captures all of those tables
         }
+        for name, field in vars(kind).get("__pydantic_fields__", {}).items():
+            members[name] = field.default, field.default_factory, field.validation_alias
+        if any(base.__name__ == "BaseSettings" for base in kind.__mro__):  # pydantic's
+            self._reads_environment = True
+            prefix = getattr(kind, "model_config", {}).get("env_prefix", "")
+            self.texts |= {f"{prefix}{name}".upper(): False for name in members}
         bases = [self._class(base) for base in kind.__bases__]
         self.digests[label] = digest(bases, self._entries(members, kind.__name__, ".{}"))
         return label
 
-    def _function(self, function: Any, bound: object = _MISSING) -> str:
+    def _function(self, function: Any, bound: object = MISSING) -> str:
         if type(function) is not types.FunctionType:
             return digest(self.plain(function), self.plain(bound))
         if known := self._seen.get(key := (id(function), id(bound))):
@@ -229,7 +275,7 @@ class Values:
         by_name = "<" not in name and code.is_library(function.__module__)
         if installed and by_name and function is not self._root:
             self._reads_environment |= function is os.getenv
-            owner = "" if bound is _MISSING else self._named("self", "", bound, direct=True)
+            owner = "" if bound is MISSING else self._named("self", "", bound, direct=True)
             return digest(function.__module__, name, owner)
         self._seen[key] = (function, bound), f"function {len(self._repeats)}"
         self._repeats[f"function {len(self._repeats)}"] += 1
@@ -242,7 +288,7 @@ class Values:
             except ValueError:
                 continue  # not assigned yet
         whole: dict[str, Any] = {}
-        if bound is not _MISSING:
+        if bound is not MISSING:
             # super() and *args reach the object without naming it.
             named = arguments and "__class__" not in variables and not installed
             (variables if named else whole)[arguments[0] if named else "self"] = bound
@@ -263,6 +309,12 @@ class Values:
         self.texts |= dict.fromkeys(uses.texts.keys() - {".", ".."}, True)
         # It may import `os` itself, which makes that one of its locals.
         self._reads_environment |= any({"environ", "getenv"} & set(p[1:2]) for p in uses.locals)
+        if searches := any(path[:2] in _FIND_GLOBALS for path in uses.globals):
+            self._searched[id(scope)] = scope
+        if searches or uses.names & _FIND_MODULES:
+            self.imports[""] = None
+        if uses.names & _FIND_OPTIONS:
+            self._named("sys.argv", "", ranks.without_ranks(sys.argv[1:]), direct=True)
         for name, value in whole.items():
             self._named(name, name, value, direct=True)
         for known, paths in ((variables, uses.locals), (scope, uses.globals)):
@@ -286,9 +338,15 @@ class Values:
         for step in path:
             if ranks.tells_apart(name, value) or value is os.environ or _is_flat(value):
                 break
-            if step in _OUTPUTS and _takes_output(value):
-                return
-            if (inner := _step_into(value, step)) is _MISSING:
+            try:
+                if attributes.only_takes_output(value, step):
+                    return
+                inner = attributes.step_into(value, step)
+            except Exception:
+                inner = MISSING
+            if inner is MISSING:
+                if ranks.is_certain_by_name(step) and hasattr(type(value), step):
+                    return
                 break
             name = str(step if isinstance(step, str) else step[0])
             label += f".{name}" if isinstance(step, str) else f"[{step[0]!r}]"
@@ -300,59 +358,10 @@ def _is_flat(value: object) -> bool:
     return type(value) in ATOMS or issubclass(type(value), PurePath)
 
 
-def _takes_output(value: object) -> bool:
-    """A list, a queue, a file or a logger. Not a tensor or a module, whose `add` gives a result."""
-    computes = isinstance(value, types.ModuleType) or hasattr(type(value), "shape")
-    return code.is_library(type(value).__module__) and not computes
-
-
-def _function_in(descriptor: Any) -> Any:
-    names = ("__func__", "fget", "func")
-    return next(getattr(descriptor, name) for name in names if hasattr(descriptor, name))
-
-
-def _step_into(value: Any, step: Any) -> Any:
-    """An attribute or an item. _MISSING says that the whole of `value` counts instead."""
-    kind = type(value)
-    if not isinstance(step, str):
-        found = _MISSING
-        if kind is dict:
-            found = value.get(step[0], _MISSING)
-        elif kind in (list, tuple) and type(step[0]) is int and step[0] < len(value):
-            found = value[step[0]] if value else _MISSING
-        return found
-    if issubclass(kind, types.ModuleType) and code.is_library(value.__name__):
-        special = (value.__name__, step) in (("os", "environ"), ("os", "getenv"), ("sys", "argv"))
-        return getattr(value, step) if special else _MISSING
-    if issubclass(kind, type) and code.is_library(value.__module__):
-        return _MISSING
-    if issubclass(kind, np.ndarray) or hasattr(kind, "shape"):
-        return _MISSING
-    found = inspect.getattr_static(value, step, None)
-    if type(found) in (property, functools.cached_property) and not issubclass(kind, type):
-        # It may do the very work that is to be done once, so it is read and not run.
-        own = not code.is_library(_function_in(found).__module__)
-        return types.MethodType(_function_in(found), value) if own else _MISSING
-    try:
-        found = getattr(value, step)
-    except Exception:
-        return _MISSING
-    of_library = inspect.isroutine(found) and code.is_library(
-        getattr(found, "__module__", None) or "builtins"
-    )
-    return _MISSING if of_library and getattr(found, "__self__", None) is value else found
-
-
-def _visible_state(value: Any, attributes: dict[str, Any]) -> dict[str, Any]:
-    """Of what cannot be pickled. A handle counts only by the file that it reads."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.jit.ScriptModule):
-        return {"code": getattr(value, "code", ""), **value.state_dict()}
-    if isinstance(value, types.MappingProxyType):
-        return {"items": dict(value)}
-    if issubclass(type(value), io.IOBase):
-        name = getattr(value, "name", None)
-        return {"name": name} if getattr(value, "mode", "")[:1] == "r" and type(name) is str else {}
-    if not code.is_library(type(value).__module__):
-        return attributes
-    return {key: item for key, item in attributes.items() if "path" in key or "file" in key}
+def _variables_named(texts: Iterable[str], reads_environment: bool) -> list[str]:
+    """The environment's keys that are among the texts: whole, as a prefix, or as in "$DATA/x"."""
+    names = {name for text in texts if "$" in text for name in re.findall(r"\$\{?(\w+)", text)}
+    if reads_environment:
+        names.update(filter(str.isidentifier, texts))
+    prefixes = tuple(name for name in names if name.endswith("_") and name.strip("_"))
+    return sorted(key for key in os.environ if key in names or key.startswith(prefixes))

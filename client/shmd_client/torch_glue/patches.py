@@ -7,6 +7,7 @@ This module imports none of the libraries.
 import contextlib
 import functools
 import inspect
+import os
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -76,7 +77,7 @@ TABLE = [
     ),
     # Send a trainer's files to memory, and read them from there.
     ["torch.save", "torch.load", "safetensors.torch.save_file", "safetensors.safe_open"],
-    # Have a trainer's folder on disk before anything looks for it.
+    # Have a trainer's folder on disk before anything looks for it, and see what a build looks for.
     ["os.stat", "os.lstat", "pathlib.Path.stat"],
 ]
 NAMES = frozenset(name for names in TABLE for name in names)
@@ -103,6 +104,22 @@ def wrap(name: str, replace: Callable[[Any], Any], *, owner: object = None) -> N
 def around(name: str, ours: Callable[..., Any]) -> None:
     """As `wrap`, for a function or method. Each call becomes `ours(theirs, *its arguments)`."""
     wrap(name, lambda theirs: lambda *args, **keywords: ours(theirs, *args, **keywords))
+
+
+def before_stat(ours: Callable[[Any], None], names: tuple[str, ...] = ("stat",)) -> None:
+    """Call `ours(path)` whenever Python asks about a file, for which it has no audit event."""
+    stat = functools.partial(_stat, ours)  # which can be pickled, and is no method in a class
+    for name in names:
+        theirs = getattr(os, name)
+        wrap(f"os.{name}", lambda old: functools.update_wrapper(functools.partial(stat, old), old))
+        for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+            functions.update([getattr(os, name)] * (theirs in functions))
+    around("pathlib.Path.stat", stat)  # Python 3.10's has kept the original
+
+
+def _stat(ours: Callable[[Any], None], theirs: Any, path: Any, **options: Any) -> Any:
+    ours(path)
+    return theirs(path, **options)
 
 
 @contextlib.contextmanager

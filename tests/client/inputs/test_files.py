@@ -56,6 +56,30 @@ READERS = {
         as_text,
         "make = lambda: torch.from_file(bytes.fromhex(hexed).decode(), size=1, dtype=torch.uint8)",
     ),
+    "rust, asked about": (
+        "f.safetensors",
+        as_safetensors,
+        SAFE + "def make():\n path = bytes.fromhex(hexed).decode()\n"
+        " return os.path.isfile(path) and load_file(path)['a'][0]",
+    ),
+    "rust, from a configuration": (
+        "f.safetensors",
+        as_safetensors,
+        SAFE + "config = Path(folder + '.d/c.json')\nif not config.exists():\n"
+        " config.parent.mkdir(); config.write_text(json.dumps({'weights': path}))\n"
+        "make = lambda: load_file(json.loads(config.read_text())['weights'])['a'][0]",
+    ),
+    "rust's handle": (
+        "f.safetensors",
+        as_safetensors,
+        "import safetensors\nf = safetensors.safe_open(path, 'np')\n"
+        "make = lambda: (f.get_tensor('a')[0], f.__exit__(None, None, None))",
+    ),
+    "cached call": (
+        "f",
+        as_text,
+        "read = functools.cache(lambda p: open(p).read()); read(path)\nmake = lambda: read(path)",
+    ),
     "arrow": (
         "part/f.parquet",
         as_parquet,
@@ -111,6 +135,25 @@ def test_a_replaced_file_is_noticed_and_named_however_it_was_read(loads, tmp_pat
         assert loads(source, n, **given) == (build, "", value), way
 
 
+def test_handles_that_do_not_say_which_file_they_read(client, tmp_path):
+    def load(file):
+        return client.load("m", lambda: file.get_tensor("a").copy())
+
+    paths = [tmp_path / f"{n}.safetensors" for n in range(4)]
+    for n, path in enumerate(paths):
+        path.write_bytes(as_safetensors(n))
+    with pytest.warns(shmd.StaleWarning):
+        held = [load(safetensors.safe_open(path, "np")) for path in paths[:2]]
+        held += map(load, [safetensors.safe_open(path, "np") for path in paths[2:]])
+    assert [one[0] for one in held] == [0, 1, 2, 3]
+
+
+def test_os_stat_is_as_usable_after_a_build(client, tmp_path):
+    client.load("m", lambda: np.ones(1))
+    assert pickle.loads(pickle.dumps(os.stat))(path=tmp_path) == tmp_path.stat()
+    assert os.stat in os.supports_dir_fd and os.stat.__name__ == "stat"
+
+
 def test_a_link_that_is_pointed_elsewhere(loads, tmp_path):
     source = SAFE + "make = lambda: int(load_file(folder + '/m.safetensors')['a'][0])"
     for value in (1, 2):
@@ -130,6 +173,7 @@ def test_a_link_that_is_pointed_elsewhere(loads, tmp_path):
         ("make = lambda: open(max(glob.glob(folder + '/*.txt'))).read()", "2.txt"),
         ("make = lambda: len(os.listdir(folder))", "2.txt"),
         ("make = lambda: os.path.exists(later)", "later.json"),
+        ("make = lambda: Path(folder, 'parts', 'best').exists()", "parts/best"),
         ("make = lambda: pq.read_table(folder + '/parts').num_rows", "parts/2.parquet"),
     ],
 )
@@ -153,11 +197,12 @@ def test_logs_outputs_and_files_that_have_gone_are_no_change(loads, tmp_path):
                 file.write("building")
             count = Path(folder, "count")
             count.write_text(count.read_text() + ".")
+            subprocess.run(["cat", folder + "/rank1.log"])  # as someone's tail -f
             torch.save(1, folder + "/converted.pt")
             (name,) = glob.glob(folder + "/*.safetensors")
             return load_file(name)["a"][0]
     """
-    for name in ("count", "unread.json", "run.log"):
+    for name in ("count", "unread.json", "run.log", "rank1.log"):
         (tmp_path / name).touch()
     (tmp_path / "m.safetensors").write_bytes(as_safetensors(1))
     given = {"folder": str(tmp_path), "log": f"{tmp_path}/run.log"}

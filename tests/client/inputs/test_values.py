@@ -13,6 +13,7 @@ import torch
 
 import shmd
 from tests.client.inputs import cells
+from tests.harness.needs import need_library
 from tests.harness.programs import run
 
 # Each cell is run with X as 1 and as 2. Then comes what the warning must name.
@@ -95,6 +96,59 @@ WAYS = {
     "adapter's rank": ("rank = 8 * X\nmake = lambda: rank", "`rank`"),
     "not a process's id": ("pid = -X\nmake = lambda: pid", "`pid`"),
     "not a GPU": ("device = 'sensor X'\nmake = lambda: device", "`device`"),
+    "prefix": (
+        "os.environ['SHMD_TEST_M'] = 'X'\nmake = lambda: os.getenv('SHMD_TEST_' + chr(77))",
+        "`$SHMD_TEST_M`",
+    ),
+    "expanded": (
+        "os.environ['SHMD_TEST_N'] = 'X'\nmake = lambda: os.path.expandvars('${SHMD_TEST_N}/a')",
+        "`$SHMD_TEST_N`",
+    ),
+    "parsed": (
+        "sys.argv = ['', '--n=X']\nmake = lambda: argparse.ArgumentParser().parse_known_args()",
+        "`sys.argv",
+    ),
+    "globals()": ("def net(): return X\narch = 'net'\nmake = lambda: globals()[arch]()", "`net`"),
+    "cached call": (
+        "source = [X]; settings = functools.cache(lambda: source.pop()); settings()\n"
+        "make = lambda: settings()",
+        "`settings`",
+    ),
+    "pydantic": (
+        "import pydantic\nclass C(pydantic.BaseModel): n: int = X\nmake = lambda: C().n",
+        "`C.n`",
+    ),
+    "settings": (
+        "import pydantic\nos.environ['SHMD_TEST_N'] = 'X'\n"
+        "class BaseSettings(pydantic.BaseModel): pass\n"
+        "class C(BaseSettings):\n model_config = {'env_prefix': 'shmd_test_'}\n n: int = 0\n"
+        "make = lambda: C and subprocess.getoutput('printenv SHMD_TEST_N')",
+        "`$SHMD_TEST_N`",
+    ),
+    "__new__": ("class C:\n def __new__(cls): return X\nmake = lambda: C()", "`C.__new__`"),
+    "own add": ("class C:\n def add(): return X\nmake = lambda: C.add()", "`C.add`"),
+    "attribute dict": (
+        "class D(dict): __getattr__, __reduce_ex__ = dict.__getitem__, None\nd = D(n=X)\n"
+        "make = lambda: d.get('n')",
+        "`d.items['n']`",
+    ),
+    "keys": ("k = {X: 0}.keys()\nmake = lambda: list(k)", "`k"),
+    "thread's": ("t = threading.local(); t.n = X\nmake = lambda: vars(t)", "`t.n`"),
+    "context": (
+        "import contextvars\nv = contextvars.ContextVar('v'); v.set(X)\nmake = lambda: v.get()",
+        "`v.value`",
+    ),
+    "deep": (
+        "class N:\n def __init__(self, n): self.n = n\nc = X\nfor _ in range(2000): c = N(c)\n"
+        "make = lambda: functools.reduce(getattr, 'n' * 2000, c)",
+        "`c.n",
+    ),
+    "lazy": (
+        "class Lazy:\n def __getattr__(self, name):\n  if name != 'w': raise AttributeError\n"
+        "  self.uses += 1\n  return self.n, self.uses\n"
+        "z = Lazy(); z.n, z.uses = X, 0\nmake = lambda: z.w",
+        "`z.n`",
+    ),
     "many values": (
         "cfg = {f'{i}': {f'{j}': i * j * X for j in range(60)} for i in range(60)}\n"
         "make = lambda: max(cfg.items())[1]['9']",
@@ -145,6 +199,15 @@ NOT_INPUTS = {
     "pid": "pid = os.getpid()\nmake = lambda: pid and 1",
     "handles": "h = threading.Lock(), open(os.devnull, 'w'), object()\nmake = lambda: len(h)",
     "logger": "log = logging.getLogger('X')\nmake = lambda: log.info('building')",
+    "any logger": "log = logging.getLogger('X')\nmake = lambda: log.debug('building')",
+    "stopwatch": "import time\nt0 = time.time()\nmake = lambda: time.time() > t0",
+    "progress": "import tqdm\nbar = tqdm.tqdm(desc='X')\nmake = lambda: bar.close()",
+    "option": "sys.argv = ['', '--local-rank=X']\np = argparse.ArgumentParser()\n"
+    "make = lambda: len(p.parse_known_args())",
+    "model.eval": "net = X\nmake = lambda: str(torch.nn.ReLU().eval().modules) and 'net'",
+    "unused seed": "torch.manual_seed(X)\nmake = lambda: 1",
+    "ranks' seeds": "os.environ['RANK'] = 'X'; torch.manual_seed(X)\n"
+    "make = lambda: len(torch.rand(1))",
     "list of calls": "calls = [0] * X\nmake = lambda: calls.append(1)",
     "count of calls": "n, d = X, {'n': X}\ndef make():\n global n\n n += 1; d['n'] += 1",
 }  # fmt: skip
@@ -166,6 +229,76 @@ def test_a_loop_gets_each_turns_own_even_if_its_variable_is_called_rank(client):
         held = [client.load("lora", lambda: torch.ones(rank)) for rank in (0, 1, 2, 1)]  # noqa: B023
     assert list(map(len, held)) == [0, 1, 2, 1]
     assert [one.filename for one in caught] == [__file__] * 2
+
+
+def test_a_sweep_over_torchs_seed_or_default_dtype(client, rank):
+    def sweep(me):
+        held = []
+        for seed, dtype in [(1, torch.float32), (2, torch.float32), (2, torch.float64)]:
+            torch.set_default_dtype(dtype), torch.manual_seed(seed)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", shmd.StaleWarning)
+                held.append(client.load("init", lambda: torch.rand(2)))
+            torch.manual_seed(seed)
+            assert held[-1].tolist() == torch.rand(2).tolist()
+
+    rank(client).run(sweep)
+
+
+@pytest.mark.integration
+def test_the_ranks_of_lightning_build_once_from_a_modules_method(client, rank):
+    need_library("lightning")
+    source = """
+        import lightning
+        class Net(lightning.LightningModule):
+            def __init__(self, width):
+                super().__init__()
+                self.save_hyperparameters({"width": width})
+            def build(self):
+                self.print(self.global_rank, self.device, self.trainer.precision)
+                return self.hparams.width
+        net = Net(width)
+        net.trainer = lightning.Trainer(logger=False, default_root_dir=f"/runs/{os.getpid()}")
+        make = net.build
+    """
+    name, ranks = f"/{client.namespace}/m", [rank(client), rank(client)]
+    first, second = (one.run(cells.load, name, source, {"width": 1}) for one in ranks)
+    assert first == second
+    assert "hparams.width` is different" in ranks[1].run(cells.load, name, source, {"width": 2})[1]
+
+
+def test_an_object_that_cannot_be_read_is_like_no_other(client):
+    class Broken(list):
+        def __iter__(self):
+            yield 1 / 0
+
+    def load(rows):
+        return client.load("broken", lambda: np.array([rows.pop()]))
+
+    held = load(Broken([1]))
+    with pytest.warns(shmd.StaleWarning, match="`rows` is different"):
+        assert (held[0], load(Broken([2]))[0]) == (1, 2)
+
+
+def test_an_application_that_pip_installed_is_still_the_users_code(client, rank, tmp_path):
+    (folder := tmp_path / "site-packages/served").mkdir(parents=True)
+    (folder / "__init__.py").write_text(
+        "import os, types, numpy\n"
+        "settings = types.SimpleNamespace(n=int(os.environ['N']))\n"
+        "def size(): return settings.n\n"
+        "def start(client): return client.load('m', lambda: numpy.ones(size()))\n"
+    )
+
+    def start(me, n):
+        sys.path.insert(0, str(folder.parent))
+        os.environ["N"] = n
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            me.held = __import__("served").start(client)
+        return len(me.held), len(caught)
+
+    workers = [(rank(client), n) for n in "112"]
+    assert [worker.run(start, n) for worker, n in workers] == [(1, 0), (1, 0), (2, 1)]
 
 
 def test_a_build_that_changes_what_it_captures_is_not_run_again(client):
