@@ -122,8 +122,11 @@ def first_load(daemon: Daemon, rank: Rank, source: Source, size: int) -> Iterato
         while not rank.has_result():
             peak = max(peak, private_and_shared(rank.pid))
             time.sleep(0.001)
-        peaks[way].append(peak - before)
-        return rank.result()
+        seconds = rank.result()
+        rank.run(forget)
+        # The load may have freed heap that an earlier turn left, which must not count for it.
+        peaks[way].append(peak - min(before, private_and_shared(rank.pid)))
+        return seconds
 
     ours, theirs = in_turns(*(functools.partial(turn, way) for way in peaks), rounds=ROUNDS)
     work, peer = f"The first, building `load` of {TITLES[source.dtype]}", PEERS[source.dtype][0]

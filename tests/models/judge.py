@@ -9,14 +9,17 @@ import contextlib
 import functools
 import gc
 import logging.handlers
+import mmap
 import multiprocessing
 import os
 import random
+import resource
 import sys
 import tempfile
 import traceback
 import warnings
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -29,7 +32,7 @@ from shmd_client.objects import objects
 from tests.harness.daemon import Daemon
 from tests.models import libraries, tiny
 
-_SECONDS = 300
+_SECONDS, _MOST_MEMORY = 300, 1 << 30
 
 
 class Failed(Exception):
@@ -42,6 +45,9 @@ def new_process(work):
 
     def run():
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # its errors come through the pipe
+        # Some architectures have no small input, and give gigabytes of attention weights.
+        limit = int(Path("/proc/self/statm").read_text().split()[5]) * mmap.PAGESIZE + _MOST_MEMORY
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
         try:
             # Each has a cache of remote code to itself, as if it were in another container.
             for module in (transformers.utils.hub, transformers.dynamic_module_utils):

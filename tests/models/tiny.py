@@ -9,6 +9,7 @@ import re
 import numpy as np
 import torch
 import transformers
+import xxhash
 from transformers.models.auto import modeling_auto
 
 # Every name that some configuration has for a size. Each takes those that it knows.
@@ -188,10 +189,11 @@ _USUAL = {"hidden_states", "attentions"}
 
 
 def flattened(value, path=""):
-    """Each tensor in it, as its dtype, shape and bytes."""
+    """Each tensor in it, as its dtype, shape and a hash of its bytes."""
     if isinstance(value, torch.Tensor):
         data = value.detach().reshape(-1).clone(memory_format=torch.contiguous_format)
-        yield path, (str(value.dtype), tuple(value.shape), data.view(torch.uint8).numpy().tobytes())
+        digest = xxhash.xxh3_128_digest(data.view(torch.uint8).numpy())
+        yield path, (str(value.dtype), tuple(value.shape), digest)
     elif isinstance(value, dict):
         for key, part in value.items():
             yield from flattened(part, f"{path}/{key}")
