@@ -4,6 +4,7 @@ import argparse
 import gc
 import io
 import os
+import signal
 import sys
 
 from shmd.daemon.errors import CannotStart
@@ -174,6 +175,8 @@ def _run(command: str, given: argparse.Namespace) -> None:
     if command == "export":
         from shmd_client.checkpoints.export import export
 
+        # So that it clears up, on a file system where its unfinished file has a name.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         return export(link, given.folder, given.out, given.step, given.key)
     if command == "top":
         from shmd.cli.top import top

@@ -6,10 +6,10 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
-from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from shmd_client.checkpoints import disk, mounts, outline, parts, source
 from shmd_client.checkpoints.loading import Planner, StepReader
@@ -20,21 +20,12 @@ from shmd_client.checkpoints.store import Store
 from shmd_client.checkpoints.survey import Survey
 from shmd_client.link.link import Link
 from shmd_client.objects.progress import Progress
+from shmd_client.objects.weights.source import DTYPES, PAIRED
+from shmd_client.torch_glue.private import WRAPPER_NAMES
 from shmd_protos.errors import DaemonUnavailable, InvalidRequest, NotFound
 from shmd_protos.units import format_size
 
-_DTYPES = {
-    **{f"torch.float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"torch.int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"torch.uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-    "torch.bool": "BOOL",
-    "torch.bfloat16": "BF16",
-    "torch.complex64": "C64",
-    "torch.float8_e4m3fn": "F8_E4M3",
-    "torch.float8_e5m2": "F8_E5M2",
-    "torch.float8_e8m0fnu": "F8_E8M0",
-}
-_WRAPPERS = "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
+_CODES = {dtype: code for code, dtype in DTYPES.items() if code != PAIRED}
 _BATCH_BYTES = 32 << 20
 
 
@@ -50,23 +41,37 @@ def export(link: Link, folder: str, out: str, number: int | None, key: str) -> N
     order, size = sorted(saved, key=lambda name: -saved[name].properties.dtype.itemsize), 0
     for name in order:
         dtype, shape = saved[name].properties.dtype, saved[name].size
-        if not outline.is_dense(saved[name]) or str(dtype) not in _DTYPES:
+        if not outline.is_dense(saved[name]) or dtype not in _CODES:
             raise InvalidRequest(f'safetensors cannot hold "{name}": it is sparse, or of {dtype}')
         span = size, (size := size + shape.numel() * dtype.itemsize)
-        header[name] = {"dtype": _DTYPES[str(dtype)], "shape": shape, "data_offsets": span}
+        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": span}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    partial = f"{(target := os.path.realpath(out))}.{os.getpid()}.partial"
-    with disk.explained(f"write {out}"), contextlib.ExitStack() as stack:
-        copied = stack.enter_context(Progress(out)).copying(size)
-        stack.callback(mounts.unlink, partial)
-        with open(partial, "wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            for tensor in _tensors(step, [names[name] for name in order]):
-                copied(file.write(tensor.reshape(-1).view(torch.uint8).numpy().data))
-        mounts.sync(partial)
-        mounts.move(partial, target)
+    with disk.explained(f"write {out}"), Progress(out) as progress, _replacing(out) as file:
+        copied = progress.copying(size)
+        file.write(len(text).to_bytes(8, "little") + text)
+        for tensor in _tensors(step, [names[name] for name in order]):
+            copied(file.write(tensor.reshape(-1).view(torch.uint8).numpy().data))
     print(f"Wrote {len(order)} tensors, {format_size(size)}, from {step.path} to {out}")
+
+
+@contextlib.contextmanager
+def _replacing(path: str) -> Iterator[BinaryIO]:
+    """The file has no name until it is whole, so a kill leaves nothing. NFS cannot do that."""
+    partial = f"{(target := os.path.realpath(path))}.{os.getpid()}.partial"
+    place: str | int = partial
+    with contextlib.suppress(OSError):
+        place = os.open(os.path.dirname(target), os.O_TMPFILE | os.O_WRONLY, 0o666)
+    try:
+        with open(place, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            if isinstance(place, int):  # only with a `src_dir_fd` does Python follow the link
+                os.link(f"/proc/self/fd/{place}", partial, src_dir_fd=place)
+        mounts.move(partial, target)
+    finally:
+        mounts.unlink(partial)
 
 
 def _open(link: Link, path: str, number: int | None) -> source.OpenStep:
@@ -95,18 +100,20 @@ def _names(metadata: Metadata, key: str, what: str) -> dict[str, str]:
     # Another rank's value is under `<name>@<rank>`.
     extra = {name: base for name in saved if (base := name.partition("@")[0]) != name}
     extra = {name: base for name, base in extra.items() if base in saved}
+    tensors = {name for name in saved if isinstance(saved[name], TensorStorageMetadata)}
     found, others = dict[str, str](), list[str]()
-    for name in saved:
+    for name in (name for name in saved if name not in extra):
         path = list(map(str, paths.get(name, [name])))
-        within = (path[n:] for n in range(len(path)) if ".".join(path[:n]) == key)
-        if (rest := next(within, None)) and name not in extra:
-            words = [word for word in ".".join(rest).split(".") if word not in _WRAPPERS]
-            if isinstance(saved[name], BytesStorageMetadata):
+        # A tensor that is itself the entry keeps its key.
+        within = (path[n:] or path[-1:] for n in range(len(path) + 1) if ".".join(path[:n]) == key)
+        if rest := next(within, None):
+            words = [word for word in ".".join(rest).split(".") if word not in WRAPPER_NAMES]
+            if name not in tensors:
                 others.append(name)
             elif found.setdefault(".".join(words), name) != name:
                 raise InvalidRequest(f'two tensors of {what} would be named "{".".join(words)}"')
     if not found:
-        keys = list(dict.fromkeys(str(paths.get(name, [name])[0]) for name in saved))[:10]
+        keys = sorted({str(paths.get(name, [name])[0]) for name in tensors - extra.keys()})[:10]
         raise NotFound(f'{what} has no tensors under "{key}". Give --key one of {keys}, or "".')
     _note("these are not tensors, and are left out", others)
     differed = sorted({*extra.values()} & {*found.values()})

@@ -105,8 +105,11 @@ _ALIASES = {alias: name for names in _FEATURES.values() for alias, name in names
 NAMES = {name: feature for feature, names in _FEATURES.items() for name in names.values()}
 # Of a TypedStorage: an attribute and an argument, which its class does not show.
 TYPED_STORAGE_NAMES = ("_untyped_storage", "_internal")
+# Under these, torch.compile, FSDP and activation checkpointing keep the module that they wrap.
+WRAPPER_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 # Attributes of modules, optimizers, loaders and DTensors, which their classes do not show.
 MODULE_NAMES = (
+    *WRAPPER_NAMES,
     "_dataset_fetcher",
     *("_non_persistent_buffers_set", "_modules", "_parameters", "_buffers", "_c"),
     "_packed_params",

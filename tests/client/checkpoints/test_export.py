@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import io
+import os
+import signal
 import subprocess
 import sys
 
@@ -19,6 +21,7 @@ from shmd_client.checkpoints.export import export
 from tests.client.checkpoints.test_one_process import forget
 from tests.harness.group import World
 from tests.harness.needs import need_library
+from tests.harness.waiting import is_running, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 MIB = 1 << 20
@@ -85,8 +88,8 @@ def test_which_step_and_what_is_refused(client, folder, tmp_path, exported):
     )
     checkpoints.save(3, {"w": torch.ones(3)}, persist=False)
     checkpoints.wait()
-    found = exported(""), exported(step=2), exported(source=folder / "step-1")
-    assert [len(one["w"]) for one in found] == [3, 99, 9]
+    found = exported(""), exported("w"), exported(step=2), exported(source=folder / "step-1")
+    assert [len(one["w"]) for one in found] == [3, 3, 99, 9]
     with pytest.raises(shmd.NotFound, match=r"--key one of \['w'\]"):
         exported()
     with pytest.raises(shmd.NotFound, match="no whole step 4"):
@@ -103,6 +106,33 @@ def test_which_step_and_what_is_refused(client, folder, tmp_path, exported):
         exported()
     assert [path.name for path in tmp_path.glob("out*")] == ["out"]
     assert len(load_file(tmp_path / "out")["w"]) == 9
+
+
+@pytest.mark.parametrize("nameless", [True, False], ids=["SIGKILL", "SIGTERM on NFS"])
+def test_an_export_that_is_ended_leaves_only_the_old_file(rank, folder, tmp_path, nameless):
+    def job(me):
+        import shmd.cli.main
+
+        def end(*_):
+            assert len(os.listdir(out.parent)) == 2 - nameless
+            (tmp_path / "ended").touch()
+            signal.raise_signal(signal.SIGKILL if nameless else signal.SIGTERM)
+
+        sys.modules[export.__module__]._tensors = end
+        if not nameless:
+            os.O_TMPFILE = os.O_DIRECTORY
+        sys.argv[1:] = "export", str(folder), str(out)
+        with contextlib.suppress(SystemExit):
+            shmd.cli.main.main()
+        os._exit(0)
+
+    dcp.save({"model": plain()}, checkpoint_id=folder / "step-1")
+    (tmp_path / "exports").mkdir()
+    (out := tmp_path / "exports/out").write_text("old")
+    (exporter := rank()).start(job)
+    wait_for(lambda: not is_running(exporter.pid))
+    assert (tmp_path / "ended").exists()
+    assert (os.listdir(out.parent), out.read_text()) == (["out"], "old")
 
 
 MEASURED = """
