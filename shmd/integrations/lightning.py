@@ -1,7 +1,7 @@
 """Trainer(plugins=[CheckpointIO()]): checkpoints go to shared memory, and to disk behind.
 
 Lightning decides some things by looking at the folder, without asking its plug-in. So the folder
-has to be up to date at those moments, and two of Lightning's methods are wrapped to learn of them.
+has to be up to date at those moments, and some of Lightning's methods are wrapped to learn of them.
 The wrappers do nothing for a Trainer that lacks this plug-in.
 """
 
@@ -21,6 +21,7 @@ from shmd_client.checkpoints.steps import MAX_HISTORY
 from shmd_client.client import Client
 from shmd_client.memory import arguments
 from shmd_client.memory.arguments import parse_count
+from shmd_client.objects.progress import Progress
 from shmd_client.torch_glue import patches
 from shmd_protos.errors import InvalidRequest, NotFound, OutOfMemory
 
@@ -93,14 +94,15 @@ class CheckpointIO(_Base):  # type: ignore[misc]
         self, path: Any, map_location: Any = lambda storage, _: storage, **options: Any
     ) -> Any:
         """As `torch.load`. It reads from memory, unless the file has been deleted or replaced."""
-        if not _is_foreign(path):
-            # Before 2.6 Lightning has no such option, and its own loader uses False.
-            theirs = inspect.signature(super().load_checkpoint).parameters
-            given = options if "weights_only" in theirs else {"weights_only": False, **options}
-            with contextlib.suppress(NotFound):
-                return self._files.load(os.fspath(path), map_location=map_location, **given)
-        _forget_listings(path)
-        return super().load_checkpoint(path, map_location, **options)
+        with Progress(str(path), "loading"):
+            if not _is_foreign(path):
+                # Before 2.6 Lightning has no such option, and its own loader uses False.
+                theirs = inspect.signature(super().load_checkpoint).parameters
+                given = options if "weights_only" in theirs else {"weights_only": False, **options}
+                with contextlib.suppress(NotFound):
+                    return self._files.load(os.fspath(path), map_location=map_location, **given)
+            _forget_listings(path)
+            return super().load_checkpoint(path, map_location, **options)
 
     def remove_checkpoint(self, path: Any) -> None:
         """Delete the file, once every checkpoint that was saved before this call is on disk."""
@@ -209,6 +211,14 @@ def _patch(package: str) -> None:
 
         return file_exists
 
+    def find_last(theirs: Any, self: Any, trainer: Any) -> Any:
+        if not (_plugin_of(trainer) and buckets.is_url(str(self.dirpath))):
+            return theirs(self, trainer)
+        # Lightning drops the protocol, and would then look on the local disk and start afresh.
+        _forget_listings(self.dirpath)
+        return {os.path.join(self.dirpath, os.path.basename(p)) for p in theirs(self, trainer)}
+
     sys.modules[package].plugins.CheckpointIO.register(CheckpointIO)
     patches.wrap(f"{package}.Trainer.save_checkpoint", saving)
     patches.wrap(f"{package}.callbacks.ModelCheckpoint.file_exists", looking)
+    patches.around(f"{package}.callbacks.ModelCheckpoint._find_last_checkpoints", find_last)

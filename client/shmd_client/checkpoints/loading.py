@@ -90,7 +90,8 @@ class StepReader(dcp.StorageReader):
             self._source, self._received = None, {}
 
     def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
-        self._open(plan.items, False)
+        with self._step.shown():
+            self._open(plan.items, False)
         return plan
 
     def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
@@ -98,9 +99,11 @@ class StepReader(dcp.StorageReader):
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
         try:
-            self._exchange(plan.items)
             # Other values first: if one cannot be unpickled, no tensor has been changed yet.
-            self._read(sorted(plan.items, key=lambda i: i.type != LoadItemType.BYTE_IO), planner)
+            items = sorted(plan.items, key=lambda item: item.type != LoadItemType.BYTE_IO)
+            with self._step.shown():
+                self._exchange(plan.items)
+                self._read(items, planner)
         finally:
             self._source, self._received = None, {}
         done: Future[None] = Future()

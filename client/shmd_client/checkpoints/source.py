@@ -17,6 +17,7 @@ from shmd_client.checkpoints.parts import Part
 from shmd_client.checkpoints.ranks import Ranks
 from shmd_client.checkpoints.run import Run
 from shmd_client.checkpoints.survey import Placement
+from shmd_client.objects.progress import Progress
 from shmd_protos.errors import ShmdError
 from shmd_protos.units import format_size
 
@@ -161,12 +162,21 @@ class OpenStep:
         """Collective. `found` is what this node had in memory."""
         self._run, self._placement, self.ranks = run, placement, ranks
         self._parts = [part for part in found if Save.of(part) == placement.save]
-        self.path, self.progress = run.folder.step(placement.save.step), run.progress
+        self.path = run.folder.step(placement.save.step)
         # Whether some rank has to get a file from another node.
         self.needs_sending = placement.needs_sending
         holder = placement.holders.get(disk.METADATA, 0)
         contents = ranks.one(lambda: self._open({disk.METADATA}).metadata(), holder)
         self.metadata = [_parse(content, self.path) for content in contents]
+
+    @property
+    def progress(self) -> Progress:
+        return self._run.progress
+
+    def shown(self) -> Progress:
+        """For each part of a load that dcp drives."""
+        self._run.progress = Progress(self.path, "loading")
+        return self._run.progress
 
     def open(self, names: set[str]) -> Source:
         """These files, and those that this rank may have to send."""

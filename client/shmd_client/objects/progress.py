@@ -18,9 +18,9 @@ _CLEAR_REST = "\x1b[K"
 class Progress:
     """Writes straight to the descriptor: a `build` may fork, and must inherit no held lock."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, doing: str = "waiting for another process to build it") -> None:
         self._name = name
-        self._doing: Callable[[], str] = lambda: "waiting for another process to build it"
+        self._doing: Callable[[], str] = lambda: doing
         self._over = threading.Event()
         self._thread: threading.Thread | None = None
 

@@ -75,6 +75,10 @@ TABLE = [
         "lightning.pytorch pytorch_lightning",
         "Trainer.save_checkpoint callbacks.ModelCheckpoint.file_exists",
     ),
+    # Let Lightning find "last" in a bucket.
+    _each(
+        "lightning.pytorch pytorch_lightning", "callbacks.ModelCheckpoint._find_last_checkpoints"
+    ),
     # Send a trainer's files to memory, and read them from there.
     ["torch.save", "torch.load", "safetensors.torch.save_file", "safetensors.safe_open"],
     # Have a trainer's folder on disk before anything looks for it, and see what a build looks for.

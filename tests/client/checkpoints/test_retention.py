@@ -209,6 +209,11 @@ def test_slow_work_shows_progress_on_a_terminal_and_only_there(rank, folder):
             def load_state_dict(self, state):
                 wait_for(lambda: not terminal or b"copied " in read() or b"read " in read())
 
+        class Waiting(dcp.DefaultLoadPlanner):
+            def resolve_tensor(self, item):
+                wait_for(lambda: not terminal or b'step-2": ' in read())
+                return super().resolve_tensor(item)
+
         os.kill(*(stopped := training.writers_of(os.getpid())), signal.SIGSTOP)
         me.checkpoints.save(2, state := {"slow": Slow(), "x": torch.ones(9)})
 
@@ -221,6 +226,7 @@ def test_slow_work_shows_progress_on_a_terminal_and_only_there(rank, folder):
         threading.Thread(target=resume).start()
         me.checkpoints.wait()
         me.checkpoints.load(state)
+        dcp.load({"x": torch.ones(9)}, storage_reader=me.checkpoints.reader(2), planner=Waiting())
         wait_for(lambda: not terminal or read().endswith(b"\r\x1b[K"), "the line is erased")
         return bytes(read())
 
