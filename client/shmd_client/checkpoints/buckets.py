@@ -14,6 +14,7 @@ import pickle
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from shmd_client.checkpoints.errors import CheckpointError, Vanished
@@ -26,11 +27,12 @@ T = TypeVar("T")
 THREADS = 8
 # For how long a failed request is tried again, before the bucket has first answered and after.
 _PATIENCE_SECONDS = 5, 60
-_READ_BYTES, _PART_BYTES, _MAX_PARTS = 8 << 20, 32 << 20, 9000
+_READ_BYTES, _PART_BYTES, _MAX_PARTS, _PARTS_AT_ONCE = 8 << 20, 32 << 20, 9000, 4
+_SERVER_OPTIONS = "endpoint_url", "account_name", "host", "port"
 
 # By URL.
 known: dict[str, "Bucket"] = {}
-_opened: dict[object, Any] = {}
+_opened: dict[object, tuple[Any, str]] = {}
 
 
 def is_url(path: str) -> bool:
@@ -47,21 +49,22 @@ class Bucket:
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         self.url, self._answered, self.cwd = url, False, os.getcwd()
+        self._root = "/".join(url.split("/")[:3])
         try:
             import fsspec
 
             self._kind = fsspec.get_filesystem_class(url.partition("://")[0])
-            named = self._kind._get_kwargs_from_urls(url)
-            self._options = fsspec.config.apply_config(self._kind, {**named, **(options or {})})
-            self._settings = pickle.dumps((self._kind, self._options))
+            # With this process's settings of fsspec, which the writer does not have.
+            self._options = fsspec.config.apply_config(self._kind, dict(options or {}))
+            self._settings = pickle.dumps((self._root, self._kind, self._options))
         except ImportError as error:
             raise InvalidRequest(f"{url} needs shmd[s3] or another package: {error}") from None
         except (ValueError, TypeError, AttributeError, pickle.PicklingError) as error:
             raise InvalidRequest(f"cannot use {url} with these storage_options: {error}") from None
+        self._is_s3 = hasattr(self._kind, "call_s3")
         # One URL means different buckets on different servers.
-        names = "endpoint_url", "account_name", "host", "port"
-        s3 = self._ask(lambda fs: hasattr(fs, "call_s3") and fs.s3.meta.endpoint_url)
-        server = s3 or repr([self._options.get(name) for name in names])
+        server = repr([self._options.get(name) for name in _SERVER_OPTIONS])
+        server = self._ask(lambda fs: fs.s3.meta.endpoint_url) if self._is_s3 else server
         self.volume, self._answered = hashlib.sha256(server.encode()).hexdigest()[:16], False
 
     def check(self) -> None:
@@ -72,7 +75,7 @@ class Bucket:
                 fs.ls(self.url)
             except FileNotFoundError:
                 with contextlib.suppress(PermissionError):  # a key for this folder alone
-                    fs.info("/".join(self.url.split("/")[:3]))
+                    fs.info(self._root)
 
         try:
             self._ask(look)
@@ -84,7 +87,7 @@ class Bucket:
         return bool(self._objects(path))
 
     def is_file(self, path: str) -> bool:
-        return self._size_of(path) is not None
+        return bool(self._info(path))
 
     def modified(self, path: str) -> int | None:
         moment = self._unless_missing(lambda fs: fs.modified(path))
@@ -99,19 +102,23 @@ class Bucket:
         return sorted(set(names) - {""})
 
     def tail(self, path: str, length: int) -> bytes:
-        end = self._size_of(path) or 0
+        end = self._info(path).get("size", 0)
         span = {"start": max(end - length, 0), "end": end}
         return (end and self._unless_missing(lambda fs: fs.cat_file(path, **span))) or b""
+
+    def read(self, path: str) -> bytes:
+        """A small object, in one request. Nothing if there is none."""
+        return self._unless_missing(lambda fs: fs.cat_file(path)) or b""
 
     def view(self, path: str) -> "Download":
         def fetch(start: int, end: int) -> bytes:
             content = self._unless_missing(lambda fs: fs.cat_file(path, start=start, end=end))
             # Asked again, so that no piece is from a successor.
-            if content is None or self._unless_missing(lambda fs: fs.info(path)) != found:
+            if content is None or self._info(path) != found:
                 raise Vanished(f"{path} was deleted or replaced while it was read")
             return bytes(content)
 
-        if not (found := self._unless_missing(lambda fs: fs.info(path))):
+        if not (found := self._info(path)):
             raise FileNotFoundError(errno.ENOENT, "it has gone", path)
         return Download(found["size"], fetch)
 
@@ -145,25 +152,15 @@ class Bucket:
         self, path: str, size: int, pieces: Callable[[], Iterable[Any]], wanted: Callable[[], bool]
     ) -> None:
         """The object appears whole, and only if it is still `wanted`. `size` is a rough one."""
+        length = max(_PART_BYTES, size // _MAX_PARTS)
+        send = _send_in_parts if self._is_s3 and size > length else _send
 
         def attempt(fs: Any) -> bool:
             self.abort_uploads(path)  # of a writer that was killed, or that lost its server
-            if not wanted():
-                return False
-            file = fs.open(path, "wb", block_size=max(_PART_BYTES, size // _MAX_PARTS))
             try:
-                for piece in pieces():
-                    file.write(piece)
-                if done := wanted():
-                    file.close()
-                return done
+                return wanted() and send(fs, path, pieces(), length, wanted)
             except FileNotFoundError as error:
                 raise ConnectionError(f"the upload was dropped: {error}") from None
-            finally:
-                if not file.closed:
-                    file.closed = True  # or its destructor would store what there is so far
-                    with contextlib.suppress(Exception):
-                        file.discard()
 
         if not self._ask(attempt):
             raise FileNotFoundError(errno.ENOENT, "it was given up", path)
@@ -180,18 +177,19 @@ class Bucket:
                         with contextlib.suppress(FileNotFoundError):
                             fs.abort_mpu(bucket, upload["Key"], upload["UploadId"])
 
-        if hasattr(self._kind, "call_s3"):
+        if self._is_s3:
             self._unless_missing(abort)
 
     def _objects(self, path: str) -> list[str]:
         """What follows `path` in each one's name."""
-        inside = self._kind._strip_protocol(path)
         found = self._unless_missing(lambda fs: fs.find(path, detail=True)) or {}
+        inside = self._open()[1].rstrip("/") + path.removeprefix(self._root)
         return [name.removeprefix(inside) for name in found if found[name]["type"] == "file"]
 
-    def _size_of(self, path: str) -> int | None:
+    def _info(self, path: str) -> dict[str, Any]:
+        """Empty unless it is a file."""
         found = self._unless_missing(lambda fs: fs.info(path))
-        return found["size"] if found and found["type"] == "file" else None
+        return found if found and found["type"] == "file" else {}
 
     def _unless_missing(self, request: Callable[[Any], Any]) -> Any:
         with contextlib.suppress(FileNotFoundError):
@@ -201,7 +199,7 @@ class Bucket:
         deadline = None
         while True:
             try:
-                answer, self._answered = request(self._open()), True
+                answer, self._answered = request(self._open()[0]), True
                 return answer
             except (FileNotFoundError, CheckpointError):
                 raise
@@ -216,13 +214,16 @@ class Bucket:
                     raise CheckpointError(number, f"cannot reach {self.url} ({why})") from None
             greenlets.sleep(min(deadline.spent / 2 + 0.05, deadline.left, 5))
 
-    def _open(self) -> Any:
+    def _open(self) -> tuple[Any, str]:
+        """The file system, and its own name for the bucket."""
+        import fsspec
+
         # Python's exit closes a file system's connections before the last step is written.
         key = (pid := os.getpid()), threading.main_thread().is_alive(), self._settings
         if key not in _opened:
             own = {"skip_instance_cache": True, "use_listings_cache": False}
             own |= {"loop": _loop(pid)} if self._kind.async_impl else {}
-            _opened[key] = self._kind(**self._options | own)
+            _opened[key] = fsspec.url_to_fs(self._root, **self._options | own)
         return _opened[key]
 
 
@@ -247,6 +248,60 @@ class Download:
         stop = min(start + _READ_BYTES, len(self))
         self._memory[start:stop] = self._fetch(start, stop)
         self._fetched.add(start)
+
+
+def _send(
+    fs: Any, path: str, pieces: Iterable[Any], length: int, wanted: Callable[[], bool]
+) -> bool:
+    file = fs.open(path, "wb", block_size=length)
+    try:
+        for piece in pieces:
+            file.write(piece)
+        if done := wanted():
+            file.close()
+        return done
+    finally:
+        if not file.closed:
+            file.closed = True  # or its destructor would store what there is so far
+            with contextlib.suppress(Exception):
+                file.discard()
+
+
+def _send_in_parts(
+    fs: Any, path: str, pieces: Iterable[Any], length: int, wanted: Callable[[], bool]
+) -> bool:
+    """As `_send`, over several connections to S3. A file of s3fs's would use one."""
+    bucket, key, _ = fs.split_path(path)
+    call = functools.partial(fs.call_s3, Bucket=bucket, Key=key)
+    call = functools.partial(call, UploadId=call("create_multipart_upload")["UploadId"])
+    sent: list[Future[Any]] = []
+    done = False
+    try:
+        with ThreadPoolExecutor(_PARTS_AT_ONCE) as pool:
+            for number, body in enumerate(_in_blocks(pieces, length), 1):
+                sent.append(pool.submit(call, "upload_part", PartNumber=number, Body=body))
+                if number >= _PARTS_AT_ONCE:
+                    sent[-_PARTS_AT_ONCE].result()
+        tags = [{"PartNumber": n, "ETag": part.result()["ETag"]} for n, part in enumerate(sent, 1)]
+        if wanted():
+            call("complete_multipart_upload", MultipartUpload={"Parts": tags})
+            done = True
+        return done
+    finally:
+        if not done:
+            with contextlib.suppress(Exception):
+                call("abort_multipart_upload")
+
+
+def _in_blocks(pieces: Iterable[Any], length: int) -> Iterator[bytearray]:
+    """All but the last have that very length, as some servers demand."""
+    block = bytearray()
+    for piece in pieces:
+        block += piece
+        while len(block) > length:
+            yield block[:length]
+            del block[:length]
+    yield block
 
 
 def _secrets_in(options: Mapping[str, Any]) -> Iterator[str]:

@@ -22,11 +22,10 @@ import errno
 import glob
 import os
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from shmd_client.checkpoints import buckets, mounts, stamps
+from shmd_client.checkpoints import buckets, claim, errors, mounts, stamps
 from shmd_client.checkpoints.errors import CheckpointError as CheckpointError
 from shmd_client.checkpoints.errors import Vanished
 from shmd_client.checkpoints.errors import damaged as damaged
@@ -35,11 +34,7 @@ from shmd_client.checkpoints.parts import Part
 from shmd_client.checkpoints.retention import Rule
 from shmd_client.process import threads
 
-# Of `shmd-run`. A step has its own, in its stamp.
-FORMAT = 1
 METADATA = ".metadata"
-# Not hidden, so that `rm -r folder/*` ends the run too.
-_RUN = "shmd-run"
 
 
 class Save(NamedTuple):
@@ -67,13 +62,6 @@ class Save(NamedTuple):
         return {METADATA, *map(file_of, range(self.ranks))}
 
 
-class Home(NamedTuple):
-    """A run's id, and the inode of the file that has it, which follows a move but not a copy."""
-
-    run: str = ""
-    inode: int = 0
-
-
 class Deletion(NamedTuple):
     """Tells the nodes that took no part in a `delete` or `rewind` which saves it covered."""
 
@@ -94,21 +82,6 @@ def delete(path: str) -> None:
         mounts.unlink(path)
 
 
-def home_in(content: bytes, inode: int, path: str) -> Home:
-    """`content` is that of the file `id` of the run at `path`."""
-    found, path = re.fullmatch(rb"(\d+) (\w+)\s*", content), os.path.join(path, _RUN)
-    if found and int(found[1]) > FORMAT:
-        raise CheckpointError(f"{path}/id has format {int(found[1])}, which needs a later shmd")
-    run = found[2].decode() if found else ""
-    if len(run) != 16 and run != _with_checksum(run[:16]):  # those of 0.3.0 have none
-        raise damaged(path, "its file `id` has no id")
-    return Home(run, inode)
-
-
-def _with_checksum(run: str) -> str:
-    return f"{run}{zlib.crc32(run.encode()):08x}"
-
-
 def run_was_deleted(part: Part) -> bool:
     """False if its folder may only be unmounted, renamed, or in another container."""
     try:
@@ -117,19 +90,22 @@ def run_was_deleted(part: Part) -> bool:
     except OSError:
         return False
     parent = os.path.dirname(part.folder)
-    for path in [] if buckets.is_url(parent) else glob.glob(f"*/{_RUN}", root_dir=parent):
+    for path in [] if buckets.is_url(parent) else glob.glob(f"*/{claim.RUN}", root_dir=parent):
         with contextlib.suppress(OSError):
             if Folder(os.path.join(parent, os.path.dirname(path))).home() == (part.run, part.inode):
                 return False
     return True
 
 
-def away(path: str) -> CheckpointError:
-    return CheckpointError(
-        errno.ENOENT,
-        f"{path} no longer has this run: it was unmounted, moved or deleted. Steps stay in memory, "
-        "and are written if it comes back. To start afresh there, make a new Checkpoints.",
-    )
+@contextlib.contextmanager
+def folder_of(part: Part, patient: bool = True) -> Iterator["Folder | None"]:
+    """Its run's, pinned, or None if the run was deleted. Raises if it is away."""
+    for _ in mounts.attempts(patient):
+        with Folder(part.folder).pinned() as folder:
+            if (there := folder.run() == part.run) or run_was_deleted(part):
+                yield folder if there else None
+                return
+    raise errors.away(part.folder)
 
 
 def staging_of(part: Part) -> str:
@@ -172,7 +148,7 @@ def is_due(part: Part) -> bool:
 class Folder:
     def __init__(self, path: str, through: str = "") -> None:
         self.path, self._root, self.is_pinned = path, through or path, bool(through)
-        self._run = os.path.join(self._root, _RUN)
+        self._run = os.path.join(self._root, claim.RUN)
         self.id_file, self.is_url = os.path.join(self._run, "id"), buckets.is_url(path)
 
     @contextlib.contextmanager
@@ -189,40 +165,14 @@ class Folder:
                     stack.callback(os.close, number)
             yield Folder(self.path, self.path if self.is_url else f"/proc/self/fd/{number}")
 
-    def home(self) -> Home:
-        """Empty if there has been no save since the folder was made."""
-        if bucket := buckets.of(self.path):
-            if content := bucket.tail(self.id_file, 100):  # a copy has another URL or server
-                place = zlib.crc32(os.fsencode(bucket.volume + self.path))
-                return home_in(content, place, self.path)
-            bucket.check()
-        elif mounts.exists(self.id_file):
-            with contextlib.suppress(FileNotFoundError), open(self.id_file, "rb") as file:
-                return home_in(file.read(100), os.fstat(file.fileno()).st_ino, self.path)
-        return Home()
+    def home(self) -> claim.Home:
+        return claim.home_at(self.id_file, self.path)
+
+    def open_run(self, key: int) -> claim.OpenRun:
+        return (claim.OpenUrl if self.is_url else claim.OpenRun)(self.id_file, self.path, key)
 
     def run(self) -> str:
         return self.home().run
-
-    def start_run(self) -> None:
-        """Of two jobs that do so at once, the first gives the run its id."""
-        run = _with_checksum(os.urandom(8).hex())
-        mounts.makedirs(self._run)
-        content = f"{FORMAT} {run}\n".encode()
-        if self.is_url:
-            return mounts.write(self.id_file, content)
-        try:
-            mounts.write(partial := f"{self.id_file}.{run}", content)
-            try:
-                os.link(partial, self.id_file)
-            except OSError:
-                if not mounts.exists(self.id_file):  # the file system has no links
-                    mounts.move(partial, self.id_file)
-        finally:
-            delete(partial)
-        for folder in (self._run, self._root, os.path.dirname(self.path)):
-            with contextlib.suppress(PermissionError):  # a parent that we may not read
-                mounts.sync(folder)
 
     def step(self, step: int) -> str:
         return os.path.join(self._root, f"step-{step}")
@@ -263,12 +213,18 @@ class Folder:
 
     def committed(self) -> dict[Save, dict[str, Any]]:
         """With their stamps. A step with none counts as just after those with lower numbers."""
-        found, before, saves, newest = dict[int, Any](), None, {}, ""
+        found, saves, newest = dict[int, dict[str, Any]](), {}, ""
+
+        def read(step: int) -> None:
+            found[step] = self._stamp(step)
+
         # A step may have expired since the listing, and then its successor is not in that.
-        while before is None or (found != before and not all(found.values())):
-            before, found = found, {step: found.get(step, {}) for step in self.steps()}
-            unread, at_once = [s for s in found if not found[s]], self.is_url * buckets.THREADS
-            threads.for_each(lambda s: found.update({s: self._stamp(s)}), unread, at_once)  # noqa: B023
+        while (listed := self.steps()) != list(found):
+            found = {step: found.get(step, {}) for step in listed}
+            unread = [step for step in listed if not found[step]]
+            threads.for_each(read, unread, buckets.THREADS if self.is_url else 1)
+            if all(found.values()):
+                break
         for step, stamp in found.items():
             if stamp or not self.is_url or self.has(step):
                 own = stamp.get("save") or self.id_of(step) or newest
@@ -292,8 +248,10 @@ class Folder:
 
     def staged(self) -> dict[Save, set[str]]:
         """The saves that are being written, and the files that each has so far."""
-        saves = filter(None, map(Save.named, mounts.names_in(self._run)))
-        return {save: self.files_of(save) for save in saves}
+        return {save: self.files_of(save) for save in self._staged_saves()}
+
+    def _staged_saves(self) -> Iterable[Save]:
+        return filter(None, map(Save.named, mounts.names_in(self._run)))
 
     def files_of(self, save: Save) -> set[str]:
         names = {name.removesuffix(".done") for name in mounts.names_in(self.staging(save))}
@@ -304,9 +262,7 @@ class Folder:
 
     def staged_file(self, save: Save, name: str) -> str:
         path = os.path.join(self.staging(save), name)
-        return (
-            f"{path}.partial" if not mounts.exists(path) and mounts.exists(f"{path}.done") else path
-        )
+        return f"{path}.partial" if mounts.exists(f"{path}.done") else path
 
     def place_for(self, save: Save, name: str) -> str:
         """Where a file is to be uploaded. Nowhere once its save is committed or given up."""
@@ -332,14 +288,14 @@ class Folder:
 
     def is_replaced(self, step: int) -> bool:
         """Whether a save of that number is on its way."""
-        saves = map(Save.named, mounts.names_in(self._run))
-        return any(save and save.step == step for save in saves)
+        return any(save.step == step for save in self._staged_saves())
 
-    def stage(self, save: Save) -> None:
-        empty = self._check_replaceable(save.step)
+    def stage(self, save: Save, direct: bool = False) -> None:
+        """With `direct`, the caller knows that the bucket has nothing of that number."""
+        if not direct and self._check_replaceable(save.step) and self.is_url:
+            direct = not self.is_replaced(save.step)
         if not (self.is_url or os.access(self._root, os.W_OK)):  # or only the commit would find out
             raise PermissionError(errno.EACCES, "it is read-only for this user")
-        direct = self.is_url and empty and not self.is_replaced(save.step)
         mounts.makedirs(self.staging(save))
         # A bucket has no empty folders.
         mounts.touch(os.path.join(self.staging(save), "direct" if direct else "staged"))
@@ -472,7 +428,7 @@ class Folder:
         for name in mounts.names_in(self._run):
             if name.endswith(".discarded"):
                 mounts.rmtree(os.path.join(self._run, name))
-        for save in self.staged():
+        for save in self._staged_saves():
             (self.discard if self.was_deleted(save) else self.commit)(save)
 
     def _check_replaceable(self, step: int) -> bool:

@@ -9,7 +9,7 @@ import os
 import weakref
 
 from shmd_client import process
-from shmd_client.checkpoints import disk, mounts
+from shmd_client.checkpoints import disk
 from shmd_client.checkpoints.disk import Folder, Save
 from shmd_client.checkpoints.parts import Part
 from shmd_client.checkpoints.store import Store
@@ -31,15 +31,10 @@ class _Ending:
     def carry_out(self, wait: bool) -> None:
         if not (wanted := [*self.pending, *self.last]):
             return
-        part = wanted[-1]
-        with disk.explained(f"write checkpoints in {part.folder}"):
-            for _ in mounts.attempts(wait):
-                with Folder(part.folder).pinned() as folder:
-                    if folder.run() == part.run:
-                        return self._write(folder, wait)
-                if disk.run_was_deleted(part):
-                    return
-        raise disk.away(part.folder)
+        doing = f"write checkpoints in {wanted[-1].folder}"
+        with disk.explained(doing), disk.folder_of(wanted[-1], wait) as folder:
+            if folder:
+                self._write(folder, wait)
 
     def _write(self, folder: Folder, wait: bool) -> None:
         staged = folder.staged()

@@ -1,6 +1,7 @@
 """What goes wrong with a checkpoint's files."""
 
 import contextlib
+import errno
 from collections.abc import Iterator
 
 from shmd_protos.errors import NotFound, ShmdError
@@ -23,6 +24,14 @@ def damaged(path: str, why: object) -> CheckpointError:
     return CheckpointError(
         f"{path} is damaged, or is not a checkpoint: {why}. Nothing was loaded. Move it away to "
         "go on without it."
+    )
+
+
+def away(path: str) -> CheckpointError:
+    return CheckpointError(
+        errno.ENOENT,
+        f"{path} no longer has this run: it was unmounted, moved or deleted. Steps stay in memory, "
+        "and are written if it comes back. To start afresh there, make a new Checkpoints.",
     )
 
 

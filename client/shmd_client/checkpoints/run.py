@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from shmd_client.checkpoints import claim, disk, mounts, parts
+from shmd_client.checkpoints import claim, disk, errors, mounts, parts
 from shmd_client.checkpoints.call_lock import CallLock
-from shmd_client.checkpoints.disk import CheckpointError, Deletion, Folder, Home, Save
+from shmd_client.checkpoints.claim import Home
+from shmd_client.checkpoints.disk import CheckpointError, Deletion, Folder, Save
 from shmd_client.checkpoints.parts import Part
 from shmd_client.checkpoints.ranks import Ranks
 from shmd_client.checkpoints.retention import Rule
@@ -43,8 +44,8 @@ class Run:
         # The last save that was sent to disk, and the run's id at the last that this job sent.
         self._after: Save | None = None
         self._persisted_in = ""
-        # No step on disk, or on its way there, has a greater number.
-        self._highest = -1
+        # The numbers that the folder had then, and those that have been sent there since.
+        self._numbers: set[int] = set()
 
     def look(self, saving: bool = False) -> list[Part]:
         """The parts on this node. Most saves need only look at those of this path."""
@@ -167,33 +168,47 @@ class Run:
 
     def begin(self, step: int, persist: bool, inventories: list[Inventory]) -> Order:
         """The order's part has what all of a new save's parts have in common."""
-        # A bucket is slow to ask, and slower to give up on.
-        if persist or not (self.folder.is_url and self._has_read and step > self._highest):
-            try:
-                with disk.explained(f"save checkpoints in {self.folder.path}"):
+        with disk.explained(f"save checkpoints in {self.folder.path}"):
+            if not self._is_routine(step, persist, inventories):
+                try:
                     return self._begin_in_folder(step, persist, inventories)
-            except CheckpointError:
-                if persist or not self._claimed:
-                    raise
-        assert self._open
-        survey = Survey(self.folder, self._open.home, inventories)
-        return self._order(survey, step, False, len(inventories))
+                except OSError:
+                    if persist or not self._claimed:
+                        raise
+            assert self._open
+            survey = Survey(self.folder, self._open.home, inventories)
+            order = self._order(survey, step, persist, len(inventories))
+            if persist:
+                self._stage(survey, Save.of(order.part), direct=True)
+            return order
+
+    def _is_routine(self, step: int, persist: bool, inventories: list[Inventory]) -> bool:
+        """A bucket is slow to ask. Its one saver need not look there for a number that is new."""
+        if not (isinstance(self._open, claim.OpenUrl) and self._has_read) or step in self._numbers:
+            return False
+        # Another object with the same key may have sent that number.
+        sent = (held.save.step for inventory in inventories for held in inventory if held.persist)
+        return step not in sent and (not persist or self._open.is_held())
+
+    def _stage(self, survey: Survey, save: Save, direct: bool = False) -> None:
+        self._numbers.add(save.step)
+        survey.folder.stage(save, direct)
+        self._persisted_in = survey.verdict.home.run
 
     def _begin_in_folder(self, step: int, persist: bool, inventories: list[Inventory]) -> Order:
         if (not self._open or self._open.deleted) and not self.folder.run():
-            self.folder.start_run()
+            claim.start_run(self.folder.id_file)
         with self.reach(patient=persist or not self._claimed) as (folder, home):
             survey = self._lead(folder, home, inventories)
             # Or the old step of this number would be back once the new one left memory.
             to_disk = persist or any(s.step == step for s in survey.staged) or folder.has(step)
             order = self._order(survey, step, to_disk, len(inventories))
             if to_disk:
-                folder.stage(Save.of(order.part))
-                self._persisted_in = home.run
+                self._stage(survey, Save.of(order.part))
             return order
 
     def sent_to_disk(self, save: Save) -> None:
-        self._after, self._highest = max(save, self._after or save), max(save.step, self._highest)
+        self._after = max(save, self._after or save)
 
     def read_again(self) -> None:
         """After a call by which the job may have gone back, its next save reads the folder."""
@@ -205,8 +220,7 @@ class Run:
 
     def persist(self, survey: Survey, step: int) -> None:
         if (save := survey.find(step).save) in survey.held and save not in survey.persisted:
-            survey.folder.stage(save)
-            self._persisted_in = survey.verdict.home.run
+            self._stage(survey, save)
             self.sent_to_disk(save)
 
     def delete(self, survey: Survey, step: int) -> None:
@@ -221,9 +235,8 @@ class Run:
     def rewind(self, survey: Survey, step: int) -> None:
         last, folder = survey.find(step).save, survey.folder
         saves = {s for s in (*survey.committed, *survey.held, *survey.staged) if s[:2] > last[:2]}
-        held = self._open and claim.open_run(folder, self.key)
-        if held:  # only for this call: whoever rewinds may then launch the job
-            held.claim()
+        if held := self._open and folder.open_run(self.key):
+            held.claim()  # only for this call: whoever rewinds may then launch the job
         deletion = Deletion(last.id or "0", survey.new_id(), "all")
         if not self._delete(folder, saves, deletion, last if last in survey.persisted else None):
             raise NotFound(f"step {step} of {folder.path} has just expired. Nothing was deleted.")
@@ -258,16 +271,16 @@ class Run:
                 if known and other and not known.deleted:
                     continue
                 if not known or home != known.home:
-                    self._open = claim.open_run(folder, self.key) if home.run else None
+                    self._open = folder.open_run(self.key) if home.run else None
                     self.read_again()
                 yield folder, home
                 return
-        raise disk.away(self.folder.path)
+        raise errors.away(self.folder.path)
 
     def _lead(self, folder: Folder, home: Home, inventories: list[Inventory]) -> Survey:
         """Become the run's one saver, and at first clear up after the last."""
         if not self._open:
-            raise disk.away(folder.path)
+            raise errors.away(folder.path)
         self._open.claim()
         survey = Survey(folder, home, inventories)
         if not self._has_read:
@@ -279,7 +292,7 @@ class Run:
                 if folder.is_url:
                     folder.clear_remains(survey.committed)
             survey = Survey(folder, home, inventories)
-            self._highest = max((save.step for save in survey.persisted), default=-1)
+            self._numbers = {*folder.steps(), *(save.step for save in survey.staged)}
             self._after = max((save for save in survey.persisted if save.ranks), default=None)
             self._newest, self._has_read = max(self._newest, survey.new_id()), True
         return survey

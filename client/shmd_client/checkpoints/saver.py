@@ -74,7 +74,8 @@ class Saver:
         part, self._found = order.part, run.settle(self._found, order.verdict, saving=True)
         image.add_bytes(stamps.ending(part.save))
         if part.persist:
-            self._check_folder(part)
+            if not (run.folder.is_url and run.saves):  # a bucket is slow to ask
+                self._check_folder(part)
             queue.check()
             # Or a disk that is always slower than the saves would fill the pool.
             oldest = sorted({old.save for old in queue.pending})[: -run.history]

@@ -82,10 +82,12 @@ class Checkpoints:
             raise InvalidRequest(f"group is a process group that this rank is in, not {group!r}")
         if not (client is None or isinstance(client, Client)):
             raise InvalidRequest(f"client is a shmd.Client, not {client!r}")
-        counts = zip(Rule._fields, (keep_last, keep_every, keep_best), (0, 1, 0), strict=True)
-        parse = functools.partial(arguments.parse_count, most=2**63 - 1)
-        self._rule = Rule(*(n if n is None else parse(n, name, least) for name, n, least in counts))
-        self._storage_options = {} if storage_options is None else storage_options
+        self._rule = Rule(
+            _parse_limit(keep_last, "keep_last", 0),
+            _parse_limit(keep_every, "keep_every", 1),
+            _parse_limit(keep_best, "keep_best", 0),
+        )
+        self._storage_options = storage_options or {}
         self._bucket = mounts.connect(self.folder, self._storage_options)
         self._client = Client() if client is None else client
         # Its copies in other processes count as the same saver.
@@ -163,12 +165,11 @@ class Checkpoints:
             CheckpointError: The step is damaged, or is no checkpoint. Or the newest step is only in
                 memory, and the one before it was deleted from the folder. Nothing was loaded.
         """
-        with self._call() as ranks, Progress(self.folder) as self._run.progress:
-            self._run.progress.show(lambda: "looking for the step")
+        with self._call() as ranks, Progress(self.folder, "loading") as self._run.progress:
             attempt = functools.partial(self._load, state, step, ranks)
             for _ in range(_ATTEMPTS - 1):
                 with contextlib.suppress(source.Vanished):
-                    return cast("int | None", without_collection(attempt))
+                    return without_collection(attempt)
             return attempt()
 
     def steps(self, *, on_disk: bool = False) -> list[int]:
@@ -357,6 +358,10 @@ class Checkpoints:
     def _end_with(self, save: Save | None, found: list[parts.Part]) -> None:
         last = [part for part in self._run.ours_among(found) if Save.of(part) == save]
         ending.note(self.folder, self._run.store, last)
+
+
+def _parse_limit(count: int | None, name: str, least: int) -> int | None:
+    return None if count is None else arguments.parse_count(count, name, least, 2**63 - 1)
 
 
 # One for all of a run's saves, so that they reuse its pages and its writer.

@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from shmd_client.checkpoints import disk, mounts, parts
-from shmd_client.checkpoints.disk import CheckpointError, Folder, Home, Save
+from shmd_client.checkpoints.claim import Home
+from shmd_client.checkpoints.disk import CheckpointError, Folder, Save
 from shmd_protos.errors import NotFound
 
 
@@ -64,7 +65,7 @@ class Survey:
             for held, files in inventory.items():
                 # A copy of the folder has the same id, but is another run, unless it is put back.
                 if held.home == home or (held.home.run == home.run and held.here):
-                    self.held[held.save] = max(held, self.held.get(held.save, held), key=_persists)
+                    self.held[held.save] = held if held.persist else self.held.get(held.save, held)
                     for file in files:
                         holders[held.save][file].append(rank)
         deleted, missing = set(), set()
@@ -147,7 +148,3 @@ class Survey:
 def latest_of_each_step(saves: Iterable[Save]) -> list[Save]:
     """Oldest first, by when they were saved: after going back, a lower step is the newer."""
     return sorted({save.step: save for save in sorted(saves)}.values())
-
-
-def _persists(held: Held) -> bool:
-    return held.persist

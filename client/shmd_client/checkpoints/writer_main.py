@@ -20,7 +20,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from shmd_client.checkpoints import buckets, disk, mounts, parts, stamps
+from shmd_client.checkpoints import buckets, disk, errors, mounts, parts, stamps
 from shmd_client.checkpoints.parts import Part
 from shmd_client.checkpoints.staging import conclude, is_work
 from shmd_client.link.link import Link, link_to
@@ -84,18 +84,18 @@ def _persist(link: Link, part: Part, image: int) -> bool:
     # The trainer has this lock until its save ends. So may the writer of a job that died.
     fcntl.flock(image, fcntl.LOCK_EX)
     with disk.explained(f"write {disk.target_of(part)}"):
-        for _ in mounts.attempts():
-            with disk.Folder(part.folder).pinned() as folder:
-                if part.run and folder.run() == part.run:
+        if part.run:
+            with disk.folder_of(part) as folder:
+                if folder:
                     return _write_to_step(folder, part, image)
-            if not part.run and (written := _write_alone(part, image)) is not None:
-                return written
-            if part.run and disk.run_was_deleted(part):
-                _unprotect(link, part)
-                break
-    if not (part.run or _is_unmounted(part)):
-        return False
-    raise disk.away(part.folder)
+            _unprotect(link, part)
+        else:
+            for _ in mounts.attempts():
+                if (written := _write_alone(part, image)) is not None:
+                    return written
+            if not _is_unmounted(part):
+                return False
+    raise errors.away(part.folder)
 
 
 def _write_to_step(folder: disk.Folder, part: Part, image: int) -> bool:

@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 import shmd
-from shmd_client.checkpoints import disk, mounts, stamps
+from shmd_client.checkpoints import buckets, disk, mounts, stamps
 from tests.client.checkpoints.test_one_process import begin, filled, forget, loaded, save
 from tests.harness import training
 from tests.harness.clock import driven
@@ -155,6 +155,41 @@ def test_what_a_lost_node_left_is_no_step_and_is_cleared(daemon, s3, url, rank, 
         first.run(save, 4)
 
 
+def test_a_save_of_a_new_number_waits_for_two_requests(s3, url, client, monkeypatch):
+    url += "/a::b c"
+    first, second = (shmd.Checkpoints(url, storage_options=s3.options, client=client) for _ in "12")
+    first.save(9, filled(9))
+    asked, ask = [], buckets.Bucket._ask
+    with monkeypatch.context() as counting:
+        counting.setattr(buckets.Bucket, "_ask", lambda *all_: asked.append(1) or ask(*all_))
+        for step, persist in ((1, True), (2, False), (3, True)):
+            first.save(step, filled(step), persist=persist)
+    assert len(asked) == 4
+    second.save(4, filled(0))
+    first.save(4, filled(4))
+    second.wait()
+    first.wait()
+    forget(client)
+    assert (steps_in(s3, url), loaded(second)) == ([1, 3, 4, 9], 4)
+    s3.fs.rm(s3.fs.find(url))
+    second.save(5, filled(5))
+    first.save(6, filled(6))
+    second.wait()
+    first.wait()
+    assert steps_in(s3, url) == [5, 6]
+
+
+def test_an_upload_in_parts_that_is_given_up_at_its_end_leaves_nothing(s3, url, monkeypatch):
+    monkeypatch.setattr(buckets, "_PART_BYTES", 5 * MIB)
+    bucket, content = mounts.connect(url, s3.options), os.urandom(25 * MIB)
+    upload = f"{url}/file", len(content), lambda: [content[:7], content[7:]]
+    with pytest.raises(FileNotFoundError, match="given up"):
+        bucket.upload(*upload, iter([True, False]).__next__)
+    assert (s3.objects(url), s3.uploads()) == ([], [])
+    bucket.upload(*upload, lambda: True)
+    assert s3.fs.cat_file(f"{url}/file") == content
+
+
 def test_a_clean_exit_writes_the_last_step_and_says_nothing(daemon, s3, url):
     program = f"""
 import torch, shmd
@@ -244,7 +279,7 @@ def test_lightning(daemon, s3, url, rank, tmp_path):
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         plugin = CheckpointIO()
         trainer = lightning.Trainer(max_steps=steps, callbacks=[saving], plugins=[plugin], **quiet)
-        trainer.fit(model := Dying(), ckpt_path=None if stopped else f"{url}/last.ckpt")
+        trainer.fit(model := Dying(), ckpt_path=None if stopped else "last")
         stock = BoringModel.load_from_checkpoint(saving.best_model_path)
         return me.first, stock.layer.weight.equal(model.layer.weight)
 

@@ -586,7 +586,7 @@ def test_a_step_of_dcps_that_is_replaced_while_it_is_read_is_not_mixed(client, f
 
 
 def test_the_formats_of_a_later_release_are_refused(daemon, folder, monkeypatch):
-    from shmd_client.checkpoints import disk, parts, stamps
+    from shmd_client.checkpoints import claim, parts, stamps
 
     def check(message):
         with pytest.raises(shmd.ShmdError, match=message):
@@ -599,7 +599,7 @@ def test_the_formats_of_a_later_release_are_refused(daemon, folder, monkeypatch)
         other.setattr(parts, "_KNOWN_LAYOUTS", ["layout=0"])
         check("in memory need a later release")
     forget(client)
-    monkeypatch.setattr(disk, "FORMAT", 0)
+    monkeypatch.setattr(claim, "FORMAT", 0)
     check("id has format 1")
     shutil.rmtree(folder / "shmd-run")
     monkeypatch.setattr(stamps, "FORMAT", 1)
