@@ -51,7 +51,7 @@ MODELS = {
 @pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
 def test_it_loads_shared_and_computes_the_same_in_another_process(client, rank, make):
     def use(me, namespace):
-        model = shmd.Client(namespace=namespace).load("x", list)
+        model = shmd.Client(namespace=namespace).load("x")
         return shmd.private_bytes(model), model(torch.ones(1, 4))[0].tolist()
 
     original = make()
