@@ -1,6 +1,5 @@
 """A dataset whose samples are read once on a node, by whichever process needs each first."""
 
-import collections
 import contextlib
 import copy
 import itertools
@@ -85,9 +84,7 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
         self._opener = self.cache.opener
 
     def __len__(self) -> int:
-        if "cache" in vars(self):
-            # A sampler asks before each epoch, and in the workers' parent.
-            self._checked((), between_epochs=True)
+        self._follow_edits()  # a sampler asks before each epoch
         return len(self.dataset)
 
     def __getitem__(self, index: Key) -> Any:
@@ -136,8 +133,9 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the cache, since the pickle may be stored, as among a checkpoint's arguments."""
+        self._follow_edits()
         state = {name: value for name, value in vars(self).items() if name != "cache"}
-        if self._opening and self._opening.edits(between_epochs=True):
+        if "cache" not in vars(self) and self._opening and self._opening.edits(between_epochs=True):
             state["_opening"] = None
         return state
 
@@ -179,14 +177,19 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
         """The cache, once it has nothing under these keys that the dataset would not give now."""
         cache, opening = self.cache, self._opening
         if opening and (edits := opening.edits(between_epochs)):
-            earlier, harmless = self._segment, opening.harmless + collections.Counter(edits)
+            earlier, segment = opening, self._segment
             self._forget_cache()
             cache, opening = self.cache, self._opening
-            if opening and earlier == self._segment:
-                opening.harmless = harmless
+            if opening and segment == self._segment:
+                opening.note_false_alarm(earlier, edits)
         if opening:
             opening.check(cache, keys)
         return cache
+
+    def _follow_edits(self) -> None:
+        """For the workers' parent. A cache that only its workers held would end with the epoch."""
+        if "cache" in vars(self):
+            self._checked((), between_epochs=True)
 
     def _forget_cache(self) -> None:
         self._opening = None

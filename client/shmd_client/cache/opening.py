@@ -15,7 +15,8 @@ from shmd_client.inputs import files
 from shmd_client.inputs.bulk import is_generator
 from shmd_client.inputs.choosing import StaleWarning
 from shmd_client.inputs.samples import Reader
-from shmd_client.inputs.snapshot import Snapshot
+from shmd_client.inputs.snapshot import Change, Snapshot
+from shmd_client.inputs.values import Values
 from shmd_client.process.interrupts import ignoring_os_errors
 from shmd_protos.system import memfd
 
@@ -70,8 +71,8 @@ class Opening:
                     self._checked = mmap.mmap(file.fileno(), 0)
         return self._checked is not None
 
-    def edits(self, between_epochs: bool = False) -> list[object]:
-        """The places in the dataset that have been changed, other than by reading it."""
+    def edits(self, between_epochs: bool = False) -> list[Change]:
+        """What has been changed in the dataset, other than by reading it."""
         if self._reading or not (changes := self.snapshot.changes(between_epochs)):
             return []
         if torch.utils.data.get_worker_info():
@@ -79,11 +80,15 @@ class Opening:
             changes = [
                 c for c in changes if c[1] is not None or callable(c[2]) or is_generator(c[2])
             ]
-        places: list[object] = [place for place, _, _ in changes]
-        if any(self.harmless[place] < _FALSE_ALARMS for place in places):
-            return places
+        if any(self.harmless[place] < _FALSE_ALARMS for place, _, _ in changes):
+            return changes
         self.snapshot.accept_changes()
         return []
+
+    def note_false_alarm(self, earlier: "Opening", edits: list[Change]) -> None:
+        """These edits left the inputs the same. That proves nothing where the value is equal."""
+        unread = (place for place, old, new in edits if Values().plain(old) != Values().plain(new))
+        self.harmless = earlier.harmless + collections.Counter(unread)
 
     def check(self, cache: Cache, keys: Sequence[Any]) -> None:
         """Drops the samples whose own files have changed."""

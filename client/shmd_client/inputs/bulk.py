@@ -98,7 +98,7 @@ class Memo:
         elif torch and issubclass(kind, (torch.UntypedStorage, torch.TypedStorage)):
             whole = value if issubclass(kind, torch.UntypedStorage) else value._untyped_storage
             return walk.plain(torch.empty(0, dtype=torch.uint8, device=whole.device).set_(whole))
-        elif torch and issubclass(kind, torch.Tensor) and _is_dense(value, torch):
+        elif torch and issubclass(kind, torch.Tensor) and is_dense(value, torch):
             form, array = f"{value.dtype} {list(value.shape)} {value.requires_grad}", value
         else:
             return None
@@ -157,7 +157,7 @@ def _has_only_attributes(kind: type) -> bool:
     return plain and bool(kind.__dictoffset__) and not slots
 
 
-def _is_dense(tensor: Any, torch: Any) -> bool:
+def is_dense(tensor: Any, torch: Any) -> bool:
     wraps_others = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     unusual = tensor.is_quantized or tensor.is_nested or torch.nn.parameter.is_lazy(tensor)
     return tensor.layout == torch.strided and not (wraps_others or unusual)

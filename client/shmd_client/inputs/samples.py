@@ -5,18 +5,15 @@ its own files, and only the rest belong to the dataset's record. Reading a few s
 kinds apart, and shows whether the dataset is random.
 """
 
-import bisect
 import inspect
 import os
 import threading
-from collections.abc import Callable, Iterator
-from pathlib import PurePath
+from collections.abc import Callable
 from typing import Any, TypeVar
-
-from torch.utils.data import ConcatDataset, Subset
 
 from shmd_client.inputs import files, folders
 from shmd_client.inputs.bulk import digest
+from shmd_client.inputs.columns import Columns
 from shmd_client.inputs.randomness import Generators, global_states
 from shmd_client.inputs.record import Inputs
 from shmd_client.inputs.snapshot import Snapshot
@@ -43,14 +40,13 @@ class Reader:
         self._seeds_itself = False
         # How many misses are still to be read twice, where `examine` could not read a sample.
         self._untried = 0
-        # For each dataset inside this one: the attributes that list paths, each with its root.
-        self._columns: dict[tuple[int, ...], list[tuple[str, str]]] = {}
+        self._columns = Columns(dataset)
 
     def examine(self) -> tuple[Inputs, Snapshot]:
         """Raises InvalidRequest for a random dataset.
 
-        It leaves the dataset as it was. One that opens its file at first use counts on doing that
-        in each worker, and not before they are forked.
+        It undoes what the reads open. A dataset that opens its file at first use counts on doing
+        that in each worker, and not before they are forked.
         """
         inputs = Inputs("dataset", self._dataset)
         values, record, last = inputs.values, inputs.record, len(self._dataset) - 1
@@ -59,7 +55,7 @@ class Reader:
         states, own = generators.states(), {}
         count = _MORE_TRIALS if any(map(_makes_generator, values.code())) else _TRIALS
         indices = sorted({last * n // (count - 1) for n in range(count) if last >= 0})
-        listed = [path for index in indices for path in self._listed_files(index)]
+        listed = [path for index in indices for path in self._columns.files_of(index)]
         try:
             with inputs.recording(listed) as watch:
                 deadline = Deadline(_TRIAL_SECONDS)
@@ -73,6 +69,9 @@ class Reader:
         record.values_after = ""
         both = record.values | inputs.after
         record.volatile = [k for k in both if record.values.get(k) != inputs.after.get(k)]
+        if len(watch.files) >= folders.MAX_FILES:  # so the record cannot have them all
+            unseen = watch.read.keys() - set[str]().union(*own.values())
+            self._columns.learn(own, unseen)
         record.files = _common_files(inputs, watch, list(own.values()))
         self._common, self._untried = set(record.files), 0 if own else _TRIALS
         return inputs, snapshot
@@ -98,7 +97,7 @@ class Reader:
     def _with_files(self, read: Callable[[], T], indices: list[Any]) -> tuple[T, files.Stamps]:
         with files.Recorder() as recorder:
             for index in indices:
-                recorder.add(self._listed_files(index))
+                recorder.add(self._columns.files_of(index))
             return read(), recorder.stamps() if recorder.read or recorder.listed else {}
 
     def _try(self, index: int, generators: Generators) -> tuple[files.Stamps, str] | None:
@@ -119,62 +118,9 @@ class Reader:
         # What only the first read opened is kept open, and may serve any sample.
         return second[1], second[0]
 
-    def _listed_files(self, index: Any) -> list[str]:
-        """The paths at this index of the dataset's lists. C code opens them without being seen."""
-        dataset: Any = self._dataset
-        way: tuple[int, ...] = ()
-        try:
-            while isinstance(dataset, (Subset, ConcatDataset)):
-                part = 0
-                if isinstance(dataset, Subset):
-                    index, dataset = dataset.indices[index], dataset.dataset
-                else:
-                    index, ends = index % len(dataset), dataset.cumulative_sizes
-                    part = bisect.bisect_right(ends, index)
-                    dataset, index = dataset.datasets[part], index - [0, *ends][part]
-                way += (part,)
-            if way not in self._columns:
-                self._columns[way] = _path_columns(dataset, index)
-            columns = self._columns[way]
-            return [path for column in columns for path in _paths_at(dataset, index, *column)]
-        except (LookupError, TypeError):
-            return []
-
 
 def _makes_generator(function: object) -> bool:
     return inspect.isfunction(function) and not _GENERATORS.isdisjoint(function.__code__.co_names)
-
-
-def _path_columns(dataset: Any, index: int) -> list[tuple[str, str]]:
-    attributes, length = getattr(dataset, "__dict__", {}), len(dataset)
-    roots = ["", *filter(os.path.isdir, _texts_in(attributes))]
-    return [
-        (name, root)
-        for name, value in attributes.items()
-        if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
-        if len(value) == length
-        for root in roots
-        if _paths_at(dataset, index, name, root)
-    ]
-
-
-def _paths_at(dataset: Any, index: int, name: str, root: str) -> list[str]:
-    column = getattr(dataset, name)
-    item = getattr(column, "iloc", column)[index]
-    return list(filter(os.path.isfile, (os.path.join(root, text) for text in _texts_in(item))))
-
-
-def _texts_in(item: Any) -> Iterator[str]:
-    if isinstance(item, (str, PurePath)):
-        parts: Any = [item]
-    elif isinstance(item, dict):
-        parts = item.values()
-    elif isinstance(item, (list, tuple)) or (str(getattr(item, "dtype", ""))[:1] in tuple("os<")):
-        parts = item if getattr(item, "ndim", 1) else ()
-    else:
-        parts = getattr(item, "__dict__", {}).values()
-    texts = (str(part) for part in parts if isinstance(part, (str, PurePath)))
-    return filter(None, map(folders.as_path, texts))
 
 
 def _common_files(inputs: Inputs, watch: folders.Watch, own: list[files.Stamps]) -> files.Stamps:

@@ -17,7 +17,7 @@ import torch
 
 from shmd_client import process
 from shmd_client.inputs import code
-from shmd_client.inputs.bulk import ATOMS, FEW
+from shmd_client.inputs.bulk import ATOMS, FEW, is_dense
 from shmd_client.inputs.values import Values
 from shmd_client.process.clock import Deadline
 
@@ -35,8 +35,10 @@ _NAMESPACES = (argparse.Namespace, types.SimpleNamespace, threading.local)
 _CACHED_FUNCTION: type = type(functools.cache(len))
 _ABSENT: Any = object()
 
+# An object's id, and a key in it or None.
+Place = tuple[int, object]
 # Where, what was there, and what is there now. None stands for nothing too.
-Change = tuple[tuple[int, object], object, object]
+Change = tuple[Place, object, object]
 
 
 class Snapshot:
@@ -54,9 +56,10 @@ class Snapshot:
     ) -> None:
         self._variables = list(variables)
         self._quick, self._slow = _Copies(), _Copies()
-        self._quick.probes += [functools.partial(s.get, name) for s, name in self._variables]
+        for scope, name in self._variables:
+            self._quick.probes[id(scope), name] = functools.partial(scope.get, name)
         self._classes: dict[int, type] = {}
-        cached = (function for function in functions if type(function) is _CACHED_FUNCTION)
+        cached: list[Any] = [one for one in functions if type(one) is _CACHED_FUNCTION]
         self._empty_caches = [function for function in cached if not function.cache_info().currsize]
         self._positions: list[tuple[Any, int]] = []
         pending, seen = [(root, True) for root in roots], set()
@@ -69,25 +72,25 @@ class Snapshot:
         self._quick.take()
         self._slow.take()
         self._debt, self._cost, self._pid = Deadline(0), 0.0, process.pid
-        self._slow_changed = False
+        self._slow_changes: list[Change] = []
 
     def changes(self, between_epochs: bool = False) -> list[Change]:
         """What is slow to compare is looked at only when that is due, or between epochs."""
-        found = [] if self._quick.is_current() else list(self._quick.changes())
+        found = self._quick.changes()
         if self._slow.live or self._slow.probes:
             eager = between_epochs or self._pid != process.pid
             if self._debt.left <= eager * _SHARE * (_EXTRA_SECONDS + self._cost):
                 timer = Deadline(0)
-                self._slow_changed = not self._slow.is_current()
+                self._slow_changes = self._slow.changes()
                 self._cost, self._pid = timer.spent, process.pid
                 self._debt = Deadline(self._debt.left + _SHARE * self._cost)
-        return [*found, *self._slow.changes()] if self._slow_changed else found
+        return found + self._slow_changes
 
     def accept_changes(self) -> None:
         self._quick.take()
-        if self._slow_changed:
+        if self._slow_changes:
             self._slow.take()
-            self._slow_changed = False
+            self._slow_changes = []
 
     def accept_read(self) -> None:
         """What the dataset has just done to itself is no change."""
@@ -100,7 +103,7 @@ class Snapshot:
         A dataset that has only moved on in an open file, or has exchanged it for another, is left
         as it is. Its old attributes would no longer agree with that file.
         """
-        slow = [] if self._slow.is_current() else list(self._slow.changes())
+        slow = self._slow.changes()
         before = [old for _, old, _ in (*self._quick.changes(), *slow)]
         filled = [cached for cached in self._empty_caches if cached.cache_info().currsize]
         opened = filled or any(old is None for old in before)
@@ -108,8 +111,8 @@ class Snapshot:
             for copies in (self._quick, self._slow):
                 for live, saved in zip(copies.live, copies.saved, strict=True):
                     _restore(live, saved, self._classes.get(id(live)))
-            for (scope, name), value in zip(self._variables, self._quick.probed, strict=False):
-                scope[name] = value
+            for scope, name in self._variables:
+                scope[name] = self._quick.probed[id(scope), name]
             for cached in filled:
                 cached.cache_clear()
             for file, position in self._positions:
@@ -128,7 +131,7 @@ class Snapshot:
             self._add_array(value, copies)
             return []
         elif kind.__module__ == "multiprocessing.sharedctypes" and hasattr(kind, "value"):
-            copies.probes.append(lambda: value.value)
+            copies.probes[id(value), None] = lambda: value.value
             return []
         elif issubclass(kind, io.IOBase):
             with contextlib.suppress(OSError, ValueError):
@@ -152,11 +155,12 @@ class Snapshot:
         return [*parts, *(value.__bases__ if issubclass(kind, type) else [kind])]
 
     def _add_array(self, array: Any, copies: "_Copies") -> None:
+        place = id(array), None
         if isinstance(array, torch.Tensor):
-            if type(array) is not torch.Tensor or not array.is_cpu or array.layout != torch.strided:
+            if not (array.is_cpu and is_dense(array, torch)):
                 return
             if array.numel() <= FEW:
-                copies.probes.append(lambda: repr(array.tolist()))  # a NaN is unequal to itself
+                copies.probes[place] = lambda: repr(array.tolist())  # a NaN is unequal to itself
                 return
         elif isinstance(base := array, np.ndarray):
             while isinstance(base, np.ndarray):
@@ -164,10 +168,10 @@ class Snapshot:
             if isinstance(base, mmap.mmap):
                 return  # its file counts instead
             if array.size <= _QUICK_ITEMS:
-                copies.probes.append(array.tobytes)
+                copies.probes[place] = array.tobytes
                 return
-        step = getattr(array, "nbytes", 0) // _ARRAY_BYTES + 1 if not _is_table(type(array)) else 1
-        self._slow.probes.append(lambda: Values().plain(array[::step] if step > 1 else array))
+        step = 1 if _is_table(type(array)) else array.nbytes // _ARRAY_BYTES + 1
+        self._slow.probes[place] = lambda: Values().plain(array[::step] if step > 1 else array)
 
 
 class _Copies:
@@ -175,28 +179,32 @@ class _Copies:
 
     def __init__(self) -> None:
         self.live: list[Any] = []
-        self.probes: list[Callable[[], object]] = []
+        self.probes: dict[Place, Callable[[], object]] = {}
 
     def take(self) -> None:
         self.saved = [container.copy() for container in self.live]
-        self.probed = [probe() for probe in self.probes]
+        self.probed = self._probe()
 
     def forget(self, ids: set[int]) -> None:
         """Those that reading changes. Other samples may change any small container like them."""
         self.live = [live for live in self.live if id(live) not in ids and len(live) > FEW]
-        self.probes = [probe for probe in self.probes if id(probe) not in ids]
+        self.probes = {place: probe for place, probe in self.probes.items() if place[0] not in ids}
         self.take()
 
     def is_current(self) -> bool:
         """Quick, since Python takes an object to be equal to itself without a look inside."""
         try:
-            return self.live == self.saved and (
-                not self.probes or self.probed == [probe() for probe in self.probes]
-            )
-        except (ValueError, RuntimeError):  # from comparing two arrays
+            return self.live == self.saved and (not self.probes or self.probed == self._probe())
+        except (ValueError, RuntimeError, TypeError):  # from comparing two arrays or frames
             return False
 
-    def changes(self) -> Iterator[Change]:
+    def changes(self) -> list[Change]:
+        return [] if self.is_current() else list(self._differences())
+
+    def _probe(self) -> dict[Place, object]:
+        return {place: probe() for place, probe in self.probes.items()}
+
+    def _differences(self) -> Iterator[Change]:
         for live, saved in zip(self.live, self.saved, strict=True):
             if _is_same(live, saved):
                 continue
@@ -210,12 +218,12 @@ class _Copies:
                 yield (id(live), None), saved[at], live[at]
             else:
                 yield (id(live), None), saved or None, live
-        for probe, old in zip(self.probes, self.probed, strict=True):
-            new = probe()
+        for place, new in self._probe().items():
+            old = self.probed[place]
             if new is not old and not (
                 type(new) is type(old) and type(new) in ATOMS and new == old
             ):
-                yield (id(probe), None), old, new
+                yield place, old, new
 
 
 def _is_same(live: Any, saved: Any) -> bool:

@@ -22,8 +22,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     """
 
     def __iter__(self) -> Any:
+        if (cached := gathering.cached_in(self.dataset)) is not None:
+            cached._follow_edits()
         iterator = super().__iter__()
-        if not self.num_workers and gathering.is_cached(self.dataset):
+        if not self.num_workers and cached is not None:
             torch_private.replace_fetcher(iterator, gathering.Fetcher)
         return iterator
 

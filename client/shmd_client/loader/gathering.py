@@ -52,7 +52,8 @@ class Fetcher:
 
 def fetch(allocate: Allocate, theirs: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
     """In place of `theirs`, the method of torch's fetcher."""
-    if is_cached(fetcher.dataset) and fetcher.auto_collation and _is_default(fetcher.collate_fn):
+    is_cached = cached_in(fetcher.dataset) is not None
+    if is_cached and fetcher.auto_collation and _is_default(fetcher.collate_fn):
         dataset, keys = fetcher.dataset, (indices := list(indices))
         while type(dataset) is Subset:
             keys = [dataset.indices[key] for key in keys]
@@ -62,10 +63,11 @@ def fetch(allocate: Allocate, theirs: Callable[..., Any], fetcher: Any, indices:
     return theirs(fetcher, indices)
 
 
-def is_cached(dataset: Any) -> bool:
+def cached_in(dataset: Any) -> Any:
+    """The CachedDataset that this is, or is a Subset of. Otherwise None."""
     while type(dataset) is Subset:
         dataset = dataset.dataset
-    return hasattr(type(dataset), "_gather_from_cache")
+    return dataset if hasattr(type(dataset), "_gather_from_cache") else None
 
 
 def is_large(count: int, nbytes: int) -> bool:

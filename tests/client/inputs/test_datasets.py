@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import shmd
+from shmd_client.inputs import folders
 from tests.client.inputs import cells
 from tests.harness.waiting import wait_for
 
@@ -285,6 +286,8 @@ def test_an_edit_in_place_between_epochs_gives_new_samples(client):
         "d.steps[0].max_val = 4",
         "d.epoch.value = 1",
         "d.scale = 2",
+        *["d.tensor = d.tensor.clone()"] * 5,
+        "d.tensor = d.tensor + 1",
         "d.dataset = Samples()",
     ]:
         exec(edit, scope)
@@ -296,6 +299,42 @@ def test_an_edit_in_place_between_epochs_gives_new_samples(client):
     part = torch.utils.data.Subset(dataset, [5])
     loader = DataLoader(part, None, num_workers=1, multiprocessing_context="fork")
     assert list(loader) == [dataset.dataset[5]]
+    # shmd's loader looks before it forks, so the new cache outlives the workers.
+    loader = shmd.DataLoader(part, None, num_workers=1, multiprocessing_context="fork")
+    assert [*loader, *loader] == [dataset.dataset[5]] * 2
+    assert dataset.cache.stats().hits >= 1 and 5 in dataset.cache
+
+
+@pytest.mark.parametrize(
+    ("name", "setup"),
+    [
+        ("{i:04}", "pass"),
+        ("{self.kinds[i]}_{self.ids[i]}", "self.kinds, self.ids = [*'ab'] * 20, np.arange(40) * 7"),
+        ("im{self.frame.id[i]}", "self.frame = pandas.DataFrame({'y': 1, 'id': range(50, 90)})"),
+    ],
+)
+def test_a_file_that_c_code_reads_by_a_computed_path_is_checked_among_any_number(
+    client, tmp_path, monkeypatch, name, setup
+):
+    monkeypatch.setattr(folders, "MAX_FILES", 5)
+    path = f"f'{{self.root}}/{name}.st'"
+    body = f"return {path} if self.naming else int(self.load({path})['a'][0])"
+    setup = (
+        "import pandas, safetensors.numpy; self.load = safetensors.numpy.load_file; "
+        f"self.root, self.naming = '{tmp_path}', NAMING; {setup}"
+    )
+    paths = cached(client, body, setup.replace("NAMING", "True"), check=False, version=1).dataset
+    for i in range(40):
+        safetensors.numpy.save_file({"a": np.array([i])}, paths[i])
+    setup, rows = setup.replace("NAMING", "False"), list(range(40))
+    for edited in (None, 7, 8, 9, 10, 11, 12):  # more than the record has
+        if edited:
+            rows[edited] += 100
+            safetensors.numpy.save_file({"a": np.array([rows[edited]])}, paths[edited])
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", shmd.StaleWarning)
+            dataset = cached(client, body, setup)
+            assert [dataset[i] for i in range(40)] == rows
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
@@ -334,7 +373,7 @@ def test_an_attribute_that_is_set_between_epochs_gives_new_samples(client, worke
 
 @pytest.mark.filterwarnings("ignore::shmd.StaleWarning")
 def test_a_counter_beside_a_setting_does_not_have_the_dataset_examined_at_each_read(client):
-    settings, reads = {"size": 1, "step": 0}, client.counter("reads")
+    settings, reads = {"size": 1, "step": 0, "loss": np.zeros(1)}, client.counter("reads")
 
     class Scaled:
         def __len__(self):
@@ -346,6 +385,7 @@ def test_a_counter_beside_a_setting_does_not_have_the_dataset_examined_at_each_r
 
     dataset = shmd.CachedDataset(Scaled(), "d", "1MiB", client=client)
     for settings["step"] in range(100):
+        settings["loss"] += 1
         assert dataset[1] == 1
     assert reads.add(0) < 50
     settings["size"] = 2
