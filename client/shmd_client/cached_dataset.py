@@ -25,7 +25,6 @@ from shmd_protos.advice import removal
 from shmd_protos.errors import InvalidRequest, Mismatch, NotFound, ShmdError
 
 _ABSENT = object()
-_READERS = ("__getitem__", "__getitems__")
 # Each sample of a batch is stored with the stamps of all the files that the batch opened. A dataset
 # that opens more is asked for one sample at a time.
 _FILES_PER_BATCH = 8
@@ -149,7 +148,8 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
     def _gather_from_cache(self, indices: Sequence[Key], join: Callable[..., Any]) -> Any:
         """For shmd's loader: `Cache.gather`, or None unless the stored samples are the batch's."""
         kind = type(self)
-        inherits = all(getattr(kind, name) is getattr(CachedDataset, name) for name in _READERS)
+        inherits = kind.__getitem__ is CachedDataset.__getitem__
+        inherits &= kind.__getitems__ is CachedDataset.__getitems__
         own_keys = self._reads_batches and _overrides_getitem_alone(type(self.dataset))
         if self.transform is None and inherits and not own_keys:
             return self._checked(indices).gather(indices, join)

@@ -110,6 +110,9 @@ def _join(allocate: Allocate, pickles: list[bytes], addresses: list[int]) -> tup
     by_type = {_Column: stack, **torch_private.default_collate_fn_map}
     # If the samples do not go together, torch is to say why, in terms of the real ones.
     with contextlib.suppress(TypeError, ValueError, LookupError, RuntimeError):
+        if set(map(type, samples)) == {tuple}:  # the usual kind, at which torch's own loop is slow
+            parts = zip(*samples, strict=True)
+            return ([torch_private.collate(part, collate_fn_map=by_type) for part in parts],)
         return (torch_private.collate(samples, collate_fn_map=by_type),)
     return None
 
