@@ -213,15 +213,15 @@ class Folder:
 
     def committed(self) -> dict[Save, dict[str, Any]]:
         """With their stamps. A step with none counts as just after those with lower numbers."""
-        found, saves, newest = dict[int, dict[str, Any]](), {}, ""
+        found, before, saves, newest = dict[int, dict[str, Any]](), None, {}, ""
 
         def read(step: int) -> None:
             found[step] = self._stamp(step)
 
         # A step may have expired since the listing, and then its successor is not in that.
-        while (listed := self.steps()) != list(found):
-            found = {step: found.get(step, {}) for step in listed}
-            unread = [step for step in listed if not found[step]]
+        while found != before:
+            before, found = found, {step: found.get(step, {}) for step in self.steps()}
+            unread = [step for step in found if not found[step]]
             threads.for_each(read, unread, buckets.THREADS if self.is_url else 1)
             if all(found.values()):
                 break
@@ -262,7 +262,8 @@ class Folder:
 
     def staged_file(self, save: Save, name: str) -> str:
         path = os.path.join(self.staging(save), name)
-        return f"{path}.partial" if mounts.exists(f"{path}.done") else path
+        unrenamed = not mounts.exists(path) and mounts.exists(f"{path}.done")
+        return f"{path}.partial" if unrenamed else path
 
     def place_for(self, save: Save, name: str) -> str:
         """Where a file is to be uploaded. Nowhere once its save is committed or given up."""
