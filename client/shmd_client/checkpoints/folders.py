@@ -221,8 +221,8 @@ class Folders(Files):
                 store.queue.wait([job])
             _wait_for_commit(save.target, save.work)  # a forked child has not got the queue
 
-        for path in save.parts:
-            readers.forget(path, save.work)
+        for file in save.parts:
+            readers.forget(file, save.work)
         readers.unfinished[save.target] = save.work, wait
 
     def _drop_replaced(self, store: Store, save: _Save) -> None:

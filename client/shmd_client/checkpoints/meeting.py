@@ -74,7 +74,7 @@ def following(target: str) -> Iterator[str | None]:
         if offered != target or work in _tried:
             return False
         _tried.add(work)
-        return _count(work, "in", 1) < _FLAG
+        return bool(_count(work, "in", 1) < _FLAG)
 
     if not _meet(enter):
         yield None

@@ -128,7 +128,7 @@ def conclude(work: str, target: str) -> bool:
 def discard(work: str) -> None:
     with contextlib.suppress(OSError):
         os.unlink(os.path.join(work, "plan.json"))
-    for path in (*Path(work).glob("[0-9]*"), work):  # the folders that it replaced go first
+    for path in (*Path(work).glob("[0-9]*"), Path(work)):  # the folders that it replaced go first
         shutil.rmtree(path, ignore_errors=True)
 
 

@@ -70,14 +70,11 @@ TABLE = [
     ["torch.distributed.distributed_c10d._shutdown_backend", "torch.distributed.Work.*"],
     # Before torch 2.8, let a group without rank 0 save.
     ["torch.distributed.checkpoint.utils._DistWrapper.__init__"],
-    # Have a checkpoint on disk before Lightning looks for it.
+    # Have a checkpoint on disk before Lightning looks for it, and find "last" in a bucket.
     _each(
         "lightning.pytorch pytorch_lightning",
-        "Trainer.save_checkpoint callbacks.ModelCheckpoint.file_exists",
-    ),
-    # Let Lightning find "last" in a bucket.
-    _each(
-        "lightning.pytorch pytorch_lightning", "callbacks.ModelCheckpoint._find_last_checkpoints"
+        "Trainer.save_checkpoint callbacks.ModelCheckpoint.file_exists "
+        "callbacks.ModelCheckpoint._find_last_checkpoints",
     ),
     # Send a trainer's files to memory, and read them from there.
     ["torch.save", "torch.load", "safetensors.torch.save_file", "safetensors.safe_open"],
