@@ -1,35 +1,34 @@
 """Lets a save copy large tensors while training goes on.
 
-What training may change unnoticed is cloned at the call. An optimizer's step waits until the rest
-has been copied, and any other change to it shows in torch's version counters.
+What a forward pass may change is cloned at the call. An optimizer's step waits until the rest has
+been copied, and so do `.data` and the other ways around torch's version counters. Any other change
+shows in those counters. Collectives, other libraries' kernels and foreach on DTensors do not raise
+them, but they write all over a tensor, so a sample of its values shows that.
 """
 
+import collections
 import contextlib
 import functools
-import gc
 import glob
 import inspect
-import itertools
 import logging
 import pathlib
 import sys
 import threading
 import traceback
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.nn import Embedding, EmbeddingBag, Module
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from shmd_client import process
-from shmd_client.checkpoints import arrays, background
+from shmd_client.checkpoints import arrays, background, sharers
 from shmd_client.checkpoints.disk import CheckpointError
 from shmd_client.checkpoints.flattening import Flat
-from shmd_client.checkpoints.owners import Owner
 from shmd_client.memory.cuda import pending
-from shmd_client.process import greenlets
+from shmd_client.pickling.pack import form_of
+from shmd_client.process import greenlets, threads
 from shmd_client.process.tracebacks import clear_frames
 from shmd_client.torch_glue import patches
 from shmd_client.torch_glue.compiling import untraced
@@ -37,10 +36,10 @@ from shmd_client.torch_glue.compiling import untraced
 log = logging.getLogger("shmd")
 
 _LARGE = 128 << 10
+# A tensor's sample is so many runs, each of so many elements, from its start to its end.
+_RUNS, _RUN_LENGTH = 16, 32
 _thread_id = greenlets.original("_thread", "get_ident")
 
-# Whether a storage may change unnoticed. Finding that out takes a search of the whole heap.
-_volatile: "weakref.WeakKeyDictionary[torch.UntypedStorage, bool]" = weakref.WeakKeyDictionary()
 _copying: list["Overlap"] = []
 
 
@@ -50,32 +49,41 @@ class Overlap:
     def __init__(self, flat: Flat) -> None:
         """It replaces each of the flat state's tensors with a clone, or with an alias."""
         self.errors: list[Exception] = []
-        self._caller = _thread_id()
+        self._caller, self.worker = _thread_id(), 0
         self._entries, pieces = flat.shape.entries, flat.pieces
-        tensors = {n: piece.detach() for n, piece in enumerate(pieces) if type(piece) is not bytes}
-        storages = {n: t.untyped_storage() for n, t in tensors.items() if t.nbytes >= _LARGE}
-        if not all(map(_volatile.__contains__, storages.values())):
-            _survey(list(storages.values()), flat.objects)
-        # By address, the pieces that are copied later. An inference tensor has no counter.
-        self._later: dict[int, int] = {}
-        for place, tensor in tensors.items():
-            if place in storages and not (_volatile[storages[place]] or tensor.is_inference()):
-                self._later[tensor.data_ptr()], pieces[place] = place, tensor
-            else:
+        spans = {n: form_of(piece)[0] for n, piece in enumerate(pieces) if type(piece) is not bytes}
+        large = {n: pieces[n].untyped_storage() for n, span in spans.items() if span >= _LARGE}
+        sharers.survey(large.values(), flat)
+        # Each tensor whose version counter is watched, and its piece's place.
+        watched: list[tuple[torch.Tensor, int]] = []
+        # By device and dtype, and then by place: a view of a piece's sample.
+        self._views = collections.defaultdict[object, dict[int, torch.Tensor]](dict)
+        later = {}
+        for place, span in spans.items():
+            pieces[place] = tensor = pieces[place].detach()
+            storage = large.get(place)
+            if storage is None or tensor.is_inference() or sharers.may_change_unnoticed(storage):
                 pieces[place] = tensor.clone()
-        self._gpus = arrays.wait_for_gpus(pieces)
+                continue
+            later[storage] = place
+            watched += [(one, place) for one in (tensor, *sharers.known[storage].counters)]
+            stride = (span // tensor.itemsize - _RUN_LENGTH) // (_RUNS - 1)
+            view = tensor.as_strided((_RUNS, _RUN_LENGTH), (stride, 1))
+            self._views[tensor.device, tensor.dtype][place] = view
         # Tied tensors may have a counter each, and so do a DTensor and its shard.
-        shards = [arrays.local_part(tensor) for tensor in flat.tensors]
-        pairs = zip(flat.tensors + shards, shards * 2, strict=True)
-        watched = {id(t): (t, shard.data_ptr()) for t, shard in pairs if not t.is_inference()}
-        self._watched = [(t, t._version, at) for t, at in watched.values() if at in self._later]
-        self._watched += [(pieces[n], pieces[n]._version, at) for at, n in self._later.items()]
+        for tensor in flat.tensors:
+            if (storage := sharers.storage_of(tensor)) in later and not tensor.is_inference():
+                watched += [(one, later[storage]) for one in (tensor, arrays.local_part(tensor))]
+        self._watched = [(tensor, tensor._version, place) for tensor, place in watched]
+        self._gpus = arrays.wait_for_gpus(pieces)
+        self._samples = self._sample()
 
     def start(self, step: int, save: Callable[[], object]) -> None:
         """`save` calls `check` once it has copied the tensors."""
 
         def work() -> None:
             try:
+                self.worker = threads.caller()
                 with contextlib.ExitStack() as streams:
                     for gpu in self._gpus:
                         streams.enter_context(torch.cuda.stream(torch.cuda.Stream(gpu)))
@@ -90,6 +98,8 @@ class Overlap:
         _hook_torch()
         if self._gpus:
             _hook_graphs()
+        if "data" not in vars(torch.Tensor):
+            patches.wrap("torch.Tensor.data", _waiting_attribute)
         _copying.append(self)
         # A save from an optimizer's closure comes after that step's hook.
         if _is_in_a_step() or not background.start(work):
@@ -97,20 +107,35 @@ class Overlap:
 
     def check(self) -> None:
         self._let_caller_finish_operation()
-        for tensor, version, address in self._watched:
-            if tensor._version != version:
-                place = self._later[address]
-                names = (n for n, e in self._entries.items() for c in e.chunks if c[2] == place)
-                raise CheckpointError(
-                    f'"{next(names)}" changed while a save with overlap=True was copying it, so '
-                    "that step was dropped. Save after the change, or with overlap=False."
-                )
+        changed = [place for tensor, version, place in self._watched if tensor._version != version]
+        if not changed:
+            for gpu in self._gpus:
+                torch.cuda.synchronize(gpu)  # a write may be under way there too
+            changed = [
+                place for place, now in self._sample().items() if now != self._samples[place]
+            ]
+        if changed:
+            names = (n for n, e in self._entries.items() for c in e.chunks if c[2] == changed[0])
+            raise CheckpointError(
+                f'"{next(names)}" changed while a save with overlap=True was copying it, so '
+                "that step was dropped. Save after the change, or with overlap=False."
+            )
         self._end()
 
+    def _sample(self) -> dict[int, bytes]:
+        samples: dict[int, bytes] = {}
+        for views in self._views.values():
+            rows = torch.stack(list(views.values())).cpu().view(torch.uint8).numpy()
+            samples.update(zip(views, (row.tobytes() for row in rows), strict=True))
+        return samples
+
     def _end(self) -> None:
-        self._watched = []
+        self._watched.clear()
+        self._views.clear()
         if self in _copying:
             _copying.remove(self)
+            if not _copying and isinstance(vars(torch.Tensor).get("data"), property):
+                del torch.Tensor.data  # which leaves that of its base class
 
     def _let_caller_finish_operation(self) -> None:
         """torch counts a change only once it is complete, so one that is under way would not show.
@@ -127,22 +152,37 @@ class Overlap:
 
 @untraced
 def _wait_for_copies(*_: object) -> None:
-    background.wait(only_while=lambda: _copying)
+    me = threads.caller()
+    background.wait(only_while=lambda: any(one.worker != me for one in _copying))
+
+
+@untraced
+def _wait_if_copied(subject: Any) -> None:
+    """FSDP resizes storages in each forward pass, but not those that are saved."""
+    storage = subject if isinstance(subject, torch.UntypedStorage) else sharers.storage_of(subject)
+    if storage is None or storage in sharers.known:
+        _wait_for_copies()
 
 
 def _after_copies(theirs: Any, subject: Any, *arguments: Any, **keywords: Any) -> Any:
-    # FSDP resizes storages in each forward pass, but not those that are saved.
-    if not isinstance(subject, torch.UntypedStorage) or subject in _volatile:
-        _wait_for_copies()
+    if _copying:
+        _wait_if_copied(subject)
     return theirs(subject, *arguments, **keywords)
+
+
+def _waiting_attribute(theirs: Any) -> property:
+    """Only for the length of a copy, since tensor subclasses know torch's own by its identity."""
+    return property(functools.partial(_after_copies, theirs.__get__), theirs.__set__)
 
 
 @functools.cache
 def _hook_torch() -> None:
     register_optimizer_step_pre_hook(_wait_for_copies)
-    # These free the memory that is being read.
-    for name in ("Tensor.resize_", "UntypedStorage.resize_", "UntypedStorage.share_memory_"):
-        patches.around(f"torch.{name}", _after_copies)
+    # These free the memory that is being read, or lend it to what has no version counter.
+    for name in ("resize_", "resize_as_", "numpy", "__dlpack__"):
+        patches.around(f"torch.Tensor.{name}", _after_copies)
+    for name in ("resize_", "_share_fd_cpu_", "_share_filename_cpu_"):
+        patches.around(f"torch.UntypedStorage.{name}", _after_copies)
 
 
 @functools.cache
@@ -177,32 +217,6 @@ def _is_idle() -> bool:
             if int(stat.split()[0]) != threading.get_native_id() and b") S " not in stat:
                 return False
     return True
-
-
-def _survey(storages: list[torch.UntypedStorage], objects: list[object]) -> None:
-    """A state may have only a module's tensors, and BatchNorm changes those without counting."""
-    kinds = [Module]
-    for kind in kinds:
-        kinds += type.__subclasses__(kind)
-    found = gc.get_objects()
-    if gc.get_freeze_count():  # which leaves those out
-        found += [part for one in objects for part in Owner(one, "").held]
-    found = list(itertools.compress(found, map(set(kinds).__contains__, map(type, found))))
-    changing, parameters = list[Any](), list[Any]()
-    for module in found:
-        own = vars(module)
-        renorms = isinstance(module, (Embedding, EmbeddingBag)) and own.get("max_norm") is not None
-        changing += *own.values(), *own.get("_buffers", {}).values()
-        (changing if renorms else parameters).extend(own.get("_parameters", {}).values())
-    changes, is_parameter = _storages_of(changing), _storages_of(parameters)
-    for storage in storages:
-        # torch cannot resize memory that it shares with NumPy, a file or another process.
-        foreign = not (storage.resizable() or storage in is_parameter)
-        _volatile[storage] = foreign or storage in changes
-
-
-def _storages_of(values: list[Any]) -> set[torch.UntypedStorage]:
-    return {t.untyped_storage() for t in map(arrays.local_part, values) if arrays.is_dense(t)}
 
 
 process.register(process.AfterFork.FORGET_SAVES, _copying.clear)

@@ -131,9 +131,10 @@ class Checkpoints:
 
         With `overlap`, it returns before tensors of 128 KiB or more are copied, except for modules'
         buffers and whatever has no version counter. The next step of any optimizer waits for the
-        copy, and so does the next call here, which raises what this one would have. If a tensor
-        changes in another way meanwhile, the step is dropped and that call raises
-        `CheckpointError`. torch does not count a change through a tensor's `.data`.
+        copy, as do those tensors' `.data` and `.numpy()`. So does the next call here, which raises
+        what this one would have. If a tensor changes in another way meanwhile, the step is dropped
+        and that call raises `CheckpointError`. A write that torch does not count, such as a
+        collective's or a custom kernel's, is seen only if it touches a sample of 512 elements.
 
         Raises:
             InvalidRequest: The ranks differ in step, `persist` or folder, an argument is bad, or a

@@ -48,8 +48,8 @@ TABLE = [
     # Make no driver call while a CUDA graph is being captured.
     _each("torch.cuda.CUDAGraph torch.accelerator.Graph", "capture_begin capture_end"),
     # These may free or change what a save with overlap is still copying.
-    _each("torch.UntypedStorage", "resize_ share_memory_")
-    + _each("torch.Tensor", "resize_")
+    _each("torch.UntypedStorage", "resize_ _share_fd_cpu_ _share_filename_cpu_")
+    + _each("torch.Tensor", "resize_ resize_as_ data numpy __dlpack__")
     + _each("torch.cuda.CUDAGraph torch.accelerator.Graph", "capture_begin replay"),
     # cudaMallocAsync's allocator asserts on memory that is not its own.
     ["torch.Tensor.record_stream"],

@@ -1,9 +1,11 @@
 """`save(overlap=True)` must store the state as it was at the call, or nothing."""
 
 import copy
+import gc
 import os
 import sys
 import threading
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -136,8 +138,14 @@ def test_a_change_drops_the_step_and_the_next_call_raises(checkpoints, folder):
     assert not live["y"].any()
 
 
-def test_memory_is_not_freed_under_the_copy(checkpoints):
+def test_what_frees_memory_or_gets_around_the_counter_waits_for_the_copy(checkpoints):
     for free in (
+        lambda x: x.data[77].zero_(),
+        lambda x: x.detach().numpy()[77:78].fill(0),
+        lambda x: np.asarray(x)[77:78].fill(0),
+        lambda x: torch.from_dlpack(x)[77].zero_(),
+        lambda x: ForkingPickler.loads(ForkingPickler.dumps(x)).zero_(),
+        lambda x: x.resize_as_(torch.empty(64 * LARGE)),
         lambda x: x.resize_(64 * LARGE),
         lambda x: x.untyped_storage().resize_(0),
         torch.Tensor.share_memory_,
@@ -145,6 +153,41 @@ def test_memory_is_not_freed_under_the_copy(checkpoints):
         checkpoints.save(1, {"state": Holder(x := torch.ones(LARGE))}, persist=False, overlap=True)
         free(x)
         assert saved_by(checkpoints, 1) == described(torch.ones(LARGE))
+
+
+def test_the_data_of_other_tensors_does_not_wait_and_compiles(checkpoints):
+    checkpoints.save(1, {"x": (x := torch.ones(LARGE))}, persist=False, overlap=True)
+    other = nn.Parameter(torch.ones(LARGE))
+    other.data = other.data + other.detach().numpy().sum() / LARGE
+    assert torch.compile(lambda t: t.data + 1, backend="eager", fullgraph=True)(other)[0] == 3
+    x.zero_()  # the copy has not begun
+    with pytest.raises(shmd.CheckpointError, match="changed"):
+        checkpoints.wait()
+    assert "data" not in vars(torch.Tensor)
+
+
+def test_aliases_from_before_the_save_tear_no_step(checkpoints, monkeypatch):
+    model, searches, get_objects = nn.Linear(256, 256), [], gc.get_objects
+    monkeypatch.setattr(gc, "get_objects", lambda: searches.append(1) or get_objects())
+    model(torch.ones(256)).sum().backward()
+    (optimizer := torch.optim.Adam(model.parameters())).step()
+
+    def save():
+        checkpoints.save(1, {"state": model, "optimizer": optimizer}, persist=False, overlap=True)
+
+    save()
+    assert checkpoints.steps() == [1] and not searches
+    alias = model.weight.data
+    for _ in range(2):
+        save()
+        alias[0, 77] += 1
+        with pytest.raises(shmd.CheckpointError, match=r'"state\.weight" changed'):
+            checkpoints.wait()
+    assert len(searches) == 1
+    view, expected = model.weight.detach().numpy(), described(model.state_dict())
+    save()
+    view[0, 77] += 1
+    assert saved_by(checkpoints, 1) == expected
 
 
 def test_a_change_that_outlasts_the_copy_is_seen(client, folder):
@@ -213,9 +256,16 @@ def test_ranks_go_on_using_their_group_and_drop_a_step_together(daemon, client, 
             checkpoints.save(step, state, overlap=True)
             model(torch.rand(256)).sum().backward()
             optimizer.step()
-        for tensor in (sharded, sharded.to_local(), model.module.weight.detach()):
+        for change in (
+            lambda: sharded.add_(1) if me.rank else None,
+            lambda: sharded.to_local().add_(1) if me.rank else None,
+            lambda: model.module.weight.detach().add_(1) if me.rank else None,
+            # These raise no version counter.
+            lambda: torch._foreach_add_([sharded], 1),
+            lambda: dist.all_reduce(model.module.weight.detach()),
+        ):
             checkpoints.save(3, state, overlap=True)
-            tensor.add_(1) if me.rank else None
+            change()
             with pytest.raises(shmd.CheckpointError, match="changed"):
                 checkpoints.steps()
         with pytest.raises(shmd.InvalidRequest, match="rank 1 has overlap=True"):
