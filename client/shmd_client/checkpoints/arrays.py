@@ -32,14 +32,14 @@ def is_dense(tensor: Any) -> bool:
     )
 
 
+def is_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether its values are just the bytes at its address. One that FSDP has freed has none."""
+    lazy = tensor.is_conj() or tensor.is_neg()
+    return tensor.is_contiguous() and not lazy and tensor.data_ptr() != 0
+
+
 def is_simple(value: Any) -> bool:
-    """A dense tensor with no attributes, whose values are just the bytes at its address."""
-    return bool(
-        is_dense(value)
-        and value.is_contiguous()
-        and not (value.is_conj() or value.is_neg() or value.__dict__)
-        and value.data_ptr()
-    )
+    return is_dense(value) and is_plain_memory(value) and not value.__dict__
 
 
 def identity_of(tensor: torch.Tensor) -> object:

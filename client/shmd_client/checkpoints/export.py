@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import torch
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
-from shmd_client.checkpoints import disk, mounts, outline, parts, source
+from shmd_client.checkpoints import disk, mounts, outline, parts
 from shmd_client.checkpoints.loading import Planner, StepReader
 from shmd_client.checkpoints.ranks import Ranks
 from shmd_client.checkpoints.retention import Rule
@@ -34,8 +34,8 @@ def export(link: Link, folder: str, out: str, number: int | None, key: str) -> N
     if "://" in out or (os.path.exists(out) and not os.path.isfile(out)):
         raise InvalidRequest("the output must be the path of a file")
     step = _open(link, parts.real_path(folder), number)
-    names = _names(step.metadata[0], key, step.path)
-    saved: dict[str, Any] = {n: step.metadata[0].state_dict_metadata[names[n]] for n in names}
+    names = _names(step.metadata, key, step.path)
+    saved: dict[str, Any] = {n: step.metadata.state_dict_metadata[names[n]] for n in names}
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     # The widest first, so that each is aligned.
     order, size = sorted(saved, key=lambda name: -saved[name].properties.dtype.itemsize), 0
@@ -74,7 +74,7 @@ def _replacing(path: str) -> Iterator[BinaryIO]:
         mounts.unlink(partial)
 
 
-def _open(link: Link, path: str, number: int | None) -> source.OpenStep:
+def _open(link: Link, path: str, number: int | None) -> StepReader:
     if number is None and (named := re.fullmatch(r"(.+)/step-(\d+)", path)):
         path, number = named[1], int(named[2])
     mounts.connect(path)
@@ -88,8 +88,8 @@ def _open(link: Link, path: str, number: int | None) -> source.OpenStep:
         if number is None and survey.doubt():
             raise disk.CheckpointError(f"a step was deleted from {path}: choose one with --step")
         placement = survey.steps[-1] if number is None else survey.find(number)
-    step = source.OpenStep(run, placement, found, Ranks(None))
-    if len(step.metadata) > 1:
+    step = StepReader(run, placement, found, Ranks(None))
+    if step.metadata_files > 1:
         raise InvalidRequest(f"{step.path} was saved with use_collectives=False")
     return step
 
@@ -128,9 +128,9 @@ def _note(text: str, names: list[str]) -> None:
         print(f"shmd: {text}: {', '.join(names[:5])}{', ...' * (len(names) > 5)}", file=sys.stderr)
 
 
-def _tensors(step: source.OpenStep, names: list[str]) -> Iterator[torch.Tensor]:
+def _tensors(reader: StepReader, names: list[str]) -> Iterator[torch.Tensor]:
     """A few at a time, since a reader keeps what it has read in memory."""
-    reader, batch, held = StepReader(step), {}, 0
+    batch, held = {}, 0
     for name in names:
         saved: Any = reader.metadata.state_dict_metadata[name]
         batch[name] = torch.empty(saved.size, dtype=saved.properties.dtype)
@@ -139,6 +139,6 @@ def _tensors(step: source.OpenStep, names: list[str]) -> Iterator[torch.Tensor]:
             try:
                 reader.read_data(reader.prepare_local_plan(planner.create_local_plan()), planner)
             except outline.Unfit as why:
-                raise InvalidRequest(f"{step.path} cannot be exported: {why}") from None
+                raise InvalidRequest(f"{reader.path} cannot be exported: {why}") from None
             yield from map(batch.pop, list(batch))
             held = 0

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shmd_client.checkpoints import archive
-from shmd_client.checkpoints.arrays import is_dense, wait_for_gpus
+from shmd_client.checkpoints.arrays import is_dense, is_plain_memory, wait_for_gpus
 from shmd_client.checkpoints.parts import ROW
 from shmd_client.memory import copying
 from shmd_client.memory.cuda import pinning
@@ -91,7 +91,7 @@ class Image:
         for offset, frame in (*self._frames, (self.nbytes, b"".join(self.table))):
             memory[offset : offset + len(frame)] = frame
         for offset, tensor in zip(self._gaps, self._tensors, strict=True):
-            if is_plain_memory(tensor):
+            if tensor.is_cpu and is_plain_memory(tensor):
                 moves.append((mapping.address + offset, tensor.data_ptr(), tensor.nbytes))
             else:
                 others.append((offset, tensor))
@@ -116,16 +116,6 @@ def pin(mapping: SegmentMapping, gpus: set[torch.device]) -> None:
     for gpu in list(gpus)[:1]:
         with torch.cuda.device(gpu), contextlib.suppress(DeviceUnavailable, OutOfMemory):
             pinning.pin(mapping)
-
-
-def is_plain_memory(tensor: torch.Tensor) -> bool:
-    """Whether its values are just the bytes at its address."""
-    return (
-        tensor.is_cpu
-        and tensor.is_contiguous()
-        and not (tensor.is_conj() or tensor.is_neg())
-        and tensor.data_ptr() != 0  # as FSDP leaves a parameter whose storage it has freed
-    )
 
 
 def tensor_at(memory: Any, offset: int, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:

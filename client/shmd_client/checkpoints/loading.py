@@ -18,8 +18,13 @@ from torch.futures import Future
 from shmd_client.checkpoints import arrays, disk, image, outline
 from shmd_client.checkpoints.fitting import Fit
 from shmd_client.checkpoints.outline import Unfit
-from shmd_client.checkpoints.source import OpenStep, Source, as_damage
+from shmd_client.checkpoints.parts import Part
+from shmd_client.checkpoints.ranks import Ranks
+from shmd_client.checkpoints.run import Run
+from shmd_client.checkpoints.source import Source, Vanished, as_damage, parse
+from shmd_client.checkpoints.survey import Placement
 from shmd_client.memory import copying
+from shmd_client.objects.progress import Progress
 from shmd_client.pickling import spans
 from shmd_protos.errors import InvalidRequest, Mismatch
 
@@ -29,12 +34,17 @@ _MAX_GPUS = 32
 class StepReader(dcp.StorageReader):
     """It checks all that a rank is to read as it plans, so that damage stops every rank in time."""
 
-    def __init__(self, step: OpenStep) -> None:
-        self._step, self._ranks, self.path = step, step.ranks, step.path
-        self.metadata = step.metadata[step.ranks.rank % len(step.metadata)]
+    def __init__(self, run: Run, placement: Placement, found: list[Part], ranks: Ranks) -> None:
+        """Collective. `found` is what this node had in memory."""
+        self._run, self._placement, self._ranks = run, placement, ranks
+        self._parts = [part for part in found if disk.Save.of(part) == placement.save]
+        self.path = run.folder.step(placement.save.step)
+        holder = placement.holders.get(disk.METADATA, 0)
+        contents = ranks.one(lambda: self._source_of({disk.METADATA}).metadata(), holder)
+        # More than one if `dcp.save` wrote the step with `use_collectives=False`.
+        self.metadata_files = len(contents)
+        self.metadata = parse(contents[ranks.rank % len(contents)], self.path)
         self._source: Source | None = None
-        # What other nodes have sent, by its file and offset.
-        self._received: dict[tuple[str, int], bytes] = {}
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id:
@@ -55,11 +65,10 @@ class StepReader(dcp.StorageReader):
     def load(self, state: dict[str, Any]) -> None:
         """Collective. No rank changes anything until all have checked what they will read."""
         ranks, plans = self._ranks, dict[int, tuple[list[ReadItem], Planner]]()
-
         ending = contextlib.ExitStack()
 
         def prepare() -> tuple[Fit, list[ReadItem]]:
-            if (count := len(self._step.metadata)) not in (1, ranks.size):
+            if (count := self.metadata_files) not in (1, ranks.size):
                 raise Unfit(
                     f"{count} ranks saved it with use_collectives=False, so it takes {count}"
                 )
@@ -87,10 +96,10 @@ class StepReader(dcp.StorageReader):
             raise Mismatch(text) from None
         finally:
             ending.close()
-            self._source, self._received = None, {}
+            self._source = None
 
     def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
-        with self._step.shown():
+        with Progress(self.path, "loading") as self._run.progress:
             self._open(plan.items, False)
         return plan
 
@@ -101,19 +110,26 @@ class StepReader(dcp.StorageReader):
         try:
             # Other values first: if one cannot be unpickled, no tensor has been changed yet.
             items = sorted(plan.items, key=lambda item: item.type != LoadItemType.BYTE_IO)
-            with self._step.shown():
+            with Progress(self.path, "loading") as self._run.progress:
                 self._exchange(plan.items)
                 self._read(items, planner)
         finally:
-            self._source, self._received = None, {}
+            self._source = None
         done: Future[None] = Future()
         done.set_result(None)
         return done
 
+    def _source_of(self, names: set[str]) -> Source:
+        return Source(self._run, self._placement.save, (p for p in self._parts if p.file in names))
+
     def _open(self, items: list[ReadItem], all_are_archives: bool) -> None:
         """A planner of the user's may store values other than tensors in any way."""
         places = list(map(self._place_of, items))
-        source = self._step.open({place.relative_path for place in places})
+        # It may have to send these.
+        held = {name for name, rank in self._placement.holders.items() if rank == self._ranks.rank}
+        source = self._source_of(held | {place.relative_path for place in places})
+        if not all(map(source.in_memory, held)):
+            raise Vanished(f"{self.path} was dropped from memory while it was read")
         for item, place in zip(items, places, strict=True):
             if not (source.in_memory(place.relative_path) or self._is_sent(source, place)):
                 with as_damage(self.path, place.relative_path):
@@ -127,14 +143,10 @@ class StepReader(dcp.StorageReader):
         return ReadItem(LoadItemType.BYTE_IO, index, none, index, none, none)
 
     def _unpickle(self, name: str) -> Any:
-        window: Any = image.Window(self._content(self._place_of(self._whole(name))))
+        assert self._source
+        window: Any = image.Window(self._source.item(self._place_of(self._whole(name))))
         absent = {f"cuda:{index}": "cpu" for index in range(torch.cuda.device_count(), _MAX_GPUS)}
         return torch.load(window, absent, weights_only=False)
-
-    def _content(self, place: Any) -> memoryview:
-        assert self._source
-        received = self._received.get((place.relative_path, place.offset))
-        return self._source.item(place) if received is None else memoryview(received)
 
     def _place_of(self, item: ReadItem) -> Any:
         if (place := self.metadata.storage_data.get(item.storage_index)) is None:
@@ -143,8 +155,8 @@ class StepReader(dcp.StorageReader):
 
     def _is_sent(self, source: Source, place: Any) -> bool:
         name = place.relative_path
-        elsewhere = self._step.holder_of(name) is not None and not source.in_memory(name)
-        return self._step.needs_sending and elsewhere
+        elsewhere = name in self._placement.holders and not source.in_memory(name)
+        return self._placement.needs_sending and elsewhere
 
     def _shape_of(self, item: ReadItem) -> tuple[torch.dtype, torch.Size]:
         """Of the saved chunk."""
@@ -192,19 +204,19 @@ class StepReader(dcp.StorageReader):
             whole = item.type == LoadItemType.BYTE_IO or self._is_sent(self._source, place)
             values = None if whole else self._source.values(place)
             if values is None:
-                _load(item, self._content(place), planner)
+                _load(item, self._source.item(place), planner)
                 continue
             (dtype, shape), source = self._shape_of(item), spans.of_buffer(values)
             if len(source) != shape.numel() * dtype.itemsize:
                 raise disk.damaged(self.path, f'"{item.storage_index.fqn}" has another size')
             target = planner.resolve_tensor(item).detach()
             same = (target.dtype, target.shape) == (dtype, shape) and arrays.is_dense(target)
-            if same and in_place and image.is_plain_memory(target):
+            if same and in_place and target.is_cpu and arrays.is_plain_memory(target):
                 moves.append((target.data_ptr(), source.start, len(source)))
                 held.append((target, values))
             else:
                 _copy(item, image.tensor_at(source.host_bytes(), 0, dtype, shape), target, planner)
-        copying.copy(moves, self._step.progress.copying(sum(move[2] for move in moves)))
+        copying.copy(moves, self._run.progress.copying(sum(move[2] for move in moves)))
         for target, _ in held:
             if not target.is_inference():
                 torch.autograd.graph.increment_version(target)
@@ -213,7 +225,7 @@ class StepReader(dcp.StorageReader):
         """Collective. What only another node has goes an item at a time, to all ranks."""
         ranks, source = self._ranks, self._source
         assert source
-        if not self._step.needs_sending:
+        if not self._placement.needs_sending:
             return
         wanted = {
             item.storage_index for item in items if self._is_sent(source, self._place_of(item))
@@ -223,10 +235,10 @@ class StepReader(dcp.StorageReader):
         )
         for index in indexes:
             place = self.metadata.storage_data[index]
-            holder = self._step.holder_of(place.relative_path) or 0
+            holder = self._placement.holders[place.relative_path]
             content = ranks.one(lambda: bytes(source.item(place)), holder)  # noqa: B023
             if index in wanted:
-                self._received[place.relative_path, place.offset] = content
+                source.received[place.relative_path, place.offset] = content
 
 
 class Planner(dcp.DefaultLoadPlanner):

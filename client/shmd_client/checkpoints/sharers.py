@@ -22,7 +22,7 @@ class Sharers(NamedTuple):
     """What a survey has found out about one storage."""
 
     # How many tensors had it. If it gets more, it is surveyed again.
-    count: int
+    tensors: int
     # Whether a module may change it in a forward pass.
     is_buffer: bool
     # Whether it is a module's parameter, and nothing has it but modules and the state.
@@ -37,7 +37,7 @@ known: "weakref.WeakKeyDictionary[UntypedStorage, Sharers]" = weakref.WeakKeyDic
 def survey(storages: Iterable[UntypedStorage], flat: Flat) -> None:
     """Makes sure that these are `known`. The heap is searched only if the objects do not tell."""
     counts = {one: torch_private.storage_use_count(one._cdata) - 1 for one in storages}
-    counts = {one: n for one, n in counts.items() if one not in known or n > known[one].count}
+    counts = {one: n for one, n in counts.items() if one not in known or n > known[one].tensors}
     if not counts:
         return
     modules = [inner for one in flat.objects if isinstance(one, Module) for inner in one.modules()]
@@ -92,7 +92,7 @@ def _tensors_of(modules: list[Any]) -> tuple[list[Any], list[Any]]:
     return buffers, parameters
 
 
-def _by_storage(values: list[Any]) -> dict[UntypedStorage | None, set[torch.Tensor]]:
+def _by_storage(values: list[Any]) -> dict[UntypedStorage, set[torch.Tensor]]:
     found = collections.defaultdict(set)
     for value in values:
         if (storage := storage_of(value)) is not None:

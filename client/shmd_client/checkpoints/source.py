@@ -14,10 +14,7 @@ from shmd_client.checkpoints import disk, mounts, stamps, store
 from shmd_client.checkpoints.disk import Save
 from shmd_client.checkpoints.errors import Vanished as Vanished
 from shmd_client.checkpoints.parts import Part
-from shmd_client.checkpoints.ranks import Ranks
 from shmd_client.checkpoints.run import Run
-from shmd_client.checkpoints.survey import Placement
-from shmd_client.objects.progress import Progress
 from shmd_protos.errors import ShmdError
 from shmd_protos.units import format_size
 
@@ -38,6 +35,8 @@ class Source:
         run.progress.show(lambda: f"read {format_size(sum(list(asked.values())))}")
         self._files: dict[str, mounts.View] = {}
         self._checksums: dict[str, stamps.Checksums] = {}
+        # The items that other nodes have sent, by file and offset.
+        self.received: dict[tuple[str, int], bytes] = {}
 
     def in_memory(self, name: str) -> bool:
         return name in self._images
@@ -70,6 +69,8 @@ class Source:
             return [bytes(self.content(name)[:]) for name in names]
 
     def item(self, place: Any, check: bool = True) -> memoryview:
+        if (sent := self.received.get((place.relative_path, place.offset))) is not None:
+            return memoryview(sent)
         found = self.content(place.relative_path)[place.offset : place.offset + place.length]
         if len(found) != place.length:
             raise disk.damaged(self.path, f"{place.relative_path} is cut short")
@@ -125,7 +126,7 @@ def as_damage(path: str, name: str) -> Iterator[None]:
         raise disk.damaged(path, f"{name} cannot be read ({error!r:.200})") from error
 
 
-def _parse(content: bytes, path: str) -> dcp.Metadata:
+def parse(content: bytes, path: str) -> dcp.Metadata:
     if (stamp := stamps.stamp_in(content)) and stamp["format"] > stamps.FORMAT:
         raise disk.CheckpointError(f"{path} has format {stamp['format']}, which needs a later shmd")
     if stamp and stamp["crc"] != stamps.crc_before_stamp(content):
@@ -141,7 +142,7 @@ def is_sound(run: Run, save: Save) -> bool:
     """Whether a save on disk has all its files, at their full length. It reads no tensor."""
     source = Source(run, save)
     try:
-        parsed = [_parse(content, source.path) for content in source.metadata()]
+        parsed = [parse(content, source.path) for content in source.metadata()]
         places = [place for metadata in parsed for place in metadata.storage_data.values()]
         last = {place.relative_path: place for place in sorted(places, key=lambda p: p.offset)}
         for name, place in last.items():
@@ -153,42 +154,3 @@ def is_sound(run: Run, save: Save) -> bool:
         log.warning("%s", error)
         return False
     return True
-
-
-class OpenStep:
-    """A whole step, as this rank can reach it."""
-
-    def __init__(self, run: Run, placement: Placement, found: list[Part], ranks: Ranks) -> None:
-        """Collective. `found` is what this node had in memory."""
-        self._run, self._placement, self.ranks = run, placement, ranks
-        self._parts = [part for part in found if Save.of(part) == placement.save]
-        self.path = run.folder.step(placement.save.step)
-        # Whether some rank has to get a file from another node.
-        self.needs_sending = placement.needs_sending
-        holder = placement.holders.get(disk.METADATA, 0)
-        contents = ranks.one(lambda: self._open({disk.METADATA}).metadata(), holder)
-        self.metadata = [_parse(content, self.path) for content in contents]
-
-    @property
-    def progress(self) -> Progress:
-        return self._run.progress
-
-    def shown(self) -> Progress:
-        """For each part of a load that dcp drives."""
-        self._run.progress = Progress(self.path, "loading")
-        return self._run.progress
-
-    def open(self, names: set[str]) -> Source:
-        """These files, and those that this rank may have to send."""
-        held = {name for name, rank in self._placement.holders.items() if rank == self.ranks.rank}
-        source = self._open(held | names)
-        if not all(map(source.in_memory, held)):
-            raise Vanished(f"{self.path} was dropped from memory while it was read")
-        return source
-
-    def holder_of(self, name: str) -> int | None:
-        """A rank whose node has the file in memory, if it is not on disk."""
-        return self._placement.holders.get(name)
-
-    def _open(self, names: set[str]) -> Source:
-        return Source(self._run, self._placement.save, (p for p in self._parts if p.file in names))

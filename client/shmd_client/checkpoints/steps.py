@@ -284,7 +284,7 @@ class Checkpoints:
         with self._call() as ranks:
             request = functools.partial(parse_step, step)
             placement, found = self._run.meet(ranks, request, lambda survey: survey.find(request()))
-            return StepReader(source.OpenStep(self._run, placement, found, ranks))
+            return StepReader(self._run, placement, found, ranks)
 
     def __reduce__(self) -> tuple[Any, ...]:
         make = functools.partial(type(self), group=self._group, **self._options())
@@ -331,7 +331,7 @@ class Checkpoints:
         (placement, newest), found = self._run.meet(ranks, request, choose)
         if not placement:
             return None
-        StepReader(source.OpenStep(self._run, placement, found, ranks)).load(state)
+        StepReader(self._run, placement, found, ranks).load(state)
         self._trains |= step is None
         # A job that was killed after its last save has nothing left to do when it restarts.
         if newest and newest.id not in self._run.saves:

@@ -159,11 +159,12 @@ def test_the_data_of_other_tensors_does_not_wait_and_compiles(checkpoints):
     checkpoints.save(1, {"x": (x := torch.ones(LARGE))}, persist=False, overlap=True)
     other = nn.Parameter(torch.ones(LARGE))
     other.data = other.data + other.detach().numpy().sum() / LARGE
-    assert torch.compile(lambda t: t.data + 1, backend="eager", fullgraph=True)(other)[0] == 3
+    compiled = torch.compile(lambda t: t.data.numpy() + 1, backend="eager", fullgraph=True)
+    assert compiled(other)[0] == 3
     x.zero_()  # the copy has not begun
     with pytest.raises(shmd.CheckpointError, match="changed"):
         checkpoints.wait()
-    assert "data" not in vars(torch.Tensor)
+    assert "data" not in vars(torch.Tensor) and compiled(x)[0] == 1
 
 
 def test_aliases_from_before_the_save_tear_no_step(checkpoints, monkeypatch):
