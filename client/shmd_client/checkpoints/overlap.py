@@ -156,23 +156,23 @@ def _wait_for_copies(*_: object) -> None:
     background.wait(only_while=lambda: any(one.worker != me for one in _copying))
 
 
-@untraced
-def _wait_if_copied(subject: Any) -> None:
-    """FSDP resizes storages in each forward pass, but not those that are saved."""
-    storage = subject if isinstance(subject, torch.UntypedStorage) else sharers.storage_of(subject)
-    if storage is None or storage in sharers.known:
-        _wait_for_copies()
+def _after_copies(theirs: Any) -> Any:
+    """FSDP resizes storages in each forward pass, so only what has been saved waits."""
 
+    @untraced
+    def ours(subject: Any, *arguments: Any, **keywords: Any) -> Any:
+        if _copying and (
+            (storage := sharers.storage_of(subject)) is None or storage in sharers.known
+        ):
+            _wait_for_copies()
+        return theirs(subject, *arguments, **keywords)
 
-def _after_copies(theirs: Any, subject: Any, *arguments: Any, **keywords: Any) -> Any:
-    if _copying:
-        _wait_if_copied(subject)
-    return theirs(subject, *arguments, **keywords)
+    return ours
 
 
 def _waiting_attribute(theirs: Any) -> property:
     """Only for the length of a copy, since tensor subclasses know torch's own by its identity."""
-    return property(functools.partial(_after_copies, theirs.__get__), theirs.__set__)
+    return property(_after_copies(theirs.__get__), theirs.__set__)
 
 
 @functools.cache
@@ -180,17 +180,17 @@ def _hook_torch() -> None:
     register_optimizer_step_pre_hook(_wait_for_copies)
     # These free the memory that is being read, or lend it to what has no version counter.
     for name in ("resize_", "resize_as_", "numpy", "__dlpack__"):
-        patches.around(f"torch.Tensor.{name}", _after_copies)
+        patches.wrap(f"torch.Tensor.{name}", _after_copies)
     for name in ("resize_", "_share_fd_cpu_", "_share_filename_cpu_"):
-        patches.around(f"torch.UntypedStorage.{name}", _after_copies)
+        patches.wrap(f"torch.UntypedStorage.{name}", _after_copies)
 
 
 @functools.cache
 def _hook_graphs() -> None:
     """A replay may have an optimizer's step in it, with no hook. A copy would ruin a capture."""
     for graph in pending.graph_classes():
-        patches.around(f"{graph}.replay", _after_copies)
-        patches.around(f"{graph}.capture_begin", _after_copies)
+        patches.wrap(f"{graph}.replay", _after_copies)
+        patches.wrap(f"{graph}.capture_begin", _after_copies)
 
 
 def _is_in_a_step() -> bool:

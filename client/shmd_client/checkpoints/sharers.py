@@ -64,7 +64,9 @@ def may_change_unnoticed(storage: UntypedStorage) -> bool:
 
 
 def storage_of(value: Any) -> UntypedStorage | None:
-    """Of a dense tensor, or of a DTensor's shard."""
+    """Of a dense tensor, of a DTensor's shard, or the storage itself."""
+    if isinstance(value, UntypedStorage):
+        return value
     with contextlib.suppress(RuntimeError):  # those within `vmap` have none
         if arrays.is_dense(tensor := arrays.local_part(value)):
             return tensor.untyped_storage()  # type: ignore[no-any-return]
