@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import fsspec
 
-from shmd_client.checkpoints import buckets, mounts, parts
+from shmd_client.checkpoints import buckets, mounts, parts, readers
 from shmd_client.checkpoints.files import Files, warn_once
 from shmd_client.checkpoints.steps import MAX_HISTORY
 from shmd_client.client import Client
@@ -45,8 +45,8 @@ class CheckpointIO(_Base):  # type: ignore[misc]
 
     Each checkpoint is copied to shared memory, and another process writes an ordinary `.ckpt` at
     the path that Lightning chose. That may be a bucket's URL, which both reach with fsspec's own
-    settings. Making the plug-in finishes the
-    writes that this user's dead jobs left on the node.
+    settings. A rank that uses a local file waits until it is written. Making the plug-in finishes
+    the writes that this user's dead jobs left on the node.
 
     Args:
         history: How many files stay in memory, from 1 to 1,000.
@@ -63,6 +63,8 @@ class CheckpointIO(_Base):  # type: ignore[misc]
         self._options: dict[str, Any] = {"history": history, "keep": keep, "client": client}
         self._files = Files(client._link, history, keep, client.timeout)
         self._at_once, self._folders = False, set[str]()
+        # What `Files.save` last returned, for the other ranks.
+        self._unfinished: tuple[str, str] | None = None
         # The running Trainer, once it has saved. Every rank notes it, though only one writes.
         self._trainer: Any = None
         for package in filter(sys.modules.get, _PACKAGES):
@@ -81,7 +83,7 @@ class CheckpointIO(_Base):  # type: ignore[misc]
             super().save_checkpoint(checkpoint, path, storage_options)
             return
         try:
-            self._files.save(checkpoint, os.fspath(path))
+            self._unfinished = self._files.save(checkpoint, os.fspath(path))
         except OutOfMemory as error:
             warn_once(error)
             self._files.wait()
@@ -104,6 +106,7 @@ class CheckpointIO(_Base):  # type: ignore[misc]
             _forget_listings(path)
             return super().load_checkpoint(path, map_location, **options)
 
+    @readers.unwatched()
     def remove_checkpoint(self, path: Any) -> None:
         """Delete the file, once every checkpoint that was saved before this call is on disk."""
         if _is_foreign(path) or (os.path.isdir(path) and not os.path.islink(path)):
@@ -162,6 +165,7 @@ def _is_lightnings_own(caller: object) -> bool:
     return any(kind.__name__ == "ModelCheckpoint" for kind in kinds) and methods <= {"__init__"}
 
 
+@readers.unwatched()
 def _exists(path: str) -> bool:
     with contextlib.suppress(OSError):  # nothing has been saved to that bucket yet
         return mounts.is_file(path)
@@ -190,18 +194,24 @@ def _is_needed_at_once(trainer: Any, path: str, caller: object) -> bool:
 def _patch(package: str) -> None:
     def saving(theirs: Any) -> Any:
         def save_checkpoint(self: Any, filepath: Any, *args: Any, **options: Any) -> Any:
-            with contextlib.ExitStack() as stack:
-                if plugin := _plugin_of(self):
-                    stack.callback(setattr, plugin, "_at_once", False)
-                    caller = sys._getframe(1).f_locals.get("self")
-                    plugin._at_once = _is_needed_at_once(self, str(filepath), caller)
-                    if self.state.status == "running":
-                        plugin._trainer = self
+            if not (plugin := _plugin_of(self)):
                 return theirs(self, filepath, *args, **options)
+            caller, running = sys._getframe(1).f_locals.get("self"), self.state.status == "running"
+            plugin._at_once = _is_needed_at_once(self, str(filepath), caller)
+            plugin._unfinished, plugin._trainer = None, self if running else plugin._trainer
+            try:
+                theirs(self, filepath, *args, **options)
+            finally:
+                plugin._at_once = False
+            # Every rank is here, since Lightning's method ends with a barrier.
+            if running and (unfinished := self.strategy.broadcast(plugin._unfinished)):
+                plugin._files.watch(*unfinished)
+            return None
 
         return save_checkpoint
 
     def looking(theirs: Any) -> Any:
+        @readers.unwatched()
         def file_exists(self: Any, filepath: Any, trainer: Any) -> Any:
             # By this, ModelCheckpoint chooses between name.ckpt and name-v1.ckpt.
             if (plugin := _plugin_of(trainer)) and not _is_foreign(filepath):

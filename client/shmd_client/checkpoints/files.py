@@ -2,26 +2,32 @@
 
 import contextlib
 import logging
+import multiprocessing
 import os
 import re
+import sys
 import time
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from shmd_client.checkpoints import buckets, disk, mounts, parts, staging, stamps
+from shmd_client import process
+from shmd_client.checkpoints import buckets, disk, meeting, mounts, parts, readers, staging, stamps
 from shmd_client.checkpoints.call_lock import CallLock
 from shmd_client.checkpoints.image import Image, Window
 from shmd_client.checkpoints.parts import Part
 from shmd_client.checkpoints.store import Store, open_images
 from shmd_client.link.link import Link
+from shmd_client.process import libc
 from shmd_client.process.tracebacks import releasing_on_failure
-from shmd_protos.errors import NotFound, ShmdError
+from shmd_protos.errors import NotFound, ShmdError, Timeout
 
 log = logging.getLogger("shmd")
 
 _warned = set[str]()
+_all: "weakref.WeakSet[Files]" = weakref.WeakSet()
 
 
 def warn_once(why: object) -> None:
@@ -38,6 +44,9 @@ class Files:
         self._link, self._history, self._keep, self._timeout = link, history, keep, timeout
         self._store, self._lock = Store(link, keep, timeout), CallLock()
         self._swept: set[str] = set()
+        # Keeps the writer from taking cores from a save of several files.
+        self._delay = contextlib.ExitStack()
+        _all.add(self)
 
     def finish_earlier_jobs(self, needed: str = "") -> list[Part]:
         """Write whatever this user has waiting on this node, and return all that is in memory.
@@ -63,7 +72,8 @@ class Files:
         return found
 
     @releasing_on_failure
-    def save(self, obj: object, path: str) -> None:
+    def save(self, obj: object, path: str) -> tuple[str, str]:
+        """Returns the arguments of `watch`, for the job's other processes."""
         folder, name = _split(path)
         mounts.connect(folder)
         with self._call() as store:
@@ -84,6 +94,21 @@ class Files:
                 self._sweep(folder, older)
             part = self._stage(store, part, image)
             store.drop_written([*older[-self._history :], part][: -self._history])
+        self.watch(*(unfinished := (disk.target_of(part), disk.staging_of(part))))
+        return unfinished
+
+    def watch(self, path: str, marker: str) -> None:
+        """Make any use of `path` in this process wait for as long as `marker` is there."""
+
+        def wait() -> None:
+            Files.wait(self)
+            # Another rank, or a forked child, has not got the queue.
+            is_pending = staging.is_pending if staging.is_work(marker) else os.path.exists
+            meeting.wait_until(lambda: not is_pending(marker), path)
+
+        if not buckets.is_url(path):
+            readers.watch()
+            readers.unfinished[path] = marker, wait
 
     @releasing_on_failure
     def load(self, path: str, **options: Any) -> Any:
@@ -122,6 +147,7 @@ class Files:
 
     def wait(self, timeout: float | None = None) -> None:
         with self._call() as store:
+            self._delay.close()  # a hook or another thread may be asking
             store.queue.wait(timeout=timeout)
 
     def close(self) -> None:
@@ -133,7 +159,7 @@ class Files:
     def _call(self) -> Iterator[Store]:
         if self._store.pid != os.getpid():  # the parts and the writer are our parent's
             self._store, self._lock = Store(self._link, self._keep, self._timeout), CallLock()
-        with self._lock.held():
+        with readers.unwatched(), self._lock.held():
             yield self._store
 
     def _stage(self, store: Store, part: Part, image: Image, **options: Any) -> Part:
@@ -200,3 +226,25 @@ def _split(path: str) -> tuple[str, str]:
     """A link at the path itself is replaced or deleted, not followed."""
     folder, name = os.path.split(path)
     return parts.real_path(folder or "."), name
+
+
+def _finish_all() -> None:
+    """An exception would change nothing here, and a job that lost its checkpoint has failed."""
+    for files in list(_all):
+        try:
+            with contextlib.suppress(Timeout):  # the writer goes on alone
+                Files.wait(files)  # only for this process's own: rank 0 may have been killed
+        except disk.CheckpointError as error:
+            log.error("the last checkpoint is not on disk: %s", error)
+            libc.set_exit_status(1)
+            if multiprocessing.parent_process():  # a forked one never calls `exit`
+                process.register(process.AtExit.SAY_GOODBYE, _exit_failing)
+
+
+def _exit_failing() -> None:
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        sys.stdout.flush()
+    os._exit(1)
+
+
+process.register(process.AtExit.WAIT_FOR_FOLDERS, _finish_all)

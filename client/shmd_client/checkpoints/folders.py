@@ -22,7 +22,6 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from shmd_client import process
 from shmd_client.checkpoints import disk, meeting, mounts, parts, readers, staging
 from shmd_client.checkpoints.arrays import is_dense
 from shmd_client.checkpoints.files import Files, warn_once
@@ -52,8 +51,6 @@ class _Save:
     staged: str
     # The files that are in memory, and that nothing has used since, by their paths.
     parts: dict[str, Part] = dataclasses.field(default_factory=dict)
-    # Keeps the writer from taking cores from the save.
-    delay: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
     # These are set as it is sealed: its time, and the folders beside it that it replaces.
     time: int = 0
     unwanted: set[str] = dataclasses.field(default_factory=set)
@@ -70,8 +67,6 @@ class Folders(Files):
         self._names: dict[str, str] = {}
         # While a checkpoint is being loaded: the parts, by their files' times and sizes.
         self._loadable: dict[tuple[int, int], Part] = {}
-        # Only for this process's own. Rank 0 may have been killed.
-        process.register(process.AtExit.WAIT_FOR_FOLDERS, super().wait)
 
     @contextlib.contextmanager
     def saving(self, place: str, name: str, rank: int, ranks: int, rotates: bool) -> Iterator[str]:
@@ -88,9 +83,9 @@ class Folders(Files):
                 with readers.unwatched():
                     shared = work and mounts.exists(work)
                 if not shared:
-                    _watch_rank_0()
+                    self._watch_rank_0()
                 yield f"{work}/{staging.FILES}" if shared else place
-            _watch_rank_0()
+            self._watch_rank_0()
             return
         with self._call() as store:
             store.queue.check()
@@ -102,7 +97,7 @@ class Folders(Files):
         save = self._current = _Save(target, work, os.path.join(work, staging.FILES, name))
         try:
             stand_ins = self._mirror(save, Path(real, name).parent) if rotates else []
-            with meeting.leading(target, work, ranks - 1):
+            with meeting.leading(target, work, ranks - 1) as missed:
                 yield f"{work}/{staging.FILES}"
             self._seal(save, name, stand_ins)
         except BaseException:
@@ -112,7 +107,9 @@ class Folders(Files):
             raise
         finally:
             self._current = None
-            save.delay.close()
+            self._delay.close()
+        if missed():  # that rank's files are in place, so the folder shows already
+            self.wait()
 
     @contextlib.contextmanager
     def loading(self, place: str, rank: int, ranks: int) -> Iterator[None]:
@@ -135,10 +132,7 @@ class Folders(Files):
             self._loadable = {}
 
     def wait(self, timeout: float | None = None) -> None:
-        with self._call() as store:
-            if self._current:  # a hook or another thread is asking
-                self._current.delay.close()
-            store.queue.wait(timeout=timeout)
+        super().wait(timeout)
         readers.wait_for()
 
     @releasing_on_failure
@@ -165,7 +159,7 @@ class Folders(Files):
                 store.drop_written(older[:1])  # its pages are filled again
                 unwritten = [old for old in older if old.label in store.own]
                 part = self._stage(
-                    store, part, image, delay=save.delay, unwanted=unwritten, promised=False
+                    store, part, image, delay=self._delay, unwanted=unwritten, promised=False
                 )
             except disk.CheckpointError:
                 raise
@@ -175,10 +169,8 @@ class Folders(Files):
             save.parts[path], self._names[part.label] = part, name
 
         def wait() -> None:
-            with self._call() as store:
-                save.delay.close()
-                store.queue.wait([part])
-                save.parts.pop(path, None)
+            Files.wait(self)
+            save.parts.pop(path, None)
 
         readers.unfinished[path] = save.work, wait
         return True
@@ -202,7 +194,6 @@ class Folders(Files):
             return stand_ins
 
     def _seal(self, save: _Save, name: str, stand_ins: list[Path]) -> None:
-        job = Part("", save.work, save.target)
         with self._call() as store, disk.explained(f"write {save.target}"):
             for path in stand_ins:
                 if not path.exists():
@@ -211,19 +202,24 @@ class Folders(Files):
                     path.rmdir()
             unwanted = [str(Path(name).with_name(old)) for old in save.unwanted]
             save.time = staging.seal(save.work, name, list(save.parts.values()), unwanted)
-            store.queue.add(job, promised=True)
+            store.queue.add(Part("", save.work, save.target), promised=True)
             self._sealed.append(save)
             with contextlib.suppress(ShmdError):
                 self._drop_replaced(store, save)
-
-        def wait() -> None:
-            with self._call() as store:
-                store.queue.wait([job])
-            _wait_for_commit(save.target, save.work)  # a forked child has not got the queue
-
         for file in save.parts:
             readers.forget(file, save.work)
-        readers.unfinished[save.target] = save.work, wait
+        self._watch_folder(save.target, save.work)
+
+    def _watch_rank_0(self) -> None:
+        target, work = meeting.last_offer()
+        if work:
+            self._watch_folder(target, work)
+
+    def _watch_folder(self, target: str, work: str) -> None:
+        """The folders on the way from `work`'s place may also appear only with the commit."""
+        place = Path(work).parent
+        top = next((path for path in Path(target).parents if path.parent == place), target)
+        self.watch(str(top), work)
 
     def _drop_replaced(self, store: Store, save: _Save) -> None:
         """Earlier jobs' parts for this place, and those of ours that no save will fill again."""
@@ -247,11 +243,6 @@ class Folders(Files):
                 for mapping in open_images(self._link, [part] if part else []).values():
                     return mapping.whole().data[: status.st_size]
         return None
-
-    @contextlib.contextmanager
-    def _call(self) -> Iterator[Store]:
-        with readers.unwatched(), super()._call() as store:
-            yield store
 
 
 @functools.cache
@@ -277,16 +268,6 @@ def _daemon_runs(link: Link) -> bool:
         DescriptorConnection(link.address).close()
         return True
     return False
-
-
-def _watch_rank_0() -> None:
-    target, work = meeting.last_offer()
-    if work:
-        readers.unfinished[target] = work, functools.partial(_wait_for_commit, target, work)
-
-
-def _wait_for_commit(target: str, work: str) -> None:
-    meeting.wait_until(lambda: not staging.is_pending(work), target)
 
 
 def _is_plain(tensors: Any) -> bool:

@@ -2,11 +2,14 @@
 
 A barrier could hang, because programs also save on rank 0 alone. So rank 0 offers its folder in the
 process group's store, and each side waits for the other only for a while. A rank that misses the
-offer writes straight to the checkpoint's own path, as it would without shmd.
+offer writes straight to the checkpoint's own path. If it is late it waits for the commit, and if it
+is early rank 0 does. So the folder is whole or absent once all have returned, as without shmd.
 """
 
 import contextlib
+import hashlib
 import json
+import os
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,12 +23,15 @@ from shmd_protos.errors import Timeout
 _OFFER = "shmd/folder"
 # Added to the count of ranks that came in when no more may, and of those that left if one failed.
 _FLAG = 1 << 32
-# How long ranks wait for each other at a new place in the program, and where they have met before.
-_FIRST_SECONDS, _USUAL_SECONDS = 10, 60
+# How long ranks wait at a new place in the program. Rank 0 is often alone, or the last to come.
+_LEADER_SECONDS, _FOLLOWER_SECONDS = 1, 10
+# And at a place where the other side came last time.
+_USUAL_SECONDS = 60
 # As long as torch lets a collective take.
 _LONGEST_SECONDS = 1800
 
-_patience: dict[object, float] = {}
+# For each place in the program: whether the other side came last time, even if too late.
+_came: dict[object, Callable[[], object]] = {}
 _tried = set[str]()
 
 
@@ -47,17 +53,23 @@ def offer(target: str = "", work: str = "") -> None:
 
 
 @contextlib.contextmanager
-def leading(target: str, work: str, others: int) -> Iterator[None]:
-    """It ends once each rank that came has saved its files."""
+def leading(target: str, work: str, others: int) -> Iterator[Callable[[], int]]:
+    """It ends once each rank that came has saved. It gives a count of those that were too early."""
+    early = 0
     if not others:
-        yield
+        yield int
         return
     offer(target, work)
     try:
-        yield
-        _meet(lambda: _count(work, "in") == others)
+        yield lambda: early
+        _meet(
+            lambda: _count(work, "in") + _count(target, "early") >= others,
+            _LEADER_SECONDS,
+            lambda: early or _count(work, "in") > _FLAG,
+        )
     finally:
         came = _count(work, "in", _FLAG) - _FLAG
+        _count(target, "early", -(early := _count(target, "early")))
     wait_until(lambda: _count(work, "out") >= came, target)
     if _count(work, "out") >= _FLAG:
         raise CheckpointError(f"another rank has failed to save {target}")
@@ -66,19 +78,21 @@ def leading(target: str, work: str, others: int) -> Iterator[None]:
 @contextlib.contextmanager
 def following(target: str) -> Iterator[str | None]:
     """Gives rank 0's work folder, if it is saving too."""
-    work = ""
+    work, tried = "", len(_tried)
 
     def enter() -> bool:
         nonlocal work
         offered, work = last_offer()
         if offered != target or work in _tried:
             return False
-        _tried.add(work)
-        return bool(_count(work, "in", 1) < _FLAG)
+        _tried.add(work)  # if it is closed, it may be that of an earlier save by rank 0 alone
+        return _count(work, "in", 1) < _FLAG
 
-    if not _meet(enter):
-        yield None
-        return
+    if not _meet(enter, _FOLLOWER_SECONDS, lambda: not _count(target, "early")):
+        _count(target, "early", int(len(_tried) == tried))
+        if not enter():  # once more, since rank 0 may have missed that count
+            yield None
+            return
     outcome = _FLAG
     try:
         yield work
@@ -87,16 +101,16 @@ def following(target: str) -> Iterator[str | None]:
         _count(work, "out", outcome)
 
 
-def _count(work: str, what: str, more: int = 0) -> Any:
-    return torch_private.default_store().add(f"shmd/{work[-33:]}/{what}", more)
+def _count(path: str, what: str, more: int = 0) -> int:
+    key = hashlib.sha256(os.fsencode(path)).hexdigest()
+    return int(torch_private.default_store().add(f"shmd/{key}/{what}", more))
 
 
-def _meet(condition: Callable[[], bool]) -> bool:
-    """At a place in the program where the ranks have never met, only the first call waits."""
+def _meet(condition: Callable[[], bool], first: float, came: Callable[[], object]) -> bool:
     site = tuple((frame.f_code, line) for frame, line in traceback.walk_stack(None))
-    met = _comes_true(condition, _patience.get(site, _FIRST_SECONDS))
-    _patience[site] = _USUAL_SECONDS if met else _patience.get(site, 0)
-    return met
+    seconds = _USUAL_SECONDS * bool(_came[site]()) if site in _came else first
+    _came[site] = came
+    return _comes_true(condition, seconds)
 
 
 def _comes_true(condition: Callable[[], object], seconds: float) -> bool:

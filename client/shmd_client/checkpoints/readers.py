@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from shmd_client import process
+from shmd_client.checkpoints.errors import CheckpointError
 from shmd_client.torch_glue import patches
 
-# Each real path, with a work folder whose end shows that it is done, and a way to wait for that.
+# Each real path, with another whose end shows that it is done, and a way to wait for that.
 unfinished: dict[str, tuple[str, Callable[[], object]]] = {}
 _thread = threading.local()
 
@@ -40,7 +41,8 @@ def _deletes(used: str, path: str) -> bool:
 
 
 _RULES: dict[str, _Rule] = {
-    **dict.fromkeys(("open", "os.mkdir", "os.remove", "os.chdir", "os.chmod"), _is_within),
+    **dict.fromkeys(("open", "os.mkdir", "os.remove", "os.chdir"), _is_within),
+    **dict.fromkeys(("os.chmod", "os.chown", "os.utime", "os.truncate"), _is_within),
     **dict.fromkeys(("os.listdir", "os.scandir"), _lists),
     **dict.fromkeys(("os.rename", "os.link", "os.rmdir"), _moves),
     "shutil.rmtree": _deletes,
@@ -55,6 +57,10 @@ def unwatched() -> Iterator[None]:
     before, _thread.unwatched = getattr(_thread, "unwatched", False), True
     try:
         yield
+    except CheckpointError:
+        if not before:  # now that the program knows, it may want to make room on the disk
+            unfinished.clear()
+        raise
     finally:
         _thread.unwatched = before
 
@@ -92,7 +98,7 @@ def forget(path: str, work: str) -> None:
 @functools.cache
 def watch() -> None:
     sys.addaudithook(_audit)
-    patches.before_stat(_stat, ("stat", "lstat"))
+    patches.before_stat(_stat, ("stat", "lstat", "access"))
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -106,4 +112,9 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 
 def _stat(path: Any) -> None:
     if unfinished:
-        before_using(path)
+        before = unfinished.copy()
+        try:
+            before_using(path)
+        except CheckpointError:  # `exists` and its like do not pass it on
+            unfinished.update(before)
+            raise

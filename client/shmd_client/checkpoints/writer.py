@@ -96,8 +96,9 @@ class WriteQueue:
         if waiting and self._writer and self._writer.done:
             self._warn(
                 "the disk is slower than the saves: waiting for %s to be written, since memory "
-                "allows no more. Save less often, or some steps with persist=False.",
+                "allows no more. Save less often%s.",
                 disk.target_of(waiting[0]),
+                ", or some steps with persist=False" if waiting[0].run else "",
             )
         self.wait(waiting)
 

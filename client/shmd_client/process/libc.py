@@ -39,6 +39,11 @@ def share_read_only(address: int, size: int, file: int) -> None:
         raise OSError(code, os.strerror(code))
 
 
+def set_exit_status(status: int) -> None:
+    """Whatever the program passes to `exit`, which Python calls once it has closed its files."""
+    _libc.__cxa_atexit(_libc._exit, ctypes.c_void_p(status), None)
+
+
 def trim_heap() -> None:
     """Give the kernel what malloc is keeping. Only glibc keeps much, and only it has the call."""
     if hasattr(_libc, "malloc_trim"):

@@ -79,7 +79,7 @@ TABLE = [
     # Send a trainer's files to memory, and read them from there.
     ["torch.save", "torch.load", "safetensors.torch.save_file", "safetensors.safe_open"],
     # Have a trainer's folder on disk before anything looks for it, and see what a build looks for.
-    ["os.stat", "os.lstat", "pathlib.Path.stat"],
+    ["os.stat", "os.lstat", "os.access", "pathlib.Path.stat"],
 ]
 NAMES = frozenset(name for names in TABLE for name in names)
 
@@ -113,14 +113,16 @@ def before_stat(ours: Callable[[Any], None], names: tuple[str, ...] = ("stat",))
     for name in names:
         theirs = getattr(os, name)
         wrap(f"os.{name}", lambda old: functools.update_wrapper(functools.partial(stat, old), old))
-        for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+        for option in ("fd", "dir_fd", "follow_symlinks", "effective_ids"):
+            functions = getattr(os, f"supports_{option}")
             functions.update([getattr(os, name)] * (theirs in functions))
-    around("pathlib.Path.stat", stat)  # Python 3.10's has kept the original
+    if sys.version_info < (3, 11):  # its pathlib has kept the original
+        around("pathlib.Path.stat", stat)
 
 
-def _stat(ours: Callable[[Any], None], theirs: Any, path: Any, **options: Any) -> Any:
+def _stat(ours: Callable[[Any], None], theirs: Any, path: Any, *args: Any, **options: Any) -> Any:
     ours(path)
-    return theirs(path, **options)
+    return theirs(path, *args, **options)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import posix
 import shutil
 import signal
 import subprocess
@@ -154,6 +155,8 @@ def in_a_child(function, *args):
 def test_the_programs_next_use_of_the_folder_waits_and_nothing_else_does(rank, folder):
     uses = {
         "exists": lambda path: os.path.isfile(path / "optimizer.bin"),
+        "access": lambda path: os.access(path, os.R_OK),
+        "touch": lambda path: os.utime(path) is None,
         "pathlib": lambda path: (path / "optimizer.bin").stat().st_size,
         "list": lambda path: path.name in os.listdir(folder),
         "glob": lambda path: glob.glob(f"{folder}/{path.name}/*"),
@@ -179,10 +182,10 @@ def test_the_programs_next_use_of_the_folder_waits_and_nothing_else_does(rank, f
             writer = trainers.stop_writer(folder)
             accelerators[0].save_state(folder / name)
             (folder / "log").write_text("other files are not held up")
-            assert not os.access(folder / name, os.F_OK)
+            assert not posix.access(folder / name, os.F_OK)
             threading.Timer(0.05, os.kill, (writer, signal.SIGCONT)).start()
             assert use(folder / name), name
-            assert os.access(folder / name.replace("rename", "renamed"), os.F_OK), name
+            assert posix.access(folder / name.replace("rename", "renamed"), os.F_OK), name
 
     rank().run(job)
 
@@ -190,7 +193,8 @@ def test_the_programs_next_use_of_the_folder_waits_and_nothing_else_does(rank, f
 def test_rank_0_may_save_alone_and_a_late_rank_adds_its_file(daemon, folder):
     def job(me):
         trainers.join(me)
-        accelerator, meeting._FIRST_SECONDS = make(me), 0.2
+        accelerator = make(me)
+        meeting._LEADER_SECONDS = meeting._FOLLOWER_SECONDS = 0.2
         for name in ("alone", "again"):
             if not me.rank:
                 accelerator.save_state(folder / name)
@@ -207,6 +211,83 @@ def test_rank_0_may_save_alone_and_a_late_rank_adds_its_file(daemon, folder):
     found = sorted(str(path.relative_to(folder)) for path in folder.glob("*/random*"))
     names = ["again/random_states_0", "alone/random_states_0", "late/random_states_0"]
     assert found == [f"{name}.pkl" for name in (*names, "late/random_states_1")]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_ranks_that_miss_each_other_leave_a_whole_folder_and_meet_next_time(daemon, folder, first):
+    def job(me):
+        trainers.join(me)
+        accelerator, seen = make(me), []
+        meeting._LEADER_SECONDS = meeting._FOLLOWER_SECONDS = 0
+        accelerator.register_save_state_pre_hook(lambda *args: seen.append("_shmd" in args[2]))
+        for name in ("missed", "met"):
+            if name == "missed" and me.rank != first:
+                accelerator.wait_for_everyone()
+            accelerator.save_state(folder / name)
+            if name == "missed" and me.rank == first:
+                accelerator.wait_for_everyone()
+            accelerator.wait_for_everyone()
+            if name == "missed":
+                for file in ("optimizer.bin", "random_states_1.pkl"):
+                    assert posix.access(folder / name / file, os.F_OK)
+        accelerator.wait_for_saves()
+        return seen
+
+    with World([daemon] * 2, "gloo") as world:
+        assert world.run(job) == [[True, True], [False, True]]
+    assert sorted(os.listdir(folder / "met")) == sorted(os.listdir(folder / "missed"))
+
+
+def test_the_project_folder_is_whole_for_a_copy_after_the_first_save(rank, tmp_path, folder):
+    def job(me):
+        make(me, project_dir=str(folder), automatic_checkpoint_naming=True).save_state()
+        shutil.copytree(folder, tmp_path / "copy")
+
+    rank().run(job)
+    assert contents(tmp_path / "copy") == contents(folder) != {}
+
+
+FAILING = """
+import multiprocessing, os, resource, shutil, sys, torch
+from shmd.integrations.accelerate import Accelerator
+
+def main(folder):
+    accelerator = Accelerator(cpu=True)
+    accelerator.prepare(torch.nn.Linear(256, 256))
+    os.makedirs(f"{folder}/old")
+    start = children.start
+    def start_limited(*args, **options):
+        writer = start(*args, **options)
+        resource.prlimit(writer.pid, resource.RLIMIT_FSIZE, (1 << 15, 1 << 15))
+        return writer
+    children.start = start_limited
+    accelerator.save_state(f"{folder}/new")
+    assert not os.path.exists(f"{folder}/new")
+    try:
+        shutil.rmtree(f"{folder}/old")
+    except OSError as error:
+        print(error.strerror[-14:], os.listdir(f"{folder}/old"))
+    shutil.rmtree(f"{folder}/old")  # now that it knows
+
+from shmd_client.process import children
+child = multiprocessing.get_context("fork").Process(target=main, args=["child"])
+child.start()
+child.join()
+main("parent")
+unclosed = open("log", "w")
+unclosed.write(str(child.exitcode))
+"""
+
+
+def test_a_write_that_fails_after_the_last_call_fails_the_program(daemon, tmp_path):
+    command = [sys.executable, "-c", FAILING]
+    ended = subprocess.run(
+        command, env=daemon.env, cwd=tmp_path, capture_output=True, text=True, timeout=120
+    )
+    assert (ended.returncode, ended.stdout) == (1, "File too large []\n" * 2), ended.stderr
+    assert ended.stderr.count("the last checkpoint is not on disk") == 2
+    assert "Traceback" not in ended.stderr
+    assert (tmp_path / "log").read_text() == "1"
 
 
 def test_a_save_that_one_rank_fails_leaves_no_folder(daemon, folder):

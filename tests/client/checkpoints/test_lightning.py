@@ -233,9 +233,13 @@ class Model(lightning.LightningModule):
     def training_step(self, batch, index):
         return self.layer(batch * (self.global_rank + 1)).square().mean()
 
+    def on_train_epoch_start(self):
+        if self.global_step % 3:
+            self.on_fit_end()
+
     def on_fit_end(self):
         callback = self.trainer.checkpoint_callback
-        for path in (callback.best_model_path, callback.last_model_path):
+        for path in (callback.last_model_path, callback.best_model_path):
             assert torch.load(path, mmap=True)["global_step"] == self.global_step
 
     def on_save_checkpoint(self, checkpoint):

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import os
+import posix
 import resource
 import shutil
 import signal
@@ -201,7 +202,9 @@ def test_whoever_reads_a_folder_finds_it_whole(rank, folder, tmp_path):
         class Telling(transformers.TrainerCallback):
             def on_save(self, args, state, control, **_):
                 path = f"{folder}/checkpoint-{state.global_step}"
-                seen["callback"].append(os.access(path, os.R_OK))  # as another process would look
+                seen["callback"].append(
+                    posix.access(path, os.R_OK)
+                )  # as another process would look
 
         def upload_folder(folder_path, path_in_repo=None, **_):
             if path_in_repo:
@@ -235,8 +238,8 @@ def test_the_limit_counts_folders_that_are_still_in_memory(rank, tmp_path, folde
         if step == 2:
             trainers.stop_writer(folder)
         if step == 4:
-            assert os.access(folder / "checkpoint-1", os.R_OK)
-            assert not os.access(folder / "checkpoint-3", os.R_OK)
+            assert posix.access(folder / "checkpoint-1", os.R_OK)
+            assert not posix.access(folder / "checkpoint-3", os.R_OK)
             os.kill(*training.writers_of(os.getpid()), signal.SIGKILL)  # another takes over
 
     job, options = rank(), {**SETTINGS["load best"], "save_steps": 1, "save_total_limit": 2}

@@ -77,6 +77,7 @@ def use(folder, device):
 if __name__ == "__main__":
     for each in MODULES.split():
         importlib.import_module(each)
+    isinstance(None, torch.Generator)  # torch fills in a global of its own at the first such check
     BEFORE = attributes()
     with tempfile.TemporaryDirectory() as path:
         print(*sorted(use(path, sys.argv[1])), sep="\n")
