@@ -14,6 +14,7 @@ import transformers
 from benchmarks.measure import Row, faster, in_turns, seconds_of
 from benchmarks.suites.models import MODEL
 from shmd.integrations.transformers import Trainer
+from shmd_client.checkpoints import folders
 from tests.harness.daemon import Daemon
 from tests.harness.rank import Rank
 
@@ -51,6 +52,8 @@ def measure(me: Any, source: str, folder: str, rounds: int) -> list[list[float]]
     theirs.train()
     ours.optimizer, ours.lr_scheduler = theirs.optimizer, theirs.lr_scheduler
     ours.state = theirs.state
+    ours._expect_saves()  # as after its first step, long before its first save
+    folders.shared().wait()
 
     def pause_of(trainer: Any) -> float:
         trainer.state.global_step += 1

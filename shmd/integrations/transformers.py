@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
 import transformers
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
@@ -32,6 +33,8 @@ class Trainer(_Base):  # type: ignore[misc]
     For another subclass, put that first: `class Mine(trl.SFTTrainer, Trainer)`.
     """
 
+    _is_first_step = False
+
     def __init__(self, *args: Any, **options: Any) -> None:
         folders.finish_earlier_jobs()
         super().__init__(*args, **options)
@@ -40,8 +43,24 @@ class Trainer(_Base):  # type: ignore[misc]
         """As transformers' own. It resumes from memory if the checkpoint is still there."""
         if not self._saves_behind():
             return super().train(*args, **options)
+        self._is_first_step = True
         with folders.shared().loading(self.args.output_dir, *self._rank_and_ranks()):
             return super().train(*args, **options)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **options: Any) -> Any:
+        """The stock code calls it after each step."""
+        if self._is_first_step and self.args.should_save and self.args.save_strategy != "no":
+            self._expect_saves()
+        self._is_first_step = False
+        return super()._maybe_log_save_evaluate(*args, **options)
+
+    def _expect_saves(self) -> None:
+        """New pages take longer than the copy, and only now is the optimizer's size known."""
+        only_adapters = hasattr(self.model, "peft_config")
+        weights = [p for p in self.model.parameters() if p.requires_grad or not only_adapters]
+        states = [] if self.args.save_only_model else getattr(self.optimizer, "state", {}).values()
+        values = (value for state in states if isinstance(state, dict) for value in state.values())
+        folders.shared().expect([weights, list(filter(torch.is_tensor, values))])
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **options: Any) -> None:
         if not self._saves_behind():

@@ -108,6 +108,7 @@ class Folders(Files):
         finally:
             self._current = None
             self._delay.close()
+            self._store.reserved.clear()
         if missed():  # that rank's files are in place, so the folder shows already
             self.wait()
 
@@ -130,6 +131,14 @@ class Folders(Files):
             yield
         finally:
             self._loadable = {}
+
+    def expect(self, files: list[list[torch.Tensor]]) -> None:
+        """Get pages ready for a first save, whose large files will have about these tensors."""
+        sizes = [sum(t.numel() * t.element_size() for t in tensors) for tensors in files]
+        gpus = {t.device for tensors in files for t in tensors if t.is_cuda}
+        with self._call() as store:
+            if not (store.own or store.reserved) and _daemon_runs(self._link):
+                store.reserve([size + size // 50 for size in sizes], gpus)
 
     def wait(self, timeout: float | None = None) -> None:
         super().wait(timeout)
@@ -334,7 +343,6 @@ def _patch(folders: Folders) -> None:
         safe_open.register(theirs)
         return safe_open
 
-    readers.watch()
     with patches.also_where_imported(
         "torch.save", "torch.load", "safetensors.torch.save_file", "safetensors.safe_open"
     ):
@@ -342,3 +350,4 @@ def _patch(folders: Folders) -> None:
         patches.around("torch.load", load)
         patches.around("safetensors.torch.save_file", save_file)
         patches.wrap("safetensors.safe_open", opening)
+    readers.watch()  # last, since its hook slows that search of the modules

@@ -46,6 +46,7 @@ class Store:
         self.own: dict[str, Part] = {}
         self._images: dict[str, SegmentMapping] = {}
         self._spare: SegmentMapping | None = None
+        self.reserved: list[SegmentMapping] = []
         # Held, so that their `keep` counts from the end of this process.
         self.labels: dict[str, SegmentMapping] = {}
         self.queue = WriteQueue(link, timeout, self._images)
@@ -99,18 +100,24 @@ class Store:
     def make_spare(self, like: Part, gpus: set[Any]) -> None:
         """Get the next save's pages ready in a thread, if that leaves half of the pool free."""
         size = like.nbytes + like.rows * parts.ROW.size
-
-        def make() -> None:
-            with contextlib.suppress(ShmdError):  # the save will try for itself
-                pool = next(pool for pool in self.link.status().pools if pool.name == "cpu")
-                if pool.used + size * like.ranks <= pool.capacity // 2:
-                    spare = self._image_for(like, size)
-                    libc.madvise(spare.address, spare.size, libc.MADV_POPULATE_WRITE)
-                    pin(spare, gpus)
-                    self._spare = spare
-
         if size >= _WORTH_A_SPARE and not self._spare:
-            background.start(make)
+            background.start(lambda: setattr(self, "_spare", self._get_ready(like, size, gpus)))
+
+    def reserve(self, sizes: list[int], gpus: set[Any]) -> None:
+        """As `make_spare`, for the files of a first save."""
+        like = Part("", "", "a checkpoint", ranks=1)
+        images = (self._get_ready(like, size, gpus) for size in sizes if size >= _WORTH_A_SPARE)
+        background.start(lambda: self.reserved.extend(filter(None, images)))
+
+    def _get_ready(self, like: Part, size: int, gpus: set[Any]) -> SegmentMapping | None:
+        with contextlib.suppress(ShmdError):  # the save will try for itself
+            pool = next(pool for pool in self.link.status().pools if pool.name == "cpu")
+            if pool.used + size * like.ranks <= pool.capacity // 2:
+                image = self._new_image(like, size)
+                libc.madvise(image.address, image.size, libc.MADV_POPULATE_WRITE)
+                pin(image, gpus)
+                return image
+        return None
 
     def adopt(self, found: Iterable[Part], staged: Collection[str]) -> None:
         """Hold these parts, and write those that are protected, or whose saves are `staged`."""
@@ -188,11 +195,17 @@ class Store:
         return self.link.status().version.startswith("0.3.")
 
     def _image_for(self, part: Part, size: int) -> SegmentMapping:
+        for number, image in enumerate(self.reserved):
+            if self._can_reuse(image, size):
+                return self.reserved.pop(number)
         if part.file != disk.METADATA:
             spare, self._spare = self._spare, None
             if spare and self._can_reuse(spare, size):
                 return spare
             del spare
+        return self._new_image(part, size)
+
+    def _new_image(self, part: Part, size: int) -> SegmentMapping:
         # With room to grow, since what is pickled varies a little from one save to the next.
         nbytes = size + min(size // 64, 1 << 20) + mmap.PAGESIZE
         what = f"Step {part.step} of {part.folder}" if part.run else disk.target_of(part)

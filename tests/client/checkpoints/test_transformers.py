@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import shmd
+from shmd_client.checkpoints import folders
 from shmd_client.process import children
 from tests.harness import trainers, training
 from tests.harness.group import World
@@ -246,6 +247,28 @@ def test_the_limit_counts_folders_that_are_still_in_memory(rank, tmp_path, folde
     theirs = job.run(train, tmp_path / "theirs", options | {"ours": False})
     assert job.run(train, folder, options | {"before_step": before_step}) == theirs
     assert contents(folder) == contents(tmp_path / "theirs")
+
+
+def test_the_first_save_finds_its_pages_ready(daemon, rank, tmp_path, folder):
+    def widened(model):
+        model.extra = torch.nn.Parameter(torch.zeros(3 << 20))
+        model.lm_head.register_forward_hook(lambda _, __, output: output + model.extra.sum())
+        return model
+
+    def job(me):
+        def note(step):
+            folders.shared().wait()
+            large.append({s.id for s in shmd.Client().list() if s.nbytes > 8 << 20})
+
+        large = []
+        make(folder, wrap=widened, max_steps=3, before_step=note).train()
+        return large
+
+    before, ready, saved = rank().run(job)
+    assert (before, len(ready), saved) == (set(), 2, ready)
+    rank().run(train, tmp_path / "theirs", {"ours": False, "wrap": widened, "max_steps": 3})
+    for name in ("checkpoint-2/model.safetensors", "checkpoint-3/model.safetensors"):
+        assert (folder / name).read_bytes() == (tmp_path / "theirs" / name).read_bytes()
 
 
 def test_a_write_that_fails_is_raised_and_costs_no_older_folder(rank, folder):

@@ -39,8 +39,18 @@ AFTER_FORK = [
     "FORGET_GPU_WORK",
     "DISTRUST_HANDLES",
     "DROP_LOADERS",
+    "DROP_KEPT_VERSIONS",
+    "FORGET_SAVES",
 ]
-AT_EXIT = ["STOP_LOADERS", "FINISH_GPU_WORK", "FINISH_CHECKPOINTS", "SAY_GOODBYE"]
+AT_EXIT = [
+    "STOP_LOADERS",
+    "FINISH_SAVES",
+    "DROP_KEPT_VERSIONS",
+    "FINISH_GPU_WORK",
+    "WAIT_FOR_FOLDERS",
+    "FINISH_CHECKPOINTS",
+    "SAY_GOODBYE",
+]
 
 
 @pytest.mark.parametrize("start", ["os.fork", "fork", "spawn"])
