@@ -363,7 +363,10 @@ class Client:
 
     @within_timeout
     def list(self, prefix: str = "") -> builtins.list[listing.SegmentInfo]:
-        """This user's segments. A prefix with no leading slash is within this namespace."""
+        """This user's segments. A prefix with no leading slash is within this namespace.
+
+        They are read 500 at a time, so the result may miss or repeat what changes meanwhile.
+        """
         full = "" if prefix == "" else full_name(prefix, self._namespace)
         return [_localised(info) for info in listing.segments(self._link, full)]
 

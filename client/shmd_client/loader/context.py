@@ -20,6 +20,11 @@ def loader_context(method: str | BaseContext | None = None) -> "LoaderContext":
 
     `method` starts the workers: "fork", "spawn", "forkserver", another context, or None for
     multiprocessing's default at that time.
+
+    Loaders and threads can share the context, and it can be copied, pickled or given to
+    `json.dumps`. Its queues serve only a loader's workers, and any other use raises InvalidRequest.
+    If `method` has its own `Popen`, that pickles the dataset's tensors, as it would for torch's
+    loader.
     """
     if isinstance(method, LoaderContext):
         return method

@@ -19,6 +19,15 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     Its `multiprocessing_context` is `loader_context` of the one that it was given. torch's iterator
     reads that attribute, and so does a framework that builds a loader of its own from this one.
+
+    A few limits apply to batches:
+
+    - Each batch that is kept is a mapping, and a process may have about 65,000.
+    - A batch's size in the pool is rounded up by at most 2 MiB or an eighth, whichever is more.
+    - Tensors of one storage arrive separate if they cover under half of the bytes that they span.
+    - A forked worker holds the batches that the main process held when it started.
+    - As with torch, a `collate_fn` that later writes to what `default_collate` returned changes
+      that batch.
     """
 
     def __iter__(self) -> Any:

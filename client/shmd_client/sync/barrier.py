@@ -33,6 +33,21 @@ class Barrier(Primitive):
 
     It breaks when a process that it needs has ended, and opening it again then gives a new one.
     Unlike `threading.Barrier`, it stays usable after a wait has timed out or been interrupted.
+
+    Parties do not announce themselves, so the barrier judges by what each process has done:
+
+    - A process that had waited is needed, unless `parties` living processes have waited too.
+    - A process that had only opened the barrier is needed, unless it called `close()` or `parties`
+      living processes have it open. A process that only passed the barrier on does not count among
+      those, so a parent can pass one barrier to one set of workers after another.
+
+    It keeps track of `2 * parties + 240` processes at a time. A party that has not yet had its
+    PeerDied gets the broken barrier when it opens the name, so that it raises instead of waiting
+    alone. A process that drops its handle lets go once it has opened 64 more barriers.
+
+    More than `parties` callers may share a barrier, with one limit. If a waiter is stalled while
+    nine other waits time out or are interrupted, it may return a number that another caller also
+    got.
     """
 
     KIND = "barrier"

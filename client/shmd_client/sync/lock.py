@@ -50,6 +50,8 @@ class Lock(Primitive):
     """A lock between processes, from `Client.lock`. Use it in a `with` statement.
 
     It is neither reentrant nor fair. It belongs to a process, any thread of which may release it.
+
+    A process that drops the handle of an unlocked lock lets go once it has opened 1,024 more locks.
     """
 
     KIND = "lock"
@@ -67,6 +69,9 @@ class Lock(Primitive):
         ever, and with `blocking=False` not at all. If the owner has died this raises PeerDied, or
         with `recover` takes the lock over. A signal handler or finalizer whose own thread holds
         the lock does not wait: it gets InvalidRequest, or False if it gave a `timeout`.
+
+        Only a `__del__` or a `weakref.finalize` counts as a finalizer. The callback of a bare
+        `weakref.ref` waits until its timeout.
         """
         mapping = self.mapping
         seconds = self.timeout

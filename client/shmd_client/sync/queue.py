@@ -67,6 +67,10 @@ class Queue(Primitive):
     """As `queue.Queue`, for any number of processes and threads. `Client.queue` opens one.
 
     `maxsize` is the most items that it holds. With 0, it grows until the pool is full.
+
+    A process that is stopped in the middle of a copy holds up its end of the queue. Calls that
+    should not block then give up after a second. A receiver may keep up to 32 MiB of freed heap, so
+    that each item reuses the pages of the last.
     """
 
     KIND = "queue"
