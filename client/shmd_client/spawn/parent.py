@@ -41,6 +41,9 @@ class RankFailed(PeerDied):
     """A rank of `spawn` raised, was killed or exited. If it raised, `__cause__` is the exception.
 
     It has that rank's `rank`, `pid` and `exitcode`, which is negative for a signal.
+
+    One failure often causes more, so it names a rank that died, or else the first whose error is
+    not about losing a peer. A rank that dies on a fault such as SIGSEGV prints its Python stack.
     """
 
     rank: int
