@@ -12,7 +12,6 @@ import json
 import os
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from shmd_client.checkpoints.disk import CheckpointError
 from shmd_client.process import greenlets
