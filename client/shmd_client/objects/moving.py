@@ -8,9 +8,11 @@ import collections
 import contextlib
 import copyreg
 import functools
+import gc
 import itertools
 import mmap
 import sys
+import types
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -35,6 +37,10 @@ from shmd_protos.v1 import shmd_pb2 as pb
 _STEPS = 16
 # Enough to keep every copying thread busy.
 _LARGEST_STEP = 256 << 20
+# They outlive the object, and lead to all the rest of the process.
+_CODE = (type, types.ModuleType, types.FunctionType, types.FrameType)
+# Their weak references only keep tables tidy.
+_BOOKKEEPERS = sys.stdlib_module_names | {"torch"}
 
 
 class Move:
@@ -47,7 +53,7 @@ class Move:
         arrangement = layout.arrange(packed, regions=regions)
         self.size = arrangement.size
         self._pending = collections.deque(sorted(arrangement.regions, key=lambda r: r.offset))
-        self._lenders = [obj for obj in packed.owners if _must_outlive_copy(obj, borrows)]
+        self._lenders = _that_must_outlive_copy(packed.owners, borrows)
         # By id: what keeps each span's bytes, and the offset of the last region that needs it.
         self._roots: dict[int, Any] = {}
         self._last_use: dict[int, int] = {}
@@ -150,18 +156,41 @@ def _is_all_allocated(region: Region) -> bool:
     return all(_is_allocated_by(_root_of(span.owner)) for span in region.spans)
 
 
-def _must_outlive_copy(obj: object, borrows: bool) -> bool:
-    """Whether its end could spoil an array's bytes, or free those that an array only `borrows`."""
+def _that_must_outlive_copy(owners: list[Any], borrows: bool) -> list[Any]:
+    """Those whose end could spoil an array's bytes, or free those that an array only `borrows`."""
+    packed_weights = getattr(sys.modules.get("torch"), "ScriptObject", None)
+    hooked = [obj for obj in owners if _pickles_itself(type(obj))]
+    found = list(filter(_acts_at_its_end, itertools.chain(owners, _hidden_in(hooked, owners))))
+    if borrows:
+        found += (obj for obj in hooked if not issubclass(type(obj), np.ndarray))
+        found += (obj for obj in owners if type(obj) is packed_weights)
+    return found
+
+
+def _pickles_itself(kind: type) -> bool:
+    return has_hooks(weakref.ref(kind), kind in copyreg.dispatch_table)
+
+
+def _hidden_in(hooked: list[Any], owners: list[Any]) -> Iterator[Any]:
+    """What these hold that their own pickling has left out."""
+    seen, pending = set(map(id, owners)), gc.get_referents(*hooked)
+    while pending:
+        obj = pending.pop()
+        if gc.is_tracked(obj) and id(obj) not in seen and not issubclass(type(obj), _CODE):
+            seen.add(id(obj))
+            pending += gc.get_referents(obj)
+            yield obj
+
+
+def _acts_at_its_end(obj: object) -> bool:
     kind = type(obj)
     if hasattr(kind, "__del__") and not kind.__module__.startswith("torch"):
         return True
-    if not borrows or issubclass(kind, np.ndarray):
-        return False
-    packed_weights = kind is getattr(sys.modules.get("torch"), "ScriptObject", None)
     callbacks = (ref.__callback__ for ref in weakref.getweakrefs(obj) if type(ref) is weakref.ref)
-    finalized = any(isinstance(callback, weakref.finalize) for callback in callbacks)
-    return (
-        packed_weights or finalized or has_hooks(weakref.ref(kind), kind in copyreg.dispatch_table)
+    return any(
+        isinstance(callback, weakref.finalize)
+        or str(getattr(callback, "__module__", "")).partition(".")[0] not in _BOOKKEEPERS
+        for callback in filter(None, callbacks)
     )
 
 

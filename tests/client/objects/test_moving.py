@@ -156,3 +156,34 @@ def test_borrowed_bytes_outlive_the_copy(client):
 
     _, rows, releasing, parts = client.load("x", build)
     assert values_in([rows(torch.arange(9000)), releasing.array, *parts]) == [[1], [7], [3], [3]]
+
+
+class Guard:
+    def __init__(self, array):
+        self.array = array
+
+    def __del__(self):
+        self.array.fill(0)
+
+
+class Recycled:
+    """Its buffer is wiped for the next user when it ends."""
+
+    def __init__(self, how):
+        block = np.ones(MIB)
+        self.array = block[:]
+        if how == "hidden guard":
+            self.guards = [Guard(block)]
+        elif how == "callback":
+            Recycled.watch = weakref.ref(self, lambda _: block.fill(0))
+        else:
+            weakref.finalize(self.array if how == "view" else self, block.fill, 0)
+
+    def __getstate__(self):
+        return {"array": self.array}
+
+
+def test_what_wipes_its_array_at_its_end_outlives_the_copy(client):
+    ways = "hidden guard", "callback", "view", "finalizer"
+    parts = client.load("x", lambda: [Recycled(how) for how in ways])
+    assert [part.array.min() for part in parts] == [1] * 4
