@@ -45,7 +45,6 @@ _SYSCTLS = (
     ("vm.max_map_count", 65530, "a process maps each segment that it holds"),
     ("fs.inotify.max_user_watches", 65536, "the daemon must poll for segments past that"),
 )
-_PR_GET_DUMPABLE = 3
 _OTHER_RUNTIME = "Use a runtime that gives processes a Linux kernel, such as runc or Kata."
 _IF_DENIED = (
     "Under SELinux, `ausearch -m avc -ts recent` shows a denial, and audit2allow makes a rule of "
@@ -279,15 +278,12 @@ def _identity() -> Iterator[Finding]:
         yield Finding("process", text, _OTHER_RUNTIME)
     try:
         open("/proc/self/pagemap", "rb").close()
+    except PermissionError:
+        pass  # as after a change of uid, where smaps serves instead
     except OSError as error:
         cause, remedy = error.strerror, "Mount /proc, on a kernel with PROC_PAGE_MONITOR."
         if leases.is_gvisor():
             cause, remedy = "gVisor has none", _OTHER_RUNTIME
-        elif not ctypes.CDLL(None).prctl(_PR_GET_DUMPABLE):
-            cause = "this process is not dumpable, as after a setuid launcher or a change of uid"
-            remedy = (
-                "Start it with equal real and effective ids, or call prctl(PR_SET_DUMPABLE, 1)."
-            )
         text = f"private_bytes cannot read /proc/self/pagemap: {cause}"
         yield Finding("process", text, remedy)
 

@@ -1,15 +1,17 @@
 """A denial is not blamed on a limit. SELinux is simulated, by giving the client what it would."""
 
 import contextlib
-import ctypes
 import errno
+import mmap
 import os
 import socket
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 from unittest import mock
 
 import pytest
+import torch
 
 import shmd
 from shmd.daemon.errors import CannotStart
@@ -21,8 +23,6 @@ from shmd_protos.framing import send_packet
 from shmd_protos.system import memfd
 from shmd_protos.v1 import descriptors_pb2 as wire
 from tests.harness.needs import need_root
-
-PR_SET_DUMPABLE = 4
 
 
 def test_a_descriptor_dropped_below_the_limit_is_a_denial(tmp_path, command):
@@ -75,9 +75,6 @@ def test_what_a_setuid_launcher_hides_is_refused_with_a_pointer_to_the_doctor(da
     process.run(launched)
     with pytest.raises(shmd.NotFound):
         process.run(lambda me: me.client.attach_array("x", timeout=0))
-    with pytest.raises(shmd.PermissionDenied, match=r"pagemap.*shmd doctor"):
-        process.run(private_bytes)
-    process.run(lambda me: ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, ctypes.c_ulong(1)))
     assert process.run(private_bytes) == 0
 
     os.chown(daemon.root, 54321, -1)
@@ -136,3 +133,25 @@ def test_a_kernel_that_takes_seals_or_watches_and_ignores_them_is_refused(
     monkeypatch.setattr(module, name, value)
     with pytest.raises(CannotStart, match=problem):
         leases.check_kernel()
+
+
+def test_after_setuid_only_what_was_written_is_private_or_sent_by_value(daemon, rank):
+    need_root()
+
+    def send(me):
+        def sizes():
+            sent = [len(ForkingPickler.dumps(part)) >> 20 for part in parts]
+            return sent, shmd.private_bytes(parts)
+
+        def load(name):
+            return me.client.load(name, lambda: [torch.ones(1 << 18) for _ in range(3)])
+
+        parts = load("x")
+        sizes()  # root may be needed to import
+        os.seteuid(54321)
+        assert not os.access("/proc/self/pagemap", os.R_OK, effective_ids=True)
+        before = sizes()
+        parts[1][5000] = 2
+        return before, sizes()
+
+    assert rank().run(send) == (([0, 0, 0], 0), ([0, 1, 0], mmap.PAGESIZE))

@@ -95,7 +95,7 @@ def test_doctor_measures_huge_pages_and_its_remedy_for_an_old_kernel_works(
     assert "found no free 2 MiB" in doctor(before=agrees_and_does_nothing)
 
 
-def test_doctor_names_a_setuid_launcher_and_a_hidden_page_map(daemon, rank, doctor):
+def test_doctor_names_a_setuid_launcher_but_not_a_plain_change_of_uid(daemon, rank, doctor):
     need_root()
     assert " process: " not in doctor()
     assert "warn process: this process has real uid 0 and effective uid 54321" in doctor(uid=54321)
@@ -104,9 +104,7 @@ def test_doctor_names_a_setuid_launcher_and_a_hidden_page_map(daemon, rank, doct
         os.setuid(54321)
         return [(finding.text, finding.remedy) for finding in checks._identity()]
 
-    ((text, remedy),) = rank().run(hidden)
-    assert "not dumpable" in text
-    assert "PR_SET_DUMPABLE" in remedy
+    assert rank().run(hidden) == []
 
 
 def test_doctor_finds_what_was_made_wrong(start_daemon, rank, doctor):

@@ -2,8 +2,11 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
+import re
+import resource
 import weakref
 from collections.abc import Callable
 from typing import Any, BinaryIO
@@ -28,6 +31,8 @@ PIECE = 511 << 30
 # In an entry of /proc/PID/pagemap.
 _PRESENT, _SWAPPED, _FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
 _PAGES_AT_ONCE = 1 << 18
+# An entry of /proc/PID/smaps: its addresses, and the KiB of its own pages in memory and in swap.
+_AREA = re.compile(rb"(?ms)^([0-9a-f]+)-([0-9a-f]+) .*?\nAnonymous: +(\d+).*?\nSwap: +(\d+)")
 
 
 class CpuMapping(SegmentMapping):
@@ -73,7 +78,14 @@ class CpuMapping(SegmentMapping):
 
     def written(self, start: int, stop: int) -> int:
         """A write to a copy-on-write mapping replaces the file's page with an anonymous one."""
-        return 0 if self.protected or not self.readonly else anonymous_bytes(start, stop)
+        if self.protected or not self.readonly:
+            return 0
+        try:
+            return anonymous_bytes(start, stop)
+        except PermissionDenied:  # as after setuid, which leaves smaps readable
+            with contextlib.suppress(OSError):
+                return _written_by_smaps(start, stop)
+            raise
 
     def prepare(self, descriptor: int, room: Reservation) -> None:
         size = self.segment.charged or self.segment.size
@@ -109,6 +121,37 @@ def anonymous_bytes(start: int, stop: int) -> int:
             starts = (np.flatnonzero(own) + page) * mmap.PAGESIZE
             total += int((np.minimum(starts + mmap.PAGESIZE, stop) - starts.clip(start)).sum())
     return total
+
+
+def _written_by_smaps(start: int, stop: int) -> int:
+    """Slower than the page map, and it counts the pages at both ends whole."""
+
+    def within(areas: list[tuple[int, int, int]]) -> int:
+        return sum(nbytes for low, high, nbytes in areas if low < stop and start < high)
+
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    if not within(_areas_after(os.getpid(), usage.ru_minflt + usage.ru_majflt)):
+        return 0
+    # smaps has one sum for an area, and this advice makes these pages an area of their own.
+    first = start - start % mmap.PAGESIZE
+    try:
+        libc.madvise(first, stop - first, mmap.MADV_RANDOM)
+        return min(within(_areas_with_own_pages()), stop - start)
+    finally:
+        libc.madvise(first, stop - first, mmap.MADV_NORMAL)
+
+
+@functools.lru_cache(1)
+def _areas_after(pid: int, faults: int) -> list[tuple[int, int, int]]:
+    """A page becomes a process's own only through a fault, so the answer holds until the next."""
+    return _areas_with_own_pages()
+
+
+def _areas_with_own_pages() -> list[tuple[int, int, int]]:
+    with open("/proc/self/smaps", "rb") as smaps:
+        found = _AREA.findall(smaps.read())
+    areas = ((int(a, 16), int(b, 16), (int(own) + int(out)) << 10) for a, b, own, out in found)
+    return [area for area in areas if area[2]]
 
 
 def _open_pagemap() -> BinaryIO:
