@@ -1,6 +1,6 @@
 """Makes DistributedDataParallel safe over weights that are in segments.
 
-Neither patch adds a collective or changes one, so the other ranks need not be using shmd.
+No patch adds a collective or changes one, so the other ranks need not be using shmd.
 """
 
 import functools
@@ -27,9 +27,24 @@ def patch() -> None:
 
         return untraced(broadcast)
 
+    patches.around("torch.nn.Module.to", _move)
     if torch.distributed.is_available():
         patches.wrap("torch.distributed._broadcast_coalesced", sparing)
         patches.around("torch.nn.parallel.DistributedDataParallel.__init__", _construct)
+
+
+def _move(theirs: Any, module: Any, /, *args: Any, **keywords: Any) -> Any:
+    """accelerate moves each CPU rank's model to "cpu:0", for which torch would copy it."""
+    import torch
+
+    device = keywords.get("device", args[0] if args else None)
+    numbered = isinstance(device, (str, torch.device)) and str(device).startswith("cpu:")
+    if numbered and any(map(_mapping_of, module.parameters())):
+        if "device" in keywords:
+            keywords["device"] = "cpu"
+        else:
+            args = "cpu", *args[1:]
+    return theirs(module, *args, **keywords)
 
 
 def _broadcast(theirs: Any, group: Any, tensors: list["torch.Tensor"], size: int, src: int) -> None:

@@ -42,6 +42,7 @@ TABLE = [
     + _each("multiprocessing multiprocess billiard", "connection.Connection.send"),
     # Keep a frozen base shared, and refuse to train the same memory in several ranks.
     [
+        "torch.nn.Module.to",
         "torch.distributed._broadcast_coalesced",
         "torch.nn.parallel.DistributedDataParallel.__init__",
     ],

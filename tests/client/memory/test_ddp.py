@@ -42,6 +42,7 @@ def test_a_frozen_base_stays_shared_and_training_is_as_without_shmd(daemon, back
         expected = train(me, with_head(me, copy.deepcopy(frozen)))
         if me.rank in sharers:
             frozen = me.client.load(f"{name} {seed}", lambda: base(seed), readonly=readonly)
+        frozen.to("cpu:0").to(device=torch.device("cpu", 0))  # as Trainer and Accelerator do
         assert train(me, with_head(me, frozen)) == expected
         return shmd.private_bytes(frozen) > 0
 
