@@ -148,6 +148,8 @@ def _is_pure(kind: type) -> bool:
 
 
 def _referents(obj: object) -> list[Any]:
+    if isinstance(obj, (np.flatiter, np.nditer)):  # which tell the collector nothing
+        return [obj.base] if isinstance(obj, np.flatiter) else list(obj.operands)
     found = gc.get_referents(obj)
     if isinstance(obj, types.FrameType):
         # In Python 3.10 a generator's frame refers to all the variables of its module.

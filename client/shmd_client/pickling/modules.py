@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
-from shmd_client.pickling import huggingface, rebuild
+from shmd_client.pickling import constructors, huggingface, rebuild
 from shmd_client.pickling.by_value import Call
 from shmd_client.torch_glue import private as torch_private
 from shmd_protos.errors import InvalidRequest
@@ -18,7 +18,7 @@ from shmd_protos.errors import InvalidRequest
 KINDS = (torch.nn.Module, torch.export.ExportedProgram)
 
 
-def take_apart(module: Any, used_in_place: bool) -> Any:
+def take_apart(module: Any, packer: Any) -> Any:
     if pickles_only_through_a_file(module):
         raise InvalidRequest(
             "a TorchScript module or an exported program cannot be shared, because torch can store "
@@ -40,7 +40,7 @@ def take_apart(module: Any, used_in_place: bool) -> Any:
         reduced = new, (kind,), attributes, None, None, torch.nn.Module.__setstate__
     elif isinstance(module, torch.fx.GraphModule):
         reduced = _with_all_attributes(module)
-    if not (first := _needed_first(module, kind, used_in_place)):
+    if not (first := _needed_first(module, kind, packer)):
         return reduced
     make, arguments, *rest = module.__reduce_ex__(5) if reduced is NotImplemented else reduced
     return operator.getitem, ([*first, Call(functools.partial(make), arguments)], -1), *rest
@@ -56,14 +56,19 @@ def is_quantised_convolution(module: Any) -> bool:
     return packed and module.__setstate__.__module__.startswith("torch.ao.nn.quantized")
 
 
-def _needed_first(module: Any, kind: type, used_in_place: bool) -> list[Any]:
+def _needed_first(module: Any, kind: type, packer: Any) -> list[Any]:
     """What is unpickled before the module, only for its effect."""
     first: list[Any] = []
     if any(map(vars(module).get, torch_private.HOOK_TABLES)):
         first.append(Call(rebuild.skip_hook_ids, (RemovableHandle.next_id,)))
     if huggingface.is_model(module):
         first.append(Call(rebuild.transformers_class, huggingface.describe(module, kind)))
-    recurrent = used_in_place and isinstance(module, torch.nn.RNNBase)
+    if kind not in packer.module_classes:
+        packer.module_classes.add(kind)
+        imports, variables = constructors.describe(kind)
+        if imports or variables:
+            first.append(Call(rebuild.constructor_effects, (imports, variables)))
+    recurrent = packer.used_in_place and isinstance(module, torch.nn.RNNBase)
     if recurrent and any(weight.is_cuda for weight in module.parameters()):
         # cuDNN wants the weights as it laid them out, side by side in one storage. A span of that
         # storage, which nothing else is made from, joins theirs.

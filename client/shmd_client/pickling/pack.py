@@ -65,6 +65,8 @@ class Packer(pickle.Pickler):
         is_in_band = functools.partial(_is_in_band, self.packed, self.used_in_place)
         super().__init__(file, 5, buffer_callback=is_in_band)
         self.code = CodeByValue()
+        # Those of torch's modules that this walk has met.
+        self.module_classes: set[type] = set()
         self._snapshots: Snapshots | None = None
 
     def pack(self, obj: object, what: str = "") -> Packed:
@@ -94,6 +96,7 @@ class Packer(pickle.Pickler):
             # New lists, since a writer may still be holding the old ones.
             packed.spans, packed.owners, self._snapshots = [], [], None
             self.code.forget()
+            self.module_classes.clear()
 
     def start_over(self) -> None:
         """Undo a walk that will not be used."""

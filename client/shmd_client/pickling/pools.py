@@ -28,7 +28,7 @@ class _Guest(Sender):
 
     def __init__(self, host: Any) -> None:
         # Not the base's constructor: that makes a pickler, which is slow and would not be used.
-        self.code = CodeByValue()
+        self.code, self.module_classes = CodeByValue(), set()
         self._table = getattr(host, "dispatch_table", {})
         # The other libraries' own way is to copy a tensor whole, and programs count on its parts.
         self.keeps_attributes = type(host).__module__ != "multiprocessing.reduction"

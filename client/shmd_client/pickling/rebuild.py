@@ -6,6 +6,7 @@ pickle names only the public classes, as `shmd.Client`.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import marshal
 import pickle
@@ -20,6 +21,7 @@ import numpy.typing as npt
 from shmd_client.memory.mapping import PrivateMemory, SegmentMapping
 from shmd_client.pickling import huggingface, layout, shipment, spans
 from shmd_client.pickling.slots import Form, InOrder
+from shmd_client.pickling.unpicklable import variables_of
 from shmd_protos.errors import Mismatch
 
 if TYPE_CHECKING:
@@ -110,6 +112,26 @@ def transformers_class(
     kind: type, config: Any, quantizer: Any, attention: Any, outputs: Any
 ) -> None:
     huggingface.prepare(kind, config, quantizer, attention, outputs)
+
+
+def constructor_effects(imports: list[str], variables: list[bytes]) -> None:
+    """What `constructors.describe` found. The model may never need one that cannot be had here."""
+    for module in imports:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    for data in variables:
+        with contextlib.suppress(ImportError, AttributeError):
+            owner, name, theirs = pickle.loads(data)
+            ours = variables_of(owner).get(name)
+            if type(ours) is type(theirs) and isinstance(ours, dict):
+                # Those that it has may be this process's own, as a rank in a table of settings is.
+                ours.update({key: theirs[key] for key in theirs if key not in ours})
+            elif type(ours) is type(theirs) is set:
+                ours |= theirs
+            elif type(ours) is type(theirs) is list:
+                ours += theirs[len(ours) :]
+            elif not isinstance(owner, type):
+                variables_of(owner)[name] = theirs
 
 
 def same(value: object) -> object:

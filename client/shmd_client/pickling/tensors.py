@@ -28,7 +28,7 @@ def take_apart(obj: Any, packer: Any) -> Any:
     if isinstance(obj, torch.Tensor):
         return rewrite(obj.__reduce_ex__(5), functools.partial(_improve, obj))
     if isinstance(obj, modules.KINDS):
-        return modules.take_apart(obj, packer.used_in_place)
+        return modules.take_apart(obj, packer)
     if isinstance(obj, torch.ScriptObject):
         return modules.take_packed_weights_apart(obj, packer.used_in_place)
     if isinstance(obj, torch.TypedStorage):
@@ -118,6 +118,9 @@ def hidden_in(obj: object) -> list[Any]:
     """What an object holds that no pickler would show."""
     if isinstance(obj, torch.Tensor):
         return [obj.is_leaf and obj.grad, obj.is_mkldnn and obj.to_dense()]
+    if isinstance(obj, torch.futures.Future):
+        with contextlib.suppress(Exception):  # it holds an error
+            return [obj.done() and obj.value()]
     found = torch_private.script_attributes(obj) if isinstance(obj, torch.jit.ScriptModule) else []
     scripted = isinstance(obj, (torch.jit.ScriptModule, torch.jit.ScriptFunction))
     if scripted and (graph := getattr(obj, "inlined_graph", None)):

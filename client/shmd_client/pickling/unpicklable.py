@@ -79,3 +79,8 @@ def _path(routes: _Routes, root: object, obj: object) -> str:
     if len(steps) > _MAX_STEPS:
         steps[_MAX_STEPS // 2 : -_MAX_STEPS // 2] = ["..."]
     return "obj" + "".join(reversed(steps))
+
+
+def variables_of(owner: Any) -> Any:
+    """A function stands for its module, since `__main__` has two sets in a spawned process."""
+    return inspect.unwrap(owner).__globals__ if inspect.isfunction(owner) else vars(owner)

@@ -185,3 +185,10 @@ def test_a_pinned_source_waits_for_each_gpu_in_use(client, monkeypatch, pinned, 
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: found.append(int(device[-1])))
     assert client.share(torch.ones(1)).item() == 1
     assert sorted(found) == waited
+
+
+def test_private_bytes_sees_into_futures_and_array_iterators():
+    (future := torch.futures.Future()).set_result(torch.ones(200))
+    for holder in (future, np.ones(100).flat, np.nditer(np.ones(100))):
+        assert shmd.private_bytes(holder) == 800
+    assert shmd.private_bytes(torch.futures.Future()) == 0

@@ -19,7 +19,7 @@ from tests.harness.programs import run
 # Add to these, and never take anything out.
 FROZEN = """array fill_class handle in_module laid_out load_code mapped_array mapped_storage mapping
 masked parametrized same set_attributes sparse storage tensor typed_storage view with_blocks
-as_sent packed_weights remote_code skip_hook_ids transformers_class"""
+as_sent constructor_effects packed_weights remote_code skip_hook_ids transformers_class"""
 FORMER = {
     "cached_dataset": "CachedDataset",
     "client": "Client",
