@@ -7,7 +7,7 @@ from tests.harness.programs import ROOT
 BY_STRING = {"import_module", "resolve_name", "__import__"}
 # Each gets the name of a module of the user's or of a library, from a pickle or from a table.
 OTHERS_MODULES = {"pickling/by_value.py", "pickling/pools.py", "pickling/rebuild.py"}
-OTHERS_MODULES |= {"torch_glue/private.py"}
+OTHERS_MODULES |= {"pickling/constructors.py", "pickling/huggingface.py", "torch_glue/private.py"}
 
 
 def test_nothing_else_is_imported_by_string():

@@ -122,7 +122,7 @@ def test_a_sandbox_with_a_lock_table_of_its_own_takes_no_living_peer_for_dead(ra
 @pytest.mark.parametrize(
     ("module", "name", "value", "problem"),
     [
-        (leases, "_SEALS", memfd.SEAL_SEAL, "lets a sealed memfd shrink"),
+        (leases, "_FIXED_SIZE", 0, "lets a sealed memfd shrink"),
         # An event that a memfd never has: IN_MOVE_SELF.
         (leases, "_IN_CLOSE", 0x800, "does not report that a memfd was closed"),
     ],

@@ -106,7 +106,7 @@ client.channel("channel", keep=60).publish([np.eye(2)])
 assert client.pools()[0].used and client.list()
 for needs_torch in (
     lambda: client.acquire("tensor", 1),
-    lambda: client.load("model", list),
+    lambda: client.load("model"),
     lambda: client.queue("tensors").get(),
 ):
     try:
@@ -116,7 +116,6 @@ for needs_torch in (
 """
 
 
-@pytest.mark.filterwarnings("ignore::shmd.StaleWarning")
 def test_the_core_works_with_no_torch_and_a_torch_process_sees_the_same_bytes(daemon, tmp_path):
     packages = borrowing_environment(tmp_path)
     subprocess.run("rm borrowed/torch borrowed/torch-*", shell=True, check=True, cwd=tmp_path)
@@ -128,7 +127,7 @@ def test_the_core_works_with_no_torch_and_a_torch_process_sees_the_same_bytes(da
     lines = run(command, daemon.env).splitlines()
     assert [bool(re.search("need torch|No module named 'torch", x)) for x in lines] == [True] * 3
     assert tensor.tolist() == [1, 1]
-    assert client.load("table", list)["ids"].tolist() == [0, 1, 2]
+    assert client.load("table")["ids"].tolist() == [0, 1, 2]
     assert client.channel("channel").latest()[1][0].tolist() == [[1, 0], [0, 1]]
     assert client.queue("tensors").get_nowait().item() == 2
 

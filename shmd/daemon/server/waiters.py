@@ -72,7 +72,9 @@ class Waiters:
 
     def give_up(self, client: Client, request_id: str) -> None:
         for waiter in self._by_user[client.user]:
-            if waiter.request.request_id == request_id and not waiter.outcome.done():
+            # A forked child may give up a request that is its parent's.
+            own = waiter.client is client and waiter.request.request_id == request_id
+            if own and not waiter.outcome.done():
                 waiter.outcome.set_exception(InvalidRequest(f"request {request_id} was given up"))
 
     def _check_patience(self, waiter: _Waiter) -> None:

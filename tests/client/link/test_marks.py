@@ -160,7 +160,8 @@ def test_what_can_be_built_again_is_built_again(node):
     # The holder would never see this one's writes.
     with refused_by(holder):
         late.run(lambda me: me.client.load("model", weights, readonly=False))
-    assert late.run(build_all, 2) == holder.run(build_all, 3) == (2, 2, 2)
+    assert late.run(build_all, 2) == holder.run(build_all, 2) == (2, 2, 2)
+    assert holder.run(lambda me: len(me.client.list("model"))) == 1
 
 
 def test_a_reader_of_what_another_has_trained_keeps_it_from_being_built_again(node):

@@ -5,6 +5,7 @@ import faulthandler
 import functools
 import itertools
 import os
+import re
 import signal
 import sys
 import threading
@@ -26,6 +27,8 @@ from tests.harness.waiting import wait_for, wait_until_asleep
 
 # Ranks get this by pickle, which takes no itertools.count from Python 3.14 on.
 NAMES = map(str, range(sys.maxsize))
+# These only read the caller's code and values, and a run for each of their lines would take long.
+PURE = re.compile(r"/inputs/(attributes|bulk|code|ranks|values)\.py")
 
 
 def interrupt(call, handler, wanted):
@@ -33,7 +36,7 @@ def interrupt(call, handler, wanted):
 
     def trace(frame, event, argument):
         file = frame.f_code.co_filename
-        if "/shmd_" not in file and file != threading.__file__:
+        if ("/shmd_" not in file and file != threading.__file__) or PURE.search(file):
             return None
         if event == "line" and wanted((file, frame.f_lineno)):
             signal.raise_signal(signal.SIGUSR1)
