@@ -48,6 +48,9 @@ class CachedDataset(torch.utils.data.Dataset[Any]):
 
     Raises InvalidRequest for a dataset that is random. Raises Mismatch if its cache has another
     capacity, or with `check=False`, is of a dataset of another length.
+
+    A tensor of one element reaches the dataset as an int. `-1` and the last index are stored
+    separately. If `__getitems__` does not return a list of the samples, they are read one by one.
     """
 
     def __init__(

@@ -191,6 +191,11 @@ class Client:
         They go to other processes by reference, and are freed when no process has any of them.
         With `readonly`, no process sees another's writes. Raises InvalidRequest, with the path to
         the part, if `obj` cannot be pickled, and OutOfMemory if it does not fit.
+
+        Here and in `load`, lambdas and local classes go by value. What a closure holds is copied,
+        except that `share` keeps your own function if it holds no array or module. A function goes
+        on using its module's variables, but those of `__main__` are copied. A process has only one
+        copy of a local class, and of any tensor that is its attribute.
         """
         return cast(T, objects.share(self._link, obj, bool(readonly)))
 
@@ -227,6 +232,10 @@ class Client:
 
         Raises as `share` does, or Timeout. Warns with PrivateMemoryWarning if most of the object
         cannot be shared.
+
+        A process holds the copy while it has any of its shared arrays. If there are none, it holds
+        the copy until it drops the object. A plain `dict` or `list` with none is held until the
+        process exits or calls `remove`, since shmd cannot tell when one is dropped.
         """
         with _among(group, name) as obtain:
             spec = pb.Spec(kind=objects.KIND, pool=arguments.pool_of(device))
@@ -291,6 +300,10 @@ class Client:
         """As `load`, for many Python objects: a sequence that decodes one of them at each read.
 
         `build()` returns an iterable or a map-style dataset. Items are stored as they arrive.
+
+        Two items never share memory, and a view with gaps, such as a column, comes back as a
+        compact tensor. A stream that outgrows the pool or the cgroup raises OutOfMemory. `share`,
+        `load` and `publish` copy the records that they find in their object.
         """
         with _among(group, name) as obtain:
             spec = pb.Spec(kind=records.KIND, pool="cpu")

@@ -144,6 +144,8 @@ class Cache(Handle):
         A key is an int, str or bytes, or a flat tuple of those, of less than 16 MiB. NumPy's and
         torch's integers equal Python's. Any other key, `True` included, raises InvalidRequest, and
         so does a value that cannot be pickled.
+
+        `1`, `"1"`, `b"1"` and `(1,)` are different keys.
         """
         table = self._table
         value: T = table.find(key)
