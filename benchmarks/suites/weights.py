@@ -97,7 +97,8 @@ def public(daemon: Daemon, path: Path) -> Row:
     done = daemon.run("preload", str(path), "--dtype", "bfloat16", "--public")
     assert done.returncode == 0, done.stderr
     with contextlib.ExitStack() as stack:
-        ranks = [stack.enter_context(contextlib.closing(Rank(daemon.address, uid=u))) for u in UIDS]
+        started = (Rank(daemon.address, uid=uid, imports=[__name__]) for uid in UIDS)
+        ranks = [stack.enter_context(contextlib.closing(rank)) for rank in started]
         for rank in ranks:
             rank.run(warm_up, shared, path)
         before = sum(memory_of(rank.pid)["Pss"] for rank in ranks)

@@ -1,4 +1,5 @@
 import gc
+import importlib
 import multiprocessing
 import os
 import traceback
@@ -18,12 +19,14 @@ class Rank:
     """A process that runs functions for a test.
 
     Each gets `me` first: `me.client` is a Client, and other attributes last between calls.
-    Functions and results travel by value.
+    Functions and results travel by value. The modules in `imports` are imported before the process
+    takes its `uid`, since that user may be unable to read this Python's files.
     """
 
-    def __init__(self, address, env=None, uid=None):
+    def __init__(self, address, env=None, uid=None, imports=()):
         self._pipe, far_end = context.Pipe()
-        self.process = context.Process(target=_serve, args=(far_end, address, env or {}, uid))
+        args = far_end, address, env or {}, uid, imports
+        self.process = context.Process(target=_serve, args=args)
         self.process.start()
         far_end.close()
         self.pid = self.process.pid
@@ -67,11 +70,13 @@ class Rank:
         self._pipe.close()
 
 
-def _serve(pipe, address, env, uid):
+def _serve(pipe, address, env, uid, imports):
     gc.freeze()  # or a collection would walk, and so copy, all that the fork server imported
     # The fork server keeps the environment of whichever test first started it.
     os.environ.pop("SHMD_ADDRESS", None)
     os.environ.update(env)
+    for name in imports:
+        importlib.import_module(name)
     if uid is not None:
         os.setgroups([])
         os.setgid(uid)
