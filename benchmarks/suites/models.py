@@ -112,30 +112,31 @@ def in_a_new_process(daemon: Daemon, source: Source) -> Iterator[Row]:
 
 
 def first_load(daemon: Daemon, rank: Rank, source: Source, size: int) -> Iterator[Row]:
-    peaks: dict[str, list[int]] = {"shared": [], "pretrained": []}
-
-    def turn(way: str) -> float:
+    def turn(get: Get) -> float:
         rank.run(forget)
         daemon.wait_until_empty()
-        before = peak = private_and_shared(rank.pid)
-        rank.start(timed, getattr(source, way))
-        while not rank.has_result():
-            peak = max(peak, private_and_shared(rank.pid))
-            time.sleep(0.001)
-        seconds = rank.result()
+        seconds = rank.run(timed, get)
         rank.run(forget)
-        # The load may have freed heap that an earlier turn left, which must not count for it.
-        peaks[way].append(peak - min(before, private_and_shared(rank.pid)))
         return seconds
 
-    ours, theirs = in_turns(*(functools.partial(turn, way) for way in peaks), rounds=ROUNDS)
+    def peak() -> int:
+        """In a new process, since the heap that earlier turns have left would count either way."""
+        daemon.wait_until_empty()
+        with contextlib.closing(Rank(daemon.address)) as builder:
+            builder.run(import_the_model)
+            before = most = private_and_shared(builder.pid)
+            builder.start(timed, source.shared)
+            while not builder.has_result():
+                most = max(most, private_and_shared(builder.pid))
+                time.sleep(0.001)
+            builder.result()
+        return most - before
+
+    turns = (functools.partial(turn, get) for get in (source.shared, source.pretrained))
+    ours, theirs = in_turns(*turns, rounds=ROUNDS)
     work, peer = f"The first, building `load` of {TITLES[source.dtype]}", PEERS[source.dtype][0]
     yield faster(work, ours, peer, theirs, None)
-    yield memory(f"{work}, peak memory", max(peaks["shared"][1:]), "one copy", size, under=1.25)
-
-
-def timed(me: Any, get: Get) -> float:
-    return seconds_of(lambda: setattr(me, "model", get()))
+    yield memory(f"{work}, peak memory", max(peak(), peak()), "one copy", size, under=1.25)
 
 
 def private_and_shared(pid: int) -> int:
