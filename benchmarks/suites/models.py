@@ -139,6 +139,10 @@ def first_load(daemon: Daemon, rank: Rank, source: Source, size: int) -> Iterato
     yield memory(f"{work}, peak memory", max(peak(), peak()), "one copy", size, under=1.25)
 
 
+def timed(me: Any, get: Get) -> float:
+    return seconds_of(lambda: setattr(me, "model", get()))
+
+
 def private_and_shared(pid: int) -> int:
     """Resident memory, without the pages of files, which the kernel can take back."""
     text = Path(f"/proc/{pid}/status").read_text()
