@@ -163,8 +163,9 @@ def _write(part: Part, image: int, path: str, flags: int) -> None:
         with open(descriptor, "wb", 1 << 16, closefd=False) as file:
             for chunk in _chunks(part, image):
                 if (done := done + file.write(chunk)) >= advised + _CHUNK:
-                    # This starts the write-back, so that the disk works while we copy.
-                    os.posix_fadvise(descriptor, advised, done - advised, os.POSIX_FADV_DONTNEED)
+                    # This starts the write-back, so that the disk works while we copy. It also
+                    # frees what has been written since, whose pages then serve for the next chunks.
+                    os.posix_fadvise(descriptor, 0, done, os.POSIX_FADV_DONTNEED)
                     advised = done
         os.fsync(descriptor)
     except OSError:
