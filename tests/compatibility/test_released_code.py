@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import inspect
 import itertools
 import json
 import os
@@ -76,10 +77,15 @@ def hold_plain_things(me):
     me.counter, me.barrier = client.counter("counter"), client.barrier("barrier", 2)
 
 
+def any_copy():
+    """The changelog's step for what an earlier release built. Such a release takes any copy."""
+    return {"check": False} if "check" in inspect.signature(shmd.Client.load).parameters else {}
+
+
 def hold_objects(me):
     """The older client goes first, since it cannot read an object that today's has pickled."""
-    me.object = me.client.load("object", samples.giving(weights(2.0)), readonly=False)
-    me.records = me.client.records("records", samples.giving([weights(3.0)]))
+    me.object = me.client.load("object", samples.giving(weights(2.0)), readonly=False, **any_copy())
+    me.records = me.client.records("records", samples.giving([weights(3.0)]), **any_copy())
     me.channel = me.client.channel("channel")
 
 
@@ -145,8 +151,13 @@ def assert_objects_reach(old, new):
         shared = me.queue.get_nowait()
         assert me.queue.get_nowait() == bytes(5 << 20)
         shared["tensor"][:] = shared["array"][:] = mark
-        assert value_of(me.client.load(f"object {mark}", samples.giving(None))) == mark
-        assert value_of(me.client.records(f"records {mark}", samples.giving([]))[0]) == mark
+        assert (
+            value_of(me.client.load(f"object {mark}", samples.giving(None), **any_copy())) == mark
+        )
+        assert (
+            value_of(me.client.records(f"records {mark}", samples.giving([]), **any_copy())[0])
+            == mark
+        )
 
     new.run(read, old.run(write))
     assert old.run(lambda me: value_of(me.shared)) == mark

@@ -19,6 +19,10 @@ ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 # Any program that saves checkpoints says this, and rightly, whenever the machine's disk is busy.
 _SLOW_DISK = re.compile(r"^the disk is slower than the saves: .*\n", re.MULTILINE)
+# transformers imports torchao where it is installed, which then complains about a CPU's torch.
+_TORCHAO = re.compile(
+    r"^.*(Failed to load \S+/torchao/|Calling register_constant\(\) on Enum).*\n", re.M
+)
 
 
 def without_gloo_greetings(output):
@@ -47,7 +51,8 @@ def run(command, env, timeout=250, **options):
                     process.wait(5)
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
-    assert (process.returncode, _SLOW_DISK.sub("", errors)) == (0, ""), f"{output}\n{errors}"
+    complaints = _TORCHAO.sub("", _SLOW_DISK.sub("", errors))
+    assert (process.returncode, complaints) == (0, ""), f"{output}\n{errors}"
     return without_gloo_greetings(output)
 
 

@@ -70,7 +70,7 @@ class Rank:
         self._pipe.close()
 
 
-def _serve(pipe, address, env, uid, imports):
+def _serve(pipe, address, env, uid, imports=()):
     gc.freeze()  # or a collection would walk, and so copy, all that the fork server imported
     # The fork server keeps the environment of whichever test first started it.
     os.environ.pop("SHMD_ADDRESS", None)
