@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import accelerate
+import numpy as np
+import torch
 
 from shmd.integrations._modes import is_known
 from shmd_client.checkpoints import folders, meeting, readers
@@ -60,7 +62,9 @@ class Accelerator(_Base):  # type: ignore[misc]
         place = self.project_dir
         if input_dir is not None:
             place = os.path.dirname(readers.real_path(os.path.expanduser(input_dir)))
-        with folders.shared().loading(place, self.process_index, self.num_processes):
+        # Before NumPy 1.25, accelerate silently skips its file of generators without this.
+        readable = torch.serialization.safe_globals([type(np.dtype(np.uint32))])
+        with readable, folders.shared().loading(place, self.process_index, self.num_processes):
             return super().load_state(input_dir, *args, **options)
 
     def wait_for_saves(self) -> None:

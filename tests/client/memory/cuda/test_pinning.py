@@ -167,5 +167,5 @@ def test_no_array_of_an_object_spans_two_pinned_pieces():
     size = 100 << 30
     members = [spans.Span("cpu", n * size, (n + 1) * size, 1, None) for n in range(12)]
     offsets = [part.offset for part in placing.Arrangement(spans.regions_of(members), 64).regions]
-    assert offsets[:5] == [64 + n * size for n in range(5)]
+    assert offsets[:5] == [mmap.PAGESIZE + n * size for n in range(5)]
     assert all(at // pinning.PIECE == (at + size - 1) // pinning.PIECE for at in offsets)
