@@ -32,6 +32,8 @@ _WINDOW_BYTES = 4 << 20
 _SMALL = 256 << 10
 
 Views = list[View]
+# A leader that has finished may leave just before its last message is seen to have arrived.
+_GRACE_SECONDS = 2.0
 
 
 class Cluster(Node):
@@ -279,10 +281,14 @@ class Cluster(Node):
         """Only a leader has a transfer to wait for."""
         if not (transfer and self._leaders):
             return
-        wait = Deadline(math.inf)
+        wait, grace = Deadline(math.inf), Deadline(_GRACE_SECONDS)
         while not transfer.sleep(PAUSE):
             self._check()
             self._check_time(wait.spent, self._leaders.late())
+            if not self._leaders.is_cut_off():
+                grace = Deadline(_GRACE_SECONDS)
+            elif grace.expired:
+                transfer.finish(ConnectionError("it closed in the middle of a message"))
         if error := transfer.exception():
             self._check()
             raise self._died(self.liveness.absence() or self._leaders.cause(error)) from error

@@ -20,6 +20,7 @@ from shmd_client.distributed.work import Work
 # The seconds that a leader goes without looking for a failure.
 PAUSE = 0.1
 
+_CLOSE_SECONDS = 2.0
 _NOTE_BYTES = 1024
 _NOTE_TAG, _DATA_TAG = 1, 2
 
@@ -86,12 +87,13 @@ class Leaders:
         """Why a transfer has failed with this error."""
         if note := self.note():
             return note
-        for other in self._others:
-            try:
-                self._listening.append(self._gloo.recv([blank(1)], other, gloo.UNUSED_TAG))
-            except RuntimeError:
-                return self._lost(other)
-        return f"a connection between nodes has failed: {error}"
+        lost = map(self._lost, filter(self._is_closed, self._others))
+        return next(lost, f"a connection between nodes has failed: {error}")
+
+    def is_cut_off(self) -> bool:
+        """gloo never ends the wait for a message that was under way when its connection closed."""
+        other = self._awaited
+        return other is not None and self.note() is not None and self._is_closed(other)
 
     def hang_up(self, reason: str) -> None:
         """Fails whatever any leader is waiting for from this one, or this one from them."""
@@ -109,7 +111,15 @@ class Leaders:
         self.hang_up(reason)
         self._transfers.put(None)
         for thread in self._threads:
-            thread.join()
+            # One that `is_cut_off` never ends. With every connection closed, it does no harm.
+            thread.join(_CLOSE_SECONDS)
+
+    def _is_closed(self, other: int) -> bool:
+        try:
+            self._listening.append(self._gloo.recv([blank(1)], other, gloo.UNUSED_TAG))
+        except RuntimeError:
+            return True
+        return False
 
     def _listen(self) -> None:
         try:

@@ -71,6 +71,38 @@ def test_a_death_ends_every_wait_within_a_second(world, call):
     assert_all_learn_of_the_death(world("aaa"), 2, WAITS[call])
 
 
+def test_a_leader_that_dies_in_the_middle_of_a_message_is_noticed(world):
+    """gloo neither finishes nor fails a message that is half sent."""
+
+    def reduce_until_the_death(me):
+        with pytest.raises(shmd.PeerDied, match="rank 0"):
+            while True:
+                dist.all_reduce(me.large)
+        dist.destroy_process_group()
+
+    group = world("ab")
+    group.run(lambda me: setattr(me, "large", torch.zeros(16 << 20)))
+    group.start(reduce_until_the_death)
+
+    def is_stopped_in_a_message():
+        # Each attempt lands at another point of the collective.
+        for number in (signal.SIGCONT, signal.SIGSTOP):
+            group[1].signal(number)
+            time.sleep(random.random() / 50)
+        return has_unsent_bytes(group[0].pid)
+
+    wait_for(is_stopped_in_a_message, timeout=60)
+    group[0].kill()
+    group[1].signal(signal.SIGCONT)
+    group[1].result(timeout=30)
+
+
+def has_unsent_bytes(pid):
+    own = {os.path.basename(os.path.realpath(fd)) for fd in Path(f"/proc/{pid}/fd").iterdir()}
+    rows = [line.split() for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines()[1:]]
+    return any(int(row[4][:8], 16) > 4096 for row in rows if f"socket:[{row[9]}]" in own)
+
+
 @pytest.mark.parametrize(
     ("layout", "victim"), [("aaa", 0), ("aabb", 3), ("aabb", 2), ("abcc", 0), ("abcc", 3)]
 )
