@@ -75,9 +75,11 @@ def many_tensors(daemon: Daemon) -> Iterator[Row]:
         peer = "safetensors on a tmpfs, `save_file` and `load_file`"
         yield faster(f"`share` {TENSORS:,} small tensors", ours, peer, min(theirs), 1.5)
         reads = [functools.partial(safetensors.torch.load_file, f / "tensors") for f in folders]
-        ours, *theirs = medians(load, *reads, rounds=5)
+        ours, checked, *theirs = medians(lambda: client.load("tensors"), load, *reads, rounds=5)
         work = f"Get {TENSORS:,} small tensors, already on the node"
-        yield faster(work, ours, "safetensors on a tmpfs, `load_file`", min(theirs), 2)
+        peer = "safetensors on a tmpfs, `load_file`"
+        yield faster(f"{work}, with no `build`", ours, peer, min(theirs), 2)
+        yield faster(f"{work}, with a `build` that captures them", checked, peer, min(theirs), 2)
     client.remove("tensors")
 
 

@@ -67,7 +67,7 @@ def measure(me: Any, nbytes: int, rounds: int) -> dict[str, list[float]]:
         return objects
 
     contenders = {
-        "shmd": lambda: me.client.load(name, lambda: weights, group=dist.group.WORLD),
+        "shmd": lambda: me.client.load(name, group=dist.group.WORLD),
         BARE: lambda: dist.broadcast(flat, 0),
         OBJECTS: as_objects,
     }
