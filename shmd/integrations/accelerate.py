@@ -22,11 +22,18 @@ else:
 class Accelerator(_Base):  # type: ignore[misc]
     """accelerate's `Accelerator`, with the same arguments and the same folders of state."""
 
+    _is_first = True
+
     def __init__(self, *args: Any, **options: Any) -> None:
         folders.finish_earlier_jobs()
         super().__init__(*args, **options)
-        if self.num_processes > 1 and self.is_main_process and self._saves_behind():
-            meeting.offer()
+        if self.num_processes > 1 and self._saves_behind():
+            if self.is_main_process:
+                meeting.offer()
+            # No rank may look for the last state while another node is still finishing it.
+            if Accelerator._is_first:
+                self.wait_for_everyone()
+        Accelerator._is_first = False
 
     def save_state(self, output_dir: Any = None, *args: Any, **options: Any) -> Any:
         """As accelerate's own, but it returns once the tensors are in shared memory.

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from shmd.integrations._modes import is_known
-from shmd_client.checkpoints import folders
+from shmd_client.checkpoints import folders, readers
 
 __all__ = ["Trainer"]
 
@@ -39,13 +40,28 @@ class Trainer(_Base):  # type: ignore[misc]
         folders.finish_earlier_jobs()
         super().__init__(*args, **options)
 
-    def train(self, *args: Any, **options: Any) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
         """As transformers' own. It resumes from memory if the checkpoint is still there."""
         if not self._saves_behind():
-            return super().train(*args, **options)
+            return super().train(resume_from_checkpoint, *args, **options)
         self._is_first_step = True
         with folders.shared().loading(self.args.output_dir, *self._rank_and_ranks()):
-            return super().train(*args, **options)
+            return super().train(
+                self._newest_of_all_ranks(resume_from_checkpoint), *args, **options
+            )
+
+    def _newest_of_all_ranks(self, mine: Any) -> Any:
+        """One node may finish a dead job's folder after another has looked for the last one.
+
+        Once this has returned every node has finished, so `True` then finds the same everywhere.
+        """
+        if self.args.world_size == 1:
+            return mine
+        prefix = os.path.join(readers.real_path(self.args.output_dir), f"{PREFIX_CHECKPOINT_DIR}-")
+        named = re.fullmatch(rf"{re.escape(prefix)}(\d+)", readers.real_path(mine))
+        step, steps = int(named[1]) if named else -1, [-1] * self.args.world_size
+        torch.distributed.all_gather_object(steps, step)
+        return f"{prefix}{max(steps)}" if max(steps) > step and (named or not mine) else mine
 
     def _maybe_log_save_evaluate(self, *args: Any, **options: Any) -> Any:
         """The stock code calls it after each step."""

@@ -21,6 +21,7 @@ from shmd_client.checkpoints import meeting
 from tests.harness import trainers, training
 from tests.harness.group import World
 from tests.harness.trainers import contents
+from tests.harness.waiting import wait_for
 
 pytestmark = pytest.mark.integration
 
@@ -104,6 +105,25 @@ def test_a_killed_job_resumes_from_memory_to_the_stock_folders(daemon, tmp_path,
     for root in (folder, tmp_path / "theirs"):
         shutil.rmtree(root / "checkpoints/checkpoint_2")
     assert contents(folder) == contents(tmp_path / "theirs")
+
+
+def test_every_node_finds_the_state_that_one_node_has_to_finish(daemon, start_daemon, folder):
+    def look(me):
+        trainers.join(me)
+        if me.rank:
+            (folder / "looking").touch()
+        else:
+            wait_for((folder / "looking").exists)
+        from shmd.integrations.accelerate import Accelerator
+
+        Accelerator(cpu=True)
+        return max(os.listdir(folder / "checkpoints"))
+
+    nodes = [daemon, start_daemon()]
+    with World(nodes, "gloo") as world:
+        trainers.expect_death(*world.start(run, folder, True, True).ranks)
+    with World(nodes, "gloo") as world:
+        assert world.run(look) == ["checkpoint_2"] * 2
 
 
 def test_hooks_and_every_kind_of_tensor_give_the_stock_files(rank, tmp_path):

@@ -19,6 +19,7 @@ from tests.harness import trainers, training
 from tests.harness.group import World
 from tests.harness.needs import need_library
 from tests.harness.trainers import contents
+from tests.harness.waiting import wait_for
 
 pytestmark = pytest.mark.integration
 
@@ -162,8 +163,13 @@ def test_a_killed_job_resumes_exactly(start_daemon, rank, tmp_path, folder, lost
     assert len(daemon.client().list("/shmd.checkpoints/")) <= 10  # two saves, and no dead job's
 
 
-def test_each_rank_resumes_with_its_own_generator(daemon, start_daemon, tmp_path, folder):
-    def job(me, folder, ours=True, doomed=False, resume=None):
+@pytest.mark.parametrize(("program_looks", "late"), [(False, 0), (True, 1)])
+def test_each_rank_resumes_the_same_step_with_its_own_generator(
+    daemon, start_daemon, tmp_path, folder, program_looks, late
+):
+    """The node whose memory has the last step finishes it only after the other has looked."""
+
+    def settings(me, ours=True, doomed=False):
         def before_step(step):
             if not step:
                 torch.manual_seed(me.rank)
@@ -171,16 +177,27 @@ def test_each_rank_resumes_with_its_own_generator(daemon, start_daemon, tmp_path
                 dying(folder, not me.rank)(step)
 
         trainers.join(me)
-        options = {**SETTINGS["load best"], "ours": ours, "before_step": before_step}
-        return train(me, folder, options | {"load_best_model_at_end": False}, resume)[:2]
+        return {**BEST, "save_total_limit": 2, "ours": ours, "before_step": before_step}
+
+    def resume(me):
+        from transformers.trainer_utils import get_last_checkpoint
+
+        if me.rank == late:
+            wait_for((tmp_path / "looked").exists)
+        trainer = make(folder, **settings(me))
+        last = get_last_checkpoint(folder) if program_looks else True
+        (tmp_path / "looked").touch()
+        trainer.train(resume_from_checkpoint=last)
+        return trainer.trained, [parameter.tolist() for parameter in trainer.model.parameters()]
 
     nodes = [daemon, start_daemon()]
     with World(nodes, "gloo", timeout=120) as world:
-        (_, expected), _ = world.run(job, tmp_path / "theirs", False)
-        trainers.expect_death(*world.start(job, folder, True, True).ranks)
+        expected = world.run(lambda me: train(me, tmp_path / "theirs", settings(me, False)))[0][1]
+        world.start(lambda me: train(me, folder, settings(me, doomed=True)))
+        trainers.expect_death(*world.ranks)
     assert [path.name for path in folder.glob("checkpoint*")] == ["checkpoint-2"]
-    with World(nodes, "gloo", timeout=120) as world:
-        assert world.run(job, folder, True, False, True) == [([4, 5, 6, 7], expected)] * 2
+    with World(nodes[::-1] if late else nodes, "gloo", timeout=20) as world:
+        assert world.run(resume) == [([4, 5, 6, 7], expected)] * 2
     assert contents(folder) == contents(tmp_path / "theirs")
 
 
