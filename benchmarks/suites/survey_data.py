@@ -107,7 +107,8 @@ def cache(me: Any, kind: Any, folder: Path) -> Iterator[Row]:
                 pass
 
         def first() -> None:
-            epoch(shmd.CachedDataset(plain, next(names), "1GiB", keep=None))
+            epoch(cold := shmd.CachedDataset(plain, next(names), "1GiB", keep=None))
+            cold.cache.close()
 
         ours, theirs = medians(first, lambda: epoch(plain), rounds=3)
         yield faster(f"First epoch of {kind.title}, {how}", ours, "no cache", theirs, None)

@@ -23,7 +23,7 @@ from shmd.integrations.transformers import Trainer
 from tests.harness.daemon import Daemon
 from tests.harness.rank import Rank
 
-SAVES = 4
+WARM_UP, ROUNDS = 3, 3
 
 
 def rows() -> Iterator[Row]:
@@ -53,7 +53,8 @@ def measure(me: Any, run: Any, title: str, ours: bool) -> list[float]:
                 os.sync()
             return seconds
 
-        return in_turns(pause, rounds=SAVES - 1) + in_turns(lambda: load(SAVES), rounds=3)
+        pauses = in_turns(pause, rounds=ROUNDS, warm_up=WARM_UP)
+        return pauses + in_turns(lambda: load(WARM_UP + ROUNDS), rounds=ROUNDS)
 
 
 def in_trainer(title: str, folder: str, ours: bool) -> Any:

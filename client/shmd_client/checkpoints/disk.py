@@ -261,9 +261,8 @@ class Folder:
         return names & save.files
 
     def staged_file(self, save: Save, name: str) -> str:
-        path = os.path.join(self.staging(save), name)
-        unrenamed = not mounts.exists(path) and mounts.exists(f"{path}.done")
-        return f"{path}.partial" if unrenamed else path
+        names, path = mounts.names_in(self.staging(save)), os.path.join(self.staging(save), name)
+        return f"{path}.partial" if name not in names and f"{name}.done" in names else path
 
     def place_for(self, save: Save, name: str) -> str:
         """Where a file is to be uploaded. Nowhere once its save is committed or given up."""

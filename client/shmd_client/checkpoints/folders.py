@@ -31,16 +31,20 @@ from shmd_client.checkpoints.store import Store, open_images
 from shmd_client.client import Client
 from shmd_client.link.link import Link
 from shmd_client.link.sockets import DescriptorConnection
+from shmd_client.memory.mapping import SegmentMapping
+from shmd_client.objects.weights.image import tensors_in
 from shmd_client.process.tracebacks import releasing_on_failure
 from shmd_client.torch_glue import patches
 from shmd_protos.errors import ShmdError
-from shmd_protos.system import memfd
 
 log = logging.getLogger("shmd")
 
 # Memory has so many versions of a file while the disk is behind, and otherwise one.
 _HISTORY = 2
 _KEEP_SECONDS = 3600
+# A small file is quicker to write than to put in memory. That is done once a save has a large one,
+# since a later job finds a dead one's work folders by what is in memory.
+_SMALL, _LARGE = 64 << 10, 1 << 20
 
 
 @dataclasses.dataclass
@@ -160,6 +164,8 @@ class Folders(Files):
                 return False
             name, image = os.path.relpath(path, save.staged), Image()
             lay_out(image)
+            if image.nbytes < _SMALL and any(p.nbytes >= _LARGE for p in save.parts.values()):
+                return False
             part = Part(parts.new_save(), save.work, os.path.relpath(path, save.work))
             older = [p for p in store.own.values() if self._names.get(p.label, name) == name]
             older = [p for p in older if p.folder != save.work]
@@ -243,14 +249,15 @@ class Folders(Files):
                 if over and not (part.protected or part.label in store.own):
                     store.drop([part])
 
-    def _image_of(self, file: Any) -> memoryview | None:
+    def _image_of(self, file: Any) -> tuple[SegmentMapping, int] | None:
+        """With the file's size. The segment may have spare room after that."""
         readers.before_using(file)
         with contextlib.suppress(OSError, ShmdError):
             if self._loadable and (path := readers.real_path(file)):
                 status = os.stat(path)
                 part = self._loadable.get((status.st_mtime_ns, status.st_size))
                 for mapping in open_images(self._link, [part] if part else []).values():
-                    return mapping.whole().data[: status.st_size]
+                    return mapping, status.st_size
         return None
 
 
@@ -325,29 +332,30 @@ def _patch(folders: Folders) -> None:
 
     def load(theirs: Any, f: Any, *args: Any, **options: Any) -> Any:
         as_file = options.get("mmap") or str(f).endswith(".safetensors")
-        if (memory := folders._image_of(f)) and not as_file:
-            return theirs(Window(memory), *args, **options | {"mmap": False})
+        if (image := folders._image_of(f)) and not as_file:
+            return theirs(
+                Window(image[0].whole().data[: image[1]]), *args, **options | {"mmap": False}
+            )
         return theirs(f, *args, **options)
+
+    def load_file(theirs: Any, filename: Any, device: Any = "cpu", **options: Any) -> Any:
+        if options.keys() <= {"backend"} and (image := folders._image_of(filename)):
+            return {name: tensor.to(device) for name, tensor in tensors_in(image[0]).items()}
+        return theirs(filename, device, **options)
 
     def opening(theirs: Any) -> type:
         class safe_open(abc.ABC):  # noqa: B024
             def __new__(cls, filename: Any, *args: Any, **options: Any) -> Any:
-                if not (memory := folders._image_of(filename)):
-                    return theirs(filename, *args, **options)
-                # It takes only a file, and none with spare room at its end.
-                with open(memfd.create("shmd-image"), "wb") as copy:
-                    copy.write(memory)
-                    copy.flush()
-                    return theirs(f"/proc/self/fd/{copy.fileno()}", *args, **options)
+                readers.before_using(filename)
+                return theirs(filename, *args, **options)
 
         safe_open.register(theirs)
         return safe_open
 
-    with patches.also_where_imported(
-        "torch.save", "torch.load", "safetensors.torch.save_file", "safetensors.safe_open"
-    ):
-        patches.around("torch.save", save)
-        patches.around("torch.load", load)
-        patches.around("safetensors.torch.save_file", save_file)
+    calls: dict[str, Any] = {"torch.save": save, "safetensors.torch.save_file": save_file}
+    calls |= {"torch.load": load, "safetensors.torch.load_file": load_file}
+    with patches.also_where_imported(*calls, "safetensors.safe_open"):
+        for name, call in calls.items():
+            patches.around(name, call)
         patches.wrap("safetensors.safe_open", opening)
     readers.watch()  # last, since its hook slows that search of the modules

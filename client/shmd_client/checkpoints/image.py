@@ -14,10 +14,11 @@ from shmd_client.memory import copying
 from shmd_client.memory.cuda import pinning
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.sizes import round_up
+from shmd_client.pickling.spans import of_buffer
 from shmd_client.torch_glue.tensors import bytes_of
 from shmd_protos.errors import DeviceUnavailable, OutOfMemory
 
-_SHORT = 4096
+_SHORT, _LONG = 4096, 1 << 20
 
 
 class Image:
@@ -141,6 +142,9 @@ class Window(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         target = memoryview(buffer).cast("B")
         found = self._memory[self._position : self._position + len(target)]
-        target[: len(found)] = found
+        if len(found) < _LONG:
+            target[: len(found)] = found
+        else:  # most of the time goes to the target's new pages, which threads get in parallel
+            copying.copy([(of_buffer(target).start, of_buffer(found).start, len(found))])
         self._position += len(found)
         return len(found)

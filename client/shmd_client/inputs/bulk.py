@@ -13,7 +13,9 @@ from typing import Any, Protocol
 import numpy as np
 import xxhash
 
+from shmd_client import native
 from shmd_client.inputs import code, files
+from shmd_client.memory import cpu
 from shmd_client.process.collector import without_collection
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
@@ -111,6 +113,12 @@ class Memo:
         if not isinstance(array, np.ndarray):
             if array.is_meta or not array.numel():
                 return None
+            if array.is_cpu and array.is_contiguous() and not (array.is_conj() or array.is_neg()):
+                start, nbytes, storage = array.data_ptr(), array.nbytes, array.untyped_storage()
+                if array.storage_offset() * array.itemsize + nbytes > storage.nbytes():
+                    return None  # its storage has been freed or cut
+                if nbytes < LARGE:
+                    return xxhash.xxh3_128_hexdigest(native.core.view_bytes(start, nbytes))
             array = array.detach().resolve_conj().resolve_neg()
             if array.device.type != "cpu":
                 pieces = array.reshape(-1).split(_PIECE // array.itemsize)
@@ -120,9 +128,8 @@ class Memo:
             return walk.plain(array.ravel().tolist())
         if array.dtype.kind == "U" and array.ndim == 1:
             self.columns.append(array)
-        if array.nbytes >= LARGE:
+        if array.nbytes >= LARGE and cpu.is_in_a_file(start := array.ctypes.data):
             # It may be far larger than memory. The file's stamp stands for what is in it.
-            start = array.__array_interface__["data"][0]
             for addresses, shared, offset, path in files.mappings():
                 if shared and start in addresses:
                     self.mapped[path] = None

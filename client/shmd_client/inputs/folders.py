@@ -19,7 +19,7 @@ import struct
 from collections.abc import Iterable, Iterator
 
 from shmd_client.inputs import files
-from shmd_client.process import libc
+from shmd_client.process import greenlets, libc
 from shmd_client.process.interrupts import ignoring_os_errors
 from shmd_client.torch_glue import patches
 
@@ -135,8 +135,12 @@ class Watch:
                 self._missed_some |= watch < 0
 
     def _close(self) -> None:
+        """In a thread, since the kernel then waits 10 ms or more for its readers of the watches."""
         if self._inotify >= 0:
-            os.close(self._inotify)
+            try:
+                greenlets.start_thread(os.close, (self._inotify,))
+            except RuntimeError:  # no thread can be had
+                os.close(self._inotify)
 
     def _walk(self, texts: Iterable[str]) -> list[str]:
         """The folders, nearest first, and the links, whose files are in other folders."""

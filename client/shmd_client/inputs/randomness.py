@@ -1,6 +1,5 @@
 """Tells whether reading a sample draws random numbers that the dataset has not seeded itself."""
 
-import ctypes
 import pickle
 import random
 from collections.abc import Callable, Mapping
@@ -9,10 +8,15 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from shmd_client import native
+
 T = TypeVar("T")
 
 # 624 words, and the place in them.
 _MT19937_BYTES = 4 * 625
+# Python's global generator has them right after its header. `getstate` makes an int of each.
+_PYTHONS: Any = random.random.__self__  # type: ignore[attr-defined]
+_PYTHONS_STATE = native.core.view_bytes(id(_PYTHONS) + object.__basicsize__, _MT19937_BYTES)
 
 
 class Generators:
@@ -54,10 +58,11 @@ def global_states() -> object:
     """As `Generators({}).states()`, but only for comparing, and quick enough for every sample."""
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is np.random.MT19937:
-        numpy = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+        numpy = native.core.view_bytes(bits.ctypes.state_address, _MT19937_BYTES).tobytes()
     else:
         numpy = _state(np.random)
-    return random.getstate(), numpy, _state(torch.default_generator)
+    python = _PYTHONS_STATE.tobytes(), _PYTHONS.gauss_next
+    return python, numpy, _state(torch.default_generator)
 
 
 def _state(generator: Any) -> Any:

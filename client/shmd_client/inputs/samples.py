@@ -53,7 +53,10 @@ class Reader:
         snapshot = Snapshot([self._dataset, *values.variables], values.globals, values.code())
         generators = Generators(values.generators)
         states, own = generators.states(), {}
-        count = _MORE_TRIALS if any(map(_makes_generator, values.code())) else _TRIALS
+        # A generator that the dataset was made with is gone, or is among those.
+        made_it = {id(vars(kind).get("__init__")) for kind in type(self._dataset).__mro__}
+        later = (function for function in values.code() if id(function) not in made_it)
+        count = _MORE_TRIALS if any(map(_makes_generator, later)) else _TRIALS
         indices = sorted({last * n // (count - 1) for n in range(count) if last >= 0})
         listed = [path for index in indices for path in self._columns.files_of(index)]
         try:

@@ -1,24 +1,19 @@
 """Runs a `build` in one process of the node, for all that ask."""
 
 import contextlib
-import gc
 import reprlib
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from shmd_client import torch_glue
 from shmd_client.inputs.choosing import Choice
 from shmd_client.inputs.record import Inputs
 from shmd_client.link.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.reservations import reserve
-from shmd_client.objects import room
+from shmd_client.objects import garbage, room
 from shmd_client.objects.progress import Progress
 from shmd_client.pickling.pack import is_array_kind
-from shmd_client.process import libc
 from shmd_protos.errors import InvalidRequest, OutOfMemory, out_of_memory
 from shmd_protos.names import check_text
 from shmd_protos.v1 import shmd_pb2 as pb
@@ -27,10 +22,6 @@ from shmd_protos.v1 import shmd_pb2 as pb
 Obtain = Callable[[Choice, bool, Callable[[], SegmentMapping], Progress], SegmentMapping]
 
 _MAX_VERSION_BYTES = 512
-# PF_FORKNOEXEC, among the flags in /proc/PID/stat.
-_FORKED_WITHOUT_EXEC = 0x40
-# About what a collection copies for each block of Python's allocator.
-_BYTES_PER_BLOCK = 80
 
 
 def variant_of(version: object, pool: str) -> str:
@@ -89,7 +80,7 @@ def allocate(link: Link, like: pb.Spec, nbytes: int, what: str, **options: Any) 
                 what, error.needed, error.free, error.shortage, error.lacking
             ) from None
 
-    return room.wait_for(link, spec, attempt, lambda: free_garbage_if_there_is_room(link))
+    return room.wait_for(link, spec, attempt, lambda: garbage.free_if_there_is_room(link))
 
 
 def wait_to_build(link: Link, like: pb.Spec) -> None:
@@ -105,26 +96,4 @@ def wait_to_build(link: Link, like: pb.Spec) -> None:
 
     if size := room.largest_older(link, like):
         with contextlib.suppress(OutOfMemory):
-            room.wait_for(link, like, attempt, lambda: free_garbage_if_there_is_room(link))
-
-
-def free_garbage(generation: int = 2) -> None:
-    """Or a builder would keep a second copy: in cycles, in malloc's heap, in torch's cache."""
-    gc.collect(generation)
-    libc.trim_heap()
-    if torch_glue.is_imported():
-        import torch
-
-        with contextlib.suppress(RuntimeError):  # a GPU that has faulted can free nothing
-            torch.cuda.empty_cache()  # which does nothing until CUDA has started
-
-
-def free_garbage_if_there_is_room(link: Link) -> None:
-    """A full collection writes to every object, so a forked process copies its parent's heap."""
-    flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
-    if not flags & _FORKED_WITHOUT_EXEC:
-        return free_garbage()
-    free_garbage(generation=1)
-    heap = _BYTES_PER_BLOCK * sys.getallocatedblocks()
-    with contextlib.suppress(OutOfMemory), reserve(link, heap, heap, "A collection"):
-        free_garbage()
+            room.wait_for(link, like, attempt, lambda: garbage.free_if_there_is_room(link))

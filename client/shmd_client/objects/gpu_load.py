@@ -11,7 +11,7 @@ from shmd_client.link.link import Link
 from shmd_client.memory.cuda import devices
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.reservations import reserve
-from shmd_client.objects import building
+from shmd_client.objects import building, garbage
 from shmd_client.pickling import values
 from shmd_client.pickling.by_value import Call
 from shmd_client.pickling.pack import Packer
@@ -27,7 +27,7 @@ class ToGpu(Packer):
 
     def reduce(self, obj: Any) -> Any:
         if _only_works_on_cpu(obj):
-            return pickle.loads, (values.encode_record(obj, ""),)
+            return pickle.loads, (values.RecordEncoder().encode(obj, ""),)
         if isinstance(obj, torch.nn.utils.rnn.PackedSequence):
             return type(obj), (obj.data, _on_cpu(obj.batch_sizes), *obj[2:])
         reduced = super().reduce(obj)
@@ -55,7 +55,7 @@ def _only_works_on_cpu(obj: object) -> bool:
 def allocate(link: Link, like: pb.Spec, original: Arrangement, what: str) -> SegmentMapping:
     """A GPU that has no room for the shared copy beside the original gets rid of that first."""
     allocate = functools.partial(building.allocate, link, like, original.size, what)
-    building.free_garbage()  # which may be on that GPU, wherever the result is
+    garbage.free()  # which may be on that GPU, wherever the result is
     if (gpu := devices.local_name(like.pool)) not in original.sources:
         return allocate()
     # Asking the daemon regardless could evict segments for the sake of a moment.
@@ -66,7 +66,7 @@ def allocate(link: Link, like: pb.Spec, original: Arrangement, what: str) -> Seg
     before = torch.cuda.memory_allocated(gpu)
     with reserve(link, original.size, original.size, purpose):
         original.move_to_host()
-    building.free_garbage()
+    garbage.free()
     try:
         return allocate()
     except OutOfMemory as error:

@@ -25,7 +25,7 @@ from shmd_client.memory.cpu import anonymous_bytes
 from shmd_client.memory.mapping import SegmentMapping
 from shmd_client.memory.reservations import Reservation
 from shmd_client.memory.sizes import HUGE_PAGE, round_up
-from shmd_client.objects import building, room
+from shmd_client.objects import building, garbage, room
 from shmd_client.pickling import layout
 from shmd_client.pickling.snapshots import has_hooks
 from shmd_client.pickling.spans import Packed, Region
@@ -65,9 +65,18 @@ class Move:
         packed.owners.clear()
 
     def to_segment(
-        self, link: Link, like: pb.Spec, what: str, report: copying.Report
+        self,
+        link: Link,
+        like: pb.Spec,
+        what: str,
+        report: copying.Report,
+        leftovers: garbage.Leftovers,
     ) -> SegmentMapping:
-        building.free_garbage_if_there_is_room(link)
+        alone = _held_only_by(self._roots)
+        if self._bytes_of(self._roots.keys() - alone) > self.size // _STEPS:
+            garbage.free_if_there_is_room(link)  # the original may be in a cycle
+        else:
+            leftovers.free(self._bytes_of({k for k in alone if _is_allocated_by(self._roots[k])}))
         alone = _held_only_by(self._roots)
         ours = set(filter(self._can_discard, alone))
         freeable = (r for r in self._pending if all(span.owner in alone for span in r.spans))
@@ -87,10 +96,12 @@ class Move:
         else:  # It needs room for all of the segment, and should find that out before it evicts.
             mapping = building.allocate(link, like, self.size, what)
             self._copy(mapping.address, 0, self.size, set(), report)
-        if self._lenders:
-            self._lenders.clear()
-            building.free_garbage_if_there_is_room(link)
+        self._lenders.clear()
+        leftovers.free()
         return mapping
+
+    def _bytes_of(self, keys: set[int]) -> int:
+        return sum(len(r) for r in self._pending if any(span.owner in keys for span in r.spans))
 
     def _steps(self, size: int) -> Iterator[tuple[int, int]]:
         step = min(round_up(size // _STEPS, HUGE_PAGE), _LARGEST_STEP)

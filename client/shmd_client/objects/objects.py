@@ -12,7 +12,7 @@ from shmd_client.inputs.choosing import Choice
 from shmd_client.link.link import Link
 from shmd_client.memory import segments
 from shmd_client.memory.mapping import Memory, PrivateMemory, SegmentMapping
-from shmd_client.objects import building, private
+from shmd_client.objects import building, garbage, private
 from shmd_client.objects.moving import Move
 from shmd_client.objects.progress import Progress
 from shmd_client.pickling import handle, layout, placing
@@ -25,7 +25,6 @@ from shmd_protos.v1 import shmd_pb2 as pb
 
 KIND = "object"
 
-_WORTH_COLLECTING = 16 << 20
 # Of a span that stands for an object. Its slot is that object itself.
 _NO_DEVICE = ""
 
@@ -99,7 +98,7 @@ def load(
             if request.spec.pool != "cpu":
                 # Half a model in the traceback would leave the next builder no room on the GPU.
                 clear_frames(error, handled)
-                building.free_garbage()
+                garbage.free()
             raise
 
     mapping = building.once(choice, fill, readonly, obtain)
@@ -120,12 +119,13 @@ def _store(
 ) -> SegmentMapping:
     if claimed.pool == "cpu":
         building.wait_to_build(link, claimed)
+        leftovers = garbage.Leftovers(link)
         packed = pack(build(), what)
-        large = sum(map(len, packed.spans)) >= _WORTH_COLLECTING
+        large = sum(map(len, packed.spans)) >= garbage.WORTH_COLLECTING
         if large and all(span.device == "cpu" for span in packed.spans):
             move = Move(packed)
             del packed
-            return move.to_segment(link, claimed, what, progress.copying(move.size))
+            return move.to_segment(link, claimed, what, progress.copying(move.size), leftovers)
         arrangement = layout.arrange(packed)
         del packed
         mapping = building.allocate(link, claimed, arrangement.size, what)
@@ -135,8 +135,8 @@ def _store(
         arrangement = layout.arrange(pack(build(), what, gpu_load.ToGpu), on_cpu=False)
         mapping = gpu_load.allocate(link, claimed, arrangement, what)
     arrangement.write(mapping, progress.copying(arrangement.size))
-    worth_collecting = mapping.size >= _WORTH_COLLECTING or arrangement.sources - {"cpu"}
+    worth_collecting = mapping.size >= garbage.WORTH_COLLECTING or arrangement.sources - {"cpu"}
     del arrangement
     if worth_collecting:
-        building.free_garbage_if_there_is_room(link)
+        garbage.free_if_there_is_room(link)
     return mapping

@@ -135,10 +135,11 @@ class _Spool:
             # Not map, which would take a StopIteration from the dataset for the end.
             items = (dataset[index] for index in range(len(dataset)))
         block, full = self._blocks[-1], self.size + _UNCHECKED
+        encoder = values.RecordEncoder()
         with contextlib.closing(Reservation(self._link, self._what)) as reservation:
             for number, item in enumerate(items):
                 self.starts.append(self.size)
-                encoded = values.encode_record(item, f"Item {number} of {self._what}")
+                encoded = encoder.encode(item, f"Item {number} of {self._what}")
                 self.size += block.write(encoded)
                 if self.size >= full:
                     # So that a stream that is too long, or endless, is an error and not a kill.

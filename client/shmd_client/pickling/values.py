@@ -20,6 +20,7 @@ from shmd_client.pickling.spans import Packed
 
 # As in cache.c.
 _BYTES, _PICKLE, _PICKLE_AND_ARRAYS, _PLAIN = range(4)
+_SMALL_RECORD = 2048
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
 # The kind; the parts, which are bytes and then each array's address and size; and what keeps the
@@ -51,9 +52,20 @@ class _ValuePacker(Packer):
         return reduced
 
 
-def encode_record(item: object, what: str) -> bytes:
-    """For plain `pickle.loads`."""
-    return _self_contained(_ValuePacker().pack(item, what))
+class RecordEncoder:
+    """Makes pickles for plain `pickle.loads`. A new packer would cost more than a small item."""
+
+    def __init__(self) -> None:
+        self._packer = _ValuePacker()
+
+    def encode(self, item: object, what: str) -> bytes:
+        encoded = _self_contained(packed := self._packer.pack(item, what))
+        # A memo never shrinks, so after a large item it would be slow to clear.
+        if packed.owners or len(encoded) > _SMALL_RECORD:
+            self._packer = _ValuePacker()
+        else:
+            self._packer.reset()
+        return encoded
 
 
 def encode(value: object, what: str) -> Encoded:
@@ -133,6 +145,8 @@ def _with_slots(part: Any, bare: set[int], seen: set[int]) -> Any:
         raise ValueError
     seen.add(id(part))
     if kind is tuple or kind is list:
+        if _ATOMS.issuperset(map(type, part)):
+            return part
         return kind(_with_slots(item, bare, seen) for item in part)
     if kind is dict and _ATOMS.issuperset(map(type, part)):
         return {key: _with_slots(item, bare, seen) for key, item in part.items()}
@@ -186,4 +200,6 @@ def _self_contained(packed: Packed) -> bytes:
 
 
 def _has_aliases(packed: Packed) -> bool:
-    return len(packed.spans) > 1 and any(len(region.spans) > 1 for region in packed.regions())
+    """Without making the regions, since this is asked for each sample."""
+    places = sorted((span.device, span.start, span.stop) for span in packed.spans if span)
+    return any(a[0] == b[0] and b[1] < a[2] for a, b in itertools.pairwise(places))

@@ -78,7 +78,7 @@ TABLE = [
         "callbacks.ModelCheckpoint._find_last_checkpoints",
     ),
     # Send a trainer's files to memory, and read them from there.
-    ["torch.save", "torch.load", "safetensors.torch.save_file", "safetensors.safe_open"],
+    _each("torch", "save load") + _each("safetensors", "torch.save_file torch.load_file safe_open"),
     # Have a trainer's folder on disk before anything looks for it, and see what a build looks for.
     ["os.stat", "os.lstat", "os.access", "pathlib.Path.stat"],
 ]

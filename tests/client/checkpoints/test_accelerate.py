@@ -107,6 +107,38 @@ def test_a_killed_job_resumes_from_memory_to_the_stock_folders(daemon, tmp_path,
     assert contents(folder) == contents(tmp_path / "theirs")
 
 
+def test_a_large_state_comes_back_from_memory_and_its_small_files_from_disk(daemon, rank, folder):
+    def start(me, seed):
+        from shmd.integrations.accelerate import Accelerator
+
+        torch.manual_seed(seed)
+        me.accelerator, model = Accelerator(cpu=True), torch.nn.Linear(1501, 1499)
+        me.model, me.optimizer = me.accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+
+    def go_on(me):
+        me.model(torch.randn(1501)).square().sum().backward()
+        me.optimizer.step()
+        me.optimizer.zero_grad()
+        return me.model.weight.detach().numpy().tobytes()
+
+    def save(me):
+        start(me, 0)
+        go_on(me)
+        me.accelerator.save_state(folder / "state")
+        me.accelerator.wait_for_saves()
+        return go_on(me)
+
+    def resume(me):
+        start(me, 1)
+        me.accelerator.load_state(folder / "state")
+        return go_on(me)
+
+    expected = rank().run(save)
+    assert len(daemon.client().list("/shmd.checkpoints/")) == 2
+    trainers.spoil(folder / "state/model.safetensors", folder / "state/optimizer.bin")
+    assert rank().run(resume) == expected
+
+
 def test_every_node_finds_the_state_that_one_node_has_to_finish(daemon, start_daemon, folder):
     def look(me):
         trainers.join(me)

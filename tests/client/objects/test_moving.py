@@ -1,5 +1,6 @@
 """The first `load` frees its original as it copies, and never what the caller can still reach."""
 
+import gc
 import io
 import weakref
 
@@ -66,6 +67,24 @@ def test_the_first_load_peaks_near_one_copy(rank):
         process = rank()
         assert 0.9 < process.run(peak_of, build) <= 1.25, name
         process.exit()
+
+
+@pytest.mark.parametrize("wasteful", [False, True])
+def test_only_a_build_that_leaves_garbage_is_followed_by_a_collection(rank, wasteful):
+    def load(me):
+        def build():
+            if wasteful:
+                in_a_cycle()
+            return counting(SIZE)
+
+        me.client.load("warm", lambda: [torch.nn.Linear(1, 1), counting(16 * MIB)])
+        gc.disable()
+        before, collections = memory_of()["Anonymous"], gc.get_stats()[2]["collections"]
+        me.loaded = me.client.load("x", build)
+        return memory_of()["Anonymous"] - before, gc.get_stats()[2]["collections"] - collections
+
+    assert (found := rank().run(load))[0] < SIZE / 4
+    assert bool(found[1]) == wasteful
 
 
 def test_a_cgroup_needs_room_for_one_copy_unless_the_caller_keeps_the_original(rank):

@@ -50,6 +50,18 @@ def test_each_read_is_a_private_ordinary_copy_of_the_item_as_it_was_yielded(clie
     assert [(r["t"].tolist(), r["a"].tolist()) for r in records] == [([n] * 3,) * 2 for n in (0, 1)]
 
 
+def test_no_item_refers_to_an_earlier_one(client):
+    word, tensor = "shared by all", torch.ones(2)
+    items = [
+        [word, word],
+        {word: tensor},
+        [word],
+        [word, *map(str, range(999))],
+        (word, tensor),
+    ] * 2
+    assert repr(list(client.records("mixed", lambda: items))) == repr(items)
+
+
 def test_large_tensors_and_arrays_of_any_order(client):
     data = torch.rand(300, 200)
     items = [data, data.t(), data.numpy(), data.numpy().T, data.numpy()[::-1]]
