@@ -1,8 +1,10 @@
 """`load` notices the files that its build read, by whatever means, and no others."""
 
+import codecs
 import io
 import os
 import pickle
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -187,6 +189,33 @@ def test_a_new_file_that_the_build_would_find(loads, tmp_path, source, new):
     assert loads(source, **given) == first
     (tmp_path / new).write_bytes(as_parquet(2) if "parquet" in new else b"new")
     assert loads(source, **given)[2] == cells.plain(source, given) != first[2]
+
+
+@pytest.mark.parametrize(
+    ("defined", "key"),
+    [
+        ("def tiny_net(_): return {}\nentry = tiny_net", "tiny_net"),
+        (
+            "class Net(nn.Linear):\n def __init__(self, _): super().__init__({}, 1)\nentry = Net",
+            "n",
+        ),
+    ],
+)
+def test_code_that_only_a_librarys_registry_leads_to(daemon, rank, tmp_path, defined, key):
+    def load(me):
+        sys.path.insert(0, str(tmp_path))
+        import registers  # noqa: F401
+
+        me.loaded = me.client.load("m", lambda: codecs.lookup_error(key)(None))
+        return repr(me.loaded)
+
+    def with_size(size):
+        source = f"import codecs\nfrom torch import nn\n{defined.format(size)}\n"
+        (tmp_path / "registers.py").write_text(f"{source}codecs.register_error({key!r}, entry)")
+        return rank(daemon).run(load)
+
+    assert "23" in with_size(23)
+    assert "456" in with_size(456)
 
 
 def test_logs_outputs_and_files_that_have_gone_are_no_change(loads, tmp_path):
