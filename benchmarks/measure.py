@@ -3,7 +3,7 @@
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from shmd_protos.units import format_size
@@ -35,6 +35,11 @@ class Row:
             "Result": self.result,
             "Target": self.target + verdict,
         }
+
+
+def listed(me: object, rows: Callable[..., Iterable[Row]], *arguments: object) -> list[Row]:
+    """For `Rank.run`, which cannot return a generator."""
+    return list(rows(me, *arguments))
 
 
 def duration(seconds: float) -> str:

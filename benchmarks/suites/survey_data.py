@@ -1,13 +1,14 @@
 """`records` and `CachedDataset`, on small and large inputs, through each way to read them."""
 
+import collections
 import contextlib
-import functools
 import itertools
 import json
 import multiprocessing
 import pickle
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 import torch
 
 import shmd
-from benchmarks.measure import Row, faster, medians
+from benchmarks.measure import Row, faster, listed, medians
 from tests.harness.daemon import Daemon
 from tests.harness.rank import Rank
 
@@ -69,7 +70,7 @@ def rows() -> Iterator[Row]:
             tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
             contextlib.closing(Rank(daemon.address)) as rank,
         ):
-            yield from rank.run(lambda me: [*measure(me, case, Path(folder))])  # noqa: B023
+            yield from rank.run(listed, measure, case, Path(folder))
 
 
 def records(me: Any, count: int, folder: Path) -> Iterator[Row]:
@@ -85,7 +86,7 @@ def records(me: Any, count: int, folder: Path) -> Iterator[Row]:
     names = map(str, itertools.count())
     ours, theirs = medians(lambda: me.client.records(next(names), plain), plain, rounds=3)
     yield faster(f"First `records` of {count:,} lines of JSON", ours, "the build", theirs, None)
-    shared = functools.partial(me.client.records, "held", plain)
+    shared = partial(me.client.records, "held", plain)
     assert list(_held := shared()) == plain()
     (saved := folder / "index.pickle").write_bytes(pickle.dumps(plain(), 5))
     ours, theirs = medians(shared, lambda: pickle.loads(saved.read_bytes()), rounds=3)
@@ -100,20 +101,20 @@ def cache(me: Any, kind: Any, folder: Path) -> Iterator[Row]:
     warm, in_a_list = shmd.CachedDataset(plain, "warm", "1GiB"), [*READERS["by index"](plain)]
     for _ in range(2):
         torch.testing.assert_close([*READERS["by index"](warm)], in_a_list, rtol=0, atol=0)
-    for how, reader in READERS.items():
 
-        def epoch(data: Any) -> None:
-            for _ in reader(data):  # noqa: B023
-                pass
+    def epoch(how: str, data: Any) -> None:
+        collections.deque(READERS[how](data), maxlen=0)
 
-        def first() -> None:
-            epoch(cold := shmd.CachedDataset(plain, next(names), "1GiB", keep=None))
-            cold.cache.close()
+    def first(how: str) -> None:
+        epoch(how, cold := shmd.CachedDataset(plain, next(names), "1GiB"))
+        cold.cache.close()
 
-        ours, theirs = medians(first, lambda: epoch(plain), rounds=3)
+    for how in READERS:
+        uncached, cached, inherited = (partial(epoch, how, d) for d in (plain, warm, in_a_list))
+        ours, theirs = medians(partial(first, how), uncached, rounds=3)
         yield faster(f"First epoch of {kind.title}, {how}", ours, "no cache", theirs, None)
-        ours, listed = medians(lambda: epoch(warm), lambda: epoch(in_a_list), rounds=ROUNDS)
+        ours, best = medians(cached, inherited, rounds=ROUNDS)
         work = f"Warm epoch of {kind.title}, {how}"
         yield faster(work, ours, "no cache", theirs, None)
         if how != "by index":  # which would do nothing at all with a list
-            yield faster(work, ours, "a list that forked workers inherit", listed, None)
+            yield faster(work, ours, "a list that forked workers inherit", best, None)

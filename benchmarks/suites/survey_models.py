@@ -16,15 +16,17 @@ from safetensors.torch import load_file, save_file
 
 import shmd
 from benchmarks import llamas
-from benchmarks.measure import Row, faster, in_turns, medians, seconds_of
+from benchmarks.measure import Row, faster, in_turns, listed, medians, seconds_of
 from benchmarks.tensors import check_equal, read_each_page
 from tests.harness.daemon import Daemon
 from tests.harness.rank import Rank
 
 ROUNDS = 5
-CONVERT = """import glob, sys, safetensors.torch as st
-kept = [t.float() for f in glob.glob(sys.argv[1] + "/*.safetensors") for t in st.load_file(f).values()]
-"""  # noqa: E501
+CONVERT = """
+import pathlib, sys, safetensors.torch
+shards = map(safetensors.torch.load_file, pathlib.Path(sys.argv[1]).glob("*.safetensors"))
+kept = [tensor.float() for shard in shards for tensor in shard.values()]
+"""
 
 Get = Callable[[], Any]
 
@@ -38,7 +40,7 @@ def rows() -> Iterator[Row]:
         ):
             rank.run(save, title, Path(folder))
             for measure in (weights, load, channel):
-                yield from rank.run(lambda me: [*measure(me, title, Path(folder))])  # noqa: B023
+                yield from rank.run(listed, measure, title, Path(folder))
             yield preload(daemon, title, folder)
 
 

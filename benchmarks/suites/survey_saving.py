@@ -14,10 +14,11 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
+from torch.utils._pytree import tree_map_only
 
 import shmd
 from benchmarks import llamas
-from benchmarks.measure import Row, faster, in_turns, medians, seconds_of
+from benchmarks.measure import Row, faster, in_turns, listed, medians, seconds_of
 from benchmarks.suites.checkpoints import BEST, DEFAULTS, STAGING, Contest
 from benchmarks.tensors import check_equal
 from tests.harness.daemon import Daemon
@@ -35,13 +36,12 @@ def rows() -> Iterator[Row]:
             tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
             World([daemon], "gloo", timeout=300) as world,
         ):
-            yield from world[0].run(lambda me: [*on_disk(me, title, folder)])  # noqa: B023
+            yield from world[0].run(listed, on_disk, title, folder)
             yield export(daemon, title, folder)
             if shutil.which("weed"):
                 (server := S3(Path(tempfile.mkdtemp(dir=folder)))).start()
                 try:
-                    options = server.options
-                    yield from world[0].run(lambda me: [*in_a_bucket(me, title, options)])  # noqa: B023
+                    yield from world[0].run(listed, in_a_bucket, title, server.options)
                 finally:
                     server.kill()
             world[0].exit()  # which ends dcp's process too
@@ -86,12 +86,15 @@ def on_disk(me: Any, title: str, folder: str) -> Iterator[Row]:
             me.client.remove(segment.name)
         return seconds_of(lambda: ours.load(me.state))
 
-    def mapped() -> float:
-        # The optimizer would otherwise keep the file's pages, and copy each at its next step.
+    def load_mapped() -> None:
         saved = torch.load(path, mmap=True)
-        return seconds_of(lambda: torch.load(path, mmap=True)) + seconds_of(
-            lambda: restore(me, torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, saved))
+        # The optimizer would otherwise keep the file's pages, and copy each at its next step.
+        restore(
+            me, saved | {"optimizer": tree_map_only(torch.Tensor, torch.clone, saved["optimizer"])}
         )
+
+    def mapped() -> float:
+        return seconds_of(load_mapped)
 
     def plain() -> float:
         return seconds_of(lambda: restore(me, torch.load(path)))
@@ -101,7 +104,7 @@ def on_disk(me: Any, title: str, folder: str) -> Iterator[Row]:
 
     for where, load in (("memory", from_memory), ("the page cache", from_disk)):
         mine, *theirs = in_turns(load, plain, mapped, rounds=ROUNDS)
-        peer = "`torch.load`, with or without `mmap`, and `load_state_dict`"
+        peer = "`torch.load`, with or without `mmap`"
         yield faster(f"Load {title} from {where}", mine, peer, min(theirs), None)
     check_equal(torch.load(path)["model"], me.state["model"].state_dict())
 
@@ -148,5 +151,5 @@ def in_a_bucket(me: Any, title: str, options: dict[str, Any]) -> Iterator[Row]:
 
     mine, theirs = medians(save, save_plain, rounds=1)
     yield faster(f"Until {title} is in a bucket", mine, "`torch.save` through s3fs", theirs, None)
-    mine, theirs = medians(load, load_plain, rounds=1)
+    mine, theirs = medians(load, load_plain, rounds=ROUNDS)
     yield faster(f"Load {title} from a bucket", mine, "`torch.load` through s3fs", theirs, None)

@@ -20,6 +20,7 @@ from benchmarks.measure import Row, faster, in_turns, seconds_of
 from shmd.integrations.accelerate import Accelerator
 from shmd.integrations.lightning import CheckpointIO
 from shmd.integrations.transformers import Trainer
+from shmd_client.checkpoints import folders
 from tests.harness.daemon import Daemon
 from tests.harness.rank import Rank
 
@@ -54,12 +55,10 @@ def measure(me: Any, run: Any, title: str, ours: bool) -> list[float]:
             return seconds
 
         pauses = in_turns(pause, rounds=ROUNDS, warm_up=WARM_UP)
-        return pauses + in_turns(lambda: load(WARM_UP + ROUNDS), rounds=ROUNDS)
+        return pauses + in_turns(lambda: load(WARM_UP + ROUNDS), rounds=ROUNDS, warm_up=WARM_UP)
 
 
 def in_trainer(title: str, folder: str, ours: bool) -> Any:
-    from shmd_client.checkpoints import folders
-
     model, optimizer = llamas.with_optimizer(title)
     args = transformers.TrainingArguments(folder, use_cpu=True, disable_tqdm=True)
     trainer = (Trainer if ours else transformers.Trainer)(model, args, optimizers=(optimizer, None))
