@@ -16,6 +16,7 @@ import torch.distributed as dist
 import shmd
 import shmd_client.distributed.group  # noqa: F401
 from tests.chaos.cache_workload import samples
+from tests.chaos.weights_workload import weights
 
 DataLoader = shmd.DataLoader  # loaded here, once, so that a new process starts at once
 
@@ -76,7 +77,8 @@ def versions(client, chooser, folder):
                     value = chooser.randrange(1 << 20)
                     channel.publish((value, [torch.full((size,), value) for size in SIZES[:3]]))
                 else:
-                    held = [*held[-2:], channel.latest(timeout=0.01)[1]]
+                    read = chooser.choice([channel.latest, channel.current])
+                    held = [*held[-2:], read(timeout=0.01)[1]]
             for value, parts in held:
                 for part in parts:
                     check(part, value)
@@ -203,7 +205,7 @@ def glutton(client, chooser, folder):
 
 
 CAST = [
-    *[tensors, messages, versions, objects, ledger, meetings, samples] * 2,
+    *[tensors, messages, versions, objects, ledger, meetings, samples, weights] * 2,
     batches,
     collectives,
     glutton,
