@@ -94,8 +94,6 @@ class Choice:
             raise NotFound(f'no node has "{self.request.name}", and the call has no build')
         with self.inputs.recording() if self.inputs else contextlib.nullcontext():
             built = build()
-        if self.inputs:
-            self.inputs.add_registered(built)
         self.describe()
         return built
 

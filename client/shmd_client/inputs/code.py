@@ -56,6 +56,14 @@ class Uses(NamedTuple):
     names: set[str]
 
 
+def bodies_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Itself, and the functions that are written inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from bodies_in(constant)
+
+
 @functools.lru_cache(maxsize=4096)
 def uses_of(code: types.CodeType) -> Uses:
     """The digest leaves out files and lines, so that moving or copying code changes nothing."""
@@ -110,6 +118,11 @@ def callers() -> list[str]:
 
 def is_ours(module: object) -> bool:
     return str(module).partition(".")[0] in _OUR_PACKAGES
+
+
+def is_our_file(path: str) -> bool:
+    packages = filter(None, map(sys.modules.get, _OUR_PACKAGES))
+    return path.startswith(tuple(f"{folder}/" for one in packages for folder in one.__path__))
 
 
 def is_library(module: object) -> bool:

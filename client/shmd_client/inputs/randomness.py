@@ -54,15 +54,15 @@ class Generators:
         return results[0], results[1], ""
 
 
-def global_states() -> object:
-    """As `Generators({}).states()`, but only for comparing, and quick enough for every sample."""
+def quick_states(own: Mapping[str, Any]) -> object:
+    """As `Generators(own).states()`, but only for comparing, and quick enough for every sample."""
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is np.random.MT19937:
         numpy = native.core.view_bytes(bits.ctypes.state_address, _MT19937_BYTES).tobytes()
     else:
         numpy = _state(np.random)
     python = _PYTHONS_STATE.tobytes(), _PYTHONS.gauss_next
-    return python, numpy, _state(torch.default_generator)
+    return python, numpy, _state(torch.default_generator), *map(_state, own.values())
 
 
 def _state(generator: Any) -> Any:

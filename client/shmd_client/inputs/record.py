@@ -8,12 +8,12 @@ import os
 import re
 import sys
 import threading
-import types
 from collections.abc import Iterable, Iterator
 from dataclasses import field
+from types import CodeType
 from typing import Any, NamedTuple
 
-from shmd_client.inputs import attributes, code, files, folders, ranks
+from shmd_client.inputs import attributes, calls, code, files, folders, ranks
 from shmd_client.inputs.bulk import digest
 from shmd_client.inputs.values import Values
 
@@ -153,7 +153,8 @@ class Inputs:
         values, modules, mapped = self.values, set(sys.modules), set(files.mappings())
         watch = folders.Watch([*values.texts, *more_texts, *self.listed_paths()])
         seed, state = _torch_generator()
-        with watch, files.Recorder(watch.follow) as recorder:
+        ran: set[CodeType] = set()
+        with watch, files.Recorder(watch.follow) as recorder, calls.noting(ran):
             yield watch
         if (after := _torch_generator())[0] != seed or after[1] == state:
             self.record.seed = None
@@ -169,6 +170,7 @@ class Inputs:
                 recorder.add([path])
         recorder.add(values.memo.mapped)
         recorder.add(self._imported(modules))
+        recorder.add(filter(_is_users, {body.co_filename for body in ran - values.bodies}))
         # C code may have asked whether these exist.
         direct = (text for text, is_direct in values.texts.items() if is_direct)
         paths = [*filter(_LOOKS_LIKE_PATH.fullmatch, map(folders.as_path, direct)), *watch.missing]
@@ -179,27 +181,6 @@ class Inputs:
         files.pass_on(self.record.files)
         self.after = self._walk(Values(values.memo)).digests
         self.record.values_after = Record(values=self.after).digest
-
-    def add_registered(self, built: object) -> None:
-        """The files of the user's code that a library's registry led to, and no variable does.
-
-        The build names that code in a text, as for timm, or the result has its classes.
-        """
-        torch = sys.modules.get("torch")
-        parts = built.modules() if torch and issubclass(type(built), torch.nn.Module) else [built]  # type: ignore[attr-defined]
-        used = {id(base) for kind in set(map(type, parts)) for base in kind.__mro__}
-        walked = set(map(id, self.values.code()))
-        for name, path, scope in _own_modules():
-            unseen = (
-                key
-                for key, value in list(scope.items())
-                if id(value) in used or (key in self.values.texts and not _is_main(name))
-                if id(value) not in walked and isinstance(value, (type, types.FunctionType))
-                if value.__module__ == name
-            )
-            if any(unseen):
-                self.record.files.setdefault(path, files.stamp(path))
-        files.pass_on(self.record.files)
 
     def listed_paths(self) -> Iterator[str]:
         """From the long lists among the values, those that start with a file's path."""
@@ -214,21 +195,16 @@ class Inputs:
             (name in sys.modules and not code.is_library(name)) or not name
             for name in self.values.imports
         )
-        for name, path, _ in _own_modules():
-            if (by_statement or name not in before) and not _is_main(name):
-                yield path
+        for name, module in sys.modules.copy().items():
+            if (by_statement or name not in before) and "__main__" not in name.replace("mp_", ""):
+                path = getattr(module, "__dict__", {}).get("__file__")
+                if isinstance(path, str) and files.is_data(path) and not code.is_ours(name):
+                    yield path
 
 
-def _own_modules() -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """The name, the file and the variables of each of the user's."""
-    for name, module in sys.modules.copy().items():
-        path = (scope := getattr(module, "__dict__", {})).get("__file__")
-        if isinstance(path, str) and files.is_data(path) and not code.is_ours(name):
-            yield name, path, scope
-
-
-def _is_main(module: str) -> bool:
-    return "__main__" in module.replace("mp_", "")
+def _is_users(path: str) -> bool:
+    """Of a file of code. A notebook's cell has none."""
+    return files.is_data(path) and not code.is_our_file(path) and os.path.isfile(path)
 
 
 def _torch_generator() -> tuple[int | None, str]:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from shmd_client.inputs import files, folders
 from shmd_client.inputs.bulk import digest
 from shmd_client.inputs.columns import Columns
-from shmd_client.inputs.randomness import Generators, global_states
+from shmd_client.inputs.randomness import Generators, quick_states
 from shmd_client.inputs.record import Inputs
 from shmd_client.inputs.snapshot import Snapshot
 from shmd_client.inputs.values import Values
@@ -27,7 +27,8 @@ T = TypeVar("T")
 _TRIALS, _TRIAL_SECONDS = 4, 2.0
 # A generator that is made for one sample shows only in the result, perhaps as one toss of a coin.
 _MORE_TRIALS = 32
-_GENERATORS = {"default_rng", "RandomState", "Generator", "Random", "SystemRandom", "secrets"}
+_STATELESS = {"SystemRandom", "secrets"}
+_GENERATORS = {"default_rng", "RandomState", "Generator", "Random", *_STATELESS}
 
 
 class Reader:
@@ -38,6 +39,8 @@ class Reader:
         # The files in the dataset's record, which no sample need repeat.
         self._common: set[str] = set()
         self._seeds_itself = False
+        # The dataset's own, by their labels.
+        self._generators: dict[str, Any] = {}
         # How many misses are still to be read twice, where `examine` could not read a sample.
         self._untried = 0
         self._columns = Columns(dataset)
@@ -51,12 +54,9 @@ class Reader:
         inputs = Inputs("dataset", self._dataset)
         values, record, last = inputs.values, inputs.record, len(self._dataset) - 1
         snapshot = Snapshot([self._dataset, *values.variables], values.globals, values.code())
-        generators = Generators(values.generators)
+        generators, self._generators = Generators(values.generators), values.generators
         states, own = generators.states(), {}
-        # A generator that the dataset was made with is gone, or is among those.
-        made_it = {id(vars(kind).get("__init__")) for kind in type(self._dataset).__mro__}
-        later = (function for function in values.code() if id(function) not in made_it)
-        count = _MORE_TRIALS if any(map(_makes_generator, later)) else _TRIALS
+        count = _MORE_TRIALS if _has_unseen_generator(self._dataset, values.code()) else _TRIALS
         indices = sorted({last * n // (count - 1) for n in range(count) if last >= 0})
         listed = [path for index in indices for path in self._columns.files_of(index)]
         try:
@@ -83,10 +83,10 @@ class Reader:
         """Calls `read`, which reads these samples. A dataset may be random at only some indices."""
         # Among threads there is no telling which of them drew.
         watched = not self._seeds_itself and threading.current_thread() is threading.main_thread()
-        before = watched and global_states()
+        before = watched and quick_states(self._generators)
         result, stamps = self._with_files(read, indices)
-        if watched and global_states() != before:
-            after = (generators := Generators({})).states()
+        if watched and quick_states(self._generators) != before:
+            after = (generators := Generators(self._generators)).states()
             if name := generators.read_twice(read)[2]:
                 raise _refusal(f"draws from {name}", result)
             generators.restore(after)
@@ -122,8 +122,13 @@ class Reader:
         return second[1], second[0]
 
 
-def _makes_generator(function: object) -> bool:
-    return inspect.isfunction(function) and not _GENERATORS.isdisjoint(function.__code__.co_names)
+def _has_unseen_generator(dataset: object, functions: list[object]) -> bool:
+    """One with a state that its `__init__` made has gone, or is among those that are compared."""
+    inits = {id(vars(kind).get("__init__")) for kind in type(dataset).__mro__}
+    return any(
+        set(function.__code__.co_names) & (_STATELESS if id(function) in inits else _GENERATORS)
+        for function in filter(inspect.isfunction, functions)
+    )
 
 
 def _common_files(inputs: Inputs, watch: folders.Watch, own: list[files.Stamps]) -> files.Stamps:

@@ -11,6 +11,7 @@ import copyreg
 import functools
 import inspect
 import os
+import random
 import re
 import sys
 import types
@@ -46,6 +47,8 @@ class Values:
         # Whatever may be a path, and whether the code names it itself.
         self.texts: dict[str, bool] = {}
         self.imports: dict[str, None] = {}
+        # All the code that is in the digests.
+        self.bodies: set[types.CodeType] = set()
         # The ids of the objects that may read a file, and do not say which.
         self.handles: dict[str, int] = {}
         # Whether a function will answer from what it has remembered, and so open no file.
@@ -153,7 +156,7 @@ class Values:
         if value is os.environ:
             self._reads_environment = True
             return "environment"
-        if bulk.is_generator(value):
+        if bulk.is_generator(value) and not issubclass(kind, random.SystemRandom):  # with no state
             self.generators[label] = value
         if (array := self.memo.array(value, self)) is not None:
             return array
@@ -305,6 +308,7 @@ class Values:
         whole: dict[str, Any],
     ) -> str:
         uses = code.uses_of(body)
+        self.bodies.update(code.bodies_in(body))
         self.imports |= uses.imports
         self.texts |= dict.fromkeys(uses.texts.keys() - {".", ".."}, True)
         # It may import `os` itself, which makes that one of its locals.

@@ -143,6 +143,7 @@ def cached(client, body, setup="pass", **options):
         ("return i if random.random() < 2 else -i", "pass", "Python's global"),
         ("return i if np.random.rand() < 2 else -i", "pass", "NumPy's global"),
         ("return self.rng.random() < 2", "self.rng = np.random.default_rng(0)", "`dataset.rng`"),
+        ("return self.rng.random()", "self.rng = random.SystemRandom()", "two different samples"),
         ("return os.urandom(8)", "pass", "two different samples for index 0"),
         ("self.n += 1; return self.n", "self.n = 0", "two different samples"),
         ("return i % 13 and np.random.default_rng().integers(2)", "pass", "two different samples"),
@@ -156,8 +157,12 @@ def test_a_random_dataset_is_refused_with_the_line_that_mends_it(client, body, s
     assert unchecked[1] == unchecked[1]
 
 
-def test_one_that_is_random_at_few_indices_is_refused_when_it_comes_to_them(client):
-    dataset = cached(client, "return (random.random() if i == 5 else i), 'label'")
+@pytest.mark.parametrize(
+    "source", ["random", "self.own[0]", "self.own[1]"], ids=["global", "Python's", "NumPy's"]
+)
+def test_one_that_is_random_at_few_indices_is_refused_when_it_comes_to_them(client, source):
+    setup = "self.own = random.Random(0), np.random.default_rng(0)"
+    dataset = cached(client, f"return ({source}.random() if i == 5 else i), 'label'", setup)
     with pytest.raises(shmd.InvalidRequest, match=r"transform=lambda s: \(augment\(s\[0\]\)"):
         list(dataset)
     assert 5 not in dataset.cache
@@ -233,10 +238,19 @@ def test_one_that_keeps_track_of_its_place_in_a_file_is_not_put_out_of_step(clie
     assert [dataset[i] for i in range(40)] == list(range(40))
 
 
-def test_one_that_cannot_be_examined_is_refused_at_its_first_random_sample(client):
-    setup = "self.rng, self.rows = np.random.default_rng(0), {'a': 1}"
+@pytest.mark.parametrize(
+    ("generator", "cause"),
+    [
+        ("np.random.default_rng(0)", "`dataset.rng`"),
+        ("random.SystemRandom()", "two different samples for index 'a'"),
+    ],
+)
+def test_one_that_cannot_be_examined_is_refused_at_its_first_random_sample(
+    client, generator, cause
+):
+    setup = f"self.rng, self.rows = {generator}, dict(a=1)"
     dataset = cached(client, "return self.rows[i] + self.rng.random()", setup)
-    with pytest.raises(shmd.InvalidRequest, match="two different samples for index 'a'"):
+    with pytest.raises(shmd.InvalidRequest, match=cause):
         dataset["a"]
 
 

@@ -192,30 +192,32 @@ def test_a_new_file_that_the_build_would_find(loads, tmp_path, source, new):
 
 
 @pytest.mark.parametrize(
-    ("defined", "key"),
+    "defined",
     [
-        ("def tiny_net(_): return {}\nentry = tiny_net", "tiny_net"),
-        (
-            "class Net(nn.Linear):\n def __init__(self, _): super().__init__({}, 1)\nentry = Net",
-            "n",
-        ),
+        "entry = lambda _: {}",
+        "class Net(nn.Linear):\n def __init__(self, _): super().__init__({}, 1)\nentry = Net",
     ],
 )
-def test_code_that_only_a_librarys_registry_leads_to(daemon, rank, tmp_path, defined, key):
+def test_code_that_only_a_librarys_registry_leads_to(daemon, rank, tmp_path, defined):
     def load(me):
         sys.path.insert(0, str(tmp_path))
+        import idle  # noqa: F401
         import registers  # noqa: F401
 
-        me.loaded = me.client.load("m", lambda: codecs.lookup_error(key)(None))
-        return repr(me.loaded)
+        me.loaded = me.client.load("m", lambda: (repr(codecs.lookup_error("n")(0)), os.urandom(8)))
+        assert not sys.getprofile()
+        return me.loaded
 
     def with_size(size):
         source = f"import codecs\nfrom torch import nn\n{defined.format(size)}\n"
-        (tmp_path / "registers.py").write_text(f"{source}codecs.register_error({key!r}, entry)")
+        (tmp_path / "registers.py").write_text(f"{source}codecs.register_error('n', entry)")
         return rank(daemon).run(load)
 
-    assert "23" in with_size(23)
-    assert "456" in with_size(456)
+    (tmp_path / "idle.py").touch()
+    assert "23" in (first := with_size(23))[0]
+    (tmp_path / "idle.py").write_text("edited = True")
+    assert rank(daemon).run(load) == first
+    assert "456" in with_size(456)[0]
 
 
 def test_logs_outputs_and_files_that_have_gone_are_no_change(loads, tmp_path):
