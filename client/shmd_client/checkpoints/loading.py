@@ -130,10 +130,15 @@ class StepReader(dcp.StorageReader):
         source = self._source_of(held | {place.relative_path for place in places})
         if not all(map(source.in_memory, held)):
             raise Vanished(f"{self.path} was dropped from memory while it was read")
-        for item, place in zip(items, places, strict=True):
-            if not (source.in_memory(place.relative_path) or self._is_sent(source, place)):
-                with as_damage(self.path, place.relative_path):
-                    self._check(item, place, source, all_are_archives)
+        stored = [
+            (item, place)
+            for item, place in zip(items, places, strict=True)
+            if not (source.in_memory(place.relative_path) or self._is_sent(source, place))
+        ]
+        source.check_large([place for _, place in stored])
+        for item, place in stored:
+            with as_damage(self.path, place.relative_path):
+                self._check(item, place, source, all_are_archives)
         self._source = source
 
     def _whole(self, name: str) -> ReadItem:

@@ -15,10 +15,13 @@ from shmd_client.checkpoints.disk import Save
 from shmd_client.checkpoints.errors import Vanished as Vanished
 from shmd_client.checkpoints.parts import Part
 from shmd_client.checkpoints.run import Run
+from shmd_client.process import threads
 from shmd_protos.errors import ShmdError
 from shmd_protos.units import format_size
 
 log = logging.getLogger("shmd")
+
+_LARGE = 1 << 20
 
 
 class Source:
@@ -79,6 +82,19 @@ class Source:
         if check and checksums and not checksums.hold(place.offset, place.offset + place.length):
             raise disk.damaged(self.path, f"{place.relative_path} fails its checksum")
         return found
+
+    def check_large(self, places: Iterable[Any]) -> None:
+        """Ahead of `item`, on several cores. A bucket's download has threads of its own."""
+
+        def check(place: Any) -> None:
+            with as_damage(self.path, place.relative_path):
+                self.item(place)
+
+        large = [place for place in places if place.length >= _LARGE and not self._folder.is_url]
+        for name in {place.relative_path for place in large}:
+            with as_damage(self.path, name):
+                self.content(name)
+        threads.for_each(check, large, worth=len(large))
 
     def values(self, place: Any) -> memoryview | None:
         """A dense tensor's bytes within its archive, if the image or the file has a table."""

@@ -1,6 +1,7 @@
 """`share` and `load`."""
 
 import copy
+import functools
 import gc
 import sys
 import types
@@ -20,6 +21,7 @@ from shmd_client.pickling.by_value import is_importable
 from shmd_client.pickling.pack import SLOT, Packer, is_array_kind, pack
 from shmd_client.pickling.slots import Views
 from shmd_client.pickling.spans import Span, regions_of
+from shmd_client.process.collector import without_collection
 from shmd_client.process.tracebacks import clear_frames, releasing_on_failure
 from shmd_protos.v1 import shmd_pb2 as pb
 
@@ -49,6 +51,10 @@ def _holds_arrays(function: types.FunctionType) -> bool:
 @releasing_on_failure
 def share(link: Link, obj: object, readonly: bool) -> Any:
     """One segment for each device that the arrays are on. The pickle stays in this process."""
+    return without_collection(functools.partial(_share, link, obj, readonly))
+
+
+def _share(link: Link, obj: object, readonly: bool) -> Any:
     what = "The object"
     packed = pack(obj, what, _WithinProcess)
     slots: dict[Span, object] = {}

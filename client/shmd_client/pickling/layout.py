@@ -3,6 +3,7 @@
 docs/contributing/formats.md describes the format.
 """
 
+import functools
 import io
 import pickle
 import struct
@@ -46,6 +47,11 @@ def arrange(
 
 def read(memory: Memory, what: str = "") -> tuple[Any, int]:
     """The object, and how many of the memory's bytes it refers to. See `unpack` for `what`."""
+    # Its rows and slots are gone by then, and do not bring the next full collection nearer.
+    return without_collection(functools.partial(_read, memory, what))
+
+
+def _read(memory: Memory, what: str) -> tuple[Any, int]:
     version, rows, structure = outline(memory, what or "An item")
     views = Views(memory)
     obj = unpack(structure, list(map(views.slot, rows)), what, memory.protected, version)

@@ -550,6 +550,22 @@ def test_damage_is_named_and_nothing_is_loaded(client, folder):
     assert outcomes[0] > outcomes[2]
 
 
+def test_damage_to_any_of_several_large_tensors_is_found(client, folder):
+    checkpoints = shmd.Checkpoints(folder, client=client)
+    checkpoints.save(1, {str(n): torch.ones(1 << 19) for n in range(5)})
+    checkpoints.wait()
+    forget(client)
+    good = (path := folder / "step-1/__0_0.distcp").read_bytes()
+    state = {str(n): torch.zeros(1 << 19) for n in range(5)}
+    for at in range(1 << 20, len(good), 2 << 20):
+        path.write_bytes(good[:at] + b"x" + good[at + 1 :])
+        with pytest.raises(shmd.CheckpointError, match="fails its checksum"):
+            checkpoints.load(state)
+        assert not any(tensor.any() for tensor in state.values())
+    path.write_bytes(good)
+    assert checkpoints.load(state) == 1 and all(tensor.all() for tensor in state.values())
+
+
 def test_damage_after_a_rewind_does_not_bring_back_the_abandoned_steps(client, folder):
     checkpoints = shmd.Checkpoints(folder, client=client)
     for step in (5, 9, 6):
