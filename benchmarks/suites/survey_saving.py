@@ -76,7 +76,8 @@ def on_disk(me: Any, title: str, folder: str) -> Iterator[Row]:
     for work, mine, peers in (
         ("Pause to save", "save", (BEST, DEFAULTS, "`torch.save`")),
         ("Pause with `overlap` to save", "overlap", (STAGING, DEFAULTS, "`torch.save`")),
-        ("A job's first pause to save", "first", (DEFAULTS, "`torch.save`")),
+        ("A job's first pause to save", "first", (DEFAULTS,)),
+        ("A job's first pause to save", "first", ("`torch.save`",)),
     ):
         best = min(peers, key=times.__getitem__)
         yield faster(f"{work} {title}", times[mine], best, times[best], None)
