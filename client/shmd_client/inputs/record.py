@@ -195,11 +195,12 @@ class Inputs:
             (name in sys.modules and not code.is_library(name)) or not name
             for name in self.values.imports
         )
-        for name, module in sys.modules.copy().items():
-            if (by_statement or name not in before) and "__main__" not in name.replace("mp_", ""):
-                path = getattr(module, "__dict__", {}).get("__file__")
-                if isinstance(path, str) and files.is_data(path) and not code.is_ours(name):
-                    yield path
+        modules = sys.modules.copy()
+        for name in sorted(modules if by_statement else modules.keys() - before):
+            path = getattr(modules[name], "__dict__", {}).get("__file__")
+            skip = code.is_ours(name) or "__main__" in name.replace("mp_", "")
+            if isinstance(path, str) and files.is_data(path) and not skip:
+                yield path
 
 
 def _is_users(path: str) -> bool:

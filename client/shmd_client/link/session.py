@@ -288,8 +288,8 @@ class Session:
         A stopped daemon is awaited on one connection, where trying again would fill its backlog.
         If there is no daemon this ends, and leaves the list to the next call.
         """
-        failures = 0
-        while self._abandoned and failures < _REPORT_TRIES and self._reporting.acquire(False):
+        failures, reporting = 0, self._reporting  # `_reset` replaces it
+        while self._abandoned and failures < _REPORT_TRIES and reporting.acquire(False):
             try:
                 greenlets.sleep(clock.real(_EXIT_PATIENCE))
                 self._send_abandoned(math.inf)
@@ -298,7 +298,7 @@ class Session:
                 self._start_afresh(error)
                 failures += 1
             finally:
-                self._reporting.release()
+                reporting.release()
 
     def _send_abandoned(self, patience: float) -> None:
         # Each stays listed until it is done, so that no thread's next call can overtake it.
