@@ -1,4 +1,7 @@
-"""Tells which code runs within a block. A library's registry may lead to any of the user's."""
+"""Tells which code runs within a block. A library's registry may lead to any of the user's.
+
+`noting` fills a dict with each body, and whether the block itself is known to have called it.
+"""
 
 import contextlib
 import cProfile
@@ -7,13 +10,14 @@ from collections.abc import Iterator
 from types import CodeType
 
 from shmd_client import process
+from shmd_client.process import greenlets
 
 if sys.version_info >= (3, 12):
-    _watching: dict[int, set[CodeType]] = {}
+    _watching: dict[int, tuple[int, dict[CodeType, bool]]] = {}
 
     def _started(body: CodeType, offset: int) -> object:
-        for ran in list(_watching.values()):
-            ran.add(body)
+        for caller, ran in list(_watching.values()):
+            ran[body] = ran.get(body) or caller == greenlets.current()
         return sys.monitoring.DISABLE  # so that each function is reported only once
 
     def _update() -> None:
@@ -30,9 +34,9 @@ if sys.version_info >= (3, 12):
                     return
 
     @contextlib.contextmanager
-    def noting(ran: set[CodeType]) -> Iterator[None]:
+    def noting(ran: dict[CodeType, bool]) -> Iterator[None]:
         try:
-            _watching[id(ran)] = ran
+            _watching[id(ran)] = greenlets.current(), ran
             _update()
             yield
         finally:
@@ -42,7 +46,7 @@ if sys.version_info >= (3, 12):
 else:
 
     @contextlib.contextmanager
-    def noting(ran: set[CodeType]) -> Iterator[None]:
+    def noting(ran: dict[CodeType, bool]) -> Iterator[None]:
         """Only in this thread. A profiler that is running already is read, and left to run."""
         ours = cProfile.Profile(subcalls=False, builtins=False)
         try:
@@ -53,4 +57,5 @@ else:
             if (active := sys.getprofile()) is ours:  # type: ignore[comparison-overlap]
                 ours.disable()
             if isinstance(active, cProfile.Profile):
-                ran.update(e.code for e in active.getstats() if isinstance(e.code, CodeType))
+                own = active is ours and not greenlets.present()
+                ran.update((e.code, own) for e in active.getstats() if isinstance(e.code, CodeType))

@@ -136,7 +136,7 @@ class Choice:
         if segment.id in refused:
             raise DaemonUnavailable("the daemon is older than this client. Upgrade it first.")
         record = record_of(mapping)
-        difference = self.inputs.record.difference(record) if record else _UNRECORDED
+        difference = self.inputs.difference(record) if record else _UNRECORDED
         if not difference:
             files.pass_on(record.files if record else {})
             return True

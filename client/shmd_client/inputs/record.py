@@ -13,7 +13,7 @@ from dataclasses import field
 from types import CodeType
 from typing import Any, NamedTuple
 
-from shmd_client.inputs import attributes, calls, code, files, folders, ranks
+from shmd_client.inputs import attributes, calls, code, files, folders, indirect, ranks
 from shmd_client.inputs.bulk import digest
 from shmd_client.inputs.values import Values
 
@@ -42,6 +42,10 @@ class Record:
     values_after: str = ""
     # The labels that reading a dataset changes, such as a file that it opens at first use.
     volatile: list[str] = field(default_factory=list)
+    # What `indirect.py` found, and its digests once the build had run. If the builder had those
+    # names from another copy, it took their digests before the build too.
+    indirect: list[str] = field(default_factory=list)
+    indirect_values: list[dict[str, str]] = field(default_factory=list)
     ranks: dict[str, Any] = field(default_factory=dict)
     own_numbers: tuple[list[int], bool] = ([], False)
     thread: str = ""
@@ -124,6 +128,7 @@ class Inputs:
         self.record = Record(values=self.values.digests, ranks=self.values.ranks)
         # The values once `recording` has ended.
         self.after: dict[str, str] = {}
+        self._indirect: dict[tuple[str, ...], dict[str, str]] = {}
         self.record.seed = _torch_generator()[0] if label == "build" else None
         if self.values.ranks or self.record.seed is not None:
             self.record.own_numbers = ranks.own_numbers()
@@ -147,13 +152,27 @@ class Inputs:
         inputs.record.files = stamps
         return inputs
 
+    def difference(self, theirs: Record) -> Difference | None:
+        if difference := self.record.difference(theirs):
+            return difference
+        return Difference(reason) if (reason := self.other_indirect(theirs)) else None
+
+    def other_indirect(self, theirs: Record) -> str:
+        if not theirs.indirect:
+            return ""
+        mine = indirect.digests(theirs.indirect, self.values.memo)
+        self._indirect[tuple(theirs.indirect)] = mine
+        if mine in theirs.indirect_values:
+            return ""
+        return Record(values=mine).other_values(Record(values=theirs.indirect_values[0]))
+
     @contextlib.contextmanager
     def recording(self, more_texts: Iterable[str] = ()) -> Iterator[folders.Watch]:
         """Adds the files that the block reads, and what it has changed among the values."""
         values, modules, mapped = self.values, set(sys.modules), set(files.mappings())
         watch = folders.Watch([*values.texts, *more_texts, *self.listed_paths()])
         seed, state = _torch_generator()
-        ran: set[CodeType] = set()
+        ran: dict[CodeType, bool] = {}
         with watch, files.Recorder(watch.follow) as recorder, calls.noting(ran):
             yield watch
         if (after := _torch_generator())[0] != seed or after[1] == state:
@@ -168,9 +187,13 @@ class Inputs:
             path = mapping[-1]
             if mapping not in mapped or {path, os.path.dirname(path)} & named:
                 recorder.add([path])
+        unnamed = ran.keys() - values.bodies
+        sources = set(filter(_is_users, {body.co_filename for body in unnamed}))
+        recorder.add(filter(os.path.isfile, sources))  # a notebook's cell has no file
+        if self._label == "build":  # a dataset's samples show what such code does
+            self._add_indirect({b for b in unnamed if ran[b] and b.co_filename in sources}, modules)
         recorder.add(values.memo.mapped)
         recorder.add(self._imported(modules))
-        recorder.add(filter(_is_users, {body.co_filename for body in ran - values.bodies}))
         # C code may have asked whether these exist.
         direct = (text for text, is_direct in values.texts.items() if is_direct)
         paths = [*filter(_LOOKS_LIKE_PATH.fullmatch, map(folders.as_path, direct)), *watch.missing]
@@ -181,6 +204,12 @@ class Inputs:
         files.pass_on(self.record.files)
         self.after = self._walk(Values(values.memo)).digests
         self.record.values_after = Record(values=self.after).digest
+
+    def _add_indirect(self, bodies: set[CodeType], modules: set[str]) -> None:
+        names = self.record.indirect = indirect.names_of(bodies, modules)
+        before = self._indirect.get(tuple(names))
+        states = [before, names and indirect.digests(names, self.values.memo)]
+        self.record.indirect_values = [state for state in states if state]
 
     def listed_paths(self) -> Iterator[str]:
         """From the long lists among the values, those that start with a file's path."""
@@ -204,8 +233,8 @@ class Inputs:
 
 
 def _is_users(path: str) -> bool:
-    """Of a file of code. A notebook's cell has none."""
-    return files.is_data(path) and not code.is_our_file(path) and os.path.isfile(path)
+    """Of a file of code."""
+    return files.is_data(path) and not code.is_our_file(path)
 
 
 def _torch_generator() -> tuple[int | None, str]:

@@ -23,7 +23,8 @@ def agree(
     theirs = Record(**reports.gather(offered and vars(offered))[chain[0]])
     reason, unlike = "", []
     if reports.index in chain[1:]:
-        reason = mine.other_values(theirs)
+        reason = mine.other_values(theirs) or choice.inputs.other_indirect(theirs)
+        mine.indirect, mine.indirect_values = theirs.indirect, theirs.indirect_values
         mine.files = {key: files.stamp(key) or old for key, old in theirs.files.items()}
         mine.files |= {key: old for key, old in theirs.files.items() if old == files.TORN}
         unlike = [k for k, old in theirs.files.items() if files.may_differ(old, mine.files[k])]

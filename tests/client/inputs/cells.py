@@ -1,6 +1,8 @@
 """Runs source text as a notebook runs a cell, and compares shmd's result with the plain code's."""
 
+import codecs
 import os
+import sys
 import textwrap
 import uuid
 import warnings
@@ -19,6 +21,13 @@ def run_cell(source, **variables):
     scope = {"__name__": "__main__", **variables}
     exec(PRELUDE + textwrap.dedent(source), scope)
     return scope
+
+
+def register(source):
+    """Runs a cell in the real `__main__`. Its `entry` is then `codecs.lookup_error("n")`."""
+    scope = vars(sys.modules["__main__"])
+    exec(compile(PRELUDE + textwrap.dedent(source), "<cell>", "exec"), scope)
+    codecs.register_error("n", scope["entry"])
 
 
 def load(me, name, source, variables, **options):

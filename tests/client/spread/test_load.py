@@ -1,5 +1,6 @@
 """`load` and `records` with a group, where each daemon is a node."""
 
+import codecs
 import contextlib
 import ctypes
 import datetime
@@ -20,6 +21,7 @@ import shmd
 from shmd_client.memory import backing, segments
 from shmd_client.objects import progress
 from shmd_client.spread import transfer
+from tests.client.inputs import cells
 from tests.harness import cgroup
 from tests.harness.daemon import Daemon
 from tests.harness.group import World
@@ -239,6 +241,24 @@ def test_ranks_whose_builds_differ_are_refused_unless_by_their_rank_alone(world,
     assert group.run(load, 2) == [[1, 1]] * 2
     group.run(refused)
     assert group.run(lambda me: load(me, 1 + me.rank, version=3, check=False)) == [[1]] * 2
+
+
+def test_code_from_a_librarys_registry_must_agree_too(world, job):
+    def build():
+        return torch.ones(codecs.lookup_error("n")(0))
+
+    def load(me, width, version):
+        cells.register(f"WIDTH = {width}\ndef entry(_): return WIDTH")
+        me.held = me.client.load(job.name, build, group=dist.group.WORLD, version=version)
+        return me.held.tolist()
+
+    def refused(me):
+        with pytest.raises(shmd.Mismatch, match=r"rank 1 .* rank 0 .*`WIDTH` is different"):
+            load(me, 3 + me.rank, 2)
+
+    group = world("ab")
+    assert group.run(load, 2, 1) == [[1, 1]] * 2
+    group.run(refused)
 
 
 def test_each_node_goes_by_its_own_files(world, job):

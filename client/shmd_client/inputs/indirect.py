@@ -1,0 +1,56 @@
+"""The user's functions and classes that a build ran though none of its variables leads to them.
+
+A library's registry finds them, as `timm.create_model` does. They are known only once the build has
+run, so a copy records their names, and each caller looks those up in its own process.
+"""
+
+import inspect
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType
+
+from shmd_client.inputs import attributes, bulk, code
+from shmd_client.inputs.values import Values
+
+
+def names_of(bodies: set[CodeType], modules: Iterable[str]) -> list[str]:
+    """As "module:name", of what these modules define with any of the bodies in it."""
+    paths, found = {body.co_filename for body in bodies}, []
+    for module in modules if bodies else ():
+        scope = _scope_of(module)
+        if module == "__main__" or (scope.get("__file__") in paths and module != "__mp_main__"):
+            found += [
+                f"{module}:{name}"
+                for name, value in scope.copy().items()
+                if not bodies.isdisjoint(_bodies_of(value))
+            ]
+    return sorted(found)
+
+
+def digests(names: list[str], memo: bulk.Memo) -> dict[str, str]:
+    """Of their code, and of the values that it reads, as they are now."""
+    values = Values(memo)
+    for module, _, name in (one.partition(":") for one in names):
+        values.add(name, _scope_of(module).get(name))
+    return values.digests
+
+
+def _scope_of(module: str) -> dict[str, object]:
+    return getattr(sys.modules.get(module), "__dict__", {})
+
+
+def _bodies_of(value: object) -> Iterator[CodeType]:
+    members = [value]
+    if issubclass(type(value), type):
+        assert isinstance(value, type)
+        # These run whenever a library prints or logs, and often read the time or a rank's own path.
+        is_output = issubclass(value, (logging.Filterer, logging.Filter, logging.Formatter))
+        members = [] if is_output or "write" in vars(value) else list(vars(value).values())
+    for member in members:
+        if type(member) in (staticmethod, classmethod, property):
+            member = attributes.function_in(member)
+        if type(member) is FunctionType:
+            for function in {member, inspect.unwrap(member)}:
+                if type(function) is FunctionType:
+                    yield from code.bodies_in(function.__code__)

@@ -1,0 +1,76 @@
+"""`load` notices a notebook's code that its build reaches only through a library's registry."""
+
+import codecs
+import os
+import warnings
+
+import numpy as np
+import pytest
+
+import shmd
+from tests.client.inputs import cells
+
+FUNCTION = "def entry(_): return {}"
+CLASS = "class entry(torch.nn.Linear):\n def __init__(self, _): super().__init__({}, 1)"
+DECORATED = "@torch.no_grad()\ndef entry(_): return {}"
+GLOBAL = "WIDTH = {}\ndef entry(_): return WIDTH"
+HELPER = "def helper(): return {}\ndef entry(_): return helper()"
+VARIABLE = "os.environ['WIDTH'] = '{}'\ndef entry(_): return os.environ['WIDTH']"
+
+
+def build():
+    return repr(codecs.lookup_error("n")(0)), os.urandom(8), np.ones(3)
+
+
+def load(me, name, source):
+    cells.register(source)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        *made, array = me.client.load(name, build)
+    vars(me).setdefault("held", []).append(array)
+    return made, " ".join(str(one.message) for one in caught if one.category is shmd.StaleWarning)
+
+
+@pytest.fixture
+def loads(client, rank):
+    """Each call is in another process than the last."""
+    processes = [rank(client), rank(client)]
+
+    def run(source):
+        processes.reverse()
+        return processes[0].run(load, f"/{client.namespace}/m", source)
+
+    return run
+
+
+@pytest.mark.parametrize("source", [FUNCTION, CLASS, DECORATED, GLOBAL, HELPER, VARIABLE])
+def test_an_edited_cell_builds_again_and_the_same_cell_does_not(loads, source):
+    first, _ = loads(source.format(23))
+    assert "23" in first[0]
+    assert loads(source.format(23)) == (first, "")
+    second, warning = loads(source.format(456))
+    assert "456" in second[0] and "different" in warning
+    assert loads(source.format(456)) == (second, "")
+    assert loads(source.format(23)) == (first, "")
+
+
+def test_code_that_changes_its_own_globals_is_built_at_most_twice(loads):
+    source = "TABLE = {}\ndef entry(_): return TABLE.setdefault('width', 23)"
+    assert len({loads(source)[0][1] for _ in range(5)}) <= 2
+
+
+def test_streams_and_formatters_are_no_input(loads):
+    source = """
+        stamp = {}
+        class Tee:
+            def write(self, text): return stamp
+            def flush(self): pass
+        class Stamped(logging.Formatter):
+            def format(self, record): return str(stamp)
+        handler = logging.StreamHandler(Tee())
+        handler.setFormatter(Stamped())
+        logging.getLogger("library").handlers = [handler]
+        entry = logging.getLogger("library").error
+    """
+    first = loads(source.format(1))
+    assert loads(source.format(2)) == first
