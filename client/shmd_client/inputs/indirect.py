@@ -15,17 +15,17 @@ from shmd_client.inputs.values import Values
 
 
 def names_of(bodies: set[CodeType], modules: Iterable[str]) -> list[str]:
-    """As "module:name", of what these modules define with any of the bodies in it."""
-    paths, found = {body.co_filename for body in bodies}, []
-    for module in modules if bodies else ():
-        scope = _scope_of(module)
-        if module == "__main__" or (scope.get("__file__") in paths and module != "__mp_main__"):
-            found += [
-                f"{module}:{name}"
-                for name, value in scope.copy().items()
-                if not bodies.isdisjoint(_bodies_of(value))
-            ]
-    return sorted(found)
+    """As "module:name", of what `__main__` and these modules define with any of the bodies."""
+    homes = {"__main__"} if bodies else set()
+    # Generated code, such as a dataclass's, runs in most builds and is not worth a search.
+    if paths := {body.co_filename for body in bodies if not body.co_filename.startswith("<")}:
+        homes.update(module for module in modules if _scope_of(module).get("__file__") in paths)
+    return sorted(
+        f"{module}:{name}"
+        for module in homes - {"__mp_main__"}
+        for name, value in _scope_of(module).copy().items()
+        if not bodies.isdisjoint(_bodies_of(value))
+    )
 
 
 def digests(names: list[str], memo: bulk.Memo) -> dict[str, str]:

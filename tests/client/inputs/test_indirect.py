@@ -54,6 +54,16 @@ def test_an_edited_cell_builds_again_and_the_same_cell_does_not(loads, source):
     assert loads(source.format(23)) == (first, "")
 
 
+def test_a_module_of_the_users_is_followed_as_a_cell_is(loads, tmp_path):
+    (tmp_path / "registers.py").write_text("def entry(_): return WIDTH")
+    source = "sys.path.append({!r})\nimport registers\nregisters.WIDTH = {}\n"
+    source += "entry = functools.partial(registers.entry)"
+    first, _ = loads(source.format(str(tmp_path), 23))
+    assert loads(source.format(str(tmp_path), 23)) == (first, "")
+    second, warning = loads(source.format(str(tmp_path), 456))
+    assert second[0] == "456" and "`WIDTH` is different" in warning
+
+
 def test_code_that_changes_its_own_globals_is_built_at_most_twice(loads):
     source = "TABLE = {}\ndef entry(_): return TABLE.setdefault('width', 23)"
     assert len({loads(source)[0][1] for _ in range(5)}) <= 2
