@@ -85,6 +85,7 @@ def _with_all_attributes(traced: torch.fx.GraphModule) -> tuple[Any, ...]:
 
 def take_packed_weights_apart(weights: Any, used_in_place: bool) -> Any:
     """Each engine rounds in its own way, and torch would pack them for the reader's."""
-    reduced = rebuild.packed_weights, (torch.backends.quantized.engine, weights.__getstate__())
+    engine = rebuild.engines.get(id(weights), torch.backends.quantized.engine)
+    reduced = rebuild.packed_weights, (engine, weights.__getstate__())
     # They are private to each process anyway, and torch's multiprocessing fails on them.
     return reduced if used_in_place else (pickle.loads, (pickle.dumps(Call(*reduced), 5),))

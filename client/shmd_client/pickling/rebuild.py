@@ -87,6 +87,10 @@ def parametrized(kind: type[torch.nn.Module], names: list[str]) -> torch.nn.Modu
     return module
 
 
+# By the id of their weights, which do not tell what has packed them.
+engines: dict[int, str] = {}
+
+
 def packed_weights(engine: str, state: Any) -> Any:
     """Those of a quantised layer, or any other object of TorchScript's."""
     import torch
@@ -96,6 +100,8 @@ def packed_weights(engine: str, state: Any) -> Any:
     try:
         quantized.engine = engine if engine in quantized.supported_engines else usual
         weights.__setstate__(state)
+        engines[id(weights)] = quantized.engine
+        weakref.finalize(weights, engines.pop, id(weights))
     finally:
         quantized.engine = usual
     return weights
