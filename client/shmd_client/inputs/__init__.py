@@ -4,6 +4,7 @@ code.py        what a function's bytecode names
 values.py      digests of that code, and of the values that it can reach
 calls.py       the code that runs during a build
 indirect.py    those of its functions and classes that no variable leads to
+earlier.py     the user's globals as they were before a build, for that code
 attributes.py  what can be seen of an object without making it work
 ranks.py       the values that only tell processes apart
 files.py       the files that code opens, and whether they have changed

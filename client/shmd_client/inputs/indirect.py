@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 
 from shmd_client.inputs import attributes, bulk, code
+from shmd_client.inputs.earlier import Earlier
 from shmd_client.inputs.values import Values
 
 
@@ -28,9 +29,9 @@ def names_of(bodies: set[CodeType], modules: Iterable[str]) -> list[str]:
     )
 
 
-def digests(names: list[str], memo: bulk.Memo) -> dict[str, str]:
-    """Of their code, and of the values that it reads, as they are now."""
-    values = Values(memo)
+def digests(names: list[str], memo: bulk.Memo, earlier: Earlier | None = None) -> dict[str, str]:
+    """Of their code, and of the values that it reads, as they are now or were `earlier`."""
+    values = Values(memo, earlier)
     for module, _, name in (one.partition(":") for one in names):
         values.add(name, _scope_of(module).get(name))
     return values.digests

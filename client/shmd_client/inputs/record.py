@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from shmd_client.inputs import attributes, calls, code, files, folders, indirect, ranks
 from shmd_client.inputs.bulk import digest
+from shmd_client.inputs.earlier import Earlier
 from shmd_client.inputs.values import Values
 
 _LOOKS_LIKE_PATH = re.compile(r"[^\s:]*(/[^\s:]+|\w\.[a-z]\w{0,11})")
@@ -42,8 +43,7 @@ class Record:
     values_after: str = ""
     # The labels that reading a dataset changes, such as a file that it opens at first use.
     volatile: list[str] = field(default_factory=list)
-    # What `indirect.py` found, and its digests once the build had run. If the builder had those
-    # names from another copy, it took their digests before the build too.
+    # What `indirect.py` found, and its digests from before the build and from after it.
     indirect: list[str] = field(default_factory=list)
     indirect_values: list[dict[str, str]] = field(default_factory=list)
     ranks: dict[str, Any] = field(default_factory=dict)
@@ -173,6 +173,8 @@ class Inputs:
         watch = folders.Watch([*values.texts, *more_texts, *self.listed_paths()])
         seed, state = _torch_generator()
         ran: dict[CodeType, bool] = {}
+        # A dataset's samples show what its indirect code does.
+        earlier = Earlier(sys.modules.copy()) if self._label == "build" else None
         with watch, files.Recorder(watch.follow) as recorder, calls.noting(ran):
             yield watch
         if (after := _torch_generator())[0] != seed or after[1] == state:
@@ -190,8 +192,9 @@ class Inputs:
         unnamed = ran.keys() - values.bodies
         sources = set(filter(_is_users, {body.co_filename for body in unnamed}))
         recorder.add(filter(os.path.isfile, sources))  # a notebook's cell has no file
-        if self._label == "build":  # a dataset's samples show what such code does
-            self._add_indirect({b for b in unnamed if ran[b] and b.co_filename in sources}, modules)
+        if earlier:
+            bodies = {body for body in unnamed if ran[body] and body.co_filename in sources}
+            self._add_indirect(indirect.names_of(bodies, modules), earlier)
         recorder.add(values.memo.mapped)
         recorder.add(self._imported(modules))
         # C code may have asked whether these exist.
@@ -205,11 +208,13 @@ class Inputs:
         self.after = self._walk(Values(values.memo)).digests
         self.record.values_after = Record(values=self.after).digest
 
-    def _add_indirect(self, bodies: set[CodeType], modules: set[str]) -> None:
-        names = self.record.indirect = indirect.names_of(bodies, modules)
-        before = self._indirect.get(tuple(names))
-        states = [before, names and indirect.digests(names, self.values.memo)]
-        self.record.indirect_values = [state for state in states if state]
+    def _add_indirect(self, names: list[str], earlier: Earlier) -> None:
+        """If another copy had these names, they were walked before the build, which is exact."""
+        if names:
+            walk = functools.partial(indirect.digests, names, self.values.memo)
+            before, after = self._indirect.get(tuple(names)) or walk(earlier), walk()
+            self.record.indirect = names
+            self.record.indirect_values = [after] if before == after else [before, after]
 
     def listed_paths(self) -> Iterator[str]:
         """From the long lists among the values, those that start with a file's path."""

@@ -22,6 +22,7 @@ from typing import Any
 from shmd_client.inputs import attributes, bulk, code, ranks
 from shmd_client.inputs.attributes import MISSING
 from shmd_client.inputs.bulk import ATOMS, digest
+from shmd_client.inputs.earlier import Earlier
 
 # Past this, further labels would only make the record large. Their values still count.
 _MAX_LABELS = 2000
@@ -40,7 +41,7 @@ _NOT_VARIABLES = ("__name__", "__builtins__", "__doc__", "__package__", "__spec_
 class Values:
     """Walks what `add` is given. Large values are read once for all walks that share a `memo`."""
 
-    def __init__(self, memo: bulk.Memo | None = None) -> None:
+    def __init__(self, memo: bulk.Memo | None = None, earlier: Earlier | None = None) -> None:
         self.digests: dict[str, str] = {}
         # The numbers that may be ranks, and whether their names leave no doubt.
         self.ranks: dict[str, tuple[int, bool]] = {}
@@ -58,6 +59,7 @@ class Values:
         self.variables: list[object] = []
         self.globals: list[tuple[dict[str, Any], str]] = []
         self.memo = memo or bulk.Memo()
+        self._earlier = earlier or Earlier()
         # By id, with the object, which must not be freed and have its id used again.
         self._seen: dict[tuple[object, ...], tuple[object, str]] = {}
         self._repeats: collections.Counter[str] = collections.Counter()
@@ -133,7 +135,7 @@ class Values:
         return found
 
     def _compound(self, value: Any, label: str) -> str:
-        kind = type(value)
+        kind, value = type(value), self._earlier.container(value)
         if kind in (list, tuple):
             return digest(kind is list, self._items(value, label))
         if kind is dict:
@@ -219,7 +221,7 @@ class Values:
             self._class(kind),
             self._items(arguments, label),
             [
-                self._entries(part or {}, label, ".{}")
+                self._entries(self._earlier.container(part) or {}, label, ".{}")
                 if part is None or type(part) is dict
                 else self.plain(part)
                 for part in states
@@ -243,7 +245,9 @@ class Values:
         """One of the user's that is passed around whole, as a configuration may be."""
         if code.is_library(name := module.__name__):
             return name
-        own = {key: value for key, value in vars(module).items() if not key.startswith("_")}
+        own = {
+            key: value for key, value in self._earlier.variables(module).items() if key[:1] != "_"
+        }
         return self._entries(own, name.replace("__mp_", "__"), ".{}")
 
     def _class(self, kind: type) -> str:
@@ -254,7 +258,7 @@ class Values:
         self._seen[key] = kind, (label := self._unique(f"class {kind.__name__}"))
         members = {
             name: member
-            for name, member in sorted(vars(kind).items())
+            for name, member in sorted(self._earlier.variables(kind).items())
             if type(member) in _METHODS or not name.startswith(("__", "_abc_"))
             if not name.startswith("__annotate")  # which captures all of those tables
         }
@@ -295,7 +299,7 @@ class Values:
             # super() and *args reach the object without naming it.
             named = arguments and "__class__" not in variables and not installed
             (variables if named else whole)[arguments[0] if named else "self"] = bound
-        scope = function.__globals__
+        scope = self._earlier.container(function.__globals__)
         if installed:  # whose other variables are its caches and tables
             scope = {k: v for k, v in scope.items() if k[0] != "_" and _is_flat(v)}
         return self._code(body, scope, variables, whole)
@@ -345,7 +349,7 @@ class Values:
             try:
                 if attributes.only_takes_output(value, step):
                     return
-                inner = attributes.step_into(value, step)
+                inner = self._earlier.step_into(value, step)
             except Exception:
                 inner = MISSING
             if inner is MISSING:

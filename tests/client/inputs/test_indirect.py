@@ -64,9 +64,48 @@ def test_a_module_of_the_users_is_followed_as_a_cell_is(loads, tmp_path):
     assert second[0] == "456" and "`WIDTH` is different" in warning
 
 
-def test_code_that_changes_its_own_globals_is_built_at_most_twice(loads):
-    source = "TABLE = {}\ndef entry(_): return TABLE.setdefault('width', 23)"
+SETTERS = {
+    "a variable": "W = {}\ndef entry(_):\n global W\n W = W or 23\n return W",
+    "a new one": "vars().pop('K', 0)\nW = {}\ndef entry(_):\n global K\n K = W or 23\n return K",
+    "a table": "W = {}\nT = {{'w': W}} if W else {{}}\ndef entry(_): return T.setdefault('w', 23)",
+    "an item": "T = {{1: {{2: {}}}}}\ndef entry(_):\n T[1][2] = T[1][2] or 23\n return T",
+    "a defaultdict": "T = collections.defaultdict(int, a={})\ndef entry(_): return T['w'] + T['a']",
+    "a list": "L = [{}]\ndef entry(_):\n L.append(len)\n return L[0], len(L)",
+    "a set": "S = {{{}}}\ndef entry(_):\n S.add(23)\n return S - {{0}}",
+    "a class": "class entry(int):\n w = {}\n def __new__(c, _):\n  c.w = c.w or 23\n  return c.w",
+    "a class's": "class C: w = {}\ndef entry(_):\n C.w = C.w or 23\n return C.w",
+    "an option": "A = argparse.Namespace(w={})\ndef entry(_):\n A.w = A.w or 23\n return A.w",
+    "a dataclass": "@dataclasses.dataclass\nclass C: w: int\nA = C({})\n"
+    "def entry(_):\n A.w = A.w or 23\n return A.w",
+    "all options": "A = argparse.Namespace(w={})\ndef entry(_):\n A.k = 23\n return A",
+}
+
+
+@pytest.mark.parametrize("source", SETTERS.values(), ids=SETTERS)
+def test_code_that_sets_its_own_globals_is_built_once_for_each_start(loads, source):
+    source = "import argparse, collections, dataclasses\n" + source
+    first, _ = loads(source.format(0))
+    assert loads(source.format(0)) == (first, "")
+    second, warning = loads(source.format(456))
+    assert "456" in second[0] and "different" in warning
+    assert loads(source.format(456)) == (second, "")
+
+
+def test_code_that_changes_any_other_object_is_built_at_most_twice(loads):
+    source = "A = np.zeros(1)\ndef entry(_): return np.add(A, 1, out=A)"
     assert len({loads(source)[0][1] for _ in range(5)}) <= 2
+
+
+def test_a_build_frees_a_global_that_it_drops(loads):
+    source = """
+        import weakref
+        OLD, TABLE = np.ones(3), {"old": np.ones(3)}
+        def entry(_):
+            global OLD, TABLE
+            references, OLD, TABLE = [weakref.ref(OLD), weakref.ref(TABLE["old"])], None, {}
+            return [reference() for reference in references]
+    """
+    assert loads(source)[0][0] == "[None, None]"
 
 
 def test_streams_and_formatters_are_no_input(loads):

@@ -248,7 +248,7 @@ def test_code_from_a_librarys_registry_must_agree_too(world, job):
         return torch.ones(codecs.lookup_error("n")(0))
 
     def load(me, width, version):
-        cells.register(f"WIDTH = {width}\ndef entry(_): return WIDTH")
+        cells.register(f"WIDTH, T = {width}, {{}}\ndef entry(_): return T.setdefault(0, WIDTH)")
         me.held = me.client.load(job.name, build, group=dist.group.WORLD, version=version)
         return me.held.tolist()
 
