@@ -4,6 +4,7 @@ import contextlib
 import json
 import socket
 import subprocess
+from pathlib import Path
 
 from tests.harness.waiting import wait_for
 
@@ -22,9 +23,10 @@ class S3:
             ports = [one.getsockname()[1] for one in bound]
         user = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
         (folder / "s3.json").write_text(json.dumps({"identities": [user | {"actions": ["Admin"]}]}))
-        self._folder, self._port = folder, ports[0]
+        self._folder, self._ports = folder, ports
         self._command = [
-            *["weed", "server", "-s3", "-dir=.", "-s3.config=s3.json", "-master.telemetry=false"],
+            *["weed", "-logdir=.", "server", "-s3", "-dir=.", "-s3.config=s3.json"],
+            "-master.telemetry=false",
             *["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0"],
             *["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock", "-volume.max=100"],
             *["-master.volumeSizeLimitMB=256", "-master.electionTimeout=1s"],
@@ -57,6 +59,9 @@ class S3:
     def kill(self):
         self._process.kill()
         self._process.wait(20)
+        for port in self._ports:  # it has no option that moves these
+            for path in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                path.unlink()
 
     def objects(self, url):
         return [name.removeprefix(f"{url[5:]}/") for name in self.fs.find(url)]
