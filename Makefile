@@ -66,7 +66,9 @@ test-ends: test-oldest test-newest
 
 # TESTS=tests runs the whole suite there instead.
 TESTS = $(shell grep ^tests/ tests/both_ends.txt)
-test-end = PATH="$(CURDIR)/$(1)/bin:$$PATH" $(1)/bin/python -m pytest --numprocesses=2 --dist=loadfile \
+# The oldest torch makes a temporary folder in each process, which a killed one leaves.
+test-end = export TMPDIR=$$(mktemp -d) && trap 'rm -rf "$$TMPDIR"' EXIT && chmod 1777 "$$TMPDIR" && \
+	PATH="$(CURDIR)/$(1)/bin:$$PATH" $(1)/bin/python -m pytest --numprocesses=2 --dist=loadfile \
 	-m "not cuda" $(TESTS) $(ARGS)
 
 test-oldest: setup .venv-oldest/ready
